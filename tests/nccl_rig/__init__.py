@@ -1,0 +1,113 @@
+"""Runs NVIDIA's stock libnccl on processes that have no GPU.
+
+Bootstrap, scheduling, the proxy threads, the socket transport and every profiler callback are NCCL's own. `cuda/` takes
+the place of the CUDA runtime and of NCCL's kernels, and `nvml/` that of NVML. Each rank poses as a host with one GPU.
+
+A test calls `build` once and starts each rank with `Rig.env` added to its environment. The rank uses `nccl_rig.nccl`.
+
+Covered: the ring algorithm, the LL and Simple protocols, float32 sums, sends and receives. Not covered: any transport
+but sockets, CUDA graphs, registered buffers, lazy connection of collectives, and a real GPU's timing.
+
+With a profiler that asks for KernelCh, NCCL 2.30.7 can wait for ever in ncclCommDestroy for a timestamp that no kernel
+writes. That happens soon after grouped Broadcasts with several roots, or an all-to-all followed by a Broadcast. The rig
+keeps this behaviour; NCCL_ALLGATHERV_ENABLE=0 avoids it.
+"""
+
+import importlib.metadata
+import os
+import platform
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+WHEEL = "nvidia-nccl-cu13"
+# cuda/nccl_layout.h restates private structures of exactly this release.
+WHEEL_VERSION = "2.30.7"
+
+_SOURCES = Path(__file__).parent
+_CUDA_STANDIN = "libcuda-standin.so"
+_CC_FLAGS = ("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-g", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-pthread")
+
+_NCCL_SETTINGS = {
+    # The leading "=" asks for this exact name, where NCCL would otherwise match a prefix.
+    "NCCL_SOCKET_IFNAME": "=lo",
+    "NCCL_SOCKET_FAMILY": "AF_INET",
+    "NCCL_NET": "Socket",
+    "NCCL_NET_PLUGIN": "none",
+    "NCCL_IB_DISABLE": "1",
+    # RAS listens on a fixed port, which concurrent tests would share.
+    "NCCL_RAS_ENABLE": "0",
+    "NCCL_CUMEM_HOST_ENABLE": "0",
+    # cuda/polite_recv.h tells threads apart by name.
+    "NCCL_SET_THREAD_NAME": "1",
+    "NCCL_ALGO": "Ring",
+    "NCCL_PROTO": "LL,Simple",
+}
+
+
+@dataclass(frozen=True)
+class Rig:
+    library_dir: Path
+    """Holds the stand-ins. With this on LD_LIBRARY_PATH, pynvml loads the one for NVML."""
+
+    def env(self, rank: int, world_size: int, rendezvous_dir: Path) -> dict[str, str]:
+        """The variables to add to a rank's environment. Give each job its own `rendezvous_dir`."""
+        library_path = filter(None, [str(self.library_dir), os.environ.get("LD_LIBRARY_PATH")])
+        return {
+            **_NCCL_SETTINGS,
+            "NCCL_HOSTID": f"rig-host-{rank}",
+            "RANK": str(rank),
+            "WORLD_SIZE": str(world_size),
+            "LD_LIBRARY_PATH": os.pathsep.join(library_path),
+            "RIG_LIBNCCL": str(_libnccl()),
+            "RIG_CUDA_STANDIN": str(self.library_dir / _CUDA_STANDIN),
+            "RIG_RENDEZVOUS_DIR": str(rendezvous_dir.absolute()),
+            "RIG_GPU_CLOCK_OFFSET_NS": str(gpu_clock_offset_ns(rank)),
+        }
+
+
+def gpu_clock_offset_ns(rank: int) -> int:
+    """How far a rank's pTimer is ahead of Unix time: 1000 s, -2000 s, 3000 s and so on.
+
+    Code that compares it with a host's clock or with another rank's is then wrong by a wide margin, in both directions.
+    """
+    return (-1) ** rank * (rank + 1) * 1000 * 10**9
+
+
+def unavailable() -> str | None:
+    """Why ranks cannot run here, or None if they can."""
+    if not _can_patch():
+        return f"the NCCL rig needs Linux on x86-64, not {platform.system()} on {platform.machine()}"
+    if shutil.which("cc") is None:
+        return "the NCCL rig needs a C compiler named cc"
+    fix = f"pip install {WHEEL}=={WHEEL_VERSION}"
+    try:
+        version = importlib.metadata.version(WHEEL)
+    except importlib.metadata.PackageNotFoundError:
+        return f"the NCCL rig needs libnccl: {fix}"
+    if version != WHEEL_VERSION:
+        return f"the NCCL rig does not fit NCCL {version}: {fix}"
+    return None
+
+
+def build(out_dir: Path) -> Rig:
+    """Compiles the stand-ins. This needs only cc, so the NVML stand-in is usable even where ranks cannot run."""
+    out_dir = out_dir.absolute()
+    out_dir.mkdir(parents=True, exist_ok=True)
+    _compile(_SOURCES / "nvml", out_dir / "libnvidia-ml.so.1")
+    if _can_patch():
+        _compile(_SOURCES / "cuda", out_dir / _CUDA_STANDIN, "-fvisibility=hidden", "-ldl")
+    return Rig(out_dir)
+
+
+def _can_patch() -> bool:
+    return (platform.system(), platform.machine()) == ("Linux", "x86_64")
+
+
+def _libnccl() -> Path:
+    return Path(str(importlib.metadata.distribution(WHEEL).locate_file("nvidia/nccl/lib/libnccl.so.2")))
+
+
+def _compile(source_dir: Path, library: Path, *flags: str) -> None:
+    subprocess.run(["cc", *_CC_FLAGS, *sorted(source_dir.glob("*.c")), *flags, "-o", library], check=True)
