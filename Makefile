@@ -1,0 +1,41 @@
+PYTHON ?= python3
+NATIVE := $(wildcard probe/ccld_probe/native/*.[ch])
+PROTOS := $(wildcard proto/ccld_proto/v1/*.proto)
+BIN := .venv/bin
+protoc = $(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
+
+.PHONY: demo test lint proto install-check
+
+demo: .venv-demo/installed
+	.venv-demo/bin/ccld demo
+
+test: .venv/installed
+	$(BIN)/python -m pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(CC) -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Wextra -Werror -fPIC -shared $(filter %.c,$(NATIVE)) -o /dev/null
+	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && $(call protoc,"$$fresh") && \
+	for file in $$(cd "$$fresh" && find . -type f); do \
+		cmp "$$fresh/$$file" "proto/$$file" || { echo 'The generated code is out of date: run `make proto`.'; exit 1; }; \
+	done
+
+proto: .venv/installed
+	$(call protoc,proto)
+
+install-check: .venv/installed
+	PYTHON=$(PYTHON) bash tests/install_check.sh
+
+# Installing compiles the C library, so each environment is installed again when that changes.
+.venv/installed: pyproject.toml setup.py $(NATIVE)
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv-demo/installed: pyproject.toml setup.py $(NATIVE)
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python -m pip install --quiet --editable . torch==2.13.0
+	touch $@

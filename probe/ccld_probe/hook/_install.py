@@ -1,0 +1,139 @@
+"""Puts the hook in place. Launchers and data loaders import torch too, so no ring is made until a world is."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import gc
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import _library
+
+_watching = False
+
+
+def install() -> None:
+    if not torch.distributed.is_available():
+        return
+    c10d = torch.distributed.distributed_c10d
+    # new_group reaches the second of these through the module, so every alias of new_group is covered.
+    for name, wrap in (("init_process_group", _making_world), ("_new_group_with_tag", _making_group),
+                       ("split_group", _making_group)):  # fmt: skip
+        original = getattr(c10d, name, None)
+        if original is not None:
+            wrapped = wrap(original)
+            for module in (c10d, torch.distributed, sys.modules.get("torch.distributed.device_mesh")):
+                if getattr(module, name, None) is original:
+                    setattr(module, name, wrapped)
+
+
+def _guarded(action: Callable[..., None], *arguments: Any) -> None:
+    try:
+        action(*arguments)
+    except Exception as error:
+        _library.lose_sight(error)
+
+
+def _making_group(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        _library.joining(1)
+        try:
+            group = original(*arguments, **keywords)
+            _guarded(_refresh_groups)
+            return group
+        finally:
+            _library.joining(0)
+
+    return wrapped
+
+
+def _making_world(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            given = inspect.signature(original).bind(*arguments, **keywords).arguments
+        except TypeError:
+            given = None
+        if given is None or given.get("backend") == "fake" or torch.distributed.is_initialized():
+            return original(*arguments, **keywords)
+        _guarded(_open_ring, given)
+        _library.joining(1)
+        try:
+            result = original(*arguments, **keywords)
+            _guarded(_world_made, given)
+            return result
+        finally:
+            _library.joining(0)
+
+    return wrapped
+
+
+def _rendezvous(given: dict[str, Any]) -> str:
+    """Where this job's ranks meet, as text that is the same on all of them."""
+    store: Any = given.get("store")
+    method = str(given.get("init_method") or "env://").partition("?")[0]
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    if hasattr(store, "port"):
+        return f"{store.host}:{store.port}"
+    if hasattr(store, "path"):
+        return str(store.path)
+    if method != "env://":
+        return method.partition("://")[2]
+    return f"{os.environ['MASTER_ADDR']}:{os.environ.get('MASTER_PORT', '')}" if "MASTER_ADDR" in os.environ else ""
+
+
+def _open_ring(given: dict[str, Any]) -> None:
+    global _watching
+    rank, world_size = int(given.get("rank", -1)), int(given.get("world_size", -1))
+    if rank < 0 and os.environ.get("RANK", "").isdigit():
+        rank = int(os.environ["RANK"])
+    if not _library.open_ring(rank, world_size, os.fsencode(_rendezvous(given))) or _watching:
+        return
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    from . import _kernels
+
+    _watching = True
+    atexit.register(_at_exit, os.getpid())
+    _kernels.register()
+    register_optimizer_step_post_hook(_count_step)
+    gc.callbacks.append(_library.collection)
+
+
+def _world_made(given: dict[str, Any]) -> None:
+    if _watching:
+        from . import _groups
+
+        _open_ring({**given, "rank": torch.distributed.get_rank(), "world_size": torch.distributed.get_world_size()})
+        _groups.new_world()
+        _groups.refresh()
+
+
+def _refresh_groups() -> None:
+    if _watching:
+        from . import _groups
+
+        _groups.refresh()
+
+
+def _count_step(*_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _library.step()
+
+
+def _at_exit(pid: int) -> None:
+    from . import _works
+
+    uncaught = getattr(sys, "last_value", None)
+    if uncaught is not None:
+        _library.exception(type(uncaught).__name__.encode())
+    if pid == os.getpid():
+        _works.let_callbacks_finish()

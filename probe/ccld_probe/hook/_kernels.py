@@ -1,0 +1,162 @@
+"""A kernel in front of each c10d operator, which records the call and passes it on.
+
+The dispatcher is the one place that sees DDP's, FSDP2's and DTensor's own calls as well as the script's. The key is
+BackendSelect: a kernel on the CPU key would keep the GIL while it takes gloo's lock, and deadlock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed import ProcessGroup
+
+from . import _groups, _library, _works
+from ._library import DEFERRED, FAILED, NO_PEER, UNEVEN, UNOBSERVABLE
+
+# enum function and enum dtype of native/ring_format.h
+_ALL_REDUCE, _ALL_GATHER, _REDUCE_SCATTER, _BROADCAST, _REDUCE, _ALL_TO_ALL = range(1, 7)
+_GATHER, _SCATTER, _BARRIER, _SEND, _RECV = range(7, 12)
+_DTYPE_NAMES = (
+    *("int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", "bfloat16"),
+    *("float8_e4m3fn", "float8_e5m2", "bool", "int16", "complex64", "complex128"),
+)
+_DTYPES = {getattr(torch, name, None): code for code, name in enumerate(_DTYPE_NAMES, 1)}
+
+
+class _Operator(NamedTuple):
+    function: int
+    # The argument whose size all ranks agree on: the whole buffer, where a rank's own share may be uneven.
+    payload: int
+    flags: int = 0
+
+
+_OPERATORS = {
+    "allreduce_": _Operator(_ALL_REDUCE, 0),
+    "allreduce_coalesced_": _Operator(_ALL_REDUCE, 0),
+    "allgather_": _Operator(_ALL_GATHER, 0),
+    "_allgather_base_": _Operator(_ALL_GATHER, 0),
+    "allgather_coalesced_": _Operator(_ALL_GATHER, 0),
+    "allgather_into_tensor_coalesced_": _Operator(_ALL_GATHER, 0),
+    "reduce_scatter_": _Operator(_REDUCE_SCATTER, 1, DEFERRED),
+    "_reduce_scatter_base_": _Operator(_REDUCE_SCATTER, 1, DEFERRED),
+    "reduce_scatter_tensor_coalesced_": _Operator(_REDUCE_SCATTER, 1, DEFERRED),
+    "broadcast_": _Operator(_BROADCAST, 0),
+    "reduce_": _Operator(_REDUCE, 0),
+    "alltoall_": _Operator(_ALL_TO_ALL, 1, UNEVEN),
+    "alltoall_base_": _Operator(_ALL_TO_ALL, 1, UNEVEN),
+    "gather_": _Operator(_GATHER, 1, UNEVEN),
+    "scatter_": _Operator(_SCATTER, 0, UNEVEN),
+    "barrier": _Operator(_BARRIER, 0),
+    "monitored_barrier_": _Operator(_BARRIER, 0),
+    "send": _Operator(_SEND, 0, DEFERRED),
+    "recv_": _Operator(_RECV, 0, DEFERRED),
+    "recv_any_source_": _Operator(_RECV, 0, DEFERRED),
+}
+
+_registrations: list[Any] = []  # a Library takes its kernels away when it is collected
+
+
+def register() -> None:
+    library = torch.library.Library("c10d", "IMPL")
+    _registrations.append(library)
+    for name, operator in _OPERATORS.items():
+        if hasattr(torch.ops.c10d, name):
+            kernel = _kernel(getattr(torch.ops.c10d, name).default, operator)
+            _hide_from_dynamo(kernel)
+            library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+
+def _hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """After a graph break Dynamo would trace the kernel itself. Importing torch._dynamo to stop it takes seconds."""
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "_FrameExecStrategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    else:
+        vars(frames)["skip_code"](function.__code__)
+
+
+def _measure(payload: Any) -> tuple[Any, int]:
+    """The first tensor of a tensor or of nested lists of them, and the bytes of them all."""
+    if isinstance(payload, torch.Tensor):
+        return payload, payload.numel() * payload.element_size()
+    first, total = None, 0
+    for part in payload:
+        tensor, size = _measure(part)
+        first, total = tensor if first is None else first, total + size
+    return first, total
+
+
+def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
+    function, payload_at, flags = operator
+    places = {argument.name: place for place, argument in enumerate(overload._schema.arguments)}
+    group_at, async_at = places["process_group"], places.get("async_op", len(places))
+    peer_at = next((places[name] for name in ("root_rank", "dst", "src") if name in places), None)
+    later_keys = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def describe(arguments: tuple[Any, ...]) -> tuple[_groups.Group | None, str | None, tuple[int, int, int]]:
+        group = _groups.find(ProcessGroup.unbox(arguments[group_at]))
+        tensor, size = _measure(arguments[payload_at])
+        if group is None or tensor is None:
+            return None, None, (0, 0, 0)
+        dtype, size = (0, 0) if function == _BARRIER else (_DTYPES.get(tensor.dtype, 0), size)
+        peer = NO_PEER if peer_at is None else arguments[peer_at]
+        return group, group.backends.get(tensor.device.type), (dtype, peer, size)
+
+    def follow(work: Any, ticket: int, arguments: tuple[Any, ...]) -> Any:
+        if flags & DEFERRED:
+            return _works.follow_wait(work, ticket, any_source=function == _RECV and peer_at is None)
+        # The dispatcher leaves out trailing arguments that have their default value, and async_op's is True.
+        if len(arguments) > async_at and not arguments[async_at]:
+            return _works.wait_here(work, ticket)
+        return _works.follow_future(work, ticket)
+
+    def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
+        keys = keys & later_keys
+        try:
+            group, backend, (dtype, peer, size) = describe(arguments)
+        except Exception as error:
+            _library.lose_sight(error)
+            group = None
+        if group is None or backend in (None, "fake"):
+            return overload.redispatch(keys, *arguments, **keywords)
+
+        if backend != "gloo":
+            _library.calling(group.label)
+            try:
+                result = overload.redispatch(keys, *arguments, **keywords)
+            finally:
+                _library.calling(None)
+            # NCCL loads the plugin during its first call at the latest. Without it the call is all that there is to
+            # see, since on a device a Work's future does not mean that the operation has finished.
+            if backend != "nccl" or not _library.plugin_loaded():
+                _library.begin(group.open(), function, dtype, flags & UNEVEN | UNOBSERVABLE, peer, size)
+            return result
+
+        # Recorded first, because gloo's thread aborts the process on a size mismatch before the call returns.
+        ticket = _library.begin(group.number, function, dtype, flags, peer, size)
+        try:
+            result = overload.redispatch(keys, *arguments, **keywords)
+        except BaseException as error:
+            # gloo numbers only the calls that it accepts. Its transport's errors name its source files.
+            if not overload._schema.returns or "gloo/transport" in str(error):
+                _library.wait(ticket)
+                _library.end(ticket, FAILED)
+            else:
+                _library.retract(ticket)
+            raise
+        if result is None or not ticket:
+            _library.end(ticket, 0)
+            return result
+        try:
+            if isinstance(result, tuple):
+                return result[0], follow(result[1], ticket, arguments)
+            return follow(result, ticket, arguments)
+        except (AttributeError, TypeError) as error:  # another torch's Work; a signal's exception must pass
+            _library.lose_sight(error)
+            _library.end(ticket, UNOBSERVABLE)
+            return result
+
+    return kernel

@@ -1,0 +1,42 @@
+"""The C writer, as native/hook_calls.c exports it. NCCL opens the same file, so both share one ring."""
+
+import ctypes
+import os
+from ctypes import c_char_p, c_int, c_uint32, c_uint64, py_object
+from typing import Any
+
+UNOBSERVABLE, FAILED, UNEVEN, DEFERRED = 2, 8, 16, 32
+NO_PEER = -1
+
+# PyDLL keeps the GIL: no call on the write path blocks, and giving the GIL up can cost 5 ms to get it back.
+_library = ctypes.PyDLL(os.path.join(os.path.dirname(__file__), "libccld.so"))
+
+
+def _declare(name: str, result: Any, *arguments: Any) -> Any:
+    function = getattr(_library, "ccld_" + name)
+    function.restype, function.argtypes = result, arguments
+    return function
+
+
+open_ring = _declare("open", c_int, c_int, c_int, c_char_p)
+plugin_loaded = _declare("plugin_loaded", c_int)
+warn = _declare("warn", None, c_char_p)
+group_open = _declare("group_open", c_uint32, c_uint64, c_int, c_int, c_char_p)
+group_close = _declare("group_close", None, c_uint32)
+group_lost = _declare("group_lost", None)
+joining = _declare("joining", None, c_int)
+calling = _declare("calling", None, c_char_p)
+begin = _declare("begin", c_uint64, c_uint32, c_int, c_int, c_int, c_int, c_uint64)
+wait = _declare("wait", None, c_uint64)
+received_from = _declare("received_from", None, c_uint64, c_int)
+end = _declare("end", None, c_uint64, c_int)
+retract = _declare("retract", None, c_uint64)
+step = _declare("step", None)
+collection = _declare("collection", None, py_object, py_object)
+exception = _declare("exception", None, c_char_p)
+
+
+def lose_sight(error: BaseException) -> None:
+    """The hook itself went wrong. The job goes on, and this rank's ring is marked as incomplete."""
+    group_lost()
+    warn(f"the PyTorch hook failed, so this job is only partly watched: {error!r}".encode(errors="replace"))

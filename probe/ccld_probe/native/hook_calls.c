@@ -1,0 +1,112 @@
+/* What the PyTorch hook calls, through ctypes, on any thread that holds the GIL. hook/_library.py declares these. */
+#include <pthread.h>
+#include <stdio.h>
+
+#include "probe.h"
+
+static atomic_bool plugin_loaded;
+/* Not thread-local, since a thread's first use of that may allocate. If two threads call at once, one goes unnamed. */
+static _Atomic pthread_t calling_thread;
+static const char *_Atomic calling_group;
+
+void note_plugin_loaded(void) { plugin_loaded = true; }
+
+const char *group_being_called(void) {
+  const char *group = calling_group;
+  return group && pthread_equal(calling_thread, pthread_self()) ? group : NULL;
+}
+
+EXPORT int ccld_plugin_loaded(void) { return plugin_loaded; }
+
+EXPORT int ccld_open(int rank, int world_size, const char *rendezvous) {
+  return ring_open(IDENTITY_TORCH, rank, world_size, rendezvous) != NULL;
+}
+
+EXPORT void ccld_warn(const char *message) { warn_once("%s", message); }
+
+EXPORT uint32_t ccld_group_open(uint64_t id, int rank, int size, const char *name) {
+  struct ring *ring = LOAD(the_ring);
+  return ring ? communicator_open(ring, id, rank, size, CLOCK_OF_HOST, name) : 0;
+}
+
+EXPORT void ccld_group_close(uint32_t number) { operations_close(LOAD(the_ring), number); }
+
+/* Says that this rank may wait where the ring does not show it, so that it is never convicted of a hang. */
+EXPORT void ccld_group_lost(void) {
+  struct ring *ring = LOAD(the_ring);
+  if (ring) atomic_fetch_add(&ring->header.communicators_lost, 1);
+}
+
+EXPORT void ccld_joining(int entering) {
+  struct ring *ring = LOAD(the_ring);
+  if (!ring) return;
+  if (entering) atomic_fetch_add(&ring->header.joins, 1);
+  atomic_fetch_add(&ring->header.joining, entering ? 1 : (uint32_t)-1);
+  atomic_fetch_add(&ring->header.transitions, 1);
+}
+
+/* Enters a call that the plugin will record, or with null leaves it. The name must outlive the call. */
+EXPORT void ccld_calling(const char *group) {
+  struct ring *ring = LOAD(the_ring);
+  if (!ring) return;
+  calling_thread = pthread_self();
+  calling_group = group;
+  atomic_fetch_add(&ring->header.calling, group ? 1 : (uint32_t)-1);
+  atomic_fetch_add(&ring->header.transitions, 1);
+}
+
+EXPORT uint64_t ccld_begin(uint32_t number, int function, int dtype, int flags, int peer, uint64_t bytes) {
+  struct ring *ring = LOAD(the_ring);
+  struct communicator *communicator = communicator_find(ring, number);
+  if (!communicator) return 0;
+  struct signature signature = {.communicator = number, .peer = peer, .bytes = bytes, .function = (uint8_t)function,
+                                .dtype = (uint8_t)dtype, .flags = (uint8_t)flags};
+  uint64_t call = is_point_to_point(&signature) ? 0 : operation_call(ring, communicator, signature);
+  uint64_t ticket = operation_submit(ring, communicator, signature, call, 0);
+  struct operation *operation = operation_find(ring, ticket);
+  if (operation) operation_start(ring, operation, operation->submitted_ns);
+  return ticket;
+}
+
+EXPORT void ccld_wait(uint64_t ticket) {
+  struct ring *ring = LOAD(the_ring);
+  struct operation *operation = operation_find(ring, ticket);
+  if (operation) operation_occupy(ring, operation, host_ns());
+}
+
+/* A receive from any source counts for its peer once that is known. */
+EXPORT void ccld_received_from(uint64_t ticket, int source) {
+  struct ring *ring = LOAD(the_ring);
+  struct operation *operation = operation_find(ring, ticket);
+  struct peer *peer = operation ? peer_find(ring, operation->signature.communicator, source) : NULL;
+  if (peer) raise_to(&peer->started[DIRECTION_RECV], ADD(peer->submitted[DIRECTION_RECV], 1));
+}
+
+EXPORT void ccld_end(uint64_t ticket, int flags) { operation_finish(LOAD(the_ring), ticket, host_ns(), (uint8_t)flags); }
+
+EXPORT void ccld_retract(uint64_t ticket) { operation_retract(LOAD(the_ring), ticket, host_ns()); }
+
+EXPORT void ccld_step(void) {
+  struct ring *ring = LOAD(the_ring);
+  if (ring) atomic_fetch_add(&ring->header.steps, 1);
+}
+
+/* An entry of gc.callbacks, called at each collection's start and stop. It is C because a signal's exception that
+ * is raised inside a Python callback is swallowed. */
+EXPORT void ccld_collection(void *phase, void *details) {
+  static uint64_t since_ns;
+  (void)phase, (void)details;
+  struct ring *ring = LOAD(the_ring);
+  if (ring && since_ns) {
+    atomic_fetch_add(&ring->header.collections, 1);
+    atomic_fetch_add(&ring->header.collection_ns, host_ns() - since_ns);
+  }
+  since_ns = since_ns ? 0 : host_ns();
+}
+
+EXPORT void ccld_exception(const char *name) {
+  struct ring *ring = LOAD(the_ring);
+  if (!ring) return;
+  snprintf(ring->header.exception, sizeof ring->header.exception, "%s", name);
+  STORE(ring->header.ending, ENDING_EXCEPTION);
+}

@@ -1,0 +1,92 @@
+/* What the probe's C files share. Unless it says otherwise, any thread may call a function here, and the function
+ * takes no lock, allocates nothing and makes no system call. */
+#ifndef CCLD_PROBE_H
+#define CCLD_PROBE_H
+
+#include <stdbool.h>
+#include <time.h>
+
+#include "ring_format.h"
+
+#define EXPORT __attribute__((visibility("default")))
+#define LOAD(field) atomic_load_explicit(&(field), memory_order_acquire)
+#define STORE(field, value) atomic_store_explicit(&(field), (value), memory_order_release)
+#define ADD(field, amount) (atomic_fetch_add_explicit(&(field), (amount), memory_order_acq_rel) + (amount))
+
+static inline uint64_t host_ns(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+static inline void raise_to(shared_u64 *field, uint64_t value) {
+  uint64_t seen = LOAD(*field);
+  while (seen < value && !atomic_compare_exchange_weak(field, &seen, value)) {}
+}
+
+static inline uint64_t mix(uint64_t hash, uint64_t word) {
+  hash = (hash ^ word) * UINT64_C(0x9e3779b97f4a7c15);
+  return hash ^ (hash >> 32);
+}
+
+/* ring_file.c */
+
+/* Null until the ring is open, if it cannot be opened, and in a forked child. */
+extern struct ring *_Atomic the_ring;
+/* Opens the ring on first use and says who this process is. Locks and makes system calls. */
+struct ring *ring_open(enum identity_source source, int rank, int world_size, const char *rendezvous);
+
+/* surroundings.c: all make system calls. */
+
+const char *ring_directory(void);
+enum detail chosen_detail(void);
+void describe_process(struct header *header);
+/* Prints one line, unless another rank of this job on this node has. */
+void warn_once(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void warn_if_unwatched(const struct header *header);
+
+/* communicators.c */
+
+/* Returns the communicator's number, or 0 if the table is full. */
+uint32_t communicator_open(struct ring *ring, uint64_t id, int rank, int size, enum clock clock, const char *name);
+void communicator_name(struct communicator *communicator, const char *name);
+/* These return null if there is no room, and make the entry on first use. */
+struct peer *peer_find(struct ring *ring, uint32_t communicator, int peer);
+struct link *link_find(struct ring *ring, uint32_t communicator, int peer, int channel, enum direction direction);
+
+/* Null unless the number is that of an open communicator. */
+static inline struct communicator *communicator_find(struct ring *ring, uint32_t number) {
+  if (!ring || !number) return NULL;
+  struct communicator *found = &ring->communicators[number % RING_COMMUNICATORS];
+  return LOAD(found->number) == number && !(LOAD(found->flags) & COMMUNICATOR_CLOSED) ? found : NULL;
+}
+
+/* operations.c */
+
+static inline bool is_point_to_point(const struct signature *signature) {
+  return signature->function == FUNCTION_SEND || signature->function == FUNCTION_RECV;
+}
+
+/* Logs a collective call and returns its number. */
+uint64_t operation_call(struct ring *ring, struct communicator *communicator, struct signature signature);
+/* Returns the operation's ticket, or 0 if it is unobservable and so already logged. */
+uint64_t operation_submit(struct ring *ring, struct communicator *communicator, struct signature signature,
+                          uint64_t call, uint32_t channels);
+/* Null unless the ticket is that of an unfinished operation. */
+struct operation *operation_find(struct ring *ring, uint64_t ticket);
+void operation_start(struct ring *ring, struct operation *operation, uint64_t start_ns);
+/* Counts a deferred operation as running from now on. */
+void operation_occupy(struct ring *ring, struct operation *operation, uint64_t start_ns);
+void operation_finish(struct ring *ring, uint64_t ticket, uint64_t end_ns, uint8_t flags);
+/* Takes back the latest operation, which the backend refused and so never numbered. */
+void operation_retract(struct ring *ring, uint64_t ticket, uint64_t end_ns);
+/* Logs a communicator's unfinished operations as failed, and closes it. */
+void operations_close(struct ring *ring, uint32_t communicator);
+
+/* hook_calls.c */
+
+/* The PyTorch group that this thread is calling NCCL for, or null. */
+const char *group_being_called(void);
+void note_plugin_loaded(void);
+
+#endif

@@ -1,0 +1,132 @@
+/* The life of the ring file: made once, never unmapped, and left behind as evidence. */
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include "probe.h"
+
+/* NCCL and data loaders need the same tmpfs, so rings never take its last part. */
+#define SPARED_BYTES (UINT64_C(16) << 20)
+
+struct ring *_Atomic the_ring;
+static atomic_bool forked;
+static bool tried;
+static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
+/* The only descriptor, ever: closing any would drop the lock that tells the agent that we live. */
+static int descriptor = -1;
+
+static void leave_ring_to_parent(void) {
+  forked = true;
+  STORE(the_ring, NULL);
+  if (descriptor >= 0) close(descriptor);
+  descriptor = -1;
+}
+
+/* Returns 0 or an errno value. */
+static int check_room(const char *directory) {
+  struct statvfs space;
+  struct rlimit limit;
+  if (statvfs(directory, &space)) return errno;
+  if (space.f_blocks && (uint64_t)space.f_bavail * space.f_frsize < sizeof(struct ring) + SPARED_BYTES) return ENOSPC;
+  /* Growing a file past this limit raises SIGXFSZ, which would end the job. */
+  if (!getrlimit(RLIMIT_FSIZE, &limit) && limit.rlim_cur < sizeof(struct ring)) return EFBIG;
+  return 0;
+}
+
+static int map_locked(struct ring **ring) {
+  struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
+  if (fcntl(descriptor, F_SETLK, &lock) || fchmod(descriptor, 0644)) return errno;
+  /* Reserve every page now: touching a hole in a full tmpfs raises SIGBUS. */
+  int error;
+  do error = posix_fallocate(descriptor, 0, sizeof **ring);
+  while (error == EINTR);
+  if (error) return error;
+  void *memory = mmap(NULL, sizeof **ring, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, descriptor, 0);
+  if (memory == MAP_FAILED) return errno;
+  madvise(memory, sizeof **ring, MADV_DONTFORK);
+  *ring = memory;
+  return 0;
+}
+
+static int create(const char *directory, struct ring **ring) {
+  char path[PATH_MAX];
+  if (!mkdir(directory, 0700)) chmod(directory, 01777);
+  else if (errno != EEXIST) return errno;
+  int error = check_room(directory);
+  if (error) return error;
+  /* Containers share pids, and so may share all of the name but the random part. */
+  if (snprintf(path, sizeof path, "%s/%d-XXXXXX.ring", directory, getpid()) >= PATH_MAX) return ENAMETOOLONG;
+  descriptor = mkostemps(path, strlen(".ring"), O_CLOEXEC);
+  if (descriptor < 0) return errno;
+  error = map_locked(ring);
+  if (error) {
+    unlink(path);
+    close(descriptor);
+    descriptor = -1;
+  }
+  return error;
+}
+
+static void identify(struct header *header, enum identity_source source, int rank, int world_size,
+                     const char *rendezvous) {
+  /* NCCL knows only a communicator's numbering, so it speaks only where nobody else has. */
+  if (source == IDENTITY_NCCL && header->identity_source != IDENTITY_NONE) return;
+  atomic_fetch_add(&header->identity_generation, 1);
+  header->identity_source = source;
+  header->rank = rank;
+  header->world_size = world_size;
+  snprintf(header->rendezvous, sizeof header->rendezvous, "%s", rendezvous);
+  atomic_fetch_add(&header->identity_generation, 1);
+}
+
+static struct ring *first_open(void) {
+  struct ring *ring = NULL;
+  enum detail detail = chosen_detail();
+  if (detail == DETAIL_OFF) return NULL;
+  int error = pthread_atfork(NULL, NULL, leave_ring_to_parent);
+  if (!error) error = create(ring_directory(), &ring);
+  if (error) {
+    warn_once("cannot make a ring in %s (%s), so this job runs unwatched. Set CCLD_RING_DIR to a writable directory "
+              "in memory.", ring_directory(), strerror(error));
+    return NULL;
+  }
+  ring->header.version = RING_VERSION;
+  ring->header.detail = detail;
+  describe_process(&ring->header);
+  return ring;
+}
+
+struct ring *ring_open(enum identity_source source, int rank, int world_size, const char *rendezvous) {
+  if (forked) return NULL;
+  int callers_errno = errno;
+  pthread_mutex_lock(&opening);
+  bool first = !tried;
+  tried = true;
+  struct ring *ring = first ? first_open() : LOAD(the_ring);
+  if (ring) identify(&ring->header, source, rank, world_size, rendezvous);
+  if (ring && first) {
+    STORE(ring->header.magic, RING_MAGIC);
+    STORE(the_ring, ring);
+    warn_if_unwatched(&ring->header);
+  }
+  pthread_mutex_unlock(&opening);
+  errno = callers_errno;
+  return ring;
+}
+
+__attribute__((destructor)) static void note_exit(void) {
+  struct ring *ring = LOAD(the_ring);
+  if (!ring) return;
+  uint32_t none = ENDING_NONE;
+  atomic_compare_exchange_strong(&ring->header.ending, &none, ENDING_EXIT);
+  warn_if_unwatched(&ring->header);
+}

@@ -1,0 +1,208 @@
+/* The ring file, version 1. agent/_ring_format.py restates it and docs/ring.md explains it.
+ * Released layouts never change: a new field takes spare bytes, and anything else is a new version. */
+#ifndef CCLD_RING_FORMAT_H
+#define CCLD_RING_FORMAT_H
+
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef _Atomic uint32_t shared_u32;
+typedef _Atomic uint64_t shared_u64;
+
+#define RING_MAGIC UINT64_C(0x474e4952444c4343) /* "CCLDRING" */
+#define RING_VERSION 1
+#define RING_COMMUNICATORS 512
+#define RING_OPERATIONS 2048
+#define RING_PEERS 2048
+#define RING_LINKS 2048
+#define RING_RECORDS 16384
+#define NAME_BYTES 64
+
+enum detail { DETAIL_OFF, DETAIL_CALLS, DETAIL_KERNELS, DETAIL_LINKS };
+enum clock { CLOCK_OF_HOST, CLOCK_OF_GPU };
+enum identity_source { IDENTITY_NONE, IDENTITY_NCCL, IDENTITY_TORCH };
+enum ending { ENDING_NONE, ENDING_EXIT, ENDING_EXCEPTION };
+enum record_kind { RECORD_CALL = 1, RECORD_FINISH };
+enum direction { DIRECTION_SEND, DIRECTION_RECV };
+
+enum function {
+  FUNCTION_OTHER, FUNCTION_ALL_REDUCE, FUNCTION_ALL_GATHER, FUNCTION_REDUCE_SCATTER, FUNCTION_BROADCAST,
+  FUNCTION_REDUCE, FUNCTION_ALL_TO_ALL, FUNCTION_GATHER, FUNCTION_SCATTER, FUNCTION_BARRIER,
+  FUNCTION_SEND, FUNCTION_RECV,
+};
+
+enum dtype {
+  DTYPE_OTHER, DTYPE_INT8, DTYPE_UINT8, DTYPE_INT32, DTYPE_UINT32, DTYPE_INT64, DTYPE_UINT64, DTYPE_FLOAT16,
+  DTYPE_FLOAT32, DTYPE_FLOAT64, DTYPE_BFLOAT16, DTYPE_FLOAT8_E4M3, DTYPE_FLOAT8_E5M2, DTYPE_BOOL, DTYPE_INT16,
+  DTYPE_COMPLEX64, DTYPE_COMPLEX128,
+};
+
+enum operation_flag {
+  OPERATION_CAPTURED = 1,     /* recorded into, or replayed from, a CUDA graph */
+  OPERATION_UNOBSERVABLE = 2, /* its start and completion cannot be seen */
+  OPERATION_UNTRUSTED = 4,    /* its start and completion were reported, but may be another operation's */
+  OPERATION_FAILED = 8,
+  OPERATION_UNEVEN = 16,      /* its size may rightly differ between ranks */
+  OPERATION_DEFERRED = 32,    /* the rank is not blocked by it until it waits for it */
+};
+
+enum communicator_flag {
+  COMMUNICATOR_CLOSED = 1,
+  COMMUNICATOR_CAPTURED = 2,   /* some call was captured, so executions no longer follow calls */
+  COMMUNICATOR_UNTRUSTED = 4,  /* completions are not to be believed from here on */
+  COMMUNICATOR_PEERS_LOST = 8, /* the peer table was full, so send and receive counts are incomplete */
+};
+
+enum phase { PHASE_FREE, PHASE_CLAIMED, PHASE_SUBMITTED, PHASE_STARTED };
+
+/* Time with, and without, at least one operation running, by one clock. */
+struct occupancy {
+  shared_u64 state; /* running operations in the top 12 bits, the time of the last change in the rest */
+  shared_u64 busy_ns;
+  shared_u64 idle_ns;
+};
+
+struct header {
+  shared_u64 magic; /* written last */
+  uint32_t version;
+  uint32_t detail;
+  uint64_t pid; /* in the writer's own namespace */
+  uint64_t pid_namespace;
+  uint64_t net_namespace;
+  uint64_t start_ticks;
+  uint64_t opened_ns; /* CLOCK_BOOTTIME */
+  shared_u32 identity_generation; /* odd while the fields down to `rendezvous` are being rewritten */
+  uint32_t identity_source;
+  int32_t rank;
+  int32_t world_size;
+  char rendezvous[248];
+
+  shared_u64 records;     /* claimed in the log, ever */
+  shared_u64 tickets;     /* handed to operations, ever */
+  shared_u64 transitions; /* changes that neither of those two shows */
+  shared_u64 operations;
+  shared_u64 steps;       /* optimizer steps */
+  shared_u64 collections; /* garbage collections, and their time */
+  shared_u64 collection_ns;
+  shared_u32 communicators; /* numbers handed out, ever */
+  shared_u32 communicators_lost;
+  shared_u32 joins;   /* group creations entered, ever */
+  shared_u32 joining; /* threads now creating a group */
+  shared_u32 calling; /* threads now inside a call to NCCL */
+  shared_u32 ending;
+  struct occupancy occupancy[2]; /* by enum clock */
+  char exception[NAME_BYTES];
+  char spare[3584];
+
+  char environment[4096]; /* NAME=value, each ended by a zero byte */
+};
+
+struct communicator {
+  shared_u32 number; /* unique in this ring, and this slot's index modulo the table's size; 0 while it is set up */
+  shared_u32 flags;
+  uint64_t id; /* equal on all members */
+  uint32_t rank;
+  uint32_t size;
+  uint32_t clock;
+  shared_u32 named;
+  shared_u64 calls;        /* collectives, in program order */
+  shared_u64 call_hash;
+  shared_u64 settled_call; /* the highest call known to have completed */
+  shared_u64 submitted;    /* collectives, in execution order */
+  shared_u64 started;      /* the highest, as is `completed` */
+  shared_u64 completed;
+  shared_u64 timed;        /* operations of any kind that finished with trusted timing, and without */
+  shared_u64 untimed;
+  shared_u64 bytes;
+  struct occupancy occupancy;
+  char name[NAME_BYTES];
+  char spare[64];
+};
+
+/* What was asked for. */
+struct signature {
+  uint32_t communicator;
+  int32_t peer; /* a collective's root, or the other end; -1 for none or any */
+  uint64_t bytes;
+  uint8_t function;
+  uint8_t dtype;
+  uint8_t flags;
+  uint8_t kind; /* in a record only */
+  uint32_t step;
+};
+
+/* An unfinished operation. `check` covers the ticket and the fields after it, down to `submitted_ns`. */
+struct operation {
+  shared_u64 state; /* ticket << 8 | phase */
+  uint64_t check;
+  struct signature signature;
+  uint64_t call;
+  uint64_t sequence; /* a collective's execution, or the count for this peer and direction */
+  uint64_t submitted_ns;
+  shared_u64 start_ns;
+  shared_u64 end_ns;
+  uint32_t channels;
+  shared_u32 channels_started;
+  shared_u32 channels_stopped;
+  shared_u32 occupying; /* it counts as running; for a deferred operation, the rank is waiting for it */
+};
+
+/* Sends to, and receives from, one member. */
+struct peer {
+  shared_u64 key; /* communicator << 32 | peer */
+  shared_u64 submitted[2]; /* by enum direction */
+  shared_u64 started[2];
+};
+
+/* Network steps on one channel, to or from one member. */
+struct link {
+  shared_u64 key; /* communicator << 32 | direction << 31 | channel << 24 | peer */
+  shared_u64 expected;
+  shared_u64 posted; /* offered to the GPU, or a receive posted */
+  shared_u64 moved;  /* accepted by the network, or arrived */
+  shared_u64 done;
+  shared_u64 bytes;
+  shared_u64 peer_wait; /* 1 while a send is ready and the receiver is not */
+  shared_u64 wire_ns;   /* time with a send in flight, up to `wire_since_ns` */
+  shared_u64 wire_since_ns;
+  shared_u64 flushed; /* receives handed to the GPU */
+};
+
+/* A call or a finished operation. `check` covers the record's index and every other field, so a record that is
+ * half written, or left from an earlier lap, is never mistaken for this one. */
+struct record {
+  uint64_t check;
+  struct signature signature;
+  uint64_t call;
+  uint64_t sequence;     /* in a call: the communicator's hash after it */
+  uint64_t submitted_ns; /* CLOCK_MONOTONIC */
+  uint64_t start_ns;     /* the communicator's clock, as are the next three */
+  uint64_t end_ns;
+  uint64_t busy_ns;      /* the communicator's, cumulative */
+  uint64_t idle_ns;      /* the rank's, cumulative */
+  uint64_t total_bytes;  /* the communicator's, cumulative */
+};
+
+#define RECORD_WORDS (sizeof(struct record) / 8)
+#define OPERATION_CHECKED_WORDS 6
+
+struct ring {
+  struct header header;
+  struct communicator communicators[RING_COMMUNICATORS];
+  struct operation operations[RING_OPERATIONS];
+  struct peer peers[RING_PEERS];
+  struct link links[RING_LINKS];
+  shared_u64 log[RING_RECORDS][RECORD_WORDS];
+};
+
+_Static_assert(sizeof(struct header) == 8192, "header");
+_Static_assert(offsetof(struct header, records) == 320, "header");
+_Static_assert(sizeof(struct communicator) == 256, "communicator");
+_Static_assert(sizeof(struct signature) == 24, "signature");
+_Static_assert(sizeof(struct operation) == 96, "operation");
+_Static_assert(sizeof(struct peer) == 40, "peer");
+_Static_assert(sizeof(struct link) == 80, "link");
+_Static_assert(sizeof(struct record) == 96, "record");
+
+#endif

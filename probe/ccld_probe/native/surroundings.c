@@ -1,0 +1,142 @@
+/* What the probe learns from its process and node, and the one warning that it may print there. */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "probe.h"
+
+/* Kernel events make NCCL allocate a pool in /dev/shm, which has crashed it in a container's default 64 MiB. */
+#define KERNEL_EVENTS_NEED_BYTES (UINT64_C(256) << 20)
+#define LONGEST_VALUE 200
+
+/* The agent works out the job and the rank from these. Nothing else leaves the process: it may hold secrets. */
+static const char *const COPIED[] = {
+    "CCLD_RUN", "CCLD_JOB", "CCLD_HANG_AFTER", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT",
+    "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_JOB_NAME", "SLURM_RESTART_COUNT", "SLURM_PROCID",
+    "SLURM_NTASKS", "PBS_JOBID", "LSB_JOBID", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMI_RANK", "PMI_SIZE",
+    "PMIX_NAMESPACE", "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE",
+};
+
+static const char *setting(const char *name) {
+  const char *value = getenv(name);
+  return value ? value : "";
+}
+
+const char *ring_directory(void) {
+  return *setting("CCLD_RING_DIR") ? setting("CCLD_RING_DIR") : "/dev/shm/ccld";
+}
+
+enum detail chosen_detail(void) {
+  static const char *const names[] = {"off", "calls", "kernels", "links"};
+  const char *asked = setting("CCLD_DETAIL");
+  for (enum detail detail = DETAIL_OFF; detail <= DETAIL_LINKS; detail++)
+    if (!strcasecmp(asked, names[detail])) return detail;
+  if (*asked) warn_once("CCLD_DETAIL must be off, calls, kernels or links, not '%.40s'. Using the default.", asked);
+  struct statvfs shm;
+  bool small = !statvfs("/dev/shm", &shm) && shm.f_blocks &&
+               (uint64_t)shm.f_blocks * shm.f_frsize < KERNEL_EVENTS_NEED_BYTES;
+  return small ? DETAIL_CALLS : DETAIL_LINKS;
+}
+
+static size_t read_small_file(const char *path, char *text, size_t size) {
+  int file = open(path, O_RDONLY | O_CLOEXEC);
+  ssize_t length = file < 0 ? 0 : read(file, text, size - 1);
+  if (file >= 0) close(file);
+  if (length < 0) length = 0;
+  text[length] = 0;
+  return (size_t)length;
+}
+
+static uint64_t start_ticks(void) {
+  char stat[1024];
+  read_small_file("/proc/self/stat", stat, sizeof stat);
+  /* The start time is field 22. Field 2, the name, may hold spaces and brackets. */
+  const char *field = strrchr(stat, ')');
+  for (int number = 2; field && number < 22; number++) field = strchr(field + 1, ' ');
+  return field ? strtoull(field, NULL, 10) : 0;
+}
+
+static uint64_t inode(const char *path) {
+  struct stat status;
+  return stat(path, &status) ? 0 : status.st_ino;
+}
+
+/* The first argument that names a Python script, else the program's own name. */
+static const char *program_name(char *arguments, size_t size) {
+  size_t length = read_small_file("/proc/self/cmdline", arguments, size);
+  for (const char *argument = arguments; argument < arguments + length; argument += strlen(argument) + 1) {
+    const char *suffix = strrchr(argument, '.'), *slash = strrchr(argument, '/');
+    if (suffix && !strcmp(suffix, ".py")) return slash ? slash + 1 : argument;
+  }
+  return program_invocation_short_name;
+}
+
+static size_t append_setting(struct header *header, size_t used, const char *name, const char *value) {
+  size_t room = sizeof header->environment - used;
+  if (!*value || room < strlen(name) + strnlen(value, LONGEST_VALUE) + 2) return used;
+  return used + (size_t)snprintf(header->environment + used, room, "%s=%.*s", name, LONGEST_VALUE, value) + 1;
+}
+
+void describe_process(struct header *header) {
+  char arguments[2048];
+  struct timespec now;
+  clock_gettime(CLOCK_BOOTTIME, &now);
+  header->opened_ns = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+  header->pid = (uint64_t)getpid();
+  header->pid_namespace = inode("/proc/self/ns/pid");
+  header->net_namespace = inode("/proc/self/ns/net");
+  header->start_ticks = start_ticks();
+  size_t used = append_setting(header, 0, "program", program_name(arguments, sizeof arguments));
+  for (size_t i = 0; i < sizeof COPIED / sizeof *COPIED; i++)
+    used = append_setting(header, used, COPIED[i], setting(COPIED[i]));
+}
+
+/* The ring directory may be the very thing that is broken, so ranks agree on who warns by racing for a name in the
+ * abstract socket namespace. Nothing listens there, and the name goes with the process. */
+static bool first_to_warn(void) {
+  static const char *const shared_by_job[] = {"CCLD_JOB", "CCLD_RING_DIR", "MASTER_PORT", "SLURM_JOB_ID"};
+  uint64_t job = mix(0, (uint64_t)getppid());
+  for (size_t i = 0; i < sizeof shared_by_job / sizeof *shared_by_job; i++)
+    for (const char *letter = setting(shared_by_job[i]); *letter; letter++) job = mix(job, (uint64_t)*letter);
+  struct sockaddr_un address = {.sun_family = AF_UNIX};
+  snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "ccld-warned-%llx", (unsigned long long)job);
+  int token = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (token < 0 || !bind(token, (struct sockaddr *)&address, sizeof address)) return true;
+  bool taken = errno == EADDRINUSE;
+  close(token);
+  return !taken;
+}
+
+void warn_once(const char *format, ...) {
+  static atomic_bool warned;
+  if (atomic_exchange(&warned, true) || !first_to_warn()) return;
+  char line[1024];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(line, sizeof line, format, arguments);
+  va_end(arguments);
+  for (char *letter = line; *letter; letter++)
+    if ((unsigned char)*letter < ' ') *letter = '?';
+  fprintf(stderr, "ccld: warning: %s\n", line);
+}
+
+void warn_if_unwatched(const struct header *header) {
+  /* `ccld run` speaks for its own job. Ranks exit at different times, so only rank 0 speaks for the others. */
+  if (*setting("CCLD_RUN") || header->rank != 0) return;
+  int directory = open(ring_directory(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (directory < 0) return;
+  bool unserved = !flock(directory, LOCK_SH | LOCK_NB);
+  close(directory);
+  if (unserved)
+    warn_once("no agent is reading %s, so this job is not being watched. Start `ccld agent` on this node.",
+              ring_directory());
+}
