@@ -1,0 +1,135 @@
+"""Turns ranks into batches, remembering what one stream has already been told."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ccld_proto.v1 import telemetry_pb2 as wire
+
+from . import _ring_format as layout
+from ._rank import Rank
+
+# With every table of every ring full, a batch is still under the analyzer's limit on a message.
+_RANKS_PER_BATCH = 16
+# More peers than this in one communicator is an all-to-all, whose counts are of use only once it has stopped.
+_PEERS_SENT_ON_THE_MOVE = 8
+_PEER_COUNTS = ("sends", "receives", "sends_started", "receives_started")
+_POSITION = ["flags", "calls", "settled_call", "submitted", "started", "completed", "timed", "untimed"]
+
+
+@dataclass
+class _Told:
+    identity: tuple[int, wire.Gpu | None] | None = None
+    names: dict[int, bytes] = field(default_factory=dict)
+    positions: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    calls: dict[int, int] = field(default_factory=dict)
+    peers: dict[tuple[int, int], tuple[int, ...]] = field(default_factory=dict)
+    standstill: int | None = None
+    dead: bool = False
+
+
+class Encoder:
+    """One for each stream, since a new stream may lead to an analyzer that knows nothing."""
+
+    def __init__(self, host: str) -> None:
+        self._host = host
+        self._told: dict[int, _Told] = {}
+
+    def batches(self, ranks: Sequence[Rank], gpus: Mapping[int, wire.Gpu]) -> Iterator[wire.Batch]:
+        """At least one, so that the analyzer hears from an idle node."""
+        present = {rank.process: rank for rank in ranks if rank.identity is not None}
+        batch = wire.Batch(host=self._host)
+        for process in self._told.keys() - present.keys():
+            # Its ring was removed, or the process has joined another world.
+            if not self._told.pop(process).dead:
+                batch.ranks.add(process=process, withdrawn=True)
+        for process, rank in sorted(present.items(), key=lambda item: int(item[1].header["opened_ns"])):
+            told = self._told.setdefault(process, _Told())
+            if told.dead:
+                continue
+            if len(batch.ranks) >= _RANKS_PER_BATCH:
+                yield batch
+                batch = wire.Batch(host=self._host)
+            _add_rank(batch, rank, told, gpus.get(rank.pid))
+        yield batch
+
+
+def _add_rank(batch: wire.Batch, rank: Rank, told: _Told, gpu: wire.Gpu | None) -> None:
+    index, header = len(batch.ranks), rank.header
+    update = batch.ranks.add(
+        process=rank.process,
+        liveness=rank.liveness,
+        liveness_ns=int((rank.read_at - rank.liveness_at) * 1e9),
+        progress=rank.progress,
+        quiet_ns=int((rank.read_at - rank.moved_at) * 1e9),
+        reading=wire.Reading(first=rank.ring.first_record, end=rank.ring.next_record, dropped=rank.ring.dropped),
+        joining=bool(header["joining"]),
+        calling=bool(header["calling"]),
+        incomplete=bool(header["communicators_lost"]),
+        ending=min(int(header["ending"]), wire.ENDING_EXCEPTION),
+        exception=layout.text(header["exception"]),
+        **{name: int(header[name]) for name in ("operations", "steps", "collections", "collection_ns", "joins")},
+    )
+    if rank.identity is not None and told.identity != (rank.pid, gpu):
+        told.identity = rank.pid, gpu
+        update.identity.CopyFrom(rank.identity)
+        update.identity.MergeFrom(wire.Identity(pid=rank.pid, age_ns=rank.age_ns(), gpu=gpu))
+    _add_memberships(update, rank, told)
+    for number, *position in rank.communicators[["number", *_POSITION]].tolist():
+        if told.positions.get(number) != tuple(position):
+            told.positions[number] = tuple(position)
+            _add_row(batch.positions, index, number, *position)
+    for columns, rows in ((batch.timings, rank.timings), (batch.marks, rank.marks)):
+        while rows:
+            _add_row(columns, index, *rows.popleft())
+    _add_peers(update, rank, told)
+    if rank.at_rest and (told.standstill != rank.progress or rank.dead):
+        told.standstill = rank.progress
+        _add_standstill(update.standstill, rank, told)
+    told.dead = rank.dead
+
+
+def _add_row(columns: Any, *values: int) -> None:
+    for column, value in zip(columns.DESCRIPTOR.fields, values, strict=True):
+        getattr(columns, column.name).append(value)
+
+
+def _add_memberships(update: wire.RankUpdate, rank: Rank, told: _Told) -> None:
+    rows = rank.communicators[["number", "id", "rank", "size", "clock", "name"]].tolist()
+    for number in told.names.keys() - {row[0] for row in rows}:
+        update.forgotten.append(number)
+        for table in (told.names, told.positions, told.calls):
+            table.pop(number, None)
+    for number, shared_id, local_rank, size, clock, name in rows:
+        if told.names.get(number) != name:
+            told.names[number] = name
+            update.memberships.add(
+                number=number,
+                id=shared_id,
+                local_rank=local_rank,
+                size=size,
+                name=layout.text(name),
+                gpu_clock=bool(clock),
+            )
+
+
+def _add_peers(update: wire.RankUpdate, rank: Rank, told: _Told) -> None:
+    rows = [row for row in rank.peers.tolist() if row[1] in told.names]
+    widths = Counter(row[1] for row in rows)
+    earlier, told.peers = told.peers, {}
+    for peer, number, *counts in rows:
+        known = earlier.get((number, peer), ())
+        if known != tuple(counts) and (rank.at_rest or not known or widths[number] <= _PEERS_SENT_ON_THE_MOVE):
+            known = tuple(counts)
+            update.peers.add(communicator=number, peer=peer, **dict(zip(_PEER_COUNTS, counts, strict=True)))
+        told.peers[number, peer] = known
+
+
+def _add_standstill(standstill: wire.Standstill, rank: Rank, told: _Told) -> None:
+    standstill.SetInParent()
+    standstill.pending.extend(rank.pending())
+    for number, calls in rank.communicators[["number", "calls"]].tolist():
+        if told.calls.get(number, 0) != calls:
+            told.calls[number] = calls
+            standstill.calls.extend(rank.last_calls(number, calls))

@@ -1,0 +1,130 @@
+"""Which job and rank a ring belongs to."""
+
+import contextlib
+import functools
+import hashlib
+import ipaddress
+import math
+import pwd
+import re
+from pathlib import Path
+from typing import Any
+
+from ccld_proto.v1.telemetry_pb2 import Identity
+
+from . import _ring_format as layout
+from ._ring import LARGEST_COMMUNICATOR
+
+# Innermost launcher first: torchrun under srun leaves every rank on a node with the same SLURM_PROCID.
+_RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
+
+
+def identify(header: Any, owner: int) -> tuple[int, Identity] | None:
+    """The process's key and identity, or None while its rank is unknown."""
+    entries = bytes(header["environment"]).decode(errors="replace").split("\0")
+    environment = {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+    rank, world_size = _place(header, environment)
+    if not 0 <= rank < (world_size or LARGEST_COMMUNICATOR) <= LARGEST_COMMUNICATOR:
+        return None
+    rendezvous = _rendezvous(header, environment, world_size)
+    run_id = environment.get("TORCHELASTIC_RUN_ID", "none")
+    scheduled = _scheduler_job(environment)
+    job = environment.get("CCLD_JOB") or scheduled or _job_by_rendezvous(rendezvous, run_id)
+    # Not TORCHELASTIC_RESTART_COUNT: only the node whose worker failed counts a restart.
+    launch = (rendezvous, run_id, scheduled, environment.get("SLURM_RESTART_COUNT"), world_size, owner)
+    identity = Identity(
+        job=job,
+        launch=_digest(launch).hex(),
+        name=environment.get("CCLD_JOB") or environment.get("SLURM_JOB_NAME") or environment.get("program", ""),
+        user=_user(owner),
+        run=environment.get("CCLD_RUN", ""),
+        rank=rank,
+        world_size=world_size,
+        local_world_size=_count(environment.get("LOCAL_WORLD_SIZE") or environment.get("OMPI_COMM_WORLD_LOCAL_SIZE")),
+        hang_after_s=_seconds(environment.get("CCLD_HANG_AFTER", "")),
+    )
+    process = [int(header[field]) for field in ("pid_namespace", "pid", "start_ticks", "opened_ns")]
+    return int.from_bytes(_digest((_boot(), process, job, launch, rank)), "little"), identity
+
+
+def _place(header: Any, environment: dict[str, str]) -> tuple[int, int]:
+    told = int(header["rank"]), max(int(header["world_size"]), 0)
+    if header["identity_source"] == layout.IDENTITY_TORCH:
+        return told[0], told[1] or _count(environment.get("WORLD_SIZE"))
+    for rank, size in _RANK_VARIABLES:
+        # A launcher that started fewer tasks than NCCL has members is numbering something else.
+        if _is_count(environment.get(rank)) and not 0 < _count(environment.get(size)) < told[1]:
+            return int(environment[rank]), _count(environment.get(size))
+    return told
+
+
+def _rendezvous(header: Any, environment: dict[str, str], world_size: int) -> str:
+    address = layout.text(header["rendezvous"])
+    if header["identity_source"] == layout.IDENTITY_NCCL:
+        if "MASTER_ADDR" not in environment:
+            # The first communicator's id is the same on every rank only if all of them are in it.
+            return f"nccl-{address}" if header["world_size"] == world_size else environment.get("PMIX_NAMESPACE", "")
+        address = f"{environment['MASTER_ADDR']}:{environment.get('MASTER_PORT', '')}"
+    host, _, port = address.rpartition(":")
+    if _is_loopback(host):  # every machine and container has its own
+        return f"localhost-{_digest((_boot(), int(header['net_namespace']))).hex()[:6]}:{port}"
+    return address
+
+
+def _is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        address = ipaddress.ip_address(host.strip("[]"))
+        return address.is_loopback or address.is_unspecified
+    return host == "localhost"
+
+
+def _scheduler_job(environment: dict[str, str]) -> str:
+    if "SLURM_JOB_ID" in environment:
+        return f"slurm-{environment['SLURM_JOB_ID']}.{environment.get('SLURM_STEP_ID', 'batch')}"
+    for variable, scheduler in (("PBS_JOBID", "pbs"), ("LSB_JOBID", "lsf")):
+        if variable in environment:
+            return f"{scheduler}-{environment[variable]}"
+    return ""
+
+
+def _job_by_rendezvous(rendezvous: str, run_id: str) -> str:
+    # torchrun takes a new port at each elastic restart, which must stay the same job.
+    key = rendezvous if run_id == "none" else f"{rendezvous.rpartition(':')[0]}-{run_id}"
+    return re.sub(r"[^\w.]+", "-", key).strip("-") or "unnamed"
+
+
+def _is_count(text: str | None) -> bool:
+    return re.fullmatch(r"[0-9]{1,9}", text or "") is not None
+
+
+def _count(text: str | None) -> int:
+    return int(text) if text and _is_count(text) else 0
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    return 0.0
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).digest()
+
+
+@functools.cache
+def _boot() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
+
+
+@functools.lru_cache(1024)
+def _user(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)

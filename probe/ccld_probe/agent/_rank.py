@@ -1,0 +1,137 @@
+"""What the agent knows of one rank, from one read of its ring to the next."""
+
+import os
+import time
+from collections import deque
+
+import numpy as np
+import psutil
+
+from ccld_proto.v1 import telemetry_pb2 as wire
+
+from . import _ring_format as layout
+from . import _sampling
+from ._identity import identify
+from ._ring import Ring
+from ._ring_format import Rows
+
+# Rows kept while the analyzer is out of reach. They are running totals, so the newest are enough.
+_BUFFERED_ROWS = 256
+_TAIL_RECORDS = 2048
+_PENDING_SENT = 128
+_CALLS_SENT_PER_COMMUNICATOR = 16
+
+
+class Rank:
+    def __init__(self, ring: Ring, now: float) -> None:
+        self.ring = ring
+        self.header = ring.first_header
+        self.found_at = now
+        self.process = 0
+        self.identity: wire.Identity | None = None
+        self.pid = 0
+        self.liveness = wire.LIVENESS_UNSPECIFIED
+        self.progress = -1
+        self.read_at = self.moved_at = self.liveness_at = now
+        self.communicators: Rows = np.empty(0, layout.COMMUNICATOR)
+        self.peers: Rows = np.empty(0, layout.PEER)
+        self.timings: deque[tuple[int, ...]] = deque(maxlen=_BUFFERED_ROWS)
+        self.marks: deque[tuple[int, ...]] = deque(maxlen=_BUFFERED_ROWS)
+        self._generation = -1
+        self._tail: Rows = np.empty(0, layout.RECORD)
+        self._unfinished: Rows = np.empty(0, layout.OPERATION)
+
+    @property
+    def dead(self) -> bool:
+        return self.liveness == wire.LIVENESS_DEAD
+
+    @property
+    def at_rest(self) -> bool:
+        """Nothing changed between the last two reads, so the tables agree with each other."""
+        return self.dead or self.moved_at < self.read_at
+
+    def read(self, now: float) -> None:
+        self.read_at = now
+        if self.dead:
+            return
+        first_read = self.liveness == wire.LIVENESS_UNSPECIFIED
+        self._read_liveness(now)  # first, so that what is read after a death is final
+        self.header = self.ring.header()
+        self._read_identity()
+        progress = sum(int(self.header[counter]) for counter in ("records", "tickets", "transitions")) % 2**64
+        if progress != self.progress:
+            self.progress, self.moved_at = progress, now
+        self.communicators = self.ring.communicators(self.header)
+        self.peers = self.ring.peers()
+        records = self.ring.new_records(self.header, last_time=self.dead)
+        if len(records):
+            self.timings.extend(_sampling.timings(records))
+            self.marks.extend(_sampling.marks(records))
+            self._tail = np.concatenate([self._tail, records[-_TAIL_RECORDS:]])[-_TAIL_RECORDS:]
+        if self.at_rest:
+            self._unfinished = self.ring.unfinished()
+        if first_read and self.dead:
+            # It may be left from an earlier attempt, so its death is dated by the last thing that it did.
+            idle_ns = time.monotonic_ns() - int(self._tail["submitted_ns"].max(initial=0))
+            self.moved_at = self.liveness_at = now - max(min(idle_ns, self.age_ns()), 0) / 1e9
+
+    def age_ns(self) -> int:
+        return max(time.clock_gettime_ns(time.CLOCK_BOOTTIME) - int(self.header["opened_ns"]), 0)
+
+    def pending(self) -> list[wire.Operation]:
+        """Operations that failed with no success after them, then unfinished ones; each oldest first."""
+        finished = self._tail[self._tail["kind"] == layout.RECORD_FINISH]
+        succeeded = np.flatnonzero(finished["flags"] & layout.FAILED == 0)
+        failed = finished[succeeded[-1] + 1 :] if len(succeeded) else finished
+        pending = [_operation(record, started=bool(record["start_ns"])) for record in failed[:_PENDING_SENT]]
+        running = self._unfinished["state"] & np.uint64(0xFF) == layout.PHASE_STARTED
+        for started in (True, False):
+            for slot in self._unfinished[running == started][:_PENDING_SENT]:
+                pending.append(_operation(slot, started=started))
+                if slot["occupying"]:
+                    pending[-1].flags &= ~layout.DEFERRED
+        return pending
+
+    def last_calls(self, communicator: int, calls: int) -> list[wire.Operation]:
+        tail = self._tail
+        tail = tail[(tail["kind"] == layout.RECORD_CALL) & (tail["communicator"] == communicator)]
+        tail = tail[(tail["call"] <= calls) & (tail["call"] > max(calls - _CALLS_SENT_PER_COMMUNICATOR, 0))]
+        # A call that the backend refused gave its number back, so the later record of a number stands.
+        latest = {int(record["call"]): record for record in tail}
+        return [_operation(record, sequence=0) for record in latest.values()]
+
+    def _read_liveness(self, now: float) -> None:
+        writer = self.ring.writer()
+        if writer is None:
+            liveness = wire.LIVENESS_DEAD
+            if not self.pid and self.header["pid_namespace"] == os.stat("/proc/self/ns/pid").st_ino:
+                self.pid = int(self.header["pid"]) % 2**32  # the ring's own word, so a label and never a target
+        else:
+            self.pid = writer
+            liveness = wire.LIVENESS_STOPPED if writer and _is_stopped(writer) else wire.LIVENESS_ALIVE
+        if liveness != self.liveness:
+            if self.liveness == wire.LIVENESS_STOPPED and liveness == wire.LIVENESS_ALIVE:
+                self.moved_at = now  # a job that was suspended has not been waiting
+            self.liveness, self.liveness_at = liveness, now
+
+    def _read_identity(self) -> None:
+        generation = int(self.header["identity_generation"])
+        if generation == self._generation or generation % 2 or self.ring.header()["identity_generation"] != generation:
+            return
+        self._generation = generation
+        self.process, self.identity = identify(self.header, self.ring.owner) or (0, None)
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    except psutil.Error:
+        return False
+
+
+def _operation(row: Rows, **overrides: int) -> wire.Operation:
+    fields = ("communicator", "function", "dtype", "flags", "peer", "bytes", "call", "sequence")
+    operation = wire.Operation()
+    for name, value in ({name: int(row[name]) for name in fields} | overrides).items():
+        setattr(operation, name, value)
+    return operation

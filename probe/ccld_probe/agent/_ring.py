@@ -1,0 +1,120 @@
+"""Reads one ring where it lies, and trusts nothing in it.
+
+It uses pread and never maps the file: any user can truncate a ring, and a mapping would then raise SIGBUS.
+"""
+
+import fcntl
+import os
+import stat
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import _ring_format as layout
+from ._ring_format import Rows
+
+LARGEST_COMMUNICATOR = 1 << 20
+_MOST_RECORDS = 1 << 62
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+class UnfinishedRing(Exception):
+    """The writer has not yet published the file."""
+
+
+class BadRing(Exception):
+    pass
+
+
+class Ring:
+    def __init__(self, path: Path) -> None:
+        # Without O_NONBLOCK, opening a FIFO that is named like a ring would never return.
+        self._file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC)
+        try:
+            status = os.fstat(self._file)
+            if not stat.S_ISREG(status.st_mode):
+                raise BadRing("it is not a regular file")
+            if not any(os.pread(self._file, 8, 0)):
+                raise UnfinishedRing
+            self.owner = status.st_uid
+            self.first_header = self.header()
+            self.first_record = max(0, int(self.first_header["records"]) - layout.RECORD_COUNT)
+        except BaseException:
+            os.close(self._file)
+            raise
+        self.next_record = self._earlier_head = self.first_record
+        self.dropped = 0
+
+    def close(self) -> None:
+        os.close(self._file)
+
+    def writer(self) -> int | None:
+        """The writer's pid as this process sees it, 0 if it is in a namespace out of sight, or None once it is dead."""
+        query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+        kind, _, _, _, pid = _FLOCK.unpack(fcntl.fcntl(self._file, fcntl.F_GETLK, query))
+        return None if kind == fcntl.F_UNLCK else max(int(pid), 0)
+
+    def header(self) -> Any:
+        header = self._read(layout.HEADER, 0, 1)[0]
+        if header["magic"] != layout.MAGIC:
+            raise BadRing("it does not begin like a ring")
+        if header["version"] != layout.VERSION:
+            raise BadRing(f"it has version {header['version']}, and this agent reads {layout.VERSION}: upgrade ccld")
+        if header["records"] > _MOST_RECORDS:
+            raise BadRing("its count of records is impossible")
+        return header
+
+    def communicators(self, header: Any) -> Rows:
+        count = min(int(header["communicators"]) + 1, layout.COMMUNICATOR_COUNT)
+        # A slot that changes hands during the first read has another number in the second.
+        table, again = (self._read(layout.COMMUNICATOR, layout.COMMUNICATORS_AT, count) for _ in range(2))
+        in_place = (table["number"] != 0) & (table["number"] % layout.COMMUNICATOR_COUNT == np.arange(count))
+        sane = (table["rank"] < table["size"]) & (table["size"] <= LARGEST_COMMUNICATOR)
+        return np.asarray(table[in_place & sane & (table["number"] == again["number"])])
+
+    def unfinished(self) -> Rows:
+        """The operations that are submitted or running, oldest first."""
+        table = self._read(layout.OPERATION, layout.OPERATIONS_AT, layout.OPERATION_COUNT)
+        table = table[table["state"] & np.uint64(0xFF) >= layout.PHASE_SUBMITTED]
+        table = table[layout.whole_operations(table)]
+        return np.asarray(table[np.argsort(table["state"])])
+
+    def peers(self) -> Rows:
+        table = self._read(layout.PEER, layout.PEERS_AT, layout.PEER_COUNT)
+        return np.asarray(table[table["communicator"] != 0])
+
+    def links(self) -> Rows:
+        table = self._read(layout.LINK, layout.LINKS_AT, layout.LINK_COUNT)
+        return np.asarray(table[table["communicator"] != 0])
+
+    def new_records(self, header: Any, *, last_time: bool = False) -> Rows:
+        """The records since the previous call. Each one is either returned, once, or counted in `dropped`."""
+        head = int(header["records"])
+        if head < self.next_record:
+            raise BadRing("its count of records went backwards")
+        first = max(self.next_record, head - layout.RECORD_COUNT)
+        place = first % layout.RECORD_COUNT
+        before_wrap = min(head - first, layout.RECORD_COUNT - place)
+        records = np.concatenate([
+            self._read(layout.RECORD, layout.RECORDS_AT + place * layout.RECORD.itemsize, before_wrap),
+            self._read(layout.RECORD, layout.RECORDS_AT, head - first - before_wrap),
+        ])  # fmt: skip
+        whole = layout.whole_records(records, first)
+        if not last_time and not whole.all():
+            # A record that is not whole is either overwritten or still being written. The latter gets one more call.
+            overwritten_below = int(self.header()["records"]) - layout.RECORD_COUNT
+            fresh = first + np.arange(len(records)) >= max(self._earlier_head, overwritten_below)
+            unwritten = np.flatnonzero(fresh & ~whole)
+            if len(unwritten):
+                records, whole = records[: unwritten[0]], whole[: unwritten[0]]
+        self.dropped += first - self.next_record + int((~whole).sum())
+        self.next_record, self._earlier_head = first + len(records), head
+        return np.asarray(records[whole])
+
+    def _read(self, dtype: np.dtype[Any], offset: int, count: int) -> Rows:
+        data = os.pread(self._file, count * dtype.itemsize, offset)
+        if len(data) < count * dtype.itemsize:
+            raise BadRing("it is cut short")
+        return np.frombuffer(data, dtype)

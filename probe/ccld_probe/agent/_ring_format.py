@@ -1,0 +1,85 @@
+"""Version 1 of the ring file, as native/ring_format.h lays it out."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Rows = NDArray[Any]
+
+MAGIC = int.from_bytes(b"CCLDRING", "little")
+VERSION = 1
+
+IDENTITY_NCCL, IDENTITY_TORCH = 1, 2
+RECORD_CALL, RECORD_FINISH = 1, 2
+PHASE_SUBMITTED, PHASE_STARTED = 2, 3
+FUNCTION_SEND, FUNCTION_RECV = 10, 11
+CAPTURED, UNOBSERVABLE, UNTRUSTED, FAILED, UNEVEN, DEFERRED = 1, 2, 4, 8, 16, 32
+UNTIMED = CAPTURED | UNOBSERVABLE | UNTRUSTED | FAILED
+
+
+def _layout(fields: str) -> np.dtype[Any]:
+    return np.dtype([(name, "<" + kind) for name, kind in (field.split(":") for field in fields.split())])
+
+
+_SIGNATURE = "communicator:u4 peer:i4 bytes:u8 function:u1 dtype:u1 flags:u1 kind:u1 step:u4"
+
+HEADER = _layout(
+    "magic:u8 version:u4 detail:u4 pid:u8 pid_namespace:u8 net_namespace:u8 start_ticks:u8 opened_ns:u8 "
+    "identity_generation:u4 identity_source:u4 rank:i4 world_size:i4 rendezvous:S248 "
+    "records:u8 tickets:u8 transitions:u8 operations:u8 steps:u8 collections:u8 collection_ns:u8 "
+    "communicators:u4 communicators_lost:u4 joins:u4 joining:u4 calling:u4 ending:u4 "
+    "occupancy:V48 exception:S64 spare:V3584 environment:S4096"
+)
+COMMUNICATOR = _layout(
+    "number:u4 flags:u4 id:u8 rank:u4 size:u4 clock:u4 named:u4 calls:u8 call_hash:u8 settled_call:u8 submitted:u8 "
+    "started:u8 completed:u8 timed:u8 untimed:u8 bytes:u8 occupancy:V24 name:S64 spare:V64"
+)
+OPERATION = _layout(
+    f"state:u8 check:u8 {_SIGNATURE} call:u8 sequence:u8 submitted_ns:u8 start_ns:u8 end_ns:u8 "
+    "channels:u4 channels_started:u4 channels_stopped:u4 occupying:u4"
+)
+PEER = _layout("peer:u4 communicator:u4 sends:u8 receives:u8 sends_started:u8 receives_started:u8")
+LINK = _layout(
+    "route:u4 communicator:u4 expected:u8 posted:u8 moved:u8 done:u8 bytes:u8 peer_wait:u8 wire_ns:u8 "
+    "wire_since_ns:u8 flushed:u8"
+)
+RECORD = _layout(
+    f"check:u8 {_SIGNATURE} call:u8 sequence:u8 submitted_ns:u8 start_ns:u8 end_ns:u8 busy_ns:u8 idle_ns:u8 "
+    "total_bytes:u8"
+)
+
+COMMUNICATOR_COUNT, OPERATION_COUNT, PEER_COUNT, LINK_COUNT, RECORD_COUNT = 512, 2048, 2048, 2048, 16384
+COMMUNICATORS_AT = HEADER.itemsize
+OPERATIONS_AT = COMMUNICATORS_AT + COMMUNICATOR_COUNT * COMMUNICATOR.itemsize
+PEERS_AT = OPERATIONS_AT + OPERATION_COUNT * OPERATION.itemsize
+LINKS_AT = PEERS_AT + PEER_COUNT * PEER.itemsize
+RECORDS_AT = LINKS_AT + LINK_COUNT * LINK.itemsize
+SIZE = RECORDS_AT + RECORD_COUNT * RECORD.itemsize
+
+
+def _checksum(index: Rows, words: Rows) -> Rows:
+    check = np.full(len(index), MAGIC, np.uint64)
+    for word in (index, *words.T):
+        check = (check ^ word) * np.uint64(0x9E3779B97F4A7C15)
+        check ^= check >> np.uint64(32)
+    return check
+
+
+def _words(rows: Rows) -> Rows:
+    return rows.view("<u8").reshape(len(rows), rows.dtype.itemsize // 8)
+
+
+def whole_records(records: Rows, first_index: int) -> Rows:
+    """A mask of the records that are complete and belong to this lap of the log."""
+    index = np.uint64(first_index) + np.arange(len(records), dtype=np.uint64)
+    return np.asarray(_checksum(index, _words(records)[:, 1:]) == records["check"])
+
+
+def whole_operations(operations: Rows) -> Rows:
+    """A mask of the slots whose description belongs to the ticket that they hold."""
+    return np.asarray(_checksum(operations["state"] >> np.uint64(8), _words(operations)[:, 2:8]) == operations["check"])
+
+
+def text(field: bytes) -> str:
+    return field.partition(b"\0")[0].decode(errors="replace")

@@ -1,0 +1,34 @@
+"""Chooses which of a rank's records travel, so that the analyzer's work grows with ranks and not with operations."""
+
+import numpy as np
+
+from . import _ring_format as layout
+from ._ring_format import Rows
+
+TIMINGS_PER_READ = 16
+MARKS_PER_READ = 4
+
+
+def timings(records: Rows) -> list[tuple[int, ...]]:
+    """Rows in the order of the columns of Timings."""
+    collective = (records["function"] != layout.FUNCTION_SEND) & (records["function"] != layout.FUNCTION_RECV)
+    timed = records[(records["kind"] == layout.RECORD_FINISH) & (records["flags"] & layout.UNTIMED == 0) & collective]
+    columns = ["communicator", "sequence", "end_ns", "busy_ns", "idle_ns", "total_bytes", "step"]
+    return list(_thin(timed, "sequence", TIMINGS_PER_READ)[columns].tolist())
+
+
+def marks(records: Rows) -> list[tuple[int, ...]]:
+    """Rows in the order of the columns of Marks."""
+    calls = records[records["kind"] == layout.RECORD_CALL]
+    return list(_thin(calls, "call", MARKS_PER_READ)[["communicator", "call", "sequence"]].tolist())
+
+
+def _thin(records: Rows, counter: str, budget: int) -> Rows:
+    """Keeps multiples of a power of two: whatever stride two ranks choose, they share the points of the larger."""
+    if len(records) <= budget:
+        return records
+    _, which, counts = np.unique(records["communicator"], return_inverse=True, return_counts=True)
+    share = max(budget // len(counts), 1)
+    strides = (2 ** np.ceil(np.log2(np.maximum(counts / share, 1)))).astype(np.uint64)
+    # The slice matters only for a forged ring, whose numbers may all be such multiples.
+    return np.asarray(records[records[counter] % strides[which] == 0][-2 * share * len(counts) :])

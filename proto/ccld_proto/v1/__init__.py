@@ -1,0 +1,1 @@
+"""Package `ccld.v1`. `make proto` generates the code here from the .proto files."""
