@@ -1,0 +1,67 @@
+"""What the engine concludes at one moment, and the phrases that its rules share."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..state._job import Rank
+
+_RANGES_LISTED = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    kind: str  # the report's `class`
+    cause: str
+    severity: str
+    remedy: str
+    anchor: str  # the first affected operation, from which the diagnosis's id follows
+    since: float
+    culprits: tuple[int, ...] = ()
+    suspects: tuple[int, ...] = ()
+    waiting: tuple[int, ...] = ()
+    communicator: str | None = None
+    slowdown: float | None = None
+    hung: bool = False  # live ranks are stuck in it, by fresh telemetry
+    summary: str
+    evidence: tuple[str, ...]
+    path: tuple[str, ...]
+    action: str
+
+    @property
+    def involved(self) -> frozenset[int]:
+        return frozenset(self.culprits + self.suspects + self.waiting)
+
+
+def numbers(ranks: Iterable[Rank]) -> tuple[int, ...]:
+    return tuple(sorted({rank.number for rank in ranks}))
+
+
+def listed(ranks: Iterable[Rank]) -> str:
+    """As in "rank 2" or "ranks 0-3, 7"."""
+    ordered = numbers(ranks)
+    spans: list[list[int]] = []
+    for number in ordered:
+        if spans and spans[-1][1] == number - 1:
+            spans[-1][1] = number
+        else:
+            spans.append([number, number])
+    parts = [f"{a}" if a == b else f"{a}, {b}" if b == a + 1 else f"{a}-{b}" for a, b in spans[:_RANGES_LISTED]]
+    more = sum(b - a + 1 for a, b in spans[_RANGES_LISTED:])
+    return f"rank{'s' * (len(ordered) != 1)} {', '.join(parts)}" + (f" and {more} more" if more else "")
+
+
+def located(ranks: Iterable[Rank]) -> str:
+    """As in "Rank 2 on node-a", to begin a sentence."""
+    ranks = list(ranks)
+    hosts = sorted({rank.host for rank in ranks if rank.host})
+    where = "" if not hosts else f" on {', '.join(hosts)}" if len(hosts) <= 2 else f" on {len(hosts)} hosts"
+    return listed(ranks).capitalize() + where
+
+
+def have(ranks: Iterable[Rank]) -> str:
+    return "has" if len(numbers(ranks)) == 1 else "have"
+
+
+def stack_command(ranks: Iterable[Rank], verb: str = "dump") -> str:
+    rank = min(ranks, key=lambda rank: rank.number)
+    return f"`py-spy {verb} --pid {rank.pid or 'PID'}` on {rank.host or 'its host'}"

@@ -1,0 +1,52 @@
+"""Which ranks may be compared, and whose times can be taken at face value."""
+
+import networkx
+
+from ..state._job import Communicator, Job, Member
+
+# What a rank did longer ago than this says nothing about the work that it does now.
+LATELY_S = 120.0
+# A rank that spends this share of its time in operations on the other clock has that time counted as computation.
+_OTHER_CLOCK_SHARE = 0.05
+
+
+def pipelines(job: Job, now: float) -> dict[int, int]:
+    """For each rank that lately sent or received, a number that it shares with the other stages of its pipeline."""
+    graph = networkx.Graph()
+    for communicator in job.communicators.values():
+        for member in communicator.members.values():
+            if now - member.exchanged_at <= LATELY_S and not _is_all_to_all(member):
+                peers = (communicator.members.get(peer) for peer in member.peers)
+                graph.add_edges_from((member.rank.number, peer.rank.number) for peer in peers if peer is not None)
+    return {rank: min(stages) for stages in networkx.connected_components(graph) for rank in stages}
+
+
+def _is_all_to_all(member: Member) -> bool:
+    """NCCL reports one as sends and receives, to oneself too. Up to three stages also all meet each other."""
+    size = member.communicator.size
+    everybody = all(len(other.peers) >= size - 1 for other in member.communicator.members.values())
+    return member.local_rank in member.peers or (size > 3 and everybody)
+
+
+def do_the_same_work(communicator: Communicator, pipeline_of: dict[int, int]) -> bool:
+    ranks = {member.rank.number for member in communicator.members.values()}
+    staged = [pipeline_of[rank] for rank in ranks if rank in pipeline_of]
+    return len(ranks) == communicator.size > 1 and len(set(staged)) == len(staged)
+
+
+def may_wait_unseen(member: Member, since: float) -> bool:
+    """The rank may have been kept by another in an operation whose time is missing from its totals."""
+    others = (other for other in member.rank.members.values() if other is not member and other.communicator.size > 1)
+    return member.rank.incomplete or any(other.unseen_at > since for other in others)
+
+
+def waits_on_other_clock(member: Member, since: float) -> bool:
+    """A GPU's totals do not show waits in gloo, nor the host's those in NCCL."""
+    for other in member.rank.members.values():
+        if other.communicator.gpu_clock != member.communicator.gpu_clock:
+            recent = sorted(timing for timing in other.timings.values() if timing.heard_at >= since)
+            if len(recent) > 1:
+                first, last = recent[0], recent[-1]
+                if last.busy_ns - first.busy_ns > _OTHER_CLOCK_SHARE * (last.clock_ns - first.clock_ns):
+                    return True
+    return False

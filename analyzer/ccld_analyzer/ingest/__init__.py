@@ -1,0 +1,1 @@
+"""Agents' streams, into job state."""

@@ -1,0 +1,1 @@
+"""What is known of a job, whatever the source."""

@@ -1,0 +1,162 @@
+"""One attempt of a job: its ranks, and where each stands in each communicator.
+
+Fields that end in `_at` are seconds on the clock of whoever feeds the state, never a rank's.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from enum import Enum, IntFlag, auto
+from typing import NamedTuple
+
+from ._history import Timing
+from ._operations import Operation
+
+# Agents report every second. After three missed reports, what we know of a rank is no longer the present.
+STALE_AFTER_S = 3.5
+DEFAULT_HANG_AFTER_S = 300.0
+
+
+class Liveness(Enum):
+    ALIVE = auto()
+    STOPPED = auto()
+    DEAD = auto()
+    WITHDRAWN = auto()  # no longer reported, though it may be alive
+
+
+class Condition(IntFlag):
+    NONE = 0
+    CLOSED = 1
+    CAPTURED = 2  # executions no longer follow calls
+    UNTRUSTED = 4
+    PEERS_LOST = 8
+
+
+class Gpu(NamedTuple):
+    uuid: str
+    number: int
+    pci: str
+
+
+class Exchanges(NamedTuple):
+    """Sends to, and receives from, one peer."""
+
+    sends: int = 0
+    receives: int = 0
+    sends_started: int = 0
+    receives_started: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Member:
+    rank: Rank = field(repr=False)
+    communicator: Communicator = field(repr=False)
+    local_rank: int
+    condition: Condition = Condition.NONE
+    calls: int = 0
+    settled_call: int = 0  # the highest call known to have completed
+    submitted: int = 0
+    started: int = 0
+    completed: int = 0
+    unseen: int = 0  # operations whose time is missing from the totals
+    timed: int = 0
+    pending: list[Operation] = field(default_factory=list)  # known only while the rank rests
+    last_calls: dict[int, Operation] = field(default_factory=dict)
+    peers: dict[int, Exchanges] = field(default_factory=dict)
+    timings: dict[int, Timing] = field(default_factory=dict)
+    marks: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=32))  # a call, and the hash after it
+    unseen_at: float = -math.inf
+    exchanged_at: float = -math.inf
+
+
+@dataclass(eq=False, slots=True)
+class Communicator:
+    id: int
+    size: int
+    name: str = ""
+    gpu_clock: bool = False
+    members: dict[int, Member] = field(default_factory=dict)  # by local rank
+
+    @property
+    def label(self) -> str:
+        return self.name or f"communicator {self.id:016x}"[:21]
+
+
+@dataclass(eq=False, slots=True)
+class Rank:
+    number: int
+    host: str | None = None
+    pid: int | None = None
+    gpu: Gpu | None = None
+    born_at: float = 0.0
+    heard_at: float = 0.0
+    liveness: Liveness = Liveness.ALIVE
+    liveness_at: float = 0.0
+    exited: bool = False  # by its own exit or exception, as against a signal
+    exception: str = ""
+    progress: int = -1
+    quiet_s: float = 0.0  # for how long it had done nothing, when it was last heard from
+    resting: bool = False  # its members' `pending` are complete
+    joining: bool = False
+    calling: bool = False
+    incomplete: bool = False  # it has communicators that we do not see
+    operations: int = 0
+    joins: int = 0
+    steps: int = 0
+    stepped_at: float = -math.inf
+    collections: int = 0
+    collection_s: float = 0.0
+    # For each agent that has read its ring, by the first record read: the end of that stretch, and the records lost.
+    readings: dict[int, tuple[int, int]] = field(default_factory=dict)
+    pauses_s: deque[float] = field(default_factory=lambda: deque(maxlen=24))  # the quiet before each of its last moves
+    members: dict[int, Member] = field(default_factory=dict)
+
+    @property
+    def dead(self) -> bool:
+        return self.liveness is Liveness.DEAD
+
+    @property
+    def gone(self) -> bool:
+        return self.liveness in (Liveness.DEAD, Liveness.WITHDRAWN)
+
+    @property
+    def failed(self) -> bool:
+        return any(operation.failed for member in self.members.values() for operation in member.pending)
+
+    @property
+    def dropped_records(self) -> int:
+        dropped = covered = 0
+        for first, (end, lost) in sorted(self.readings.items()):
+            dropped += lost + max(first - covered, 0)
+            covered = max(covered, end)
+        return dropped
+
+    def silent(self, now: float) -> bool:
+        return not self.dead and (self.liveness is Liveness.WITHDRAWN or now - self.heard_at > STALE_AFTER_S)
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    key: str
+    attempt: int = 0
+    world_size: int | None = None
+    hang_after_s: float = DEFAULT_HANG_AFTER_S
+    ranks: dict[int, Rank] = field(default_factory=dict)
+    communicators: dict[int, Communicator] = field(default_factory=dict)
+
+    def join(self, rank: Rank, number: int, communicator: Communicator, local_rank: int) -> Member:
+        """Makes the rank a member of the job's communicator with that id. `number` is the rank's own name for it."""
+        shared = self.communicators.setdefault(communicator.id, communicator)
+        shared.name = communicator.name or shared.name
+        if number not in rank.members:
+            rank.members[number] = shared.members[local_rank] = Member(rank, shared, local_rank)
+        return rank.members[number]
+
+    def leave(self, rank: Rank, number: int) -> None:
+        member = rank.members.pop(number, None)
+        if member is not None and member.communicator.members.get(member.local_rank) is member:
+            del member.communicator.members[member.local_rank]
+            if not member.communicator.members:
+                self.communicators.pop(member.communicator.id, None)

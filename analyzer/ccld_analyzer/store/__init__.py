@@ -1,0 +1,1 @@
+"""Jobs and diagnoses in a database."""

@@ -1,0 +1,1 @@
+"""Alembic migrations. The analyzer runs them when it opens a database."""
