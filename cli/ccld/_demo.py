@@ -1,0 +1,91 @@
+"""`ccld demo`: a real job under `ccld run`. Faults are ordered through a file that only the job reads."""
+
+import importlib.util
+import os
+import queue
+import random
+import socket
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from rich.text import Text
+
+from . import _terminal
+from ._errors import BadInput
+from ._run import run
+from ._run_options import RunOptions
+
+_RANKS = 4
+_HEALTHY_S = 3.0
+_GIVE_UP_S = 40.0
+_FAULTS = (
+    ("slow", "computation_slow", "Making rank {} slow."),
+    ("stall", "not_entered", "Stalling rank {} in its data loader."),
+)
+
+
+def demo() -> int:
+    if importlib.util.find_spec("torch") is None:
+        raise BadInput("the demo trains a model, which needs PyTorch. Install it with `pip install torch`.")
+    with tempfile.TemporaryDirectory(prefix="ccld-demo-") as folder, socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        launch = ["--nproc-per-node", str(_RANKS), "--master-addr", "127.0.0.1", "--master-port"]
+        launch += [str(probe.getsockname()[1]), "--module", "ccld._demo_job", folder]
+        probe.close()
+        director = _Director(Path(folder))
+        _say(f"Training a small Transformer on {_RANKS} processes. ccld is not told what happens next.")
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("CCLD_")}
+        environment |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        options = RunOptions(job="demo", on_start=director.start, on_verdict=director.verdicts.put)
+        status = run([sys.executable, "-m", "torch.distributed.run", *launch], options, environment)
+    if status == 0 and director.named == len(_FAULTS):
+        _say("Both culprits were named. To watch your own job: ccld run -- torchrun --nproc-per-node 8 train.py")
+        return 0
+    return status or 1
+
+
+class _Director(threading.Thread):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(daemon=True)
+        self.verdicts: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self.named = 0
+        self._folder = folder
+        self._order("train")
+
+    def run(self) -> None:
+        while not (self._folder / "training").exists():
+            time.sleep(0.1)
+        for (fault, kind, announcement), rank in zip(_FAULTS, random.sample(range(_RANKS), 2), strict=True):
+            time.sleep(_HEALTHY_S)
+            _say(announcement.format(rank))
+            self._order(f"{fault} {rank}")
+            onset = time.monotonic()
+            verdict = self._next_verdict()
+            if verdict is None or (verdict["class"], [c["rank"] for c in verdict["culprits"]]) != (kind, [rank]):
+                _say(f"ccld did not name rank {rank} as {kind}. Is something else keeping this machine busy?")
+                break
+            self.named += 1
+            _say(
+                f"Rank {rank} was named {time.monotonic() - onset:.1f} s after the onset, as {kind}. Ending the fault."
+            )
+            self._order("train")
+            self._next_verdict()  # its recovery
+        self._order("finish")
+
+    def _next_verdict(self) -> dict[str, Any] | None:
+        try:
+            return self.verdicts.get(timeout=_GIVE_UP_S)
+        except queue.Empty:
+            return None
+
+    def _order(self, order: str) -> None:
+        (self._folder / "next").write_text(order)
+        (self._folder / "next").replace(self._folder / "orders")
+
+
+def _say(line: str) -> None:
+    _terminal.show(Text.assemble(("demo: ", "bold cyan"), line), sys.stdout)

@@ -1,0 +1,73 @@
+"""The variables that turn the probes on, and copies of the in-process probe."""
+
+import logging
+import os
+import shlex
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import ccld_probe.hook
+
+from ._errors import BadInput
+
+_log = logging.getLogger("ccld")
+
+PROBE = Path(ccld_probe.hook.__file__).parent
+_LIBRARY = "libccld.so"
+_LONGEST_PLUGIN_PATH_BYTES = 254  # NCCL cuts a longer one short
+
+
+def nccl_variables(probe: Path, environment: Mapping[str, str]) -> dict[str, str]:
+    theirs = environment.get("NCCL_PROFILER_PLUGIN", "")
+    if theirs and Path(theirs).name != _LIBRARY:
+        _log.warning(
+            "NCCL loads one profiler, and NCCL_PROFILER_PLUGIN=%s is left as it is, so ccld will see PyTorch's calls "
+            "to NCCL but not their timing. Unset it for a full diagnosis.",
+            theirs,
+        )
+        return {}
+    variables = {"NCCL_PROFILER_PLUGIN": str(probe / _LIBRARY)}
+    # NCCL 2.29 and 2.30 run a broadcast as AllGatherV, which reports no kernel. With kernel events on, that can leave
+    # the proxy waiting for a time stamp that never comes, and ncclCommDestroy hangs. 0 is the path of earlier NCCLs.
+    if environment.get("NCCL_ALLGATHERV_ENABLE", "0") == "0":
+        variables["NCCL_ALLGATHERV_ENABLE"] = "0"
+    elif environment.get("CCLD_DETAIL", "").lower() not in ("off", "calls"):
+        _log.warning(
+            "NCCL_ALLGATHERV_ENABLE is on, and with kernel events it can hang NCCL, so CCLD_DETAIL is set to calls. "
+            "Unset it for a full diagnosis."
+        )
+        variables["CCLD_DETAIL"] = "calls"
+    return variables
+
+
+def with_probes(environment: Mapping[str, str]) -> dict[str, str]:
+    path = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(PROBE / "site")]))
+    return {**environment, **nccl_variables(PROBE, environment), "PYTHONPATH": path}
+
+
+def export_lines(probe: Path, ring_dir: Path | None) -> list[str]:
+    variables = nccl_variables(probe, os.environ) | ({"CCLD_RING_DIR": str(ring_dir.absolute())} if ring_dir else {})
+    # Left for the shell to expand, so that the lines can be saved and used where PYTHONPATH is another.
+    lines = ['export PYTHONPATH="${PYTHONPATH:+$PYTHONPATH:}"' + shlex.quote(str(probe / "site"))]
+    return lines + [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+
+
+def install(directory: Path) -> Path:
+    directory = directory.resolve()
+    if os.pathsep in str(directory) or len(os.fsencode(directory / _LIBRARY)) > _LONGEST_PLUGIN_PATH_BYTES:
+        raise BadInput(f"PYTHONPATH or NCCL cannot take {directory}. Choose a shorter path with no colon.")
+    if (directory / "__init__.py").exists() and not (directory / _LIBRARY).exists():
+        raise BadInput(f"{directory} holds another Python package. Choose a directory for the probe alone.")
+    files = [file for file in PROBE.rglob("*") if file.is_file() and "__pycache__" not in file.parts]
+    try:
+        for file in sorted(files, key=lambda file: file.name != _LIBRARY):
+            target = directory / file.relative_to(PROBE)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            # Replaced and not rewritten, because a running job may have the old library mapped.
+            partial = target.with_name(f".{target.name}.{os.getpid()}")
+            shutil.copy(file, partial)
+            partial.replace(target)
+    except OSError as error:
+        raise BadInput(f"cannot copy the probe to {directory}: {error.strerror}. Choose a writable path.") from error
+    return directory

@@ -1,0 +1,7 @@
+import typer
+
+
+class BadInput(typer.TyperException):
+    """Ends the command with one message, which names the cause and the cure."""
+
+    exit_code = 2

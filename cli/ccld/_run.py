@@ -1,0 +1,91 @@
+"""`ccld run`. The command comes first: it is started before anything else, and no failure here ends it."""
+
+import logging
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ccld_probe.agent._location import DEFAULT_DIRECTORY, make_directory
+
+from ._command import Command
+from ._environment import with_probes
+from ._errors import BadInput
+from ._run_options import RunOptions
+
+_log = logging.getLogger("ccld")
+# The most that the last read, and the last report, may add to the command's own time.
+_WIND_UP_S = 20.0
+
+
+def run(arguments: Sequence[str], options: RunOptions, environment: Mapping[str, str] = os.environ) -> int:
+    if options.report is not None:
+        _check_report_path(options.report)
+    private = options.ring_dir is None and options.analyzer is None
+    try:
+        directory = _private_directory() if private else _shared_directory(options.ring_dir or DEFAULT_DIRECTORY)
+    except OSError as error:
+        _log.warning(
+            "cannot write rings in %s (%s), so this job runs unwatched. Set CCLD_RING_DIR to a writable directory in "
+            "memory.",
+            options.ring_dir or DEFAULT_DIRECTORY,
+            error.strerror,
+        )
+        return Command(arguments, {**environment, "CCLD_DETAIL": "off"}).wait()
+    try:
+        return _run_watched(arguments, options, environment, directory)
+    finally:
+        if private:
+            shutil.rmtree(directory, ignore_errors=True)
+
+
+def _run_watched(arguments: Sequence[str], options: RunOptions, environment: Mapping[str, str], directory: Path) -> int:
+    token = os.urandom(16).hex()
+    ours = {
+        "CCLD_RUN": token,
+        "CCLD_RING_DIR": directory,
+        "CCLD_JOB": options.job,
+        "CCLD_HANG_AFTER": options.hang_after_s,
+    }
+    command = Command(arguments, with_probes(environment) | {k: str(v) for k, v in ours.items() if v is not None})
+    ended = threading.Event()
+
+    def watch() -> None:
+        try:
+            from . import _watch  # takes a second, which the command need not wait for
+
+            _watch.watch(options, token, directory, command.stop, ended)
+        except Exception as error:
+            _log.warning("this job is no longer watched, and goes on: %r", error)
+
+    watcher = threading.Thread(target=watch, name="ccld-watch", daemon=True)
+    watcher.start()
+    if options.on_start is not None:
+        options.on_start()
+    status = command.wait()
+    ended.set()
+    watcher.join(_WIND_UP_S)
+    return status
+
+
+def _check_report_path(path: Path) -> None:
+    try:
+        # It is replaced by renaming, which must not happen to a device such as /dev/stdout.
+        if path.exists() and not path.is_file():
+            raise BadInput(f"--report needs a regular file, and {path} is not one.")
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise BadInput(f"cannot write the report to {path}: {error.strerror}. Choose another --report.") from error
+
+
+def _private_directory() -> Path:
+    memory = DEFAULT_DIRECTORY.parent
+    return Path(tempfile.mkdtemp(prefix="ccld-run-", dir=memory if os.access(memory, os.W_OK) else None))
+
+
+def _shared_directory(path: Path) -> Path:
+    make_directory(path)
+    tempfile.TemporaryFile(dir=path).close()
+    return path.absolute()

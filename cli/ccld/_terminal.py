@@ -1,0 +1,81 @@
+"""Diagnoses and warnings as a person reads them. Nothing that comes from a job is ever taken as markup."""
+
+import contextlib
+import logging
+import sys
+from typing import Any, TextIO
+
+from rich.console import Console
+from rich.text import Text
+
+_COLOURS = {"info": "bold blue", "warning": "bold yellow", "critical": "bold red"}
+_RANKS_SHOWN = 4
+_REASONS_SHOWN = 3
+
+
+def plain(value: object) -> str:
+    return "".join(letter if letter.isprintable() else "?" for letter in str(value))
+
+
+def show(text: Text, file: TextIO | None = None) -> None:
+    """In one write, so that the job's own output cannot split it. A closed pipe is no reason to stop watching."""
+    console = Console(file=file or sys.stderr, soft_wrap=True)
+    with console.capture() as captured:
+        console.print(text)
+    with contextlib.suppress(OSError, ValueError):
+        encoding = console.encoding
+        console.file.write(captured.get().encode(encoding, "replace").decode(encoding))
+        console.file.flush()
+
+
+def verdict(diagnosis: dict[str, Any]) -> Text:
+    """Who, where, why and what to do."""
+    attempt = f", attempt {diagnosis['attempt']}" if diagnosis["attempt"] else ""
+    state = f", {diagnosis['resolution'].replace('_', ' ')}" if diagnosis["resolution"] else ""
+    text = Text.assemble(
+        "ccld: ",
+        (plain(f"{diagnosis['severity'].upper()} {_kind(diagnosis)}"), _COLOURS.get(diagnosis["severity"], "")),
+        plain(f" (job {diagnosis['job']}{attempt}{state})"),
+        ("\n  " + plain(diagnosis["summary"]), "bold"),
+    )
+    lines = []
+    for label, ranks in (("Culprit", diagnosis["culprits"]), ("Suspect", diagnosis["suspects"])):
+        lines += [(label, _whereabouts(rank)) for rank in ranks[:_RANKS_SHOWN]]
+        if len(ranks) > _RANKS_SHOWN:
+            lines.append(("", f"and {len(ranks) - _RANKS_SHOWN} more"))
+    lines += [("" if place else "Why", line) for place, line in enumerate(diagnosis["evidence"][:_REASONS_SHOWN])]
+    for label, line in (*lines, ("Do", diagnosis["action"])):
+        text.append(f"\n  {label + ':' * bool(label):<9}{plain(line)}")
+    return text
+
+
+def recovery(diagnosis: dict[str, Any]) -> Text:
+    named = ", ".join(str(rank["rank"]) for rank in diagnosis["culprits"][:_RANKS_SHOWN])
+    what = plain(f" from {_kind(diagnosis)}{f' of rank {named}' if named else ''} (job {diagnosis['job']})")
+    return Text.assemble("ccld: ", ("RECOVERED", "bold green"), what)
+
+
+def _kind(diagnosis: dict[str, Any]) -> str:
+    return f"{diagnosis['class']}/{diagnosis['cause']}"
+
+
+def _whereabouts(rank: dict[str, Any]) -> str:
+    parts = [f"rank {rank['rank']} on {rank['host'] or 'an unknown host'}"]
+    if rank["pid"]:
+        parts.append(f"pid {rank['pid']}")
+    if rank["gpu"]:
+        parts.append(f"GPU {rank['gpu_index']} ({rank['gpu']}, PCI {rank['pci']})")
+    return ", ".join(parts)
+
+
+class _Lines(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        return f"ccld: {level}{plain(record.message)}"
+
+
+def log_to_stderr(level: int) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Lines())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("ccld").setLevel(level)

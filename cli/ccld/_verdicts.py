@@ -1,0 +1,122 @@
+"""Follows one run's verdicts: tells the user of each, and keeps the report file."""
+
+import contextlib
+import json
+import logging
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from ccld_analyzer._report import Diagnosis, Report
+from ccld_probe.agent._uplink import RETRY_S, open_channel
+from ccld_proto.v1 import telemetry_pb2 as wire
+from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
+
+from . import _terminal
+from ._run_options import RunOptions
+
+_log = logging.getLogger("ccld")
+_LAST_ANSWER_S = 3.0
+
+
+class Verdicts:
+    def __init__(self, options: RunOptions, run: str, analyzer: str, stop: Callable[[], None]) -> None:
+        self._options, self._run, self._stop = options, run, stop
+        self._report = Report(job=options.job, name=options.job)
+        # Kept here as well, because the analyzer forgets attempts that ended long ago.
+        self._diagnoses: dict[str, Diagnosis] = {}
+        self._said: set[str] = set()
+        self._closed = threading.Event()
+        self._write_report()
+        self._channel = open_channel(analyzer)
+        self._analyzer = AnalyzerStub(self._channel)
+        self._call: Any = None
+        self._calling = threading.Lock()
+        self._thread = threading.Thread(target=self._follow, name="ccld-verdicts", daemon=True)
+        self._thread.start()
+
+    @property
+    def saw_ranks(self) -> bool:
+        return self._report.ranks_seen > 0
+
+    def close(self, *, ask_once_more: bool) -> None:
+        with self._calling:
+            self._closed.set()
+            if self._call is not None:
+                self._call.cancel()
+        self._thread.join(_LAST_ANSWER_S)
+        if ask_once_more:
+            with contextlib.suppress(grpc.RpcError):
+                request = wire.WatchRequest(run=self._run, once=True)
+                for verdicts in self._analyzer.Watch(request, timeout=_LAST_ANSWER_S, wait_for_ready=True):
+                    self._take(verdicts)
+        self._channel.close()
+
+    def _follow(self) -> None:
+        request = wire.WatchRequest(run=self._run, stop_on_hang=self._options.stop_on_hang)
+        while True:
+            with self._calling:
+                if self._closed.is_set():
+                    return
+                self._call = self._analyzer.Watch(request, wait_for_ready=True)
+            with contextlib.suppress(grpc.RpcError):
+                for verdicts in self._call:
+                    self._take(verdicts)
+            self._closed.wait(RETRY_S)
+
+    def _take(self, verdicts: wire.Verdicts) -> None:
+        if not verdicts.report:
+            return
+        self._report = Report.model_validate_json(verdicts.report)
+        news = [(self._diagnoses.get(diagnosis.id), diagnosis) for diagnosis in reversed(self._report.diagnoses)]
+        self._diagnoses.update((diagnosis.id, diagnosis) for _, diagnosis in news)
+        self._write_report()
+        for earlier, diagnosis in news:
+            if earlier is None or earlier.verdict() != diagnosis.verdict():
+                self._tell(earlier, diagnosis)
+        if verdicts.ranks_elsewhere and self._options.analyzer is None:
+            self._warn_once(
+                "partial",
+                f"this node has {self._report.ranks_seen} of the job's {self._report.world_size} ranks. To diagnose "
+                "the whole job, start `ccld analyzer` and pass --analyzer HOST:PORT on every node.",
+            )
+        if verdicts.stop and not self._closed.is_set():
+            self._warn_once("stop", "stopping the job, because it cannot recover from this hang (--on-hang stop).")
+            self._stop()
+
+    def _tell(self, earlier: Diagnosis | None, diagnosis: Diagnosis) -> None:
+        fields = diagnosis.model_dump(mode="json")
+        if earlier is None or diagnosis.model_copy(update={"state": "open"}).verdict() != earlier.verdict():
+            _terminal.show(_terminal.verdict(fields))
+        elif diagnosis.resolution == "recovered":
+            _terminal.show(_terminal.recovery(fields))
+        if self._options.on_verdict is not None:
+            self._options.on_verdict(fields)
+
+    def _write_report(self) -> None:
+        if self._options.report is None:
+            return
+        report = self._report.model_copy(update={"diagnoses": list(self._diagnoses.values())[::-1]})
+        try:
+            _replace(self._options.report, json.dumps(report.model_dump(mode="json"), indent=1) + "\n")
+        except OSError as error:
+            self._warn_once("report", f"cannot write the report to {self._options.report}: {error.strerror}.")
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            _log.warning("%s", message)
+
+
+def _replace(path: Path, text: str) -> None:
+    # Every node's `ccld run` may be writing the same file, on a shared disk.
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        partial.write_text(text)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

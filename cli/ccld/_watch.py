@@ -1,0 +1,51 @@
+"""The services beside one `ccld run`: an agent unless the node has one, an analyzer unless one is named."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ccld_probe.agent._location import is_served
+from ccld_probe.agent._service import READ_EVERY_S, Agent, node_name
+
+from ._run_options import RunOptions
+from ._verdicts import Verdicts
+
+_log = logging.getLogger("ccld")
+# A command that ends sooner than this may never have meant to start a rank.
+_LONG_ENOUGH_FOR_RANKS_S = 20.0
+
+
+def watch(options: RunOptions, run: str, directory: Path, stop: Callable[[], None], ended: threading.Event) -> None:
+    began, server, analyzer = time.monotonic(), None, options.analyzer
+    if analyzer is None:
+        from ccld_analyzer._server import Address, Server
+        from ccld_analyzer.store._store import Store
+
+        server = Server(Address("127.0.0.1", 0), Address("127.0.0.1", 0), Store("sqlite://"))
+        analyzer = str(server.grpc_address)
+    agent = Agent(directory, analyzer, options.host or node_name(), run)
+    verdicts = Verdicts(options, run, analyzer, stop)
+    was_served = warned = False
+    while not ended.is_set():
+        served = server is None and is_served(directory)
+        if served:
+            agent.check_uplink()
+        else:
+            if was_served and not warned:
+                warned = True
+                _log.warning("the agent for %s has gone, so `ccld run` reads this job's rings itself.", directory)
+            agent.report()
+        was_served = served
+        ended.wait(READ_EVERY_S)
+    # Even where the node has an agent: its next read would come too late for the report.
+    delivered = agent.finish(remove_dead=not is_served(directory))
+    verdicts.close(ask_once_more=delivered)
+    if server is not None:
+        server.close()
+    if delivered and not verdicts.saw_ranks and time.monotonic() - began > _LONG_ENOUGH_FOR_RANKS_S:
+        _log.warning(
+            "no rank was seen. ccld watches torch.distributed and NCCL 2.27 or later, in processes on this node that "
+            "inherit its environment."
+        )
