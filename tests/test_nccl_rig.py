@@ -61,13 +61,6 @@ comm.destroy()
 """
 
 
-@pytest.fixture(scope="module")
-def rig(tmp_path_factory):
-    if reason := nccl_rig.unavailable():
-        pytest.skip(reason)
-    return nccl_rig.build(tmp_path_factory.mktemp("rig"))
-
-
 @pytest.fixture
 def run_job(rig, tmp_path):
     """Runs a script on every rank, and fails as soon as one of them does."""

@@ -1,0 +1,161 @@
+"""The profiler plugin, driven by NVIDIA's stock libnccl."""
+
+import subprocess
+
+import pytest
+
+from ccld_analyzer.state._operations import dtype_name
+from ccld_probe.agent import _ring_format as layout
+from lab import TESTS, verdict, wait_for
+from records import finished, spelled
+
+EVERY_OPERATION = """
+assert comm.all_reduce([1.0] * 300_000)[0] == 2
+comm.all_gather([1.0] * 8)
+comm.reduce_scatter([1.0] * 8)
+comm.broadcast([1.0] * 8, 1)
+comm.send([1.0] * 8, 1) if rank == 0 else comm.recv(8, 0)
+half = comm.split(0, -rank)
+half.all_reduce([1.0])
+half.destroy()
+comm.destroy()
+"""
+
+
+def plugin_with_only(version, folder):
+    """NCCL takes the newest interface that it finds, so the others are hidden."""
+    (folder / "exports").write_text(f"{{ global: ncclProfiler_v{version}; local: *; }};")
+    sources = (TESTS.parent / "probe/ccld_probe/native").glob("*.c")
+    link = ["-shared", f"-Wl,--version-script={folder / 'exports'},-z,nodelete", "-o", folder / "plugin.so"]
+    subprocess.run(["cc", "-D_GNU_SOURCE", "-O2", "-fPIC", *sources, *link], check=True)
+    return folder / "plugin.so"
+
+
+@pytest.mark.parametrize("version", [4, 5, 6])
+def test_each_interface_records_operations_as_submitted_started_and_completed(lab, rig, version):
+    plugin = {} if version == 6 else {"NCCL_PROFILER_PLUGIN": plugin_with_only(version, lab.folder)}
+    for process in lab.nccl_job(rig, 2, EVERY_OPERATION, NCCL_DEBUG="INFO", **plugin):
+        assert f"Loaded ccld (v{version})" in process.finish().out
+    ranks = lab.read_rings()
+    for number, rank in ranks.items():
+        records = finished(lab, rank)
+        assert spelled(records) == [
+            ("all_reduce", "float32", 1_200_000, -1),
+            ("all_gather", "int8", 64, -1),
+            ("reduce_scatter", "float32", 32, -1),
+            ("broadcast", "int8", 32, 1),
+            ("recv" if number else "send", "float32", 32, 1 - number),
+            ("all_reduce", "float32", 4, -1),
+        ]
+        assert records["sequence"].tolist() == [1, 2, 3, 4, 1, 1]
+        assert not records["flags"].any() and (records["start_ns"] < records["end_ns"]).all()
+        world, half = rank.communicators
+        assert world[["calls", "settled_call", "submitted", "started", "completed"]].tolist() == (4,) * 5
+        assert (world["rank"], half["rank"], rank.header["calling"]) == (number, 1 - number, 0)
+        # NCCL launches a gather or a broadcast as bytes. From v5 on, the call still has the caller's own type.
+        assert dtype_name(rank.last_calls(1, 2)[-1].dtype) == ("int8" if version == 4 else "float32")
+    same = ["id", "call_hash"]
+    assert ranks[0].communicators[same].tolist() == ranks[1].communicators[same].tolist()
+
+    def traffic(rank, receiving):
+        links = rank.ring.links()
+        links = links[links["route"] >> 31 == receiving]
+        assert (links["expected"] == links["moved"]).all() and (links["moved"] == links["done"]).all()
+        assert receiving or (links["wire_ns"] > 0).all()
+        return int(links["moved"].sum()), int(links["bytes"].sum())
+
+    assert traffic(ranks[0], 0) == traffic(ranks[1], 1)
+    assert traffic(ranks[1], 0) == traffic(ranks[0], 1)
+    assert traffic(ranks[0], 0)[1] > 1_200_000
+
+
+def test_the_probe_does_not_make_nccl_hang_after_an_all_to_all_and_a_broadcast(lab, rig):
+    body = """
+        comm.all_to_all([1.0] * 8)
+        comm.broadcast([1.0], 0)
+        assert comm.all_reduce([1.0]) == [2.0]
+        comm.destroy()
+    """
+    for process in lab.nccl_job(rig, 2, body):
+        process.finish()
+    assert finished(lab, lab.read_rings()[0])[-1]["flags"] & layout.UNTRUSTED
+
+
+def test_a_rank_that_is_always_late_is_named_and_then_one_that_skips_an_all_reduce(lab, rig):
+    analyzer = lab.analyzer()
+    state = lab.folder / "gpus"
+    state.write_text("")
+    lab.agent(analyzer, LD_LIBRARY_PATH=rig.library_dir, NVML_STANDIN_STATE=state)
+    body = """
+        skip = 0
+        while not skip:
+            comm.occupy_stream(0.12 if rank == 3 else 0.05)
+            skip = comm.all_reduce([float(os.path.exists("skip"))] * 1024)[0]
+        if rank != 1:
+            comm.all_reduce([1.0])
+        time.sleep(600)
+    """
+    job = lab.nccl_job(rig, 4, body)
+    state.write_text("".join(f"GPU-{n} 00000000:3{n}:00.0 {process.pid}\n" for n, process in enumerate(job)))
+    (slow,) = analyzer.until_diagnosed()
+    assert verdict(slow) == ("computation_slow/straggler", [3], [])
+    assert 0.3 < slow["slowdown"] < 0.7
+
+    (lab.folder / "skip").touch()
+    wait_for(lambda: len(analyzer.diagnoses()) > 1, lab.logs)
+    hang, _ = analyzer.diagnoses()
+    assert verdict(hang) == ("not_entered/stalled", [1], []) and hang["waiting"] == [0, 2, 3]
+    assert hang["culprits"][0] == {
+        **{"rank": 1, "host": "node-a", "pid": job[1].pid, "gpu": "GPU-1", "gpu_index": 1, "pci": "0000:31:00.0"},
+        **{"nic": None, "stack": None},
+    }
+
+
+FAULTS = {
+    "skips one and goes on": (
+        "for step in range(5):\n    if (rank, step) != (0, 2): comm.all_reduce([1.0])\ncomm.destroy()",
+        {},
+        ("not_entered/stalled", [0], []),
+    ),
+    "calls another collective": (
+        "comm.all_reduce([1.0])\n(comm.all_gather if rank == 0 else comm.all_reduce)([1.0] * 64)",
+        {},
+        ("inconsistent/op_mismatch", [0], []),
+    ),
+    "has a kernel that never returns": (
+        "comm.all_reduce([1.0])\nif rank == 1: comm.occupy_stream(600)\n"
+        "queued = [comm.all_reduce([1.0], wait=False) for _ in range(3)]",
+        {},
+        ("not_entered/device_stalled", [1], []),
+    ),
+    "never sends, at the head of a chain": (
+        "for turn in range(2):\n    if rank: comm.recv(1, rank - 1)\n"
+        "    if rank < 2 and (rank, turn) != (0, 1): comm.send([1.0], rank + 1)",
+        {},
+        ("not_entered/stalled", [0], []),
+    ),
+    "skips one after an all-to-all has made completions false": (
+        "comm.all_to_all([1.0] * 3)\nif rank != 2: comm.all_reduce([1.0])",
+        {},
+        ("not_entered/stalled", [2], []),
+    ),
+    "skips one with no kernel events": (
+        "comm.all_reduce([1.0])\nif rank != 2: comm.all_reduce([1.0])",
+        {"CCLD_DETAIL": "calls"},
+        ("not_entered/stalled", [2], []),
+    ),
+    "skips a broadcast that NCCL does not report": (
+        "comm.all_reduce([1.0])\nif rank != 1: comm.broadcast([1.0], 1)",
+        {"NCCL_ALLGATHERV_ENABLE": "1"},
+        ("not_entered/stalled", [1], []),
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_rank_is_named_that(lab, rig, fault):
+    body, variables, expected = FAULTS[fault]
+    analyzer = lab.analyzer()
+    lab.agent(analyzer)
+    lab.nccl_job(rig, 3, body + "\ntime.sleep(600)", **variables)
+    assert [verdict(diagnosis) for diagnosis in analyzer.until_diagnosed()] == [expected]
