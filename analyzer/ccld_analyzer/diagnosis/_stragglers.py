@@ -19,8 +19,8 @@ from ._finding import Finding, listed, located, numbers, stack_command
 # The share of the job's time that makes a straggler clear, and under which a stretch does not count as late.
 CLEAR_SHARE = 0.15
 LATE_SHARE = 0.08
-# The least length of a stretch. Longer ones catch a rank that is late once in a long step.
-_STRETCHES_S = (0.5, 2.0, 8.0, 32.0)
+# The least length of a stretch. The longer evens out noise, and longer still would take checkpoints for slowness.
+_STRETCHES_S = (0.5, 2.0)
 # Stretches, how many may be on time, and the least mean lateness in standard errors. Ranks that draw uneven work at
 # random pass each row less than once in 10,000 tries.
 _TESTS = ((5, 0, 25.0), (8, 0, 9.0), (16, 1, 7.0), (32, 3, 7.0))

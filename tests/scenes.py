@@ -1,0 +1,67 @@
+"""Job states built by hand, for the engine alone."""
+
+from ccld_analyzer.diagnosis._engine import diagnose
+from ccld_analyzer.state._history import Timing, add_timing
+from ccld_analyzer.state._job import Communicator, Exchanges, Job, Liveness, Rank
+from ccld_analyzer.state._operations import Operation, Trait
+
+NOW = 1000.0
+
+
+class Scene:
+    """Every rank has been at rest for `quiet_s`, and communicator 0 holds them all."""
+
+    def __init__(self, size, quiet_s=8.0, gpu=False):
+        self.job, self._gpu = Job("job", world_size=size), gpu
+        for number in range(size):
+            self.job.ranks[number] = Rank(number, f"node{number // 2}", heard_at=NOW, quiet_s=quiet_s, resting=True)
+        self.ranks = self.job.ranks
+        self.world = self.group(range(size))
+
+    def group(self, ranks):
+        number = len(self.job.communicators)
+        communicator = Communicator(number, len(ranks), f"group{number}", self._gpu)
+        return {rank: self.job.join(self.ranks[rank], number, communicator, local) for local, rank in enumerate(ranks)}
+
+    def enter(self, group, ranks, function="all_reduce", started=True, **fields):
+        for member in (group[rank] for rank in ranks):
+            member.calls = member.submitted = member.calls + 1
+            member.started += started
+            operation = Operation(function, call=member.calls, sequence=member.calls, started=started, **fields)
+            member.pending.append(operation)
+            member.last_calls[member.calls] = operation
+
+    def finish(self, group, ranks):
+        for member in (group[rank] for rank in ranks):
+            member.completed = member.settled_call = member.pending.pop(0).call
+            member.rank.operations += 1
+
+    def transfer(self, rank, function, peer, traits=Trait.NONE):
+        self.world[rank].pending.append(Operation(function, peer=peer, sequence=1, started=True, traits=traits))
+        self.world[rank].peers[peer] = Exchanges(1, 0, 1, 0) if function == "send" else Exchanges(0, 1, 0, 1)
+
+    def kill(self, ranks, ago_s=3.0, exception=""):
+        for rank in (self.ranks[number] for number in ranks):
+            rank.liveness, rank.liveness_at = Liveness.DEAD, NOW - ago_s
+            rank.exception, rank.exited = exception, bool(exception)
+
+    def verdicts(self, now=NOW):
+        return [(f"{f.kind}/{f.cause}", list(f.culprits), list(f.suspects)) for f in diagnose(self.job, now)]
+
+    def train(self, groups, compute_s, steps, first_step=0):
+        """Each step, every rank computes and then joins each of its groups in turn. Clocks start far apart."""
+        if not first_step:
+            self._clock, self._idle = dict.fromkeys(self.ranks, 0.0), dict.fromkeys(self.ranks, 0.0)
+            self._busy = {member: 0.0 for group in groups for member in group.values()}
+        for step in range(first_step + 1, first_step + steps + 1):
+            for rank in self.ranks:
+                spent = compute_s(rank, step)
+                self._clock[rank] += spent
+                self._idle[rank] += spent
+            for group in groups:
+                end = max(self._clock[rank] for rank in group) + 0.002
+                for rank, member in group.items():
+                    self._busy[member] += end - self._clock[rank]
+                    self._clock[rank] = end
+                    totals = (int(seconds * 1e9) for seconds in (self._busy[member], self._idle[rank]))
+                    add_timing(member.timings, Timing(step, int(end * 1e9) + rank * 10**15, *totals, 0, step, NOW))

@@ -1,0 +1,219 @@
+"""The engine's rules, and the ledger's, on states that real processes give rarely or only on GPUs."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ccld_analyzer._ledger import Ledger
+from ccld_analyzer.diagnosis._engine import diagnose
+from ccld_analyzer.state._history import MOST_TIMINGS
+from ccld_analyzer.state._job import Condition, Liveness
+from ccld_analyzer.state._operations import Trait
+from scenes import NOW, Scene
+
+STALLED, EXITED, SLOW = "not_entered/stalled", "not_entered/exited", "computation_slow/straggler"
+
+
+def waiting_for(absent, size=4, traits=Trait.NONE, **options):
+    scene = Scene(size, **options)
+    scene.enter(scene.world, set(range(size)) - set(absent), traits=traits)
+    return scene
+
+
+@settings(max_examples=60, derandomize=True, database=None, deadline=None)
+@given(st.integers(2, 5), st.integers(2, 5), st.booleans(), st.data())
+def test_in_any_grid_exactly_the_stalled_ranks_are_named(rows, columns, gpu, data):
+    scene = Scene(rows * columns, gpu=gpu)
+    stalled = data.draw(st.sets(st.sampled_from(sorted(scene.ranks)), min_size=1, max_size=3))
+    groups = [range(row * columns, (row + 1) * columns) for row in range(rows)]
+    groups += [range(column, rows * columns, columns) for column in range(columns)]
+    held = set(stalled)
+    for group in [*map(scene.group, groups), scene.world]:
+        scene.enter(group, set(group) - held)
+        if gpu:  # the host runs ahead, and submits what its GPU cannot start
+            scene.enter(group, set(group) & held - stalled, started=False)
+        if held.isdisjoint(group):
+            scene.finish(group, group)
+        else:
+            held |= set(group)
+    verdicts = scene.verdicts()  # more than one where nobody waits for both ranks
+    assert sorted(rank for _, culprits, _ in verdicts for rank in culprits) == sorted(stalled)
+    assert {(kind, *suspects) for kind, _, suspects in verdicts} == {(STALLED,)}
+
+
+def test_a_short_wait_or_one_for_a_rank_that_is_moving_is_no_stall():
+    assert not waiting_for([2], quiet_s=4).verdicts()
+    scene = waiting_for([2])
+    scene.ranks[2].quiet_s = 1
+    assert not scene.verdicts()
+
+
+def test_long_steps_raise_the_limit_and_a_slow_start_does_not():
+    scene = waiting_for([2])
+    for rank in scene.ranks.values():
+        rank.pauses_s.extend([60, 60, 1])
+    assert scene.verdicts()
+    for rank in scene.ranks.values():
+        rank.pauses_s.append(60)
+    assert not scene.verdicts()
+
+
+def test_the_analyzers_own_lag_is_no_wait():
+    assert not waiting_for([2], quiet_s=1).verdicts(NOW + 100)
+
+
+def test_a_silent_agents_ranks_are_not_blamed():
+    scene = waiting_for([2])
+    scene.ranks[2].heard_at = NOW - 10
+    assert scene.verdicts() == [("undetermined/telemetry_missing", [], [])]
+
+
+def test_a_rank_that_may_be_waiting_out_of_sight_is_at_most_a_suspect():
+    scene = waiting_for([2])
+    scene.ranks[2].joining = True
+    assert not scene.verdicts()
+    scene.ranks[2].incomplete = True
+    assert scene.verdicts() == [("not_entered/unknown", [], [2])]
+    scene = waiting_for([1], gpu=True)
+    scene.world[1].condition = Condition.CAPTURED
+    assert scene.verdicts() == [("not_entered/unknown", [], [1])]
+
+
+def test_a_suspended_job_is_no_fault():
+    scene = waiting_for([2])
+    for rank in scene.ranks.values():
+        rank.liveness = Liveness.STOPPED
+    assert not scene.verdicts()
+
+
+def test_a_rank_stopped_inside_an_operation_is_named_and_not_those_that_it_holds_there():
+    scene = waiting_for([])
+    scene.finish(scene.world, [0])
+    scene.enter(scene.world, [0])
+    scene.ranks[2].liveness = Liveness.STOPPED
+    assert scene.verdicts() == [("not_entered/frozen", [2], [])]
+
+
+def test_a_rank_that_holds_the_gil_is_named_though_its_last_operation_looks_unfinished():
+    scene = waiting_for([])
+    scene.finish(scene.world, [0, 1, 3])
+    scene.enter(scene.world, [0, 1, 3])
+    assert scene.verdicts() == [(STALLED, [2], [])]
+
+
+def test_an_operation_that_lacks_nobody_names_nobody_and_only_after_a_long_time():
+    assert not waiting_for([]).verdicts()
+    assert waiting_for([], quiet_s=301).verdicts() == [("undetermined/insufficient_evidence", [], [])]
+
+
+def test_ranks_that_wait_for_each_other_are_suspects():
+    scene = waiting_for([2, 3])
+    scene.transfer(2, "recv", 3)
+    scene.transfer(3, "recv", 2)
+    assert scene.verdicts() == [("undetermined/insufficient_evidence", [], [2, 3])]
+
+
+def test_ranks_that_a_launcher_killed_are_not_blamed_for_the_one_that_raised():
+    scene = waiting_for([0, 1])
+    scene.kill([0])
+    scene.kill([1], exception="OutOfMemoryError")
+    assert scene.verdicts() == [(EXITED, [1], [])]
+
+
+def test_of_ranks_that_were_killed_together_none_is_convicted():
+    scene = waiting_for([0, 1])
+    scene.kill([0, 1])
+    assert scene.verdicts() == [(EXITED, [], [0, 1])]
+
+
+@pytest.mark.parametrize("exception", ["", "KeyboardInterrupt"])
+def test_a_cancelled_job_is_no_fault(exception):
+    scene = waiting_for([2], traits=Trait.FAILED)
+    scene.kill(range(4), exception=exception)
+    assert not scene.verdicts()
+
+
+@pytest.mark.parametrize(
+    ("odd", "cause"),
+    [({"function": "reduce"}, "op"), ({"dtype": "int32"}, "dtype"), ({"bytes": 8}, "size"), ({"peer": 1}, "root")],
+)
+def test_a_minority_is_convicted_and_a_tie_is_not(odd, cause):
+    for minority, expected in (([0], ([0], [])), ([0, 1], ([], [0, 1, 2, 3]))):
+        scene = waiting_for(minority, quiet_s=1)
+        scene.enter(scene.world, minority, **odd)
+        assert scene.verdicts() == [(f"inconsistent/{cause}_mismatch", *expected)]
+
+
+def test_a_vote_waits_for_the_ranks_still_to_come_and_uneven_sizes_are_no_mismatch():
+    scene = waiting_for([0, 2, 3], quiet_s=1)
+    scene.enter(scene.world, [0], "barrier")
+    assert not scene.verdicts()
+    scene = Scene(3)
+    for rank in range(3):
+        scene.enter(scene.world, [rank], "all_to_all", bytes=rank, traits=Trait.UNEVEN)
+    assert not scene.verdicts()
+
+
+def paced(slow=(), factor=1.5, after=0, step_s=0.1):
+    chance = random.Random(1)
+    return lambda rank, step: step_s * chance.uniform(0.95, 1.05) * (factor if rank in slow and step > after else 1)
+
+
+@pytest.mark.parametrize(("size", "slow"), [(2, [1]), (4, [0]), (64, [5, 40])])
+def test_a_straggler_is_named_with_its_cost_and_onset(size, slow):
+    scene = Scene(size)
+    scene.train([scene.world], paced(slow, after=100), 150)
+    (finding,) = diagnose(scene.job, NOW)
+    assert list(finding.culprits) == slow
+    assert finding.slowdown == pytest.approx(1 / 3, abs=0.03)
+    assert NOW - finding.since == pytest.approx(50 * 0.152, abs=1)
+
+
+def test_a_rank_made_late_by_another_is_cleared_or_if_that_is_unseen_not_convicted():
+    scene = Scene(4)
+    rows, columns = [scene.group([0, 1]), scene.group([2, 3])], [scene.group([0, 2]), scene.group([1, 3])]
+    scene.train(rows + columns, paced([3]), 100)
+    assert scene.verdicts() == [(SLOW, [3], [])]
+    scene = Scene(4)
+    row, columns = scene.group([2, 3]), [scene.group([0, 2]), scene.group([1, 3])]
+    scene.train(columns, paced([2, 3]), 100)
+    row[2].unseen_at = row[3].unseen_at = NOW
+    assert scene.verdicts() == [(SLOW, [], [2, 3])]
+
+
+def test_stages_of_a_pipeline_are_not_compared():
+    scene = Scene(4)
+    scene.train([scene.world], paced([3]), 100)
+    for rank in range(3):
+        scene.transfer(rank, "send", rank + 1, Trait.DEFERRED)
+        scene.world[rank].exchanged_at = NOW
+    assert not scene.verdicts()
+
+
+@pytest.mark.parametrize("size", [2, 4, 32])
+def test_uneven_work_and_pauses_make_no_straggler(size):
+    scene, chance = Scene(size), random.Random(size)
+
+    def uneven(rank, step):
+        return 0.1 * chance.lognormvariate(0, 0.6) + 3 * (rank == 0 and step % 50 == 0)
+
+    for first in range(0, 1500, 5):
+        scene.train([scene.world], uneven, 5, first)
+        assert not scene.verdicts()
+    assert len(scene.world[0].timings) <= MOST_TIMINGS and min(scene.world[0].timings) < 300
+
+
+def test_a_diagnosis_is_kept_while_the_job_dies_of_it_and_two_analyzers_give_it_one_id():
+    scene = waiting_for([2])
+    ledger = Ledger(scene.job, "launch")
+    (opened,) = ledger.review(NOW, 1e9, ended=False)
+    assert Ledger(scene.job, "launch").review(NOW + 2, 2e9, ended=False)[0].id == opened.id
+    scene.ranks[2].heard_at = NOW - 10
+    assert not ledger.review(NOW, 1e9, ended=False)
+    scene.kill([2])
+    assert not ledger.review(NOW, 1e9, ended=False)
+    scene.kill(range(4))
+    (ended,) = ledger.review(NOW, 1e9 + 60, ended=True)
+    assert (ended.id, ended.cause, ended.resolution) == (opened.id, "stalled", "job_ended")

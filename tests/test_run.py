@@ -1,0 +1,182 @@
+"""`ccld run`, `ccld env` and `ccld demo`, around real jobs."""
+
+import json
+import shlex
+import signal
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from lab import CCLD, GLOO, TRAIN, Analyzer, free_port, torchrun, verdict, wait_for
+
+SHORT = [TRAIN, "--steps", 20]
+
+
+def run(lab, *arguments, **variables):
+    return lab.ccld("run", "--report", lab.folder / "report.json", *arguments, **variables)
+
+
+def report(lab):
+    path = lab.folder / "report.json"
+    return json.loads(path.read_text()) if path.exists() else {"diagnoses": [], "ranks_seen": 0}
+
+
+def verdicts(lab):
+    return [verdict(diagnosis) for diagnosis in report(lab)["diagnoses"]]
+
+
+def test_the_demo_names_a_slow_rank_and_then_a_stalled_one(lab):
+    demo = lab.ccld("demo")
+    assert demo.wait(180) == 0, lab.logs()
+    slow, stalled = (demo.until(pattern)[1] for pattern in (r"Making rank (\d) slow", r"Stalling rank (\d)"))
+    first, second = demo.err.split("not_entered/stalled", 1)
+    assert "computation_slow/straggler" in first and f"Culprit: rank {slow} on" in first
+    assert f"Culprit: rank {stalled} on" in second
+
+
+def test_a_healthy_job_hears_nothing_and_has_the_same_losses(lab):
+    plain = lab.start(torchrun(4, TRAIN, "--steps", 111, "--pace", 0)).finish()
+    watched = run(lab, "--", *torchrun(4, TRAIN, "--steps", 111)).finish()
+    assert watched.out == plain.out and watched.out.count("loss") == 12
+    assert not watched.said
+    found = report(lab)
+    assert (found["schema"], found["name"], found["attempt"], found["state"]) == (1, "train.py", 0, "ended")
+    assert (found["world_size"], found["ranks_seen"], found["dropped_records"], found["diagnoses"]) == (4, 4, 0, [])
+    assert found["operations"] > 4 * 111 and found["operations"] % 4 == 0
+
+
+def test_a_slow_rank_is_named_and_a_signal_ends_the_job_with_no_new_verdict(lab):
+    job = run(lab, "--", *torchrun(4, TRAIN, "--steps", 10_000, "--slow", 0, "--at", 0))
+    job.until("Do: ")
+    job.send_signal(signal.SIGTERM)
+    job.finish(1)
+    assert verdicts(lab) == [("computation_slow/straggler", [0], [])]
+    assert report(lab)["diagnoses"][0]["resolution"] == "job_ended"
+    assert len(job.said) == 1
+
+
+def test_a_stall_turns_critical_under_one_id_and_the_job_is_stopped(lab):
+    options = ["--hang-after", 8, "--on-hang", "stop", "--job", "[red]a b"]
+    job = run(lab, *options, "--", *torchrun(4, TRAIN, "--stall", 2, "--at", 5))
+    (first,) = wait_for(lambda: report(lab)["diagnoses"], lab.logs)
+    processes = psutil.Process(job.pid).children(recursive=True)
+    job.finish(124)
+    (last,) = report(lab)["diagnoses"]
+    assert verdict(first) == verdict(last) == ("not_entered/stalled", [2], [])
+    assert (first["severity"], last["severity"], last["id"]) == ("warning", "critical", first["id"])
+    assert (last["waiting"], last["communicator"], last["resolution"]) == ([0, 1, 3], "default_pg", "job_ended")
+    assert "(job [red]a b)" in job.err and f"pid {last['culprits'][0]['pid']}" in job.err
+    assert not [process for process in processes if process.is_running() and process.status() != "zombie"]
+
+
+def test_a_rank_that_raises_is_named_and_not_those_that_die_of_it(lab):
+    body = """
+        for step in range(20):
+            if (rank, step) == (1, 10):
+                raise KeyError("bad sample")
+            dist.all_reduce(torch.ones(4))
+    """
+    job = run(lab, "--", *torchrun(3, lab.script(GLOO, body))).finish(1)
+    assert verdicts(lab) == [("not_entered/exited", [1], [])]
+    assert "Rank 1 died of KeyError" in job.err
+
+
+def test_one_node_of_a_larger_job_convicts_nobody_and_asks_for_an_analyzer(lab):
+    script = lab.script(GLOO, "dist.barrier()\nif rank: time.sleep(600)\ndist.barrier()")
+    world = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    lab.start([sys.executable, script], RANK=1, **world)
+    job = run(lab, "--", sys.executable, script, RANK=0, **world)
+    assert wait_for(lambda: verdicts(lab), lab.logs) == [("undetermined/telemetry_missing", [], [])]
+    assert "1 of the job's 2 ranks" in job.err and "--analyzer" in job.err
+
+
+def test_verdicts_and_a_stop_reach_every_node_from_an_analyzer_that_comes_late(lab):
+    analyzer, port = Analyzer(lab), free_port()
+    script = lab.script(GLOO, "dist.barrier(); print('up', flush=True)\nif rank: time.sleep(600)\ndist.barrier()")
+    world = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    nodes = [
+        lab.ccld(
+            *("run", "--analyzer", analyzer.grpc, "--hang-after", 2, "--on-hang", "stop", "--host", f"node-{rank}"),
+            *("--", "sh", "-c", shlex.join([sys.executable, str(script)]) + "; sleep 600"),
+            CCLD_RING_DIR=lab.folder / f"rings-{rank}",
+            RANK=rank,
+            **world,
+        )
+        for rank in range(2)
+    ]
+    nodes[0].until("up")
+    analyzer.start()
+    for node in nodes:
+        assert "Culprit: rank 1 on node-1" in node.finish(124).err
+    assert not list(lab.folder.glob("rings-*/*"))
+
+
+def test_with_the_analyzer_down_the_job_finishes_with_one_warning(lab):
+    job = run(lab, "--analyzer", f"127.0.0.1:{free_port()}", "--", *torchrun(2, *SHORT), CCLD_RING_DIR=lab.rings)
+    (warning,) = job.finish().said
+    assert "cannot reach the analyzer" in warning and "step 10" in job.out
+
+
+@pytest.mark.parametrize("under_run", [True, False])
+def test_with_the_agent_killed_the_job_finishes_with_one_warning(lab, under_run):
+    analyzer = lab.analyzer()
+    agent = lab.agent(analyzer)
+    command = torchrun(2, lab.script(GLOO, "dist.barrier()\nwhile not os.path.exists('go'): time.sleep(0.1)"))
+    if under_run:
+        job = run(lab, "--analyzer", analyzer.grpc, "--", *command, CCLD_RING_DIR=lab.rings)
+    else:
+        job = lab.probed(command)
+    wait_for(lambda: [job["operations"] for job in analyzer.jobs()] == [2], lab.logs)
+    agent.end()
+    if under_run:
+        job.until("warning")
+    (lab.folder / "go").touch()
+    (warning,) = job.finish().said
+    assert "agent" in warning
+    assert not under_run or report(lab)["state"] == "ended"
+
+
+@pytest.mark.parametrize("under_run", [True, False])
+def test_with_an_unwritable_ring_directory_the_job_finishes_with_one_warning(lab, under_run):
+    nowhere = {"CCLD_RING_DIR": "/proc/ccld"}  # not even root can write there
+    job = run(lab, "--", *torchrun(2, *SHORT), **nowhere) if under_run else lab.probed(torchrun(2, *SHORT), **nowhere)
+    (warning,) = job.finish().said
+    assert "/proc/ccld" in warning and "CCLD_RING_DIR" in warning and "step 10" in job.out
+
+
+def test_the_copied_probe_works_where_there_is_torch_and_no_ccld(lab):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", lab.folder / "bare"], check=True)
+    (packages,) = lab.folder.glob("bare/lib/*/site-packages")
+    for entry in Path(site.getsitepackages()[0]).iterdir():
+        if "ccld" not in entry.name and not entry.name.startswith(("grpc", "google", "psutil")):
+            (packages / entry.name).symlink_to(entry)
+    exports = lab.ccld("env", "--install", "a probe's copy", "--ring-dir", lab.rings).finish().out
+    body = """
+        import importlib.util
+        assert not importlib.util.find_spec("ccld_probe") and os.environ["PYTHONPATH"].startswith("/mine:")
+        assert "a probe's copy/libccld.so" in open("/proc/self/maps").read()
+        dist.barrier()
+    """
+    command = [lab.folder / "bare/bin/python", *torchrun(2, lab.script(GLOO, body))[1:]]
+    lab.start(["sh", "-c", exports + shlex.join(map(str, command))], PYTHONPATH="/mine").finish()
+    assert [rank.header["operations"] for rank in lab.read_rings().values()] == [1, 1]
+
+
+@pytest.mark.parametrize(("script", "status"), [("exit 7", 7), ("kill -KILL $$", 137)])
+def test_the_status_is_the_commands(lab, script, status):
+    assert run(lab, "--", "sh", "-c", script).finish(status).err == ""
+    assert report(lab)["schema"] == 1
+
+
+def test_signals_and_standard_input_are_passed_on(lab):
+    script = "trap 'echo got; exit 3' USR1; read line; echo $line; while :; do sleep 0.05; done"
+    with subprocess.Popen([*CCLD, "run", "sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdin.write(b"hello\n")
+        job.stdin.flush()
+        assert job.stdout.readline() == b"hello\n"
+        job.send_signal(signal.SIGUSR1)
+        assert (job.stdout.read(), job.wait()) == (b"got\n", 3)
