@@ -24,14 +24,16 @@ def waiting_for(absent, size=4, traits=Trait.NONE, **options):
 
 @settings(max_examples=60, derandomize=True, database=None, deadline=None)
 @given(st.integers(2, 5), st.integers(2, 5), st.booleans(), st.data())
-def test_in_any_grid_exactly_the_stalled_ranks_are_named(rows, columns, gpu, data):
+def test_in_any_grid_exactly_the_stalled_ranks_that_hold_up_another_are_named(rows, columns, gpu, data):
     scene = Scene(rows * columns, gpu=gpu)
     stalled = data.draw(st.sets(st.sampled_from(sorted(scene.ranks)), min_size=1, max_size=3))
     groups = [range(row * columns, (row + 1) * columns) for row in range(rows)]
     groups += [range(column, rows * columns, columns) for column in range(columns)]
-    held = set(stalled)
+    held, awaited = set(stalled), set()
     for group in [*map(scene.group, groups), scene.world]:
         scene.enter(group, set(group) - held)
+        if set(group) - held:
+            awaited |= stalled & set(group)
         if gpu:  # the host runs ahead, and submits what its GPU cannot start
             scene.enter(group, set(group) & held - stalled, started=False)
         if held.isdisjoint(group):
@@ -39,7 +41,7 @@ def test_in_any_grid_exactly_the_stalled_ranks_are_named(rows, columns, gpu, dat
         else:
             held |= set(group)
     verdicts = scene.verdicts()  # more than one where nobody waits for both ranks
-    assert sorted(rank for _, culprits, _ in verdicts for rank in culprits) == sorted(stalled)
+    assert sorted(rank for _, culprits, _ in verdicts for rank in culprits) == sorted(awaited)
     assert {(kind, *suspects) for kind, _, suspects in verdicts} == {(STALLED,)}
 
 

@@ -112,7 +112,8 @@ def test_compiled_code_is_counted_and_gets_no_new_graph_break(lab):
         weight = torch.nn.Parameter(torch.ones(1)); weight.grad = torch.ones(1)
         torch.compile(torch.optim.SGD([weight], lr=1).step, backend="eager")()
         assert weight.item() == 0
-        traced = [code.co_filename for code in (seen() for seen in torch._dynamo.convert_frame.input_codes.seen) if code]
+        codes = [seen() for seen in torch._dynamo.convert_frame.input_codes.seen]
+        traced = [code.co_filename for code in codes if code]
         assert not [name for name in traced if "hook/_" in name], traced
         assert not [reason for reason in torch._dynamo.utils.counters["graph_break"] if "ccld" in reason]
         """,
