@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import time
 import numpy as np
 import pytest
 
+from ccld._environment import PROBE
 from ccld_analyzer._analyzer import Analyzer
 from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent._batches import Encoder
@@ -190,3 +192,15 @@ def test_damaged_rings_never_raise_in_the_agent_or_the_analyzer(lab, caplog):
         rings.close()
     assert taken > 200
     assert not [record for record in caplog.records if record.exc_info]
+
+
+def test_a_ring_says_which_process_wrote_it(lab):
+    writer = write(lab, "print(open('/proc/self/stat').read().rpartition(')')[2].split()[19])").finish()
+    header = lab.read_rings()[0].header
+    namespaces = [os.stat(f"/proc/self/ns/{kind}").st_ino for kind in ("pid", "net")]
+    described = [header[field] for field in ("pid", "start_ticks", "pid_namespace", "net_namespace")]
+    assert described == [writer.pid, int(writer.out), *namespaces]
+
+
+def test_the_library_asks_no_more_of_a_container_than_glibc_2_17():
+    assert max(map(int, re.findall(rb"GLIBC_2\.(\d+)", (PROBE / "libccld.so").read_bytes()))) <= 17

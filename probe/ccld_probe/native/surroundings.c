@@ -7,7 +7,6 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -56,18 +55,26 @@ static size_t read_small_file(const char *path, char *text, size_t size) {
   return (size_t)length;
 }
 
+/* Not strtoull, and below not stat: a new glibc renames both, and the library must load in an older container. */
+static uint64_t number_after(const char *separator) {
+  uint64_t number = 0;
+  while (separator && *++separator >= '0' && *separator <= '9') number = number * 10 + (uint64_t)(*separator - '0');
+  return number;
+}
+
 static uint64_t start_ticks(void) {
   char stat[1024];
   read_small_file("/proc/self/stat", stat, sizeof stat);
   /* The start time is field 22. Field 2, the name, may hold spaces and brackets. */
   const char *field = strrchr(stat, ')');
   for (int number = 2; field && number < 22; number++) field = strchr(field + 1, ' ');
-  return field ? strtoull(field, NULL, 10) : 0;
+  return number_after(field);
 }
 
-static uint64_t inode(const char *path) {
-  struct stat status;
-  return stat(path, &status) ? 0 : status.st_ino;
+/* A namespace's link reads as in pid:[4026531836]. */
+static uint64_t namespace_inode(const char *path) {
+  char link[64] = "";
+  return readlink(path, link, sizeof link - 1) < 0 ? 0 : number_after(strchr(link, '['));
 }
 
 /* The first argument that names a Python script, else the program's own name. */
@@ -92,8 +99,8 @@ void describe_process(struct header *header) {
   clock_gettime(CLOCK_BOOTTIME, &now);
   header->opened_ns = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
   header->pid = (uint64_t)getpid();
-  header->pid_namespace = inode("/proc/self/ns/pid");
-  header->net_namespace = inode("/proc/self/ns/net");
+  header->pid_namespace = namespace_inode("/proc/self/ns/pid");
+  header->net_namespace = namespace_inode("/proc/self/ns/net");
   header->start_ticks = start_ticks();
   size_t used = append_setting(header, 0, "program", program_name(arguments, sizeof arguments));
   for (size_t i = 0; i < sizeof COPIED / sizeof *COPIED; i++)
