@@ -6,7 +6,7 @@ import pytest
 
 from ccld_analyzer.state._operations import dtype_name
 from ccld_probe.agent import _ring_format as layout
-from lab import TESTS, verdict, wait_for
+from lab import TESTS, free_port, verdict, wait_for
 from records import finished, spelled
 
 EVERY_OPERATION = """
@@ -67,6 +67,28 @@ def test_each_interface_records_operations_as_submitted_started_and_completed(la
     assert traffic(ranks[0], 0) == traffic(ranks[1], 1)
     assert traffic(ranks[1], 0) == traffic(ranks[0], 1)
     assert traffic(ranks[0], 0)[1] > 1_200_000
+
+
+def test_the_plugin_and_the_hook_share_one_ring_with_torchs_rank_and_group_name(lab, rig):
+    body = f"""
+        import torch.distributed as dist
+        dist.init_process_group("gloo", init_method="tcp://127.0.0.1:{free_port()}", rank=1 - rank, world_size=2)
+        hook, group = sys.modules["_ccld_hook._library"], b"tensor"
+        assert hook.plugin_loaded()
+        hook.calling(group)  # as the hook does around a call to PyTorch's NCCL backend, which a CPU build lacks
+        comm.all_reduce([1.0])
+        hook.calling(None)
+        dist.barrier()
+        comm.destroy()
+    """
+    job = [process.finish() for process in lab.nccl_job(rig, 2, body)]
+    assert len(list(lab.rings.iterdir())) == 2
+    for number, rank in lab.read_rings().items():
+        assert rank.pid == job[1 - number].pid
+        assert rank.communicators[["name", "rank", "calls"]].tolist() == [
+            (b"tensor", 1 - number, 1),
+            (b"default_pg", number, 1),
+        ]
 
 
 def test_the_probe_does_not_make_nccl_hang_after_an_all_to_all_and_a_broadcast(lab, rig):
