@@ -2,7 +2,7 @@
 
 from ccld_analyzer.diagnosis._engine import diagnose
 from ccld_analyzer.state._history import Timing, add_timing
-from ccld_analyzer.state._job import Communicator, Exchanges, Job, Liveness, Rank
+from ccld_analyzer.state._job import Communicator, Ending, Exchanges, Job, Liveness, Rank
 from ccld_analyzer.state._operations import Operation, Trait
 
 NOW = 1000.0
@@ -40,10 +40,10 @@ class Scene:
         self.world[rank].pending.append(Operation(function, peer=peer, sequence=1, started=True, traits=traits))
         self.world[rank].peers[peer] = Exchanges(1, 0, 1, 0) if function == "send" else Exchanges(0, 1, 0, 1)
 
-    def kill(self, ranks, ago_s=3.0, exception=""):
+    def kill(self, ranks, ago_s=3.0, exception="", ending=None):
         for rank in (self.ranks[number] for number in ranks):
             rank.liveness, rank.liveness_at = Liveness.DEAD, NOW - ago_s
-            rank.exception, rank.exited = exception, bool(exception)
+            rank.exception, rank.ending = exception, ending or (Ending.EXCEPTION if exception else Ending.ABRUPT)
 
     def verdicts(self, now=NOW):
         return [(f"{f.kind}/{f.cause}", list(f.culprits), list(f.suspects)) for f in diagnose(self.job, now)]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ccld_analyzer._ledger import Ledger
 from ccld_analyzer.diagnosis._engine import diagnose
 from ccld_analyzer.state._history import MOST_TIMINGS
-from ccld_analyzer.state._job import Condition, Liveness
+from ccld_analyzer.state._job import Condition, Ending, Liveness
 from ccld_analyzer.state._operations import Trait
 from scenes import NOW, Scene
 
@@ -130,11 +130,36 @@ def test_of_ranks_that_were_killed_together_none_is_convicted():
     assert scene.verdicts() == [(EXITED, [], [0, 1])]
 
 
-@pytest.mark.parametrize("exception", ["", "KeyboardInterrupt"])
-def test_a_cancelled_job_is_no_fault(exception):
+@pytest.mark.parametrize(
+    ("ending", "named"),
+    [(Ending.SIGNAL, ([2], [])), (Ending.EXIT_WITH_HANDLER, ([], [1, 2])), (Ending.ABRUPT, ([], [1, 2]))],
+)
+def test_a_rank_that_the_launcher_ended_is_not_convicted_for_one_that_was_killed(ending, named):
+    scene = waiting_for([1, 2], traits=Trait.FAILED)
+    scene.kill([0, 3], exception="RuntimeError")
+    scene.kill([2])
+    scene.kill([1], ending=ending)
+    assert scene.verdicts() == [(EXITED, *named)]
+
+
+@pytest.mark.parametrize("ending", [Ending.ABRUPT, Ending.SIGNAL, Ending.EXIT_WITH_HANDLER])
+def test_a_cancelled_job_is_no_fault(ending):
     scene = waiting_for([2], traits=Trait.FAILED)
-    scene.kill(range(4), exception=exception)
+    scene.kill(range(4), ending=ending)
     assert not scene.verdicts()
+
+
+def test_a_rank_that_ran_ahead_of_a_common_pause_accuses_nobody():
+    scene = Scene(3)
+    scene.enter(scene.world, [0], "broadcast")
+    assert not scene.verdicts()
+    scene.enter(scene.world, [1], "broadcast")
+    assert scene.verdicts() == [(STALLED, [2], [])]
+    scene = Scene(3, gpu=True)
+    scene.transfer(1, "recv", 0)
+    assert not scene.verdicts()
+    scene.job.hang_after_s = 8
+    assert scene.verdicts() == [(STALLED, [0], [])]
 
 
 @pytest.mark.parametrize(
@@ -183,6 +208,15 @@ def test_a_rank_made_late_by_another_is_cleared_or_if_that_is_unseen_not_convict
     scene.train(columns, paced([2, 3]), 100)
     row[2].unseen_at = row[3].unseen_at = NOW
     assert scene.verdicts() == [(SLOW, [], [2, 3])]
+
+
+def test_a_rank_that_trains_on_after_the_others_ran_out_of_data_is_no_straggler():
+    scene = Scene(3)
+    scene.train([scene.world], paced([0], factor=10), 100)
+    assert scene.verdicts() == [(SLOW, [0], [])]
+    for member in (scene.world[1], scene.world[2]):
+        member.timings = {sequence: timing._replace(step=0) for sequence, timing in member.timings.items()}
+    assert not scene.verdicts()
 
 
 def test_stages_of_a_pipeline_are_not_compared():

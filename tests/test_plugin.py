@@ -159,12 +159,18 @@ FAULTS = {
     "skips one after an all-to-all has made completions false": (
         "comm.all_to_all([1.0] * 3)\nif rank != 2: comm.all_reduce([1.0])",
         {},
+        ("not_entered/unknown", [], [2]),
+    ),
+    "skips an all-to-all, and was last seen to finish an operation elsewhere": (
+        "other = comm.split(0, rank)\ncomm.all_to_all([1.0] * 3)\nother.all_reduce([1.0])\n"
+        "if rank != 2: comm.all_to_all([1.0] * 3)",
+        {},
         ("not_entered/stalled", [2], []),
     ),
     "skips one with no kernel events": (
         "comm.all_reduce([1.0])\nif rank != 2: comm.all_reduce([1.0])",
         {"CCLD_DETAIL": "calls"},
-        ("not_entered/stalled", [2], []),
+        ("not_entered/unknown", [], [2]),  # it might as well be waiting for the first to finish
     ),
     "skips a broadcast that NCCL does not report": (
         "comm.all_reduce([1.0])\nif rank != 1: comm.broadcast([1.0], 1)",

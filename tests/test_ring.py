@@ -80,7 +80,7 @@ def test_overwritten_records_reach_the_report_once_however_many_agents_read(lab)
 
 
 def test_the_file_has_the_size_and_fields_that_the_reader_expects(lab):
-    job = write(lab, "all_reduce(3); ring.step(); ring.exception(b'Oops')", SECRET="hunter2", CCLD_JOB="j").finish()
+    job = write(lab, "all_reduce(3); ring.step(); ring.exception(b'Oops', 0)", SECRET="hunter2", CCLD_JOB="j").finish()
     (path,) = lab.rings.iterdir()
     assert path.stat().st_size == layout.SIZE < 4 << 20
     assert path.stat().st_blocks * 512 >= layout.SIZE
@@ -204,3 +204,10 @@ def test_a_ring_says_which_process_wrote_it(lab):
 
 def test_the_library_asks_no_more_of_a_container_than_glibc_2_17():
     assert max(map(int, re.findall(rb"GLIBC_2\.(\d+)", (PROBE / "libccld.so").read_bytes()))) <= 17
+
+
+def test_time_in_which_the_agent_was_suspended_is_no_wait(lab):
+    write(lab, "print('in', flush=True); time.sleep(600)").until("in")
+    rings = Rings(lab.rings)
+    quiet_s = [rank.read_at - rank.moved_at for now in (0, 1, 1001, 1002) for rank in rings.read(now)]
+    assert quiet_s == [0, 1, 3, 4]

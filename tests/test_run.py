@@ -1,11 +1,14 @@
 """`ccld run`, `ccld env` and `ccld demo`, around real jobs."""
 
 import json
+import os
+import pty
 import shlex
 import signal
 import site
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -83,6 +86,36 @@ def test_a_rank_that_raises_is_named_and_not_those_that_die_of_it(lab):
     job = run(lab, "--", *torchrun(3, lab.script(GLOO, body))).finish(1)
     assert verdicts(lab) == [("not_entered/exited", [1], [])]
     assert "Rank 1 died of KeyError" in job.err
+
+
+def test_a_killed_rank_is_named_and_not_one_whose_handler_then_raises(lab):
+    body = """
+        def preempt(*_): raise RuntimeError("preempted")
+        signal.signal(signal.SIGTERM, preempt)
+        dist.barrier()
+        if rank == 0:
+            open("entering", "w").close()
+            dist.barrier()
+        while not os.path.exists("go"): time.sleep(0.01)
+        if rank == 2: os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(600)
+    """
+    analyzer = lab.analyzer()
+    job = lab.gloo_job(3, body)
+    wait_for(lambda: (lab.folder / "entering").exists() and lab.read_rings()[0].communicators["calls"][0] == 2)
+    (lab.folder / "go").touch()
+    job[2].finish(-signal.SIGKILL)
+    job[1].terminate()
+    job[1].finish(1)
+    job[0].finish(1)
+    lab.agent(analyzer)
+    assert [verdict(diagnosis) for diagnosis in analyzer.until_diagnosed()] == [("not_entered/exited", [2], [])]
+
+
+def test_a_command_that_replaces_pythonpath_is_told_so_while_it_runs(lab):
+    job = run(lab, "--", "env", "PYTHONPATH=src", sys.executable, "-c", "import time, torch; time.sleep(600)")
+    job.until("replaced PYTHONPATH")
+    assert job.poll() is None and len(job.said) == 1
 
 
 def test_one_node_of_a_larger_job_convicts_nobody_and_asks_for_an_analyzer(lab):
@@ -180,3 +213,30 @@ def test_signals_and_standard_input_are_passed_on(lab):
         assert job.stdout.readline() == b"hello\n"
         job.send_signal(signal.SIGUSR1)
         assert (job.stdout.read(), job.wait()) == (b"got\n", 3)
+
+
+def test_a_script_needs_no_interpreter_line(lab):
+    (lab.folder / "plain").write_text('exit "$1"')
+    (lab.folder / "plain").chmod(0o755)
+    run(lab, "--", "./plain", 5).finish(5)
+
+
+def test_suspending_and_resuming_sends_the_job_no_signal(lab):
+    job = run(lab, "--", "sh", "-c", "while ! test -e go; do sleep 0.05; done")
+    wait_for((lab.folder / "report.json").exists)
+    job.send_signal(signal.SIGSTOP)
+    time.sleep(1)  # the suspension itself, past any timeout inside `ccld run`
+    job.send_signal(signal.SIGCONT)
+    (lab.folder / "go").touch()
+    job.finish()
+
+
+def test_ctrl_c_ends_ccld_run_as_it_ends_the_command():
+    keyboard, terminal = pty.openpty()
+    command = ["setsid", "--ctty", *CCLD, "run", "sh", "-c", "echo up; exec sleep 600"]
+    with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE) as job:
+        assert job.stdout.readline() == b"up\n"
+        os.write(keyboard, b"\x03")
+        assert job.wait() == -signal.SIGINT
+    os.close(keyboard)
+    os.close(terminal)

@@ -1,10 +1,12 @@
 """The user's command as a child process: its signals, its exit status, and stopping it."""
 
 import contextlib
+import errno
 import os
+import shutil
 import signal
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import psutil
 
@@ -13,7 +15,10 @@ from ._errors import BadInput
 STOPPED_STATUS = 124
 # Time to write a checkpoint or a Flight Recorder dump. A rank that is stuck in a collective may ignore SIGTERM.
 _GRACE_S = 10.0
-_PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+_PASSED_ON = {
+    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM),
+}
 _SI_KERNEL = 0x80
 
 
@@ -24,29 +29,50 @@ class Command:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it was left ignored, the exit status would be thrown away
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON | {signal.SIGCHLD})
         try:
-            self._pid = os.posix_spawnp(
-                arguments[0], list(arguments), environment, setsigmask=mask, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ)
-            )
+            self._pid = _spawn(arguments, environment, mask)
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", error)
             raise BadInput(f"cannot run {arguments[0]!r}: {reason}. Check the command after `--`.") from error
         self._process = psutil.Process(self._pid)
-        self._stopping = threading.Event()
+        self._waiter = threading.get_ident()
+        self._stopping = self._ended = self._interrupted = False
 
     def stop(self) -> None:
-        self._stopping.set()
+        self._stopping = True
+        self._wake()
 
     def wait(self) -> int:
-        while not self._stopping.is_set():
-            pid, status = os.waitpid(self._pid, os.WNOHANG)
-            if pid:
-                code = os.waitstatus_to_exitcode(status)
-                return code if code >= 0 else 128 - code
-            received = signal.sigtimedwait(_PASSED_ON | {signal.SIGCHLD}, 0.2)
-            if received is not None and received.si_signo in _PASSED_ON and not self._has_had(received):
+        threading.Thread(target=self._await_end, name="ccld-command", daemon=True).start()
+        while not self._ended:
+            if self._stopping:
+                self._end_every_process()
+                return STOPPED_STATUS
+            # Not sigtimedwait: resumed after its deadline, CPython's returns a signal that nobody sent.
+            received = signal.sigwaitinfo(_PASSED_ON | {signal.SIGCHLD})
+            if received.si_signo in _PASSED_ON and not self._has_had(received):
                 os.kill(self._pid, received.si_signo)
-        self._end_every_process()
-        return STOPPED_STATUS
+            elif received.si_signo == signal.SIGINT:
+                self._interrupted = True
+        code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        self._interrupted &= code == -signal.SIGINT
+        return code if code >= 0 else 128 - code
+
+    def share_interruption(self) -> None:
+        """Dies of Ctrl-C if the command did, or a shell would go on to the next job of its loop."""
+        if self._interrupted:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+            signal.raise_signal(signal.SIGINT)
+
+    def _await_end(self) -> None:
+        # Left unreaped, so that its pid is nobody else's while signals are passed on.
+        with contextlib.suppress(ChildProcessError):
+            os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
+        self._ended = True
+        self._wake()
+
+    def _wake(self) -> None:
+        signal.pthread_kill(self._waiter, signal.SIGCHLD)
 
     def _has_had(self, received: signal.struct_siginfo) -> bool:
         """A terminal's keys signal the whole process group, and a second SIGINT makes launchers skip their clean-up."""
@@ -63,3 +89,18 @@ class Command:
                     for number in signals:
                         process.send_signal(number)
             _, processes = psutil.wait_procs(processes, patience_s)
+
+
+def _spawn(arguments: Sequence[str], environment: Mapping[str, str], mask: Iterable[int]) -> int:
+    def spawn(*words: str) -> int:
+        return os.posix_spawnp(
+            words[0], words, environment, setsigmask=mask, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ)
+        )
+
+    try:
+        return spawn(*arguments)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # A script with no #! line, which shells and env give to sh.
+    return spawn("/bin/sh", shutil.which(arguments[0]) or arguments[0], *arguments[1:])

@@ -33,23 +33,31 @@ def run(arguments: Sequence[str], options: RunOptions, environment: Mapping[str,
             options.ring_dir or DEFAULT_DIRECTORY,
             error.strerror,
         )
-        return Command(arguments, {**environment, "CCLD_DETAIL": "off"}).wait()
-    try:
-        return _run_watched(arguments, options, environment, directory)
-    finally:
-        if private:
-            shutil.rmtree(directory, ignore_errors=True)
+        command = Command(arguments, {**environment, "CCLD_DETAIL": "off"})
+        status = command.wait()
+    else:
+        try:
+            token = os.urandom(16).hex()
+            command = Command(arguments, with_probes(environment) | _settings(options, token, directory))
+            status = _watch_to_its_end(command, options, token, directory)
+        finally:
+            if private:
+                shutil.rmtree(directory, ignore_errors=True)
+    command.share_interruption()
+    return status
 
 
-def _run_watched(arguments: Sequence[str], options: RunOptions, environment: Mapping[str, str], directory: Path) -> int:
-    token = os.urandom(16).hex()
-    ours = {
+def _settings(options: RunOptions, token: str, directory: Path) -> dict[str, str]:
+    settings = {
         "CCLD_RUN": token,
         "CCLD_RING_DIR": directory,
         "CCLD_JOB": options.job,
         "CCLD_HANG_AFTER": options.hang_after_s,
     }
-    command = Command(arguments, with_probes(environment) | {k: str(v) for k, v in ours.items() if v is not None})
+    return {name: str(value) for name, value in settings.items() if value is not None}
+
+
+def _watch_to_its_end(command: Command, options: RunOptions, token: str, directory: Path) -> int:
     ended = threading.Event()
 
     def watch() -> None:

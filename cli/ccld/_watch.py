@@ -1,14 +1,18 @@
 """The services beside one `ccld run`: an agent unless the node has one, an analyzer unless one is named."""
 
+import contextlib
 import logging
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
+
 from ccld_probe.agent._location import is_served
 from ccld_probe.agent._service import READ_EVERY_S, Agent, node_name
 
+from ._environment import PROBE
 from ._run_options import RunOptions
 from ._verdicts import Verdicts
 
@@ -27,7 +31,7 @@ def watch(options: RunOptions, run: str, directory: Path, stop: Callable[[], Non
         analyzer = str(server.grpc_address)
     agent = Agent(directory, analyzer, options.host or node_name(), run)
     verdicts = Verdicts(options, run, analyzer, stop)
-    was_served = warned = False
+    was_served = warned = unhooked = False
     while not ended.is_set():
         served = server is None and is_served(directory)
         if served:
@@ -38,14 +42,31 @@ def watch(options: RunOptions, run: str, directory: Path, stop: Callable[[], Non
                 _log.warning("the agent for %s has gone, so `ccld run` reads this job's rings itself.", directory)
             agent.report()
         was_served = served
+        if not (unhooked or verdicts.saw_ranks) and (unhooked := _runs_torch_without_hook()):
+            _log.warning(
+                "this job runs PyTorch without ccld's hook, because its command replaced PYTHONPATH. Add to it "
+                'instead, as in PYTHONPATH="src:$PYTHONPATH".'
+            )
         ended.wait(READ_EVERY_S)
     # Even where the node has an agent: its next read would come too late for the report.
     delivered = agent.finish(remove_dead=not is_served(directory))
     verdicts.close(ask_once_more=delivered)
     if server is not None:
         server.close()
-    if delivered and not verdicts.saw_ranks and time.monotonic() - began > _LONG_ENOUGH_FOR_RANKS_S:
+    if delivered and not (unhooked or verdicts.saw_ranks) and time.monotonic() - began > _LONG_ENOUGH_FOR_RANKS_S:
         _log.warning(
             "no rank was seen. ccld watches torch.distributed and NCCL 2.27 or later, in processes on this node that "
             "inherit its environment."
         )
+
+
+def _runs_torch_without_hook() -> bool:
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error, OSError):
+            environment = process.environ()
+            # A process that sets its own title overwrites what can be seen of its environment.
+            if "CCLD_RUN" in environment and str(PROBE) not in environment.get("PYTHONPATH", ""):
+                libraries = Path(f"/proc/{process.pid}/maps").read_bytes()
+                if b"libtorch_python" in libraries and b"libccld" not in libraries:
+                    return True
+    return False

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..state._job import Job, Rank
+from ..state._job import Ending, Job, Rank
 from ._finding import Finding, have, listed, located, numbers, stack_command
 from ._waits import Wait
 
@@ -84,7 +84,8 @@ def not_entered(scene: Scene, cause: str, causes: dict[Rank, str], *, convicted:
 
 def _state(rank: Rank, cause: str) -> str:
     if cause == "exited":
-        return f"died of {rank.exception}" if rank.exception else "exited" if rank.exited else "ended abruptly"
+        abrupt = rank.ending is Ending.ABRUPT
+        return f"died of {rank.exception}" if rank.exception else "ended abruptly" if abrupt else "exited"
     return {
         "frozen": "is stopped by a signal or a debugger",
         "stalled": f"is alive, waits for no other rank, and has made no call for {rank.quiet_s:.0f} s",
@@ -96,7 +97,9 @@ def _state(rank: Rank, cause: str) -> str:
 def _action(rank: Rank, cause: str) -> str:
     host = rank.host or "its host"
     if cause == "exited":
-        why = "its output" if rank.exited else f"its output and `dmesg` on {host} (the OOM killer leaves a line there)"
+        why = "its output"
+        if rank.ending is Ending.ABRUPT:
+            why += f" and `dmesg` on {host} (the OOM killer leaves a line there)"
         return f"Find why rank {rank.number} left, in {why}, then restart the job. Other ranks' errors follow from it."
     return {
         "frozen": f"Resume it with `kill -CONT {rank.pid or 'PID'}` on {host}, and find what stopped it.",

@@ -7,11 +7,10 @@ import networkx
 
 from ..state._job import Condition, Job, Liveness, Rank
 from . import _hang_findings as findings
+from ._deaths import first_to_die
 from ._finding import Finding
 from ._waits import Wait, unseen_calls, wait_graph
 
-# When a job is cancelled its ranks die within moments of each other, and the first to go is no culprit.
-OUTLIVED_BY_S = 1.5
 # In order of how much each says about the rank itself.
 _CAUSES = ("exited", "frozen", "stalled", "device_stalled")
 
@@ -30,14 +29,16 @@ class _Ends:
 
 def find_hangs(job: Job, now: float, patience_s: float) -> list[Finding]:
     graph = wait_graph(job, now)
+    if _is_common_pause(job, [node for node in graph if isinstance(node, Wait)]):
+        patience_s = job.hang_after_s
     parts = networkx.weakly_connected_components(graph)
     found = (_judge(job, graph.subgraph(part).copy(), now, patience_s) for part in parts if len(part) > 1)
     return [finding for finding in found if finding is not None]
 
 
 def _judge(job: Job, graph: networkx.DiGraph, now: float, patience_s: float) -> Finding | None:
-    ends = _follow(graph, now, patience_s)
     waits = [node for node in graph if isinstance(node, Wait)]
+    ends = _follow(graph, now, patience_s)
 
     def scene(ranks: list[Rank]) -> findings.Scene:
         direct = {wait for rank in ranks for wait in graph.predecessors(rank)} or set(waits)
@@ -45,7 +46,7 @@ def _judge(job: Job, graph: networkx.DiGraph, now: float, patience_s: float) -> 
         waiting = [node for node in graph if isinstance(node, Rank) and graph.out_degree(node) and node not in ranks]
         return findings.Scene(job, now, patience_s, first, waiting, _waited_s(first))
 
-    culprits, suspects = _first_to_die(graph, ends.dead)
+    culprits, suspects = first_to_die(graph, ends.dead)
     if culprits:
         ends.late["exited"] = culprits
     if ends.late:
@@ -102,30 +103,19 @@ def _place(rank: Rank, ends: _Ends, now: float, patience_s: float) -> None:
         (ends.doubtful if hidden else ends.late["device_stalled"]).append(rank)
     elif rank.joining or rank.calling:
         ends.opaque = True
+    elif rank.unconfirmed:
+        ends.doubtful.append(rank)
     else:
         ends.late["stalled"].append(rank)
 
 
-def _first_to_die(graph: networkx.DiGraph, dead: list[Rank]) -> tuple[list[Rank], list[Rank]]:
-    """Culprits and suspects among dead ranks. Most die of another's death, by an error or at the launcher's hand."""
-    if any(rank.exception == "KeyboardInterrupt" for rank in dead):
-        return [], []
-    if raised := [rank for rank in dead if rank.exception]:
-        return raised, []
-    missed = [rank for rank in dead if any(_was_missed(rank, wait) for wait in graph.predecessors(rank))]
-    if not missed:
-        return [], []
-    first_at = min(rank.liveness_at for rank in dead)
-    first = [rank for rank in dead if rank.liveness_at < first_at + OUTLIVED_BY_S]
-    first = [rank for rank in first if rank.exited] or first
-    return (first, []) if len(first) == 1 else ([], first)
-
-
-def _was_missed(rank: Rank, wait: Wait) -> bool:
-    if rank.exited and wait.failed_on:
-        return True
-    outlived = (holder for holder in wait.holders if not holder.dead and holder.quiet_s >= OUTLIVED_BY_S)
-    return any(holder.heard_at - rank.liveness_at >= OUTLIVED_BY_S for holder in outlived)
+def _is_common_pause(job: Job, waits: list[Wait]) -> bool:
+    """Most ranks rest outside any operation, and the others may only have run ahead before they paused too."""
+    if not all(wait.may_be_early for wait in waits):
+        return False
+    held = {rank for wait in waits for rank in wait.holders}
+    free = [rank for rank in job.ranks.values() if rank.resting and not rank.gone and rank not in held]
+    return 2 * len(free) > len(job.ranks)
 
 
 def _waited_s(wait: Wait) -> float:

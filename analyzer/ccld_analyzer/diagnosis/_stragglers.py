@@ -97,6 +97,9 @@ def _test(members: list[Member], bounds: list[Timing], known: frozenset[int]) ->
     middle = (len(members) - 1) // 2
     usual_busy, usual_idle = np.sort(busy, axis=0)[-1 - middle], np.sort(idle, axis=0)[middle]
     shares = np.minimum(usual_busy - busy, idle - usual_idle) / np.maximum(elapsed.max(axis=0), 1e-9)
+    # Ranks that have run out of data, as under DDP's join, only wait. Those that still train are not late.
+    stepped = np.diff([[member.timings[bound.sequence].step for bound in bounds] for member in members]) != 0
+    shares[:, ~np.sort(stepped, axis=0)[middle] & stepped.any(axis=0)] = 0
     for index in np.flatnonzero((shares[:, :3] >= LATE_SHARE).any(axis=1)):
         member, share = members[index], shares[index]
         count = _stretches_proving_late(share, elapsed[index])

@@ -8,6 +8,8 @@ import networkx
 from ..state._job import Communicator, Condition, Exchanges, Job, Liveness, Member, Rank
 from ..state._operations import Operation, Trait
 
+_ROOTED = ("broadcast", "reduce", "gather", "scatter")
+
 
 @dataclass(eq=False)
 class Wait:
@@ -22,6 +24,7 @@ class Wait:
     unknown: int = 0  # members of which nothing is known
     failed_on: list[Rank] = field(default_factory=list)
     certain: bool = False  # it was seen to be running or to fail, and was not just called
+    may_be_early: bool = False  # ranks post such an operation ahead of their peers, and go on without waiting
 
     @property
     def anchor(self) -> str:
@@ -44,6 +47,7 @@ def wait_graph(job: Job, now: float) -> networkx.DiGraph:
                 wait = waits.get((member.communicator.id, key))
                 if wait is None:
                     wait = waits[member.communicator.id, key] = _wait(member, key, operation)
+                    wait.may_be_early = _may_be_early(member, operation, seen)
                     graph.add_edges_from((wait, lacked) for lacked in wait.absent + wait.halted)
                 # Only what is seen running can be stuck with everybody in it.
                 if rank in wait.halted or not (seen or wait.absent or wait.unknown):
@@ -92,6 +96,13 @@ def _holding(member: Member) -> Iterator[tuple[tuple[str, int, int, int], Operat
             for function, count in (("send", mine.sends), ("recv", mine.receives)):
                 if count and peer != me:
                     yield _transfer(me, function, peer, count), Operation(function, peer=peer, sequence=count), False
+
+
+def _may_be_early(member: Member, operation: Operation, seen: bool) -> bool:
+    if operation.collective:
+        return operation.function in _ROOTED and not operation.failed
+    # On the host a transfer is seen only once its rank waits for it.
+    return (member.communicator.gpu_clock or not seen) and not operation.failed
 
 
 def _only_unreported(member: Member, operation: Operation) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from ..state._history import Timing, add_timing
-from ..state._job import Communicator, Condition, Exchanges, Gpu, Job, Liveness, Member, Rank
+from ..state._job import Communicator, Condition, Ending, Exchanges, Gpu, Job, Liveness, Member, Rank
 from ..state._operations import Operation, Trait, dtype_name, function_name
 from ._attempts import Attempt, Attempts
 
@@ -17,6 +17,12 @@ MOST_COMMUNICATORS = 1024  # of one rank
 _CALLS_KEPT = 32
 _READINGS_KEPT = 64
 _LIVENESS = {wire.LIVENESS_STOPPED: Liveness.STOPPED, wire.LIVENESS_DEAD: Liveness.DEAD}
+_ENDINGS = {
+    wire.ENDING_EXIT: Ending.EXIT,
+    wire.ENDING_EXCEPTION: Ending.EXCEPTION,
+    wire.ENDING_SIGNAL: Ending.SIGNAL,
+    wire.ENDING_EXIT_WITH_HANDLER: Ending.EXIT_WITH_HANDLER,
+}
 
 
 class BadBatch(Exception):
@@ -123,7 +129,7 @@ def _apply_progress(rank: Rank, update: wire.RankUpdate, now: float) -> None:
     rank.operations, rank.joins = update.operations, update.joins
     rank.collections, rank.collection_s = update.collections, update.collection_ns / 1e9
     rank.joining, rank.calling, rank.incomplete = update.joining, update.calling, update.incomplete
-    rank.exited, rank.exception = update.ending != wire.ENDING_UNSPECIFIED, _plain(update.exception)
+    rank.ending, rank.exception = _ENDINGS.get(update.ending, Ending.ABRUPT), _plain(update.exception)
     reading = update.reading
     if reading.first in rank.readings or len(rank.readings) < _READINGS_KEPT:
         end, dropped = rank.readings.get(reading.first, (0, 0))
@@ -145,7 +151,7 @@ def _apply_memberships(job: Job, rank: Rank, update: wire.RankUpdate) -> None:
 
 
 def _apply_standstill(rank: Rank, standstill: wire.Standstill) -> None:
-    rank.resting = True
+    rank.resting, rank.unconfirmed = True, standstill.unconfirmed
     for member in rank.members.values():
         member.pending = []
     for told in standstill.pending:

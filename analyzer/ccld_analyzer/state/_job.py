@@ -26,6 +26,14 @@ class Liveness(Enum):
     WITHDRAWN = auto()  # no longer reported, though it may be alive
 
 
+class Ending(Enum):
+    ABRUPT = auto()  # or none yet
+    EXIT = auto()
+    EXCEPTION = auto()
+    SIGNAL = auto()  # a signal's handler raised the exception
+    EXIT_WITH_HANDLER = auto()  # it handles SIGTERM, so it may have been told to exit
+
+
 class Condition(IntFlag):
     NONE = 0
     CLOSED = 1
@@ -94,11 +102,12 @@ class Rank:
     heard_at: float = 0.0
     liveness: Liveness = Liveness.ALIVE
     liveness_at: float = 0.0
-    exited: bool = False  # by its own exit or exception, as against a signal
+    ending: Ending = Ending.ABRUPT
     exception: str = ""
     progress: int = -1
     quiet_s: float = 0.0  # for how long it had done nothing, when it was last heard from
     resting: bool = False  # its members' `pending` are complete
+    unconfirmed: bool = False  # it may still be in its latest operation, whose end could not be seen
     joining: bool = False
     calling: bool = False
     incomplete: bool = False  # it has communicators that we do not see

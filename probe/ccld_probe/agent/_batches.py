@@ -67,7 +67,7 @@ def _add_rank(batch: wire.Batch, rank: Rank, told: _Told, gpu: wire.Gpu | None) 
         joining=bool(header["joining"]),
         calling=bool(header["calling"]),
         incomplete=bool(header["communicators_lost"]),
-        ending=min(int(header["ending"]), wire.ENDING_EXCEPTION),
+        ending=int(header["ending"]) if header["ending"] in wire.Ending.values() else wire.ENDING_UNSPECIFIED,
         exception=layout.text(header["exception"]),
         **{name: int(header[name]) for name in ("operations", "steps", "collections", "collection_ns", "joins")},
     )
@@ -128,6 +128,7 @@ def _add_peers(update: wire.RankUpdate, rank: Rank, told: _Told) -> None:
 
 def _add_standstill(standstill: wire.Standstill, rank: Rank, told: _Told) -> None:
     standstill.SetInParent()
+    standstill.unconfirmed = rank.unconfirmed()
     standstill.pending.extend(rank.pending())
     for number, calls in rank.communicators[["number", "calls"]].tolist():
         if told.calls.get(number, 0) != calls:

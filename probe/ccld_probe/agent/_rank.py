@@ -17,6 +17,8 @@ from ._ring_format import Rows
 
 # Rows kept while the analyzer is out of reach. They are running totals, so the newest are enough.
 _BUFFERED_ROWS = 256
+# Time between two reads counts as a wait only up to this: the agent may have been suspended together with the job.
+_LONGEST_GAP_S = 2.0
 _TAIL_RECORDS = 2048
 _PENDING_SENT = 128
 _CALLS_SENT_PER_COMMUNICATOR = 16
@@ -51,9 +53,10 @@ class Rank:
         return self.dead or self.moved_at < self.read_at
 
     def read(self, now: float) -> None:
-        self.read_at = now
+        gap_s, self.read_at = now - self.read_at, now
         if self.dead:
             return
+        self.moved_at += max(gap_s - _LONGEST_GAP_S, 0)
         first_read = self.liveness == wire.LIVENESS_UNSPECIFIED
         self._read_liveness(now)  # first, so that what is read after a death is final
         self.header = self.ring.header()
@@ -91,6 +94,11 @@ class Rank:
                 if slot["occupying"]:
                     pending[-1].flags &= ~layout.DEFERRED
         return pending
+
+    def unconfirmed(self) -> bool:
+        finished = self._tail[self._tail["kind"] == layout.RECORD_FINISH]
+        latest = finished[finished["submitted_ns"] == finished["submitted_ns"].max(initial=0)]
+        return bool((latest["flags"] & (layout.UNOBSERVABLE | layout.UNTRUSTED)).any())
 
     def last_calls(self, communicator: int, calls: int) -> list[wire.Operation]:
         tail = self._tail

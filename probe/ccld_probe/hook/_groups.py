@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.distributed import distributed_c10d as c10d
 
-from . import _library
+from . import _futures, _library
 
 
 class Group:
@@ -48,6 +48,7 @@ _refreshing = threading.RLock()
 def _forget(key: int) -> None:
     group = _groups.pop(key, None)
     if group is not None and group.number:
+        _futures.forget(group.number)
         _library.group_close(group.number)
 
 

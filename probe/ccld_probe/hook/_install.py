@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from . import _library
+from ._signals import raised_by_handler
 
 _watching = False
 
@@ -37,6 +38,8 @@ def _guarded(action: Callable[..., None], *arguments: Any) -> None:
     try:
         action(*arguments)
     except Exception as error:
+        if raised_by_handler(error):
+            raise
         _library.lose_sight(error)
 
 
@@ -130,10 +133,12 @@ def _count_step(*_: Any) -> None:
 
 
 def _at_exit(pid: int) -> None:
-    from . import _works
+    from . import _futures
 
     uncaught = getattr(sys, "last_value", None)
-    if uncaught is not None:
-        _library.exception(type(uncaught).__name__.encode())
+    if uncaught is None:
+        _library.exiting()
+    else:
+        _library.exception(type(uncaught).__name__.encode(), raised_by_handler(uncaught))
     if pid == os.getpid():
-        _works.let_callbacks_finish()
+        _futures.stop()

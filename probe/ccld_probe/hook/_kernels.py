@@ -1,7 +1,6 @@
 """A kernel in front of each c10d operator, which records the call and passes it on.
 
-The dispatcher is the one place that sees DDP's, FSDP2's and DTensor's own calls as well as the script's. The key is
-BackendSelect: a kernel on the CPU key would keep the GIL while it takes gloo's lock, and deadlock.
+The dispatcher is the one place that sees DDP's, FSDP2's and DTensor's own calls as well as the script's.
 """
 
 from __future__ import annotations
@@ -10,10 +9,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, Work
 
-from . import _groups, _library, _works
+from . import _dispatch, _futures, _groups, _library, _waits
 from ._library import DEFERRED, FAILED, NO_PEER, UNEVEN, UNOBSERVABLE
+from ._signals import raised_by_handler
 
 # enum function and enum dtype of native/ring_format.h
 _ALL_REDUCE, _ALL_GATHER, _REDUCE_SCATTER, _BROADCAST, _REDUCE, _ALL_TO_ALL = range(1, 7)
@@ -55,27 +55,12 @@ _OPERATORS = {
     "recv_any_source_": _Operator(_RECV, 0, DEFERRED),
 }
 
-_registrations: list[Any] = []  # a Library takes its kernels away when it is collected
-
 
 def register() -> None:
-    library = torch.library.Library("c10d", "IMPL")
-    _registrations.append(library)
     for name, operator in _OPERATORS.items():
         if hasattr(torch.ops.c10d, name):
-            kernel = _kernel(getattr(torch.ops.c10d, name).default, operator)
-            _hide_from_dynamo(kernel)
-            library.impl(name, kernel, "BackendSelect", with_keyset=True)
-
-
-def _hide_from_dynamo(function: Callable[..., Any]) -> None:
-    """After a graph break Dynamo would trace the kernel itself. Importing torch._dynamo to stop it takes seconds."""
-    frames = torch._C._dynamo.eval_frame
-    if hasattr(frames, "_FrameExecStrategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    else:
-        vars(frames)["skip_code"](function.__code__)
+            overload = getattr(torch.ops.c10d, name).default
+            _dispatch.put_in_front(overload, _kernel(overload, operator))
 
 
 def _measure(payload: Any) -> tuple[Any, int]:
@@ -89,12 +74,32 @@ def _measure(payload: Any) -> tuple[Any, int]:
     return first, total
 
 
+def _wait_here(work: Any, ticket: int) -> None:
+    """For a blocking collective. The caller's own wait() then returns at once."""
+    try:
+        Work.unbox(work).wait()
+    except RuntimeError as error:
+        _library.end(ticket, UNOBSERVABLE if raised_by_handler(error) else FAILED)
+        raise
+    _library.end(ticket, 0)
+
+
+def _give_up(ticket: int, error: BaseException, *, blocking: bool) -> None:
+    """For a call that raised. gloo numbers only those that it accepts, and its transport's errors name its files."""
+    if not isinstance(error, Exception) or raised_by_handler(error):
+        _library.end(ticket, UNOBSERVABLE)  # signals wait for the call to return, so it was very likely accepted
+    elif blocking or "gloo/transport" in str(error):
+        _library.wait(ticket)
+        _library.end(ticket, FAILED)
+    else:
+        _library.retract(ticket)
+
+
 def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
     function, payload_at, flags = operator
     places = {argument.name: place for place, argument in enumerate(overload._schema.arguments)}
     group_at, async_at = places["process_group"], places.get("async_op", len(places))
     peer_at = next((places[name] for name in ("root_rank", "dst", "src") if name in places), None)
-    later_keys = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
     def describe(arguments: tuple[Any, ...]) -> tuple[_groups.Group | None, str | None, tuple[int, int, int]]:
         group = _groups.find(ProcessGroup.unbox(arguments[group_at]))
@@ -105,19 +110,22 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
         peer = NO_PEER if peer_at is None else arguments[peer_at]
         return group, group.backends.get(tensor.device.type), (dtype, peer, size)
 
-    def follow(work: Any, ticket: int, arguments: tuple[Any, ...]) -> Any:
+    def follow(work: Any, ticket: int, communicator: int, arguments: tuple[Any, ...]) -> None:
         if flags & DEFERRED:
-            return _works.follow_wait(work, ticket, any_source=function == _RECV and peer_at is None)
+            _waits.follow(work, ticket, arguments[0], any_source=function == _RECV and peer_at is None)
         # The dispatcher leaves out trailing arguments that have their default value, and async_op's is True.
-        if len(arguments) > async_at and not arguments[async_at]:
-            return _works.wait_here(work, ticket)
-        return _works.follow_future(work, ticket)
+        elif len(arguments) > async_at and not arguments[async_at]:
+            _wait_here(work, ticket)
+        else:
+            _futures.follow(work, ticket, communicator)
 
     def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
-        keys = keys & later_keys
+        keys = keys & _dispatch.LATER_KEYS
         try:
             group, backend, (dtype, peer, size) = describe(arguments)
         except Exception as error:
+            if raised_by_handler(error):
+                raise
             _library.lose_sight(error)
             group = None
         if group is None or backend in (None, "fake"):
@@ -135,28 +143,26 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
                 _library.begin(group.open(), function, dtype, flags & UNEVEN | UNOBSERVABLE, peer, size)
             return result
 
+        _futures.collect()
+        _waits.let_go()
         # Recorded first, because gloo's thread aborts the process on a size mismatch before the call returns.
-        ticket = _library.begin(group.number, function, dtype, flags, peer, size)
+        ticket = _library.begin(group.open(), function, dtype, flags, peer, size)
         try:
             result = overload.redispatch(keys, *arguments, **keywords)
         except BaseException as error:
-            # gloo numbers only the calls that it accepts. Its transport's errors name its source files.
-            if not overload._schema.returns or "gloo/transport" in str(error):
-                _library.wait(ticket)
-                _library.end(ticket, FAILED)
-            else:
-                _library.retract(ticket)
+            _give_up(ticket, error, blocking=not overload._schema.returns)
             raise
-        if result is None or not ticket:
-            _library.end(ticket, 0)
-            return result
         try:
-            if isinstance(result, tuple):
-                return result[0], follow(result[1], ticket, arguments)
-            return follow(result, ticket, arguments)
-        except (AttributeError, TypeError) as error:  # another torch's Work; a signal's exception must pass
-            _library.lose_sight(error)
+            if result is None or not ticket:
+                _library.end(ticket, 0)
+            else:
+                follow(result[1] if isinstance(result, tuple) else result, ticket, group.open(), arguments)
+        except BaseException as error:
             _library.end(ticket, UNOBSERVABLE)
-            return result
+            # Only another torch's Work is the hook's own failure.
+            if not isinstance(error, (AttributeError, TypeError)) or raised_by_handler(error):
+                raise
+            _library.lose_sight(error)
+        return result
 
     return kernel

@@ -33,7 +33,8 @@ end = _declare("end", None, c_uint64, c_int)
 retract = _declare("retract", None, c_uint64)
 step = _declare("step", None)
 collection = _declare("collection", None, py_object, py_object)
-exception = _declare("exception", None, c_char_p)
+exiting = _declare("exiting", None)
+exception = _declare("exception", None, c_char_p, c_int)
 
 
 def lose_sight(error: BaseException) -> None:

@@ -104,9 +104,15 @@ EXPORT void ccld_collection(void *phase, void *details) {
   since_ns = since_ns ? 0 : host_ns();
 }
 
-EXPORT void ccld_exception(const char *name) {
+/* Python removes its signal handlers before the library's destructor can see them. */
+EXPORT void ccld_exiting(void) {
+  struct ring *ring = LOAD(the_ring);
+  if (ring) note_exit(ring);
+}
+
+EXPORT void ccld_exception(const char *name, int by_signal) {
   struct ring *ring = LOAD(the_ring);
   if (!ring) return;
   snprintf(ring->header.exception, sizeof ring->header.exception, "%s", name);
-  STORE(ring->header.ending, ENDING_EXCEPTION);
+  STORE(ring->header.ending, by_signal ? ENDING_SIGNAL : ENDING_EXCEPTION);
 }

@@ -35,6 +35,8 @@ static inline uint64_t mix(uint64_t hash, uint64_t word) {
 extern struct ring *_Atomic the_ring;
 /* Opens the ring on first use and says who this process is. Locks and makes system calls. */
 struct ring *ring_open(enum identity_source source, int rank, int world_size, const char *rendezvous);
+/* Makes a system call. */
+void note_exit(struct ring *ring);
 
 /* surroundings.c: all make system calls. */
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -123,10 +124,16 @@ struct ring *ring_open(enum identity_source source, int rank, int world_size, co
   return ring;
 }
 
-__attribute__((destructor)) static void note_exit(void) {
+void note_exit(struct ring *ring) {
+  struct sigaction action;
+  bool handled = !sigaction(SIGTERM, NULL, &action) && action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN;
+  uint32_t none = ENDING_NONE;
+  atomic_compare_exchange_strong(&ring->header.ending, &none, handled ? ENDING_EXIT_WITH_HANDLER : ENDING_EXIT);
+}
+
+__attribute__((destructor)) static void at_exit(void) {
   struct ring *ring = LOAD(the_ring);
   if (!ring) return;
-  uint32_t none = ENDING_NONE;
-  atomic_compare_exchange_strong(&ring->header.ending, &none, ENDING_EXIT);
+  note_exit(ring);
   warn_if_unwatched(&ring->header);
 }

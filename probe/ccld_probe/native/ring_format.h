@@ -22,9 +22,16 @@ typedef _Atomic uint64_t shared_u64;
 enum detail { DETAIL_OFF, DETAIL_CALLS, DETAIL_KERNELS, DETAIL_LINKS };
 enum clock { CLOCK_OF_HOST, CLOCK_OF_GPU };
 enum identity_source { IDENTITY_NONE, IDENTITY_NCCL, IDENTITY_TORCH };
-enum ending { ENDING_NONE, ENDING_EXIT, ENDING_EXCEPTION };
 enum record_kind { RECORD_CALL = 1, RECORD_FINISH };
 enum direction { DIRECTION_SEND, DIRECTION_RECV };
+
+enum ending {
+  ENDING_NONE,              /* still running, or killed */
+  ENDING_EXIT,
+  ENDING_EXCEPTION,
+  ENDING_SIGNAL,            /* a signal's handler raised the exception */
+  ENDING_EXIT_WITH_HANDLER, /* it handles SIGTERM, so it may have been told to exit */
+};
 
 enum function {
   FUNCTION_OTHER, FUNCTION_ALL_REDUCE, FUNCTION_ALL_GATHER, FUNCTION_REDUCE_SCATTER, FUNCTION_BROADCAST,

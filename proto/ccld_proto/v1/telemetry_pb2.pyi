@@ -19,6 +19,8 @@ class Ending(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ENDING_UNSPECIFIED: _ClassVar[Ending]
     ENDING_EXIT: _ClassVar[Ending]
     ENDING_EXCEPTION: _ClassVar[Ending]
+    ENDING_SIGNAL: _ClassVar[Ending]
+    ENDING_EXIT_WITH_HANDLER: _ClassVar[Ending]
 LIVENESS_UNSPECIFIED: Liveness
 LIVENESS_ALIVE: Liveness
 LIVENESS_STOPPED: Liveness
@@ -26,6 +28,8 @@ LIVENESS_DEAD: Liveness
 ENDING_UNSPECIFIED: Ending
 ENDING_EXIT: Ending
 ENDING_EXCEPTION: Ending
+ENDING_SIGNAL: Ending
+ENDING_EXIT_WITH_HANDLER: Ending
 
 class Batch(_message.Message):
     __slots__ = ("host", "ranks", "positions", "timings", "marks")
@@ -234,12 +238,14 @@ class Marks(_message.Message):
     def __init__(self, rank: _Optional[_Iterable[int]] = ..., communicator: _Optional[_Iterable[int]] = ..., call: _Optional[_Iterable[int]] = ..., hash: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Standstill(_message.Message):
-    __slots__ = ("pending", "calls")
+    __slots__ = ("pending", "calls", "unconfirmed")
     PENDING_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
+    UNCONFIRMED_FIELD_NUMBER: _ClassVar[int]
     pending: _containers.RepeatedCompositeFieldContainer[Operation]
     calls: _containers.RepeatedCompositeFieldContainer[Operation]
-    def __init__(self, pending: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ...) -> None: ...
+    unconfirmed: bool
+    def __init__(self, pending: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., unconfirmed: _Optional[bool] = ...) -> None: ...
 
 class Operation(_message.Message):
     __slots__ = ("communicator", "function", "dtype", "flags", "peer", "bytes", "call", "sequence", "started")

@@ -1,0 +1,81 @@
+"""Learns when gloo's sends, receives and reduce-scatters end. They have no future, and only their caller may wait.
+
+So the caller's own wait is watched: Work.wait from Python, and wait_tensor for functional collectives. The caller gets
+gloo's own Work. One of ours in its place would hang the job if C++ waited for it after its Python half had gone.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed import Work
+
+from . import _dispatch, _library
+
+# By the id of a Work: the reference that ends the operation if the Work is dropped, its ticket, and "from any source".
+_unwaited: dict[int, tuple[Any, int, bool]] = {}
+# A thread's latest Work, and its tensors. Held here, the Work is the very object that torch then hands to the caller.
+_latest = threading.local()
+_watching = False
+
+
+def follow(boxed: Any, ticket: int, tensors: torch.Tensor | list[torch.Tensor], *, any_source: bool) -> None:
+    _watch()
+    work = Work.unbox(boxed)
+    _unwaited[id(work)] = weakref.ref(work, functools.partial(_dropped, id(work))), ticket, any_source
+    _latest.operation = work, [tensors] if isinstance(tensors, torch.Tensor) else tensors
+
+
+def let_go() -> None:
+    """From here on, this thread's latest Work lives only as long as its caller wants."""
+    _latest.operation = None
+
+
+def _dropped(key: int, _: Any) -> None:
+    if key in _unwaited:
+        _library.end(_unwaited.pop(key)[1], _library.UNOBSERVABLE)
+
+
+def _timed(work: Any, wait: Callable[[], Any]) -> Any:
+    _, ticket, any_source = _unwaited.pop(id(work), (None, 0, False))
+    let_go()
+    outcome = _library.FAILED
+    try:
+        _library.wait(ticket)
+        result = wait()
+        if any_source:
+            _library.received_from(ticket, work._source_rank())
+        outcome = 0
+        return result
+    finally:
+        _library.end(ticket, outcome)
+
+
+def _watch() -> None:
+    """On first use, so that a job on NCCL pays nothing."""
+    global _watching
+    if _watching:
+        return
+    _watching = True
+    original, overload = Work.wait, torch.ops._c10d_functional.wait_tensor.default
+
+    @functools.wraps(original)
+    def wait(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if id(self) not in _unwaited:
+            return original(self, *arguments, **keywords)
+        return _timed(self, lambda: original(self, *arguments, **keywords))
+
+    def wait_tensor(keys: Any, tensor: torch.Tensor) -> Any:
+        work, awaited = getattr(_latest, "operation", None) or (None, ())
+        if not any(torch._C._is_alias_of(tensor, other) for other in awaited):  # type: ignore[attr-defined]
+            return overload.redispatch(keys & _dispatch.LATER_KEYS, tensor)
+        return _timed(work, lambda: overload.redispatch(keys & _dispatch.LATER_KEYS, tensor))
+
+    _dispatch.hide_from_dynamo(wait)
+    Work.wait = wait  # type: ignore[method-assign]
+    _dispatch.put_in_front(overload, wait_tensor)
