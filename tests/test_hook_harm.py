@@ -39,7 +39,7 @@ def test_a_group_may_be_destroyed_and_a_rank_may_exit_with_a_collective_in_fligh
     run(
         lab,
         """
-        import gc
+        import contextlib, gc
         def late(name):
             if not rank:
                 return open(name, "w").close()
@@ -56,7 +56,8 @@ def test_a_group_may_be_destroyed_and_a_rank_may_exit_with_a_collective_in_fligh
         assert work.wait() and metric.item() == 2
         late("exiting")
         work = dist.all_reduce(metric, async_op=True)
-        assert not rank or work.wait()
+        if rank:
+            with contextlib.suppress(RuntimeError): work.wait()  # rank 0 may leave before gloo has begun it
         """,
     )
 
