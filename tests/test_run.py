@@ -154,6 +154,25 @@ def test_with_the_analyzer_down_the_job_finishes_with_one_warning(lab):
     assert "cannot reach the analyzer" in warning and "step 10" in job.out
 
 
+def test_an_analyzer_that_stops_under_a_job_costs_it_one_line(lab):
+    analyzer = lab.analyzer()
+    job = run(lab, "--analyzer", analyzer.grpc, "--", "sleep", 600, CCLD_RING_DIR=lab.rings)
+    wait_for(lambda: "ccld_agents 1" in analyzer.text("/metrics"), lab.logs)
+    analyzer.process.terminate()
+    job.until("cannot reach the analyzer")
+    assert len(job.err.splitlines()) == 1
+
+
+def test_the_ring_directory_of_a_killed_run_is_removed_by_a_later_one(lab):
+    killed, living = (lab.ccld("run", "sh", "-c", "echo $CCLD_RING_DIR; sleep 600") for _ in range(2))
+    directories = [Path(job.until(r"(.+)\n")[1]) for job in (killed, living)]
+    killed.end()
+    for directory in directories:
+        os.utime(directory, (0, 0))
+    lab.ccld("run", "true").finish()
+    assert [directory.exists() for directory in directories] == [False, True]
+
+
 @pytest.mark.parametrize("under_run", [True, False])
 def test_with_the_agent_killed_the_job_finishes_with_one_warning(lab, under_run):
     analyzer = lab.analyzer()

@@ -133,10 +133,11 @@ def _analyzer(
     ] = False,
     config: _Config = None,
 ) -> None:
-    """Run the central service, which diagnoses jobs and answers over HTTP."""
+    """Run the central service, which diagnoses jobs."""
     from ._services import run_analyzer
 
     _terminal.log_to_stderr(logging.INFO)
+    _terminal.silence_grpc()
     raise typer.Exit(run_analyzer(grpc, http, db, insecure=insecure))
 
 
@@ -147,10 +148,11 @@ def _agent(
     host: _Host = None,
     config: _Config = None,
 ) -> None:
-    """Run this node's sidecar, which streams its ranks' rings to the analyzer."""
+    """Run this node's sidecar, which reports its ranks."""
     from ._services import run_agent
 
     _terminal.log_to_stderr(logging.INFO)
+    _terminal.silence_grpc()
     raise typer.Exit(run_agent(analyzer, ring_dir or DEFAULT_DIRECTORY, host))
 
 
@@ -187,7 +189,7 @@ def _status(
 
 @_app.command("demo", epilog="\b\nExample:\n  ccld demo")
 def _demo() -> None:
-    """Train on 4 processes, slow one rank and stall another, and watch ccld name them."""
+    """Watch ccld name a slow rank and a stalled one in a real job."""
     from ._demo import demo
 
     raise typer.Exit(demo())

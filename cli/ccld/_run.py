@@ -1,15 +1,18 @@
 """`ccld run`. The command comes first: it is started before anything else, and no failure here ends it."""
 
+import contextlib
 import logging
 import os
 import shutil
 import tempfile
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ccld_probe.agent._location import DEFAULT_DIRECTORY, make_directory
+from ccld_probe.agent._location import DEFAULT_DIRECTORY, is_served, make_directory, take_directory
 
+from . import _terminal
 from ._command import Command
 from ._environment import with_probes
 from ._errors import BadInput
@@ -18,6 +21,9 @@ from ._run_options import RunOptions
 _log = logging.getLogger("ccld")
 # The most that the last read, and the last report, may add to the command's own time.
 _WIND_UP_S = 20.0
+_PRIVATE_PREFIX = "ccld-run-"
+# A private directory that is younger than this may be one whose `ccld run` has yet to lock it.
+_ABANDONED_AFTER_S = 60.0
 
 
 def run(arguments: Sequence[str], options: RunOptions, environment: Mapping[str, str] = os.environ) -> int:
@@ -58,6 +64,7 @@ def _settings(options: RunOptions, token: str, directory: Path) -> dict[str, str
 
 
 def _watch_to_its_end(command: Command, options: RunOptions, token: str, directory: Path) -> int:
+    _terminal.silence_grpc()
     ended = threading.Event()
 
     def watch() -> None:
@@ -90,7 +97,16 @@ def _check_report_path(path: Path) -> None:
 
 def _private_directory() -> Path:
     memory = DEFAULT_DIRECTORY.parent
-    return Path(tempfile.mkdtemp(prefix="ccld-run-", dir=memory if os.access(memory, os.W_OK) else None))
+    directory = Path(tempfile.mkdtemp(prefix=_PRIVATE_PREFIX, dir=memory if os.access(memory, os.W_OK) else None))
+    take_directory(directory)  # until this process ends
+    # A `ccld run` that was killed could not remove its own, which would keep its memory until the next boot.
+    for other in directory.parent.glob(_PRIVATE_PREFIX + "*"):
+        with contextlib.suppress(OSError):
+            status = other.lstat()
+            old = time.time() - status.st_mtime > _ABANDONED_AFTER_S
+            if old and status.st_uid == os.getuid() and not is_served(other):
+                shutil.rmtree(other)
+    return directory
 
 
 def _shared_directory(path: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 from typing import Any, TextIO
 
@@ -79,3 +80,8 @@ def log_to_stderr(level: int) -> None:
     handler.setFormatter(_Lines())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("ccld").setLevel(level)
+
+
+def silence_grpc() -> None:
+    """It logs each lost connection by itself. Call this before gRPC is imported, and after the job has been started."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
