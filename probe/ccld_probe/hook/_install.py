@@ -8,6 +8,7 @@ import gc
 import inspect
 import os
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,10 @@ import torch
 
 from . import _library
 from ._signals import raised_by_handler
+
+# gloo's thread takes the GIL to free a finished operation's tensors, and aborts the process if the interpreter is by
+# then shutting down. That race is torch's own, but the hook gives more tensors a Python half, so it lets gloo go first.
+_EXIT_YIELD_S = 0.05
 
 _watching = False
 
@@ -142,3 +147,4 @@ def _at_exit(pid: int) -> None:
         _library.exception(type(uncaught).__name__.encode(), raised_by_handler(uncaught))
     if pid == os.getpid():
         _futures.stop()
+        time.sleep(_EXIT_YIELD_S)
