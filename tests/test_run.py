@@ -252,7 +252,8 @@ def test_suspending_and_resuming_sends_the_job_no_signal(lab):
 
 def test_ctrl_c_ends_ccld_run_as_it_ends_the_command():
     keyboard, terminal = pty.openpty()
-    command = ["setsid", "--ctty", *CCLD, "run", "sh", "-c", "echo up; exec sleep 600"]
+    in_terminal = ["env", "--default-signal=INT", "setsid", "--ctty"]  # a background shell leaves SIGINT ignored
+    command = [*in_terminal, *CCLD, "run", "sh", "-c", "echo up; exec sleep 600"]
     with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE) as job:
         assert job.stdout.readline() == b"up\n"
         os.write(keyboard, b"\x03")
