@@ -41,24 +41,16 @@ def status(url: str, token_file: Path | None, job: str | None, *, as_json: bool)
 
 
 def _table(jobs: list[dict[str, Any]], diagnoses: list[dict[str, Any]]) -> Text:
-    latest: dict[tuple[str, int], dict[str, Any]] = {}
+    headlines: dict[tuple[str, int], str] = {}
     for diagnosis in sorted(diagnoses, key=lambda diagnosis: diagnosis["state"] != "open"):
-        latest.setdefault((diagnosis["job"], diagnosis["attempt"]), diagnosis)
+        headlines.setdefault((diagnosis["job"], diagnosis["attempt"]), _terminal.headline(diagnosis))
     rows: list[tuple[str, ...]] = [("JOB", "ATTEMPT", "NAME", "USER", "STATE", "RANKS", "OPERATIONS", "DIAGNOSIS")]
     for job in jobs:
         ranks = f"{job['ranks_seen']}/{job['world_size'] or '?'}"
         cells = job["job"], job["attempt"], job["name"], job["user"], job["state"], ranks, f"{job['operations']:,}"
-        rows.append((*map(_terminal.plain, cells), _headline(latest.get((job["job"], job["attempt"])))))
+        rows.append((*map(_terminal.plain, cells), headlines.get((job["job"], job["attempt"]), "-")))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return Text("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
-
-
-def _headline(diagnosis: dict[str, Any] | None) -> str:
-    if diagnosis is None:
-        return "-"
-    named = ", ".join(str(rank["rank"]) for rank in diagnosis["culprits"][:4])
-    state = (diagnosis["resolution"] or "open").replace("_", " ")
-    return _terminal.plain(f"{diagnosis['class']}/{diagnosis['cause']}{f' rank {named}' if named else ''} ({state})")
 
 
 class _Api:

@@ -51,9 +51,18 @@ def verdict(diagnosis: dict[str, Any]) -> Text:
 
 
 def recovery(diagnosis: dict[str, Any]) -> Text:
-    named = ", ".join(str(rank["rank"]) for rank in diagnosis["culprits"][:_RANKS_SHOWN])
+    named = _culprits(diagnosis)
     what = plain(f" from {_kind(diagnosis)}{f' of rank {named}' if named else ''} (job {diagnosis['job']})")
     return Text.assemble("ccld: ", ("RECOVERED", "bold green"), what)
+
+
+def headline(diagnosis: dict[str, Any]) -> str:
+    named, state = _culprits(diagnosis), (diagnosis["resolution"] or "open").replace("_", " ")
+    return plain(f"{_kind(diagnosis)}{f' rank {named}' if named else ''} ({state})")
+
+
+def _culprits(diagnosis: dict[str, Any]) -> str:
+    return ", ".join(str(rank["rank"]) for rank in diagnosis["culprits"][:_RANKS_SHOWN])
 
 
 def _kind(diagnosis: dict[str, Any]) -> str:

@@ -55,7 +55,7 @@ def not_entered(scene: Scene, cause: str, causes: dict[Rank, str], *, convicted:
     summary = f"{located(here)} {have(here)} not {verb} {scene.wait.title}; {scene.victims}."
     if elsewhere:
         summary += f" {located(elsewhere)} {have(elsewhere)} held up other operations."
-    indirect = [rank for rank in scene.waiting if rank not in scene.wait.holders]
+    indirect = set(scene.waiting) - set(scene.wait.holders)
     critical = cause == "exited" or scene.waited_s >= scene.job.hang_after_s
     return Finding(
         kind="not_entered",

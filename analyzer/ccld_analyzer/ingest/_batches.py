@@ -30,7 +30,8 @@ class BadBatch(Exception):
 
 
 def apply_batch(attempts: Attempts, batch: wire.Batch, now: float) -> None:
-    ranks = [_apply_rank(attempts, update, _plain(batch.host), now) for update in batch.ranks]
+    host = _plain(batch.host)
+    ranks = [_apply_rank(attempts, update, host, now) for update in batch.ranks]
     for member, (flags, calls, settled, submitted, started, completed, timed, untimed) in _rows(ranks, batch.positions):
         member.condition = Condition(flags)
         member.calls, member.settled_call = calls, settled
