@@ -21,6 +21,14 @@ class Ending(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ENDING_EXCEPTION: _ClassVar[Ending]
     ENDING_SIGNAL: _ClassVar[Ending]
     ENDING_EXIT_WITH_HANDLER: _ClassVar[Ending]
+
+class GpuEventKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    GPU_EVENT_KIND_UNSPECIFIED: _ClassVar[GpuEventKind]
+    GPU_EVENT_KIND_XID: _ClassVar[GpuEventKind]
+    GPU_EVENT_KIND_ECC: _ClassVar[GpuEventKind]
+    GPU_EVENT_KIND_LOST: _ClassVar[GpuEventKind]
+    GPU_EVENT_KIND_NVLINK_DOWN: _ClassVar[GpuEventKind]
 LIVENESS_UNSPECIFIED: Liveness
 LIVENESS_ALIVE: Liveness
 LIVENESS_STOPPED: Liveness
@@ -30,24 +38,53 @@ ENDING_EXIT: Ending
 ENDING_EXCEPTION: Ending
 ENDING_SIGNAL: Ending
 ENDING_EXIT_WITH_HANDLER: Ending
+GPU_EVENT_KIND_UNSPECIFIED: GpuEventKind
+GPU_EVENT_KIND_XID: GpuEventKind
+GPU_EVENT_KIND_ECC: GpuEventKind
+GPU_EVENT_KIND_LOST: GpuEventKind
+GPU_EVENT_KIND_NVLINK_DOWN: GpuEventKind
 
 class Batch(_message.Message):
-    __slots__ = ("host", "ranks", "positions", "timings", "marks")
+    __slots__ = ("host", "ranks", "positions", "timings", "marks", "answers_requests", "examinations", "surveys", "calls", "latecomers", "hardware", "leaving")
     HOST_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
     MARKS_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    EXAMINATIONS_FIELD_NUMBER: _ClassVar[int]
+    SURVEYS_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    LATECOMERS_FIELD_NUMBER: _ClassVar[int]
+    HARDWARE_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
     host: str
     ranks: _containers.RepeatedCompositeFieldContainer[RankUpdate]
     positions: Positions
     timings: Timings
     marks: Marks
-    def __init__(self, host: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankUpdate, _Mapping]]] = ..., positions: _Optional[_Union[Positions, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., marks: _Optional[_Union[Marks, _Mapping]] = ...) -> None: ...
+    answers_requests: bool
+    examinations: _containers.RepeatedCompositeFieldContainer[Examination]
+    surveys: _containers.RepeatedCompositeFieldContainer[Survey]
+    calls: _containers.RepeatedCompositeFieldContainer[Calls]
+    latecomers: _containers.RepeatedCompositeFieldContainer[Latecomer]
+    hardware: Hardware
+    leaving: bool
+    def __init__(self, host: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankUpdate, _Mapping]]] = ..., positions: _Optional[_Union[Positions, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., marks: _Optional[_Union[Marks, _Mapping]] = ..., answers_requests: _Optional[bool] = ..., examinations: _Optional[_Iterable[_Union[Examination, _Mapping]]] = ..., surveys: _Optional[_Iterable[_Union[Survey, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., latecomers: _Optional[_Iterable[_Union[Latecomer, _Mapping]]] = ..., hardware: _Optional[_Union[Hardware, _Mapping]] = ..., leaving: _Optional[bool] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("examine", "survey", "calls", "searches", "farewell")
+    EXAMINE_FIELD_NUMBER: _ClassVar[int]
+    SURVEY_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    SEARCHES_FIELD_NUMBER: _ClassVar[int]
+    FAREWELL_FIELD_NUMBER: _ClassVar[int]
+    examine: _containers.RepeatedScalarFieldContainer[int]
+    survey: _containers.RepeatedScalarFieldContainer[int]
+    calls: _containers.RepeatedCompositeFieldContainer[Calls]
+    searches: _containers.RepeatedCompositeFieldContainer[Search]
+    farewell: bool
+    def __init__(self, examine: _Optional[_Iterable[int]] = ..., survey: _Optional[_Iterable[int]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., searches: _Optional[_Iterable[_Union[Search, _Mapping]]] = ..., farewell: _Optional[bool] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("run", "stop_on_hang", "once")
@@ -70,7 +107,7 @@ class Verdicts(_message.Message):
     def __init__(self, report: _Optional[str] = ..., stop: _Optional[bool] = ..., ranks_elsewhere: _Optional[int] = ...) -> None: ...
 
 class RankUpdate(_message.Message):
-    __slots__ = ("process", "identity", "liveness", "progress", "quiet_ns", "operations", "reading", "steps", "collections", "collection_ns", "joins", "joining", "calling", "incomplete", "ending", "exception", "liveness_ns", "memberships", "forgotten", "standstill", "peers", "withdrawn")
+    __slots__ = ("process", "identity", "liveness", "progress", "quiet_ns", "operations", "reading", "steps", "collections", "collection_ns", "joins", "joining", "calling", "incomplete", "ending", "exception", "liveness_ns", "memberships", "forgotten", "standstill", "peers", "withdrawn", "signal", "exit_code", "joining_with")
     PROCESS_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     LIVENESS_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +130,9 @@ class RankUpdate(_message.Message):
     STANDSTILL_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
     WITHDRAWN_FIELD_NUMBER: _ClassVar[int]
+    SIGNAL_FIELD_NUMBER: _ClassVar[int]
+    EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
+    JOINING_WITH_FIELD_NUMBER: _ClassVar[int]
     process: int
     identity: Identity
     liveness: Liveness
@@ -115,7 +155,20 @@ class RankUpdate(_message.Message):
     standstill: Standstill
     peers: _containers.RepeatedCompositeFieldContainer[Peer]
     withdrawn: bool
-    def __init__(self, process: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., liveness: _Optional[_Union[Liveness, str]] = ..., progress: _Optional[int] = ..., quiet_ns: _Optional[int] = ..., operations: _Optional[int] = ..., reading: _Optional[_Union[Reading, _Mapping]] = ..., steps: _Optional[int] = ..., collections: _Optional[int] = ..., collection_ns: _Optional[int] = ..., joins: _Optional[int] = ..., joining: _Optional[bool] = ..., calling: _Optional[bool] = ..., incomplete: _Optional[bool] = ..., ending: _Optional[_Union[Ending, str]] = ..., exception: _Optional[str] = ..., liveness_ns: _Optional[int] = ..., memberships: _Optional[_Iterable[_Union[Membership, _Mapping]]] = ..., forgotten: _Optional[_Iterable[int]] = ..., standstill: _Optional[_Union[Standstill, _Mapping]] = ..., peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., withdrawn: _Optional[bool] = ...) -> None: ...
+    signal: int
+    exit_code: int
+    joining_with: _containers.RepeatedCompositeFieldContainer[RankRange]
+    def __init__(self, process: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., liveness: _Optional[_Union[Liveness, str]] = ..., progress: _Optional[int] = ..., quiet_ns: _Optional[int] = ..., operations: _Optional[int] = ..., reading: _Optional[_Union[Reading, _Mapping]] = ..., steps: _Optional[int] = ..., collections: _Optional[int] = ..., collection_ns: _Optional[int] = ..., joins: _Optional[int] = ..., joining: _Optional[bool] = ..., calling: _Optional[bool] = ..., incomplete: _Optional[bool] = ..., ending: _Optional[_Union[Ending, str]] = ..., exception: _Optional[str] = ..., liveness_ns: _Optional[int] = ..., memberships: _Optional[_Iterable[_Union[Membership, _Mapping]]] = ..., forgotten: _Optional[_Iterable[int]] = ..., standstill: _Optional[_Union[Standstill, _Mapping]] = ..., peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., withdrawn: _Optional[bool] = ..., signal: _Optional[int] = ..., exit_code: _Optional[int] = ..., joining_with: _Optional[_Iterable[_Union[RankRange, _Mapping]]] = ...) -> None: ...
+
+class RankRange(_message.Message):
+    __slots__ = ("first", "stride", "count")
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    STRIDE_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    first: int
+    stride: int
+    count: int
+    def __init__(self, first: _Optional[int] = ..., stride: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
 
 class Reading(_message.Message):
     __slots__ = ("first", "end", "dropped")
@@ -128,7 +181,7 @@ class Reading(_message.Message):
     def __init__(self, first: _Optional[int] = ..., end: _Optional[int] = ..., dropped: _Optional[int] = ...) -> None: ...
 
 class Identity(_message.Message):
-    __slots__ = ("job", "launch", "name", "user", "run", "rank", "world_size", "pid", "hang_after_s", "age_ns", "gpu", "local_world_size")
+    __slots__ = ("job", "launch", "name", "user", "run", "rank", "world_size", "pid", "hang_after_s", "age_ns", "gpu", "local_world_size", "meeting", "one_host")
     JOB_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -141,6 +194,8 @@ class Identity(_message.Message):
     AGE_NS_FIELD_NUMBER: _ClassVar[int]
     GPU_FIELD_NUMBER: _ClassVar[int]
     LOCAL_WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MEETING_FIELD_NUMBER: _ClassVar[int]
+    ONE_HOST_FIELD_NUMBER: _ClassVar[int]
     job: str
     launch: str
     name: str
@@ -153,7 +208,9 @@ class Identity(_message.Message):
     age_ns: int
     gpu: Gpu
     local_world_size: int
-    def __init__(self, job: _Optional[str] = ..., launch: _Optional[str] = ..., name: _Optional[str] = ..., user: _Optional[str] = ..., run: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., pid: _Optional[int] = ..., hang_after_s: _Optional[float] = ..., age_ns: _Optional[int] = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., local_world_size: _Optional[int] = ...) -> None: ...
+    meeting: int
+    one_host: bool
+    def __init__(self, job: _Optional[str] = ..., launch: _Optional[str] = ..., name: _Optional[str] = ..., user: _Optional[str] = ..., run: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., pid: _Optional[int] = ..., hang_after_s: _Optional[float] = ..., age_ns: _Optional[int] = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., local_world_size: _Optional[int] = ..., meeting: _Optional[int] = ..., one_host: _Optional[bool] = ...) -> None: ...
 
 class Gpu(_message.Message):
     __slots__ = ("uuid", "index", "pci")
@@ -248,7 +305,7 @@ class Standstill(_message.Message):
     def __init__(self, pending: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., unconfirmed: _Optional[bool] = ...) -> None: ...
 
 class Operation(_message.Message):
-    __slots__ = ("communicator", "function", "dtype", "flags", "peer", "bytes", "call", "sequence", "started")
+    __slots__ = ("communicator", "function", "dtype", "flags", "peer", "bytes", "call", "sequence", "started", "hash")
     COMMUNICATOR_FIELD_NUMBER: _ClassVar[int]
     FUNCTION_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -258,6 +315,7 @@ class Operation(_message.Message):
     CALL_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
+    HASH_FIELD_NUMBER: _ClassVar[int]
     communicator: int
     function: int
     dtype: int
@@ -267,7 +325,8 @@ class Operation(_message.Message):
     call: int
     sequence: int
     started: bool
-    def __init__(self, communicator: _Optional[int] = ..., function: _Optional[int] = ..., dtype: _Optional[int] = ..., flags: _Optional[int] = ..., peer: _Optional[int] = ..., bytes: _Optional[int] = ..., call: _Optional[int] = ..., sequence: _Optional[int] = ..., started: _Optional[bool] = ...) -> None: ...
+    hash: int
+    def __init__(self, communicator: _Optional[int] = ..., function: _Optional[int] = ..., dtype: _Optional[int] = ..., flags: _Optional[int] = ..., peer: _Optional[int] = ..., bytes: _Optional[int] = ..., call: _Optional[int] = ..., sequence: _Optional[int] = ..., started: _Optional[bool] = ..., hash: _Optional[int] = ...) -> None: ...
 
 class Peer(_message.Message):
     __slots__ = ("communicator", "peer", "sends", "receives", "sends_started", "receives_started")
@@ -284,3 +343,196 @@ class Peer(_message.Message):
     sends_started: int
     receives_started: int
     def __init__(self, communicator: _Optional[int] = ..., peer: _Optional[int] = ..., sends: _Optional[int] = ..., receives: _Optional[int] = ..., sends_started: _Optional[int] = ..., receives_started: _Optional[int] = ...) -> None: ...
+
+class Calls(_message.Message):
+    __slots__ = ("process", "communicator", "after", "last", "operations")
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    COMMUNICATOR_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    OPERATIONS_FIELD_NUMBER: _ClassVar[int]
+    process: int
+    communicator: int
+    after: int
+    last: int
+    operations: _containers.RepeatedCompositeFieldContainer[Operation]
+    def __init__(self, process: _Optional[int] = ..., communicator: _Optional[int] = ..., after: _Optional[int] = ..., last: _Optional[int] = ..., operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ...) -> None: ...
+
+class Examination(_message.Message):
+    __slots__ = ("process", "watched_ns", "work", "work_age_ns", "stack", "obstacle", "in_kernel")
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    WATCHED_NS_FIELD_NUMBER: _ClassVar[int]
+    WORK_FIELD_NUMBER: _ClassVar[int]
+    WORK_AGE_NS_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    OBSTACLE_FIELD_NUMBER: _ClassVar[int]
+    IN_KERNEL_FIELD_NUMBER: _ClassVar[int]
+    process: int
+    watched_ns: int
+    work: str
+    work_age_ns: int
+    stack: _containers.RepeatedScalarFieldContainer[str]
+    obstacle: str
+    in_kernel: bool
+    def __init__(self, process: _Optional[int] = ..., watched_ns: _Optional[int] = ..., work: _Optional[str] = ..., work_age_ns: _Optional[int] = ..., stack: _Optional[_Iterable[str]] = ..., obstacle: _Optional[str] = ..., in_kernel: _Optional[bool] = ...) -> None: ...
+
+class Survey(_message.Message):
+    __slots__ = ("process", "watched_ns", "still_ns", "links", "sockets")
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    WATCHED_NS_FIELD_NUMBER: _ClassVar[int]
+    STILL_NS_FIELD_NUMBER: _ClassVar[int]
+    LINKS_FIELD_NUMBER: _ClassVar[int]
+    SOCKETS_FIELD_NUMBER: _ClassVar[int]
+    process: int
+    watched_ns: int
+    still_ns: int
+    links: _containers.RepeatedCompositeFieldContainer[Link]
+    sockets: Sockets
+    def __init__(self, process: _Optional[int] = ..., watched_ns: _Optional[int] = ..., still_ns: _Optional[int] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., sockets: _Optional[_Union[Sockets, _Mapping]] = ...) -> None: ...
+
+class Link(_message.Message):
+    __slots__ = ("communicator", "peer", "channel", "sending", "posted", "moved", "done", "peer_wait")
+    COMMUNICATOR_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    SENDING_FIELD_NUMBER: _ClassVar[int]
+    POSTED_FIELD_NUMBER: _ClassVar[int]
+    MOVED_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    PEER_WAIT_FIELD_NUMBER: _ClassVar[int]
+    communicator: int
+    peer: int
+    channel: int
+    sending: bool
+    posted: int
+    moved: int
+    done: int
+    peer_wait: bool
+    def __init__(self, communicator: _Optional[int] = ..., peer: _Optional[int] = ..., channel: _Optional[int] = ..., sending: _Optional[bool] = ..., posted: _Optional[int] = ..., moved: _Optional[int] = ..., done: _Optional[int] = ..., peer_wait: _Optional[bool] = ...) -> None: ...
+
+class Sockets(_message.Message):
+    __slots__ = ("local", "stuck")
+    LOCAL_FIELD_NUMBER: _ClassVar[int]
+    STUCK_FIELD_NUMBER: _ClassVar[int]
+    local: _containers.RepeatedCompositeFieldContainer[Endpoints]
+    stuck: _containers.RepeatedCompositeFieldContainer[StuckConnection]
+    def __init__(self, local: _Optional[_Iterable[_Union[Endpoints, _Mapping]]] = ..., stuck: _Optional[_Iterable[_Union[StuckConnection, _Mapping]]] = ...) -> None: ...
+
+class Endpoints(_message.Message):
+    __slots__ = ("address", "ports")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PORTS_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    ports: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, address: _Optional[str] = ..., ports: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class StuckConnection(_message.Message):
+    __slots__ = ("address", "port", "peer_address", "peer_port", "queued_bytes", "retries", "interface")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    PEER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PEER_PORT_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RETRIES_FIELD_NUMBER: _ClassVar[int]
+    INTERFACE_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    port: int
+    peer_address: str
+    peer_port: int
+    queued_bytes: int
+    retries: int
+    interface: str
+    def __init__(self, address: _Optional[str] = ..., port: _Optional[int] = ..., peer_address: _Optional[str] = ..., peer_port: _Optional[int] = ..., queued_bytes: _Optional[int] = ..., retries: _Optional[int] = ..., interface: _Optional[str] = ...) -> None: ...
+
+class Search(_message.Message):
+    __slots__ = ("meeting", "ranks")
+    MEETING_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    meeting: int
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, meeting: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Latecomer(_message.Message):
+    __slots__ = ("meeting", "rank", "pid", "stopped", "examination")
+    MEETING_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    STOPPED_FIELD_NUMBER: _ClassVar[int]
+    EXAMINATION_FIELD_NUMBER: _ClassVar[int]
+    meeting: int
+    rank: int
+    pid: int
+    stopped: bool
+    examination: Examination
+    def __init__(self, meeting: _Optional[int] = ..., rank: _Optional[int] = ..., pid: _Optional[int] = ..., stopped: _Optional[bool] = ..., examination: _Optional[_Union[Examination, _Mapping]] = ...) -> None: ...
+
+class Hardware(_message.Message):
+    __slots__ = ("gpus", "ports", "collectors")
+    GPUS_FIELD_NUMBER: _ClassVar[int]
+    PORTS_FIELD_NUMBER: _ClassVar[int]
+    COLLECTORS_FIELD_NUMBER: _ClassVar[int]
+    gpus: _containers.RepeatedCompositeFieldContainer[GpuHealth]
+    ports: _containers.RepeatedCompositeFieldContainer[Port]
+    collectors: _containers.RepeatedCompositeFieldContainer[CollectorHealth]
+    def __init__(self, gpus: _Optional[_Iterable[_Union[GpuHealth, _Mapping]]] = ..., ports: _Optional[_Iterable[_Union[Port, _Mapping]]] = ..., collectors: _Optional[_Iterable[_Union[CollectorHealth, _Mapping]]] = ...) -> None: ...
+
+class GpuHealth(_message.Message):
+    __slots__ = ("gpu", "events", "sm_mhz", "max_sm_mhz", "pcie_width", "max_pcie_width", "throttle_reasons", "unresponsive_ns")
+    GPU_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    SM_MHZ_FIELD_NUMBER: _ClassVar[int]
+    MAX_SM_MHZ_FIELD_NUMBER: _ClassVar[int]
+    PCIE_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    MAX_PCIE_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    THROTTLE_REASONS_FIELD_NUMBER: _ClassVar[int]
+    UNRESPONSIVE_NS_FIELD_NUMBER: _ClassVar[int]
+    gpu: Gpu
+    events: _containers.RepeatedCompositeFieldContainer[GpuEvent]
+    sm_mhz: int
+    max_sm_mhz: int
+    pcie_width: int
+    max_pcie_width: int
+    throttle_reasons: int
+    unresponsive_ns: int
+    def __init__(self, gpu: _Optional[_Union[Gpu, _Mapping]] = ..., events: _Optional[_Iterable[_Union[GpuEvent, _Mapping]]] = ..., sm_mhz: _Optional[int] = ..., max_sm_mhz: _Optional[int] = ..., pcie_width: _Optional[int] = ..., max_pcie_width: _Optional[int] = ..., throttle_reasons: _Optional[int] = ..., unresponsive_ns: _Optional[int] = ...) -> None: ...
+
+class GpuEvent(_message.Message):
+    __slots__ = ("kind", "value", "age_ns", "undated")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    AGE_NS_FIELD_NUMBER: _ClassVar[int]
+    UNDATED_FIELD_NUMBER: _ClassVar[int]
+    kind: GpuEventKind
+    value: int
+    age_ns: int
+    undated: bool
+    def __init__(self, kind: _Optional[_Union[GpuEventKind, str]] = ..., value: _Optional[int] = ..., age_ns: _Optional[int] = ..., undated: _Optional[bool] = ...) -> None: ...
+
+class Port(_message.Message):
+    __slots__ = ("name", "state", "down_ns", "errors", "errors_age_ns")
+    class ErrorsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    DOWN_NS_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_AGE_NS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    state: str
+    down_ns: int
+    errors: _containers.ScalarMap[str, int]
+    errors_age_ns: int
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., down_ns: _Optional[int] = ..., errors: _Optional[_Mapping[str, int]] = ..., errors_age_ns: _Optional[int] = ...) -> None: ...
+
+class CollectorHealth(_message.Message):
+    __slots__ = ("name", "error")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    error: str
+    def __init__(self, name: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...

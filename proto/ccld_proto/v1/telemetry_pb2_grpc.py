@@ -50,8 +50,9 @@ class AnalyzerServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Stream(self, request_iterator, context):
-        """An agent's batches. The analyzer answers once when it accepts the stream, and ends its side when it has taken in
-        the last batch. A stream starts from nothing: its first word on a rank is complete, and later ones are changes.
+        """An agent's batches. The analyzer answers when it accepts the stream and whenever its wishes change, and ends its
+        side when it has taken in the last batch. A stream starts from nothing: its first word on a rank is complete, and
+        later ones are changes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
