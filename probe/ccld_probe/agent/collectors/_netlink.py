@@ -1,0 +1,115 @@
+"""Connections and interfaces by netlink, which answers for the network namespace of the thread that asks."""
+
+import ctypes
+import os
+import socket
+import struct
+import threading
+from collections.abc import Callable, Container, Iterator
+from concurrent.futures import Future
+from typing import TypeVar
+
+from ._connections import ESTABLISHED, MOST_SOCKETS, Connection, Counters, spell
+
+_T = TypeVar("_T")
+
+_PATIENCE_S = 2.0
+_CLONE_NEWNET = 0x40000000
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _INET_DIAG_INFO = 4, 20, 2
+_RTM_GETADDR, _IFA_ADDRESS, _IFA_LOCAL = 22, 1, 2
+_NLMSG_ERROR, _NLMSG_DONE, _DUMP_REQUEST = 2, 3, 0x301
+
+_HEADER = struct.Struct("=IHH8x")  # nlmsghdr: length, type, flags
+_ATTRIBUTE = struct.Struct("=HH")  # rtattr: length, type
+_DIAG_REQUEST = struct.Struct("=BBBxI48x")  # inet_diag_req_v2: family, protocol, extensions, states
+_DIAG_ENDS = struct.Struct("!4xHH16s16s")  # inet_diag_msg: sport, dport, src, dst
+_DIAG_QUEUES = struct.Struct("=52xIII4xI")  # inet_diag_msg: expires, rqueue, wqueue, inode
+# tcp_info as of Linux 4.6: retransmits, probes, rto, last_ack_recv, bytes_acked, bytes_received, data_segs_in and _out
+_TCP_INFO = struct.Struct("=2xBB4xI44xI60xQQ16xII")
+_ADDRESS = struct.Struct("=4xI")  # ifaddrmsg: index
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def in_namespace_of(pid: int, read: Callable[[], _T]) -> _T:
+    """Raises OSError without CAP_SYS_ADMIN, unless the namespace is the caller's own."""
+    with open(f"/proc/{pid}/ns/net", "rb") as namespace:
+        if os.path.samestat(os.fstat(namespace.fileno()), os.stat("/proc/thread-self/ns/net")):
+            return read()
+
+        answer: Future[_T] = Future()
+
+        def visit() -> None:
+            try:
+                if _libc.setns(namespace.fileno(), _CLONE_NEWNET) != 0:
+                    raise OSError(ctypes.get_errno(), "setns")
+                answer.set_result(read())
+            except Exception as error:
+                answer.set_exception(error)
+
+        # The thread ends with the visit. One that stayed would keep the job's namespace and NICs from being freed.
+        threading.Thread(target=visit, name="ccld netns", daemon=True).start()
+        return answer.result()
+
+
+def read_connections(inodes: Container[int]) -> dict[int, Connection]:
+    """The established connections among `inodes`."""
+    connections = {}
+    for family, size in ((socket.AF_INET, 4), (socket.AF_INET6, 16)):
+        request = _DIAG_REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), 1 << ESTABLISHED)
+        for message in _dump(_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, request):
+            timer_left_ms, unread, queued, inode = _DIAG_QUEUES.unpack_from(message)
+            if inode not in inodes:
+                continue
+            info = _attributes(message, _DIAG_QUEUES.size).get(_INET_DIAG_INFO, b"")
+            if len(info) < _TCP_INFO.size:
+                raise OSError("this kernel's sock_diag has no byte counters")
+            retransmissions, probes, timeout_us, since_ack_ms, acked, received, *segments = _TCP_INFO.unpack_from(info)
+            counters = Counters(acked + received, sum(segments), since_ack_ms, timeout_us // 1000, timer_left_ms)
+            port, peer_port, address, peer_address = _DIAG_ENDS.unpack_from(message)
+            ends = spell(address[:size]), port, spell(peer_address[:size]), peer_port
+            connections[inode] = Connection(*ends, queued, unread, retransmissions, probes, counters)
+    return connections
+
+
+def read_interfaces() -> dict[str, str]:
+    """Names by address. psutil would hold the GIL while it waits for a lock that a hung NIC driver may have."""
+    names = {}
+    for message in _dump(socket.NETLINK_ROUTE, _RTM_GETADDR, bytes(_ADDRESS.size)):
+        attributes = _attributes(message, _ADDRESS.size)
+        address = attributes.get(_IFA_LOCAL) or attributes.get(_IFA_ADDRESS, b"")
+        if len(address) in (4, 16):
+            name = socket.if_indextoname(_ADDRESS.unpack_from(message)[0])
+            names[spell(address)] = os.fsencode(name).decode(errors="replace")
+    return names
+
+
+def _dump(protocol: int, kind: int, request: bytes) -> Iterator[bytes]:
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as kernel:
+        kernel.settimeout(_PATIENCE_S)
+        kernel.send(_HEADER.pack(_HEADER.size + len(request), kind, _DUMP_REQUEST) + request)
+        data, at = b"", 0
+        for _ in range(MOST_SOCKETS):
+            if at >= len(data):
+                data, at = kernel.recv(1 << 16), 0
+            length, answer, _flags = _HEADER.unpack_from(data, at)
+            message = data[at + _HEADER.size : at + length]
+            if answer in (_NLMSG_ERROR, _NLMSG_DONE):
+                if code := -struct.unpack_from("=i", message.ljust(4, b"\0"))[0]:
+                    raise OSError(code, os.strerror(code))
+                return
+            yield message
+            at += _aligned(length)
+
+
+def _attributes(message: bytes, at: int) -> dict[int, bytes]:
+    attributes = {}
+    while at + _ATTRIBUTE.size <= len(message):
+        length, kind = _ATTRIBUTE.unpack_from(message, at)
+        attributes[kind] = message[at + _ATTRIBUTE.size : at + length]
+        at += _aligned(max(length, _ATTRIBUTE.size))
+    return attributes
+
+
+def _aligned(length: int) -> int:
+    return (length + 3) & ~3

@@ -1,0 +1,152 @@
+"""Which of a process's TCP connections are stuck, and whether payload moves on any. No socket of the job is touched."""
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from ccld_proto.v1 import telemetry_pb2 as wire
+
+from ._connections import Connection, read_proc
+from ._netlink import in_namespace_of, read_connections, read_interfaces
+
+# The third timeout in a row comes 1.4 s after the data at the soonest. Fewer are ordinary loss, or a peer that limits
+# its answers to window probes to two a second.
+_STUCK_RETRIES = 3
+_STUCK_SILENCE_MS = 1500
+# Heartbeats and polls, such as TCPStore's, are some tens of bytes a segment however often they come. Payload fills
+# segments, and moves more than this between two calls on any link that is worth waiting for.
+_PAYLOAD_SEGMENT_BYTES = 256
+_PAYLOAD_BYTES = 1024
+# A process that is not asked about for this long starts afresh.
+_REMEMBERED_S = 60.0
+_MOST_DESCRIPTORS = 65_536
+_MOST_ENDPOINTS = 4096
+_MOST_STUCK = 64
+
+
+class SocketReading(NamedTuple):
+    sockets: wire.Sockets
+    # Differs from the previous call's if payload has moved in between.
+    traffic: int
+
+
+class _Look(NamedTuple):
+    at_s: float
+    connections: Mapping[int, Connection]
+    traffic: int
+
+
+# By pid. Totals cannot tell an hour of heartbeats from a second of payload, so each look is compared with the last.
+_last_looks: dict[int, _Look] = {}
+
+
+def read_sockets(pids: Collection[int]) -> dict[int, SocketReading]:
+    """Leaves out the processes that cannot be read. For one thread at a time."""
+    now_s = time.monotonic()
+    namespaces: dict[str, dict[int, set[int]]] = {}
+    for pid in sorted(pids):
+        with contextlib.suppress(OSError):
+            inodes = _socket_inodes(pid)
+            namespaces.setdefault(os.readlink(f"/proc/{pid}/ns/net"), {})[pid] = inodes
+    readings = {}
+    for inodes_by_pid in namespaces.values():
+        if (found := _read_namespace(inodes_by_pid)) is None:
+            continue
+        connections, interfaces = found
+        for pid, inodes in inodes_by_pid.items():
+            own = {inode: connections[inode] for inode in inodes & connections.keys()}
+            readings[pid] = SocketReading(_describe(own.values(), interfaces), _traffic(pid, own, now_s))
+    for pid in [pid for pid, look in _last_looks.items() if now_s - look.at_s > _REMEMBERED_S]:
+        del _last_looks[pid]
+    return readings
+
+
+def _socket_inodes(pid: int) -> set[int]:
+    inodes = set()
+    with os.scandir(f"/proc/{pid}/fd") as descriptors:
+        for descriptor in itertools.islice(descriptors, _MOST_DESCRIPTORS):
+            with contextlib.suppress(FileNotFoundError):  # closed meanwhile
+                target = os.readlink(descriptor.path)  # not stat, which would wait for a hung file system
+                if target.startswith("socket:["):
+                    inodes.add(int(target[8:-1]))
+    return inodes
+
+
+def _read_namespace(inodes_by_pid: Mapping[int, set[int]]) -> tuple[dict[int, Connection], dict[str, str]] | None:
+    inodes = set().union(*inodes_by_pid.values())
+
+    def by_netlink() -> tuple[dict[int, Connection], dict[str, str]]:
+        connections = read_connections(inodes)
+        if any(map(_is_stuck, connections.values())):
+            with contextlib.suppress(OSError):
+                return connections, read_interfaces()
+        return connections, {}
+
+    for pid in inodes_by_pid:  # any will do, and any may have died
+        with contextlib.suppress(OSError):
+            return in_namespace_of(pid, by_netlink)
+        with contextlib.suppress(OSError, ValueError):
+            return read_proc(pid, inodes), {}
+    return None
+
+
+def _describe(connections: Iterable[Connection], interfaces: Mapping[str, str]) -> wire.Sockets:
+    ordered = sorted(connections, key=lambda connection: connection[:4])
+    stuck = list(filter(_is_stuck, ordered))[:_MOST_STUCK]
+    ends = sorted({(connection.address, connection.port) for connection in ordered})[:_MOST_ENDPOINTS]
+    sockets = wire.Sockets()
+    for address, group in itertools.groupby(ends, key=lambda end: end[0]):
+        sockets.local.add(address=address, ports=[port for _, port in group])
+    for connection in stuck:
+        sockets.stuck.add(
+            address=connection.address,
+            port=connection.port,
+            peer_address=connection.peer_address,
+            peer_port=connection.peer_port,
+            queued_bytes=connection.queued_bytes,
+            retries=max(connection.retransmissions, connection.probes),
+            interface=interfaces.get(connection.address, ""),
+        )
+    return sockets
+
+
+def _is_stuck(connection: Connection) -> bool:
+    # Data that cannot even leave, as with the interface down, is probed for and not retransmitted. So is a closed
+    # window, but the peer's kernel answers those probes even if the peer is frozen, and each answer clears the count.
+    if not connection.queued_bytes or max(connection.retransmissions, connection.probes) < _STUCK_RETRIES:
+        return False
+    if (counters := connection.counters) is None:
+        return True
+    if counters.since_ack_ms < _STUCK_SILENCE_MS:
+        return False
+    # A receiver that is out of memory answers each retransmission and takes none, and timeouts soon grow longer than
+    # any fixed silence. So the silence must reach back beyond the latest retransmission.
+    since_retransmission_ms = counters.timeout_ms - counters.timer_left_ms
+    slack_ms = counters.timeout_ms // 4  # the kernel's timers fire up to an eighth late
+    return connection.probes >= _STUCK_RETRIES or counters.since_ack_ms > since_retransmission_ms + slack_ms
+
+
+def _traffic(pid: int, connections: Mapping[int, Connection], now_s: float) -> int:
+    last = _last_looks.get(pid) or _Look(now_s, connections, 0)
+    moved = any(_payload_moved(last.connections.get(inode), now) for inode, now in connections.items())
+    _last_looks[pid] = _Look(now_s, connections, last.traffic + moved)
+    return last.traffic + moved
+
+
+def _payload_moved(before: Connection | None, now: Connection) -> bool:
+    if now.counters is None:
+        # Only the queues show. A send queue that grows proves nothing, since a dead link lets it grow too.
+        return before is not None and (
+            before.queued_bytes - now.queued_bytes >= _PAYLOAD_BYTES
+            or abs(before.unread_bytes - now.unread_bytes) >= _PAYLOAD_BYTES
+        )
+    moved_bytes, segments = now.counters.moved_bytes, now.counters.data_segments
+    if before is not None:
+        if before.counters is None:
+            return False
+        moved_bytes -= before.counters.moved_bytes
+        segments -= before.counters.data_segments
+    return moved_bytes >= max(_PAYLOAD_BYTES, segments * _PAYLOAD_SEGMENT_BYTES)
