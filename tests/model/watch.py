@@ -1,0 +1,34 @@
+"""An analyzer that hears from a cluster's agents once a second, by a made-up clock."""
+
+from ccld_analyzer._ledger import Ledger
+from ccld_analyzer.ingest._attempts import Attempts
+from ccld_analyzer.ingest._batches import apply_batch
+
+from .agents import RANKS_PER_HOST, Agent
+
+_UNIX_OFFSET_S = 1.8e9
+
+
+class Watch:
+    def __init__(self, rng, cluster):
+        self.now, self._rng, self._cluster = 1000.0, rng, cluster
+        hosts = range(0, len(cluster.ranks), RANKS_PER_HOST)
+        self._agents = [Agent(cluster.ranks[first : first + RANKS_PER_HOST], self.now - 1) for first in hosts]
+        rng.shuffle(self._agents)
+        self._attempts, self._ledger = Attempts(), None
+
+    def second(self, instructions=0):
+        """Hosts report in turn while the job moves on. Yields the diagnoses part way through, and at the end."""
+        reviews = {self._rng.choice(self._agents), self._agents[-1]}
+        for agent in self._agents:
+            self._cluster.run(instructions / len(self._agents))
+            self.now += 1 / len(self._agents)
+            apply_batch(self._attempts, agent.batch(self.now), self.now)
+            if agent in reviews:
+                yield self._review()
+
+    def _review(self):
+        (attempt,) = self._attempts
+        self._ledger = self._ledger or Ledger(attempt.job, attempt.launch)
+        self._ledger.review(self.now, self.now + _UNIX_OFFSET_S, ended=False)
+        return self._ledger.diagnoses
