@@ -1,0 +1,62 @@
+/* A GPU's readings: ECC, NVLink, clocks and PCIe. */
+#include <string.h>
+
+#include "state.h"
+
+enum { UNCORRECTED = 1, VOLATILE = 0, CLOCK_SM = 1, MAX_LINKS = 18 };
+#define UNSET UINT64_MAX
+
+static int read_wide(const char *function, handle device, const char *name, uint64_t otherwise, uint64_t *value) {
+    struct gpu gpu;
+    int status = enter_gpu(function, device, &gpu);
+    if (status != SUCCESS) return status;
+    *value = number(&gpu, name, otherwise);
+    return *value == UNSET ? NOT_SUPPORTED : SUCCESS;
+}
+
+static int read_narrow(const char *function, handle device, const char *name, uint64_t otherwise, unsigned *value) {
+    uint64_t wide;
+    int status = read_wide(function, device, name, otherwise, &wide);
+    if (status == SUCCESS) *value = wide;
+    return status;
+}
+
+int nvmlDeviceGetTotalEccErrors(handle device, int error_type, int counter_type, uint64_t *count) {
+    if (error_type != UNCORRECTED || counter_type != VOLATILE) return NOT_SUPPORTED;
+    return read_wide(__func__, device, "ecc", UNSET, count);
+}
+
+int nvmlDeviceGetNvLinkState(handle device, unsigned link, unsigned *active) {
+    if (link >= MAX_LINKS) return INVALID_ARGUMENT;
+    struct gpu gpu;
+    int status = enter_gpu(__func__, device, &gpu);
+    if (status != SUCCESS) return status;
+    const char *links = setting(&gpu, "nvlinks");
+    if (!links || link >= strspn(links, "01")) return NOT_SUPPORTED;
+    *active = links[link] == '1';
+    return SUCCESS;
+}
+
+int nvmlDeviceGetClockInfo(handle device, int clock, unsigned *mhz) {
+    return clock == CLOCK_SM ? read_narrow(__func__, device, "sm_mhz", UNSET, mhz) : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetMaxClockInfo(handle device, int clock, unsigned *mhz) {
+    return clock == CLOCK_SM ? read_narrow(__func__, device, "max_sm_mhz", UNSET, mhz) : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetCurrentClocksEventReasons(handle device, uint64_t *reasons) {
+    return read_wide(__func__, device, "throttle_reasons", UNSET, reasons);
+}
+
+int nvmlDeviceGetCurrentClocksThrottleReasons(handle device, uint64_t *reasons) {
+    return read_wide(__func__, device, "throttle_reasons", UNSET, reasons);
+}
+
+int nvmlDeviceGetCurrPcieLinkWidth(handle device, unsigned *lanes) {
+    return read_narrow(__func__, device, "pcie_width", 16, lanes);
+}
+
+int nvmlDeviceGetMaxPcieLinkWidth(handle device, unsigned *lanes) {
+    return read_narrow(__func__, device, "max_pcie_width", 16, lanes);
+}
