@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# More than there are cores, since most tests wait. tests/conftest.py keeps those that do not apart.
+WORKERS ?= 5
 NATIVE := $(wildcard probe/ccld_probe/native/*.[ch])
 PROTOS := $(wildcard proto/ccld_proto/v1/*.proto)
 BIN := .venv/bin
@@ -10,7 +12,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/ccld demo
 
 test: .venv/installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,14 +1,55 @@
+import contextlib
+
 import pytest
 
 import nccl_rig
-from lab import Lab
+import network
+from lab import Cluster, Lab
+
+# Most tests only wait, and can run side by side. These files keep both cores busy, so `make test` gives each lane to
+# one worker: with more at once, ranks and agents would starve, and ccld would rightly report it.
+LANES = {
+    "test_run.py": "launchers",
+    "test_nccl_rig.py": "probes",
+    "test_plugin.py": "probes",
+    "test_hook.py": "probes",
+    "test_hook_harm.py": "probes",
+    "test_command_line.py": "probes",
+}
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.name in LANES:
+            item.add_marker(pytest.mark.xdist_group(LANES[item.path.name]))
 
 
 @pytest.fixture
 def lab(tmp_path):
-    lab = Lab(tmp_path)
-    yield lab
-    lab.close()
+    with contextlib.closing(Lab(tmp_path)) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(tmp_path_factory):
+    with contextlib.closing(Lab(tmp_path_factory.mktemp("cluster"))) as lab:
+        yield Cluster(lab)
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    yield shared_cluster
+    print(shared_cluster.lab.logs())  # shown if the test failed
+
+
+@pytest.fixture
+def hosts():
+    """A private network of four."""
+    if reason := network.unavailable():
+        pytest.skip(reason)
+    with network.Network(4) as made:
+        yield made
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,8 @@ from lab import free_port
 from records import finished, spelled
 
 
-def run(lab, body, size=2):
-    for process in lab.gloo_job(size, body, CCLD_RUN="test"):
+def run(lab, body, size=2, fresh=False):
+    for process in lab.gloo_job(size, body, fresh=fresh, CCLD_RUN="test"):
         assert not process.finish().said
     ranks = lab.read_rings()
     assert not any(rank.pending() for rank in ranks.values())
@@ -45,6 +45,7 @@ def test_every_call_is_recorded_once_and_still_gives_its_result(lab):
         both = [dist.P2POp(dist.isend, mine(), 1 - rank), dist.P2POp(dist.irecv, x, 1 - rank)]
         assert all(work.wait() for work in dist.batch_isend_irecv(both)) and x[0] == 2 - rank
         """,
+        fresh=True,
     )
     collectives = [
         *[("all_reduce", "float32", 16, -1)] * 2,
@@ -118,6 +119,7 @@ def test_compiled_code_is_counted_and_gets_no_new_graph_break(lab):
         assert not [reason for reason in torch._dynamo.utils.counters["graph_break"] if "ccld" in reason]
         """,
         size=1,
+        fresh=True,  # a fork has imported Dynamo before the hook's kernels are made, and a real job may not have
     )
     assert [call[0] for call in spelled(finished(lab, ranks[0]))] == ["all_reduce"] * 3 + ["barrier"]
 

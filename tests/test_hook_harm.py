@@ -4,8 +4,8 @@ from ccld_probe.agent import _ring_format as layout
 from records import finished
 
 
-def run(lab, body, size=2):
-    for process in lab.gloo_job(size, body, CCLD_RUN="test"):
+def run(lab, body, size=2, fresh=False):
+    for process in lab.gloo_job(size, body, fresh=fresh, CCLD_RUN="test"):
         assert not process.finish().said
 
 
@@ -59,6 +59,7 @@ def test_a_group_may_be_destroyed_and_a_rank_may_exit_with_a_collective_in_fligh
         if rank:
             with contextlib.suppress(RuntimeError): work.wait()  # rank 0 may leave before gloo has begun it
         """,
+        fresh=True,  # a fork freezes its collector's old objects, and so shuts down differently
     )
 
 
