@@ -1,11 +1,12 @@
 """Jobs, agents and an analyzer as separate processes, read through REST."""
 
 import json
-import signal
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from faults.layouts import grid
+from faults.trial import prelude
 from lab import GLOO, free_port, torchrun, verdict, wait_for
 
 STEPS = """
@@ -80,6 +81,7 @@ def test_a_diagnosis_keeps_its_id_when_the_analyzer_and_the_agent_are_killed(lab
     assert attempts(analyzer) == [("j", 0, 2, "running")] and len(analyzer.diagnoses()) == 1
 
 
+@pytest.mark.xdist_group("fresh ranks")
 def test_an_elastic_restart_is_a_new_attempt_even_to_an_agent_that_comes_afterwards(lab):
     body = "dist.barrier()\nif os.environ['TORCHELASTIC_RESTART_COUNT'] == '0': os._exit(1)\ndist.barrier()"
     # Each attempt meets under its own prefix, or gloo may read the previous one's addresses.
@@ -98,42 +100,13 @@ def test_an_elastic_restart_is_a_new_attempt_even_to_an_agent_that_comes_afterwa
     assert not analyzer.diagnoses()
 
 
-GRID = """
-rows = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
-columns = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank % 2]
-for step in range(10**6):
-    time.sleep(0.05)
-    if step >= 5 and rank == {culprit}:
-        {fault}
-    dist.all_reduce(torch.ones(4), group=rows)
-    dist.all_reduce(torch.ones(4), group=columns)
-"""
-FAULTS = {
-    "stalls": (3, "time.sleep(600)", "not_entered/stalled"),
-    "is stopped": (0, f"os.kill(os.getpid(), {signal.SIGSTOP})", "not_entered/frozen"),
-    "posts a receive and stalls": (1, "held = dist.irecv(torch.ones(1), 0); time.sleep(600)", "not_entered/stalled"),
-    "is slow": (2, "time.sleep(0.1)", "computation_slow/straggler"),
-}
-
-
-@pytest.mark.parametrize("fault", FAULTS)
-def test_across_groups_only_the_rank_is_named_that(lab, fault):
-    culprit, code, kind = FAULTS[fault]
-    analyzer = lab.analyzer()
-    lab.agent(analyzer)
-    lab.gloo_job(4, GRID.format(culprit=culprit, fault=code))
-    assert [verdict(diagnosis) for diagnosis in analyzer.until_diagnosed()] == [(kind, [culprit], [])]
-
-
-@pytest.mark.parametrize(
-    ("odd_call", "cause"),
-    [("dist.barrier()", "op_mismatch"), ("dist.all_reduce(torch.ones(4096))", "size_mismatch")],
-)
-def test_the_minority_of_a_mismatch_is_named_even_if_it_is_rank_0(lab, odd_call, cause):
-    analyzer = lab.analyzer()
-    lab.agent(analyzer)
-    lab.gloo_job(3, f"dist.all_reduce(torch.ones(4))\ndist.all_reduce(torch.ones(1024)) if rank else {odd_call}")
-    (diagnosis,) = analyzer.until_diagnosed()
-    assert verdict(diagnosis) == (f"inconsistent/{cause}", [0], [])
-    assert (diagnosis["severity"], diagnosis["remedy"]) == ("critical", "fix_code")
-    assert "call 2 of default_pg" in diagnosis["summary"]
+def test_across_groups_only_the_slow_rank_is_named(lab, cluster):
+    body = """
+        for step in steps():
+            if rank == 2: compute(2)
+            job.train()
+    """
+    variables = cluster.admit()
+    lab.ranks(4, lab.script(prelude(grid(2, 2)), body), **variables)
+    diagnoses = cluster.analyzer.until_diagnosed(f"job={variables['CCLD_JOB']}")
+    assert [verdict(diagnosis) for diagnosis in diagnoses] == [("computation_slow/straggler", [2], [])]

@@ -1,6 +1,7 @@
 """The profiler plugin, driven by NVIDIA's stock libnccl."""
 
 import subprocess
+from unittest.mock import ANY
 
 import pytest
 
@@ -129,7 +130,7 @@ def test_a_rank_that_is_always_late_is_named_and_then_one_that_skips_an_all_redu
     assert verdict(hang) == ("not_entered/stalled", [1], []) and hang["waiting"] == [0, 2, 3]
     assert hang["culprits"][0] == {
         **{"rank": 1, "host": "node-a", "pid": job[1].pid, "gpu": "GPU-1", "gpu_index": 1, "pci": "0000:31:00.0"},
-        **{"nic": None, "stack": None},
+        **{"nic": None, "stack": ANY},
     }
 
 
@@ -138,17 +139,6 @@ FAULTS = {
         "for step in range(5):\n    if (rank, step) != (0, 2): comm.all_reduce([1.0])\ncomm.destroy()",
         {},
         ("not_entered/stalled", [0], []),
-    ),
-    "calls another collective": (
-        "comm.all_reduce([1.0])\n(comm.all_gather if rank == 0 else comm.all_reduce)([1.0] * 64)",
-        {},
-        ("inconsistent/op_mismatch", [0], []),
-    ),
-    "has a kernel that never returns": (
-        "comm.all_reduce([1.0])\nif rank == 1: comm.occupy_stream(600)\n"
-        "queued = [comm.all_reduce([1.0], wait=False) for _ in range(3)]",
-        {},
-        ("not_entered/device_stalled", [1], []),
     ),
     "never sends, at the head of a chain": (
         "for turn in range(2):\n    if rank: comm.recv(1, rank - 1)\n"
@@ -181,9 +171,9 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_rank_is_named_that(lab, rig, fault):
+def test_the_rank_is_named_that(lab, cluster, rig, fault):
     body, variables, expected = FAULTS[fault]
-    analyzer = lab.analyzer()
-    lab.agent(analyzer)
-    lab.nccl_job(rig, 3, body + "\ntime.sleep(600)", **variables)
-    assert [verdict(diagnosis) for diagnosis in analyzer.until_diagnosed()] == [expected]
+    job = cluster.admit()
+    lab.nccl_job(rig, 3, body + "\ntime.sleep(600)", **job, **variables)
+    diagnoses = cluster.analyzer.until_diagnosed(f"job={job['CCLD_JOB']}")
+    assert [verdict(diagnosis) for diagnosis in diagnoses] == [expected]

@@ -1,0 +1,236 @@
+"""Each kind of hang, on real processes, through a real agent and analyzer."""
+
+import re
+
+import psutil
+import pytest
+
+import network
+from faults.catalogue import FAULTS
+from faults.layouts import ddp, flat, grid
+from faults.trial import PATIENCE_S, SETTLE_S, Case, Trial
+from faults.watch import Watch, ranks
+from lab import verdict, wait_for
+
+CASES = [
+    Case("stalls", ddp(4), 0),
+    Case("stalls_among_groups", grid(2, 2, 2), 5),
+    Case("two_stall", grid(2, 3), 1),
+    Case("two_stall", grid(2, 2, 2), 0),
+    Case("spins", ddp(3), 1),
+    Case("holds_the_gil", grid(2, 2), 3),
+    Case("holds_the_gil", flat(2), 0, launched=True),
+    Case("is_stopped", grid(2, 2), 0),
+    Case("is_stopped", flat(2), 1, launched=True),
+    Case("is_killed", ddp(4), 0),
+    Case("is_killed", grid(2, 2, 2), 6),
+    Case("is_killed", flat(3), 2, launched=True),
+    Case("raises", grid(2, 3), 3),
+    Case("raises", flat(3), 0, launched=True),
+    Case("raises_and_blocks", ddp(3), 2),
+    Case("raises_destroys_and_blocks", ddp(3), 0),
+    Case("raises_destroys_and_blocks", flat(4), 1),
+    Case("is_late_for_init", flat(3), 0),
+    Case("is_late_for_init", flat(2), 1, launched=True),
+    Case("is_late_for_a_group", ddp(4), 2),
+    Case("runs_out_of_data", ddp(4), 3),
+    Case("evaluates_alone", ddp(3), 0),
+    Case("saves_shards_alone", ddp(4), 0),
+    Case("has_another_size", flat(3), 0),
+    Case("has_another_size", grid(2, 3), 3),
+    Case("has_another_dtype", ddp(4), 2),
+    Case("has_another_root", flat(4), 1),
+    Case("half_branch", ddp(4), 0),
+    Case("swaps_two_groups", flat(4), 0),
+    Case("both_send", grid(1, 1, 4), 2),
+    Case("both_receive", grid(2, 2, 2), 1),
+    Case("posts_a_receive_and_stalls", flat(3), 1),
+    Case("posts_a_receive_and_stalls", grid(1, 1, 4), 2),
+    Case("loses_its_link", ddp(4), 2),
+    Case("loses_one_path", flat(4), 3),
+    Case("loses_its_host", grid(2, 2), 2),
+]
+
+
+def in_lane(case):
+    """Ranks that import torch for themselves keep both cores busy."""
+    afresh = case.launched or case.fault.needs == "fresh"
+    return pytest.param(case, id=str(case), marks=[pytest.mark.xdist_group("fresh ranks")] * afresh)
+
+
+@pytest.fixture
+def diagnose(lab, cluster):
+    """Runs a case, and checks all that the catalogue says of its verdict."""
+
+    def run(case, **variables):
+        fault = case.fault
+        if fault.needs == "network" and (reason := network.unavailable()):
+            pytest.skip(reason)
+        trial = Trial(case, lab, cluster, **variables).run()
+        assert trial.right and not trial.innocent, f"{trial}\n{lab.logs()}"
+        for diagnosis in trial.watch.latest:
+            assert fault.severity in (None, diagnosis["severity"]), str(trial)
+            assert fault.remedy in (None, diagnosis["remedy"]), diagnosis
+            assert (diagnosis["remedy"] == "drain_host") <= (diagnosis["class"] == "hardware_fault"), diagnosis
+            assert not set(diagnosis["waiting"]) & set(case.culprits), diagnosis
+        if fault.in_evidence:
+            assert trial.watch.until(lambda found: fault.in_evidence in str(found[0]["evidence"]), PATIENCE_S), (
+                trial.watch.latest
+            )
+        if fault.in_stack:
+            assert trial.watch.until(lambda found: all(named["stack"] for named in culprits(found)), PATIENCE_S), (
+                trial.watch.latest
+            )
+        for named in culprits(trial.watch.latest):
+            if fault.in_stack:
+                check_stack(named["stack"], fault.in_stack)
+            if not case.launched:
+                assert named["pid"] == trial.processes[named["rank"]].pid
+            elif fault.in_stack:
+                assert psutil.Process(named["pid"]).environ()["RANK"] == str(named["rank"])
+        return trial
+
+    return run
+
+
+def culprits(diagnoses):
+    return [named for diagnosis in diagnoses for named in diagnosis["culprits"]]
+
+
+def check_stack(stack, function):
+    assert all(re.fullmatch(r"\S+ \(.+:\d+\)", frame) for frame in stack), stack
+    functions = [frame.split()[0] for frame in stack]
+    assert function in functions and functions.index(function) <= functions.index("<module>"), stack
+
+
+def goes_on(lab, cluster, trial):
+    def operations():
+        return cluster.analyzer.jobs(trial.query)[0]["operations"]
+
+    before = operations()
+    return wait_for(lambda: operations() > before, lab.logs)
+
+
+@pytest.mark.parametrize("case", [in_lane(case) for case in CASES])
+def test_the_verdict_is_right_for_a_rank_that(diagnose, case):
+    diagnose(case)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [Case("saves_by_writing", ddp(4), 0), Case("saves_in_a_child", grid(2, 2), 0), Case("saves_in_memory", flat(3), 2)],
+    ids=str,
+)
+def test_a_checkpoint_is_busy_and_then_recovered(diagnose, case):
+    trial = diagnose(case)
+    trial.release()
+    assert trial.watch.until(lambda found: found[0]["resolution"] == "recovered", PATIENCE_S), str(trial)
+    seen = {(diagnosis["id"], diagnosis["cause"], diagnosis["severity"]) for diagnosis in trial.watch.ever}
+    assert seen == {(trial.watch.latest[0]["id"], "busy", "info")}, str(trial)
+
+
+def test_a_skipped_backward_pass_is_found_at_the_first_operation_that_differs(diagnose):
+    (diagnosis,) = diagnose(Case("skips_a_backward_pass", flat(4), 2)).watch.latest
+    # Three rounds of 8 all-reduces and a barrier are 27 calls, and the culprit comes to the last a call early.
+    assert re.search(r"\b26\b", diagnosis["summary"]) and diagnosis["communicator"] == "default_pg", diagnosis
+
+
+def test_one_wrong_dtype_is_found_in_a_job_that_goes_on(diagnose, lab, cluster):
+    assert goes_on(lab, cluster, diagnose(Case("has_int32_once", ddp(4), 1)))
+
+
+def test_a_silent_agent_blames_nobody_while_the_job_goes_on(diagnose, lab, cluster):
+    trial = diagnose(Case("loses_its_agent", ddp(4), 3))
+    assert goes_on(lab, cluster, trial) and not ranks(trial.watch.ever, "suspects"), str(trial)
+
+
+def test_a_job_whose_ranks_all_stop_is_called_only_after_hang_after(diagnose):
+    hang_after_s = 9
+    trial = diagnose(Case("all_stall", grid(2, 2), 0), CCLD_HANG_AFTER=hang_after_s)
+    # ccld times the rest from the last operation, which came up to a step before the onset.
+    assert trial.watch.first(bool) - trial.onset > hang_after_s - 1, str(trial)
+
+
+def test_every_fault_of_the_catalogue_has_a_test():
+    own_tests = {"skips_a_backward_pass", "has_int32_once", "loses_its_agent", "all_stall"}
+    own_tests |= {"saves_by_writing", "saves_in_a_child", "saves_in_memory"}
+    assert {case.name for case in CASES} | own_tests == set(FAULTS)
+
+
+ON_NCCL = {
+    "stalls": (
+        """
+        for step in range(20):
+            if (rank, step) == (0, 10): time.sleep(600)
+            comm.all_reduce([1.0])
+        """,
+        ("not_entered/stalled", [0], []),
+    ),
+    "calls_another_collective": (
+        """
+        comm.all_reduce([1.0])
+        (comm.all_gather if rank == 0 else comm.all_reduce)([1.0] * 64)
+        """,
+        ("inconsistent/op_mismatch", [0], []),
+    ),
+    "receives_while_its_neighbour_does": (
+        """
+        if rank:
+            with nccl.group():
+                comm.send([1.0], 3 - rank)
+                connected = comm.recv(1, 3 - rank)
+            connected.wait()
+            comm.recv(1, 3 - rank)
+        comm.all_reduce([1.0])
+        """,
+        ("inconsistent/deadlock", [], [1, 2]),
+    ),
+    # NCCL connects two ranks at their first transfer, and the sender blocks there before it has any operation.
+    "is_late_for_a_lazy_connection": (
+        """
+        comm.all_reduce([1.0])
+        if rank == 0: comm.send([1.0], 1)
+        if rank == 1: time.sleep(600)
+        comm.all_reduce([1.0])
+        """,
+        ("not_entered/never_joined", [1], []),
+    ),
+    "has_a_kernel_that_never_returns": (
+        """
+        comm.all_reduce([1.0])
+        if rank == 1: comm.occupy_stream(600)
+        queued = [comm.all_reduce([1.0], wait=False) for _ in range(3)]
+        """,
+        ("not_entered/device_stalled", [1], []),
+    ),
+}
+
+
+def check_nccl_verdict(lab, cluster, variables, expected):
+    watch = Watch(lambda: cluster.analyzer.diagnoses(f"job={variables['CCLD_JOB']}"))
+    if watch.until(lambda found: expected in map(verdict, found), PATIENCE_S):
+        watch.keep_on(SETTLE_S)
+    assert [verdict(diagnosis) for diagnosis in watch.latest] == [expected], f"{watch}\n{lab.logs()}"
+    assert ranks(watch.ever, "culprits") == expected[1], str(watch)
+
+
+@pytest.mark.parametrize("fault", ON_NCCL)
+def test_on_nccl_the_verdict_is_right_for_a_rank_that(lab, cluster, rig, fault):
+    (body, expected), variables = ON_NCCL[fault], cluster.admit()
+    lab.nccl_job(rig, 3, body + "time.sleep(600)", **variables)
+    check_nccl_verdict(lab, cluster, variables, expected)
+
+
+def test_on_nccl_a_dead_link_is_laid_to_the_rank_that_its_stuck_connections_share(lab, cluster, rig, hosts):
+    body = """
+        comm.all_reduce([1.0] * 1024)
+        print("connected", flush=True)
+        while not os.path.exists("go"): time.sleep(0.01)
+        comm.all_reduce([1.0] * 1024)
+    """
+    variables = cluster.admit()
+    for process in lab.nccl_job(rig, 3, body, network=hosts, **variables):
+        process.until("connected")
+    hosts.cut(1)
+    (lab.folder / "go").touch()
+    check_nccl_verdict(lab, cluster, variables, ("hardware_fault/link", [1], []))
