@@ -26,6 +26,9 @@ _MOST_DESCRIPTORS = 65_536
 _MOST_ENDPOINTS = 4096
 _MOST_STUCK = 64
 
+# The local address and the peer's.
+_Path = tuple[str, str]
+
 
 class SocketReading(NamedTuple):
     sockets: wire.Sockets
@@ -56,9 +59,13 @@ def read_sockets(pids: Collection[int]) -> dict[int, SocketReading]:
         if (found := _read_namespace(inodes_by_pid)) is None:
             continue
         connections, interfaces = found
+        moving: list[Connection] = []
         for pid, inodes in inodes_by_pid.items():
-            own = {inode: connections[inode] for inode in inodes & connections.keys()}
-            readings[pid] = SocketReading(_describe(own.values(), interfaces), _traffic(pid, own, now_s))
+            moving += _look_again(pid, {inode: connections[inode] for inode in inodes & connections.keys()}, now_s)
+        silences_ms = _path_silences_ms(connections.values(), moving)
+        for pid in inodes_by_pid:
+            look = _last_looks[pid]
+            readings[pid] = SocketReading(_describe(look.connections.values(), silences_ms, interfaces), look.traffic)
     for pid in [pid for pid, look in _last_looks.items() if now_s - look.at_s > _REMEMBERED_S]:
         del _last_looks[pid]
     return readings
@@ -80,7 +87,7 @@ def _read_namespace(inodes_by_pid: Mapping[int, set[int]]) -> tuple[dict[int, Co
 
     def by_netlink() -> tuple[dict[int, Connection], dict[str, str]]:
         connections = read_connections(inodes)
-        if any(map(_is_stuck, connections.values())):
+        if any(map(_is_retrying, connections.values())):
             with contextlib.suppress(OSError):
                 return connections, read_interfaces()
         return connections, {}
@@ -93,9 +100,11 @@ def _read_namespace(inodes_by_pid: Mapping[int, set[int]]) -> tuple[dict[int, Co
     return None
 
 
-def _describe(connections: Iterable[Connection], interfaces: Mapping[str, str]) -> wire.Sockets:
+def _describe(
+    connections: Iterable[Connection], silences_ms: Mapping[_Path, int], interfaces: Mapping[str, str]
+) -> wire.Sockets:
     ordered = sorted(connections, key=lambda connection: connection[:4])
-    stuck = list(filter(_is_stuck, ordered))[:_MOST_STUCK]
+    stuck = [connection for connection in ordered if _is_stuck(connection, silences_ms)][:_MOST_STUCK]
     ends = sorted({(connection.address, connection.port) for connection in ordered})[:_MOST_ENDPOINTS]
     sockets = wire.Sockets()
     for address, group in itertools.groupby(ends, key=lambda end: end[0]):
@@ -113,27 +122,47 @@ def _describe(connections: Iterable[Connection], interfaces: Mapping[str, str]) 
     return sockets
 
 
-def _is_stuck(connection: Connection) -> bool:
+def _is_retrying(connection: Connection) -> bool:
     # Data that cannot even leave, as with the interface down, is probed for and not retransmitted. So is a closed
     # window, but the peer's kernel answers those probes even if the peer is frozen, and each answer clears the count.
-    if not connection.queued_bytes or max(connection.retransmissions, connection.probes) < _STUCK_RETRIES:
+    return connection.queued_bytes > 0 and max(connection.retransmissions, connection.probes) >= _STUCK_RETRIES
+
+
+def _is_stuck(connection: Connection, silences_ms: Mapping[_Path, int]) -> bool:
+    if not _is_retrying(connection):
         return False
+    path = connection.address, connection.peer_address
     if (counters := connection.counters) is None:
-        return True
-    if counters.since_ack_ms < _STUCK_SILENCE_MS:
+        return path not in silences_ms
+    silence_ms = min(counters.since_ack_ms, silences_ms.get(path, counters.since_ack_ms))
+    if silence_ms < _STUCK_SILENCE_MS:
         return False
     # A receiver that is out of memory answers each retransmission and takes none, and timeouts soon grow longer than
     # any fixed silence. So the silence must reach back beyond the latest retransmission.
     since_retransmission_ms = counters.timeout_ms - counters.timer_left_ms
     slack_ms = counters.timeout_ms // 4  # the kernel's timers fire up to an eighth late
-    return connection.probes >= _STUCK_RETRIES or counters.since_ack_ms > since_retransmission_ms + slack_ms
+    return connection.probes >= _STUCK_RETRIES or silence_ms > since_retransmission_ms + slack_ms
 
 
-def _traffic(pid: int, connections: Mapping[int, Connection], now_s: float) -> int:
+def _path_silences_ms(connections: Iterable[Connection], moving: Iterable[Connection]) -> dict[_Path, int]:
+    """How long ago each path last carried payload. On a full link, some connections starve others for seconds.
+
+    Heartbeats do not vouch for a path, since a fabric may route them around the link that is dead.
+    """
+    silences_ms = {(each.address, each.peer_address): 0 for each in moving if each.counters is None}
+    for each in connections:
+        if each.counters is not None and _is_payload(each.counters.moved_bytes, each.counters.data_segments):
+            path, since_ack_ms = (each.address, each.peer_address), each.counters.since_ack_ms
+            silences_ms[path] = min(since_ack_ms, silences_ms.get(path, since_ack_ms))
+    return silences_ms
+
+
+def _look_again(pid: int, connections: Mapping[int, Connection], now_s: float) -> list[Connection]:
+    """Returns those that have moved payload since the last look."""
     last = _last_looks.get(pid) or _Look(now_s, connections, 0)
-    moved = any(_payload_moved(last.connections.get(inode), now) for inode, now in connections.items())
-    _last_looks[pid] = _Look(now_s, connections, last.traffic + moved)
-    return last.traffic + moved
+    moving = [now for inode, now in connections.items() if _payload_moved(last.connections.get(inode), now)]
+    _last_looks[pid] = _Look(now_s, connections, last.traffic + bool(moving))
+    return moving
 
 
 def _payload_moved(before: Connection | None, now: Connection) -> bool:
@@ -149,4 +178,8 @@ def _payload_moved(before: Connection | None, now: Connection) -> bool:
             return False
         moved_bytes -= before.counters.moved_bytes
         segments -= before.counters.data_segments
+    return _is_payload(moved_bytes, segments)
+
+
+def _is_payload(moved_bytes: int, segments: int) -> bool:
     return moved_bytes >= max(_PAYLOAD_BYTES, segments * _PAYLOAD_SEGMENT_BYTES)
