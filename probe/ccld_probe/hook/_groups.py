@@ -11,6 +11,7 @@ from typing import Any
 from torch.distributed import distributed_c10d as c10d
 
 from . import _futures, _library
+from ._ranges import spell
 
 
 class Group:
@@ -29,6 +30,8 @@ class Group:
         _uses[identity] += 1
         self._id = (int.from_bytes(identity, "little") + _uses[identity]) % 2**64
         self.number: int | None = None
+        self._ranks = [rank for rank, _ in sorted(members, key=lambda member: member[1])]
+        self._used: set[int | None] = set()
         # Known before its first operation, so that a member that never makes one can be named.
         if "gloo" in self.backends.values():
             self.open()
@@ -37,6 +40,13 @@ class Group:
         if self.number is None:
             self.number = _library.group_open(self._id, *self._position, self.label)
         return self.number
+
+    def first_use(self, peer: int | None) -> bytes:
+        """The ranks that a device's library may have to meet first: all, or for a transfer the two. Later, none."""
+        if peer in self._used or (peer is not None and not 0 <= peer < len(self._ranks)):
+            return b""
+        self._used.add(peer)
+        return spell(self._ranks if peer is None else [self._ranks[self._position[0]], self._ranks[peer]])
 
 
 _groups: dict[int, Group] = {}

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from . import _library
+from ._ranges import spell
 from ._signals import raised_by_handler
 
 # gloo's thread takes the GIL to free a finished operation's tensors, and aborts the process if the interpreter is by
@@ -51,6 +52,7 @@ def _guarded(action: Callable[..., None], *arguments: Any) -> None:
 def _making_group(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        _guarded(_note_members, arguments[0] if arguments else keywords.get("ranks"))
         _library.joining(1)
         try:
             group = original(*arguments, **keywords)
@@ -58,8 +60,15 @@ def _making_group(original: Callable[..., Any]) -> Callable[..., Any]:
             return group
         finally:
             _library.joining(0)
+            _library.joining_with(b"")
 
     return wrapped
+
+
+def _note_members(ranks: Any) -> None:
+    # Anything else may be an iterator that is the caller's to use up, or an error that is torch's to raise.
+    if isinstance(ranks, (list, tuple, range)) and all(type(rank) is int for rank in ranks):
+        _library.joining_with(spell(ranks))
 
 
 def _making_world(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,6 +5,7 @@ The dispatcher is the one place that sees DDP's, FSDP2's and DTensor's own calls
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 from torch.distributed import ProcessGroup, Work
 
 from . import _dispatch, _futures, _groups, _library, _waits
-from ._library import DEFERRED, FAILED, NO_PEER, UNEVEN, UNOBSERVABLE
+from ._library import ASYNC, DEFERRED, FAILED, NO_PEER, UNEVEN, UNOBSERVABLE
 from ._signals import raised_by_handler
 
 # enum function and enum dtype of native/ring_format.h
@@ -74,6 +75,12 @@ def _measure(payload: Any) -> tuple[Any, int]:
     return first, total
 
 
+def _is_called_by_script() -> bool:
+    """Through torch.distributed's functions. DDP and the functional collectives call from C++, and wait there."""
+    caller = sys._getframe(1).f_back
+    return caller is not None and caller.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
+
+
 def _wait_here(work: Any, ticket: int) -> None:
     """For a blocking collective. The caller's own wait() then returns at once."""
     try:
@@ -100,6 +107,7 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
     places = {argument.name: place for place, argument in enumerate(overload._schema.arguments)}
     group_at, async_at = places["process_group"], places.get("async_op", len(places))
     peer_at = next((places[name] for name in ("root_rank", "dst", "src") if name in places), None)
+    has_work = bool(overload._schema.returns)
 
     def describe(arguments: tuple[Any, ...]) -> tuple[_groups.Group | None, str | None, tuple[int, int, int]]:
         group = _groups.find(ProcessGroup.unbox(arguments[group_at]))
@@ -110,14 +118,19 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
         peer = NO_PEER if peer_at is None else arguments[peer_at]
         return group, group.backends.get(tensor.device.type), (dtype, peer, size)
 
-    def follow(work: Any, ticket: int, communicator: int, arguments: tuple[Any, ...]) -> None:
+    def is_blocking(arguments: tuple[Any, ...]) -> bool:
+        # The dispatcher leaves out trailing arguments that have their default value, and async_op's is True.
+        return not has_work or (len(arguments) > async_at and not arguments[async_at])
+
+    def follow(work: Any, ticket: int, communicator: int, arguments: tuple[Any, ...], posted: bool) -> None:
         if flags & DEFERRED:
             _waits.follow(work, ticket, arguments[0], any_source=function == _RECV and peer_at is None)
-        # The dispatcher leaves out trailing arguments that have their default value, and async_op's is True.
-        elif len(arguments) > async_at and not arguments[async_at]:
+        elif is_blocking(arguments):
             _wait_here(work, ticket)
         else:
             _futures.follow(work, ticket, communicator)
+            if posted:
+                _waits.note_wait(work, ticket)
 
     def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
         keys = keys & _dispatch.LATER_KEYS
@@ -132,11 +145,16 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
             return overload.redispatch(keys, *arguments, **keywords)
 
         if backend != "gloo":
+            # PyTorch makes an NCCL communicator at its first use, and until all have come the plugin hears nothing.
+            if needed := group.first_use(peer if function in (_SEND, _RECV) else None):
+                _library.joining_with(needed)
             _library.calling(group.label)
             try:
                 result = overload.redispatch(keys, *arguments, **keywords)
             finally:
                 _library.calling(None)
+                if needed:
+                    _library.joining_with(b"")
             # NCCL loads the plugin during its first call at the latest. Without it the call is all that there is to
             # see, since on a device a Work's future does not mean that the operation has finished.
             if backend != "nccl" or not _library.plugin_loaded():
@@ -145,18 +163,19 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
 
         _futures.collect()
         _waits.let_go()
+        posted = not (flags & DEFERRED or is_blocking(arguments)) and _is_called_by_script()
         # Recorded first, because gloo's thread aborts the process on a size mismatch before the call returns.
-        ticket = _library.begin(group.open(), function, dtype, flags, peer, size)
+        ticket = _library.begin(group.open(), function, dtype, flags | ASYNC * posted, peer, size)
         try:
             result = overload.redispatch(keys, *arguments, **keywords)
         except BaseException as error:
-            _give_up(ticket, error, blocking=not overload._schema.returns)
+            _give_up(ticket, error, blocking=not has_work)
             raise
         try:
             if result is None or not ticket:
                 _library.end(ticket, 0)
             else:
-                follow(result[1] if isinstance(result, tuple) else result, ticket, group.open(), arguments)
+                follow(result[1] if isinstance(result, tuple) else result, ticket, group.open(), arguments, posted)
         except BaseException as error:
             _library.end(ticket, UNOBSERVABLE)
             # Only another torch's Work is the hook's own failure.

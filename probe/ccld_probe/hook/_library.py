@@ -5,7 +5,7 @@ import os
 from ctypes import c_char_p, c_int, c_uint32, c_uint64, py_object
 from typing import Any
 
-UNOBSERVABLE, FAILED, UNEVEN, DEFERRED = 2, 8, 16, 32
+UNOBSERVABLE, FAILED, UNEVEN, DEFERRED, ASYNC = 2, 8, 16, 32, 64
 NO_PEER = -1
 
 # PyDLL keeps the GIL: no call on the write path blocks, and giving the GIL up can cost 5 ms to get it back.
@@ -25,6 +25,7 @@ group_open = _declare("group_open", c_uint32, c_uint64, c_int, c_int, c_char_p)
 group_close = _declare("group_close", None, c_uint32)
 group_lost = _declare("group_lost", None)
 joining = _declare("joining", None, c_int)
+joining_with = _declare("joining_with", None, c_char_p)
 calling = _declare("calling", None, c_char_p)
 begin = _declare("begin", c_uint64, c_uint32, c_int, c_int, c_int, c_int, c_uint64)
 wait = _declare("wait", None, c_uint64)

@@ -2,6 +2,8 @@
 
 So the caller's own wait is watched: Work.wait from Python, and wait_tensor for functional collectives. The caller gets
 gloo's own Work. One of ours in its place would hang the job if C++ waited for it after its Python half had gone.
+
+The same watch tells a script that waits for an asynchronous collective from one that posted it and then stalled.
 """
 
 from __future__ import annotations
@@ -19,6 +21,8 @@ from . import _dispatch, _library
 
 # By the id of a Work: the reference that ends the operation if the Work is dropped, its ticket, and "from any source".
 _unwaited: dict[int, tuple[Any, int, bool]] = {}
+# The same for collectives that end by their futures, whose wait is only noted.
+_posted: dict[int, tuple[Any, int]] = {}
 # A thread's latest Work, and its tensors. Held here, the Work is the very object that torch then hands to the caller.
 _latest = threading.local()
 _watching = False
@@ -31,9 +35,17 @@ def follow(boxed: Any, ticket: int, tensors: torch.Tensor | list[torch.Tensor], 
     _latest.operation = work, [tensors] if isinstance(tensors, torch.Tensor) else tensors
 
 
+def note_wait(boxed: Any, ticket: int) -> None:
+    _watch()
+    work = Work.unbox(boxed)
+    # The callback is C all through, because a signal's exception that is raised inside a Python one is swallowed.
+    _posted[id(work)] = weakref.ref(work, functools.partial(_posted.pop, id(work))), ticket
+    _latest.posted = work
+
+
 def let_go() -> None:
     """From here on, this thread's latest Work lives only as long as its caller wants."""
-    _latest.operation = None
+    _latest.operation = _latest.posted = None
 
 
 def _dropped(key: int, _: Any) -> None:
@@ -66,6 +78,9 @@ def _watch() -> None:
 
     @functools.wraps(original)
     def wait(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if id(self) in _posted:
+            _latest.posted = None
+            _library.wait(_posted[id(self)][1])
         if id(self) not in _unwaited:
             return original(self, *arguments, **keywords)
         return _timed(self, lambda: original(self, *arguments, **keywords))

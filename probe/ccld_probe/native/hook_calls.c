@@ -1,6 +1,7 @@
 /* What the PyTorch hook calls, through ctypes, on any thread that holds the GIL. hook/_library.py declares these. */
 #include <pthread.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "probe.h"
 
@@ -45,6 +46,14 @@ EXPORT void ccld_joining(int entering) {
   atomic_fetch_add(&ring->header.transitions, 1);
 }
 
+/* Says whom the coming group creation, or first call, needs. Ranks that do not fit are left unknown. */
+EXPORT void ccld_joining_with(const char *ranks) {
+  struct ring *ring = LOAD(the_ring);
+  if (!ring) return;
+  size_t room = sizeof ring->header.joining_with;
+  snprintf(ring->header.joining_with, room, "%s", strlen(ranks) < room ? ranks : "");
+}
+
 /* Enters a call that the plugin will record, or with null leaves it. The name must outlive the call. */
 EXPORT void ccld_calling(const char *group) {
   struct ring *ring = LOAD(the_ring);
@@ -71,7 +80,9 @@ EXPORT uint64_t ccld_begin(uint32_t number, int function, int dtype, int flags, 
 EXPORT void ccld_wait(uint64_t ticket) {
   struct ring *ring = LOAD(the_ring);
   struct operation *operation = operation_find(ring, ticket);
-  if (operation) operation_occupy(ring, operation, host_ns());
+  if (!operation) return;
+  if (operation->signature.flags & OPERATION_ASYNC) STORE(operation->awaited, 1);
+  operation_occupy(ring, operation, host_ns());
 }
 
 /* A receive from any source counts for its peer once that is known. */

@@ -52,6 +52,7 @@ enum operation_flag {
   OPERATION_FAILED = 8,
   OPERATION_UNEVEN = 16,      /* its size may rightly differ between ranks */
   OPERATION_DEFERRED = 32,    /* the rank is not blocked by it until it waits for it */
+  OPERATION_ASYNC = 64,       /* it runs by itself, and the script that holds its Work may have gone on */
 };
 
 enum communicator_flag {
@@ -100,7 +101,8 @@ struct header {
   shared_u32 ending;
   struct occupancy occupancy[2]; /* by enum clock */
   char exception[NAME_BYTES];
-  char spare[3584];
+  char joining_with[256]; /* the group being created or first used: FIRST:STRIDE:COUNT of global ranks, with commas */
+  char spare[3328];
 
   char environment[4096]; /* NAME=value, each ended by a zero byte */
 };
@@ -150,7 +152,10 @@ struct operation {
   shared_u64 start_ns;
   shared_u64 end_ns;
   uint32_t channels;
-  shared_u32 channels_started;
+  union {
+    shared_u32 channels_started;
+    shared_u32 awaited; /* in an asynchronous operation, which has no channels: the script is waiting for it */
+  };
   shared_u32 channels_stopped;
   shared_u32 occupying; /* it counts as running; for a deferred operation, the rank is waiting for it */
 };
