@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ccld_analyzer._ledger import Ledger
 from ccld_analyzer.diagnosis._engine import diagnose
 from ccld_analyzer.state._history import MOST_TIMINGS
-from ccld_analyzer.state._job import Condition, Ending, Liveness
+from ccld_analyzer.state._job import Condition, Ending, Liveness, Pause
 from ccld_analyzer.state._operations import Trait
 from scenes import NOW, Scene
 
@@ -55,27 +55,30 @@ def test_a_short_wait_or_one_for_a_rank_that_is_moving_is_no_stall():
 def test_long_steps_raise_the_limit_and_a_slow_start_does_not():
     scene = waiting_for([2])
     for rank in scene.ranks.values():
-        rank.pauses_s.extend([60, 60, 1])
+        rank.pauses.extend(map(Pause, [60, 60, 1, 1, 1]))
     assert scene.verdicts()
     for rank in scene.ranks.values():
-        rank.pauses_s.append(60)
+        rank.pauses.extend(map(Pause, [60, 1, 1, 1]))
     assert not scene.verdicts()
 
 
 def test_the_analyzers_own_lag_is_no_wait():
-    assert not waiting_for([2], quiet_s=1).verdicts(NOW + 100)
+    ledger = Ledger(waiting_for([2], quiet_s=1).job, "launch")
+    assert not ledger.review(NOW + 100, 1e9, ended=False, deaf=True)
+    assert [one.cause for one in ledger.review(NOW + 104, 1e9, ended=False)] == ["telemetry_missing"]
 
 
-def test_a_silent_agents_ranks_are_not_blamed():
+def test_a_silent_agents_ranks_are_at_most_suspects():
     scene = waiting_for([2])
     scene.ranks[2].heard_at = NOW - 10
-    assert scene.verdicts() == [("undetermined/telemetry_missing", [], [])]
+    assert scene.verdicts() == [("hardware_fault/host", [], [2])]
 
 
 def test_a_rank_that_may_be_waiting_out_of_sight_is_at_most_a_suspect():
     scene = waiting_for([2])
-    scene.ranks[2].joining = True
+    scene.ranks[2].calling = True
     assert not scene.verdicts()
+    scene.ranks[2].calling = False
     scene.ranks[2].incomplete = True
     assert scene.verdicts() == [("not_entered/unknown", [], [2])]
     scene = waiting_for([1], gpu=True)
@@ -105,16 +108,15 @@ def test_a_rank_that_holds_the_gil_is_named_though_its_last_operation_looks_unfi
     assert scene.verdicts() == [(STALLED, [2], [])]
 
 
-def test_an_operation_that_lacks_nobody_names_nobody_and_only_after_a_long_time():
-    assert not waiting_for([]).verdicts()
-    assert waiting_for([], quiet_s=301).verdicts() == [("undetermined/insufficient_evidence", [], [])]
+def test_an_operation_that_lacks_nobody_names_nobody():
+    assert waiting_for([]).verdicts() == [("hardware_fault/unknown", [], [])]
 
 
 def test_ranks_that_wait_for_each_other_are_suspects():
     scene = waiting_for([2, 3])
     scene.transfer(2, "recv", 3)
     scene.transfer(3, "recv", 2)
-    assert scene.verdicts() == [("undetermined/insufficient_evidence", [], [2, 3])]
+    assert scene.verdicts() == [("inconsistent/deadlock", [], [2, 3])]
 
 
 def test_ranks_that_a_launcher_killed_are_not_blamed_for_the_one_that_raised():
@@ -177,7 +179,7 @@ def test_a_vote_waits_for_the_ranks_still_to_come_and_uneven_sizes_are_no_mismat
     scene = waiting_for([0, 2, 3], quiet_s=1)
     scene.enter(scene.world, [0], "barrier")
     assert not scene.verdicts()
-    scene = Scene(3)
+    scene = Scene(3, quiet_s=1)
     for rank in range(3):
         scene.enter(scene.world, [rank], "all_to_all", bytes=rank, traits=Trait.UNEVEN)
     assert not scene.verdicts()

@@ -1,6 +1,7 @@
 """The analyzer's working memory: the attempts that it follows, their diagnoses, and what the store still lacks."""
 
 import logging
+import math
 import time
 from dataclasses import dataclass, field
 
@@ -10,7 +11,8 @@ from ._ledger import Ledger
 from ._report import Diagnosis, JobSummary, Report, moment
 from .ingest._attempts import Attempt, Attempts
 from .ingest._batches import apply_batch
-from .state._job import Job
+from .ingest._requests import Downlinks
+from .state._job import STALE_AFTER_S, Job
 from .store._store import Changes, Store, StoredJob
 
 _log = logging.getLogger("ccld.analyzer")
@@ -18,6 +20,8 @@ _log = logging.getLogger("ccld.analyzer")
 # Longer than an agent keeps a dead ring, so that a ring that is reported again is recognised.
 ENDED_JOB_KEPT_S = 900.0
 SILENT_JOB_ENDS_S = 3600.0
+# After a longer gap between reviews, the analyzer was the one that was silent, and batches are still on their way.
+_LONGEST_GAP_S = 2.0
 _LARGEST_COUNT = 2**63 - 1
 
 
@@ -36,8 +40,15 @@ class Analyzer:
     unsaved: Changes = field(default_factory=Changes)
     stopping_runs: set[str] = field(default_factory=set)  # runs that asked for their job to be stopped if it hangs
     batches: int = 0
-    agents: int = 0
+    reviews: int = 0
+    downlinks: Downlinks = field(default_factory=Downlinks)
     _followed: dict[Attempt, _Followed] = field(default_factory=dict)
+    _reviewed_at: float = math.inf
+    _deaf_until: float = -math.inf
+
+    @property
+    def agents(self) -> int:
+        return len(self.downlinks)
 
     def restore(self, store: Store) -> None:
         now, unix_s = time.monotonic(), time.time()
@@ -59,6 +70,9 @@ class Analyzer:
 
     def review(self) -> None:
         now, unix_s = time.monotonic(), time.time()
+        if now - self._reviewed_at > _LONGEST_GAP_S:
+            self._deaf_until = now + STALE_AFTER_S
+        self._reviewed_at, self.reviews = now, self.reviews + 1
         for attempt in self.attempts:
             if attempt not in self._followed:
                 self._followed[attempt] = _Followed(Ledger(attempt.job, attempt.launch), JobSummary())
@@ -67,7 +81,9 @@ class Analyzer:
                 self._review(attempt, followed, now, unix_s)
             elif now - followed.ended_at > ENDED_JOB_KEPT_S:
                 self.attempts.remove(attempt)
+                self.downlinks.forget(attempt)
                 del self._followed[attempt]
+        self.downlinks.ask((attempt, followed.ledger.wishes) for attempt, followed in self._followed.items())
 
     def summaries(self) -> list[tuple[JobSummary, list[Diagnosis]]]:
         return [(followed.summary, followed.ledger.diagnoses) for followed in self._followed.values()]
@@ -88,7 +104,9 @@ class Analyzer:
         if attempt.closed:
             return
         try:
-            changed = followed.ledger.review(now, unix_s, ended=ended)
+            changed = followed.ledger.review(now, unix_s, ended=ended, deaf=now < self._deaf_until)
+            if followed.ledger.wishes.calls:  # a mismatch in the job's last moments is still being looked up
+                followed.ended_at = None
         except Exception:  # one job's state must not blind us to the others
             if not followed.broken:
                 _log.exception("Job %s could not be diagnosed. Please report this as a bug.", attempt.job.key)
@@ -123,8 +141,8 @@ def _summarize(attempt: Attempt, earlier: JobSummary, ended: bool, now: float, u
 
 def _ranks_elsewhere(attempt: Attempt) -> int:
     unseen = (attempt.job.world_size or 0) - len(attempt.processes)
-    if attempt.local_world_size:
-        return unseen if attempt.local_world_size < (attempt.job.world_size or 0) else 0
+    if attempt.job.local_world_size:
+        return unseen if attempt.job.local_world_size < (attempt.job.world_size or 0) else 0
     # With no word from the launcher, a rank that is unseen once the job is under way is not on its way here.
     under_way = any(member.completed > 1 for rank in attempt.job.ranks.values() for member in rank.members.values())
     return unseen if under_way and attempt.heard_at - attempt.born_at > 3 else 0

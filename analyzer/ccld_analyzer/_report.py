@@ -53,6 +53,10 @@ class Diagnosis(_Model):
         named = [[named.rank for named in side] for side in (self.culprits, self.suspects)]
         return self.kind, self.cause, self.severity, self.state, named
 
+    def stacks(self) -> list[int | None]:
+        """The named ranks whose stacks have come."""
+        return [named.rank for named in self.culprits + self.suspects if named.stack]
+
 
 class JobSummary(_Model):
     version: int = Field(default=1, validation_alias="schema", serialization_alias="schema")

@@ -41,7 +41,7 @@ def run_analyzer(grpc: str, http: str, database: str | None, *, insecure: bool) 
 
 def run_agent(analyzer: str, directory: Path, host: str | None) -> int:
     from ccld_probe.agent._location import DirectoryTaken, take_directory
-    from ccld_probe.agent._service import READ_EVERY_S, Agent, node_name
+    from ccld_probe.agent._service import Agent, node_name
 
     stopping = _on_signal()
     host = host or node_name()
@@ -55,7 +55,7 @@ def run_agent(analyzer: str, directory: Path, host: str | None) -> int:
     agent = Agent(directory, analyzer, host)
     while not stopping.is_set():
         agent.report()
-        stopping.wait(READ_EVERY_S)
+        agent.rest(stopping)
     agent.finish()
     os.close(lock)
     return 0

@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import os
+import re
 import sys
+from itertools import takewhile
 from typing import Any, TextIO
 
 from rich.console import Console
@@ -11,7 +13,10 @@ from rich.text import Text
 
 _COLOURS = {"info": "bold blue", "warning": "bold yellow", "critical": "bold red"}
 _RANKS_SHOWN = 4
-_REASONS_SHOWN = 3
+_REASONS_SHOWN = 4
+_CALLERS_SHOWN = 3
+_LIBRARY_FRAME = re.compile(r"/lib(64)?/python3|-packages/|<frozen ")
+_HOOK_FRAME = re.compile(r"/(_kernels|_waits)\.py:|/torch/_ops\.py:")
 
 
 def plain(value: object) -> str:
@@ -41,13 +46,32 @@ def verdict(diagnosis: dict[str, Any]) -> Text:
     )
     lines = []
     for label, ranks in (("Culprit", diagnosis["culprits"]), ("Suspect", diagnosis["suspects"])):
-        lines += [(label, _whereabouts(rank)) for rank in ranks[:_RANKS_SHOWN]]
+        for rank in ranks[:_RANKS_SHOWN]:
+            lines += [(label, _whereabouts(rank)), *_stack_lines(rank)]
         if len(ranks) > _RANKS_SHOWN:
             lines.append(("", f"and {len(ranks) - _RANKS_SHOWN} more"))
     lines += [("" if place else "Why", line) for place, line in enumerate(diagnosis["evidence"][:_REASONS_SHOWN])]
     for label, line in (*lines, ("Do", diagnosis["action"])):
         text.append(f"\n  {label + ':' * bool(label):<9}{plain(line)}")
     return text
+
+
+def stacks(diagnosis: dict[str, Any]) -> Text:
+    """For stacks that come after their verdict."""
+    text = Text(plain(f"ccld: stacks for {_kind(diagnosis)} (job {diagnosis['job']})"))
+    for rank in (diagnosis["culprits"] + diagnosis["suspects"])[:_RANKS_SHOWN]:
+        for label, line in _stack_lines(rank):
+            text.append("\n  " + (f"Rank {rank['rank']}: " if label else "").ljust(9) + plain(line))
+    return text
+
+
+def _stack_lines(rank: dict[str, Any]) -> list[tuple[str, str]]:
+    """The main thread's innermost frame, and the first that are the user's own."""
+    main = takewhile(lambda line: not line.startswith("Thread "), rank.get("stack") or ())
+    frames = [frame for frame in main if not _HOOK_FRAME.search(frame)]
+    own = [frame for frame in frames[1:] if not _LIBRARY_FRAME.search(frame)] or frames[1:]
+    shown = [*frames[:1], *(f"from {frame}" for frame in own[:_CALLERS_SHOWN])]
+    return [("" if place else "Stack", frame) for place, frame in enumerate(shown)]
 
 
 def recovery(diagnosis: dict[str, Any]) -> Text:
@@ -75,6 +99,8 @@ def _whereabouts(rank: dict[str, Any]) -> str:
         parts.append(f"pid {rank['pid']}")
     if rank["gpu"]:
         parts.append(f"GPU {rank['gpu_index']} ({rank['gpu']}, PCI {rank['pci']})")
+    if rank.get("nic"):
+        parts.append(f"NIC {rank['nic']}")
     return ", ".join(parts)
 
 

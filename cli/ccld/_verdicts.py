@@ -78,6 +78,8 @@ class Verdicts:
         for earlier, diagnosis in news:
             if earlier is None or earlier.verdict() != diagnosis.verdict():
                 self._tell(earlier, diagnosis)
+            elif diagnosis.stacks() and not earlier.stacks() and diagnosis.severity != "info":
+                _terminal.show(_terminal.stacks(diagnosis.model_dump(mode="json")))
         if verdicts.ranks_elsewhere and self._options.analyzer is None:
             self._warn_once(
                 "partial",

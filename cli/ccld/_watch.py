@@ -47,7 +47,10 @@ def watch(options: RunOptions, run: str, directory: Path, stop: Callable[[], Non
                 "this job runs PyTorch without ccld's hook, because its command replaced PYTHONPATH. Add to it "
                 'instead, as in PYTHONPATH="src:$PYTHONPATH".'
             )
-        ended.wait(READ_EVERY_S)
+        if served:
+            ended.wait(READ_EVERY_S)
+        else:
+            agent.rest(ended)
     # Even where the node has an agent: its next read would come too late for the report.
     delivered = agent.finish(remove_dead=not is_served(directory))
     verdicts.close(ask_once_more=delivered)

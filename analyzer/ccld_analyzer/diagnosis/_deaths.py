@@ -1,35 +1,176 @@
 """Culprits and suspects among dead ranks. Most die of another's death, by an error or at the launcher's hand."""
 
-import networkx
+import math
+from dataclasses import replace
+from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV, Signals
 
-from ..state._job import Ending, Rank
-from ._waits import Wait
+from ..state._job import Condition, Ending, Rank
+from ._case import LINES_OF_EVIDENCE, Case
+from ._finding import Finding, have, listed, located, numbers
+from ._late import has_left, late
+from ._waits import running
 
 # When a job is cancelled its ranks die within moments of each other, and the first to go is no culprit.
-OUTLIVED_BY_S = 1.5
+_OUTLIVED_BY_S = 1.0
+# Deaths closer than this are one moment. No launcher reacts sooner.
+_TOGETHER_S = 0.02
+# A rank that raises in an operation that has held it so long has given up waiting.
+_GAVE_UP_AFTER_S = 2.0
+_CRASHES = (SIGKILL, SIGSEGV, SIGBUS, SIGFPE, SIGILL)
+# What torch.distributed raises on a rank's peers.
+_SECOND_HAND = ("DistError", "DistBackendError", "DistNetworkError", "DistStoreError")
 
 
-def first_to_die(graph: networkx.DiGraph, dead: list[Rank]) -> tuple[list[Rank], list[Rank]]:
-    """`dead` are at the ends of the waits: others needed them, and no operation of their own had failed."""
-    if any(rank.exception == "KeyboardInterrupt" for rank in dead):
-        return [], []
-    if raised := [rank for rank in dead if rank.ending is Ending.EXCEPTION]:
-        return raised, []
-    if not any(_was_missed(rank, wait) for rank in dead for wait in graph.predecessors(rank)):
-        return [], []
+def find_deaths(case: Case) -> list[Finding]:
+    dead = [rank for rank in case.job.ranks.values() if rank.dead]
+    if not dead or any(rank.exception == "KeyboardInterrupt" for rank in dead) or _awaits_news(case, dead):
+        return []
+    unexplained = [rank for rank in dead if rank not in case.explained and not rank.failed]
+    needed = [rank for rank in unexplained if case.lacking(rank) and not case.holding(rank)]
+    culprits, suspects = _of_their_own_fate(case, dead, unexplained)
+    if not (culprits or suspects or case.explained or _may_follow_a_lost_host(case)):
+        if finding := _timed_out_on(case, dead, needed):
+            return [finding]
+        culprits, suspects = _first_to_go(case, needed)
+    case.explained.update(culprits + suspects)
+    return [_finding(case, culprits or suspects, convicted=bool(culprits))] if culprits or suspects else []
+
+
+def _awaits_news(case: Case, dead: list[Rank]) -> bool:
+    """Another node may be about to report the death, or the wrong call, that led to these."""
     first_at = min(rank.liveness_at for rank in dead)
-    first = [rank for rank in dead if rank.liveness_at < first_at + OUTLIVED_BY_S]
-    # A launcher's SIGTERM can explain every other ending, and always explains a handler's exception.
-    of_their_own_accord = [rank for rank in first if rank.ending is Ending.EXIT]
-    first = of_their_own_accord or [rank for rank in first if rank.ending is not Ending.SIGNAL] or first
+    ranks = case.job.ranks.values()
+    return any(not rank.dead and rank.heard_at < first_at and not rank.silent(case.now) for rank in ranks)
+
+
+def _of_their_own_fate(case: Case, dead: list[Rank], candidates: list[Rank]) -> tuple[list[Rank], list[Rank]]:
+    """Those that raised, crashed or failed in a way that neither a peer nor a launcher brings about."""
+    told_at = min((rank.liveness_at for rank in dead if _was_told_to_end(rank)), default=math.inf)
+    first_at = min(rank.liveness_at for rank in dead)
+    waiting = [rank for rank in case.job.ranks.values() if not rank.dead and rank.resting and case.holding(rank)]
+    outlived_until = max((rank.heard_at for rank in waiting if rank.quiet_s >= _OUTLIVED_BY_S), default=-math.inf)
+
+    def is_own(rank: Rank) -> bool:
+        held = bool(running(rank)) or rank.joining
+        if rank.ending is Ending.EXCEPTION:
+            return rank.exception not in _SECOND_HAND and not (held and rank.quiet_s >= _GAVE_UP_AFTER_S)
+        if rank.ending in (Ending.SIGNAL, Ending.EXIT_WITH_HANDLER) or rank.liveness_at > told_at + _TOGETHER_S:
+            return False
+        first = rank.liveness_at <= first_at + _TOGETHER_S
+        # Slurm answers one death with SIGKILL for all. NCCL's watchdog and gloo abort a rank that is in an operation.
+        crashed = rank.signal in _CRASHES or (rank.signal == SIGABRT and not held)
+        if crashed or (rank.exit_code and not held):
+            return first or outlived_until - rank.liveness_at >= _OUTLIVED_BY_S
+        return False
+
+    own = [rank for rank in candidates if is_own(rank)]
+    if not own:
+        return [], []
+    others = [rank for rank in dead if rank not in own]
+    outlived = outlived_until - min(rank.liveness_at for rank in own) >= _OUTLIVED_BY_S
+    raised = any(rank.ending is Ending.EXCEPTION and case.lacking(rank) for rank in own)
+    cut_short = any(_was_told_to_end(rank) or (rank.failed and rank.signal != SIGKILL) for rank in others)
+    if not (outlived or raised or (cut_short and 2 * len(own) <= len(case.job.ranks))):
+        return [], []
+    # SIGKILL for all of a host's ranks is the scheduler's, or the kernel's for their cgroup.
+    hosts = {rank.host for rank in own}
+    neighbours = [rank for rank in case.job.ranks.values() if rank.host in hosts]
+    swept = len(neighbours) > len(hosts) and all(rank.signal == SIGKILL for rank in neighbours)
+    return ([], neighbours) if swept else (own, [])
+
+
+def _was_told_to_end(rank: Rank) -> bool:
+    return rank.ending is Ending.SIGNAL or rank.signal not in (0, SIGABRT, *_CRASHES)
+
+
+def _may_follow_a_lost_host(case: Case) -> bool:
+    return any(rank.silent(case.now) and case.lacking(rank) for rank in case.job.ranks.values())
+
+
+def _timed_out_on(case: Case, dead: list[Rank], needed: list[Rank]) -> Finding | None:
+    """The first to die had failed for want of a rank that was still alive, and that the launcher then ended."""
+    first = min(dead, key=lambda rank: rank.liveness_at)
+    later = [rank for rank in needed if rank.liveness_at > first.liveness_at and _was_told_to_end(rank)]
+    if not first.failed or any(rank.ending is Ending.EXIT and not rank.signal for rank in needed):
+        return None
+    if left := [rank for rank in later if has_left(case, rank)]:
+        case.explained.update(left)
+        return _finding(case, left, convicted=True)
+    stalled = [rank for rank in later if rank.quiet_s >= _GAVE_UP_AFTER_S and not rank.unconfirmed]
+    case.explained.update(stalled)
+    return late(case, "stalled", stalled) if stalled else None
+
+
+def _first_to_go(case: Case, needed: list[Rank]) -> tuple[list[Rank], list[Rank]]:
+    """Among those that others needed, and whose ending is clean, unknown, or could be the launcher's doing."""
+    failed_at = min(
+        (rank.liveness_at for rank in case.job.ranks.values() if rank.dead and rank.failed), default=math.inf
+    )
+    needed = [rank for rank in needed if not (_was_told_to_end(rank) and rank.liveness_at > failed_at)]
+    if not any(_was_missed(case, rank) for rank in needed):
+        return [], []
+    first_at = min(rank.liveness_at for rank in needed)
+    first = [rank for rank in needed if rank.liveness_at < first_at + _OUTLIVED_BY_S]
+    if of_their_own_accord := [rank for rank in first if rank.ending is Ending.EXIT and not rank.signal]:
+        return of_their_own_accord, []
+    first = [rank for rank in first if not _was_told_to_end(rank)] or first
     return (first, []) if len(first) == 1 else ([], first)
 
 
-def _was_missed(rank: Rank, wait: Wait) -> bool:
+def _was_missed(case: Case, rank: Rank) -> bool:
     """Its death was a surprise to the others, and not one of many in a job that was cancelled."""
-    if wait.failed_on and rank.ending is Ending.EXIT:
-        return True
-    if rank.ending is not Ending.SIGNAL and any(holder.ending is Ending.EXCEPTION for holder in wait.failed_on):
-        return True
-    outlived = (holder for holder in wait.holders if not holder.dead and holder.quiet_s >= OUTLIVED_BY_S)
-    return any(holder.heard_at - rank.liveness_at >= OUTLIVED_BY_S for holder in outlived)
+    for wait in case.lacking(rank):
+        if wait.guessed and len(wait.absent) > 1:
+            continue
+        if wait.failed_on and rank.ending is Ending.EXIT:
+            return True
+        if rank.ending is not Ending.SIGNAL and any(holder.ending is Ending.EXCEPTION for holder in wait.failed_on):
+            return True
+        outlived = (holder for holder in wait.holders if not holder.dead and holder.quiet_s >= _OUTLIVED_BY_S)
+        if any(holder.heard_at - rank.liveness_at >= _OUTLIVED_BY_S for holder in outlived):
+            return True
+    return False
+
+
+def _finding(case: Case, ranks: list[Rank], *, convicted: bool) -> Finding:
+    ranks = sorted(ranks, key=lambda rank: (rank.liveness_at, rank.number))
+    scene, first = case.scene(ranks), ranks[0]
+    where = f" {'inside' if first in scene.wait.halted else 'before'} {scene.title}" if scene.wait else ""
+    what = _fate(first) if len(ranks) == 1 else f"{have(ranks)} died"
+    look = "its output"
+    if first.signal == SIGKILL or (first.ending is Ending.ABRUPT and not first.signal and first.exit_code is None):
+        look += f" and `dmesg` on {first.host or 'its host'} (the OOM killer leaves a line there)"
+    finding = Finding(
+        kind="not_entered",
+        cause="exited",
+        severity="critical",
+        remedy="restart_job",
+        culprits=numbers(ranks) if convicted else (),
+        suspects=() if convicted else numbers(ranks),
+        summary=f"{located(ranks)} {what}{where}; {scene.victims}.",
+        evidence=(*(f"Rank {rank.number} {_fate(rank)}." for rank in ranks[:LINES_OF_EVIDENCE]), *scene.holders),
+        path=scene.path(
+            f"Has a rank died of its own fate? Yes: {'' if convicted else 'one or more of '}{listed(ranks)}.",
+            f"How did rank {first.number} end? It {_fate(first)}.",
+        ),
+        action=f"Find why rank {first.number} left, in {look}, then restart the job. Other ranks' errors follow "
+        "from it.",
+        **scene.fields(f"exit:{first.number}"),
+    )
+    return replace(finding, since=min(finding.since, first.liveness_at))
+
+
+def _fate(rank: Rank) -> str:
+    if rank.exception:
+        return f"died of {rank.exception}"
+    if rank.signal:
+        name = next((signal.name for signal in Signals if signal == rank.signal), f"signal {rank.signal}")
+        return f"left the group, and was later ended by {name}" if _had_closed(rank) else f"was killed by {name}"
+    if rank.exit_code is not None:
+        return f"exited with status {rank.exit_code}"
+    return "ended abruptly" if rank.ending is Ending.ABRUPT else "exited"
+
+
+def _had_closed(rank: Rank) -> bool:
+    members = rank.members.values()
+    return _was_told_to_end(rank) and bool(members) and all(Condition.CLOSED in member.condition for member in members)

@@ -1,10 +1,11 @@
 """What the engine concludes at one moment, and the phrases that its rules share."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from ..state._job import Rank
 
+CAUSES_OF_SILENCE = ("telemetry_missing", "host")
 _RANGES_LISTED = 8
 
 
@@ -21,6 +22,7 @@ class Finding:
     waiting: tuple[int, ...] = ()
     communicator: str | None = None
     slowdown: float | None = None
+    nics: Mapping[int, str] = field(default_factory=dict)  # by rank
     hung: bool = False  # live ranks are stuck in it, by fresh telemetry
     summary: str
     evidence: tuple[str, ...]
@@ -28,8 +30,16 @@ class Finding:
     action: str
 
     @property
+    def named(self) -> tuple[int, ...]:
+        return self.culprits + self.suspects
+
+    @property
     def involved(self) -> frozenset[int]:
-        return frozenset(self.culprits + self.suspects + self.waiting)
+        return frozenset(self.named + self.waiting)
+
+    @property
+    def about_silence(self) -> bool:
+        return self.cause in CAUSES_OF_SILENCE
 
 
 def numbers(ranks: Iterable[Rank]) -> tuple[int, ...]:

@@ -1,105 +1,232 @@
-"""Ranks that made different calls at the same place in a communicator."""
+"""Ranks that made different calls at the same place in a communicator, whether or not the job then hangs."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from signal import SIGKILL
 
-from ..state._job import Communicator, Condition, Job, Member, Rank
-from ..state._operations import Operation, Trait
+from ..state._agreement import Call, Divergence, agreed_part
+from ..state._job import Communicator, Condition, Ending, Member, Rank
+from ._case import Case
 from ._finding import Finding, listed, located, numbers
-
-_SIDES_SHOWN = 4
-
-
-class _Call(NamedTuple):
-    """What members must agree on, in the order in which a difference is reported."""
-
-    function: str
-    dtype: str
-    bytes: int | None
-    root: int
-
+from ._wait import Wait
 
 _CAUSES = ("op_mismatch", "dtype_mismatch", "size_mismatch", "root_mismatch")
+_SIDES_SHOWN = 4
+# How long agents have to say which call it was.
+_ANSWER_WITHIN_S = 3.0
+# No host gets this many calls ahead of an operation that is stuck.
+_FURTHEST_AHEAD = 4096
+# A rank that fails within so many calls of wrong numbers has failed of them.
+_CALLS_OF_AFTERMATH = 16
+_CALLS_ASKED_FOR = 16
 
 
-def find_mismatches(job: Job, now: float, patience_s: float) -> list[Finding]:
-    found = (_check(communicator, now, patience_s) for communicator in job.communicators.values())
-    return [finding for finding in found if finding is not None]
+@dataclass
+class _Mismatch:
+    communicator: Communicator
+    call: int  # the first that differs, or where that is unknown the last that it can be
+    latest: int
+    sides: list[tuple[Call | None, list[Member]]]  # the largest first
+    since: float
+
+    @property
+    def majority(self) -> bool:
+        return 2 * len(self.sides[0][1]) > self.communicator.size
+
+    @property
+    def named(self) -> set[Rank]:
+        return {member.rank for _, side in self.sides[self.majority :] for member in side}
+
+    @property
+    def passed(self) -> bool:
+        """Every member has got beyond it, so it is not what holds the job."""
+        members = self.communicator.members.values()
+        return all(max(member.settled_call, member.calls - _FURTHEST_AHEAD) >= self.latest for member in members)
 
 
-def _check(communicator: Communicator, now: float, patience_s: float) -> Finding | None:
+def find_mismatches(case: Case) -> list[Finding]:
+    mismatches = [mismatch for one in case.job.communicators.values() for mismatch in _mismatches(case, one)]
+    findings: list[Finding] = []
+    named: set[Rank] = set()
+    # A rank that departs from one communicator soon does from its others, where there may be no majority.
+    for mismatch in sorted(mismatches, key=lambda mismatch: (not mismatch.majority, mismatch.since)):
+        _explain(case, mismatch)
+        if not (mismatch.named <= named if mismatch.majority else mismatch.named & named):
+            findings.append(_finding(case, mismatch))
+            named |= mismatch.named
+    return findings + [_left_behind(case, wait) for wait in case.waits if _is_left_behind(case, wait)][:1]
+
+
+def _mismatches(case: Case, communicator: Communicator) -> Iterator[_Mismatch]:
     members = list(communicator.members.values())
-    held = [member for member in members if member.rank.resting and not member.rank.silent(now) and _held(member)]
+    divergences = [divergence for divergence in communicator.agreement.divergences if not divergence.void]
+    resting = [member for member in members if member.rank.resting and not member.rank.silent(case.now)]
     # One rank may capture a call that another makes at every step, and their counts then part.
-    if not held or any(Condition.CAPTURED in member.condition for member in members):
-        return None
-    calls: dict[int, dict[_Call, list[Member]]] = defaultdict(lambda: defaultdict(list))
+    if not (divergences or resting) or any(Condition.CAPTURED in member.condition for member in members):
+        return
+    for divergence in divergences:
+        if mismatch := _from_hashes(case, communicator, divergence):
+            yield mismatch
+    held = [member for member in resting if member.calls > member.settled_call]
+    if held and (mismatch := _from_last_calls(case, communicator, held)):
+        yield mismatch
+
+
+def _from_hashes(case: Case, communicator: Communicator, divergence: Divergence) -> _Mismatch | None:
+    members = communicator.members
+    speakers = (members[local] for local in sorted(divergence.unanswered) if local in members)
+    asked = [member for member in speakers if member.rank.answers_requests]
+    if asked and case.now - divergence.found_at < _ANSWER_WITHIN_S:
+        case.wishes.calls += [(one.rank.number, one.number, divergence.after, divergence.last) for one in asked]
+        if divergence.first is None:
+            case.explained.update(member.rank for member in members.values())
+            return None
+    call, made = divergence.first or (divergence.last, None)
+    sides: dict[Call | int, list[Member]] = defaultdict(list)
+    for place, side in enumerate(divergence.sides):
+        sides[made[place] if made else place] += [members[local] for local in side if local in members]
+    return _mismatch(communicator, call, divergence.latest, sides, divergence.found_at)
+
+
+def _from_last_calls(case: Case, communicator: Communicator, held: list[Member]) -> _Mismatch | None:
+    """For calls that some member has not made, or not reported."""
+    members, compared = communicator.members.values(), communicator.agreement.compared
+    waited_s = max((member.rank.quiet_s for member in held if not member.rank.dead), default=0.0)
+    if (shared := min(member.calls for member in members)) > compared and waited_s >= 1:
+        # Hosts run ahead by different lengths, and then the last calls of one are not those of another.
+        unknown = (one for one in members if shared not in one.last_calls and one.answered_call != shared)
+        first = max(shared - _CALLS_ASKED_FOR, 0)
+        case.wishes.calls += [(one.rank.number, one.number, first, shared) for one in unknown if not one.rank.gone]
+    calls: dict[int, dict[Call | int, list[Member]]] = defaultdict(lambda: defaultdict(list))
     for member in members:
         for call, operation in member.last_calls.items():
-            calls[call][_agreed_part(operation)].append(member)
+            if call > compared:
+                calls[call][agreed_part(operation)].append(member)
     number = min((number for number, sides in calls.items() if len(sides) > 1), default=None)
     if number is None:
         return None
-    sides = dict(sorted(calls[number].items(), key=lambda side: -len(side[1])))
-    majority = 2 * len(next(iter(sides.values()))) > communicator.size
-    waited_s = max((member.rank.quiet_s for member in held if not member.rank.dead), default=0.0)
-    everybody_heard = sum(map(len, sides.values())) == communicator.size
-    if not (majority or everybody_heard or waited_s >= patience_s or all(member.rank.dead for member in members)):
+    mismatch = _mismatch(communicator, number, number, calls[number], case.now - waited_s)
+    everybody_heard = sum(map(len, calls[number].values())) == communicator.size
+    over = waited_s >= case.patience_s or all(member.rank.dead for member in members)
+    if mismatch and not (mismatch.majority or everybody_heard or over):
+        _explain(case, mismatch)
         return None  # the ranks still to come may make a majority
-    held_ranks = [member.rank for member in held]
-    return _finding(communicator, number, sides, majority, held_ranks, now - waited_s, waited_s >= patience_s)
+    return mismatch
 
 
-def _held(member: Member) -> bool:
-    return member.calls > member.settled_call or any(operation.collective for operation in member.pending)
+def _mismatch(
+    communicator: Communicator, call: int, latest: int, sides: dict[Call | int, list[Member]], since: float
+) -> _Mismatch | None:
+    known = [(made if isinstance(made, Call) else None, side) for made, side in sides.items() if side]
+    known.sort(key=lambda side: -len(side[1]))
+    return _Mismatch(communicator, call, latest, known, since) if len(known) > 1 else None
 
 
-def _agreed_part(operation: Operation) -> _Call:
-    uneven = Trait.UNEVEN in operation.traits
-    return _Call(operation.function, operation.dtype, None if uneven else operation.bytes, operation.peer)
+def _explain(case: Case, mismatch: _Mismatch) -> None:
+    """After a mismatch ranks stop, abort or leave at different places, and that says nothing about its cause."""
+    passed, named = mismatch.passed, mismatch.named
+    if not passed:
+        case.explained |= named
+    for member in mismatch.communicator.members.values():
+        rank = member.rank
+        inside = any(operation.started and operation.call >= mismatch.call for operation in member.pending)
+        soon_after = mismatch.call <= member.calls <= mismatch.latest + _CALLS_OF_AFTERMATH
+        died_of_it = rank.dead and rank.signal != SIGKILL and (soon_after or rank in named)
+        if died_of_it or (inside and not passed):
+            case.explained.add(rank)
 
 
-def _finding(
-    communicator: Communicator,
-    number: int,
-    sides: dict[_Call, list[Member]],
-    majority: bool,
-    held: list[Rank],
-    since: float,
-    hung: bool,
-) -> Finding:
-    def spelled(call: _Call) -> str:
-        size = "" if call.function == "barrier" or call.bytes is None else f"{call.bytes:,} bytes of "
-        data = "" if call.function == "barrier" else f" ({size}{call.dtype})"
-        root = communicator.members.get(call.root)
-        return call.function + data + (f" with root {root.rank.number}" if root else "")
-
-    ranks = {call: [member.rank for member in side] for call, side in sides.items()}
-    usual, odd, *_ = ranks
-    named = [rank for call, side in ranks.items() if call != usual or not majority for rank in side]
-    field = min(place for call in ranks for place in range(len(call)) if call[place] != usual[place])
-    place = f"call {number} of {communicator.label}"
-    vote = f"{len(sides[usual])} of {communicator.size} members agree"
+def _finding(case: Case, mismatch: _Mismatch) -> Finding:
+    communicator, named = mismatch.communicator, mismatch.named
+    sides = [(_spelled(communicator, made), [member.rank for member in side]) for made, side in mismatch.sides]
+    (usual, most), (odd, some), *_ = sides
+    made = [made for made, _ in mismatch.sides if made]
+    field = min((at for call in made for at in range(len(call)) if call[at] != made[0][at]), default=0)
+    place = f"call {mismatch.call} of {communicator.label}"
+    stuck = (wait for wait in case.waits if wait.communicator is communicator)
+    scene = case.scene([]) if mismatch.passed else case.scene(named, stuck)
+    vote = f"{len(most)} of {communicator.size} members agree"
+    goes_on = " The job went on, with wrong numbers." if mismatch.passed else ""
     return Finding(
         kind="inconsistent",
         cause=_CAUSES[field],
         severity="critical",
         remedy="fix_code",
-        anchor=f"{communicator.id:x}:call:{number}",
-        since=since,
-        culprits=numbers(named) if majority else (),
-        suspects=() if majority else numbers(named),
-        waiting=numbers(set(held) - set(named)),
+        anchor=f"{communicator.id:x}:call:{mismatch.call}",
+        since=min(mismatch.since, case.now - scene.waited_s),
+        culprits=numbers(named) if mismatch.majority else (),
+        suspects=() if mismatch.majority else numbers(named),
+        waiting=numbers(scene.waiting),
         communicator=communicator.label,
-        hung=hung,
-        summary=f"{located(ranks[odd])} called {spelled(odd)} where {listed(ranks[usual])} called {spelled(usual)}, "
-        f"at {place}.",
-        evidence=tuple(f"{listed(side).capitalize()}: {spelled(call)}." for call, side in ranks.items())[:_SIDES_SHOWN],
+        hung=scene.waited_s >= case.patience_s,
+        summary=f"{located(some)} called {odd} where {listed(most)} called {usual}, at {place}.{goes_on}"
+        if made
+        else f"{located(some)} made other calls than {listed(most)}, at or before {place}.{goes_on}",
+        evidence=tuple(f"{listed(side).capitalize()}: {call}." for call, side in sides[:_SIDES_SHOWN])
+        if made
+        else ("The hashes of their calls differ. The calls themselves are no longer on record.",),
         path=(
-            f"Is an operation stuck? Yes: on {listed(held)}.",
-            f"Do the ranks disagree on a call? Yes: on the {_Call._fields[field]} of {place}.",
-            f"Is there a majority? {'Yes' if majority else 'No'}: {vote}.",
+            scene.first_question if scene.wait else "Is an operation stuck? No.",
+            f"Do the ranks disagree on a call? Yes: on the {Call._fields[field] if made else 'hash'} of {place}.",
+            f"Is there a majority? {'Yes' if mismatch.majority else 'No'}: {vote}.",
         ),
-        action=f"Look for code that runs differently on {listed(named if majority else ranks[odd])}: a branch on the "
-        "rank or the data, a swallowed exception, a shard that ran out. Other hardware will not help.",
+        action=_advice(named if mismatch.majority else some),
+    )
+
+
+def _advice(ranks: set[Rank] | list[Rank]) -> str:
+    return (
+        f"Look for code that runs differently on {listed(ranks)}: a branch on the rank or the data, a swallowed "
+        "exception, a shard that ran out. Other hardware will not help."
+    )
+
+
+def _spelled(communicator: Communicator, call: Call | None) -> str:
+    if call is None:
+        return ""
+    size = "" if call.bytes is None else f"{call.bytes:,} bytes of "
+    data = "" if call.function == "barrier" else f" ({size}{call.dtype})"
+    root = communicator.members.get(call.root)
+    return call.function + data + (f" with root {root.rank.number}" if root else "")
+
+
+def _is_left_behind(case: Case, wait: Wait) -> bool:
+    """A minority made one more call than the rest, which have finished their work and left."""
+    if not (wait.collective and wait.communicator and wait.certain) or not case.explained.isdisjoint(wait.holders):
+        return False
+    finished = [rank for rank in wait.absent if _has_finished(rank)]
+    if 2 * len(finished) > wait.communicator.size:
+        case.explained.update(wait.holders + wait.absent)
+        return True
+    if len(wait.absent) > len(wait.holders) and finished and any(_is_leaving(rank) for rank in wait.absent):
+        case.explained.update(wait.absent)  # the next moments will show which side is the odd one
+    return False
+
+
+def _has_finished(rank: Rank) -> bool:
+    return rank.dead and rank.ending is Ending.EXIT and not rank.exit_code and not rank.failed
+
+
+def _is_leaving(rank: Rank) -> bool:
+    return not rank.dead and rank.quiet_s < _ANSWER_WITHIN_S and not rank.failed and not rank.calling
+
+
+def _left_behind(case: Case, wait: Wait) -> Finding:
+    scene = case.scene(wait.holders, [wait])
+    return Finding(
+        kind="inconsistent",
+        cause="op_mismatch",
+        severity="critical",
+        remedy="fix_code",
+        culprits=numbers(wait.holders),
+        summary=f"{located(wait.holders)} called {wait.title}, where {listed(wait.absent)} had no more calls to make.",
+        evidence=(f"{listed(wait.absent).capitalize()} went on to a clean exit.",),
+        path=(
+            scene.first_question,
+            "Do the ranks disagree on a call? Yes: some never make it.",
+            f"Is there a majority? Yes: {listed(wait.absent)}.",
+        ),
+        action=_advice(wait.holders),
+        **scene.fields(),
     )

@@ -1,63 +1,69 @@
 """The wait-for graph: ranks point at the operations that hold them, and operations at the ranks that they lack."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import networkx
 
 from ..state._job import Communicator, Condition, Exchanges, Job, Liveness, Member, Rank
 from ..state._operations import Operation, Trait
+from . import _peers
+from ._joins import add_guesses, add_joins
+from ._wait import Wait
 
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 
 
-@dataclass(eq=False)
-class Wait:
-    """One operation, shared by the members that are in it."""
+class _Key(NamedTuple):
+    counted_by: str
+    number: int
+    sender: int = -1  # of a transfer, as a local rank
+    receiver: int = -1
 
-    communicator: Communicator
-    key: tuple[str, int, int, int]  # how it is counted, its number, and for a transfer the two local ranks
-    name: str
-    holders: list[Rank] = field(default_factory=list)
-    absent: list[Rank] = field(default_factory=list)  # members that have not reached it
-    halted: list[Rank] = field(default_factory=list)  # members that were stopped or killed inside it
-    unknown: int = 0  # members of which nothing is known
-    failed_on: list[Rank] = field(default_factory=list)
-    certain: bool = False  # it was seen to be running or to fail, and was not just called
-    may_be_early: bool = False  # ranks post such an operation ahead of their peers, and go on without waiting
 
-    @property
-    def anchor(self) -> str:
-        return f"{self.communicator.id:x}:{self.key}"
+class _Least(NamedTuple):
+    """Over a communicator's members."""
 
-    @property
-    def title(self) -> str:
-        return f"{self.name} of {self.communicator.label}"
+    calls: int
+    unfinished: Member | None  # the one member that has completed fewer operations than all the others
+    completed_by_others: int
 
 
 def wait_graph(job: Job, now: float) -> networkx.DiGraph:
     graph = networkx.DiGraph()
-    waits: dict[tuple[int, tuple[str, int, int, int]], Wait] = {}
-    for rank in job.ranks.values():
-        # A stopped rank would not move even if its operations ended.
-        if not rank.resting or rank.silent(now) or rank.liveness is Liveness.STOPPED:
-            continue
+    waits: dict[tuple[int, _Key], Wait] = {}
+    least = functools.cache(_least)
+    # A stopped rank would not move even if its operations ended.
+    resting = [
+        rank
+        for rank in job.ranks.values()
+        if rank.resting and not rank.silent(now) and rank.liveness is not Liveness.STOPPED
+    ]
+    for rank in resting:
         for member in rank.members.values():
-            for key, operation, seen in _holding(member):
+            for key, operation, seen in _holding(member, least):
                 wait = waits.get((member.communicator.id, key))
                 if wait is None:
-                    wait = waits[member.communicator.id, key] = _wait(member, key, operation)
+                    wait = waits[member.communicator.id, key] = _wait(member, key, operation, now)
                     wait.may_be_early = _may_be_early(member, operation, seen)
-                    graph.add_edges_from((wait, lacked) for lacked in wait.absent + wait.halted)
                 # Only what is seen running can be stuck with everybody in it.
-                if rank in wait.halted or not (seen or wait.absent or wait.unknown):
+                if (rank.dead and rank in wait.halted) or not (seen or wait.absent or wait.unknown):
                     continue
                 wait.holders.append(rank)
                 wait.certain |= seen
+                wait.joining |= not seen and rank.calling and member.submitted < member.calls
                 if operation.failed:
                     wait.failed_on.append(rank)
-                graph.add_edge(rank, wait)
-    graph.remove_nodes_from([wait for wait in waits.values() if not wait.holders])
+                elif seen and _is_blocked(member, operation):
+                    wait.blocked.add(rank)
+    held = [wait for wait in waits.values() if wait.holders]
+    _excuse_early_transfers(job, now, held)
+    for wait in held:
+        graph.add_edges_from((rank, wait) for rank in wait.holders)
+        graph.add_edges_from((wait, rank) for rank in wait.absent + wait.halted if wait.holders)
+    add_joins(graph, job, resting)
+    add_guesses(graph, job, now, resting)
     return graph
 
 
@@ -73,24 +79,34 @@ def unseen_calls(member: Member) -> int:
     return last if last > member.settled_call else 0
 
 
-def _holding(member: Member) -> Iterator[tuple[tuple[str, int, int, int], Operation, bool]]:
+def running(rank: Rank) -> list[Operation]:
+    pending = (operation for member in rank.members.values() for operation in member.pending)
+    return [operation for operation in pending if operation.started and Trait.DEFERRED not in operation.traits]
+
+
+def _least(communicator: Communicator) -> _Least:
+    members = sorted(communicator.members.values(), key=lambda member: member.completed)
+    alone = len(members) == communicator.size and not communicator.gpu_clock
+    others = members[1].completed if len(members) > 1 else members[0].submitted
+    return _Least(min(member.calls for member in members), members[0] if alone else None, others)
+
+
+def _holding(member: Member, least: Callable[[Communicator], _Least]) -> Iterator[tuple[_Key, Operation, bool]]:
     """What may hold a member: each operation's key, the operation, and whether it was seen running."""
-    me, members = member.local_rank, member.communicator.members
+    me = member.local_rank
     for operation in member.pending:
         # An operation that has not started waits for its own rank's earlier ones, and for nobody else.
         if Trait.DEFERRED in operation.traits or not (operation.started or operation.failed):
             continue
         if not operation.collective:
             yield _transfer(me, operation.function, operation.peer, operation.sequence), operation, True
-        elif not _only_unreported(member, operation):
-            yield ("execution", operation.sequence, -1, -1), operation, True
+        elif not _only_unreported(member, operation, least(member.communicator)):
+            yield _Key("execution", operation.sequence), operation, True
     if member.rank.dead or Condition.CLOSED in member.condition:
         return
     if last := unseen_calls(member):
-        call = min(min(other.calls for other in members.values()) + 1, last)
-        yield ("call", call, -1, -1), member.last_calls.get(call, Operation("operation", call=call)), False
-        if call < last:
-            yield ("call", last, -1, -1), member.last_calls.get(last, Operation("operation", call=last)), False
+        for call in sorted({min(least(member.communicator).calls + 1, last), last}):
+            yield _Key("call", call), member.last_calls.get(call, Operation("operation", call=call)), False
     if Condition.UNTRUSTED in member.condition or (not member.timed and not member.pending):
         for peer, mine in member.peers.items():
             for function, count in (("send", mine.sends), ("recv", mine.receives)):
@@ -98,50 +114,65 @@ def _holding(member: Member) -> Iterator[tuple[tuple[str, int, int, int], Operat
                     yield _transfer(me, function, peer, count), Operation(function, peer=peer, sequence=count), False
 
 
+def _is_blocked(member: Member, operation: Operation) -> bool:
+    if member.communicator.gpu_clock:
+        # Transfers are often posted early, on a stream of their own.
+        return operation.collective and len(running(member.rank)) == 1
+    return Trait.ASYNC not in operation.traits
+
+
 def _may_be_early(member: Member, operation: Operation, seen: bool) -> bool:
+    if operation.failed:
+        return False
     if operation.collective:
-        return operation.function in _ROOTED and not operation.failed
-    # On the host a transfer is seen only once its rank waits for it.
-    return (member.communicator.gpu_clock or not seen) and not operation.failed
+        return operation.function in _ROOTED or Trait.ASYNC in operation.traits
+    # On the host a transfer is seen only once its rank waits for it. A server waits for any rank, and for ever.
+    return member.communicator.gpu_clock or not seen or operation.peer < 0
 
 
-def _only_unreported(member: Member, operation: Operation) -> bool:
+def _only_unreported(member: Member, operation: Operation, least: _Least) -> bool:
     """Every other member has finished it. On the host that takes the GIL to report, which a stalled rank may hold."""
-    others = (other for other in member.communicator.members.values() if other is not member)
-    return (
-        not operation.failed
-        and not member.communicator.gpu_clock
-        and len(member.communicator.members) == member.communicator.size
-        and all(other.completed >= operation.sequence for other in others)
-    )
+    return not operation.failed and least.unfinished is member and least.completed_by_others >= operation.sequence
 
 
-def _transfer(me: int, function: str, peer: int, count: int) -> tuple[str, int, int, int]:
-    return ("transfer", count, me, peer) if function == "send" else ("transfer", count, peer, me)
+def _transfer(me: int, function: str, peer: int, count: int) -> _Key:
+    return _Key("transfer", count, me, peer) if function == "send" else _Key("transfer", count, peer, me)
 
 
-def _wait(member: Member, key: tuple[str, int, int, int], operation: Operation) -> Wait:
+def _wait(member: Member, key: _Key, operation: Operation, now: float) -> Wait:
     communicator = member.communicator
-    counted_by, number, _, _ = key
-    if counted_by == "transfer":
-        wait = Wait(communicator, key, "a recv from any rank")
-        peer = communicator.members.get(operation.peer)
-        if peer is not None:
-            sender, receiver = (member, peer) if operation.function == "send" else (peer, member)
-            wait.name = f"transfer {number} from rank {sender.rank.number} to rank {receiver.rank.number}"
-            if not _has_reached_transfer(peer, member, operation):
-                wait.absent.append(peer.rank)
-            elif _was_halted(peer.rank) and any(other.peer == member.local_rank for other in peer.pending):
-                wait.halted.append(peer.rank)
-        elif operation.peer >= 0:
-            wait.name, wait.unknown = f"{operation.function} {number}", 1
-        return wait
-    wait = Wait(communicator, key, f"{operation.function} {operation.call or number}")
+    anchor = f"{communicator.id:x}:{tuple(key)}"
+    if key.counted_by == "transfer":
+        return _transfer_wait(Wait(communicator, anchor, "a recv from any rank", operation), member, operation, now)
+    wait = Wait(communicator, anchor, f"{operation.function} {operation.call or key.number}", operation)
     wait.unknown = communicator.size - len(communicator.members)
-    others = communicator.members.values()
-    wait.absent = [other.rank for other in others if (other.calls if counted_by == "call" else other.started) < number]
-    if counted_by == "execution" and not wait.absent and not wait.unknown:
-        wait.halted = [other.rank for other in others if other.completed < number and _was_halted(other.rank)]
+    for other in communicator.members.values():
+        if (other.calls if key.counted_by == "call" else other.started) < key.number:
+            wait.absent.append(other.rank)
+            if communicator.gpu_clock and other.submitted >= key.number:
+                wait.queued.add(other.rank)
+        elif key.counted_by == "execution" and other.completed < key.number and _was_halted(other.rank, now):
+            wait.halted.append(other.rank)
+    if wait.absent or wait.unknown:
+        # Those that died while they waited for somebody else were victims, of a timeout or of the launcher.
+        wait.halted = [rank for rank in wait.halted if not rank.dead]
+    return wait
+
+
+def _transfer_wait(wait: Wait, member: Member, operation: Operation, now: float) -> Wait:
+    peer = member.communicator.members.get(operation.peer)
+    if peer is None:
+        if operation.peer >= 0:
+            wait.name, wait.unknown = f"{operation.function} {operation.sequence}", 1
+        return wait
+    sender, receiver = (member, peer) if operation.function == "send" else (peer, member)
+    wait.name = f"transfer {operation.sequence} from rank {sender.rank.number} to rank {receiver.rank.number}"
+    if not _has_reached_transfer(peer, member, operation):
+        wait.absent.append(peer.rank)
+    elif peer.rank.silent(now) or (
+        _was_halted(peer.rank, now) and any(other.peer == member.local_rank for other in peer.pending)
+    ):
+        wait.halted.append(peer.rank)
     return wait
 
 
@@ -155,5 +186,23 @@ def _has_reached_transfer(peer: Member, member: Member, operation: Operation) ->
     return from_anyone or theirs.receives_started >= operation.sequence
 
 
-def _was_halted(rank: Rank) -> bool:
-    return rank.liveness is Liveness.STOPPED or (rank.dead and not rank.failed)
+def _was_halted(rank: Rank, now: float) -> bool:
+    return rank.liveness is Liveness.STOPPED or rank.silent(now) or (rank.dead and not rank.failed)
+
+
+def _excuse_early_transfers(job: Job, now: float, waits: list[Wait]) -> None:
+    """A GPU's open transfer does not keep a rank from a collective that a peer reached with the same one open."""
+    transfers: dict[Rank, dict[tuple[str, int, int], Wait]] = {}
+    for wait in waits:
+        if wait.operation and not wait.collective and wait.may_be_early and wait.certain and len(wait.absent) == 1:
+            (holder, *_), (peer,) = wait.holders, wait.absent
+            shape = wait.operation.function, wait.operation.sequence, peer.number - holder.number
+            transfers.setdefault(holder, {})[shape] = wait
+    pipeline_of = _peers.pipelines(job, now) if transfers else {}
+    for wait in waits:
+        late = [rank for rank in wait.absent if rank in transfers]
+        if late and wait.collective and wait.communicator and _peers.do_the_same_work(wait.communicator, pipeline_of):
+            harmless = {shape for holder in wait.holders for shape in transfers.get(holder, ())}
+            for rank in late:
+                for shape in harmless & transfers[rank].keys():
+                    transfers[rank][shape].holders.clear()

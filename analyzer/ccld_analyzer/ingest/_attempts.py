@@ -4,9 +4,11 @@ No launcher numbers its restarts alike on every node, so attempts are told apart
 processes with one rank, or a process born after another has died.
 """
 
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ..state._hardware import Hardware
 from ..state._job import Job, Rank
 
 MOST_ATTEMPTS = 4096
@@ -26,7 +28,7 @@ class Attempt:
     heard_at: float
     name: str = ""
     user: str = ""
-    local_world_size: int = 0
+    meeting: int = 0
     processes: dict[int, int] = field(default_factory=dict)  # by rank; after a restart, more than `job` has yet
     runs: set[str] = field(default_factory=set)
     first_death_at: float | None = None
@@ -41,6 +43,7 @@ class Attempt:
 class Attempts:
     def __init__(self) -> None:
         self.next_numbers: dict[str, int] = {}
+        self.hosts = weakref.WeakValueDictionary[str, Hardware]()  # held by their ranks
         self._by_key: dict[str, list[Attempt]] = {}
         self._by_process: dict[int, tuple[Attempt, int]] = {}
         self._count = 0

@@ -1,20 +1,22 @@
 """Applies a batch to the state of the jobs that it speaks of. A batch may be repeated, or overtaken by a later one."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
+from ..state._hardware import Hardware
 from ..state._history import Timing, add_timing
-from ..state._job import Communicator, Condition, Ending, Exchanges, Gpu, Job, Liveness, Member, Rank
-from ..state._operations import Operation, Trait, dtype_name, function_name
+from ..state._job import Communicator, Condition, Ending, Exchanges, Job, Liveness, Member, Pause, Rank
+from . import _answers, _calls
 from ._attempts import Attempt, Attempts
+from ._text import plain
 
-LONGEST_NAME = 200
 MOST_RANKS = 1 << 20
 MOST_COMMUNICATORS = 1024  # of one rank
-_CALLS_KEPT = 32
+_RANGES_KEPT = 64
 _READINGS_KEPT = 64
 _LIVENESS = {wire.LIVENESS_STOPPED: Liveness.STOPPED, wire.LIVENESS_DEAD: Liveness.DEAD}
 _ENDINGS = {
@@ -30,8 +32,11 @@ class BadBatch(Exception):
 
 
 def apply_batch(attempts: Attempts, batch: wire.Batch, now: float) -> None:
-    host = _plain(batch.host)
+    host = plain(batch.host)
     ranks = [_apply_rank(attempts, update, host, now) for update in batch.ranks]
+    for rank in ranks:
+        if rank is not None:
+            rank.answers_requests = batch.answers_requests
     for member, (flags, calls, settled, submitted, started, completed, timed, untimed) in _rows(ranks, batch.positions):
         member.condition = Condition(flags)
         member.calls, member.settled_call = calls, settled
@@ -44,7 +49,12 @@ def apply_batch(attempts: Attempts, batch: wire.Batch, now: float) -> None:
     for member, (sequence, clock_ns, busy_ns, idle_ns, size, step) in _rows(ranks, batch.timings):
         add_timing(member.timings, Timing(sequence, clock_ns, busy_ns, idle_ns, size, step, now))
     for member, (call, call_hash) in _rows(ranks, batch.marks):
-        member.marks.append((call, call_hash))
+        _calls.apply_mark(member, call, call_hash, now)
+    # After the marks, which are of earlier calls.
+    for rank, update in zip(ranks, batch.ranks, strict=True):
+        if rank is not None and update.HasField("standstill"):
+            _apply_standstill(rank, update.standstill, now)
+    _apply_answers(attempts, batch, host, now)
 
 
 def _rows(ranks: list[Rank | None], table: Any) -> Iterator[tuple[Member, list[int]]]:
@@ -78,8 +88,6 @@ def _apply_rank(attempts: Attempts, update: wire.RankUpdate, host: str, now: flo
         if member := rank.members.get(peer.communicator):
             member.peers[peer.peer] = Exchanges(peer.sends, peer.receives, peer.sends_started, peer.receives_started)
             member.exchanged_at = now
-    if update.HasField("standstill"):
-        _apply_standstill(rank, update.standstill)
     return rank
 
 
@@ -96,30 +104,35 @@ def _find_rank(attempts: Attempts, update: wire.RankUpdate, host: str, now: floa
     if rank is None:
         rank = Rank(number, host or None, born_at=now - identity.age_ns / 1e9, heard_at=now)
         rank.liveness, rank.liveness_at = _LIVENESS.get(update.liveness, Liveness.ALIVE), now - update.liveness_ns / 1e9
-    attempt = attempt or attempts.place(update.process, _plain(identity.job), _plain(identity.launch), rank)
+    attempt = attempt or attempts.place(update.process, plain(identity.job), plain(identity.launch), rank)
     attempt.job.ranks[number] = rank
+    attempt.job.latecomers.pop(number, None)
+    rank.hardware = attempts.hosts.setdefault(host, Hardware())
     rank.pid = identity.pid or rank.pid
     if identity.HasField("gpu"):
-        rank.gpu = Gpu(_plain(identity.gpu.uuid), identity.gpu.index, _plain(identity.gpu.pci))
-    attempt.name, attempt.user = attempt.name or _plain(identity.name), attempt.user or _plain(identity.user)
+        rank.gpu = _answers.gpu(identity.gpu)
+    attempt.name, attempt.user = attempt.name or plain(identity.name), attempt.user or plain(identity.user)
     attempt.job.world_size = identity.world_size or attempt.job.world_size
-    attempt.local_world_size = identity.local_world_size
+    attempt.job.local_world_size, attempt.job.one_host = identity.local_world_size, identity.one_host
+    attempt.meeting = identity.meeting or attempt.meeting
     if 0 < identity.hang_after_s < math.inf:
         attempt.job.hang_after_s = identity.hang_after_s
     if identity.run:
-        attempt.runs.add(_plain(identity.run))
+        attempt.runs.add(plain(identity.run))
     return attempt, rank
 
 
 def _apply_progress(rank: Rank, update: wire.RankUpdate, now: float) -> None:
     liveness, quiet_s = _LIVENESS.get(update.liveness, Liveness.ALIVE), update.quiet_ns / 1e9
     if update.progress != rank.progress:
-        if rank.progress >= 0:
-            rank.pauses_s.append(rank.quiet_s + 1)
+        if rank.progress >= 0 and not rank.joining:
+            rank.pauses.append(Pause(rank.quiet_s + 1, rank.steps))
         if rank.resting:
             for member in rank.members.values():
                 member.pending = []
-        rank.resting = False
+        rank.resting, rank.survey = False, None
+        if liveness is not Liveness.DEAD:
+            rank.examination = None
     elif rank.liveness is not Liveness.STOPPED:
         quiet_s = max(quiet_s, rank.quiet_s)  # a restarted agent counts from nothing again
     if liveness is not rank.liveness:
@@ -130,7 +143,11 @@ def _apply_progress(rank: Rank, update: wire.RankUpdate, now: float) -> None:
     rank.operations, rank.joins = update.operations, update.joins
     rank.collections, rank.collection_s = update.collections, update.collection_ns / 1e9
     rank.joining, rank.calling, rank.incomplete = update.joining, update.calling, update.incomplete
-    rank.ending, rank.exception = _ENDINGS.get(update.ending, Ending.ABRUPT), _plain(update.exception)
+    rank.ending, rank.exception = _ENDINGS.get(update.ending, Ending.ABRUPT), plain(update.exception)
+    if rank.dead and (update.signal or update.HasField("exit_code")):
+        rank.signal, rank.exit_code = update.signal, None if update.signal else update.exit_code
+    ranges = ((one.first, max(one.stride, 1), one.count) for one in update.joining_with[:_RANGES_KEPT])
+    rank.joining_with = tuple(range(first, first + stride * count, stride) for first, stride, count in ranges)
     reading = update.reading
     if reading.first in rank.readings or len(rank.readings) < _READINGS_KEPT:
         end, dropped = rank.readings.get(reading.first, (0, 0))
@@ -146,30 +163,39 @@ def _apply_memberships(job: Job, rank: Rank, update: wire.RankUpdate) -> None:
             continue
         if told.number not in rank.members and len(rank.members) >= MOST_COMMUNICATORS:
             job.leave(rank, min(rank.members))  # it left the ring while no stream was there to say so
-        job.join(
-            rank, told.number, Communicator(told.id, told.size, _plain(told.name), told.gpu_clock), told.local_rank
-        )
+        job.join(rank, told.number, Communicator(told.id, told.size, plain(told.name), told.gpu_clock), told.local_rank)
 
 
-def _apply_standstill(rank: Rank, standstill: wire.Standstill) -> None:
+def _apply_standstill(rank: Rank, standstill: wire.Standstill, now: float) -> None:
     rank.resting, rank.unconfirmed = True, standstill.unconfirmed
     for member in rank.members.values():
         member.pending = []
     for told in standstill.pending:
         if holder := rank.members.get(told.communicator):
-            holder.pending.append(_operation(told))
-    for told in standstill.calls:
-        if caller := rank.members.get(told.communicator):
-            caller.last_calls[told.call] = _operation(told)
-            if len(caller.last_calls) > _CALLS_KEPT:
-                del caller.last_calls[min(caller.last_calls)]
+            holder.pending.append(_calls.operation(told))
+    for number, calls in itertools.groupby(standstill.calls, lambda told: told.communicator):
+        if caller := rank.members.get(number):
+            _calls.apply_calls(caller, list(calls), now)
 
 
-def _operation(told: wire.Operation) -> Operation:
-    function, dtype = function_name(told.function), dtype_name(told.dtype)
-    return Operation(function, dtype, told.bytes, told.peer, told.call, told.sequence, told.started, Trait(told.flags))
+def _apply_answers(attempts: Attempts, batch: wire.Batch, host: str, now: float) -> None:
+    def find(process: int) -> Rank | None:
+        attempt, number = attempts.find(process) or (None, 0)
+        return attempt.job.ranks.get(number) if attempt else None
 
-
-def _plain(text: str) -> str:
-    """Users' text is kept as it is, but for its length and for characters that would act on a terminal or a log."""
-    return "".join(letter if letter.isprintable() else "\N{REPLACEMENT CHARACTER}" for letter in text[:LONGEST_NAME])
+    for examination in batch.examinations:
+        if (rank := find(examination.process)) and rank.resting:
+            _answers.apply_examination(rank, examination, now)
+    for survey in batch.surveys:
+        if (rank := find(survey.process)) and rank.resting:
+            _answers.apply_survey(rank, survey, now)
+    for calls in batch.calls:
+        if (rank := find(calls.process)) and calls.communicator in rank.members:
+            _calls.apply_answer(rank.members[calls.communicator], calls, now)
+    if batch.latecomers:
+        meeting = {attempt.meeting: attempt for attempt in attempts if attempt.meeting and not attempt.over}
+        for latecomer in batch.latecomers:
+            if latecomer.meeting in meeting:
+                _answers.apply_latecomer(meeting[latecomer.meeting], latecomer, host, now)
+    if batch.HasField("hardware") and (hardware := attempts.hosts.get(host)):
+        _answers.apply_hardware(hardware, batch.hardware, now)

@@ -12,6 +12,7 @@ from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerServicer
 
 from ._attempts import MOST_ATTEMPTS, TooManyJobs
 from ._batches import BadBatch
+from ._requests import Downlink
 
 if TYPE_CHECKING:
     from .._analyzer import Analyzer
@@ -33,11 +34,15 @@ class Service(AnalyzerServicer):
         self._analyzer, self._reviewed = analyzer, reviewed
 
     async def Stream(self, batches: AsyncIterator[wire.Batch], context: Any) -> AsyncIterator[wire.Request]:
-        self._analyzer.agents += 1
+        downlink = self._analyzer.downlinks.open()
+        reading = asyncio.create_task(self._read(batches, downlink))
+        reading.add_done_callback(lambda _: downlink.changed.set())
         try:
             yield wire.Request()
-            async for batch in batches:
-                self._analyzer.take(batch)
+            while await downlink.changed.wait() and not reading.done():
+                downlink.changed.clear()
+                yield downlink.request
+            reading.result()
         except BadBatch as error:
             _log.warning("Refused a batch from %s: %s.", context.peer(), error)
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
@@ -46,7 +51,19 @@ class Service(AnalyzerServicer):
                 grpc.StatusCode.RESOURCE_EXHAUSTED, f"this analyzer follows {MOST_ATTEMPTS} jobs already"
             )
         finally:
-            self._analyzer.agents -= 1
+            reading.cancel()
+            self._analyzer.downlinks.close(downlink)
+
+    async def _read(self, batches: AsyncIterator[wire.Batch], downlink: Downlink) -> None:
+        async for batch in batches:
+            self._analyzer.take(batch)
+            self._analyzer.downlinks.heard(downlink, batch)
+            if batch.leaving:
+                reviews = self._analyzer.reviews
+                async with self._reviewed:
+                    while self._analyzer.reviews == reviews:
+                        await self._reviewed.wait()
+                downlink.bid_farewell()
 
     async def Watch(self, request: wire.WatchRequest, context: Any) -> AsyncIterator[wire.Verdicts]:
         if request.stop_on_hang:
@@ -57,7 +74,8 @@ class Service(AnalyzerServicer):
         try:
             while True:
                 report, stop, elsewhere = self._analyzer.verdicts(request.run)
-                verdicts = report and (report.job, report.attempt, [(d.id, d.verdict()) for d in report.diagnoses])
+                news = [(one.id, one.verdict(), one.stacks()) for one in report.diagnoses] if report else []
+                verdicts = report and (report.job, report.attempt, news)
                 if (verdicts, stop, bool(elsewhere)) != told:
                     told = verdicts, stop, bool(elsewhere)
                     text = report.model_dump_json() if report else ""

@@ -11,6 +11,9 @@ from dataclasses import dataclass, field
 from enum import Enum, IntFlag, auto
 from typing import NamedTuple
 
+from ._agreement import Agreement
+from ._answers import Examination, Survey
+from ._hardware import Gpu, Hardware
 from ._history import Timing
 from ._operations import Operation
 
@@ -42,10 +45,11 @@ class Condition(IntFlag):
     PEERS_LOST = 8
 
 
-class Gpu(NamedTuple):
-    uuid: str
-    number: int
-    pci: str
+class Pause(NamedTuple):
+    """The quiet before one of a rank's moves."""
+
+    seconds: float
+    steps: int = 0  # the optimizer steps that it had made by then
 
 
 class Exchanges(NamedTuple):
@@ -62,6 +66,7 @@ class Member:
     rank: Rank = field(repr=False)
     communicator: Communicator = field(repr=False)
     local_rank: int
+    number: int = 0  # the rank's own name for the communicator
     condition: Condition = Condition.NONE
     calls: int = 0
     settled_call: int = 0  # the highest call known to have completed
@@ -74,7 +79,7 @@ class Member:
     last_calls: dict[int, Operation] = field(default_factory=dict)
     peers: dict[int, Exchanges] = field(default_factory=dict)
     timings: dict[int, Timing] = field(default_factory=dict)
-    marks: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=32))  # a call, and the hash after it
+    answered_call: int = 0  # the last of the calls that its agent was last asked for
     unseen_at: float = -math.inf
     exchanged_at: float = -math.inf
 
@@ -86,6 +91,7 @@ class Communicator:
     name: str = ""
     gpu_clock: bool = False
     members: dict[int, Member] = field(default_factory=dict)  # by local rank
+    agreement: Agreement = field(default_factory=Agreement)
 
     @property
     def label(self) -> str:
@@ -104,12 +110,15 @@ class Rank:
     liveness_at: float = 0.0
     ending: Ending = Ending.ABRUPT
     exception: str = ""
+    signal: int = 0  # the one that killed it, where known
+    exit_code: int | None = None
     progress: int = -1
     quiet_s: float = 0.0  # for how long it had done nothing, when it was last heard from
     resting: bool = False  # its members' `pending` are complete
     unconfirmed: bool = False  # it may still be in its latest operation, whose end could not be seen
     joining: bool = False
     calling: bool = False
+    joining_with: tuple[range, ...] = ()  # the members of the group that it is creating or first using
     incomplete: bool = False  # it has communicators that we do not see
     operations: int = 0
     joins: int = 0
@@ -119,7 +128,11 @@ class Rank:
     collection_s: float = 0.0
     # For each agent that has read its ring, by the first record read: the end of that stretch, and the records lost.
     readings: dict[int, tuple[int, int]] = field(default_factory=dict)
-    pauses_s: deque[float] = field(default_factory=lambda: deque(maxlen=24))  # the quiet before each of its last moves
+    pauses: deque[Pause] = field(default_factory=lambda: deque(maxlen=24))
+    answers_requests: bool = False  # its agent does
+    examination: Examination | None = None  # since it last moved, as is `survey`
+    survey: Survey | None = None
+    hardware: Hardware | None = None
     members: dict[int, Member] = field(default_factory=dict)
 
     @property
@@ -152,7 +165,10 @@ class Job:
     attempt: int = 0
     world_size: int | None = None
     hang_after_s: float = DEFAULT_HANG_AFTER_S
+    local_world_size: int = 0  # its ranks on each node, by the launcher; 0 where unknown
+    one_host: bool = False
     ranks: dict[int, Rank] = field(default_factory=dict)
+    latecomers: dict[int, Rank] = field(default_factory=dict)  # processes that are to be ranks, and have no ring yet
     communicators: dict[int, Communicator] = field(default_factory=dict)
 
     def join(self, rank: Rank, number: int, communicator: Communicator, local_rank: int) -> Member:
@@ -160,7 +176,7 @@ class Job:
         shared = self.communicators.setdefault(communicator.id, communicator)
         shared.name = communicator.name or shared.name
         if number not in rank.members:
-            rank.members[number] = shared.members[local_rank] = Member(rank, shared, local_rank)
+            rank.members[number] = shared.members[local_rank] = Member(rank, shared, local_rank, number)
         return rank.members[number]
 
     def leave(self, rank: Rank, number: int) -> None:

@@ -29,6 +29,7 @@ class Trait(IntFlag):
     FAILED = 8
     UNEVEN = 16  # its size may rightly differ between ranks
     DEFERRED = 32  # the rank has not waited for it yet, so it is not what holds the rank
+    ASYNC = 64  # it runs by itself, and the rank has not been seen to wait for it
 
 
 @dataclass(frozen=True, slots=True)

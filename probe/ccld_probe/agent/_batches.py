@@ -1,5 +1,7 @@
 """Turns ranks into batches, remembering what one stream has already been told."""
 
+import math
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +16,8 @@ from ._rank import Rank
 _RANKS_PER_BATCH = 16
 # More peers than this in one communicator is an all-to-all, whose counts are of use only once it has stopped.
 _PEERS_SENT_ON_THE_MOVE = 8
+# Clocks change all the time, and are evidence for nothing urgent.
+_HARDWARE_EVERY_S = 10.0
 _PEER_COUNTS = ("sends", "receives", "sends_started", "receives_started")
 _POSITION = ["flags", "calls", "settled_call", "submitted", "started", "completed", "timed", "untimed"]
 
@@ -23,7 +27,7 @@ class _Told:
     identity: tuple[int, wire.Gpu | None] | None = None
     names: dict[int, bytes] = field(default_factory=dict)
     positions: dict[int, tuple[int, ...]] = field(default_factory=dict)
-    calls: dict[int, int] = field(default_factory=dict)
+    calls: dict[int, tuple[int, int]] = field(default_factory=dict)
     peers: dict[tuple[int, int], tuple[int, ...]] = field(default_factory=dict)
     standstill: int | None = None
     dead: bool = False
@@ -35,11 +39,13 @@ class Encoder:
     def __init__(self, host: str) -> None:
         self._host = host
         self._told: dict[int, _Told] = {}
+        self._health: object = None
+        self._health_at = -math.inf
 
     def batches(self, ranks: Sequence[Rank], gpus: Mapping[int, wire.Gpu]) -> Iterator[wire.Batch]:
         """At least one, so that the analyzer hears from an idle node."""
         present = {rank.process: rank for rank in ranks if rank.identity is not None}
-        batch = wire.Batch(host=self._host)
+        batch = wire.Batch(host=self._host, answers_requests=True)
         for process in self._told.keys() - present.keys():
             # Its ring was removed, or the process has joined another world.
             if not self._told.pop(process).dead:
@@ -50,9 +56,21 @@ class Encoder:
                 continue
             if len(batch.ranks) >= _RANKS_PER_BATCH:
                 yield batch
-                batch = wire.Batch(host=self._host)
+                batch = wire.Batch(host=self._host, answers_requests=True)
             _add_rank(batch, rank, told, gpus.get(rank.pid))
         yield batch
+
+    def add_hardware(self, batches: Sequence[wire.Batch], hardware: wire.Hardware, now: float) -> None:
+        """The analyzer keeps a host's health only while it knows of ranks there."""
+        health = (
+            [(gpu.gpu, bool(gpu.unresponsive_ns), [(e.kind, e.value) for e in gpu.events]) for gpu in hardware.gpus],
+            [(port.name, port.state, dict(port.errors)) for port in hardware.ports],
+            list(hardware.collectors),
+        )
+        newcomers = any(update.HasField("identity") for batch in batches for update in batch.ranks)
+        if newcomers or health != self._health or now - self._health_at >= _HARDWARE_EVERY_S:
+            self._health, self._health_at = health, now
+            batches[-1].hardware.CopyFrom(hardware)
 
 
 def _add_rank(batch: wire.Batch, rank: Rank, told: _Told, gpu: wire.Gpu | None) -> None:
@@ -69,8 +87,14 @@ def _add_rank(batch: wire.Batch, rank: Rank, told: _Told, gpu: wire.Gpu | None) 
         incomplete=bool(header["communicators_lost"]),
         ending=int(header["ending"]) if header["ending"] in wire.Ending.values() else wire.ENDING_UNSPECIFIED,
         exception=layout.text(header["exception"]),
+        joining_with=rank.joining_with(),
         **{name: int(header[name]) for name in ("operations", "steps", "collections", "collection_ns", "joins")},
     )
+    if rank.dead and rank.exit is not None and (status := rank.exit.status) is not None:
+        if os.WIFSIGNALED(status):
+            update.signal = os.WTERMSIG(status)
+        else:
+            update.exit_code = os.WEXITSTATUS(status)
     if rank.identity is not None and told.identity != (rank.pid, gpu):
         told.identity = rank.pid, gpu
         update.identity.CopyFrom(rank.identity)
@@ -130,7 +154,7 @@ def _add_standstill(standstill: wire.Standstill, rank: Rank, told: _Told) -> Non
     standstill.SetInParent()
     standstill.unconfirmed = rank.unconfirmed()
     standstill.pending.extend(rank.pending())
-    for number, calls in rank.communicators[["number", "calls"]].tolist():
-        if told.calls.get(number, 0) != calls:
-            told.calls[number] = calls
-            standstill.calls.extend(rank.last_calls(number, calls))
+    for number, calls, settled in rank.communicators[["number", "calls", "settled_call"]].tolist():
+        if told.calls.get(number, (0, 0)) != (calls, settled):
+            told.calls[number] = calls, settled
+            standstill.calls.extend(rank.last_calls(number, calls, settled))

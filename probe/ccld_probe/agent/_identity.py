@@ -7,6 +7,7 @@ import ipaddress
 import math
 import pwd
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,12 @@ from . import _ring_format as layout
 from ._ring import LARGEST_COMMUNICATOR
 
 # Innermost launcher first: torchrun under srun leaves every rank on a node with the same SLURM_PROCID.
+# Each row: the rank, the size, and what tells one launch from another.
 _RANK_VARIABLES = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_NTASKS"),
+    ("RANK", "WORLD_SIZE", ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", ("PMIX_NAMESPACE",)),
+    ("PMI_RANK", "PMI_SIZE", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
+    ("SLURM_PROCID", "SLURM_NTASKS", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
 )
 
 
@@ -47,16 +49,30 @@ def identify(header: Any, owner: int) -> tuple[int, Identity] | None:
         world_size=world_size,
         local_world_size=_count(environment.get("LOCAL_WORLD_SIZE") or environment.get("OMPI_COMM_WORLD_LOCAL_SIZE")),
         hang_after_s=_seconds(environment.get("CCLD_HANG_AFTER", "")),
+        one_host=rendezvous.startswith("localhost-"),
     )
+    # The outermost launcher that agrees: a script may have set RANK itself, where no other process can see it.
+    for meeting, *place in meetings(environment, owner, int(header["net_namespace"])):
+        identity.meeting = meeting if place == [rank, world_size] else identity.meeting
     process = [int(header[field]) for field in ("pid_namespace", "pid", "start_ticks", "opened_ns")]
     return int.from_bytes(_digest((_boot(), process, job, launch, rank)), "little"), identity
+
+
+def meetings(environment: dict[str, str], owner: int, network: int) -> Iterator[tuple[int, int, int]]:
+    """For each launcher that numbered the process: a digest that its ranks share, the rank and the size."""
+    for rank, size, names in _RANK_VARIABLES:
+        values = [environment.get(name, "") for name in (*names, "CCLD_JOB")]
+        if _is_count(environment.get(rank)) and any(values):
+            here = (_boot(), network) if _is_loopback(values[0]) else None
+            digest = _digest((rank, environment.get(size), values, owner, here))
+            yield int.from_bytes(digest, "little"), int(environment[rank]), _count(environment.get(size))
 
 
 def _place(header: Any, environment: dict[str, str]) -> tuple[int, int]:
     told = int(header["rank"]), max(int(header["world_size"]), 0)
     if header["identity_source"] == layout.IDENTITY_TORCH:
         return told[0], told[1] or _count(environment.get("WORLD_SIZE"))
-    for rank, size in _RANK_VARIABLES:
+    for rank, size, _ in _RANK_VARIABLES:
         # A launcher that started fewer tasks than NCCL has members is numbering something else.
         if _is_count(environment.get(rank)) and not 0 < _count(environment.get(size)) < told[1]:
             return int(environment[rank]), _count(environment.get(size))

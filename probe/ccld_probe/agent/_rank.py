@@ -1,16 +1,19 @@
 """What the agent knows of one rank, from one read of its ring to the next."""
 
 import os
+import re
 import time
 from collections import deque
+from typing import Any
 
 import numpy as np
-import psutil
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
+from . import _proc, _sampling
 from . import _ring_format as layout
-from . import _sampling
+from ._calls import Calls
+from ._exits import Exit, Exits
 from ._identity import identify
 from ._ring import Ring
 from ._ring_format import Rows
@@ -19,14 +22,18 @@ from ._ring_format import Rows
 _BUFFERED_ROWS = 256
 # Time between two reads counts as a wait only up to this: the agent may have been suspended together with the job.
 _LONGEST_GAP_S = 2.0
+# Long enough that a job in full flow sends no standstills.
+_REST_AFTER_S = 0.45
 _TAIL_RECORDS = 2048
 _PENDING_SENT = 128
 _CALLS_SENT_PER_COMMUNICATOR = 16
 
 
 class Rank:
-    def __init__(self, ring: Ring, now: float) -> None:
-        self.ring = ring
+    def __init__(self, ring: Ring, now: float, exits: Exits | None = None) -> None:
+        self.ring, self._exits = ring, exits
+        self.exit: Exit | None = None
+        self.calls = Calls()
         self.header = ring.first_header
         self.found_at = now
         self.process = 0
@@ -49,30 +56,35 @@ class Rank:
 
     @property
     def at_rest(self) -> bool:
-        """Nothing changed between the last two reads, so the tables agree with each other."""
-        return self.dead or self.moved_at < self.read_at
+        """Nothing has changed for a while, so the tables agree with each other."""
+        return self.dead or self.read_at - self.moved_at >= _REST_AFTER_S
+
+    def glance(self, now: float) -> bool:
+        """Whether it should be read at once."""
+        if self.liveness == wire.LIVENESS_UNSPECIFIED or self.dead:
+            return not self.dead
+        self._note_progress(self.ring.header(), now)
+        return self.ring.writer() is None
 
     def read(self, now: float) -> None:
-        gap_s, self.read_at = now - self.read_at, now
         if self.dead:
+            self.read_at = now
             return
-        self.moved_at += max(gap_s - _LONGEST_GAP_S, 0)
         first_read = self.liveness == wire.LIVENESS_UNSPECIFIED
         self._read_liveness(now)  # first, so that what is read after a death is final
         self.header = self.ring.header()
         self._read_identity()
-        progress = sum(int(self.header[counter]) for counter in ("records", "tickets", "transitions")) % 2**64
-        if progress != self.progress:
-            self.progress, self.moved_at = progress, now
+        self._note_progress(self.header, now)
         self.communicators = self.ring.communicators(self.header)
         self.peers = self.ring.peers()
         records = self.ring.new_records(self.header, last_time=self.dead)
         if len(records):
             self.timings.extend(_sampling.timings(records))
-            self.marks.extend(_sampling.marks(records))
+            self.marks.extend(_sampling.marks(self.calls.add(records), self.communicators))
             self._tail = np.concatenate([self._tail, records[-_TAIL_RECORDS:]])[-_TAIL_RECORDS:]
         if self.at_rest:
             self._unfinished = self.ring.unfinished()
+            self._note_progress(self.ring.header(), now)  # it may have set off again during these reads
         if first_read and self.dead:
             # It may be left from an earlier attempt, so its death is dated by the last thing that it did.
             idle_ns = time.monotonic_ns() - int(self._tail["submitted_ns"].max(initial=0))
@@ -93,6 +105,8 @@ class Rank:
                 pending.append(_operation(slot, started=started))
                 if slot["occupying"]:
                     pending[-1].flags &= ~layout.DEFERRED
+                if slot["channels_started"]:  # or, in an operation of the hook's, `awaited`
+                    pending[-1].flags &= ~layout.ASYNC
         return pending
 
     def unconfirmed(self) -> bool:
@@ -100,27 +114,47 @@ class Rank:
         latest = finished[finished["submitted_ns"] == finished["submitted_ns"].max(initial=0)]
         return bool((latest["flags"] & (layout.UNOBSERVABLE | layout.UNTRUSTED)).any())
 
-    def last_calls(self, communicator: int, calls: int) -> list[wire.Operation]:
-        tail = self._tail
-        tail = tail[(tail["kind"] == layout.RECORD_CALL) & (tail["communicator"] == communicator)]
-        tail = tail[(tail["call"] <= calls) & (tail["call"] > max(calls - _CALLS_SENT_PER_COMMUNICATOR, 0))]
-        # A call that the backend refused gave its number back, so the later record of a number stands.
-        latest = {int(record["call"]): record for record in tail}
-        return [_operation(record, sequence=0) for record in latest.values()]
+    def last_calls(self, communicator: int, calls: int, settled: int | None = None) -> list[wire.Operation]:
+        """With `settled`, also the calls around that one: a host may be far ahead of where its GPU is stuck."""
+        first = calls - _CALLS_SENT_PER_COMMUNICATOR
+        half = _CALLS_SENT_PER_COMMUNICATOR // 2
+        earlier = (
+            [] if settled is None else self.calls.between(communicator, settled - half, min(settled + half, first))
+        )
+        return earlier + self.calls.between(communicator, first, calls)
+
+    def joining_with(self) -> list[wire.RankRange]:
+        terms = re.findall(r"(\d{1,7}):(\d{1,7}):(\d{1,7})", layout.text(self.header["joining_with"]), re.ASCII)
+        return [
+            wire.RankRange(first=int(first), stride=int(stride), count=int(count)) for first, stride, count in terms
+        ]
+
+    def _note_progress(self, header: Any, now: float) -> None:
+        gap_s, self.read_at = now - self.read_at, now
+        self.moved_at = min(self.moved_at + max(gap_s - _LONGEST_GAP_S, 0), now)
+        progress = sum(int(header[counter]) for counter in ("records", "tickets", "transitions")) % 2**64
+        if progress != self.progress:
+            self.progress, self.moved_at = progress, now
 
     def _read_liveness(self, now: float) -> None:
-        writer = self.ring.writer()
+        writer, since = self.ring.writer(), now
         if writer is None:
             liveness = wire.LIVENESS_DEAD
             if not self.pid and self.header["pid_namespace"] == os.stat("/proc/self/ns/pid").st_ino:
                 self.pid = int(self.header["pid"]) % 2**32  # the ring's own word, so a label and never a target
+            if self._exits and self.exit:
+                self._exits.settle(self.exit)
+                since = min(self.exit.at or now, now)
         else:
             self.pid = writer
-            liveness = wire.LIVENESS_STOPPED if writer and _is_stopped(writer) else wire.LIVENESS_ALIVE
+            if self._exits and writer and not self.exit:
+                self.exit = self._exits.watch(writer)
+            stat = _proc.read_stat(writer) if writer else None
+            liveness = wire.LIVENESS_STOPPED if stat and stat.stopped else wire.LIVENESS_ALIVE
         if liveness != self.liveness:
             if self.liveness == wire.LIVENESS_STOPPED and liveness == wire.LIVENESS_ALIVE:
                 self.moved_at = now  # a job that was suspended has not been waiting
-            self.liveness, self.liveness_at = liveness, now
+            self.liveness, self.liveness_at = liveness, since
 
     def _read_identity(self) -> None:
         generation = int(self.header["identity_generation"])
@@ -128,13 +162,6 @@ class Rank:
             return
         self._generation = generation
         self.process, self.identity = identify(self.header, self.ring.owner) or (0, None)
-
-
-def _is_stopped(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-    except psutil.Error:
-        return False
 
 
 def _operation(row: Rows, **overrides: int) -> wire.Operation:

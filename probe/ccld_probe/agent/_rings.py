@@ -5,6 +5,7 @@ import logging
 import os
 from pathlib import Path
 
+from ._exits import Exits
 from ._rank import Rank
 from ._ring import BadRing, Ring, UnfinishedRing
 
@@ -19,8 +20,8 @@ DEAD_RING_KEPT_S = 600.0
 class Rings:
     """The ranks whose rings are in a directory, or with `run` only those that one `ccld run` started."""
 
-    def __init__(self, path: Path, run: str | None = None) -> None:
-        self.path, self._run = path, run
+    def __init__(self, path: Path, run: str | None = None, exits: Exits | None = None) -> None:
+        self.path, self._run, self._exits = path, run, exits
         self._ranks: dict[str, Rank] = {}
         self._passed_over: set[str] = set()
         self._full = False
@@ -38,6 +39,15 @@ class Rings:
             elif rank.dead and now - max(rank.liveness_at, rank.found_at) > DEAD_RING_KEPT_S:
                 self._remove(name)
         return list(self._ranks.values())
+
+    def glance(self, now: float) -> bool:
+        """Whether a rank has died, or a ring has appeared, since the last read."""
+        self._discover(now)
+        news = False
+        for rank in self._ranks.values():
+            with contextlib.suppress(BadRing, OSError):  # the next read says why
+                news |= rank.glance(now)
+        return news
 
     def close(self, *, remove_dead: bool = False) -> None:
         for name, rank in list(self._ranks.items()):
@@ -57,7 +67,7 @@ class Rings:
             if len(self._ranks) >= MOST_RINGS and not self._make_room():
                 return
             try:
-                self._ranks[name] = Rank(Ring(self.path / name), now)
+                self._ranks[name] = Rank(Ring(self.path / name), now, self._exits)
             except (UnfinishedRing, FileNotFoundError):
                 continue
             except (BadRing, OSError) as error:

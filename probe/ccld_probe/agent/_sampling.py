@@ -17,10 +17,12 @@ def timings(records: Rows) -> list[tuple[int, ...]]:
     return list(_thin(timed, "sequence", TIMINGS_PER_READ)[columns].tolist())
 
 
-def marks(records: Rows) -> list[tuple[int, ...]]:
+def marks(calls: Rows, communicators: Rows) -> list[tuple[int, ...]]:
     """Rows in the order of the columns of Marks."""
-    calls = records[records["kind"] == layout.RECORD_CALL]
-    return list(_thin(calls, "call", MARKS_PER_READ)[["communicator", "call", "sequence"]].tolist())
+    made = dict(communicators[["number", "calls"]].tolist())
+    rows = _thin(calls, "call", MARKS_PER_READ)[["communicator", "call", "sequence"]].tolist()
+    # A call that the backend refused gave its number back, so the later record of a number stands.
+    return list({row[:2]: row for row in rows if row[1] <= made.get(row[0], 0)}.values())
 
 
 def _thin(records: Rows, counter: str, budget: int) -> Rows:

@@ -1,17 +1,24 @@
-"""The agent: read every ring, send what changed, and again."""
+"""The agent: read every ring, send what changed and what was asked for, and again."""
 
 import os
 import socket
+import threading
 import time
 from pathlib import Path
 
+from ccld_proto.v1 import telemetry_pb2 as wire
+
+from ._answers import Answers
 from ._batches import Encoder
-from ._gpus import Gpus
+from ._exits import Exits
 from ._rings import Rings
 from ._uplink import Stream, Uplink
+from .collectors._hardware import Hardware
 
 READ_EVERY_S = 1.0
-# How long the last read may wait for the analyzer. A job's exit is held up by no more than twice this.
+# Between reads it only glances at the rings, to know since when a rank rests, and to report a death at once.
+_GLANCE_EVERY_S = 0.25
+# How long the last read may wait for the analyzer. A job's exit is held up by no more than three times this.
 _FAREWELL_S = 2.0
 
 
@@ -22,21 +29,39 @@ def node_name() -> str:
 class Agent:
     def __init__(self, directory: Path, analyzer: str, host: str, run: str | None = None) -> None:
         self._host = host
-        self._rings = Rings(directory, run)
-        self._gpus = Gpus()
+        self._exits = Exits()
+        self._rings = Rings(directory, run, self._exits)
+        self._hardware = Hardware()
         self._uplink = Uplink(analyzer)
         self._stream: Stream | None = None
-        self._encoder = Encoder(host)
+        self._encoder, self._answers = Encoder(host), Answers(directory)
+        self._request = wire.Request()
 
-    def report(self, patience_s: float = 0) -> None:
+    def report(self, patience_s: float = 0, *, leaving: bool = False) -> None:
         """Rings are read even while the analyzer is away, so that a wait is timed from its beginning."""
         stream = self._uplink.stream(patience_s)
         ranks = self._rings.read(time.monotonic())
         if stream is not self._stream:
-            self._stream, self._encoder = stream, Encoder(self._host)
+            self._answers.close()
+            self._stream, self._encoder, self._answers = stream, Encoder(self._host), Answers(self._rings.path)
+        if stream is None:
+            return
+        self._request = stream.request
         # Nothing queues behind a slow analyzer: the next batch has all that this one would have had.
-        if stream is not None and (patience_s or stream.outbox.empty()):
-            stream.send(self._encoder.batches(ranks, self._gpus.by_pid))
+        if patience_s or stream.outbox.empty():
+            batches = list(self._encoder.batches(ranks, self._hardware.gpus_by_pid))
+            self._encoder.add_hardware(batches, self._hardware.snapshot(), time.monotonic())
+            self._answers.add(batches[-1], self._request, ranks)
+            batches[-1].leaving = leaving
+            stream.send(batches)
+
+    def rest(self, stopping: threading.Event) -> None:
+        """Until the next report is due, or there is news."""
+        for _ in range(round(READ_EVERY_S / _GLANCE_EVERY_S)):
+            if stopping.wait(_GLANCE_EVERY_S) or self._rings.glance(time.monotonic()):
+                return
+            if self._stream is not None and self._stream.request is not self._request:
+                return
 
     def check_uplink(self) -> None:
         """Warns of an outage, for an agent that is standing by."""
@@ -44,10 +69,14 @@ class Agent:
 
     def finish(self, *, remove_dead: bool = False) -> bool:
         """Reads once more, and returns whether the analyzer has it all."""
-        self.report(_FAREWELL_S)
+        self.report(_FAREWELL_S, leaving=True)
+        # A job's last second may hold a mismatch, whose calls only this agent has.
+        if self._stream is not None and self._stream.farewell.wait(_FAREWELL_S) and self._stream.request.calls:
+            self.report(_FAREWELL_S)
         delivered = self._uplink.close(_FAREWELL_S)
         if not delivered:
             self._uplink.warn_of_outage()
-        self._gpus.close()
+        for part in (self._answers, self._hardware, self._exits):
+            part.close()
         self._rings.close(remove_dead=remove_dead)
         return delivered

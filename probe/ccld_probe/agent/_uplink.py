@@ -34,6 +34,8 @@ def open_channel(address: str) -> grpc.Channel:
 class Stream:
     def __init__(self) -> None:
         self.outbox: queue.SimpleQueue[wire.Batch | None] = queue.SimpleQueue()
+        self.request = wire.Request()  # the analyzer's latest
+        self.farewell = threading.Event()
         self.delivered = False
         self.ended = threading.Event()
 
@@ -86,7 +88,10 @@ class Uplink:
         while not self._closed.is_set():
             stream = Stream()
             try:
-                for _ in AnalyzerStub(self._channel).Stream(iter(stream.outbox.get, None), wait_for_ready=True):
+                for request in AnalyzerStub(self._channel).Stream(iter(stream.outbox.get, None), wait_for_ready=True):
+                    stream.request = request
+                    if request.farewell:
+                        stream.farewell.set()
                     if self._stream is None:
                         _log.info("Streaming to the analyzer at %s.", self.address)
                         self._stream, self._warned = stream, False
@@ -98,5 +103,6 @@ class Uplink:
                 self._accepted.clear()
                 self._down_since, self._stream = time.monotonic(), None
             stream.outbox.put(None)
+            stream.farewell.set()
             stream.ended.set()
             self._closed.wait(RETRY_S)

@@ -1,0 +1,143 @@
+"""One review of a job's waits: the facts that the rules share, and the words that their findings do."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import networkx
+
+from ..state._job import STALE_AFTER_S, Job, Rank
+from ..state._wishes import Wishes
+from ._finding import listed, numbers
+from ._wait import Wait
+
+# Agents are asked this long before a verdict is due, which is how long they need to answer.
+ASK_AHEAD_S = 3.5
+# What an agent has watched for less than this says nothing yet.
+_WATCHED_S = 2.0
+_EARLIEST_ASK_S = 1.0
+LINES_OF_EVIDENCE = 8
+
+
+@dataclass
+class Case:
+    job: Job
+    now: float
+    patience_s: float
+    graph: networkx.DiGraph
+    waits: list[Wait]
+    wishes: Wishes = field(default_factory=Wishes)
+    explained: set[Rank] = field(default_factory=set)  # an earlier rule accounts for their state
+
+    @property
+    def ask_after_s(self) -> float:
+        return max(self.patience_s - ASK_AHEAD_S, _EARLIEST_ASK_S)
+
+    def lacking(self, rank: Rank) -> list[Wait]:
+        return list(self.graph.predecessors(rank)) if rank in self.graph else []
+
+    def holding(self, rank: Rank) -> list[Wait]:
+        return list(self.graph.successors(rank)) if rank in self.graph else []
+
+    def is_still(self, ranks: Iterable[Rank], waited_s: float) -> bool:
+        """Whether no data has lately moved to or from these ranks. A large transfer looks stuck in all else."""
+        for rank in ranks:
+            if rank.answers_requests and not rank.gone:
+                survey = rank.survey if rank.survey and self.now - rank.survey.heard_at <= STALE_AFTER_S else None
+                if survey is None or survey.watched_s < _WATCHED_S:
+                    if waited_s < self.patience_s + ASK_AHEAD_S:
+                        return False
+                elif survey.still_s < min(survey.watched_s, self.patience_s) - _WATCHED_S / 2:
+                    return False
+        return True
+
+    def is_working(self, rank: Rank, waited_s: float) -> bool | None:
+        """Whether a rank that makes no call shows other signs of progress, or None if it is too early to say."""
+        self.wishes.examine.add(rank.number)
+        found = rank.examination
+        fresh = found is not None and self.now - found.heard_at <= STALE_AFTER_S
+        if found is not None and fresh and found.work:
+            # In between, the work may be its data loader's last, or may come in bursts.
+            return True if found.workless_s <= _WATCHED_S else False if found.workless_s >= self.patience_s else None
+        if found is not None and fresh and found.watched_s >= _WATCHED_S:
+            return False
+        return None if rank.answers_requests and waited_s < self.patience_s + ASK_AHEAD_S else False
+
+    def scene(self, ranks: Collection[Rank], waits: Iterable[Wait] = ()) -> "Scene":
+        """Around the ranks that are named, or else around these waits."""
+        named = set(ranks)
+        direct = set(waits) or {wait for rank in named for wait in self.lacking(rank)}
+        first = min(direct, key=_precedence, default=None)
+        behind: set[Rank | Wait] = set(direct)
+        queue = list(behind)
+        while queue:
+            for node in self.graph.predecessors(queue.pop()):
+                if node not in behind:
+                    behind.add(node)
+                    queue.append(node)
+        waiting = [node for node in behind if isinstance(node, Rank) and node not in named]
+        return Scene(self, first, waiting, first.waited_s if first else 0.0)
+
+
+def _precedence(wait: Wait) -> tuple[bool, bool, int, int, str]:
+    number = wait.operation.sequence if wait.operation else 0
+    return wait.guessed, wait.may_be_early, -round(wait.waited_s), number, wait.anchor
+
+
+@dataclass(frozen=True)
+class Scene:
+    case: Case
+    wait: Wait | None  # the first affected operation
+    waiting: list[Rank]
+    waited_s: float
+
+    def fields(self, anchor: str = "", **instead: Any) -> dict[str, Any]:
+        """`anchor` serves where no operation is affected yet."""
+        return {
+            "anchor": self.wait.anchor if self.wait else anchor,
+            "since": self.case.now - self.waited_s,
+            "waiting": numbers(self.waiting),
+            "communicator": self.wait.communicator.label if self.wait and self.wait.communicator else None,
+            "hung": self.waited_s >= self.case.patience_s,
+            **instead,
+        }
+
+    @property
+    def title(self) -> str:
+        return self.wait.title if self.wait else "its next operation"
+
+    @property
+    def severity(self) -> str:
+        """Of a hang that might yet end by itself."""
+        return "critical" if self.waited_s >= self.case.job.hang_after_s else "warning"
+
+    @property
+    def victims(self) -> str:
+        count = len(self.waiting) or (len(self.wait.holders) if self.wait else 0)
+        ranks = f"{count} rank{'s' * (count != 1)}"
+        if self.wait is None:
+            return "the job cannot go on"
+        if self.wait.failed_on or self.waited_s < 1:
+            return f"{ranks} {'was' if count == 1 else 'were'} left waiting"
+        return f"{ranks} {'has' if count == 1 else 'have'} waited {self.waited_s:.0f} s"
+
+    @property
+    def first_question(self) -> str:
+        if self.wait is None:
+            return "Is an operation stuck? No: no rank was waiting yet."
+        if self.wait.failed_on:
+            return f"Is an operation stuck? Yes: {self.title} failed on {listed(self.wait.failed_on)}."
+        patience_s = self.case.patience_s
+        limit = f" (the limit is {patience_s:.0f} s)" if self.waited_s >= patience_s else ""
+        return f"Is an operation stuck? Yes: {self.title}, for {self.waited_s:.0f} s{limit}."
+
+    def path(self, *questions: str) -> tuple[str, ...]:
+        return self.first_question, "Do the ranks disagree on a call? No.", *questions
+
+    @property
+    def holders(self) -> tuple[str, ...]:
+        if self.wait is None:
+            return ()
+        indirect = set(self.waiting) - set(self.wait.holders)
+        entered = f"{listed(self.wait.holders).capitalize()} entered {self.title}."
+        return (entered, f"Held in other operations as a result: {listed(indirect)}.") if indirect else (entered,)

@@ -1,0 +1,123 @@
+"""GPUs that have failed, by NVML's own word, under ranks that have stopped."""
+
+from collections.abc import Iterator
+
+from ..state._hardware import GpuEvent, GpuEventKind, GpuHealth
+from ..state._job import Rank
+from ._case import LINES_OF_EVIDENCE, Case
+from ._finding import Finding, listed, located, numbers
+
+_HARDWARE_XIDS = {
+    48: "a double-bit ECC error",
+    62: "its micro-controller has halted",
+    64: "a row of memory could not be remapped",
+    74: "an NVLink error",
+    79: "it has fallen off the bus",
+    94: "a contained ECC error",
+    95: "an uncontained ECC error",
+    119: "its system processor timed out",
+    120: "its system processor failed",
+    140: "an unrecovered ECC error",
+}
+_APPLICATION_XIDS = (13, 31, 43, 45)
+# An event that came longer than this before the rank stopped is one that the rank survived.
+_LEADS_BY_S = 10.0
+# NVML's reasons that mean a sick GPU: hardware slowdown, thermal slowdown of both kinds, and the power brake.
+_SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80
+
+
+def find_failed_gpus(case: Case) -> list[Finding]:
+    faults = {rank: found for rank in case.job.ranks.values() if rank.gpu and (found := list(_faults(case, rank)))}
+    # A GPU that fails takes its neighbours' links down with it.
+    sick_hosts = {rank.host for rank, events in faults.items() if not all(map(_is_about_nvlink, events))}
+    ranks = [
+        rank for rank, events in faults.items() if rank.host not in sick_hosts or not all(map(_is_about_nvlink, events))
+    ]
+    case.explained.update(faults)
+    return [_finding(case, {rank: faults[rank] for rank in ranks})] if ranks else []
+
+
+def host_notes(case: Case, rank: Rank) -> Iterator[str]:
+    """What a reader should know of a named rank's hardware, though it convicts nothing."""
+    own = _health(rank)
+    for health in rank.hardware.gpus if rank.hardware else ():
+        gpu = f"GPU {health.gpu.number} on {rank.host}"
+        if health.unresponsive:
+            yield f"NVML does not answer for {gpu}."
+        for event in health.events[-LINES_OF_EVIDENCE:]:
+            if event.kind is GpuEventKind.LOST or (health is own and (event.undated or _is_recent(rank, event))):
+                yield f"{gpu}: {_spelled(event)}{', perhaps long ago' if event.undated else ''}."
+    if own and own.throttle_reasons & _SLOWDOWNS:
+        yield f"Its GPU is throttled by heat or power, to {own.sm_mhz} of {own.max_sm_mhz} MHz."
+    if own and 0 < own.pcie_width < own.max_pcie_width:
+        yield f"Its GPU's PCIe link is x{own.pcie_width}, of x{own.max_pcie_width}."
+
+
+def _health(rank: Rank) -> GpuHealth | None:
+    gpus = rank.hardware.gpus if rank.hardware and rank.gpu else ()
+    return next((health for health in gpus if rank.gpu and health.gpu.uuid == rank.gpu.uuid), None)
+
+
+def _faults(case: Case, rank: Rank) -> Iterator[GpuEvent]:
+    health = _health(rank) if rank.resting and not rank.silent(case.now) else None
+    if health is None or not health.events:
+        return
+    waits = case.lacking(rank) + case.holding(rank)
+    finished = rank.dead and not (rank.exit_code or rank.signal or rank.exception or waits)
+    broken = rank.dead or rank.failed or any(wait.waited_s >= case.patience_s for wait in waits)
+    for event in health.events if not finished else ():
+        if rank.dead and event.at > rank.liveness_at + _LEADS_BY_S:
+            continue  # it struck the GPU's next user
+        if event.kind is GpuEventKind.LOST or (event.kind, event.value) == (GpuEventKind.XID, 79):
+            if event.at >= rank.born_at - _LEADS_BY_S:
+                yield event
+        elif broken and not event.undated and _is_recent(rank, event) and _is_of_hardware(event):
+            yield event
+
+
+def _is_of_hardware(event: GpuEvent) -> bool:
+    return event.kind is not GpuEventKind.XID or event.value in _HARDWARE_XIDS
+
+
+def _is_recent(rank: Rank, event: GpuEvent) -> bool:
+    return event.at >= rank.heard_at - rank.quiet_s - _LEADS_BY_S
+
+
+def _is_about_nvlink(event: GpuEvent) -> bool:
+    return event.kind is GpuEventKind.NVLINK_DOWN or (event.kind, event.value) == (GpuEventKind.XID, 74)
+
+
+def _spelled(event: GpuEvent) -> str:
+    if event.kind is GpuEventKind.XID:
+        meaning = "which points at the application" if event.value in _APPLICATION_XIDS else ""
+        return ", ".join(filter(None, [f"Xid {event.value}", _HARDWARE_XIDS.get(event.value, meaning)]))
+    return {
+        GpuEventKind.ECC: f"{event.value} uncorrectable ECC error{'s' * (event.value != 1)}",
+        GpuEventKind.LOST: "NVML has lost it",
+        GpuEventKind.NVLINK_DOWN: f"NVLink {event.value} is down",
+    }[event.kind]
+
+
+def _finding(case: Case, faults: dict[Rank, list[GpuEvent]]) -> Finding:
+    ranks = sorted(faults, key=lambda rank: rank.number)
+    scene = case.scene(ranks, {wait for rank in ranks for wait in case.lacking(rank) or case.holding(rank)})
+    first, what = ranks[0], _spelled(faults[ranks[0]][0])
+    lines = [
+        f"Rank {rank.number}'s GPU {rank.gpu.number} ({rank.gpu.uuid}, PCI {rank.gpu.pci}): {_spelled(event)}."
+        for rank in ranks
+        for event in faults[rank]
+        if rank.gpu
+    ]
+    hosts = ", ".join(sorted({rank.host or "its host" for rank in ranks})[:LINES_OF_EVIDENCE])
+    return Finding(
+        kind="hardware_fault",
+        cause="gpu",
+        severity="critical",
+        remedy="drain_host",
+        culprits=numbers(ranks),
+        summary=f"{located(ranks)}: the GPU has failed ({what}); {scene.victims}.",
+        evidence=(*list(dict.fromkeys(lines))[:LINES_OF_EVIDENCE], *scene.holders),
+        path=scene.path(f"Has a GPU failed under a rank that has stopped? Yes: under {listed(ranks)} ({what})."),
+        action=f"Drain {hosts} and restart the job. Keep the output of `nvidia-bug-report.sh` before the reset.",
+        **scene.fields(f"gpu:{first.number}"),
+    )

@@ -1,0 +1,186 @@
+"""Live ranks at the ends of the waits: others need them, and they wait for nobody."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ..state._job import Condition, Liveness, Rank
+from ._case import LINES_OF_EVIDENCE, Case
+from ._finding import Finding, have, listed, located, numbers, stack_command
+from ._waits import running, unseen_calls
+
+# A rank that has left a group in which others then failed is on its way out, unless it takes longer than this.
+_EXIT_TAKES_S = 3.0
+
+
+def find_late_ranks(case: Case) -> list[Finding]:
+    by_cause = defaultdict(list)
+    for rank, late_s in _ends(case):
+        if (cause := _cause(case, rank, late_s)) and _is_surely_needed(case, rank):
+            by_cause[cause].append(rank)
+    case.explained.update(rank for cause, ranks in by_cause.items() if cause != "unknown" for rank in ranks)
+    return [late(case, cause, ranks) for cause, ranks in sorted(by_cause.items()) if cause != "unknown"]
+
+
+def find_unclear_ranks(case: Case) -> list[Finding]:
+    causes = {rank: cause for rank, late_s in _ends(case) if (cause := _cause(case, rank, late_s))}
+    case.explained.update(causes)
+    # One that is seen working may be all that the others are waiting for.
+    cause = next((cause for cause in ("busy", "unknown") if cause in causes.values()), min(causes.values(), default=""))
+    ranks = [rank for rank in causes if cause != "busy" or causes[rank] == cause]
+    return [late(case, cause, ranks, convicted=False)] if ranks else []
+
+
+def _ends(case: Case) -> Iterator[tuple[Rank, float]]:
+    """Each with how long it has kept others waiting."""
+    # An operation that failed will never have waited long. But only where nobody has died is the late rank its cause.
+    failures_count = not any(rank.dead for rank in case.explained)
+    for rank in case.graph:
+        if not isinstance(rank, Rank) or case.graph.out_degree(rank) or rank.dead or rank in case.explained:
+            continue
+        waits = case.lacking(rank)
+        if rank.heard_at < 0 or (rank.number in case.job.latecomers):
+            case.wishes.search.update([rank.number] if waits[0].waited_s >= case.ask_after_s else [])
+        failed = failures_count and any(wait.failed_on for wait in waits)
+        late_s = rank.quiet_s if failed else max(wait.waited_s for wait in waits)
+        if late_s >= case.ask_after_s and (not rank.silent(case.now) or _is_known_to_be_missing(case, rank)):
+            yield rank, late_s
+
+
+def _cause(case: Case, rank: Rank, late_s: float) -> str | None:
+    due = late_s >= case.patience_s
+    if rank.silent(case.now):
+        return "never_joined" if due else None
+    if not rank.resting or rank.quiet_s < case.ask_after_s:
+        return "busy" if late_s >= case.job.hang_after_s else None  # it is on its way
+    working = case.is_working(rank, min(late_s, rank.quiet_s))
+    if has_left(case, rank) and rank.quiet_s >= _EXIT_TAKES_S:
+        return "stalled"
+    if not due or (rank.quiet_s < case.patience_s and not working):
+        return None
+    if rank.liveness is Liveness.STOPPED:
+        return "frozen"
+    members = rank.members.values()
+    unsure = rank.incomplete or any(Condition.CAPTURED in member.condition for member in members)
+    if not unsure and any(not operation.started for member in members for operation in member.pending):
+        # Nothing that runs holds it, or it would wait for somebody. But a collective that NCCL hides might.
+        return "unknown" if any(unseen_calls(member) for member in members) else "device_stalled"
+    if working is not False:
+        return "busy" if working else None
+    if unsure or rank.unconfirmed:
+        return "unknown"
+    if any(operation.collective for operation in running(rank)):
+        # Its last operation looks unfinished, which on a slow or dead link it would be.
+        if not case.is_still([rank], late_s):
+            return None
+        if rank.answers_requests and not (rank.survey and rank.survey.endpoints is not None):
+            return "unknown"
+    return "never_joined" if any(wait.joining for wait in case.lacking(rank)) else "stalled"
+
+
+def has_left(case: Case, rank: Rank) -> bool:
+    """It closed a communicator, and the operation that it never entered failed on the others."""
+    failed = {wait.communicator for wait in case.lacking(rank) if wait.failed_on}
+    closed = (member for member in rank.members.values() if Condition.CLOSED in member.condition)
+    return not rank.failed and any(member.communicator in failed for member in closed)
+
+
+def _is_surely_needed(case: Case, rank: Rank) -> bool:
+    return any(not wait.guessed or len(wait.absent) == 1 for wait in case.lacking(rank))
+
+
+def _is_known_to_be_missing(case: Case, rank: Rank) -> bool:
+    """It has no ring, though it belongs on a node whose agent would have seen one."""
+    job = case.job
+    if rank.number in job.ranks:
+        return False
+    per_node = job.local_world_size or job.one_host * (job.world_size or 0)
+    if not per_node or (job.world_size or 0) % per_node:
+        return False
+    first = rank.number - rank.number % per_node
+    neighbours = (job.ranks.get(number) for number in range(first, first + per_node))
+    return any(neighbour and not neighbour.silent(case.now) for neighbour in neighbours)
+
+
+def late(case: Case, cause: str, ranks: list[Rank], *, convicted: bool = True) -> Finding:
+    ranks = sorted(ranks, key=lambda rank: rank.number)
+    scene = case.scene(ranks)
+    here = [rank for rank in ranks if scene.wait in case.lacking(rank)] or ranks
+    elsewhere = sorted(set(ranks) - set(here), key=lambda rank: rank.number)
+    verb = "finished" if scene.wait and here[0] in scene.wait.halted else "entered"
+    summary = f"{located(here)} {have(here)} not {verb} {scene.title}; {scene.victims}."
+    if elsewhere:
+        summary += f" {located(elsewhere)} {have(elsewhere)} held up other operations."
+    fields = scene.fields()
+    if cause == "busy":
+        severity, fields["hung"] = "warning" if scene.waited_s >= case.job.hang_after_s else "info", False
+    else:
+        stalled_s = min(scene.waited_s, max(map(_stalled_s, ranks)))
+        broken = any(wait.failed_on for rank in ranks for wait in case.lacking(rank))
+        severity = "critical" if broken or stalled_s >= case.job.hang_after_s else "warning"
+    return Finding(
+        kind="not_entered",
+        cause=cause,
+        severity=severity,
+        remedy="none" if severity == "info" else "investigate",
+        culprits=numbers(ranks) if convicted else (),
+        suspects=() if convicted else numbers(ranks),
+        summary=summary,
+        evidence=(
+            *(f"Rank {rank.number} {_state(case, rank, cause)}." for rank in ranks[:LINES_OF_EVIDENCE]),
+            *scene.holders,
+        ),
+        path=scene.path(
+            f"Where do the waits end? At {'' if convicted else 'one or more of '}{listed(ranks)}.",
+            f"What state is rank {ranks[0].number} in? It {_state(case, ranks[0], cause)}.",
+        ),
+        action=_action(ranks[0], cause),
+        **fields,
+    )
+
+
+def _stalled_s(rank: Rank) -> float:
+    """A long checkpoint that ends in a short fsync has not been stalled all along."""
+    if rank.examination and rank.examination.work:
+        return min(rank.examination.workless_s, rank.quiet_s)
+    return rank.quiet_s if rank.heard_at >= 0 else float("inf")
+
+
+def _state(case: Case, rank: Rank, cause: str) -> str:
+    found = rank.examination
+    joined = rank.number in case.job.ranks
+    quiet = f"has made no call for {rank.quiet_s:.0f} s" if joined else "has not called init_process_group"
+    if cause == "busy":
+        return f"{quiet}, but {found.work}" if found and found.work else "is making other calls"
+    if cause == "frozen":
+        return "is stopped by a signal or a debugger"
+    if cause == "device_stalled":
+        return f"has submitted operations, but its GPU has started none for {rank.quiet_s:.0f} s"
+    if cause == "unknown":
+        return f"has not moved for {rank.quiet_s:.0f} s, but may be waiting in an operation that ccld cannot see"
+    if rank.pid is None and not joined:
+        return f"{quiet}, and no process was found for it"
+    if rank.dead:
+        return f"had made no call for {rank.quiet_s:.0f} s when the others gave up, and was then ended"
+    if has_left(case, rank):
+        return "closed the group while the others still used it, and is stuck on its way out"
+    idle = ""
+    if found and found.in_kernel:
+        idle = "; it is in uninterruptible sleep, as on a hung file system"
+    elif found and found.watched_s and not found.obstacle:
+        idle = "; it shows no I/O, no working child and no moving stack"
+    return f"is alive, waits for no other rank, and {quiet}{idle}"
+
+
+def _action(rank: Rank, cause: str) -> str:
+    host = rank.host or "its host"
+    look = "Read its stack" if rank.examination and rank.examination.stack else f"Try {stack_command([rank])}"
+    if rank.pid is None and cause == "never_joined":
+        return f"Look in the launcher's log for why rank {rank.number} is slow to start, or has died."
+    return {
+        "busy": "Nothing, if that work is expected. A checkpoint can be sharded, or written in the background.",
+        "frozen": f"Resume it with `kill -CONT {rank.pid or 'PID'}` on {host}, and find what stopped it.",
+        "stalled": f"{look} to see where it is stuck. The waiting ranks are not at fault.",
+        "never_joined": f"{look} to see what keeps it from joining. The waiting ranks are not at fault.",
+        "device_stalled": f"Look for a kernel that does not return: `nvidia-smi` and `dmesg` on {host}.",
+        "unknown": "Drain nothing yet. Compare the suspects' stacks: a victim is in a wait for its GPU.",
+    }[cause]

@@ -1,0 +1,173 @@
+"""Links that carry nothing, by TCP's state and NCCL's steps. A dead link leaves data in flight; a late peer, none."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import networkx
+
+from ..state._answers import Route, Steps
+from ..state._hardware import Port
+from ..state._job import STALE_AFTER_S, Member, Rank
+from ._case import LINES_OF_EVIDENCE, Case
+from ._finding import Finding, listed, located, numbers
+from ._wait import Wait
+
+# A port that went down longer than this before the wait began is one that the job did not need.
+_LEADS_BY_S = 30.0
+
+
+class _StuckLink(NamedTuple):
+    sender: Rank
+    receiver: Rank
+    evidence: str
+    interface: str = ""
+    addresses: tuple[str, str] = ("", "")
+
+
+def find_dead_links(case: Case) -> list[Finding]:
+    if not case.wishes.survey:
+        return []
+    whole = [wait for wait in case.waits if lacks_nobody(case, wait) and case.explained.isdisjoint(wait.holders)]
+    overdue = [wait for wait in whole if wait.waited_s >= case.patience_s]
+    still = [wait for wait in overdue if case.is_still(wait.holders, wait.waited_s)]
+    links = list(_stuck_connections(case)) or [link for wait in still for link in _stuck_wires(wait)]
+    ends = {rank for link in links for rank in (link.sender, link.receiver)}
+    case.explained |= ends
+    quiet_s = min((rank.quiet_s for rank in ends), default=0.0)
+    # On a congested link one connection can starve while others flow.
+    if quiet_s >= case.patience_s and case.is_still(ends, quiet_s):
+        return [_finding(case, links, *_blame(links))]
+    if not links and (cut_off := [rank for wait in still for rank in wait.holders if _port_down(rank)]):
+        case.explained.update(cut_off)
+        return [_finding(case, [], set(cut_off), convicted=len(set(cut_off)) == 1)]
+    return []
+
+
+def lacks_nobody(case: Case, wait: Wait) -> bool:
+    alive = len(wait.failed_on) < len(wait.holders)
+    return wait.certain and alive and not (case.graph.out_degree(wait) or wait.unknown or wait.guessed)
+
+
+def routes(member: Member) -> Iterator[tuple[Route, Steps]]:
+    survey = member.rank.survey
+    return (item for item in (survey.routes if survey else {}).items() if item[0].communicator == member.number)
+
+
+def _stuck_connections(case: Case) -> Iterator[_StuckLink]:
+    """Only between the job's own ranks: a connection to a file server is no link of theirs."""
+    ranks = [rank for rank in case.job.ranks.values() if not rank.gone and not rank.silent(case.now)]
+    surveys = {rank: rank.survey for rank in ranks if rank.survey and case.now - rank.survey.heard_at <= STALE_AFTER_S}
+    if not any(survey.stuck for survey in surveys.values()):
+        return
+    owners: dict[str, list[tuple[Rank, frozenset[int]]]] = {}
+    for rank, survey in surveys.items():
+        for address, ports in (survey.endpoints or {}).items():
+            owners.setdefault(address, []).append((rank, ports))
+    for rank, survey in surveys.items():
+        for stuck in survey.stuck:
+            peers = [peer for peer, ports in owners.get(stuck.peer_address, ()) if stuck.peer_port in ports]
+            if stuck.address == stuck.peer_address:  # as on loopback, which every host has
+                peers = [peer for peer in peers if peer.host == rank.host]
+            if len(peers) == 1 and peers[0] is not rank:
+                evidence = (
+                    f"Rank {rank.number} ({stuck.address}) has {stuck.queued_bytes:,} bytes that rank "
+                    f"{peers[0].number} ({stuck.peer_address}) has not acknowledged in {stuck.retries} retries."
+                )
+                yield _StuckLink(rank, peers[0], evidence, stuck.interface, (stuck.address, stuck.peer_address))
+
+
+def _stuck_wires(wait: Wait) -> Iterator[_StuckLink]:
+    assert wait.communicator is not None
+    members, inside = wait.communicator.members, set(wait.holders)
+    for receiver in (member for member in members.values() if member.rank in inside):
+        for route, received in routes(receiver):
+            sender = members.get(route.peer)
+            if route.sending or received.posted <= received.moved or not (sender and sender.rank.survey):
+                continue
+            sent = sender.rank.survey.routes.get(Route(sender.number, receiver.local_rank, route.channel, True))
+            ends = f"On channel {route.channel}, rank {sender.rank.number}"
+            if sent and sent.moved > received.moved:
+                counts = f"has sent {sent.moved} steps, and rank {receiver.rank.number} has received {received.moved}"
+                yield _StuckLink(sender.rank, receiver.rank, f"{ends} {counts} and is ready for more.")
+            elif sent and sent.peer_wait and sent.moved == received.moved:
+                credit = f"waits for rank {receiver.rank.number} to be ready, which it is: the word was lost"
+                yield _StuckLink(sender.rank, receiver.rank, f"{ends} {credit}.")
+
+
+def _blame(links: list[_StuckLink]) -> tuple[set[Rank], bool]:
+    """The ranks at the one place that all of a cluster of stuck links share, or else all ends as suspects."""
+    graph = networkx.Graph()
+    for link in links:
+        ends = link.sender, link.receiver
+        # A link is its host's. Within one host it is its address's, and failing that its rank's.
+        choices: tuple[tuple[Hashable, Hashable], ...] = ((ends[0].host, ends[1].host), link.addresses, ends)
+        places = next(pair for pair in choices if pair[0] != pair[1])
+        graph.add_edge(*places)
+        for place, rank in zip(places, ends, strict=True):
+            graph.nodes[place].setdefault("ranks", set()).add(rank)
+    at = networkx.get_node_attributes(graph, "ranks")
+    culprits: set[Rank] = set()
+    for places in networkx.connected_components(graph):
+        edges = graph.subgraph(places).number_of_edges()
+        common = [place for place in places if graph.degree(place) == edges]
+        down = [place for place in places if any(map(_port_down, at[place]))]
+        # A port that is down is surer than geometry: an innocent host can lie between two dead ones.
+        covered = down and all(one in down or other in down for one, other in graph.edges(places))
+        for place in down if covered else common if len(common) == 1 else ():
+            culprits |= at[place]
+    return (culprits, True) if culprits else (set().union(*at.values()), False)
+
+
+def _port_down(rank: Rank) -> Port | None:
+    since = rank.heard_at - rank.quiet_s - _LEADS_BY_S
+    return next((port for port in (rank.hardware.ports if rank.hardware else ()) if port.down_at >= since), None)
+
+
+def port_notes(ranks: list[Rank]) -> Iterator[str]:
+    for rank in {rank.host: rank for rank in ranks}.values():
+        since = rank.heard_at - rank.quiet_s - _LEADS_BY_S
+        for port in rank.hardware.ports if rank.hardware else ():
+            if port.down_at >= since:
+                yield f"Port {port.name} on {rank.host} was active, and is {port.state}."
+            elif port.errors_at >= since:
+                errors = ", ".join(f"{name} +{count}" for name, count in port.errors)
+                yield f"Port {port.name} on {rank.host} has counted errors: {errors}."
+
+
+def _finding(case: Case, links: list[_StuckLink], named: set[Rank], convicted: bool) -> Finding:
+    ranks = sorted(named, key=lambda rank: rank.number)
+    ends = named | {rank for link in links for rank in (link.sender, link.receiver)}
+    waits = {wait for rank in ends for wait in case.holding(rank) + case.lacking(rank)}
+    scene = case.scene(ranks, [wait for wait in waits if lacks_nobody(case, wait)] or waits)
+    nics = {link.sender.number: link.interface for link in links if link.interface}
+    nics |= {rank.number: port.name for rank in ranks if (port := _port_down(rank))}
+    hosts = ", ".join(list(Counter(rank.host or "its host" for rank in ranks))[:LINES_OF_EVIDENCE])
+    drain = convicted or not links
+    where = f"The link of {located(ranks).replace('R', 'r', 1)}" if drain else f"A link between {listed(ranks)}"
+    pairs = {frozenset((link.sender, link.receiver)): link.evidence for link in links}
+    return Finding(
+        kind="hardware_fault",
+        cause="link",
+        severity=scene.severity,
+        remedy="drain_host" if drain else "investigate",
+        culprits=numbers(ranks) if convicted else (),
+        suspects=() if convicted else numbers(ranks),
+        nics=nics,
+        summary=f"{where} carries nothing; {scene.victims} in {scene.title}.",
+        evidence=(
+            *list(port_notes(ranks))[:LINES_OF_EVIDENCE],
+            *list(pairs.values())[:LINES_OF_EVIDENCE],
+            *scene.holders,
+        ),
+        path=scene.path(
+            f"Is data stuck between ranks? Yes: on {len(pairs)} link{'s' * (len(pairs) != 1)}."
+            if links
+            else "Is a port down? Yes.",
+            f"Does the evidence point to one end? {f'Yes: {listed(ranks)}' if drain else 'No'}.",
+        ),
+        action=f"Check the NIC, cable and switch port of {hosts}. If the link does not come back, drain it."
+        if drain
+        else f"Test the path between the suspects, on {hosts}, and each one's path to a third host.",
+        **scene.fields(f"link:{ranks[0].number}"),
+    )

@@ -1,0 +1,176 @@
+"""Jobs that stand still although no rank is missing from anything."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ..state._job import Condition, Liveness, Member, Rank
+from ._case import ASK_AHEAD_S, LINES_OF_EVIDENCE, Case
+from ._finding import Finding, listed, located, numbers
+from ._links import lacks_nobody, port_notes, routes
+from ._wait import Wait
+
+_FRAMES_COMPARED = 3
+
+
+def find_stuck_operations(case: Case) -> list[Finding]:
+    """Every member has entered, and nothing moves."""
+    overdue = (wait for wait in case.waits if wait.waited_s >= case.patience_s and not case.graph.out_degree(wait))
+    stuck = [wait for wait in overdue if all(rank.quiet_s >= case.patience_s or rank.dead for rank in wait.holders)]
+    whole = [wait for wait in stuck if lacks_nobody(case, wait) and case.is_still(wait.holders, wait.waited_s)]
+    if whole := [wait for wait in whole if not _has_a_member_on_the_move(case, wait)]:
+        case.explained.update(rank for wait in whole for rank in wait.holders)
+        return [_stuck_operation(case, whole)]
+    # Connecting a large job takes minutes, and shows no progress.
+    if joins := [wait for wait in stuck if wait.joining and wait.waited_s >= case.job.hang_after_s]:
+        case.explained.update(rank for wait in joins for rank in wait.holders)
+        return [_stuck_join(case, joins)]
+    return []
+
+
+def find_stalled_job(case: Case) -> list[Finding]:
+    """Every rank has stopped outside any operation. Until `hang_after`, that is a pause."""
+    job, ranks = case.job, list(case.job.ranks.values())
+    quiet_s = min((rank.quiet_s if rank.resting else 0.0 for rank in ranks), default=0.0)
+    if case.waits or not quiet_s or quiet_s < job.hang_after_s - ASK_AHEAD_S or len(ranks) < (job.world_size or 0):
+        return []
+    in_world = (any(Condition.CLOSED not in member.condition for member in rank.members.values()) for rank in ranks)
+    if not all(in_world) or any(rank.liveness is not Liveness.ALIVE or rank.silent(case.now) for rank in ranks):
+        return []
+    working = [case.is_working(rank, quiet_s - job.hang_after_s + case.patience_s) for rank in ranks]
+    found = [rank.examination for rank in ranks if rank.examination]
+    idle_s = min([quiet_s, *(one.workless_s for one in found if one.work)])
+    if idle_s < job.hang_after_s or any(answer is not False for answer in working):
+        return []
+    in_kernel = [rank for rank in ranks if rank.examination and rank.examination.in_kernel]
+    trains = any(rank.steps for rank in ranks)
+    places = defaultdict(list)
+    for rank in ranks:
+        if rank.examination and rank.examination.stack:
+            places[", from ".join(rank.examination.stack[:_FRAMES_COMPARED])].append(rank)
+    broken = trains or bool(in_kernel)
+    return [
+        Finding(
+            kind="not_entered",
+            cause="all_stalled",
+            severity="critical" if broken else "info",
+            remedy="investigate" if broken else "none",
+            anchor=f"all:{sum(rank.operations for rank in ranks)}",
+            since=case.now - quiet_s,
+            hung=broken,
+            summary=f"All {len(ranks)} ranks have been outside any operation for {quiet_s:.0f} s, making no progress.",
+            evidence=(
+                *([f"In uninterruptible sleep: {listed(in_kernel)}."] if in_kernel else []),
+                *(
+                    f"{listed(there).capitalize()}: {place}."
+                    for place, there in list(places.items())[:LINES_OF_EVIDENCE]
+                ),
+                "Nobody waits for anybody, so no rank is named.",
+            ),
+            path=(
+                "Is an operation stuck? No.",
+                f"Have all ranks stopped? Yes: for {quiet_s:.0f} s (the limit is {job.hang_after_s:.0f} s).",
+                f"Has the job stepped an optimizer? {'Yes' if trains else 'No'}.",
+            ),
+            action="Look at what they all depend on: the file system, the data service, a licence or logging server."
+            if broken
+            else "Nothing, if this is a server with no requests. Otherwise look at what all of its ranks depend on.",
+        )
+    ]
+
+
+def _has_a_member_on_the_move(case: Case, wait: Wait) -> bool:
+    """One that is still in the operation, and not at rest, may be about to say more."""
+    assert wait.communicator is not None and wait.operation is not None
+    members = wait.communicator.members.values()
+    if wait.collective:
+        return any(member.completed < wait.operation.sequence and not member.rank.resting for member in members)
+    return any(not member.rank.resting for member in members if member.local_rank == wait.operation.peer)
+
+
+def _stuck_operation(case: Case, waits: list[Wait]) -> Finding:
+    scene = case.scene([], waits)
+    assert scene.wait is not None and scene.wait.communicator is not None
+    communicator = scene.wait.communicator
+    holders = set(scene.wait.holders)
+    inside = [member for member in communicator.members.values() if member.rank in holders]
+    states = list(_wait_states(inside))
+    evidence = (*states, *list(port_notes(scene.wait.holders))[:LINES_OF_EVIDENCE], *scene.holders)
+    ends = "Where do the waits end? In an operation that lacks no rank."
+    if not scene.wait.collective and not communicator.gpu_clock:
+        return Finding(
+            kind="undetermined",
+            cause="insufficient_evidence",
+            severity="warning",
+            remedy="investigate",
+            summary=f"Both ends have entered {scene.title}, and it has not moved for {scene.waited_s:.0f} s.",
+            path=scene.path(ends, "Is data stuck between ranks? No."),
+            action="Check that the send and the receive have the same tag.",
+            **scene.fields(evidence=evidence),
+        )
+    if idle := [member.rank for member in inside if _sits_on_its_data(member)]:
+        # A GPU may be waiting for a neighbour over NVLink, where there are no counts.
+        alone = len(idle) == 1 and all(any(route.sending for route, _ in routes(member)) for member in inside)
+        hosts = {rank.host for rank in idle}
+        named = idle if alone else [member.rank for member in inside if member.rank.host in hosts]
+        return Finding(
+            kind="hardware_fault",
+            cause="gpu",
+            severity=scene.severity,
+            remedy="investigate",
+            culprits=numbers(named) if alone else (),
+            suspects=() if alone else numbers(named),
+            summary=f"{located(idle)}: the GPU has stopped inside {scene.title}; {scene.victims}.",
+            path=scene.path(ends, f"Does a GPU have its input, and produce nothing? Yes: that of {listed(idle)}."),
+            action="NVML reports no fault. Check `dmesg` and `nvidia-smi -q` there, and drain the host if it recurs.",
+            **scene.fields(evidence=evidence, waiting=numbers(set(scene.waiting) - set(named))),
+        )
+    return Finding(
+        kind="hardware_fault",
+        cause="unknown",
+        severity=scene.severity,
+        remedy="investigate",
+        summary=f"Every member has entered {scene.title}, and nothing has moved for {scene.waited_s:.0f} s.",
+        path=scene.path(ends, "Does any counter, link or GPU single out a rank? No."),
+        action="Drain nothing yet. Check the switches between these hosts, and `dmesg` on each; then restart the job.",
+        **scene.fields(evidence=evidence),
+    )
+
+
+def _sits_on_its_data(member: Member) -> bool:
+    """On some channel, all that it waits for has arrived and its peers are ready. Its victims lack one or the other."""
+    channels = defaultdict(list)
+    for route, steps in routes(member):
+        if steps.posted > steps.done:
+            ready = steps.moved == steps.done and not steps.peer_wait if route.sending else steps.moved > steps.done
+            channels[route.channel].append((route.sending, ready))
+    return any({(True, True), (False, True)} == set(open_routes) for open_routes in channels.values())
+
+
+def _wait_states(members: list[Member]) -> Iterator[str]:
+    states: dict[str, set[Rank]] = defaultdict(set)
+    for member in members:
+        for route, steps in routes(member):
+            if not route.sending:
+                state = "Has data that its GPU does not take" if steps.moved > steps.done else "Waits for data"
+            elif steps.peer_wait:
+                state = "Has data for a peer that is not ready"
+            else:
+                state = "Has sends in flight" if steps.moved > steps.done else "Waits for its GPU to produce"
+            if steps.posted > steps.done:
+                states[state].add(member.rank)
+    return (f"{state}: {listed(ranks)}." for state, ranks in sorted(states.items()))
+
+
+def _stuck_join(case: Case, waits: list[Wait]) -> Finding:
+    scene = case.scene([], waits)
+    return Finding(
+        kind="undetermined",
+        cause="insufficient_evidence",
+        severity="warning",
+        remedy="investigate",
+        summary=f"{scene.victims} in {scene.title}, and no rank is to be seen holding them up.",
+        evidence=scene.holders,
+        path=scene.path("Where do the waits end? In a connection that lacks no rank."),
+        action="Check that the hosts reach each other, on the interface of NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME.",
+        **scene.fields(hung=False),
+    )

@@ -1,0 +1,50 @@
+"""What agents find out about a resting rank when they are asked."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+@dataclass(slots=True)
+class Examination:
+    heard_at: float
+    watched_s: float
+    work: str = ""  # the latest sign of it, in words
+    workless_s: float = 0.0  # the age of that sign
+    stack: tuple[str, ...] = ()
+    obstacle: str = ""
+    in_kernel: bool = False
+
+
+class Route(NamedTuple):
+    communicator: int  # the rank's own number for it
+    peer: int
+    channel: int
+    sending: bool
+
+
+class Steps(NamedTuple):
+    """NCCL's network steps on one route."""
+
+    posted: int  # offered to the GPU, or receives posted
+    moved: int  # accepted by the network, or arrived
+    done: int
+    peer_wait: bool = False
+
+
+class StuckConnection(NamedTuple):
+    address: str
+    peer_address: str
+    peer_port: int
+    queued_bytes: int
+    retries: int
+    interface: str = ""
+
+
+@dataclass(slots=True)
+class Survey:
+    heard_at: float
+    watched_s: float = 0.0
+    still_s: float = 0.0
+    routes: dict[Route, Steps] = field(default_factory=dict)
+    endpoints: dict[str, frozenset[int]] | None = None  # ports by address; None if its sockets could not be read
+    stuck: tuple[StuckConnection, ...] = ()

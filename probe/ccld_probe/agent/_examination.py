@@ -1,0 +1,86 @@
+"""Watches one process from outside, for as long as the analyzer wants to know what it is doing."""
+
+import threading
+import time
+from collections.abc import Callable, Collection
+
+from ccld_proto.v1 import telemetry_pb2 as wire
+
+from . import _stacks
+from ._work import Counters, Movement
+
+_LOOK_EVERY_S = 1.0
+# A stack that has stood still for so long is sampled only now and then: a job may hang, or idle, for days.
+_SETTLED_AFTER_S = 15.0
+_SETTLED_SAMPLE_EVERY_S = 10.0
+# Threads, including any that are stuck in a read of /proc.
+_places = threading.Semaphore(64)
+
+
+class Examination:
+    """It has a thread of its own, because reading a process that is stuck in the kernel can block."""
+
+    def __init__(self, pid: int, ranks: Callable[[], Collection[int]]) -> None:
+        self.pid, self._ranks = pid, ranks
+        self._watched_s = 0.0
+        self._work = "", 0.0
+        self._stack: list[str] = []
+        self._stack_told: list[str] = []
+        self._obstacle = ""
+        self._counters = Counters(pid)
+        self._closed = threading.Event()
+        if not pid:
+            self._obstacle = "the agent cannot see the process. Run it in the host's PID namespace"
+        elif _places.acquire(blocking=False):
+            threading.Thread(target=self._follow, name="ccld-examination", daemon=True).start()
+        else:
+            self._obstacle = "the agent is examining too many processes"
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def report(self, process: int = 0) -> wire.Examination:
+        (work, worked_at), stack = self._work, self._stack
+        told, self._stack_told = self._stack_told, stack
+        return wire.Examination(
+            process=process,
+            watched_ns=int(self._watched_s * 1e9),
+            work=work,
+            work_age_ns=int((time.monotonic() - worked_at) * 1e9) if work else 0,
+            stack=stack if stack != told else (),
+            obstacle=self._obstacle,
+            in_kernel=self._counters.in_kernel and self._watched_s > 0,
+        )
+
+    def _follow(self) -> None:
+        try:
+            self._watch()
+        finally:
+            _places.release()
+
+    def _watch(self) -> None:
+        movement = Movement()
+        began = moved_at = sample_at = time.monotonic()
+        self._counters.look(began, self._ranks())
+        while not self._closed.is_set():
+            due, moving = time.monotonic() + _LOOK_EVERY_S, ""
+            if time.monotonic() >= sample_at:
+                moving = self._sample(movement)
+                moved_at = time.monotonic() if moving else moved_at
+                if time.monotonic() - moved_at > _SETTLED_AFTER_S:
+                    sample_at = time.monotonic() + _SETTLED_SAMPLE_EVERY_S
+            self._closed.wait(due - time.monotonic())
+            now = time.monotonic()
+            if work := self._counters.look(now, self._ranks()) or moving:
+                self._work = work, now
+            self._watched_s = now - began
+
+    def _sample(self, movement: Movement) -> str:
+        try:
+            sample = _stacks.sample(self.pid)
+        except _stacks.NoStack as error:
+            unseen = ". Its I/O is hidden too, so it may be busy" if self._counters.denied else ""
+            self._obstacle = f"{error}{unseen}"
+            return ""
+        self._stack, self._obstacle = sample.lines(), ""
+        return movement.look(sample)

@@ -1,0 +1,78 @@
+"""Finds ranks that have no ring yet, by the variables that their launcher gave them."""
+
+import contextlib
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+from . import _proc
+from ._identity import meetings
+from ._location import DEFAULT_DIRECTORY
+
+Place = tuple[int, int]  # a meeting, and a rank in it
+
+_SEARCH_EVERY_S = 1.0
+
+
+class Latecomers:
+    """It has a thread of its own, because reading the environment of a process that is stuck can block."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._wanted: frozenset[Place] = frozenset()
+        self._found: Mapping[Place, int] = {}
+        self._searcher: threading.Thread | None = None
+
+    def pids(self, wanted: frozenset[Place]) -> dict[Place, int]:
+        self._wanted = wanted
+        if wanted and not (self._searcher and self._searcher.is_alive()):
+            self._searcher = threading.Thread(target=self._follow, name="ccld-latecomers", daemon=True)
+            self._searcher.start()
+        return {place: pid for place, pid in self._found.items() if place in wanted}
+
+    def _follow(self) -> None:
+        while wanted := self._wanted:
+            self._found = self._search(wanted)
+            time.sleep(_SEARCH_EVERY_S)
+        self._found = {}
+
+    def _search(self, wanted: frozenset[Place]) -> dict[Place, int]:
+        families: dict[Place, dict[int, bool]] = defaultdict(dict)
+        for pid in _proc.pids():
+            with contextlib.suppress(OSError):
+                entries = Path(f"/proc/{pid}/environ").read_bytes().decode(errors="replace").split("\0")
+                environment = {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+                if self._has_our_probe(pid, environment):
+                    owner, network = os.stat(f"/proc/{pid}").st_uid, os.stat(f"/proc/{pid}/ns/net").st_ino
+                    for meeting, rank, _ in meetings(environment, owner, network):
+                        if (meeting, rank) in wanted:
+                            families[meeting, rank][pid] = "RANK" in environment
+        return {place: pid for place, family in families.items() if (pid := _the_rank_among(family))}
+
+    def _has_our_probe(self, pid: int, environment: dict[str, str]) -> bool:
+        if "NCCL_PROFILER_PLUGIN" not in environment:
+            return False
+        directory = environment.get("CCLD_RING_DIR") or str(DEFAULT_DIRECTORY)
+        # Compared as text first: looking at another user's path could hang on its file system.
+        return directory == str(self._directory.absolute()) or (
+            directory.startswith("/dev/shm/") and self._directory.samefile(f"/proc/{pid}/root{directory}")
+        )
+
+
+def _the_rank_among(family: dict[int, bool]) -> int:
+    """Shells, launchers and data loaders have a rank's variables too. It is the topmost Python that has RANK."""
+    stats = {
+        pid: stat for pid in family if (family[pid] or not any(family.values())) and (stat := _proc.read_stat(pid))
+    }
+    stats = {pid: stat for pid, stat in stats.items() if _is_python(pid)} or stats
+    topmost = [pid for pid, stat in stats.items() if stat.parent not in stats]
+    return max(topmost, key=lambda pid: stats[pid].start_ticks, default=0)
+
+
+def _is_python(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return "python" in os.readlink(f"/proc/{pid}/exe").rpartition("/")[2]
+    return False

@@ -1,0 +1,46 @@
+"""The few facts about a process that psutil does not give, or gives only with a read that can block."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+
+
+class Stat(NamedTuple):
+    name: str
+    state: str
+    parent: int
+    flags: int
+    major_faults: int
+    cpu_s: float
+    reaped_cpu_s: float  # of the children that it has waited for
+    start_ticks: int
+    exit_status: int
+
+    @property
+    def stopped(self) -> bool:
+        return self.state in "Tt"
+
+
+def read_stat(pid: int) -> Stat | None:
+    try:
+        head, _, tail = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")
+        state, *rest = tail.split()
+        field = dict(enumerate(map(int, rest), 4))  # numbered as in proc(5)
+        cpu_s, reaped_cpu_s = ((field[at] + field[at + 1]) / _TICKS_PER_S for at in (14, 16))
+        name = head.partition("(")[2]
+        return Stat(name, state, field[4], field[9], field[12], cpu_s, reaped_cpu_s, field[22], field.get(52, 0))
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def io_bytes(path: str) -> int:
+    """Bytes read and written, under /proc. One long write shows only in the storage counts until it returns."""
+    lines = Path(f"/proc/{path}/io").read_text().splitlines()
+    count = {name: int(value) for name, _, value in (line.partition(":") for line in lines)}
+    return count["rchar"] + count["wchar"] + count.get("read_bytes", 0) + count.get("write_bytes", 0)
+
+
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]

@@ -1,0 +1,79 @@
+"""A process's Python stacks, sampled from outside by py-spy. It is never paused."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+Stack = tuple[str, ...]  # outermost frame first, each as in "train (/src/train.py:12)"
+
+MAIN_THREAD = "MainThread"
+_SAMPLING = ("record", "--nonblocking", "--idle", "--threads", "--full-filenames", "--rate=50", "--duration=1")
+_GIVE_UP_S = 8.0
+_FRAMES_SHOWN, _OTHER_THREADS_SHOWN, _OTHER_FRAMES_SHOWN = 64, 6, 12
+_LONGEST_FRAME = 400
+# thread (2560): MainThread;<module> (/src/train.py:5);load (/src/train.py:4) 49
+_LINE = re.compile(r"thread \((\w+)\)(?:: ([^;]*))?;(.+) (\d{1,9})")
+
+
+class NoStack(Exception):
+    """Its text says why, and how to get one."""
+
+
+@dataclass
+class Sample:
+    """How often each thread was seen at each place, over a second."""
+
+    threads: dict[str, Counter[Stack]] = field(default_factory=dict)
+
+    def lines(self) -> list[str]:
+        """The usual stack of the main thread, innermost frame first, and then those of the others."""
+        usual = {name: seen.most_common(1)[0][0][::-1] for name, seen in self.threads.items()}
+        lines = list(usual.pop(MAIN_THREAD, ())[:_FRAMES_SHOWN])
+        others = [(name, stack) for name, stack in usual.items() if not name.startswith("ccld-")]
+        for name, stack in sorted(others, key=lambda other: -len(other[1]))[:_OTHER_THREADS_SHOWN]:
+            lines += [f"Thread {name}:", *stack[:_OTHER_FRAMES_SHOWN]]
+        return [line[:_LONGEST_FRAME] for line in lines]
+
+
+def sample(pid: int) -> Sample:
+    command = [_py_spy(), *_SAMPLING, "--format=raw", "--output=/dev/stdout", f"--pid={pid}"]
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_GIVE_UP_S, check=False)
+    except subprocess.TimeoutExpired as error:
+        raise NoStack(f"py-spy could not read the process in {_GIVE_UP_S:.0f} s") from error
+    except OSError as error:
+        raise NoStack(f"py-spy did not start ({error.strerror}): run `pip install py-spy` beside ccld") from error
+    found = Sample()
+    for line in done.stdout.decode(errors="replace").split("\n"):
+        if match := _LINE.fullmatch(line):
+            number, name, frames, count = match.groups()
+            thread = MAIN_THREAD if number == str(pid) else name or number
+            found.threads.setdefault(thread, Counter())[tuple(frames.split(";"))] += int(count)
+    if not found.threads:
+        raise NoStack(_explain(done.stderr.decode(errors="replace")))
+    return found
+
+
+def _explain(complaint: str) -> str:
+    if re.search("permission denied|not permitted", complaint, re.IGNORECASE):
+        return (
+            "ccld may not read the process's memory. Run the agent as root or with CAP_SYS_PTRACE (in a container, "
+            "--cap-add SYS_PTRACE), or for your own jobs `sudo sysctl kernel.yama.ptrace_scope=0`"
+        )
+    reason = complaint.strip().partition("\n")[0].removeprefix("Error: ").rstrip(".")
+    return f"py-spy said: {reason[:150]}" if reason else "py-spy found no Python frames"
+
+
+@functools.cache
+def _py_spy() -> str:
+    """A service's PATH seldom has the environment that ccld was installed in."""
+    user = sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user"))
+    beside = os.pathsep.join([sysconfig.get_path("scripts"), str(Path(sys.executable).parent)])
+    return shutil.which("py-spy", path=beside) or shutil.which("py-spy") or str(Path(user, "py-spy"))

@@ -1,0 +1,91 @@
+"""The traffic of ranks that have come to rest: NCCL's link counters, and the state of their TCP connections."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ccld_proto.v1 import telemetry_pb2 as wire
+
+from ._rank import Rank
+from ._ring import BadRing
+from .collectors._tcp import SocketReading, read_sockets
+
+_READ_EVERY_S = 0.5
+# Once nothing has moved for so long, the node's socket tables are read less often.
+_SETTLED_AFTER_S, _SETTLED_READ_EVERY_S = 30.0, 3.0
+
+
+@dataclass
+class _Subject:
+    pid: int
+    began: float
+    moved_at: float
+    sockets: SocketReading | None = None
+    links: list[wire.Link] | None = None
+    told: object = None
+
+
+class Surveys:
+    def __init__(self) -> None:
+        self._subjects: dict[tuple[int, int], _Subject] = {}
+        self._reader: threading.Thread | None = None
+        self._read_at = 0.0
+
+    def report(self, ranks: Sequence[Rank]) -> Iterator[wire.Survey]:
+        now = time.monotonic()
+        keys = [(rank.process, rank.progress) for rank in ranks]
+        self._subjects = {
+            key: self._subjects.get(key) or _Subject(rank.pid, now, now) for key, rank in zip(keys, ranks, strict=True)
+        }
+        for rank, subject in zip(ranks, self._subjects.values(), strict=True):
+            links, sockets = _links(rank), subject.sockets.sockets if subject.sockets else None
+            if subject.links not in (None, links):
+                subject.moved_at = now
+            subject.links = links
+            # Stillness is known only up to the last look at the sockets.
+            until = max(min(self._read_at, now), subject.began)
+            survey = wire.Survey(
+                process=rank.process,
+                watched_ns=int((until - subject.began) * 1e9),
+                still_ns=int(max(until - subject.moved_at, 0) * 1e9),
+            )
+            if subject.told != (links, sockets):
+                subject.told = links, sockets
+                survey.MergeFrom(wire.Survey(links=links, sockets=sockets))
+            yield survey
+        if ranks and not (self._reader and self._reader.is_alive()):
+            self._reader = threading.Thread(target=self._follow, name="ccld-sockets", daemon=True)
+            self._reader.start()
+
+    def _follow(self) -> None:
+        while subjects := list(self._subjects.values()):
+            readings = read_sockets([subject.pid for subject in subjects if subject.pid])
+            now = time.monotonic()
+            for subject in subjects:
+                before, subject.sockets = subject.sockets, readings.get(subject.pid, subject.sockets)
+                if before and subject.sockets and before.traffic != subject.sockets.traffic:
+                    subject.moved_at = now
+            self._read_at = now
+            settled = all(now - subject.moved_at > _SETTLED_AFTER_S for subject in subjects)
+            time.sleep(_SETTLED_READ_EVERY_S if settled else _READ_EVERY_S)
+
+
+def _links(rank: Rank) -> list[wire.Link]:
+    with contextlib.suppress(BadRing, OSError):
+        rows = rank.ring.links()[["route", "communicator", "posted", "moved", "done", "peer_wait"]].tolist()
+        return [
+            wire.Link(
+                communicator=communicator,
+                peer=route & 0xFFFFFF,
+                channel=route >> 24 & 0x7F,
+                sending=not route >> 31,
+                posted=posted,
+                moved=moved,
+                done=done,
+                peer_wait=bool(peer_wait),
+            )
+            for route, communicator, posted, moved, done, peer_wait in rows
+        ]
+    return []
