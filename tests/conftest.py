@@ -10,19 +10,18 @@ from lab import Cluster, Lab
 # one worker: with more at once, ranks and agents would starve, and ccld would rightly report it.
 LANES = {
     "test_run.py": "launchers",
-    "test_nccl_rig.py": "probes",
-    "test_plugin.py": "probes",
-    "test_hook.py": "probes",
-    "test_hook_harm.py": "probes",
-    "test_command_line.py": "probes",
+    "test_hook.py": "imports",
+    "test_hook_harm.py": "imports",
+    "test_command_line.py": "imports",
 }
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.name in LANES:
-            item.add_marker(pytest.mark.xdist_group(LANES[item.path.name]))
+        # NCCL's ranks spin while they wait.
+        if lane := "nccl" if "rig" in item.fixturenames else LANES.get(item.path.name):
+            item.add_marker(pytest.mark.xdist_group(lane))
 
 
 @pytest.fixture

@@ -31,6 +31,7 @@ CCLD = [sys.executable, "-m", "ccld"]
 TIMEOUT_S = 90
 # Below the range from which the kernel gives out ports, where a parallel test's socket could take one first.
 PORTS = range(20_000, 32_000)
+_NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 GLOO = """
 import os, signal, sys, time, torch, torch.distributed as dist
@@ -190,7 +191,7 @@ class Analyzer:
         return self
 
     def text(self, path):
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(self.url + path, timeout=30) as answer:
+        with _NO_PROXY.open(self.url + path, timeout=30) as answer:
             return answer.read().decode()
 
     def get(self, path):

@@ -81,7 +81,7 @@ def test_a_diagnosis_keeps_its_id_when_the_analyzer_and_the_agent_are_killed(lab
     assert attempts(analyzer) == [("j", 0, 2, "running")] and len(analyzer.diagnoses()) == 1
 
 
-@pytest.mark.xdist_group("fresh ranks")
+@pytest.mark.xdist_group("imports")
 def test_an_elastic_restart_is_a_new_attempt_even_to_an_agent_that_comes_afterwards(lab):
     body = "dist.barrier()\nif os.environ['TORCHELASTIC_RESTART_COUNT'] == '0': os._exit(1)\ndist.barrier()"
     # Each attempt meets under its own prefix, or gloo may read the previous one's addresses.

@@ -55,7 +55,7 @@ CASES = [
 def in_lane(case):
     """Ranks that import torch for themselves keep both cores busy."""
     afresh = case.launched or case.fault.needs == "fresh"
-    return pytest.param(case, id=str(case), marks=[pytest.mark.xdist_group("fresh ranks")] * afresh)
+    return pytest.param(case, id=str(case), marks=[pytest.mark.xdist_group("imports")] * afresh)
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ def lag(late):
     if rank == late: time.sleep(LAG_S)
 """
 TRAINING = "for step in steps(PHASE): job.train()"
-fresh_ranks = pytest.mark.xdist_group("fresh ranks")
+fresh_ranks = pytest.mark.xdist_group("imports")
 
 
 def start(lab, layout, body, **options):

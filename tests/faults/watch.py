@@ -4,8 +4,6 @@ import time
 
 from lab import verdict
 
-LOOK_EVERY_S = 0.05
-
 
 def ranks(diagnoses, side):
     """Several culprits may come as one diagnosis or as several."""
@@ -13,6 +11,9 @@ def ranks(diagnoses, side):
 
 
 class Watch:
+    # Agents report once a second. Looking costs CPU, which parallel tests are short of.
+    look_every_s = 0.2
+
     def __init__(self, read):
         self._read = read
         self.changes = [(time.monotonic(), [])]
@@ -45,7 +46,7 @@ class Watch:
         while not condition(self.look()):
             if time.monotonic() > deadline:
                 return False
-            time.sleep(LOOK_EVERY_S)
+            time.sleep(self.look_every_s)
         return True
 
     def keep_on(self, seconds):
