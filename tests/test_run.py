@@ -73,7 +73,39 @@ def test_a_stall_turns_critical_under_one_id_and_the_job_is_stopped(lab):
     assert (first["severity"], last["severity"], last["id"]) == ("warning", "critical", first["id"])
     assert (last["waiting"], last["communicator"], last["resolution"]) == ([0, 1, 3], "default_pg", "job_ended")
     assert "(job [red]a b)" in job.err and f"pid {last['culprits'][0]['pid']}" in job.err
+    evidence = lab.folder / f"ccld-evidence-{last['id']}"
+    assert evidence.name in job.err and "Stack:   <module> (" in job.err
+    assert json.loads((evidence / "report.json").read_text())["diagnoses"][0]["culprits"] == last["culprits"]
+    culprit, victim = ((evidence / f"rank-{rank}.txt").read_text() for rank in (2, 3))
+    assert "running: all_reduce" in victim and "backward (" in victim
+    assert "running" not in culprit and last["culprits"][0]["stack"][0] in culprit
     assert not [process for process in processes if process.is_running() and process.status() != "zombie"]
+
+
+def test_a_checkpoint_past_hang_after_is_a_warning_and_is_not_stopped(lab):
+    body = """
+        dist.barrier()
+        with open("checkpoint", "wb", buffering=0) as file:
+            while rank == 0 and not os.path.exists("go"):
+                file.write(bytes(1 << 16))
+                time.sleep(0.05)
+        dist.barrier()
+    """
+    job = run(lab, "--hang-after", 3, "--on-hang", "stop", "--", *torchrun(2, lab.script(GLOO, body)))
+    job.until("WARNING not_entered/busy")
+    (lab.folder / "go").touch()
+    job.finish()
+    assert verdicts(lab) == [("not_entered/busy", [0], [])] and report(lab)["diagnoses"][0]["resolution"] == "recovered"
+
+
+def test_a_wrong_dtype_in_the_last_moment_of_a_job_is_looked_up_before_ccld_run_ends(lab):
+    body = """
+        for call in range(1, 200):
+            dist.all_reduce(torch.ones(4, dtype=torch.int32 if (rank, call) == (0, 77) else torch.float32))
+    """
+    job = run(lab, "--", *torchrun(3, lab.script(GLOO, body))).finish()
+    assert verdicts(lab) == [("inconsistent/dtype_mismatch", [0], [])]
+    assert "call 77 of default_pg. The job went on, with wrong numbers." in job.err
 
 
 def test_a_rank_that_raises_is_named_and_not_those_that_die_of_it(lab):

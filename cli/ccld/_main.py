@@ -95,7 +95,11 @@ def _run(
         ),
     ] = None,
     on_hang: Annotated[
-        _OnHang, Option(envvar="CCLD_ON_HANG", help="With stop, a critical hang ends the job, with status 124.")
+        _OnHang,
+        Option(
+            envvar="CCLD_ON_HANG",
+            help="With stop, a critical hang saves its evidence and ends the job with status 124.",
+        ),
     ] = _OnHang.REPORT,
     ring_dir: _RingDir = None,
     host: _Host = None,

@@ -1,12 +1,9 @@
 """Follows one run's verdicts: tells the user of each, and keeps the report file."""
 
 import contextlib
-import json
 import logging
-import os
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import grpc
@@ -17,6 +14,7 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
 
 from . import _terminal
+from ._report_file import ReportFile
 from ._run_options import RunOptions
 
 _log = logging.getLogger("ccld")
@@ -24,13 +22,14 @@ _LAST_ANSWER_S = 3.0
 
 
 class Verdicts:
-    def __init__(self, options: RunOptions, run: str, analyzer: str, stop: Callable[[], None]) -> None:
+    def __init__(self, options: RunOptions, run: str, analyzer: str, stop: Callable[[Report], None]) -> None:
         self._options, self._run, self._stop = options, run, stop
         self._report = Report(job=options.job, name=options.job)
         # Kept here as well, because the analyzer forgets attempts that ended long ago.
         self._diagnoses: dict[str, Diagnosis] = {}
         self._said: set[str] = set()
         self._closed = threading.Event()
+        self._file = ReportFile(options.report) if options.report else None
         self._write_report()
         self._channel = open_channel(analyzer)
         self._analyzer = AnalyzerStub(self._channel)
@@ -86,9 +85,9 @@ class Verdicts:
                 f"this node has {self._report.ranks_seen} of the job's {self._report.world_size} ranks. To diagnose "
                 "the whole job, start `ccld analyzer` and pass --analyzer HOST:PORT on every node.",
             )
-        if verdicts.stop and not self._closed.is_set():
+        if verdicts.stop and not self._closed.is_set() and "stop" not in self._said:
             self._warn_once("stop", "stopping the job, because it cannot recover from this hang (--on-hang stop).")
-            self._stop()
+            self._stop(self._whole_report())
 
     def _tell(self, earlier: Diagnosis | None, diagnosis: Diagnosis) -> None:
         fields = diagnosis.model_dump(mode="json")
@@ -99,26 +98,14 @@ class Verdicts:
         if self._options.on_verdict is not None:
             self._options.on_verdict(fields)
 
+    def _whole_report(self) -> Report:
+        return self._report.model_copy(update={"diagnoses": list(self._diagnoses.values())[::-1]})
+
     def _write_report(self) -> None:
-        if self._options.report is None:
-            return
-        report = self._report.model_copy(update={"diagnoses": list(self._diagnoses.values())[::-1]})
-        try:
-            _replace(self._options.report, json.dumps(report.model_dump(mode="json"), indent=1) + "\n")
-        except OSError as error:
-            self._warn_once("report", f"cannot write the report to {self._options.report}: {error.strerror}.")
+        if self._file is not None:
+            self._file.write(self._whole_report())
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
             _log.warning("%s", message)
-
-
-def _replace(path: Path, text: str) -> None:
-    # Every node's `ccld run` may be writing the same file, on a shared disk.
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    try:
-        partial.write_text(text)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

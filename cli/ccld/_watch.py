@@ -9,10 +9,12 @@ from pathlib import Path
 
 import psutil
 
+from ccld_analyzer._report import Report
 from ccld_probe.agent._location import is_served
 from ccld_probe.agent._service import READ_EVERY_S, Agent, node_name
 
 from ._environment import PROBE
+from ._evidence import save_evidence
 from ._run_options import RunOptions
 from ._verdicts import Verdicts
 
@@ -30,7 +32,12 @@ def watch(options: RunOptions, run: str, directory: Path, stop: Callable[[], Non
         server = Server(Address("127.0.0.1", 0), Address("127.0.0.1", 0), Store("sqlite://"))
         analyzer = str(server.grpc_address)
     agent = Agent(directory, analyzer, options.host or node_name(), run)
-    verdicts = Verdicts(options, run, analyzer, stop)
+
+    def save_and_stop(report: Report) -> None:
+        save_evidence(report, options.report.parent if options.report else Path(), directory, run)
+        stop()
+
+    verdicts = Verdicts(options, run, analyzer, save_and_stop)
     was_served = warned = unhooked = False
     while not ended.is_set():
         served = server is None and is_served(directory)

@@ -1,0 +1,93 @@
+"""What `--on-hang stop` saves before it ends the job: the report, and where each of this node's ranks stood."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from ccld_analyzer._report import Report
+from ccld_analyzer.state._operations import dtype_name, function_name
+from ccld_probe.agent import _ring_format as layout
+from ccld_probe.agent import _stacks
+from ccld_probe.agent._rank import Rank
+from ccld_probe.agent._rings import Rings
+from ccld_proto.v1 import telemetry_pb2 as wire
+
+from ._report_file import as_json
+from ._terminal import plain
+
+_log = logging.getLogger("ccld")
+# The job is stopped after this long whatever has been saved: the disk may be what it hangs on.
+_PATIENCE_S = 15.0
+# Two reads this far apart tell whether a rank is at rest.
+_BETWEEN_READS_S = 0.5
+
+
+def save_evidence(report: Report, beside: Path, rings: Path, run: str) -> None:
+    critical = [diagnosis.id for diagnosis in report.diagnoses if diagnosis.severity == "critical"]
+    folder = beside / f"ccld-evidence-{''.join(filter(str.isalnum, critical[0] if critical else run))}"
+    saver = threading.Thread(target=_save, args=(report, folder, rings, run), name="ccld-evidence", daemon=True)
+    saver.start()
+    saver.join(_PATIENCE_S)
+    if saver.is_alive():
+        _log.warning("gave up saving the evidence in %s after %.0f s.", folder, _PATIENCE_S)
+
+
+def _save(report: Report, folder: Path, directory: Path, run: str) -> None:
+    rings = Rings(directory, run)
+    try:
+        folder.mkdir(exist_ok=True)  # every node's `ccld run` adds its own ranks
+        (folder / "report.json").write_text(as_json(report))
+        stacks = _take_stacks(rings.read(time.monotonic()))
+        time.sleep(_BETWEEN_READS_S)
+        # Oldest first, so that the rank of the latest attempt is the one that stays.
+        for rank in sorted(rings.read(time.monotonic()), key=lambda rank: int(rank.header["opened_ns"])):
+            if rank.identity is not None:
+                lines = [*_describe(rank), "", "Stack:", *(f"  {line}" for line in stacks.get(rank, ["none"]))]
+                text = "".join(plain(line) + "\n" for line in lines)
+                (folder / f"rank-{rank.identity.rank}.txt").write_text(text, encoding="utf-8")
+        _log.warning("the report, and each rank's stack and last calls, are in %s.", folder)
+    except OSError as error:
+        _log.warning("cannot save the evidence in %s: %s.", folder, error.strerror)
+    finally:
+        rings.close()
+
+
+def _take_stacks(ranks: list[Rank]) -> dict[Rank, list[str]]:
+    stacks = {}
+
+    def take(rank: Rank) -> None:
+        try:
+            stacks[rank] = _stacks.sample(rank.pid).lines()
+        except _stacks.NoStack as error:
+            stacks[rank] = [f"none, because {error}"]
+
+    takers = [threading.Thread(target=take, args=[rank], daemon=True) for rank in ranks if rank.pid and not rank.dead]
+    for taker in takers:
+        taker.start()
+    for taker in takers:
+        taker.join()
+    return stacks
+
+
+def _describe(rank: Rank) -> Iterator[str]:
+    state = wire.Liveness.Name(rank.liveness).removeprefix("LIVENESS_").lower()
+    operations, steps = rank.header[["operations", "steps"]].tolist()
+    yield f"Process {rank.pid} is {state}, after {operations} operations and {steps} optimizer steps."
+    pending = rank.pending()
+    for row in rank.communicators:
+        number, calls = int(row["number"]), int(row["calls"])
+        name = layout.text(row["name"]) or f"communicator {int(row['id']):016x}"
+        yield ""
+        yield f"{name}, as member {row['rank']} of {row['size']}: {calls} calls, {row['completed']} completed."
+        for call in rank.last_calls(number, calls):
+            yield f"  call {call.call}: {_spelled(call)}"
+        for operation in (operation for operation in pending if operation.communicator == number):
+            stage = "failed" if operation.flags & layout.FAILED else "running" if operation.started else "not started"
+            yield f"  {stage}: {_spelled(operation)}" + (f" (call {operation.call})" if operation.call else "")
+
+
+def _spelled(operation: wire.Operation) -> str:
+    data = f", {operation.bytes:,} bytes of {dtype_name(operation.dtype)}" if operation.bytes else ""
+    return function_name(operation.function) + data + (f", member {operation.peer}" if operation.peer >= 0 else "")

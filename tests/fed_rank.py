@@ -1,0 +1,74 @@
+"""A rank with no NCCL and no GPU, which calls the plugin as NCCL would. For faults that only hardware can cause."""
+
+import ctypes
+import itertools
+import os
+import struct
+import time
+from ctypes import CFUNCTYPE, byref, c_char_p, c_int, c_uint64, c_void_p
+
+# native/nccl_interface.h
+_COLLECTIVE, _PROXY_OPERATION, _PROXY_STEP, _KERNEL_CHANNEL, _COLLECTIVE_CALL = (1 << bit for bit in (1, 3, 4, 6, 9))
+_KERNEL_CHANNEL_STOP = 22
+# The states of one network step in order, each the beginning of a wait.
+SEND = {"gpu": 8, "peer": 20, "wire": 9}
+RECEIVE = {"wire": 10, "flush": 11, "gpu": 12}
+_FUNCTION, _DTYPE = (ctypes.create_string_buffer(text) for text in (b"AllReduce", b"ncclFloat32"))
+
+
+class _Profiler(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("init", CFUNCTYPE(c_int, c_void_p, c_uint64, c_void_p, c_char_p, c_int, c_int, c_int, c_void_p)),
+        ("start", CFUNCTYPE(c_int, c_void_p, c_void_p, c_char_p)),
+        ("stop", CFUNCTYPE(c_int, c_void_p)),
+        ("state", CFUNCTYPE(c_int, c_void_p, c_int, c_void_p)),
+    )
+
+
+rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+_plugin = _Profiler.in_dll(ctypes.CDLL(os.environ["NCCL_PROFILER_PLUGIN"]), "ncclProfiler_v5")
+_context, _mask, _numbers = c_void_p(), c_int(), itertools.count()
+_plugin.init(byref(_context), 0xC0FFEE, byref(_mask), b"world", size, size, rank, None)
+
+
+def _start(kind, parent, layout, *fields):
+    handle = c_void_p()
+    _plugin.start(_context, byref(handle), struct.pack("QQi4x" + layout, kind, parent or 0, rank, *fields))
+    return handle.value
+
+
+def submit(count=1024):
+    function, dtype = ctypes.addressof(_FUNCTION), ctypes.addressof(_DTYPE)
+    call = _start(_COLLECTIVE_CALL, 0, "QQQiQ?", function, count, dtype, 0, 0, False)
+    return _start(_COLLECTIVE, call, "QQQQQiQB", next(_numbers), function, 0, 0, count, 0, dtype, 1)
+
+
+def start(operation):
+    return _start(_KERNEL_CHANNEL, operation, "BQ", 0, time.monotonic_ns())
+
+
+def complete(kernel):
+    _plugin.state(kernel, _KERNEL_CHANNEL_STOP, byref(c_uint64(time.monotonic_ns())))
+
+
+def ring_steps(operation, sent, send_waits_for, received, receive_waits_for):
+    """In a ring: so many whole steps to the next rank and from the previous, then one of each that stays open."""
+    for states, peer, whole, stuck in (
+        (SEND, (rank + 1) % size, sent, send_waits_for),
+        (RECEIVE, (rank - 1) % size, received, receive_waits_for),
+    ):
+        link = _start(_PROXY_OPERATION, operation, "iBiiii", os.getpid(), 0, peer, 8, 4096, states is SEND)
+        for number in range(whole + 1):
+            step = _start(_PROXY_STEP, link, "i", number)
+            for name, state in states.items():
+                _plugin.state(step, state, byref(c_uint64(4096)))
+                if number == whole and name == stuck:
+                    break
+            else:
+                _plugin.stop(step)
+
+
+def until(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
