@@ -40,9 +40,9 @@ class Scene:
         self.world[rank].pending.append(Operation(function, peer=peer, sequence=1, started=True, traits=traits))
         self.world[rank].peers[peer] = Exchanges(1, 0, 1, 0) if function == "send" else Exchanges(0, 1, 0, 1)
 
-    def kill(self, ranks, ago_s=3.0, exception="", ending=None):
+    def kill(self, ranks, ago_s=3.0, exception="", ending=None, signal=0):
         for rank in (self.ranks[number] for number in ranks):
-            rank.liveness, rank.liveness_at = Liveness.DEAD, NOW - ago_s
+            rank.liveness, rank.liveness_at, rank.signal = Liveness.DEAD, NOW - ago_s, signal
             rank.exception, rank.ending = exception, ending or (Ending.EXCEPTION if exception else Ending.ABRUPT)
 
     def verdicts(self, now=NOW):
@@ -65,3 +65,9 @@ class Scene:
                     self._clock[rank] = end
                     totals = (int(seconds * 1e9) for seconds in (self._busy[member], self._idle[rank]))
                     add_timing(member.timings, Timing(step, int(end * 1e9) + rank * 10**15, *totals, 0, step, NOW))
+
+
+def waiting_for(absent, size=4, traits=Trait.NONE, **options):
+    scene = Scene(size, **options)
+    scene.enter(scene.world, set(range(size)) - set(absent), traits=traits)
+    return scene

@@ -11,15 +11,9 @@ from ccld_analyzer.diagnosis._engine import diagnose
 from ccld_analyzer.state._history import MOST_TIMINGS
 from ccld_analyzer.state._job import Condition, Ending, Liveness, Pause
 from ccld_analyzer.state._operations import Trait
-from scenes import NOW, Scene
+from scenes import NOW, Scene, waiting_for
 
 STALLED, EXITED, SLOW = "not_entered/stalled", "not_entered/exited", "computation_slow/straggler"
-
-
-def waiting_for(absent, size=4, traits=Trait.NONE, **options):
-    scene = Scene(size, **options)
-    scene.enter(scene.world, set(range(size)) - set(absent), traits=traits)
-    return scene
 
 
 @settings(max_examples=60, derandomize=True, database=None, deadline=None)

@@ -1,6 +1,7 @@
 """Culprits and suspects among dead ranks. Most die of another's death, by an error or at the launcher's hand."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV, Signals
 
@@ -8,6 +9,7 @@ from ..state._job import Condition, Ending, Rank
 from ._case import LINES_OF_EVIDENCE, Case
 from ._finding import Finding, have, listed, located, numbers
 from ._late import has_left, late
+from ._wait import Wait
 from ._waits import running
 
 # When a job is cancelled its ranks die within moments of each other, and the first to go is no culprit.
@@ -47,8 +49,7 @@ def _of_their_own_fate(case: Case, dead: list[Rank], candidates: list[Rank]) -> 
     """Those that raised, crashed or failed in a way that neither a peer nor a launcher brings about."""
     told_at = min((rank.liveness_at for rank in dead if _was_told_to_end(rank)), default=math.inf)
     first_at = min(rank.liveness_at for rank in dead)
-    waiting = [rank for rank in case.job.ranks.values() if not rank.dead and rank.resting and case.holding(rank)]
-    outlived_until = max((rank.heard_at for rank in waiting if rank.quiet_s >= _OUTLIVED_BY_S), default=-math.inf)
+    outlived_until = _outlived(rank for wait in case.waits for rank in wait.holders)
 
     def is_own(rank: Rank) -> bool:
         held = bool(running(rank)) or rank.joining
@@ -66,7 +67,7 @@ def _of_their_own_fate(case: Case, dead: list[Rank], candidates: list[Rank]) -> 
     own = [rank for rank in candidates if is_own(rank)]
     if not own:
         return [], []
-    others = [rank for rank in dead if rank not in own]
+    others = set(dead) - set(own)
     outlived = outlived_until - min(rank.liveness_at for rank in own) >= _OUTLIVED_BY_S
     raised = any(rank.ending is Ending.EXCEPTION and case.lacking(rank) for rank in own)
     cut_short = any(_was_told_to_end(rank) or (rank.failed and rank.signal != SIGKILL) for rank in others)
@@ -107,7 +108,9 @@ def _first_to_go(case: Case, needed: list[Rank]) -> tuple[list[Rank], list[Rank]
         (rank.liveness_at for rank in case.job.ranks.values() if rank.dead and rank.failed), default=math.inf
     )
     needed = [rank for rank in needed if not (_was_told_to_end(rank) and rank.liveness_at > failed_at)]
-    if not any(_was_missed(case, rank) for rank in needed):
+    candidates = set(needed)
+    lacked = ((wait, [rank for rank in wait.absent + wait.halted if rank in candidates]) for wait in case.waits)
+    if not any(_was_missed(wait, dead) for wait, dead in lacked):
         return [], []
     first_at = min(rank.liveness_at for rank in needed)
     first = [rank for rank in needed if rank.liveness_at < first_at + _OUTLIVED_BY_S]
@@ -117,19 +120,22 @@ def _first_to_go(case: Case, needed: list[Rank]) -> tuple[list[Rank], list[Rank]
     return (first, []) if len(first) == 1 else ([], first)
 
 
-def _was_missed(case: Case, rank: Rank) -> bool:
-    """Its death was a surprise to the others, and not one of many in a job that was cancelled."""
-    for wait in case.lacking(rank):
-        if wait.guessed and len(wait.absent) > 1:
-            continue
-        if wait.failed_on and rank.ending is Ending.EXIT:
-            return True
-        if rank.ending is not Ending.SIGNAL and any(holder.ending is Ending.EXCEPTION for holder in wait.failed_on):
-            return True
-        outlived = (holder for holder in wait.holders if not holder.dead and holder.quiet_s >= _OUTLIVED_BY_S)
-        if any(holder.heard_at - rank.liveness_at >= _OUTLIVED_BY_S for holder in outlived):
-            return True
-    return False
+def _was_missed(wait: Wait, dead: list[Rank]) -> bool:
+    """One of these deaths was a surprise to those in the operation, and not one of many in a job that was cancelled."""
+    if not dead or (wait.guessed and len(wait.absent) > 1):
+        return False
+    endings = {rank.ending for rank in dead}
+    if wait.failed_on and Ending.EXIT in endings:
+        return True
+    if endings != {Ending.SIGNAL} and any(holder.ending is Ending.EXCEPTION for holder in wait.failed_on):
+        return True
+    return _outlived(wait.holders) - min(rank.liveness_at for rank in dead) >= _OUTLIVED_BY_S
+
+
+def _outlived(waiting: Iterable[Rank]) -> float:
+    """The last moment at which one of them is known to have been alive and stuck."""
+    stuck = (rank for rank in waiting if not rank.dead and rank.quiet_s >= _OUTLIVED_BY_S)
+    return max((rank.heard_at for rank in stuck), default=-math.inf)
 
 
 def _finding(case: Case, ranks: list[Rank], *, convicted: bool) -> Finding:

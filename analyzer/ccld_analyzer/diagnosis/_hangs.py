@@ -7,6 +7,7 @@ from ..state._wishes import Wishes
 from ._case import Case
 from ._deadlocks import find_deadlocks
 from ._deaths import find_deaths
+from ._extra_calls import find_extra_calls
 from ._finding import Finding
 from ._gpus import find_failed_gpus, host_notes
 from ._late import find_late_ranks, find_unclear_ranks
@@ -19,7 +20,15 @@ from ._wait import Wait
 from ._waits import wait_graph
 
 # These can each find a fault of their own in a job that has several.
-_ROOT_CAUSES = (find_mismatches, find_failed_gpus, find_deaths, find_dead_links, find_deadlocks, find_late_ranks)
+_ROOT_CAUSES = (
+    find_mismatches,
+    find_extra_calls,
+    find_failed_gpus,
+    find_deaths,
+    find_dead_links,
+    find_deadlocks,
+    find_late_ranks,
+)
 # These cannot be told from the effects of another fault, so only the first to apply speaks, and only alone.
 _LAST_RESORTS = (find_lost_hosts, find_unclear_ranks, find_stuck_operations, find_stalled_job)
 _STACKS_TAKEN = 16

@@ -9,7 +9,8 @@ from ._finding import Finding, have, listed, located, numbers, stack_command
 from ._waits import running, unseen_calls
 
 # A rank that has left a group in which others then failed is on its way out, unless it takes longer than this.
-_EXIT_TAKES_S = 3.0
+EXIT_TAKES_S = 3.0
+_PARENTS_EXAMINED = 2
 
 
 def find_late_ranks(case: Case) -> list[Finding]:
@@ -49,11 +50,13 @@ def _ends(case: Case) -> Iterator[tuple[Rank, float]]:
 def _cause(case: Case, rank: Rank, late_s: float) -> str | None:
     due = late_s >= case.patience_s
     if rank.silent(case.now):
-        return "never_joined" if due else None
+        # No process was found for it. It may be a child that another rank has only just spawned.
+        parents = [case.is_working(other, late_s) for other in case.lacking(rank)[0].holders[:_PARENTS_EXAMINED]]
+        return None if not due else "busy" if any(parents) else None if None in parents else "never_joined"
     if not rank.resting or rank.quiet_s < case.ask_after_s:
         return "busy" if late_s >= case.job.hang_after_s else None  # it is on its way
     working = case.is_working(rank, min(late_s, rank.quiet_s))
-    if has_left(case, rank) and rank.quiet_s >= _EXIT_TAKES_S:
+    if has_left(case, rank) and rank.quiet_s >= EXIT_TAKES_S:
         return "stalled"
     if not due or (rank.quiet_s < case.patience_s and not working):
         return None
@@ -149,8 +152,10 @@ def _state(case: Case, rank: Rank, cause: str) -> str:
     found = rank.examination
     joined = rank.number in case.job.ranks
     quiet = f"has made no call for {rank.quiet_s:.0f} s" if joined else "has not called init_process_group"
+    if cause == "busy" and found and found.work:
+        return f"{quiet}, but {found.work}"
     if cause == "busy":
-        return f"{quiet}, but {found.work}" if found and found.work else "is making other calls"
+        return "is making other calls" if joined else f"{quiet}, but processes of the job are still starting"
     if cause == "frozen":
         return "is stopped by a signal or a debugger"
     if cause == "device_stalled":

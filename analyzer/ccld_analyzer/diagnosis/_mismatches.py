@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from signal import SIGKILL
 
 from ..state._agreement import Call, Divergence, agreed_part
-from ..state._job import Communicator, Condition, Ending, Member, Rank
+from ..state._job import Communicator, Condition, Member, Rank
 from ._case import Case
 from ._finding import Finding, listed, located, numbers
-from ._wait import Wait
 
 _CAUSES = ("op_mismatch", "dtype_mismatch", "size_mismatch", "root_mismatch")
 _SIDES_SHOWN = 4
@@ -55,7 +54,7 @@ def find_mismatches(case: Case) -> list[Finding]:
         if not (mismatch.named <= named if mismatch.majority else mismatch.named & named):
             findings.append(_finding(case, mismatch))
             named |= mismatch.named
-    return findings + [_left_behind(case, wait) for wait in case.waits if _is_left_behind(case, wait)][:1]
+    return findings
 
 
 def _mismatches(case: Case, communicator: Communicator) -> Iterator[_Mismatch]:
@@ -100,7 +99,7 @@ def _from_last_calls(case: Case, communicator: Communicator, held: list[Member])
         case.wishes.calls += [(one.rank.number, one.number, first, shared) for one in unknown if not one.rank.gone]
     calls: dict[int, dict[Call | int, list[Member]]] = defaultdict(lambda: defaultdict(list))
     for member in members:
-        for call, operation in member.last_calls.items():
+        for call, operation in member.last_calls.items() if member.calls > compared else ():
             if call > compared:
                 calls[call][agreed_part(operation)].append(member)
     number = min((number for number, sides in calls.items() if len(sides) > 1), default=None)
@@ -171,11 +170,11 @@ def _finding(case: Case, mismatch: _Mismatch) -> Finding:
             f"Do the ranks disagree on a call? Yes: on the {Call._fields[field] if made else 'hash'} of {place}.",
             f"Is there a majority? {'Yes' if mismatch.majority else 'No'}: {vote}.",
         ),
-        action=_advice(named if mismatch.majority else some),
+        action=advice(named if mismatch.majority else some),
     )
 
 
-def _advice(ranks: set[Rank] | list[Rank]) -> str:
+def advice(ranks: set[Rank] | list[Rank]) -> str:
     return (
         f"Look for code that runs differently on {listed(ranks)}: a branch on the rank or the data, a swallowed "
         "exception, a shard that ran out. Other hardware will not help."
@@ -189,44 +188,3 @@ def _spelled(communicator: Communicator, call: Call | None) -> str:
     data = "" if call.function == "barrier" else f" ({size}{call.dtype})"
     root = communicator.members.get(call.root)
     return call.function + data + (f" with root {root.rank.number}" if root else "")
-
-
-def _is_left_behind(case: Case, wait: Wait) -> bool:
-    """A minority made one more call than the rest, which have finished their work and left."""
-    if not (wait.collective and wait.communicator and wait.certain) or not case.explained.isdisjoint(wait.holders):
-        return False
-    finished = [rank for rank in wait.absent if _has_finished(rank)]
-    if 2 * len(finished) > wait.communicator.size:
-        case.explained.update(wait.holders + wait.absent)
-        return True
-    if len(wait.absent) > len(wait.holders) and finished and any(_is_leaving(rank) for rank in wait.absent):
-        case.explained.update(wait.absent)  # the next moments will show which side is the odd one
-    return False
-
-
-def _has_finished(rank: Rank) -> bool:
-    return rank.dead and rank.ending is Ending.EXIT and not rank.exit_code and not rank.failed
-
-
-def _is_leaving(rank: Rank) -> bool:
-    return not rank.dead and rank.quiet_s < _ANSWER_WITHIN_S and not rank.failed and not rank.calling
-
-
-def _left_behind(case: Case, wait: Wait) -> Finding:
-    scene = case.scene(wait.holders, [wait])
-    return Finding(
-        kind="inconsistent",
-        cause="op_mismatch",
-        severity="critical",
-        remedy="fix_code",
-        culprits=numbers(wait.holders),
-        summary=f"{located(wait.holders)} called {wait.title}, where {listed(wait.absent)} had no more calls to make.",
-        evidence=(f"{listed(wait.absent).capitalize()} went on to a clean exit.",),
-        path=(
-            scene.first_question,
-            "Do the ranks disagree on a call? Yes: some never make it.",
-            f"Is there a majority? Yes: {listed(wait.absent)}.",
-        ),
-        action=_advice(wait.holders),
-        **scene.fields(),
-    )

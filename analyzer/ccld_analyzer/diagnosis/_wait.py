@@ -1,5 +1,6 @@
 """One operation, or one group's creation, shared by the ranks that are in it."""
 
+import functools
 from dataclasses import dataclass, field
 
 from ..state._job import Communicator, Rank
@@ -28,7 +29,7 @@ class Wait:
     def title(self) -> str:
         return f"{self.name} of {self.communicator.label}" if self.communicator else self.name
 
-    @property
+    @functools.cached_property
     def waited_s(self) -> float:
         """By the agents' own reports, so that the analyzer's lag is never taken for a wait."""
         return max((rank.quiet_s for rank in self.holders if not rank.dead), default=0.0)

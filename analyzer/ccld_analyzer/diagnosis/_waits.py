@@ -22,18 +22,19 @@ class _Key(NamedTuple):
     receiver: int = -1
 
 
-class _Least(NamedTuple):
+class _Extremes(NamedTuple):
     """Over a communicator's members."""
 
-    calls: int
+    fewest_calls: int
     unfinished: Member | None  # the one member that has completed fewer operations than all the others
     completed_by_others: int
+    completed_by_any: int
 
 
 def wait_graph(job: Job, now: float) -> networkx.DiGraph:
     graph = networkx.DiGraph()
     waits: dict[tuple[int, _Key], Wait] = {}
-    least = functools.cache(_least)
+    extremes = functools.cache(_extremes)
     # A stopped rank would not move even if its operations ended.
     resting = [
         rank
@@ -42,13 +43,17 @@ def wait_graph(job: Job, now: float) -> networkx.DiGraph:
     ]
     for rank in resting:
         for member in rank.members.values():
-            for key, operation, seen in _holding(member, least):
+            for key, operation, seen in _holding(member, extremes):
                 wait = waits.get((member.communicator.id, key))
                 if wait is None:
                     wait = waits[member.communicator.id, key] = _wait(member, key, operation, now)
                     wait.may_be_early = _may_be_early(member, operation, seen)
                 # Only what is seen running can be stuck with everybody in it.
                 if (rank.dead and rank in wait.halted) or not (seen or wait.absent or wait.unknown):
+                    continue
+                if Trait.ASYNC in operation.traits and _has_ended_unseen(
+                    wait, operation, extremes(member.communicator)
+                ):
                     continue
                 wait.holders.append(rank)
                 wait.certain |= seen
@@ -84,14 +89,16 @@ def running(rank: Rank) -> list[Operation]:
     return [operation for operation in pending if operation.started and Trait.DEFERRED not in operation.traits]
 
 
-def _least(communicator: Communicator) -> _Least:
+def _extremes(communicator: Communicator) -> _Extremes:
     members = sorted(communicator.members.values(), key=lambda member: member.completed)
     alone = len(members) == communicator.size and not communicator.gpu_clock
     others = members[1].completed if len(members) > 1 else members[0].submitted
-    return _Least(min(member.calls for member in members), members[0] if alone else None, others)
+    return _Extremes(
+        min(member.calls for member in members), members[0] if alone else None, others, members[-1].completed
+    )
 
 
-def _holding(member: Member, least: Callable[[Communicator], _Least]) -> Iterator[tuple[_Key, Operation, bool]]:
+def _holding(member: Member, extremes: Callable[[Communicator], _Extremes]) -> Iterator[tuple[_Key, Operation, bool]]:
     """What may hold a member: each operation's key, the operation, and whether it was seen running."""
     me = member.local_rank
     for operation in member.pending:
@@ -100,12 +107,12 @@ def _holding(member: Member, least: Callable[[Communicator], _Least]) -> Iterato
             continue
         if not operation.collective:
             yield _transfer(me, operation.function, operation.peer, operation.sequence), operation, True
-        elif not _only_unreported(member, operation, least(member.communicator)):
+        elif not _only_unreported(member, operation, extremes(member.communicator)):
             yield _Key("execution", operation.sequence), operation, True
     if member.rank.dead or Condition.CLOSED in member.condition:
         return
     if last := unseen_calls(member):
-        for call in sorted({min(least(member.communicator).calls + 1, last), last}):
+        for call in sorted({min(extremes(member.communicator).fewest_calls + 1, last), last}):
             yield _Key("call", call), member.last_calls.get(call, Operation("operation", call=call)), False
     if Condition.UNTRUSTED in member.condition or (not member.timed and not member.pending):
         for peer, mine in member.peers.items():
@@ -130,9 +137,15 @@ def _may_be_early(member: Member, operation: Operation, seen: bool) -> bool:
     return member.communicator.gpu_clock or not seen or operation.peer < 0
 
 
-def _only_unreported(member: Member, operation: Operation, least: _Least) -> bool:
+def _only_unreported(member: Member, operation: Operation, extremes: _Extremes) -> bool:
     """Every other member has finished it. On the host that takes the GIL to report, which a stalled rank may hold."""
-    return not operation.failed and least.unfinished is member and least.completed_by_others >= operation.sequence
+    return not operation.failed and extremes.unfinished is member and extremes.completed_by_others >= operation.sequence
+
+
+def _has_ended_unseen(wait: Wait, operation: Operation, extremes: _Extremes) -> bool:
+    """The same for any number of ranks that posted it and went on: all have entered, and some have finished."""
+    whole = not (wait.absent or wait.halted or wait.unknown or operation.failed)
+    return whole and extremes.completed_by_any >= operation.sequence
 
 
 def _transfer(me: int, function: str, peer: int, count: int) -> _Key:

@@ -146,6 +146,7 @@ def _apply_progress(rank: Rank, update: wire.RankUpdate, now: float) -> None:
     rank.ending, rank.exception = _ENDINGS.get(update.ending, Ending.ABRUPT), plain(update.exception)
     if rank.dead and (update.signal or update.HasField("exit_code")):
         rank.signal, rank.exit_code = update.signal, None if update.signal else update.exit_code
+        rank.liveness_at = now - update.liveness_ns / 1e9  # an agent that did not see it die may have spoken first
     ranges = ((one.first, max(one.stride, 1), one.count) for one in update.joining_with[:_RANGES_KEPT])
     rank.joining_with = tuple(range(first, first + stride * count, stride) for first, stride, count in ranges)
     reading = update.reading
