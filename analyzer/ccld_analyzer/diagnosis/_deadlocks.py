@@ -23,6 +23,11 @@ def find_deadlocks(case: Case) -> list[Finding]:
         quiet_s = min(rank.quiet_s for rank in ranks)
         if quiet_s < case.ask_after_s or any(rank.dead or rank in case.explained for rank in ranks):
             continue
+        # A rank that has not waited for what it posted is held by nothing but itself. If that is all of them, they
+        # have paused together, as they may in any order.
+        posted = {rank for rank in ranks if all(_posted_only(rank, wait) for wait in case.holding(rank))}
+        if len(posted) == len(ranks) and quiet_s < case.job.hang_after_s:
+            continue
         links = _links(graph)
         culprits, cycle = _vote(links)
         named = culprits or {rank for link in cycle for rank in links[link]}
@@ -30,8 +35,7 @@ def find_deadlocks(case: Case) -> list[Finding]:
         working = {rank: case.is_working(rank, quiet_s) for rank in {rank for link in cycle for rank in links[link]}}
         if quiet_s < case.patience_s or (None in working.values() and not any(working.values())):
             continue
-        # A rank that has not waited for what it posted is held by nothing but itself.
-        free = [rank for rank in named if all(_posted_only(rank, wait) for wait in case.holding(rank))]
+        free = list(named & posted) if len(posted) < len(ranks) else []
         if busy := [rank for rank in working if working[rank]]:
             findings.append(late(case, "busy", busy))
         elif free and (len(free) == len(culprits) or (not culprits and len(free) < len(named))):
