@@ -2,10 +2,13 @@
 
 A fault is required if it took effect and can be seen:
 
-- a halt, if a rank without a stall or halt of its own waits for it;
-- a stall, if besides that the rank has nothing running, since it would look just like a victim;
+- a halt, if a rank without a stall or halt of its own waits for it (but an exception may follow from wrong numbers,
+  so not if the rank that raised has been in a mismatched operation);
+- a stall, if besides that the rank has nothing running, or it looks just like a victim (where it is the only
+  fault, it must still be a culprit or a suspect);
 - a mismatch, if the rank and a majority (in a pair, the other rank) show a call from there on;
-- a deadlock, if all ranks that share the two communicators are in it.
+- a deadlock, if all ranks that share the two communicators are in it, and no other fault may be what holds them:
+  asynchronous calls in the other order are harmless.
 
 Any other fault that took effect may be named, but only as what it is. One that did not must not be named.
 """
@@ -39,7 +42,14 @@ def expectations(cluster):
 def _halt(cluster, rank):
     if not rank.struck:
         return Expectation(rank.number)
-    return Expectation(rank.number, (_HALT_VERDICTS[rank.fault.kind],), "culprit" if _awaited(cluster, rank) else None)
+    required = _awaited(cluster, rank) and not (rank.fault.kind == "raised" and _met_a_mismatch(cluster, rank))
+    return Expectation(rank.number, (_HALT_VERDICTS[rank.fault.kind],), "culprit" if required else None)
+
+
+def _met_a_mismatch(cluster, rank):
+    kernels = [cluster.ranks[f.rank].kernels.get(f.place) for f in cluster.faults if f.kind in MISMATCHES]
+    operations = [operation for kernel in kernels if kernel for operation in kernel.operations]
+    return any(operation.started and rank.number in operation.meeting.arrived for operation in operations)
 
 
 def _stall(cluster, rank):
@@ -87,7 +97,8 @@ def _deadlock(cluster, rank):
         and any(op.member.communicator is first and rank.number in op.meeting.awaited for op in other.running)
         for other in others
     )
-    return _outvoted(rank, ("inconsistent/deadlock",), shared, required=required)
+    also_elsewhere = len(cluster.faults) > 1 and any(len(cluster.ranks[number].running) > 1 for number in shared)
+    return _outvoted(rank, ("inconsistent/deadlock",), shared, required=required and not also_elsewhere)
 
 
 def _outvoted(rank, verdicts, voters, *, required):
