@@ -8,6 +8,8 @@ from ._report import Diagnosis
 from .diagnosis._finding import CAUSES_OF_SILENCE, Finding
 from .state._job import Job, Rank
 
+_HELD_UP_S = 2.0
+
 
 @dataclass(eq=False)
 class Incident:
@@ -54,8 +56,12 @@ class Incident:
         if finding.cause == "exited":
             # A silent host's agent may come back and say who died there.
             learns_more = paired and old.cause in ("exited", "host")
-            later = all(rank.liveness_at > self.opened_at for rank in self._ranks(finding.named))
-            return involved.issuperset(finding.named) and not learns_more and (later or not paired)
+            # One that was still on the move when it died had not been held up by this.
+            held_up = all(
+                rank.liveness_at > self.opened_at and (rank.quiet_s >= _HELD_UP_S or not finding.culprits)
+                for rank in self._ranks(finding.named)
+            )
+            return involved.issuperset(finding.named) and held_up and not learns_more
         vague = not (finding.culprits or finding.kind == "inconsistent")
         return vague and not paired and not involved.isdisjoint(finding.involved)
 

@@ -6,7 +6,8 @@ A fault is required if it took effect and can be seen:
   so not if the rank that raised has been in a mismatched operation);
 - a stall, if besides that the rank has nothing running, or it looks just like a victim (where it is the only
   fault, it must still be a culprit or a suspect);
-- a mismatch, if the rank and a majority (in a pair, the other rank) show a call from there on;
+- a mismatch, if the rank and a majority (in a pair, the other rank) show that call, or all members a later one (if
+  some member has not come that far, the wrong call cannot have run);
 - a deadlock, if all ranks that share the two communicators are in it, and no other fault may be what holds them:
   asynchronous calls in the other order are harmless.
 
@@ -78,7 +79,8 @@ def _mismatch(cluster, rank):
     ]
     quorum = min(len(communicator.ranks) // 2 + 1, len(shown))
     later = [call for call in calls_shown(operation.member) if call >= operation.sequence]
-    compared = [call for call in later if sum(call in calls for calls in shown) >= quorum]
+    needed = {call: quorum if call == operation.sequence else len(shown) for call in later}
+    compared = [call for call in later if sum(call in calls for calls in shown) >= needed[call]]
     # Later calls differ in their hashes, which do not tell what the difference was.
     causes = [rank.fault.kind] if operation.sequence in compared else MISMATCHES
     verdicts = tuple(f"inconsistent/{cause}" for cause in causes)

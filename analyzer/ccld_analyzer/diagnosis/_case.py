@@ -28,6 +28,7 @@ class Case:
     waits: list[Wait]
     wishes: Wishes = field(default_factory=Wishes)
     explained: set[Rank] = field(default_factory=set)  # an earlier rule accounts for their state
+    disputed: bool = False  # a mismatch lies ahead of some rank, or holds it
 
     @property
     def ask_after_s(self) -> float:

@@ -100,7 +100,7 @@ def _vote(links: _Links) -> tuple[set[Rank], list[tuple[Wait, Wait]]]:
     decided = []
     for one, other in pairs:
         both = len({*one.holders, *one.absent} & {*other.holders, *other.absent})
-        if 2 * len(links[other, one]) > both + min(one.unknown, other.unknown):
+        if 2 * len(set(one.holders) & set(other.absent)) > both + min(one.unknown, other.unknown):
             culprits |= links[one, other]
             decided += [(one, other), (other, one)]
     if pairs:

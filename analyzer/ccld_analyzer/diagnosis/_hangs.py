@@ -42,7 +42,7 @@ def find_hangs(job: Job, now: float) -> tuple[list[Finding], Wishes]:
         case.wishes.survey.update(rank.number for rank in job.ranks.values() if rank.resting and not rank.gone)
     findings = [finding for rule in _ROOT_CAUSES for finding in rule(case)]
     for rule in _LAST_RESORTS:
-        if not case.explained:
+        if not (case.explained or case.disputed):
             findings += rule(case)
     return [_completed(case, finding) for finding in findings], case.wishes
 
@@ -53,7 +53,9 @@ def _is_common_pause(job: Job, waits: list[Wait]) -> bool:
         return False
     held = {rank for wait in waits for rank in wait.holders}
     free = [rank for rank in job.ranks.values() if rank.resting and not rank.gone and rank not in held]
-    return 2 * len(free) > len(job.ranks)
+    # A GPU that leaves operations unstarted is not pausing.
+    queued = (operation for rank in free for member in rank.members.values() for operation in member.pending)
+    return 2 * len(free) > len(job.ranks) and all(operation.started for operation in queued)
 
 
 def _completed(case: Case, finding: Finding) -> Finding:

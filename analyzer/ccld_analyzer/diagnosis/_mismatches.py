@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from signal import SIGKILL
 
 from ..state._agreement import Call, Divergence, agreed_part
-from ..state._job import Communicator, Condition, Member, Rank
+from ..state._job import Communicator, Condition, Liveness, Member, Rank
 from ._case import Case
 from ._finding import Finding, listed, located, numbers
 
@@ -125,15 +125,18 @@ def _mismatch(
 def _explain(case: Case, mismatch: _Mismatch) -> None:
     """After a mismatch ranks stop, abort or leave at different places, and that says nothing about its cause."""
     passed, named = mismatch.passed, mismatch.named
-    if not passed:
-        case.explained |= named
     for member in mismatch.communicator.members.values():
         rank = member.rank
-        inside = any(operation.started and operation.call >= mismatch.call for operation in member.pending)
-        soon_after = mismatch.call <= member.calls <= mismatch.latest + _CALLS_OF_AFTERMATH
-        died_of_it = rank.dead and rank.signal != SIGKILL and (soon_after or rank in named)
-        if died_of_it or (inside and not passed):
+        reached = member.started if mismatch.communicator.gpu_clock else member.calls
+        if reached < mismatch.call or rank.signal == SIGKILL or rank.liveness is Liveness.STOPPED:
+            continue  # it has a fault of its own
+        if rank.dead:
+            follows = rank in named or reached <= mismatch.latest + _CALLS_OF_AFTERMATH
+        else:
+            follows = not passed and (rank in named or any(operation.started for operation in member.pending))
+        if follows:
             case.explained.add(rank)
+    case.disputed |= not passed
 
 
 def _finding(case: Case, mismatch: _Mismatch) -> Finding:
