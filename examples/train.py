@@ -40,3 +40,5 @@ for step in range(options.steps):
         print(f"step {step} loss {loss.item()!r}", flush=True)
 
 dist.destroy_process_group()
+# On a busy machine, PyTorch aborts if Python shuts down before gloo's threads have freed their last tensors.
+time.sleep(0.5)
