@@ -157,6 +157,27 @@ def test_every_fault_of_the_catalogue_has_a_test():
     assert {case.name for case in CASES} | own_tests == set(FAULTS)
 
 
+@pytest.mark.parametrize(
+    ("backend", "call"),
+    [
+        ("gloo", "dist.all_reduce(torch.ones(1), group=group)"),
+        ("gloo", "dist.recv(torch.ones(1), 0, group) if rank else dist.send(torch.ones(1), 1, group)"),
+        ("device", "dist.recv(torch.ones(1), 0, group) if rank else dist.send(torch.ones(1), 1, group)"),
+    ],
+    ids=["collective", "transfer", "transfer on another backend"],
+)
+def test_a_rank_that_is_late_for_a_lazy_connection_is_named_and_not_one_that_waits_in_it(lab, cluster, backend, call):
+    body = f"""
+        dist.Backend.register_backend("device", lambda *given: dist.ProcessGroupGloo(*given), devices=["cpu"])
+        group = dist.new_group(backend="{backend}")
+        if rank == 1: time.sleep(600)
+        {call}
+    """
+    variables = cluster.admit()
+    lab.gloo_job(3, body, TORCH_GLOO_LAZY_INIT=1, **variables)
+    check_verdict(lab, cluster, variables, ("not_entered/never_joined", [1], []))
+
+
 ON_NCCL = {
     "stalls": (
         """
@@ -206,7 +227,7 @@ ON_NCCL = {
 }
 
 
-def check_nccl_verdict(lab, cluster, variables, expected):
+def check_verdict(lab, cluster, variables, expected):
     watch = Watch(lambda: cluster.analyzer.diagnoses(f"job={variables['CCLD_JOB']}"))
     if watch.until(lambda found: expected in map(verdict, found), PATIENCE_S):
         watch.keep_on(SETTLE_S)
@@ -218,7 +239,7 @@ def check_nccl_verdict(lab, cluster, variables, expected):
 def test_on_nccl_the_verdict_is_right_for_a_rank_that(lab, cluster, rig, fault):
     (body, expected), variables = ON_NCCL[fault], cluster.admit()
     lab.nccl_job(rig, 3, body + "time.sleep(600)", **variables)
-    check_nccl_verdict(lab, cluster, variables, expected)
+    check_verdict(lab, cluster, variables, expected)
 
 
 def test_on_nccl_a_dead_link_is_laid_to_the_rank_that_its_stuck_connections_share(lab, cluster, rig, hosts):
@@ -233,4 +254,4 @@ def test_on_nccl_a_dead_link_is_laid_to_the_rank_that_its_stuck_connections_shar
         process.until("connected")
     hosts.cut(1)
     (lab.folder / "go").touch()
-    check_nccl_verdict(lab, cluster, variables, ("hardware_fault/link", [1], []))
+    check_verdict(lab, cluster, variables, ("hardware_fault/link", [1], []))

@@ -17,9 +17,7 @@ def add_joins(graph: networkx.DiGraph, job: Job, resting: list[Rank]) -> None:
             joiners[rank.joins if rank.joining else 0, rank.joining_with].append(rank)
     for (count, ranges), holders in joiners.items():
         # Every rank creates every group, in one order. A first use has no such count.
-        name = (
-            "init_process_group" if count == 1 else "the creation of a group" if count else "the first use of a group"
-        )
+        name = "init_process_group" if count == 1 else "the creation of a group" if count else "a first connection"
         wait = Wait(None, f"join:{count}:{ranges}", name, holders=holders, blocked=set(holders), joining=True)
         world = range(job.world_size or max(job.ranks) + 1)
         inside = set(holders)

@@ -57,7 +57,8 @@ def wait_graph(job: Job, now: float) -> networkx.DiGraph:
                     continue
                 wait.holders.append(rank)
                 wait.certain |= seen
-                wait.joining |= not seen and rank.calling and member.submitted < member.calls
+                unlaunched = not seen and member.submitted < member.calls
+                wait.joining |= rank.calling and (unlaunched or not member.communicator.gpu_clock)
                 if operation.failed:
                     wait.failed_on.append(rank)
                 elif seen and _is_blocked(member, operation):

@@ -5,6 +5,7 @@ The dispatcher is the one place that sees DDP's, FSDP2's and DTensor's own calls
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ _DTYPE_NAMES = (
     *("float8_e4m3fn", "float8_e5m2", "bool", "int16", "complex64", "complex128"),
 )
 _DTYPES = {getattr(torch, name, None): code for code, name in enumerate(_DTYPE_NAMES, 1)}
+_LAZY_GLOO = os.environ.get("TORCH_GLOO_LAZY_INIT", "").lower() in ("1", "y", "yes", "t", "true")
 
 
 class _Operator(NamedTuple):
@@ -132,38 +134,12 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
             if posted:
                 _waits.note_wait(work, ticket)
 
-    def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
-        keys = keys & _dispatch.LATER_KEYS
-        try:
-            group, backend, (dtype, peer, size) = describe(arguments)
-        except Exception as error:
-            if raised_by_handler(error):
-                raise
-            _library.lose_sight(error)
-            group = None
-        if group is None or backend in (None, "fake"):
-            return overload.redispatch(keys, *arguments, **keywords)
-
-        if backend != "gloo":
-            # PyTorch makes an NCCL communicator at its first use, and until all have come the plugin hears nothing.
-            if needed := group.first_use(peer if function in (_SEND, _RECV) else None):
-                _library.joining_with(needed)
-            _library.calling(group.label)
-            try:
-                result = overload.redispatch(keys, *arguments, **keywords)
-            finally:
-                _library.calling(None)
-                if needed:
-                    _library.joining_with(b"")
-            # NCCL loads the plugin during its first call at the latest. Without it the call is all that there is to
-            # see, since on a device a Work's future does not mean that the operation has finished.
-            if backend != "nccl" or not _library.plugin_loaded():
-                _library.begin(group.open(), function, dtype, flags & UNEVEN | UNOBSERVABLE, peer, size)
-            return result
-
+    def on_gloo(
+        keys: Any, arguments: tuple[Any, ...], keywords: Any, group: _groups.Group, call: tuple[int, ...], posted: bool
+    ) -> Any:
+        dtype, peer, size = call
         _futures.collect()
         _waits.let_go()
-        posted = not (flags & DEFERRED or is_blocking(arguments)) and _is_called_by_script()
         # Recorded first, because gloo's thread aborts the process on a size mismatch before the call returns.
         ticket = _library.begin(group.open(), function, dtype, flags | ASYNC * posted, peer, size)
         try:
@@ -182,6 +158,42 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
             if not isinstance(error, (AttributeError, TypeError)) or raised_by_handler(error):
                 raise
             _library.lose_sight(error)
+        return result
+
+    def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
+        keys = keys & _dispatch.LATER_KEYS
+        try:
+            group, backend, (dtype, peer, size) = describe(arguments)
+        except Exception as error:
+            if raised_by_handler(error):
+                raise
+            _library.lose_sight(error)
+            group = None
+        if group is None or backend in (None, "fake"):
+            return overload.redispatch(keys, *arguments, **keywords)
+
+        posted = backend == "gloo" and not (flags & DEFERRED or is_blocking(arguments)) and _is_called_by_script()
+        # NCCL, and gloo if it is told to, connects at the first use, and until then there may be no operation to see.
+        needed = (
+            group.first_use(peer if function in (_SEND, _RECV) else None) if backend != "gloo" or _LAZY_GLOO else b""
+        )
+        if backend == "gloo" and not needed:
+            return on_gloo(keys, arguments, keywords, group, (dtype, peer, size), posted)
+        if needed and (backend != "gloo" or function in (_SEND, _RECV)):
+            _library.joining_with(needed)
+        _library.calling(group.label)
+        try:
+            if backend == "gloo":
+                return on_gloo(keys, arguments, keywords, group, (dtype, peer, size), posted)
+            result = overload.redispatch(keys, *arguments, **keywords)
+        finally:
+            _library.calling(None)
+            if needed:
+                _library.joining_with(b"")
+        # NCCL loads the plugin during its first call at the latest. Without it the call is all that there is to see,
+        # since on a device a Work's future does not mean that the operation has finished.
+        if backend != "nccl" or not _library.plugin_loaded():
+            _library.begin(group.open(), function, dtype, flags & UNEVEN | UNOBSERVABLE, peer, size)
         return result
 
     return kernel
