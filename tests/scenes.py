@@ -1,11 +1,15 @@
 """Job states built by hand, for the engine alone."""
 
-from ccld_analyzer.diagnosis._engine import diagnose
+from ccld_analyzer.diagnosis._engine import assess
 from ccld_analyzer.state._history import Timing, add_timing
 from ccld_analyzer.state._job import Communicator, Ending, Exchanges, Job, Liveness, Rank
 from ccld_analyzer.state._operations import Operation, Trait
 
 NOW = 1000.0
+
+
+def diagnose(job, now):
+    return assess(job, now).findings
 
 
 class Scene:

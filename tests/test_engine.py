@@ -7,11 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ccld_analyzer._ledger import Ledger
-from ccld_analyzer.diagnosis._engine import diagnose
 from ccld_analyzer.state._history import MOST_TIMINGS
 from ccld_analyzer.state._job import Condition, Ending, Liveness, Pause
 from ccld_analyzer.state._operations import Trait
-from scenes import NOW, Scene, waiting_for
+from scenes import NOW, Scene, diagnose, waiting_for
 
 STALLED, EXITED, SLOW = "not_entered/stalled", "not_entered/exited", "computation_slow/straggler"
 

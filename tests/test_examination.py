@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ccld_probe.agent import _exits, _stacks
+from ccld_probe.agent import _exits, _proc, _stacks
 from ccld_probe.agent._examination import Examination
 from ccld_probe.agent._exits import Exits
 from ccld_probe.agent._proc import read_stat
@@ -68,6 +68,12 @@ def test_work_is_seen_in_a_process_that(lab, habit):
     body, words = WORKING[habit]
     with examined(lab, body) as examination:
         assert wait_for(lambda: examination.report().work).startswith(words)
+
+
+def test_children_are_found_on_a_kernel_that_does_not_list_them(lab, monkeypatch):
+    monkeypatch.setattr(_proc, "_LISTS_CHILDREN", False)
+    with examined(lab, WORKING["has a child that computes"][0]) as examination:
+        assert wait_for(lambda: examination.report().work).startswith("its child sh")
 
 
 def test_a_child_that_is_a_rank_itself_is_not_its_parents_work(lab):

@@ -5,13 +5,13 @@ from signal import SIGABRT, SIGKILL, SIGSEGV, SIGTERM
 import pytest
 
 from ccld_analyzer._ledger import Ledger
-from ccld_analyzer.diagnosis._engine import assess, diagnose
+from ccld_analyzer.diagnosis._engine import assess
 from ccld_analyzer.state._agreement import Agreement
 from ccld_analyzer.state._answers import Examination, StuckConnection, Survey
 from ccld_analyzer.state._hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth, Hardware
 from ccld_analyzer.state._job import Condition, Ending, Liveness, Pause
 from ccld_analyzer.state._operations import Operation, Trait
-from scenes import NOW, Scene, waiting_for
+from scenes import NOW, Scene, diagnose, waiting_for
 
 STALLED, BUSY, EXITED = "not_entered/stalled", "not_entered/busy", "not_entered/exited"
 DEADLOCK, LINK = "inconsistent/deadlock", "hardware_fault/link"
@@ -22,9 +22,9 @@ def only(scene):
     return finding
 
 
-def examined(scene, number, **found):
+def examined(scene, number, watched_s=3.0, **found):
     scene.ranks[number].answers_requests = True
-    scene.ranks[number].examination = Examination(NOW, 3.0, **found)
+    scene.ranks[number].examination = Examination(NOW, watched_s, **found)
 
 
 def test_a_verdict_waits_a_moment_for_the_examination_that_it_asks_for():
@@ -41,10 +41,23 @@ def test_a_long_checkpoint_is_never_stopped_even_if_it_ends_in_a_silent_fsync():
     scene = waiting_for([0], quiet_s=400)
     examined(scene, 0, work="it writes", workless_s=1)
     assert (only(scene).cause, only(scene).severity, only(scene).hung) == ("busy", "warning", False)
-    examined(scene, 0, work="it writes", workless_s=20)
+    examined(scene, 0, 398, work="it writes", workless_s=20)
     assert (only(scene).cause, only(scene).severity) == ("stalled", "warning")
-    examined(scene, 0, work="it writes", workless_s=301)
+    examined(scene, 0, 398, work="it writes", workless_s=301)
     assert only(scene).severity == "critical"
+
+
+def test_time_that_nobody_watched_does_not_count_towards_a_stop():
+    scene = waiting_for([0], quiet_s=400)
+    examined(scene, 0, watched_s=10)
+    assert (only(scene).cause, only(scene).severity) == ("stalled", "warning")
+    scene = Scene(2, quiet_s=400)
+    scene.ranks[0].steps = 9
+    assert not scene.verdicts()
+    for watched_s, expected in ((10, []), (398, [("not_entered/all_stalled", [], [])])):
+        examined(scene, 0, watched_s)
+        examined(scene, 1, 398)
+        assert scene.verdicts() == expected
 
 
 def test_one_long_step_sets_the_rhythm_until_the_job_steps_faster():

@@ -35,6 +35,19 @@ def test_a_work_may_be_waited_for_twice_or_dropped(lab):
     assert not sender.pending()
 
 
+def test_the_tensors_of_a_finished_collective_are_not_kept_though_nobody_called_wait(lab):
+    body = """
+        from torch.multiprocessing.reductions import StorageWeakRef
+        tensor = torch.ones(4)
+        storage = StorageWeakRef(tensor.untyped_storage())
+        dist.all_reduce(tensor, async_op=True).get_future().wait()
+        del tensor
+        while not storage.expired(): time.sleep(0.01)
+    """
+    for process in lab.gloo_job(2, body, CCLD_RUN="test"):
+        assert not process.finish().said
+
+
 def test_a_group_may_be_destroyed_and_a_rank_may_exit_with_a_collective_in_flight(lab):
     run(
         lab,

@@ -73,7 +73,7 @@ def test_a_stall_turns_critical_under_one_id_and_the_job_is_stopped(lab):
     assert (first["severity"], last["severity"], last["id"]) == ("warning", "critical", first["id"])
     assert (last["waiting"], last["communicator"], last["resolution"]) == ([0, 1, 3], "default_pg", "job_ended")
     assert "(job [red]a b)" in job.err and f"pid {last['culprits'][0]['pid']}" in job.err
-    evidence = lab.folder / f"ccld-evidence-{last['id']}"
+    (evidence,) = lab.folder.glob(f"ccld-evidence-*Z-{last['id']}")
     assert evidence.name in job.err and "Stack:   <module> (" in job.err
     assert json.loads((evidence / "report.json").read_text())["diagnoses"][0]["culprits"] == last["culprits"]
     culprit, victim = ((evidence / f"rank-{rank}.txt").read_text() for rank in (2, 3))

@@ -6,7 +6,7 @@ import os
 import shutil
 import signal
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import psutil
 
@@ -35,11 +35,17 @@ class Command:
             raise BadInput(f"cannot run {arguments[0]!r}: {reason}. Check the command after `--`.") from error
         self._process = psutil.Process(self._pid)
         self._waiter = threading.get_ident()
-        self._stopping = self._ended = self._interrupted = False
+        self._doomed = self._stopping = self._ended = self._interrupted = False
 
-    def stop(self) -> None:
-        self._stopping = True
-        self._wake()
+    @contextlib.contextmanager
+    def stopping(self) -> Iterator[None]:
+        """Stops it on the way out. If it fails meanwhile, another node was quicker to stop its part of the job."""
+        self._doomed = True
+        try:
+            yield
+        finally:
+            self._stopping = True
+            self._wake()
 
     def wait(self) -> int:
         threading.Thread(target=self._await_end, name="ccld-command", daemon=True).start()
@@ -55,6 +61,8 @@ class Command:
                 self._interrupted = True
         code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
         self._interrupted &= code == -signal.SIGINT
+        if code and self._doomed:
+            return STOPPED_STATUS
         return code if code >= 0 else 128 - code
 
     def share_interruption(self) -> None:

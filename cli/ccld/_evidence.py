@@ -1,5 +1,6 @@
 """What `--on-hang stop` saves before it ends the job: the report, and where each of this node's ranks stood."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -14,7 +15,7 @@ from ccld_probe.agent._rank import Rank
 from ccld_probe.agent._rings import Rings
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from ._report_file import as_json
+from ._report_file import as_json, replace_file
 from ._terminal import plain
 
 _log = logging.getLogger("ccld")
@@ -25,8 +26,10 @@ _BETWEEN_READS_S = 0.5
 
 
 def save_evidence(report: Report, beside: Path, rings: Path, run: str) -> None:
-    critical = [diagnosis.id for diagnosis in report.diagnoses if diagnosis.severity == "critical"]
-    folder = beside / f"ccld-evidence-{''.join(filter(str.isalnum, critical[0] if critical else run))}"
+    # The same on every node, and another when the job is run again and hangs at the same place.
+    cause = next((one for one in report.diagnoses if one.severity == "critical"), None)
+    name = f"{cause.detected_at:%Y%m%dT%H%M%SZ}-{''.join(filter(str.isalnum, cause.id))}" if cause else run
+    folder = beside / f"ccld-evidence-{name}"
     saver = threading.Thread(target=_save, args=(report, folder, rings, run), name="ccld-evidence", daemon=True)
     saver.start()
     saver.join(_PATIENCE_S)
@@ -35,23 +38,28 @@ def save_evidence(report: Report, beside: Path, rings: Path, run: str) -> None:
 
 
 def _save(report: Report, folder: Path, directory: Path, run: str) -> None:
-    rings = Rings(directory, run)
+    # Before the disk is touched: other nodes are about to end their ranks, and these will then fail.
+    texts = {"report.json": as_json(report), **_gather(directory, run)}
     try:
         folder.mkdir(exist_ok=True)  # every node's `ccld run` adds its own ranks
-        (folder / "report.json").write_text(as_json(report))
+        for name, text in texts.items():
+            replace_file(folder / name, text)
+        _log.warning("the report, and each rank's stack and last calls, are in %s.", folder)
+    except OSError as error:
+        _log.warning("cannot save the evidence in %s: %s.", folder, error.strerror)
+
+
+def _gather(directory: Path, run: str) -> dict[str, str]:
+    texts = {}
+    with contextlib.closing(Rings(directory, run)) as rings:
         stacks = _take_stacks(rings.read(time.monotonic()))
         time.sleep(_BETWEEN_READS_S)
         # Oldest first, so that the rank of the latest attempt is the one that stays.
         for rank in sorted(rings.read(time.monotonic()), key=lambda rank: int(rank.header["opened_ns"])):
             if rank.identity is not None:
                 lines = [*_describe(rank), "", "Stack:", *(f"  {line}" for line in stacks.get(rank, ["none"]))]
-                text = "".join(plain(line) + "\n" for line in lines)
-                (folder / f"rank-{rank.identity.rank}.txt").write_text(text, encoding="utf-8")
-        _log.warning("the report, and each rank's stack and last calls, are in %s.", folder)
-    except OSError as error:
-        _log.warning("cannot save the evidence in %s: %s.", folder, error.strerror)
-    finally:
-        rings.close()
+                texts[f"rank-{rank.identity.rank}.txt"] = "".join(plain(line) + "\n" for line in lines)
+    return texts
 
 
 def _take_stacks(ranks: list[Rank]) -> dict[Rank, list[str]]:

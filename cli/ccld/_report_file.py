@@ -16,6 +16,16 @@ def as_json(report: Report) -> str:
     return json.dumps(report.model_dump(mode="json"), indent=1) + "\n"
 
 
+def replace_file(path: Path, text: str) -> None:
+    # Every node's `ccld run` may be writing the same file, on a shared disk.
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 class ReportFile:
     """Writes on a thread of its own: the file system may be the very thing that hangs the job."""
 
@@ -44,14 +54,8 @@ class ReportFile:
                 self._changed.notify_all()
 
     def _replace(self, report: Report) -> None:
-        # Every node's `ccld run` may be writing the same file, on a shared disk.
-        partial = self._path.with_name(f".{self._path.name}.{os.urandom(4).hex()}")
         try:
-            try:
-                partial.write_text(as_json(report))
-                partial.replace(self._path)
-            finally:
-                partial.unlink(missing_ok=True)
+            replace_file(self._path, as_json(report))
         except OSError as error:
             if not self._warned:
                 self._warned = True

@@ -71,7 +71,7 @@ def _watch_to_its_end(command: Command, options: RunOptions, token: str, directo
         try:
             from . import _watch  # takes a second, which the command need not wait for
 
-            _watch.watch(options, token, directory, command.stop, ended)
+            _watch.watch(options, token, directory, command.stopping, ended)
         except Exception as error:
             _log.warning("this job is no longer watched, and goes on: %r", error)
 

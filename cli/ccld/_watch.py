@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import psutil
@@ -23,7 +24,13 @@ _log = logging.getLogger("ccld")
 _LONG_ENOUGH_FOR_RANKS_S = 20.0
 
 
-def watch(options: RunOptions, run: str, directory: Path, stop: Callable[[], None], ended: threading.Event) -> None:
+def watch(
+    options: RunOptions,
+    run: str,
+    directory: Path,
+    stopping: Callable[[], AbstractContextManager[None]],
+    ended: threading.Event,
+) -> None:
     began, server, analyzer = time.monotonic(), None, options.analyzer
     if analyzer is None:
         from ccld_analyzer._server import Address, Server
@@ -34,8 +41,8 @@ def watch(options: RunOptions, run: str, directory: Path, stop: Callable[[], Non
     agent = Agent(directory, analyzer, options.host or node_name(), run)
 
     def save_and_stop(report: Report) -> None:
-        save_evidence(report, options.report.parent if options.report else Path(), directory, run)
-        stop()
+        with stopping():
+            save_evidence(report, options.report.parent if options.report else Path(), directory, run)
 
     verdicts = Verdicts(options, run, analyzer, save_and_stop)
     was_served = warned = unhooked = False

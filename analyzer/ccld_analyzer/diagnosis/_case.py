@@ -80,6 +80,15 @@ class Case:
         return Scene(self, first, waiting, first.waited_s if first else 0.0)
 
 
+def idle_s(rank: Rank) -> float:
+    """For how long it is known to have done nothing. Time that nobody watched may have been a checkpoint's."""
+    found = rank.examination
+    if not rank.answers_requests or (found and found.obstacle and not found.watched_s):
+        return rank.quiet_s  # nobody will ever watch it
+    watched_s = ASK_AHEAD_S + (found.watched_s if found else 0.0)
+    return min(rank.quiet_s, watched_s, found.workless_s if found and found.work else watched_s)
+
+
 def _precedence(wait: Wait) -> tuple[bool, bool, int, int, str]:
     number = wait.operation.sequence if wait.operation else 0
     return wait.guessed, wait.may_be_early, -round(wait.waited_s), number, wait.anchor

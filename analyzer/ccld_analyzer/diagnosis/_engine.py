@@ -19,7 +19,3 @@ def assess(job: Job, now: float, known_stragglers: frozenset[int] = frozenset())
     hangs, wishes = find_hangs(job, now)
     silence = [] if any(finding.about_silence for finding in hangs) else find_silence(job, now)
     return Assessment(hangs + silence + find_stragglers(job, now, known_stragglers), wishes)
-
-
-def diagnose(job: Job, now: float) -> list[Finding]:
-    return assess(job, now).findings

@@ -47,6 +47,9 @@ def host_notes(case: Case, rank: Rank) -> Iterator[str]:
         for event in health.events[-LINES_OF_EVIDENCE:]:
             if event.kind is GpuEventKind.LOST or (health is own and (event.undated or _is_recent(rank, event))):
                 yield f"{gpu}: {_spelled(event)}{', perhaps long ago' if event.undated else ''}."
+    if rank.hardware and any(member.communicator.gpu_clock for member in rank.members.values()):
+        for collector, error in rank.hardware.errors.items():
+            yield f"The {collector} collector on {rank.host} says: {error.rstrip('.')}."
     if own and own.throttle_reasons & _SLOWDOWNS:
         yield f"Its GPU is throttled by heat or power, to {own.sm_mhz} of {own.max_sm_mhz} MHz."
     if own and 0 < own.pcie_width < own.max_pcie_width:

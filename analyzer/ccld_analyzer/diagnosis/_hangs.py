@@ -10,12 +10,13 @@ from ._deaths import find_deaths
 from ._extra_calls import find_extra_calls
 from ._finding import Finding
 from ._gpus import find_failed_gpus, host_notes
+from ._idle_jobs import find_stalled_job
 from ._late import find_late_ranks, find_unclear_ranks
 from ._links import find_dead_links
 from ._mismatches import find_mismatches
 from ._patience import patience_s
 from ._silence import find_lost_hosts
-from ._standstills import find_stalled_job, find_stuck_operations
+from ._standstills import find_stuck_operations
 from ._wait import Wait
 from ._waits import wait_graph
 

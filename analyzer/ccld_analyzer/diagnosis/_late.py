@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ..state._job import Condition, Liveness, Rank
-from ._case import LINES_OF_EVIDENCE, Case
+from ._case import LINES_OF_EVIDENCE, Case, idle_s
 from ._finding import Finding, have, listed, located, numbers, stack_command
 from ._waits import running, unseen_calls
 
@@ -117,7 +117,7 @@ def late(case: Case, cause: str, ranks: list[Rank], *, convicted: bool = True) -
     if cause == "busy":
         severity, fields["hung"] = "warning" if scene.waited_s >= case.job.hang_after_s else "info", False
     else:
-        stalled_s = min(scene.waited_s, max(map(_stalled_s, ranks)))
+        stalled_s = min(scene.waited_s, max(idle_s(rank) if rank.heard_at >= 0 else scene.waited_s for rank in ranks))
         broken = any(wait.failed_on for rank in ranks for wait in case.lacking(rank))
         severity = "critical" if broken or stalled_s >= case.job.hang_after_s else "warning"
     return Finding(
@@ -139,13 +139,6 @@ def late(case: Case, cause: str, ranks: list[Rank], *, convicted: bool = True) -
         action=_action(ranks[0], cause),
         **fields,
     )
-
-
-def _stalled_s(rank: Rank) -> float:
-    """A long checkpoint that ends in a short fsync has not been stalled all along."""
-    if rank.examination and rank.examination.work:
-        return min(rank.examination.workless_s, rank.quiet_s)
-    return rank.quiet_s if rank.heard_at >= 0 else float("inf")
 
 
 def _state(case: Case, rank: Rank, cause: str) -> str:

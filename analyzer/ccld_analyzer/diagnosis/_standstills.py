@@ -1,15 +1,13 @@
-"""Jobs that stand still although no rank is missing from anything."""
+"""Operations that stand still although no rank is missing from them."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ..state._job import Condition, Liveness, Member, Rank
-from ._case import ASK_AHEAD_S, LINES_OF_EVIDENCE, Case
+from ..state._job import Member, Rank
+from ._case import LINES_OF_EVIDENCE, Case
 from ._finding import Finding, listed, located, numbers
 from ._links import lacks_nobody, port_notes, routes
 from ._wait import Wait
-
-_FRAMES_COMPARED = 3
 
 
 def find_stuck_operations(case: Case) -> list[Finding]:
@@ -25,57 +23,6 @@ def find_stuck_operations(case: Case) -> list[Finding]:
         case.explained.update(rank for wait in joins for rank in wait.holders)
         return [_stuck_join(case, joins)]
     return []
-
-
-def find_stalled_job(case: Case) -> list[Finding]:
-    """Every rank has stopped outside any operation. Until `hang_after`, that is a pause."""
-    job, ranks = case.job, list(case.job.ranks.values())
-    quiet_s = min((rank.quiet_s if rank.resting else 0.0 for rank in ranks), default=0.0)
-    if case.waits or not quiet_s or quiet_s < job.hang_after_s - ASK_AHEAD_S or len(ranks) < (job.world_size or 0):
-        return []
-    in_world = (any(Condition.CLOSED not in member.condition for member in rank.members.values()) for rank in ranks)
-    if not all(in_world) or any(rank.liveness is not Liveness.ALIVE or rank.silent(case.now) for rank in ranks):
-        return []
-    working = [case.is_working(rank, quiet_s - job.hang_after_s + case.patience_s) for rank in ranks]
-    found = [rank.examination for rank in ranks if rank.examination]
-    idle_s = min([quiet_s, *(one.workless_s for one in found if one.work)])
-    if idle_s < job.hang_after_s or any(answer is not False for answer in working):
-        return []
-    in_kernel = [rank for rank in ranks if rank.examination and rank.examination.in_kernel]
-    trains = any(rank.steps for rank in ranks)
-    places = defaultdict(list)
-    for rank in ranks:
-        if rank.examination and rank.examination.stack:
-            places[", from ".join(rank.examination.stack[:_FRAMES_COMPARED])].append(rank)
-    broken = trains or bool(in_kernel)
-    return [
-        Finding(
-            kind="not_entered",
-            cause="all_stalled",
-            severity="critical" if broken else "info",
-            remedy="investigate" if broken else "none",
-            anchor=f"all:{sum(rank.operations for rank in ranks)}",
-            since=case.now - quiet_s,
-            hung=broken,
-            summary=f"All {len(ranks)} ranks have been outside any operation for {quiet_s:.0f} s, making no progress.",
-            evidence=(
-                *([f"In uninterruptible sleep: {listed(in_kernel)}."] if in_kernel else []),
-                *(
-                    f"{listed(there).capitalize()}: {place}."
-                    for place, there in list(places.items())[:LINES_OF_EVIDENCE]
-                ),
-                "Nobody waits for anybody, so no rank is named.",
-            ),
-            path=(
-                "Is an operation stuck? No.",
-                f"Have all ranks stopped? Yes: for {quiet_s:.0f} s (the limit is {job.hang_after_s:.0f} s).",
-                f"Has the job stepped an optimizer? {'Yes' if trains else 'No'}.",
-            ),
-            action="Look at what they all depend on: the file system, the data service, a licence or logging server."
-            if broken
-            else "Nothing, if this is a server with no requests. Otherwise look at what all of its ranks depend on.",
-        )
-    ]
 
 
 def _has_a_member_on_the_move(case: Case, wait: Wait) -> bool:
@@ -124,10 +71,12 @@ def _stuck_operation(case: Case, waits: list[Wait]) -> Finding:
             action="NVML reports no fault. Check `dmesg` and `nvidia-smi -q` there, and drain the host if it recurs.",
             **scene.fields(evidence=evidence, waiting=numbers(set(scene.waiting) - set(named))),
         )
+    # An older agent cannot say whether data is moving.
+    surveyed = all(member.rank.survey or member.rank.dead for member in inside)
     return Finding(
         kind="hardware_fault",
         cause="unknown",
-        severity=scene.severity,
+        severity=scene.severity if surveyed else "warning",
         remedy="investigate",
         summary=f"Every member has entered {scene.title}, and nothing has moved for {scene.waited_s:.0f} s.",
         path=scene.path(ends, "Does any counter, link or GPU single out a rank? No."),

@@ -38,7 +38,7 @@ class Service(AnalyzerServicer):
         reading = asyncio.create_task(self._read(batches, downlink))
         reading.add_done_callback(lambda _: downlink.changed.set())
         try:
-            yield wire.Request()
+            yield wire.Request(says_farewell=True)
             while await downlink.changed.wait() and not reading.done():
                 downlink.changed.clear()
                 yield downlink.request

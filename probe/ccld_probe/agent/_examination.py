@@ -10,9 +10,12 @@ from . import _stacks
 from ._work import Counters, Movement
 
 _LOOK_EVERY_S = 1.0
-# A stack that has stood still for so long is sampled only now and then: a job may hang, or idle, for days.
+# py-spy takes 4% of a core, and a job may compile for an hour or idle for days. So after the first seconds it runs only
+# while it could change the verdict, and otherwise now and then.
+_FIRST_LOOKS_S = 6.0
+_WORK_VOUCHES_S = 1.0
 _SETTLED_AFTER_S = 15.0
-_SETTLED_SAMPLE_EVERY_S = 10.0
+_SETTLED_SAMPLE_EVERY_S = 20.0
 # Threads, including any that are stuck in a read of /proc.
 _places = threading.Semaphore(64)
 
@@ -60,19 +63,17 @@ class Examination:
 
     def _watch(self) -> None:
         movement = Movement()
-        began = moved_at = sample_at = time.monotonic()
+        began = worked_at = sampled_at = time.monotonic()
         self._counters.look(began, self._ranks())
         while not self._closed.is_set():
-            due, moving = time.monotonic() + _LOOK_EVERY_S, ""
-            if time.monotonic() >= sample_at:
-                moving = self._sample(movement)
-                moved_at = time.monotonic() if moving else moved_at
-                if time.monotonic() - moved_at > _SETTLED_AFTER_S:
-                    sample_at = time.monotonic() + _SETTLED_SAMPLE_EVERY_S
-            self._closed.wait(due - time.monotonic())
+            now, moving = time.monotonic(), ""
+            in_doubt = now - began < _FIRST_LOOKS_S or _WORK_VOUCHES_S <= now - worked_at <= _SETTLED_AFTER_S
+            if in_doubt or now - sampled_at >= _SETTLED_SAMPLE_EVERY_S:
+                moving, sampled_at = self._sample(movement), now
+            self._closed.wait(now + _LOOK_EVERY_S - time.monotonic())
             now = time.monotonic()
             if work := self._counters.look(now, self._ranks()) or moving:
-                self._work = work, now
+                self._work = work, (worked_at := now)
             self._watched_s = now - began
 
     def _sample(self, movement: Movement) -> str:

@@ -1,10 +1,19 @@
 """The few facts about a process that psutil does not give, or gives only with a read that can block."""
 
+import contextlib
+import functools
 import os
+import threading
+import time
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+# A kernel without CONFIG_PROC_CHILDREN needs a scan of all processes, which all callers share.
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+_SCAN_EVERY_S = 2.0
+_scanning = threading.Lock()
 
 
 class Stat(NamedTuple):
@@ -44,3 +53,24 @@ def io_bytes(path: str) -> int:
 
 def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def children(pid: int) -> list[int]:
+    if not _LISTS_CHILDREN:
+        with _scanning:
+            return _by_parent(int(time.monotonic() / _SCAN_EVERY_S)).get(pid, [])
+    found: list[int] = []
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb", buffering=0) as file:
+                found += map(int, file.readall().split())
+    return found
+
+
+@functools.lru_cache(1)
+def _by_parent(period: int) -> dict[int, list[int]]:
+    found = defaultdict(list)
+    for pid in pids():
+        if stat := read_stat(pid):
+            found[stat.parent].append(pid)
+    return found

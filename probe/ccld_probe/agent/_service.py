@@ -18,7 +18,7 @@ from .collectors._hardware import Hardware
 READ_EVERY_S = 1.0
 # Between reads it only glances at the rings, to know since when a rank rests, and to report a death at once.
 _GLANCE_EVERY_S = 0.25
-# How long the last read may wait for the analyzer. A job's exit is held up by no more than three times this.
+# How long each step of the last read may wait for the analyzer.
 _FAREWELL_S = 2.0
 
 
@@ -31,7 +31,7 @@ class Agent:
         self._host = host
         self._exits = Exits()
         self._rings = Rings(directory, run, self._exits)
-        self._hardware = Hardware()
+        self._hardware: Hardware | None = None  # an agent that only stands by leaves the drivers alone
         self._uplink = Uplink(analyzer)
         self._stream: Stream | None = None
         self._encoder, self._answers = Encoder(host), Answers(directory)
@@ -39,6 +39,8 @@ class Agent:
 
     def report(self, patience_s: float = 0, *, leaving: bool = False) -> None:
         """Rings are read even while the analyzer is away, so that a wait is timed from its beginning."""
+        if self._hardware is None and not patience_s:
+            self._hardware = Hardware()
         stream = self._uplink.stream(patience_s)
         ranks = self._rings.read(time.monotonic())
         if stream is not self._stream:
@@ -49,8 +51,9 @@ class Agent:
         self._request = stream.request
         # Nothing queues behind a slow analyzer: the next batch has all that this one would have had.
         if patience_s or stream.outbox.empty():
-            batches = list(self._encoder.batches(ranks, self._hardware.gpus_by_pid))
-            self._encoder.add_hardware(batches, self._hardware.snapshot(), time.monotonic())
+            batches = list(self._encoder.batches(ranks, self._hardware.gpus_by_pid if self._hardware else {}))
+            if self._hardware:
+                self._encoder.add_hardware(batches, self._hardware.snapshot(), time.monotonic())
             self._answers.add(batches[-1], self._request, ranks)
             batches[-1].leaving = leaving
             stream.send(batches)
@@ -77,6 +80,7 @@ class Agent:
         if not delivered:
             self._uplink.warn_of_outage()
         for part in (self._answers, self._hardware, self._exits):
-            part.close()
+            if part is not None:
+                part.close()
         self._rings.close(remove_dead=remove_dead)
         return delivered

@@ -90,7 +90,7 @@ class Uplink:
             try:
                 for request in AnalyzerStub(self._channel).Stream(iter(stream.outbox.get, None), wait_for_ready=True):
                     stream.request = request
-                    if request.farewell:
+                    if request.farewell or (self._stream is None and not request.says_farewell):
                         stream.farewell.set()
                     if self._stream is None:
                         _log.info("Streaming to the analyzer at %s.", self.address)

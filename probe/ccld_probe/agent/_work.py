@@ -5,7 +5,7 @@ Its own CPU time is none: CUDA's waits and NCCL's proxy spin. Each `look` answer
 
 import contextlib
 import re
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ _MAIN_THREAD_BYTES_PER_S = 4 << 10
 # Above the loggers and monitors that run beside a stalled rank.
 _BYTES_PER_S = 256 << 10
 _CHILD_CORES = 0.15
+_MOST_CHILDREN = 256
 # Reading a mapped file shows only as these.
 _MAJOR_FAULTS_PER_S = 20
 # A loop that polls or spins is seen in fewer functions, and at fewer lines, than these.
@@ -85,18 +86,16 @@ def _spelled(bytes_per_s: float) -> str:
 
 def _children(pid: int, ranks: Collection[int]) -> dict[int, tuple[str, float, int]]:
     """All descendants but other ranks and theirs: under some launchers, rank 0 starts the rest."""
-    by_parent = defaultdict(list)
-    for other in _proc.pids():
-        if other not in ranks and (stat := _proc.read_stat(other)):
-            by_parent[stat.parent].append((other, stat))
-    found, parents = {}, [pid]
-    while parents:
-        for child, stat in by_parent.pop(parents.pop(), ()):
-            size = 0
-            with contextlib.suppress(OSError):
-                size = _proc.io_bytes(str(child))
-            found[child] = stat.name, stat.cpu_s + stat.reaped_cpu_s, size
-            parents.append(child)
+    found: dict[int, tuple[str, float, int]] = {}
+    parents = [pid]
+    while parents and len(found) < _MOST_CHILDREN:
+        for child in _proc.children(parents.pop()):
+            if child not in ranks and child not in found and (stat := _proc.read_stat(child)):
+                size = 0
+                with contextlib.suppress(OSError):
+                    size = _proc.io_bytes(str(child))
+                found[child] = stat.name, stat.cpu_s + stat.reaped_cpu_s, size
+                parents.append(child)
     return found
 
 

@@ -22,7 +22,10 @@ from ._signals import raised_by_handler
 _POLL_SHARE = 0.02
 _POLL_S = 0.001, 0.05
 
-_running: dict[int, deque[tuple[int, Any]]] = {}  # by communicator, oldest first
+_running: dict[int, deque[tuple[int, Any, int]]] = {}  # by communicator, oldest first: ticket, future, id of the Work
+# By id, the ticket and the Work of each that the script posted. Held here until it ends, the Work is the very object
+# that torch hands to the script.
+posted: dict[int, tuple[int, Any]] = {}
 _collecting = threading.Lock()
 _followed_at = 0.0
 _wake: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe to use from a signal's handler
@@ -30,16 +33,19 @@ _stopping = False
 _poller: threading.Thread | None = None
 
 
-def follow(boxed: Any, ticket: int, communicator: int) -> None:
+def follow(boxed: Any, ticket: int, communicator: int, *, by_script: bool) -> None:
     global _followed_at, _poller
+    work = Work.unbox(boxed)
     try:
-        future = Work.unbox(boxed).get_future()
+        future = work.get_future()
     except RuntimeError:
         future = None
     if future is None or _stopping:
         _library.end(ticket, _library.UNOBSERVABLE)
         return
-    _running.setdefault(communicator, deque()).append((ticket, future))
+    if by_script:
+        posted[id(work)] = ticket, work
+    _running.setdefault(communicator, deque()).append((ticket, future, id(work) if by_script else 0))
     _followed_at = time.monotonic()
     if _poller is None:
         _poller = threading.Thread(target=_poll, name="ccld-hook", daemon=True)
@@ -60,9 +66,11 @@ def collect() -> bool:
 
 
 def forget(communicator: int) -> None:
-    for ticket, future in list(_running.pop(communicator, ())):
+    for ticket, future, key in list(_running.pop(communicator, ())):
         if future.done():
-            _end(ticket, future)
+            _end(ticket, future, key)
+        else:
+            posted.pop(key, None)
 
 
 def stop() -> None:
@@ -75,7 +83,7 @@ def stop() -> None:
     collect()
 
 
-def _end(ticket: int, future: Any) -> None:
+def _end(ticket: int, future: Any, key: int) -> None:
     outcome = _library.FAILED
     try:
         future.value()
@@ -85,6 +93,7 @@ def _end(ticket: int, future: Any) -> None:
             raise
     finally:
         _library.end(ticket, outcome)
+        posted.pop(key, None)
 
 
 def _poll() -> None:

@@ -130,9 +130,9 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
         elif is_blocking(arguments):
             _wait_here(work, ticket)
         else:
-            _futures.follow(work, ticket, communicator)
             if posted:
-                _waits.note_wait(work, ticket)
+                _waits.watch()
+            _futures.follow(work, ticket, communicator, by_script=posted)
 
     def on_gloo(
         keys: Any, arguments: tuple[Any, ...], keywords: Any, group: _groups.Group, call: tuple[int, ...], posted: bool

@@ -17,35 +17,25 @@ from typing import Any
 import torch
 from torch.distributed import Work
 
-from . import _dispatch, _library
+from . import _dispatch, _futures, _library
 
 # By the id of a Work: the reference that ends the operation if the Work is dropped, its ticket, and "from any source".
 _unwaited: dict[int, tuple[Any, int, bool]] = {}
-# The same for collectives that end by their futures, whose wait is only noted.
-_posted: dict[int, tuple[Any, int]] = {}
 # A thread's latest Work, and its tensors. Held here, the Work is the very object that torch then hands to the caller.
 _latest = threading.local()
 _watching = False
 
 
 def follow(boxed: Any, ticket: int, tensors: torch.Tensor | list[torch.Tensor], *, any_source: bool) -> None:
-    _watch()
+    watch()
     work = Work.unbox(boxed)
     _unwaited[id(work)] = weakref.ref(work, functools.partial(_dropped, id(work))), ticket, any_source
     _latest.operation = work, [tensors] if isinstance(tensors, torch.Tensor) else tensors
 
 
-def note_wait(boxed: Any, ticket: int) -> None:
-    _watch()
-    work = Work.unbox(boxed)
-    # The callback is C all through, because a signal's exception that is raised inside a Python one is swallowed.
-    _posted[id(work)] = weakref.ref(work, functools.partial(_posted.pop, id(work))), ticket
-    _latest.posted = work
-
-
 def let_go() -> None:
     """From here on, this thread's latest Work lives only as long as its caller wants."""
-    _latest.operation = _latest.posted = None
+    _latest.operation = None
 
 
 def _dropped(key: int, _: Any) -> None:
@@ -68,7 +58,7 @@ def _timed(work: Any, wait: Callable[[], Any]) -> Any:
         _library.end(ticket, outcome)
 
 
-def _watch() -> None:
+def watch() -> None:
     """On first use, so that a job on NCCL pays nothing."""
     global _watching
     if _watching:
@@ -78,9 +68,8 @@ def _watch() -> None:
 
     @functools.wraps(original)
     def wait(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        if id(self) in _posted:
-            _latest.posted = None
-            _library.wait(_posted[id(self)][1])
+        if posted := _futures.posted.get(id(self)):
+            _library.wait(posted[0])
         if id(self) not in _unwaited:
             return original(self, *arguments, **keywords)
         return _timed(self, lambda: original(self, *arguments, **keywords))

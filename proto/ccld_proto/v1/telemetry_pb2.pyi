@@ -73,18 +73,20 @@ class Batch(_message.Message):
     def __init__(self, host: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankUpdate, _Mapping]]] = ..., positions: _Optional[_Union[Positions, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., marks: _Optional[_Union[Marks, _Mapping]] = ..., answers_requests: _Optional[bool] = ..., examinations: _Optional[_Iterable[_Union[Examination, _Mapping]]] = ..., surveys: _Optional[_Iterable[_Union[Survey, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., latecomers: _Optional[_Iterable[_Union[Latecomer, _Mapping]]] = ..., hardware: _Optional[_Union[Hardware, _Mapping]] = ..., leaving: _Optional[bool] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("examine", "survey", "calls", "searches", "farewell")
+    __slots__ = ("examine", "survey", "calls", "searches", "farewell", "says_farewell")
     EXAMINE_FIELD_NUMBER: _ClassVar[int]
     SURVEY_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
     SEARCHES_FIELD_NUMBER: _ClassVar[int]
     FAREWELL_FIELD_NUMBER: _ClassVar[int]
+    SAYS_FAREWELL_FIELD_NUMBER: _ClassVar[int]
     examine: _containers.RepeatedScalarFieldContainer[int]
     survey: _containers.RepeatedScalarFieldContainer[int]
     calls: _containers.RepeatedCompositeFieldContainer[Calls]
     searches: _containers.RepeatedCompositeFieldContainer[Search]
     farewell: bool
-    def __init__(self, examine: _Optional[_Iterable[int]] = ..., survey: _Optional[_Iterable[int]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., searches: _Optional[_Iterable[_Union[Search, _Mapping]]] = ..., farewell: _Optional[bool] = ...) -> None: ...
+    says_farewell: bool
+    def __init__(self, examine: _Optional[_Iterable[int]] = ..., survey: _Optional[_Iterable[int]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., searches: _Optional[_Iterable[_Union[Search, _Mapping]]] = ..., farewell: _Optional[bool] = ..., says_farewell: _Optional[bool] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("run", "stop_on_hang", "once")

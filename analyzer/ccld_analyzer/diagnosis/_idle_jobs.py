@@ -1,0 +1,67 @@
+"""Jobs in which nobody waits for anybody, and nobody works."""
+
+from collections import defaultdict
+
+from ..state._job import Condition, Liveness
+from ._case import ASK_AHEAD_S, LINES_OF_EVIDENCE, Case, idle_s
+from ._finding import Finding, listed
+
+# Only watched time counts, so ranks are examined from this share of `hang_after` on at the latest.
+_WATCHED_FROM = 0.15
+_FRAMES_COMPARED = 3
+
+
+def find_stalled_job(case: Case) -> list[Finding]:
+    """Every rank has stopped outside any operation. Until `hang_after`, that is a pause."""
+    job, ranks = case.job, list(case.job.ranks.values())
+    quiet_s = min((rank.quiet_s if rank.resting else 0.0 for rank in ranks), default=0.0)
+    if case.waits or quiet_s < min(case.patience_s, job.hang_after_s * _WATCHED_FROM):
+        return []
+    in_world = (any(Condition.CLOSED not in member.condition for member in rank.members.values()) for rank in ranks)
+    present = (rank.liveness is Liveness.ALIVE and not rank.silent(case.now) for rank in ranks)
+    if len(ranks) < (job.world_size or 0) or not all(in_world) or not all(present):
+        return []
+    trains = any(rank.steps for rank in ranks)
+    if not trains and quiet_s < job.hang_after_s - ASK_AHEAD_S:
+        return []  # a server is idle all the time, and not worth watching
+    working = [case.is_working(rank, 0) for rank in ranks]
+    watched = all(rank.examination and rank.examination.watched_s for rank in ranks)
+    if quiet_s < job.hang_after_s or not watched or any(answer is not False for answer in working):
+        return []
+    in_kernel = [rank for rank in ranks if rank.examination and rank.examination.in_kernel]
+    idle_throughout = min(map(idle_s, ranks)) >= job.hang_after_s
+    if trains and not idle_throughout:
+        return []
+    places = defaultdict(list)
+    for rank in ranks:
+        if rank.examination and rank.examination.stack:
+            places[", from ".join(rank.examination.stack[:_FRAMES_COMPARED])].append(rank)
+    broken = trains or (bool(in_kernel) and idle_throughout)
+    return [
+        Finding(
+            kind="not_entered",
+            cause="all_stalled",
+            severity="critical" if broken else "info",
+            remedy="investigate" if broken else "none",
+            anchor=f"all:{sum(rank.operations for rank in ranks)}",
+            since=case.now - quiet_s,
+            hung=broken,
+            summary=f"All {len(ranks)} ranks have been outside any operation for {quiet_s:.0f} s, making no progress.",
+            evidence=(
+                *([f"In uninterruptible sleep: {listed(in_kernel)}."] if in_kernel else []),
+                *(
+                    f"{listed(there).capitalize()}: {place}."
+                    for place, there in list(places.items())[:LINES_OF_EVIDENCE]
+                ),
+                "Nobody waits for anybody, so no rank is named.",
+            ),
+            path=(
+                "Is an operation stuck? No.",
+                f"Have all ranks stopped? Yes: for {quiet_s:.0f} s (the limit is {job.hang_after_s:.0f} s).",
+                f"Has the job stepped an optimizer? {'Yes' if trains else 'No'}.",
+            ),
+            action="Look at what they all depend on: the file system, the data service, a licence or logging server."
+            if broken
+            else "Nothing, if this is a server with no requests. Otherwise look at what all of its ranks depend on.",
+        )
+    ]
