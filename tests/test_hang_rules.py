@@ -8,7 +8,7 @@ from ccld_analyzer._ledger import Ledger
 from ccld_analyzer.diagnosis._engine import assess
 from ccld_analyzer.state._agreement import Agreement
 from ccld_analyzer.state._answers import Examination, StuckConnection, Survey
-from ccld_analyzer.state._hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth, Hardware
+from ccld_analyzer.state._hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth, Hardware, Port
 from ccld_analyzer.state._job import Condition, Ending, Liveness, Pause
 from ccld_analyzer.state._operations import Operation, Trait
 from scenes import NOW, Scene, diagnose, waiting_for
@@ -68,6 +68,14 @@ def test_one_long_step_sets_the_rhythm_until_the_job_steps_faster():
     assert not scene.verdicts()
     for rank in scene.ranks.values():
         rank.steps = 9
+    assert scene.verdicts()
+
+
+def test_a_checkpoint_after_quick_steps_is_no_rhythm():
+    scene = waiting_for([2])
+    for rank in scene.ranks.values():
+        rank.pauses.extend([Pause(1, 20), Pause(1, 40), Pause(60, 50)])
+        rank.steps = 50
     assert scene.verdicts()
 
 
@@ -200,8 +208,34 @@ def test_a_rank_that_calls_once_more_after_the_others_have_finished_is_the_odd_o
     scene.kill([1], ending=Ending.EXIT)
     assert not scene.verdicts()
     scene.world[2].condition = scene.world[3].condition = Condition.CLOSED
+    scene.ranks[2].finished = scene.ranks[3].finished = True
     scene.kill([2, 3], signal=SIGTERM)
     assert scene.verdicts() == [("inconsistent/op_mismatch", [0], [])]
+
+
+@pytest.mark.parametrize(("size", "named"), [(2, ([], [0, 1])), (3, ([1], []))])
+def test_a_rank_that_finishes_its_work_a_call_early_is_outvoted_and_one_that_only_exits_has_exited(size, named):
+    scene = waiting_for([1], size)
+    scene.kill([1], ending=Ending.EXIT)
+    assert scene.verdicts() == [(EXITED, [1], [])]
+    scene.ranks[1].finished = True
+    assert scene.verdicts() == [("inconsistent/op_mismatch", *named)]
+
+
+@pytest.mark.parametrize("fate", [{"signal": SIGABRT}, {"exception": "KeyboardInterrupt", "ending": Ending.SIGNAL}])
+def test_a_rank_that_dies_with_a_gpus_receive_open_is_named_once_nothing_else_explains_the_wait(fate):
+    scene = waiting_for([1], gpu=True)
+    scene.transfer(1, "recv", 0)
+    scene.kill([1], **fate)
+    scene.ranks[1].quiet_s = 0.5
+    assert scene.verdicts() == [(EXITED, [1], [])]
+
+
+def test_a_port_that_the_job_ran_on_without_is_only_noted():
+    scene = waiting_for([])
+    scene.ranks[2].hardware = scene.ranks[3].hardware = Hardware(ports=[Port("mlx5_1:1", "DOWN", NOW - 30)])
+    assert (only(scene).cause, only(scene).remedy) == ("unknown", "investigate")
+    assert "Port mlx5_1:1 on node1 was active, and is DOWN." in only(scene).evidence
 
 
 def stuck(pairs, size=6):

@@ -27,6 +27,8 @@ CASES = [
     Case("is_killed", flat(3), 2, launched=True),
     Case("raises", grid(2, 3), 3),
     Case("raises", flat(3), 0, launched=True),
+    Case("raises_in_a_ring", flat(3), 1),
+    Case("is_terminated", ddp(3), 1),
     Case("raises_and_blocks", ddp(3), 2),
     Case("raises_destroys_and_blocks", ddp(3), 0),
     Case("raises_destroys_and_blocks", flat(4), 1),

@@ -120,6 +120,33 @@ def test_a_rank_that_raises_is_named_and_not_those_that_die_of_it(lab):
     assert "Rank 1 died of KeyError" in job.err
 
 
+@pytest.mark.parametrize(
+    ("mishap", "expected"),
+    [
+        ("raise KeyError", ("not_entered/exited", [1], [])),
+        ("break", ("inconsistent/op_mismatch", [1], [])),
+    ],
+)
+def test_a_worker_of_multiprocessing_is_named_though_it_ends_without_atexit(lab, mishap, expected):
+    script = f"""
+        import time, torch, torch.distributed as dist
+        def work(rank):
+            dist.init_process_group("gloo", init_method="tcp://127.0.0.1:{free_port()}", rank=rank, world_size=3)
+            while not os.path.exists("go"): time.sleep(0.05)
+            for step in range(10):
+                if (rank, step) == (1, 5): {mishap}
+                dist.all_reduce(torch.ones(4))
+            dist.destroy_process_group()
+        torch.multiprocessing.start_processes(work, nprocs=3, start_method="fork")
+    """
+    job = run(lab, "--", sys.executable, lab.script("import os", script))
+    wait_for(lambda: report(lab)["ranks_seen"], lab.logs)
+    (lab.folder / "go").touch()
+    job.finish(1)
+    assert verdicts(lab) == [expected], job.err
+    assert mishap == "break" or "Rank 1 died of KeyError" in job.err
+
+
 def test_a_killed_rank_is_named_and_not_one_whose_handler_then_raises(lab):
     body = """
         def preempt(*_): raise RuntimeError("preempted")

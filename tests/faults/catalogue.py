@@ -127,6 +127,33 @@ FAULTS = {
     "raises": Fault(
         instead_of_a_step("raise KeyError('bad sample')"), "not_entered/exited", "critical", in_evidence="KeyError"
     ),
+    # A victim's clean-up drops the other transfer of its batch, after the one that failed.
+    "raises_in_a_ring": Fault(
+        """
+        def exchange():
+            both = [(dist.isend, (rank + 1) % layout.size), (dist.irecv, (rank - 1) % layout.size)]
+            for work in dist.batch_isend_irecv([dist.P2POp(call, torch.ones(4), peer) for call, peer in both]):
+                work.wait()
+        try:
+            for step in steps():
+                if strikes(step):
+                    raise KeyError("bad sample")
+                exchange()
+        finally:
+            dist.destroy_process_group()
+        """,
+        "not_entered/exited",
+        "critical",
+        (flat(3), flat(4), flat(6)),
+        in_evidence="KeyError",
+    ),
+    "is_terminated": Fault(
+        instead_of_a_step("os.kill(os.getpid(), signal.SIGTERM)"),
+        "not_entered/exited",
+        "critical",
+        ONE_GROUP,
+        in_evidence="SIGTERM",
+    ),
     "raises_and_blocks": stall(
         """
         try:

@@ -27,7 +27,7 @@ def find_deaths(case: Case) -> list[Finding]:
     dead = [rank for rank in case.job.ranks.values() if rank.dead]
     if not dead or any(rank.exception == "KeyboardInterrupt" for rank in dead) or _awaits_news(case, dead):
         return []
-    unexplained = [rank for rank in dead if rank not in case.explained and not rank.failed]
+    unexplained = [rank for rank in dead if not (rank in case.explained or rank.failed)]
     needed = [rank for rank in unexplained if case.lacking(rank) and not case.holding(rank)]
     culprits, suspects = _of_their_own_fate(case, dead, unexplained)
     if not (culprits or suspects or case.explained or _may_follow_a_lost_host(case)):
@@ -36,6 +36,15 @@ def find_deaths(case: Case) -> list[Finding]:
         culprits, suspects = _first_to_go(case, needed)
     case.explained.update(culprits + suspects)
     return [_finding(case, culprits or suspects, convicted=bool(culprits))] if culprits or suspects else []
+
+
+def find_missed_dead(case: Case) -> list[Finding]:
+    """Dead ranks that looked like victims, where no fault has turned up and others still wait for them."""
+    overdue = (wait for wait in case.waits if wait.waited_s >= case.patience_s)
+    dead = list({rank for wait in overdue for rank in wait.absent + wait.halted if rank.dead})
+    case.explained.update(dead)
+    sure = len(dead) == 1 and not dead[0].failed and dead[0].quiet_s < case.patience_s
+    return [_finding(case, dead, convicted=sure)] if dead else []
 
 
 def _awaits_news(case: Case, dead: list[Rank]) -> bool:
@@ -52,7 +61,9 @@ def _of_their_own_fate(case: Case, dead: list[Rank], candidates: list[Rank]) -> 
     outlived_until = _outlived(rank for wait in case.waits for rank in wait.holders)
 
     def is_own(rank: Rank) -> bool:
-        held = bool(running(rank)) or rank.joining
+        # A GPU's transfer may have been posted early, and holds a rank that died on the move only in name.
+        early = rank.quiet_s < _GAVE_UP_AFTER_S and all(wait.may_be_early for wait in case.holding(rank))
+        held = rank.joining or (bool(running(rank)) and not (early and rank.exit_code and _is_on_gpu(rank)))
         if rank.ending is Ending.EXCEPTION:
             return rank.exception not in _SECOND_HAND and not (held and rank.quiet_s >= _GAVE_UP_AFTER_S)
         if rank.ending in (Ending.SIGNAL, Ending.EXIT_WITH_HANDLER) or rank.liveness_at > told_at + _TOGETHER_S:
@@ -60,13 +71,15 @@ def _of_their_own_fate(case: Case, dead: list[Rank], candidates: list[Rank]) -> 
         first = rank.liveness_at <= first_at + _TOGETHER_S
         # Slurm answers one death with SIGKILL for all. NCCL's watchdog and gloo abort a rank that is in an operation.
         crashed = rank.signal in _CRASHES or (rank.signal == SIGABRT and not held)
-        if crashed or (rank.exit_code and not held):
-            return first or outlived_until - rank.liveness_at >= _OUTLIVED_BY_S
-        return False
+        failed = bool(rank.exit_code) and not held
+        return (crashed or failed) and (first or outlived_until - rank.liveness_at >= _OUTLIVED_BY_S)
 
     own = [rank for rank in candidates if is_own(rank)]
     if not own:
         return [], []
+    # Interpreters that began to exit together take different times to die, and the launcher may catch up with one.
+    exiting = (rank for rank in candidates if rank.ending is Ending.EXIT and not rank.finished and rank.exit_code != 0)
+    own = list({*own, *(rank for rank in exiting if case.lacking(rank) and not running(rank))})
     others = set(dead) - set(own)
     outlived = outlived_until - min(rank.liveness_at for rank in own) >= _OUTLIVED_BY_S
     raised = any(rank.ending is Ending.EXCEPTION and case.lacking(rank) for rank in own)
@@ -80,6 +93,10 @@ def _of_their_own_fate(case: Case, dead: list[Rank], candidates: list[Rank]) -> 
     return ([], neighbours) if swept else (own, [])
 
 
+def _is_on_gpu(rank: Rank) -> bool:
+    return all(member.communicator.gpu_clock for member in rank.members.values() if member.pending)
+
+
 def _was_told_to_end(rank: Rank) -> bool:
     return rank.ending is Ending.SIGNAL or rank.signal not in (0, SIGABRT, *_CRASHES)
 
@@ -91,15 +108,22 @@ def _may_follow_a_lost_host(case: Case) -> bool:
 def _timed_out_on(case: Case, dead: list[Rank], needed: list[Rank]) -> Finding | None:
     """The first to die had failed for want of a rank that was still alive, and that the launcher then ended."""
     first = min(dead, key=lambda rank: rank.liveness_at)
-    later = [rank for rank in needed if rank.liveness_at > first.liveness_at and _was_told_to_end(rank)]
+    ended = (rank for rank in needed if _was_told_to_end(rank) or rank.ending is Ending.EXIT_WITH_HANDLER)
+    later = [rank for rank in ended if rank.liveness_at > first.liveness_at]
     if not first.failed or any(rank.ending is Ending.EXIT and not rank.signal for rank in needed):
         return None
-    if left := [rank for rank in later if has_left(case, rank)]:
-        case.explained.update(left)
-        return _finding(case, left, convicted=True)
-    stalled = [rank for rank in later if rank.quiet_s >= _GAVE_UP_AFTER_S and not rank.unconfirmed]
-    case.explained.update(stalled)
-    return late(case, "stalled", stalled) if stalled else None
+    if stalled := [rank for rank in later if _last_pause_s(rank) >= _GAVE_UP_AFTER_S and not rank.unconfirmed]:
+        case.explained.update(stalled)
+        return late(case, "stalled", stalled)
+    left = [rank for rank in later if has_left(case, rank)]
+    case.explained.update(left)
+    return _finding(case, left, convicted=True) if left else None
+
+
+def _last_pause_s(rank: Rank) -> float:
+    """A handler of SIGTERM may have closed its groups at the end."""
+    handled = rank.ending in (Ending.SIGNAL, Ending.EXIT_WITH_HANDLER) and rank.pauses
+    return max(rank.quiet_s, rank.pauses[-1].seconds - 1 if handled else 0.0)
 
 
 def _first_to_go(case: Case, needed: list[Rank]) -> tuple[list[Rank], list[Rank]]:

@@ -1,49 +1,66 @@
-"""A minority that made one more call than the rest, which have finished their work and left."""
+"""A call that some members make after others have finished their work and left."""
 
 from ..state._job import Ending, Rank
 from ._case import Case
-from ._finding import Finding, listed, located, numbers
+from ._finding import Finding, have, listed, located, numbers
 from ._late import EXIT_TAKES_S, has_left
 from ._mismatches import advice
 from ._wait import Wait
 
 
 def find_extra_calls(case: Case) -> list[Finding]:
+    ties = []
     for wait in case.waits:
-        outnumbered = wait.collective and wait.certain and len(wait.absent) > len(wait.holders)
-        if not (outnumbered and wait.communicator and case.explained.isdisjoint(wait.holders)):
+        if not (wait.collective and wait.certain and wait.communicator) or not case.explained.isdisjoint(wait.holders):
             continue
-        finished = [rank for rank in wait.absent if _has_finished(case, rank)]
-        if not finished or any(rank.exception for rank in wait.absent):
+        left = [rank for rank in wait.absent if _has_left_cleanly(case, rank)]
+        if not left or any(rank.exception or rank in case.explained for rank in wait.absent if not rank.failed):
             continue
-        if 2 * len(finished) > wait.communicator.size:
-            case.explained.update(wait.holders + wait.absent)
-            return [_finding(case, wait)]
-        if any(not (rank.dead or rank.failed) and rank.quiet_s < EXIT_TAKES_S for rank in wait.absent):
-            case.explained.update(wait.absent)  # the next moments will show which side is the odd one
+        # A few that exit without ending their world have only exited.
+        orderly, size = all(rank.finished and _has_exited(rank) for rank in left), wait.communicator.size
+        if 2 * len(left) > size:
+            return [_finding(case, wait, left, wait.holders)]
+        if orderly and 2 * len(wait.holders) > size:
+            return [_finding(case, wait, left, left)]
+        to_come = any(not rank.dead and rank.quiet_s < EXIT_TAKES_S for rank in set(wait.absent) - set(left))
+        if orderly or (to_come and len(wait.absent) > len(wait.holders)):
+            ties.append((wait, left, to_come))
+    # Another communicator may yet have a majority.
+    settled = all(rank.resting or rank.silent(case.now) for rank in case.job.ranks.values()) if ties else False
+    if settled and not any(to_come for _, _, to_come in ties):
+        return [_finding(case, ties[0][0], ties[0][1], [])]
+    case.explained.update(rank for _, left, _ in ties for rank in left)  # the next moments will show the odd side
     return []
 
 
-def _has_finished(case: Case, rank: Rank) -> bool:
-    exited = rank.dead and rank.ending is Ending.EXIT and not rank.failed
-    return not rank.exit_code and (exited or (has_left(case, rank) and (rank.dead or rank.quiet_s >= EXIT_TAKES_S)))
+def _has_exited(rank: Rank) -> bool:
+    return rank.dead and rank.ending is Ending.EXIT and not (rank.exit_code or rank.exception or rank.failed)
 
 
-def _finding(case: Case, wait: Wait) -> Finding:
-    scene = case.scene(wait.holders, [wait])
+def _has_left_cleanly(case: Case, rank: Rank) -> bool:
+    return _has_exited(rank) or (rank.finished and has_left(case, rank) and (rank.dead or rank.quiet_s >= EXIT_TAKES_S))
+
+
+def _finding(case: Case, wait: Wait, left: list[Rank], culprits: list[Rank]) -> Finding:
+    named = culprits or wait.holders + left
+    case.explained.update(wait.holders + wait.absent)
+    scene = case.scene(named, [wait])
     return Finding(
         kind="inconsistent",
         cause="op_mismatch",
         severity="critical",
         remedy="fix_code",
-        culprits=numbers(wait.holders),
-        summary=f"{located(wait.holders)} called {wait.title}, where {listed(wait.absent)} had no more calls to make.",
-        evidence=(f"{listed(wait.absent).capitalize()} finished and left, with no error.",),
+        culprits=numbers(culprits),
+        suspects=() if culprits else numbers(named),
+        summary=f"{located(left)} {have(left)} finished without calling {wait.title}; {scene.victims}."
+        if culprits is left
+        else f"{located(wait.holders)} called {wait.title}, which {listed(left)} finished without calling.",
+        evidence=(f"{listed(left).capitalize()} left with no error, after fewer calls than {listed(wait.holders)}.",),
         path=(
             scene.first_question,
             "Do the ranks disagree on a call? Yes: some never make it.",
-            f"Is there a majority? Yes: {listed(wait.absent)}.",
+            f"Is there a majority? {f'Yes: all but {listed(culprits)}' if culprits else 'No'}.",
         ),
-        action=advice(wait.holders),
+        action=advice(named),
         **scene.fields(),
     )

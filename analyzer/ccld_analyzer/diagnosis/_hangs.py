@@ -6,7 +6,7 @@ from ..state._job import Job, Rank
 from ..state._wishes import Wishes
 from ._case import Case
 from ._deadlocks import find_deadlocks
-from ._deaths import find_deaths
+from ._deaths import find_deaths, find_missed_dead
 from ._extra_calls import find_extra_calls
 from ._finding import Finding
 from ._gpus import find_failed_gpus, host_notes
@@ -31,7 +31,7 @@ _ROOT_CAUSES = (
     find_late_ranks,
 )
 # These cannot be told from the effects of another fault, so only the first to apply speaks, and only alone.
-_LAST_RESORTS = (find_lost_hosts, find_unclear_ranks, find_stuck_operations, find_stalled_job)
+_LAST_RESORTS = (find_lost_hosts, find_unclear_ranks, find_missed_dead, find_stuck_operations, find_stalled_job)
 _STACKS_TAKEN = 16
 
 

@@ -158,9 +158,12 @@ def _state(case: Case, rank: Rank, cause: str) -> str:
     if rank.pid is None and not joined:
         return f"{quiet}, and no process was found for it"
     if rank.dead:
-        return f"had made no call for {rank.quiet_s:.0f} s when the others gave up, and was then ended"
+        return "was alive and making no call when the others gave up, and was then ended"
     if has_left(case, rank):
-        return "closed the group while the others still used it, and is stuck on its way out"
+        why = f"raised {rank.exception}, " if rank.exception else ""
+        return f"{why}closed the group while the others still used it, and is stuck on its way out"
+    if rank.exception:
+        return f"raised {rank.exception}, and has been stuck in its clean-up for {rank.quiet_s:.0f} s"
     idle = ""
     if found and found.in_kernel:
         idle = "; it is in uninterruptible sleep, as on a hung file system"

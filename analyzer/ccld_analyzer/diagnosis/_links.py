@@ -13,8 +13,9 @@ from ._case import LINES_OF_EVIDENCE, Case
 from ._finding import Finding, listed, located, numbers
 from ._wait import Wait
 
-# A port that went down longer than this before the wait began is one that the job did not need.
-_LEADS_BY_S = 30.0
+# A port that went down longer than this before the wait began may be one that the job does not need.
+_LEADS_BY_S = 3.0
+_WORTH_A_NOTE_S = 60.0
 
 
 class _StuckLink(NamedTuple):
@@ -126,7 +127,7 @@ def _port_down(rank: Rank) -> Port | None:
 
 def port_notes(ranks: list[Rank]) -> Iterator[str]:
     for rank in {rank.host: rank for rank in ranks}.values():
-        since = rank.heard_at - rank.quiet_s - _LEADS_BY_S
+        since = rank.heard_at - rank.quiet_s - _WORTH_A_NOTE_S
         for port in rank.hardware.ports if rank.hardware else ():
             if port.down_at >= since:
                 yield f"Port {port.name} on {rank.host} was active, and is {port.state}."

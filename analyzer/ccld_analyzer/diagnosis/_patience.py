@@ -2,7 +2,7 @@
 
 import statistics
 
-from ..state._job import Job, Rank
+from ..state._job import Job, Pause, Rank
 
 # Long enough for a slow start or a small checkpoint, and short enough to name a stalled rank within 10 s.
 SHORTEST_PATIENCE_S = 5.0
@@ -24,8 +24,15 @@ def patience_s(job: Job) -> float:
 def _usual_pause_s(rank: Rank) -> float:
     pauses = list(rank.pauses)
     recurring = sorted(pause.seconds for pause in pauses)[-_RECURRENCES] if len(pauses) >= _RECURRENCES else 0.0
-    if rank.steps:
-        latest = [pause for pause in pauses if rank.steps - pause.steps < _STEPS_TO_FORGET]
-    else:
-        latest = pauses[-_MOVES_TO_FORGET:]
-    return max([recurring, *(pause.seconds for pause in latest)])
+    latest = [recurring]
+    for place, pause in enumerate(pauses):
+        fresh = rank.steps - pause.steps < _STEPS_TO_FORGET if rank.steps else len(pauses) - place <= _MOVES_TO_FORGET
+        if fresh and not _follows_quick_steps(pause, pauses[max(place - _MOVES_TO_FORGET, 0) : place]):
+            latest.append(pause.seconds)
+    return max(latest)
+
+
+def _follows_quick_steps(pause: Pause, before: list[Pause]) -> bool:
+    """As a checkpoint does."""
+    quick = all(earlier.seconds < SHORTEST_PATIENCE_S / _MARGIN for earlier in before)
+    return bool(before) and quick and pause.steps - before[0].steps >= _STEPS_TO_FORGET

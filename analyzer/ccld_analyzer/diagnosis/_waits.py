@@ -59,7 +59,7 @@ def wait_graph(job: Job, now: float) -> networkx.DiGraph:
                 wait.certain |= seen
                 unlaunched = not seen and member.submitted < member.calls
                 wait.joining |= rank.calling and (unlaunched or not member.communicator.gpu_clock)
-                if operation.failed:
+                if operation.failed or (rank.dead and rank.let_down):
                     wait.failed_on.append(rank)
                 elif seen and _is_blocked(member, operation):
                     wait.blocked.add(rank)

@@ -143,16 +143,25 @@ def _apply_progress(rank: Rank, update: wire.RankUpdate, now: float) -> None:
     rank.operations, rank.joins = update.operations, update.joins
     rank.collections, rank.collection_s = update.collections, update.collection_ns / 1e9
     rank.joining, rank.calling, rank.incomplete = update.joining, update.calling, update.incomplete
-    rank.ending, rank.exception = _ENDINGS.get(update.ending, Ending.ABRUPT), plain(update.exception)
-    if rank.dead and (update.signal or update.HasField("exit_code")):
-        rank.signal, rank.exit_code = update.signal, None if update.signal else update.exit_code
-        rank.liveness_at = now - update.liveness_ns / 1e9  # an agent that did not see it die may have spoken first
+    _apply_ending(rank, update, now)
     ranges = ((one.first, max(one.stride, 1), one.count) for one in update.joining_with[:_RANGES_KEPT])
     rank.joining_with = tuple(range(first, first + stride * count, stride) for first, stride, count in ranges)
     reading = update.reading
     if reading.first in rank.readings or len(rank.readings) < _READINGS_KEPT:
         end, dropped = rank.readings.get(reading.first, (0, 0))
         rank.readings[reading.first] = max(end, reading.end), max(dropped, reading.dropped)
+
+
+def _apply_ending(rank: Rank, update: wire.RankUpdate, now: float) -> None:
+    rank.ending, rank.exception = _ENDINGS.get(update.ending, Ending.ABRUPT), plain(update.exception)
+    rank.finished, rank.let_down = update.finished, update.let_down
+    if rank.dead and (update.signal or update.HasField("exit_code")):
+        rank.signal, rank.exit_code = update.signal, None if update.signal else update.exit_code
+        rank.liveness_at = now - update.liveness_ns / 1e9  # an agent that did not see it die may have spoken first
+    if rank.dead and rank.exception and rank.ending is not Ending.SIGNAL and rank.exit_code != 0:
+        rank.ending = Ending.EXCEPTION  # it was caught only to be turned into a status, or never got to the top
+    elif rank.ending is Ending.ABRUPT and rank.exit_code == 0:
+        rank.ending = Ending.EXIT
 
 
 def _apply_memberships(job: Job, rank: Rank, update: wire.RankUpdate) -> None:

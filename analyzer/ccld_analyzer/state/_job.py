@@ -112,6 +112,8 @@ class Rank:
     exception: str = ""
     signal: int = 0  # the one that killed it, where known
     exit_code: int | None = None
+    finished: bool = False  # it has destroyed its world with no exception on its way
+    let_down: bool = False  # a join or gloo's transport raised, though no operation may show it
     progress: int = -1
     quiet_s: float = 0.0  # for how long it had done nothing, when it was last heard from
     resting: bool = False  # its members' `pending` are complete
@@ -145,7 +147,8 @@ class Rank:
 
     @property
     def failed(self) -> bool:
-        return any(operation.failed for member in self.members.values() for operation in member.pending)
+        pending = (operation for member in self.members.values() for operation in member.pending)
+        return (self.dead and self.let_down) or any(operation.failed for operation in pending)
 
     @property
     def dropped_records(self) -> int:

@@ -88,6 +88,8 @@ def _add_rank(batch: wire.Batch, rank: Rank, told: _Told, gpu: wire.Gpu | None) 
         ending=int(header["ending"]) if header["ending"] in wire.Ending.values() else wire.ENDING_UNSPECIFIED,
         exception=layout.text(header["exception"]),
         joining_with=rank.joining_with(),
+        finished=bool(header["departure"] == layout.DEPARTURE_ORDERLY),
+        let_down=bool(header["departure"] == layout.DEPARTURE_LET_DOWN),
         **{name: int(header[name]) for name in ("operations", "steps", "collections", "collection_ns", "joins")},
     )
     if rank.dead and rank.exit is not None and (status := rank.exit.status) is not None:

@@ -23,7 +23,9 @@ class Calls:
     def add(self, records: Rows) -> Rows:
         """Returns the calls among these records that may be compared with other ranks'."""
         calls = np.flatnonzero(records["kind"] == layout.RECORD_CALL)
-        finishes = np.flatnonzero(records["kind"] == layout.RECORD_FINISH)
+        finishes = np.flatnonzero(
+            (records["kind"] == layout.RECORD_FINISH) & (records["flags"] & layout.UNOBSERVABLE == 0)
+        )
         successes = finishes[records["flags"][finishes] & layout.FAILED == 0]
         if len(successes):
             self._failed, self._after_failure = False, {}

@@ -96,6 +96,7 @@ class Rank:
     def pending(self) -> list[wire.Operation]:
         """Operations that failed with no success after them, then unfinished ones; each oldest first."""
         finished = self._tail[self._tail["kind"] == layout.RECORD_FINISH]
+        finished = finished[finished["flags"] & layout.UNOBSERVABLE == 0]  # as when clean-up drops a Work
         succeeded = np.flatnonzero(finished["flags"] & layout.FAILED == 0)
         failed = finished[succeeded[-1] + 1 :] if len(succeeded) else finished
         pending = [_operation(record, started=bool(record["start_ns"])) for record in failed[:_PENDING_SENT]]

@@ -11,6 +11,7 @@ MAGIC = int.from_bytes(b"CCLDRING", "little")
 VERSION = 1
 
 IDENTITY_NCCL, IDENTITY_TORCH = 1, 2
+DEPARTURE_ORDERLY, DEPARTURE_LET_DOWN = 1, 2
 RECORD_CALL, RECORD_FINISH = 1, 2
 PHASE_SUBMITTED, PHASE_STARTED = 2, 3
 FUNCTION_SEND, FUNCTION_RECV = 10, 11
@@ -29,7 +30,7 @@ HEADER = _layout(
     "identity_generation:u4 identity_source:u4 rank:i4 world_size:i4 rendezvous:S248 "
     "records:u8 tickets:u8 transitions:u8 operations:u8 steps:u8 collections:u8 collection_ns:u8 "
     "communicators:u4 communicators_lost:u4 joins:u4 joining:u4 calling:u4 ending:u4 "
-    "occupancy:V48 exception:S64 joining_with:S256 spare:V3328 environment:S4096"
+    "occupancy:V48 exception:S64 joining_with:S256 departure:u4 spare:V3324 environment:S4096"
 )
 COMMUNICATOR = _layout(
     "number:u4 flags:u4 id:u8 rank:u4 size:u4 clock:u4 named:u4 calls:u8 call_hash:u8 settled_call:u8 submitted:u8 "

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 import gc
 import inspect
 import os
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,10 +15,6 @@ import torch
 from . import _library
 from ._ranges import spell
 from ._signals import raised_by_handler
-
-# gloo's thread takes the GIL to free a finished operation's tensors, and aborts the process if the interpreter is by
-# then shutting down. That race is torch's own, but the hook gives more tensors a Python half, so it lets gloo go first.
-_EXIT_YIELD_S = 0.05
 
 _watching = False
 
@@ -31,7 +25,7 @@ def install() -> None:
     c10d = torch.distributed.distributed_c10d
     # new_group reaches the second of these through the module, so every alias of new_group is covered.
     for name, wrap in (("init_process_group", _making_world), ("_new_group_with_tag", _making_group),
-                       ("split_group", _making_group)):  # fmt: skip
+                       ("split_group", _making_group), ("destroy_process_group", _destroying)):  # fmt: skip
         original = getattr(c10d, name, None)
         if original is not None:
             wrapped = wrap(original)
@@ -58,6 +52,9 @@ def _making_group(original: Callable[..., Any]) -> Callable[..., Any]:
             group = original(*arguments, **keywords)
             _guarded(_refresh_groups)
             return group
+        except Exception:
+            _library.departure(_library.LET_DOWN)
+            raise
         finally:
             _library.joining(0)
             _library.joining_with(b"")
@@ -86,10 +83,29 @@ def _making_world(original: Callable[..., Any]) -> Callable[..., Any]:
             result = original(*arguments, **keywords)
             _guarded(_world_made, given)
             return result
+        except Exception:
+            _library.departure(_library.LET_DOWN)
+            raise
         finally:
             _library.joining(0)
 
     return wrapped
+
+
+def _destroying(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        _guarded(_note_destruction, arguments[0] if arguments else keywords.get("group"))
+        return original(*arguments, **keywords)
+
+    return wrapped
+
+
+def _note_destruction(group: Any) -> None:
+    if _watching and (group is None or group is torch.distributed.group.WORLD):
+        from . import _endings
+
+        _endings.note_destruction()
 
 
 def _rendezvous(given: dict[str, Any]) -> str:
@@ -116,10 +132,10 @@ def _open_ring(given: dict[str, Any]) -> None:
         return
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    from . import _kernels
+    from . import _endings, _kernels
 
     _watching = True
-    atexit.register(_at_exit, os.getpid())
+    _endings.watch()
     _kernels.register()
     register_optimizer_step_post_hook(_count_step)
     gc.callbacks.append(_library.collection)
@@ -144,16 +160,3 @@ def _refresh_groups() -> None:
 def _count_step(*_: Any) -> None:
     if not torch.compiler.is_compiling():
         _library.step()
-
-
-def _at_exit(pid: int) -> None:
-    from . import _futures
-
-    uncaught = getattr(sys, "last_value", None)
-    if uncaught is None:
-        _library.exiting()
-    else:
-        _library.exception(type(uncaught).__name__.encode(), raised_by_handler(uncaught))
-    if pid == os.getpid():
-        _futures.stop()
-        time.sleep(_EXIT_YIELD_S)

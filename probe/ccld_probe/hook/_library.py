@@ -7,6 +7,7 @@ from typing import Any
 
 UNOBSERVABLE, FAILED, UNEVEN, DEFERRED, ASYNC = 2, 8, 16, 32, 64
 NO_PEER = -1
+ORDERLY, LET_DOWN = 1, 2
 
 # PyDLL keeps the GIL: no call on the write path blocks, and giving the GIL up can cost 5 ms to get it back.
 _library = ctypes.PyDLL(os.path.join(os.path.dirname(__file__), "libccld.so"))
@@ -35,6 +36,8 @@ retract = _declare("retract", None, c_uint64)
 step = _declare("step", None)
 collection = _declare("collection", None, py_object, py_object)
 exiting = _declare("exiting", None)
+departure = _declare("departure", None, c_int)
+raising = _declare("raising", None, c_char_p)
 exception = _declare("exception", None, c_char_p, c_int)
 
 

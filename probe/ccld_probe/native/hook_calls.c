@@ -41,7 +41,12 @@ EXPORT void ccld_group_lost(void) {
 EXPORT void ccld_joining(int entering) {
   struct ring *ring = LOAD(the_ring);
   if (!ring) return;
-  if (entering) atomic_fetch_add(&ring->header.joins, 1);
+  if (entering) { /* whatever it was leaving for, it has gone on */
+    atomic_fetch_add(&ring->header.joins, 1);
+    STORE(ring->header.departure, DEPARTURE_NONE);
+    STORE(ring->header.ending, ENDING_NONE);
+    ring->header.exception[0] = 0;
+  }
   atomic_fetch_add(&ring->header.joining, entering ? 1 : (uint32_t)-1);
   atomic_fetch_add(&ring->header.transitions, 1);
 }
@@ -119,6 +124,17 @@ EXPORT void ccld_collection(void *phase, void *details) {
 EXPORT void ccld_exiting(void) {
   struct ring *ring = LOAD(the_ring);
   if (ring) note_exit(ring);
+}
+
+EXPORT void ccld_departure(int departure) {
+  struct ring *ring = LOAD(the_ring);
+  if (ring) STORE(ring->header.departure, (uint32_t)departure);
+}
+
+/* An exception that is on its way, and may yet be caught. Empty for none. */
+EXPORT void ccld_raising(const char *name) {
+  struct ring *ring = LOAD(the_ring);
+  if (ring) snprintf(ring->header.exception, sizeof ring->header.exception, "%s", name);
 }
 
 EXPORT void ccld_exception(const char *name, int by_signal) {

@@ -33,6 +33,13 @@ enum ending {
   ENDING_EXIT_WITH_HANDLER, /* it handles SIGTERM, so it may have been told to exit */
 };
 
+/* How the rank last parted from its world. */
+enum departure {
+  DEPARTURE_NONE,
+  DEPARTURE_ORDERLY,     /* it destroyed the world, with no exception on its way and no handler for SIGTERM */
+  DEPARTURE_LET_DOWN,    /* creating a group raised, or it is leaving with an error of gloo's transport */
+};
+
 enum function {
   FUNCTION_OTHER, FUNCTION_ALL_REDUCE, FUNCTION_ALL_GATHER, FUNCTION_REDUCE_SCATTER, FUNCTION_BROADCAST,
   FUNCTION_REDUCE, FUNCTION_ALL_TO_ALL, FUNCTION_GATHER, FUNCTION_SCATTER, FUNCTION_BARRIER,
@@ -102,7 +109,8 @@ struct header {
   struct occupancy occupancy[2]; /* by enum clock */
   char exception[NAME_BYTES];
   char joining_with[256]; /* the group being created or first used: FIRST:STRIDE:COUNT of global ranks, with commas */
-  char spare[3328];
+  shared_u32 departure;
+  char spare[3324];
 
   char environment[4096]; /* NAME=value, each ended by a zero byte */
 };

@@ -109,7 +109,7 @@ class Verdicts(_message.Message):
     def __init__(self, report: _Optional[str] = ..., stop: _Optional[bool] = ..., ranks_elsewhere: _Optional[int] = ...) -> None: ...
 
 class RankUpdate(_message.Message):
-    __slots__ = ("process", "identity", "liveness", "progress", "quiet_ns", "operations", "reading", "steps", "collections", "collection_ns", "joins", "joining", "calling", "incomplete", "ending", "exception", "liveness_ns", "memberships", "forgotten", "standstill", "peers", "withdrawn", "signal", "exit_code", "joining_with")
+    __slots__ = ("process", "identity", "liveness", "progress", "quiet_ns", "operations", "reading", "steps", "collections", "collection_ns", "joins", "joining", "calling", "incomplete", "ending", "exception", "liveness_ns", "memberships", "forgotten", "standstill", "peers", "withdrawn", "signal", "exit_code", "joining_with", "finished", "let_down")
     PROCESS_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     LIVENESS_FIELD_NUMBER: _ClassVar[int]
@@ -135,6 +135,8 @@ class RankUpdate(_message.Message):
     SIGNAL_FIELD_NUMBER: _ClassVar[int]
     EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
     JOINING_WITH_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    LET_DOWN_FIELD_NUMBER: _ClassVar[int]
     process: int
     identity: Identity
     liveness: Liveness
@@ -160,7 +162,9 @@ class RankUpdate(_message.Message):
     signal: int
     exit_code: int
     joining_with: _containers.RepeatedCompositeFieldContainer[RankRange]
-    def __init__(self, process: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., liveness: _Optional[_Union[Liveness, str]] = ..., progress: _Optional[int] = ..., quiet_ns: _Optional[int] = ..., operations: _Optional[int] = ..., reading: _Optional[_Union[Reading, _Mapping]] = ..., steps: _Optional[int] = ..., collections: _Optional[int] = ..., collection_ns: _Optional[int] = ..., joins: _Optional[int] = ..., joining: _Optional[bool] = ..., calling: _Optional[bool] = ..., incomplete: _Optional[bool] = ..., ending: _Optional[_Union[Ending, str]] = ..., exception: _Optional[str] = ..., liveness_ns: _Optional[int] = ..., memberships: _Optional[_Iterable[_Union[Membership, _Mapping]]] = ..., forgotten: _Optional[_Iterable[int]] = ..., standstill: _Optional[_Union[Standstill, _Mapping]] = ..., peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., withdrawn: _Optional[bool] = ..., signal: _Optional[int] = ..., exit_code: _Optional[int] = ..., joining_with: _Optional[_Iterable[_Union[RankRange, _Mapping]]] = ...) -> None: ...
+    finished: bool
+    let_down: bool
+    def __init__(self, process: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., liveness: _Optional[_Union[Liveness, str]] = ..., progress: _Optional[int] = ..., quiet_ns: _Optional[int] = ..., operations: _Optional[int] = ..., reading: _Optional[_Union[Reading, _Mapping]] = ..., steps: _Optional[int] = ..., collections: _Optional[int] = ..., collection_ns: _Optional[int] = ..., joins: _Optional[int] = ..., joining: _Optional[bool] = ..., calling: _Optional[bool] = ..., incomplete: _Optional[bool] = ..., ending: _Optional[_Union[Ending, str]] = ..., exception: _Optional[str] = ..., liveness_ns: _Optional[int] = ..., memberships: _Optional[_Iterable[_Union[Membership, _Mapping]]] = ..., forgotten: _Optional[_Iterable[int]] = ..., standstill: _Optional[_Union[Standstill, _Mapping]] = ..., peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., withdrawn: _Optional[bool] = ..., signal: _Optional[int] = ..., exit_code: _Optional[int] = ..., joining_with: _Optional[_Iterable[_Union[RankRange, _Mapping]]] = ..., finished: _Optional[bool] = ..., let_down: _Optional[bool] = ...) -> None: ...
 
 class RankRange(_message.Message):
     __slots__ = ("first", "stride", "count")

@@ -1,0 +1,71 @@
+"""Notes how a rank comes to leave: at the end of its work, or with an exception."""
+
+from __future__ import annotations
+
+import atexit
+import multiprocessing
+import multiprocessing.util
+import os
+import signal
+import sys
+import time
+
+from . import _futures, _library
+from ._signals import raised_by_handler
+
+# gloo's thread takes the GIL to free a finished operation's tensors, and aborts the process if the interpreter is by
+# then shutting down. That race is torch's own, but the hook gives more tensors a Python half, so it lets gloo go first.
+_EXIT_YIELD_S = 0.05
+
+
+def watch() -> None:
+    atexit.register(_at_exit, os.getpid())
+    # multiprocessing catches its workers' exceptions, and a forked worker ends without atexit.
+    if multiprocessing.parent_process() is not None:
+        multiprocessing.util.Finalize(None, _at_workers_end, exitpriority=0)
+
+
+def note_destruction() -> None:
+    """Of the world. Clean-up can block, or the launcher can cut it short, before an exception has reached the top."""
+    # A rank that handles SIGTERM may have been told to leave.
+    if sys.exc_info()[1] is None and not callable(signal.getsignal(signal.SIGTERM)):
+        _library.departure(_library.ORDERLY)
+    _note_exception()
+
+
+def _at_workers_end() -> None:
+    _note_exception()
+    _library.exiting()
+
+
+def _note_exception() -> None:
+    _futures.collect()
+    error = sys.exc_info()[1]
+    while isinstance(error, SystemExit):  # torch's spawn turns every exception into one
+        error = error.__context__ if error.code else None
+    if error is not None and raised_by_handler(error):
+        _library.exception(type(error).__name__.encode(), True)
+    elif error is not None:
+        _note_cause(error)
+        _library.raising(type(error).__name__.encode())
+
+
+def _note_cause(error: BaseException) -> None:
+    """The launcher may end this rank before the failure of its operation has been seen."""
+    for link in (error, error.__context__):
+        if isinstance(link, RuntimeError) and any(
+            isinstance(part, str) and "gloo/transport" in part for part in link.args
+        ):
+            _library.departure(_library.LET_DOWN)
+
+
+def _at_exit(pid: int) -> None:
+    uncaught = getattr(sys, "last_value", None)
+    if uncaught is None:
+        _library.exiting()
+    else:
+        _note_cause(uncaught)
+        _library.exception(type(uncaught).__name__.encode(), raised_by_handler(uncaught))
+    if pid == os.getpid():
+        _futures.stop()
+        time.sleep(_EXIT_YIELD_S)
