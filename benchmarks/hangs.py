@@ -71,9 +71,9 @@ def new_lab() -> Iterator[Lab]:
         yield lab
 
 
-def measure(case: Case, cluster: Cluster) -> Result:
+def measure(case: Case, cluster: Cluster, pace_s: float) -> Result:
     with new_lab() as lab:
-        trial = Trial(case, lab, cluster).run(PATIENCE_S)
+        trial = Trial(case, lab, cluster, PACE_S=pace_s).run(PATIENCE_S)
         return Result(case, trial.right, bool(trial.innocent), trial.seconds, str(trial))
 
 
@@ -119,6 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, metavar="FAULT", help=f"of: {', '.join(names)}")
     parser.add_argument("--runs", type=int, help="jobs in all; by default two for each fault")
+    parser.add_argument("--pace", type=float, default=0.05, metavar="SECONDS", help="each step's computation")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     names = options.only or names
@@ -133,7 +134,7 @@ def main() -> None:
     with new_lab() as shared:
         cluster = Cluster(shared)
         for number, case in enumerate(cases, 1):
-            results.append(result := measure(case, cluster))
+            results.append(result := measure(case, cluster, options.pace))
             outcome = f"{result.seconds:.1f} s" if result.right else "WRONG"
             print(f"{number}/{len(cases)} {case}: {outcome}", file=sys.stderr, flush=True)
     sys.exit(0 if report(results) else 1)

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-PACE_S = 0.05
+PACE_S = float(os.environ.get("PACE_S", "0.05"))
 WIDTH = 16
 
 

@@ -158,8 +158,7 @@ def _was_missed(wait: Wait, dead: list[Rank]) -> bool:
 
 def _outlived(waiting: Iterable[Rank]) -> float:
     """The last moment at which one of them is known to have been alive and stuck."""
-    stuck = (rank for rank in waiting if not rank.dead and rank.quiet_s >= _OUTLIVED_BY_S)
-    return max((rank.heard_at for rank in stuck), default=-math.inf)
+    return max((rank.heard_at for rank in waiting if not rank.dead), default=-math.inf)
 
 
 def _finding(case: Case, ranks: list[Rank], *, convicted: bool) -> Finding:
