@@ -168,8 +168,8 @@ def _state(case: Case, rank: Rank, cause: str) -> str:
     if found and found.in_kernel:
         idle = "; it is in uninterruptible sleep, as on a hung file system"
     elif found and found.watched_s and not found.obstacle:
-        idle = "; it shows no I/O, no working child and no moving stack"
-    return f"is alive, waits for no other rank, and {quiet}{idle}"
+        idle = "; it shows no I/O or other work"
+    return f"waits for nobody and {quiet}{idle}"
 
 
 def _action(rank: Rank, cause: str) -> str:
