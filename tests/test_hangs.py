@@ -177,7 +177,10 @@ def test_a_rank_that_is_late_for_a_lazy_connection_is_named_and_not_one_that_wai
     """
     variables = cluster.admit()
     lab.gloo_job(3, body, TORCH_GLOO_LAZY_INIT=1, **variables)
-    check_verdict(lab, cluster, variables, ("not_entered/never_joined", [1], []))
+    (diagnosis,) = cluster.analyzer.until_diagnosed(f"job={variables['CCLD_JOB']}")
+    # Which end of a pair blocks while it connects depends on their ports. The other end waits in its transfer.
+    causes = ["never_joined", *["stalled"] * ("send" in call)]
+    assert verdict(diagnosis) in [(f"not_entered/{cause}", [1], []) for cause in causes], diagnosis
 
 
 ON_NCCL = {

@@ -32,8 +32,9 @@ class Group:
         self.number: int | None = None
         self._ranks = [rank for rank, _ in sorted(members, key=lambda member: member[1])]
         self._used: set[int | None] = set()
-        # Known before its first operation, so that a member that never makes one can be named.
-        if "gloo" in self.backends.values():
+        # Known before its first operation, so that a member that never makes one can be named. NCCL's plugin
+        # makes its own.
+        if set(self.backends.values()) - {"nccl", "fake"}:
             self.open()
 
     def open(self) -> int:
