@@ -60,7 +60,8 @@ class Command:
             elif received.si_signo == signal.SIGINT:
                 self._interrupted = True
         code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-        self._interrupted &= code == -signal.SIGINT
+        # On a busy machine the command can die of Ctrl-C before this thread has looked at its own.
+        self._interrupted = code == -signal.SIGINT and (self._interrupted or signal.SIGINT in signal.sigpending())
         if code and self._doomed:
             return STOPPED_STATUS
         return code if code >= 0 else 128 - code
