@@ -44,10 +44,10 @@ def cluster(shared_cluster):
 
 @pytest.fixture
 def hosts():
-    """A private network of four."""
+    """A private network of seven."""
     if reason := network.unavailable():
         pytest.skip(reason)
-    with network.Network(4) as made:
+    with network.Network(7) as made:
         yield made
 
 

@@ -62,14 +62,6 @@ def start():
 
 
 @pytest.fixture
-def hosts():
-    if reason := network.unavailable():
-        pytest.skip(reason)
-    with network.Network(7) as hosts:
-        yield hosts
-
-
-@pytest.fixture
 def connect(hosts, start):
     def end(host, *arguments):
         process = start(hosts.inside(host, [sys.executable, "-S", "-c", END, *map(str, arguments)]))

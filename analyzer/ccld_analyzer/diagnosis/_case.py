@@ -6,6 +6,7 @@ from typing import Any
 
 import networkx
 
+from ..state._answers import Survey
 from ..state._job import STALE_AFTER_S, Job, Rank
 from ..state._wishes import Wishes
 from ._finding import listed, numbers
@@ -40,11 +41,14 @@ class Case:
     def holding(self, rank: Rank) -> list[Wait]:
         return list(self.graph.successors(rank)) if rank in self.graph else []
 
+    def fresh_survey(self, rank: Rank) -> Survey | None:
+        return rank.survey if rank.survey and self.now - rank.survey.heard_at <= STALE_AFTER_S else None
+
     def is_still(self, ranks: Iterable[Rank], waited_s: float) -> bool:
         """Whether no data has lately moved to or from these ranks. A large transfer looks stuck in all else."""
         for rank in ranks:
             if rank.answers_requests and not rank.gone:
-                survey = rank.survey if rank.survey and self.now - rank.survey.heard_at <= STALE_AFTER_S else None
+                survey = self.fresh_survey(rank)
                 if survey is None or survey.watched_s < _WATCHED_S:
                     if waited_s < self.patience_s + ASK_AHEAD_S:
                         return False

@@ -30,9 +30,10 @@ def find_deadlocks(case: Case) -> list[Finding]:
             continue
         links = _links(graph)
         culprits, cycle = _vote(links)
-        named = culprits or {rank for link in cycle for rank in links[link]}
+        on_cycle = _ranks_on(cycle, links)
+        named = culprits or on_cycle
         # Another thread may be in the operation while this one writes a checkpoint.
-        working = {rank: case.is_working(rank, quiet_s) for rank in {rank for link in cycle for rank in links[link]}}
+        working = {rank: case.is_working(rank, quiet_s) for rank in on_cycle}
         if quiet_s < case.patience_s or (None in working.values() and not any(working.values())):
             continue
         free = list(named & posted) if len(posted) < len(ranks) else []
@@ -93,6 +94,10 @@ def _links(graph: networkx.DiGraph) -> _Links:
     return dict(sorted(links.items(), key=lambda item: (item[0][0].anchor, item[0][1].anchor)))
 
 
+def _ranks_on(cycle: list[tuple[Wait, Wait]], links: _Links) -> set[Rank]:
+    return {rank for link in cycle for rank in links[link]}
+
+
 def _vote(links: _Links) -> tuple[set[Rank], list[tuple[Wait, Wait]]]:
     """The ranks that took two operations in the other order than most that need both, and the cycle."""
     pairs = [(one, other) for one, other in links if (other, one) in links and one is not other]
@@ -116,7 +121,7 @@ def _finding(
     case: Case, named: set[Rank], links: _Links, cycle: list[tuple[Wait, Wait]], *, convicted: bool, proven: bool
 ) -> Finding:
     scene = case.scene(named, [wait for wait, _ in cycle])
-    on_cycle = {rank for link in cycle for rank in links[link]}
+    on_cycle = _ranks_on(cycle, links)
     if convicted:
         skipped, taken = next(link for link in cycle if links[link] <= named)
         summary = (

@@ -83,7 +83,7 @@ def _is_of_hardware(event: GpuEvent) -> bool:
 
 
 def _is_recent(rank: Rank, event: GpuEvent) -> bool:
-    return event.at >= rank.heard_at - rank.quiet_s - _LEADS_BY_S
+    return event.at >= rank.moved_at - _LEADS_BY_S
 
 
 def _is_about_nvlink(event: GpuEvent) -> bool:

@@ -39,8 +39,8 @@ def _ends(case: Case) -> Iterator[tuple[Rank, float]]:
         if not isinstance(rank, Rank) or case.graph.out_degree(rank) or rank.dead or rank in case.explained:
             continue
         waits = case.lacking(rank)
-        if rank.heard_at < 0 or (rank.number in case.job.latecomers):
-            case.wishes.search.update([rank.number] if waits[0].waited_s >= case.ask_after_s else [])
+        if rank.number not in case.job.ranks and waits[0].waited_s >= case.ask_after_s:
+            case.wishes.search.add(rank.number)
         failed = failures_count and any(wait.failed_on for wait in waits)
         late_s = rank.quiet_s if failed else max(wait.waited_s for wait in waits)
         if late_s >= case.ask_after_s and (not rank.silent(case.now) or _is_known_to_be_missing(case, rank)):

@@ -8,7 +8,7 @@ import networkx
 
 from ..state._answers import Route, Steps
 from ..state._hardware import Port
-from ..state._job import STALE_AFTER_S, Member, Rank
+from ..state._job import Member, Rank
 from ._case import LINES_OF_EVIDENCE, Case
 from ._finding import Finding, listed, located, numbers
 from ._wait import Wait
@@ -58,7 +58,7 @@ def routes(member: Member) -> Iterator[tuple[Route, Steps]]:
 def _stuck_connections(case: Case) -> Iterator[_StuckLink]:
     """Only between the job's own ranks: a connection to a file server is no link of theirs."""
     ranks = [rank for rank in case.job.ranks.values() if not rank.gone and not rank.silent(case.now)]
-    surveys = {rank: rank.survey for rank in ranks if rank.survey and case.now - rank.survey.heard_at <= STALE_AFTER_S}
+    surveys = {rank: survey for rank in ranks if (survey := case.fresh_survey(rank))}
     if not any(survey.stuck for survey in surveys.values()):
         return
     owners: dict[str, list[tuple[Rank, frozenset[int]]]] = {}
@@ -121,13 +121,13 @@ def _blame(links: list[_StuckLink]) -> tuple[set[Rank], bool]:
 
 
 def _port_down(rank: Rank) -> Port | None:
-    since = rank.heard_at - rank.quiet_s - _LEADS_BY_S
+    since = rank.moved_at - _LEADS_BY_S
     return next((port for port in (rank.hardware.ports if rank.hardware else ()) if port.down_at >= since), None)
 
 
 def port_notes(ranks: list[Rank]) -> Iterator[str]:
     for rank in {rank.host: rank for rank in ranks}.values():
-        since = rank.heard_at - rank.quiet_s - _WORTH_A_NOTE_S
+        since = rank.moved_at - _WORTH_A_NOTE_S
         for port in rank.hardware.ports if rank.hardware else ():
             if port.down_at >= since:
                 yield f"Port {port.name} on {rank.host} was active, and is {port.state}."

@@ -138,6 +138,10 @@ class Rank:
     members: dict[int, Member] = field(default_factory=dict)
 
     @property
+    def moved_at(self) -> float:
+        return self.heard_at - self.quiet_s
+
+    @property
     def dead(self) -> bool:
         return self.liveness is Liveness.DEAD
 

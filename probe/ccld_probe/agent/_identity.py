@@ -28,8 +28,7 @@ _RANK_VARIABLES = (
 
 def identify(header: Any, owner: int) -> tuple[int, Identity] | None:
     """The process's key and identity, or None while its rank is unknown."""
-    entries = bytes(header["environment"]).decode(errors="replace").split("\0")
-    environment = {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+    environment = variables(bytes(header["environment"]))
     rank, world_size = _place(header, environment)
     if not 0 <= rank < (world_size or LARGEST_COMMUNICATOR) <= LARGEST_COMMUNICATOR:
         return None
@@ -56,6 +55,12 @@ def identify(header: Any, owner: int) -> tuple[int, Identity] | None:
         identity.meeting = meeting if place == [rank, world_size] else identity.meeting
     process = [int(header[field]) for field in ("pid_namespace", "pid", "start_ticks", "opened_ns")]
     return int.from_bytes(_digest((_boot(), process, job, launch, rank)), "little"), identity
+
+
+def variables(block: bytes) -> dict[str, str]:
+    """From NAME=value entries that each end in a zero byte, as in a ring and in /proc."""
+    entries = block.decode(errors="replace").split("\0")
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
 
 
 def meetings(environment: dict[str, str], owner: int, network: int) -> Iterator[tuple[int, int, int]]:

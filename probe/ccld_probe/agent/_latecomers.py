@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from . import _proc
-from ._identity import meetings
+from ._identity import meetings, variables
 from ._location import DEFAULT_DIRECTORY
 
 Place = tuple[int, int]  # a meeting, and a rank in it
@@ -43,8 +43,7 @@ class Latecomers:
         families: dict[Place, dict[int, bool]] = defaultdict(dict)
         for pid in _proc.pids():
             with contextlib.suppress(OSError):
-                entries = Path(f"/proc/{pid}/environ").read_bytes().decode(errors="replace").split("\0")
-                environment = {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+                environment = variables(Path(f"/proc/{pid}/environ").read_bytes())
                 if self._has_our_probe(pid, environment):
                     owner, network = os.stat(f"/proc/{pid}").st_uid, os.stat(f"/proc/{pid}/ns/net").st_ino
                     for meeting, rank, _ in meetings(environment, owner, network):
