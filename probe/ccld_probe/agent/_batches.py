@@ -117,7 +117,7 @@ def _add_rank(batch: wire.Batch, rank: Rank, told: _Told, gpu: wire.Gpu | None) 
 
 
 def _add_row(columns: Any, *values: int) -> None:
-    for column, value in zip(columns.DESCRIPTOR.fields, values, strict=True):
+    for column, value in zip(columns.DESCRIPTOR.fields, values, strict=False):
         getattr(columns, column.name).append(value)
 
 

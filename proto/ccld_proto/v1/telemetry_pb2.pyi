@@ -109,7 +109,7 @@ class Verdicts(_message.Message):
     def __init__(self, report: _Optional[str] = ..., stop: _Optional[bool] = ..., ranks_elsewhere: _Optional[int] = ...) -> None: ...
 
 class RankUpdate(_message.Message):
-    __slots__ = ("process", "identity", "liveness", "progress", "quiet_ns", "operations", "reading", "steps", "collections", "collection_ns", "joins", "joining", "calling", "incomplete", "ending", "exception", "liveness_ns", "memberships", "forgotten", "standstill", "peers", "withdrawn", "signal", "exit_code", "joining_with", "finished", "let_down")
+    __slots__ = ("process", "identity", "liveness", "progress", "quiet_ns", "operations", "reading", "steps", "collections", "collection_ns", "joins", "joining", "calling", "incomplete", "ending", "exception", "liveness_ns", "memberships", "forgotten", "standstill", "peers", "withdrawn", "signal", "exit_code", "joining_with", "finished", "let_down", "run_queue_ns", "pace", "flows")
     PROCESS_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     LIVENESS_FIELD_NUMBER: _ClassVar[int]
@@ -137,6 +137,9 @@ class RankUpdate(_message.Message):
     JOINING_WITH_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     LET_DOWN_FIELD_NUMBER: _ClassVar[int]
+    RUN_QUEUE_NS_FIELD_NUMBER: _ClassVar[int]
+    PACE_FIELD_NUMBER: _ClassVar[int]
+    FLOWS_FIELD_NUMBER: _ClassVar[int]
     process: int
     identity: Identity
     liveness: Liveness
@@ -164,7 +167,58 @@ class RankUpdate(_message.Message):
     joining_with: _containers.RepeatedCompositeFieldContainer[RankRange]
     finished: bool
     let_down: bool
-    def __init__(self, process: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., liveness: _Optional[_Union[Liveness, str]] = ..., progress: _Optional[int] = ..., quiet_ns: _Optional[int] = ..., operations: _Optional[int] = ..., reading: _Optional[_Union[Reading, _Mapping]] = ..., steps: _Optional[int] = ..., collections: _Optional[int] = ..., collection_ns: _Optional[int] = ..., joins: _Optional[int] = ..., joining: _Optional[bool] = ..., calling: _Optional[bool] = ..., incomplete: _Optional[bool] = ..., ending: _Optional[_Union[Ending, str]] = ..., exception: _Optional[str] = ..., liveness_ns: _Optional[int] = ..., memberships: _Optional[_Iterable[_Union[Membership, _Mapping]]] = ..., forgotten: _Optional[_Iterable[int]] = ..., standstill: _Optional[_Union[Standstill, _Mapping]] = ..., peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., withdrawn: _Optional[bool] = ..., signal: _Optional[int] = ..., exit_code: _Optional[int] = ..., joining_with: _Optional[_Iterable[_Union[RankRange, _Mapping]]] = ..., finished: _Optional[bool] = ..., let_down: _Optional[bool] = ...) -> None: ...
+    run_queue_ns: int
+    pace: Pace
+    flows: _containers.RepeatedCompositeFieldContainer[Flow]
+    def __init__(self, process: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., liveness: _Optional[_Union[Liveness, str]] = ..., progress: _Optional[int] = ..., quiet_ns: _Optional[int] = ..., operations: _Optional[int] = ..., reading: _Optional[_Union[Reading, _Mapping]] = ..., steps: _Optional[int] = ..., collections: _Optional[int] = ..., collection_ns: _Optional[int] = ..., joins: _Optional[int] = ..., joining: _Optional[bool] = ..., calling: _Optional[bool] = ..., incomplete: _Optional[bool] = ..., ending: _Optional[_Union[Ending, str]] = ..., exception: _Optional[str] = ..., liveness_ns: _Optional[int] = ..., memberships: _Optional[_Iterable[_Union[Membership, _Mapping]]] = ..., forgotten: _Optional[_Iterable[int]] = ..., standstill: _Optional[_Union[Standstill, _Mapping]] = ..., peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., withdrawn: _Optional[bool] = ..., signal: _Optional[int] = ..., exit_code: _Optional[int] = ..., joining_with: _Optional[_Iterable[_Union[RankRange, _Mapping]]] = ..., finished: _Optional[bool] = ..., let_down: _Optional[bool] = ..., run_queue_ns: _Optional[int] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., flows: _Optional[_Iterable[_Union[Flow, _Mapping]]] = ...) -> None: ...
+
+class Pace(_message.Message):
+    __slots__ = ("reader", "steps", "clock_ns", "idle_ns", "longest_operation_ns", "longest_gap_ns", "operations", "overlapping")
+    READER_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_NS_FIELD_NUMBER: _ClassVar[int]
+    IDLE_NS_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_OPERATION_NS_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_GAP_NS_FIELD_NUMBER: _ClassVar[int]
+    OPERATIONS_FIELD_NUMBER: _ClassVar[int]
+    OVERLAPPING_FIELD_NUMBER: _ClassVar[int]
+    reader: int
+    steps: int
+    clock_ns: int
+    idle_ns: int
+    longest_operation_ns: int
+    longest_gap_ns: int
+    operations: int
+    overlapping: int
+    def __init__(self, reader: _Optional[int] = ..., steps: _Optional[int] = ..., clock_ns: _Optional[int] = ..., idle_ns: _Optional[int] = ..., longest_operation_ns: _Optional[int] = ..., longest_gap_ns: _Optional[int] = ..., operations: _Optional[int] = ..., overlapping: _Optional[int] = ...) -> None: ...
+
+class Flow(_message.Message):
+    __slots__ = ("communicator", "peer", "channels", "address", "port", "peer_address", "peer_port", "interface", "clock_ns", "bytes", "busy_ns", "held_ns")
+    COMMUNICATOR_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    CHANNELS_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    PEER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PEER_PORT_FIELD_NUMBER: _ClassVar[int]
+    INTERFACE_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_NS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    BUSY_NS_FIELD_NUMBER: _ClassVar[int]
+    HELD_NS_FIELD_NUMBER: _ClassVar[int]
+    communicator: int
+    peer: int
+    channels: int
+    address: str
+    port: int
+    peer_address: str
+    peer_port: int
+    interface: str
+    clock_ns: int
+    bytes: int
+    busy_ns: int
+    held_ns: int
+    def __init__(self, communicator: _Optional[int] = ..., peer: _Optional[int] = ..., channels: _Optional[int] = ..., address: _Optional[str] = ..., port: _Optional[int] = ..., peer_address: _Optional[str] = ..., peer_port: _Optional[int] = ..., interface: _Optional[str] = ..., clock_ns: _Optional[int] = ..., bytes: _Optional[int] = ..., busy_ns: _Optional[int] = ..., held_ns: _Optional[int] = ...) -> None: ...
 
 class RankRange(_message.Message):
     __slots__ = ("first", "stride", "count")
@@ -269,7 +323,7 @@ class Positions(_message.Message):
     def __init__(self, rank: _Optional[_Iterable[int]] = ..., communicator: _Optional[_Iterable[int]] = ..., flags: _Optional[_Iterable[int]] = ..., calls: _Optional[_Iterable[int]] = ..., settled_call: _Optional[_Iterable[int]] = ..., submitted: _Optional[_Iterable[int]] = ..., started: _Optional[_Iterable[int]] = ..., completed: _Optional[_Iterable[int]] = ..., timed: _Optional[_Iterable[int]] = ..., untimed: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Timings(_message.Message):
-    __slots__ = ("rank", "communicator", "sequence", "clock_ns", "busy_ns", "idle_ns", "bytes", "step")
+    __slots__ = ("rank", "communicator", "sequence", "clock_ns", "busy_ns", "idle_ns", "bytes", "step", "function", "size", "duration_ns")
     RANK_FIELD_NUMBER: _ClassVar[int]
     COMMUNICATOR_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -278,6 +332,9 @@ class Timings(_message.Message):
     IDLE_NS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    DURATION_NS_FIELD_NUMBER: _ClassVar[int]
     rank: _containers.RepeatedScalarFieldContainer[int]
     communicator: _containers.RepeatedScalarFieldContainer[int]
     sequence: _containers.RepeatedScalarFieldContainer[int]
@@ -286,7 +343,10 @@ class Timings(_message.Message):
     idle_ns: _containers.RepeatedScalarFieldContainer[int]
     bytes: _containers.RepeatedScalarFieldContainer[int]
     step: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, rank: _Optional[_Iterable[int]] = ..., communicator: _Optional[_Iterable[int]] = ..., sequence: _Optional[_Iterable[int]] = ..., clock_ns: _Optional[_Iterable[int]] = ..., busy_ns: _Optional[_Iterable[int]] = ..., idle_ns: _Optional[_Iterable[int]] = ..., bytes: _Optional[_Iterable[int]] = ..., step: _Optional[_Iterable[int]] = ...) -> None: ...
+    function: _containers.RepeatedScalarFieldContainer[int]
+    size: _containers.RepeatedScalarFieldContainer[int]
+    duration_ns: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, rank: _Optional[_Iterable[int]] = ..., communicator: _Optional[_Iterable[int]] = ..., sequence: _Optional[_Iterable[int]] = ..., clock_ns: _Optional[_Iterable[int]] = ..., busy_ns: _Optional[_Iterable[int]] = ..., idle_ns: _Optional[_Iterable[int]] = ..., bytes: _Optional[_Iterable[int]] = ..., step: _Optional[_Iterable[int]] = ..., function: _Optional[_Iterable[int]] = ..., size: _Optional[_Iterable[int]] = ..., duration_ns: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Marks(_message.Message):
     __slots__ = ("rank", "communicator", "call", "hash")
