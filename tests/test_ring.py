@@ -72,7 +72,7 @@ def test_overwritten_records_reach_the_report_once_however_many_agents_read(lab)
     analyzer = Analyzer()
     for _ in range(2):
         for batch in Encoder("node").batches(Rings(lab.rings).read(time.monotonic()), {}):
-            assert 8 <= len(batch.timings.sequence) <= 16
+            assert 12 <= len(batch.timings.sequence) <= 24
             analyzer.take(batch)
     analyzer.review()
     ((job, _),) = analyzer.summaries()

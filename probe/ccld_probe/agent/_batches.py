@@ -16,8 +16,12 @@ from ._rank import Rank
 _RANKS_PER_BATCH = 16
 # More peers than this in one communicator is an all-to-all, whose counts are of use only once it has stopped.
 _PEERS_SENT_ON_THE_MOVE = 8
-# Clocks change all the time, and are evidence for nothing urgent.
 _HARDWARE_EVERY_S = 10.0
+# Clocks change all the time, but a large change may explain a slow rank, and so may NVML's reasons for one: the power
+# brake, heat by hardware or software, any other slowdown by hardware, and clocks that someone has set.
+_CLOCKS_EVERY_S = 2.0
+_CLOCK_CHANGE_SHARE = 0.1
+_SLOWING_REASONS = 0x80 | 0x40 | 0x20 | 0x8 | 0x2
 _PEER_COUNTS = ("sends", "receives", "sends_started", "receives_started")
 _POSITION = ["flags", "calls", "settled_call", "submitted", "started", "completed", "timed", "untimed"]
 
@@ -29,6 +33,9 @@ class _Told:
     positions: dict[int, tuple[int, ...]] = field(default_factory=dict)
     calls: dict[int, tuple[int, int]] = field(default_factory=dict)
     peers: dict[tuple[int, int], tuple[int, ...]] = field(default_factory=dict)
+    pace: tuple[int, int] | None = None
+    link_flows: Sequence[wire.Flow] = ()
+    tcp_flows: Sequence[wire.Flow] = ()
     standstill: int | None = None
     dead: bool = False
 
@@ -41,6 +48,7 @@ class Encoder:
         self._told: dict[int, _Told] = {}
         self._health: object = None
         self._health_at = -math.inf
+        self._clocks: list[tuple[int, int]] = []
 
     def batches(self, ranks: Sequence[Rank], gpus: Mapping[int, wire.Gpu]) -> Iterator[wire.Batch]:
         """At least one, so that the analyzer hears from an idle node."""
@@ -68,9 +76,16 @@ class Encoder:
             list(hardware.collectors),
         )
         newcomers = any(update.HasField("identity") for batch in batches for update in batch.ranks)
-        if newcomers or health != self._health or now - self._health_at >= _HARDWARE_EVERY_S:
-            self._health, self._health_at = health, now
+        clocks = [(gpu.sm_mhz, gpu.throttle_reasons & _SLOWING_REASONS) for gpu in hardware.gpus]
+        every_s = _CLOCKS_EVERY_S if any(map(_has_shifted, self._clocks, clocks)) else _HARDWARE_EVERY_S
+        if newcomers or health != self._health or now - self._health_at >= every_s:
+            self._health, self._clocks, self._health_at = health, clocks, now
             batches[-1].hardware.CopyFrom(hardware)
+
+
+def _has_shifted(before: tuple[int, int], after: tuple[int, int]) -> bool:
+    (mhz_before, reasons_before), (mhz, reasons) = before, after
+    return reasons != reasons_before or abs(mhz - mhz_before) > _CLOCK_CHANGE_SHARE * mhz_before
 
 
 def _add_rank(batch: wire.Batch, rank: Rank, told: _Told, gpu: wire.Gpu | None) -> None:
@@ -110,6 +125,7 @@ def _add_rank(batch: wire.Batch, rank: Rank, told: _Told, gpu: wire.Gpu | None) 
         while rows:
             _add_row(columns, index, *rows.popleft())
     _add_peers(update, rank, told)
+    _add_vitals(update, rank, told)
     if rank.at_rest and (told.standstill != rank.progress or rank.dead):
         told.standstill = rank.progress
         _add_standstill(update.standstill, rank, told)
@@ -117,7 +133,7 @@ def _add_rank(batch: wire.Batch, rank: Rank, told: _Told, gpu: wire.Gpu | None) 
 
 
 def _add_row(columns: Any, *values: int) -> None:
-    for column, value in zip(columns.DESCRIPTOR.fields, values, strict=False):
+    for column, value in zip(columns.DESCRIPTOR.fields, values, strict=True):
         getattr(columns, column.name).append(value)
 
 
@@ -150,6 +166,19 @@ def _add_peers(update: wire.RankUpdate, rank: Rank, told: _Told) -> None:
             known = tuple(counts)
             update.peers.add(communicator=number, peer=peer, **dict(zip(_PEER_COUNTS, counts, strict=True)))
         told.peers[number, peer] = known
+
+
+def _add_vitals(update: wire.RankUpdate, rank: Rank, told: _Told) -> None:
+    if rank.run_queue_ns is not None:
+        update.run_queue_ns = rank.run_queue_ns
+    pace = rank.pace.totals
+    if pace.steps and told.pace != (pace.reader, pace.steps):
+        told.pace = pace.reader, pace.steps
+        update.pace.CopyFrom(pace)
+    for flows, sent in ((rank.link_flows, told.link_flows), (rank.tcp_flows, told.tcp_flows)):
+        if flows is not sent:
+            update.flows.extend(flows)
+    told.link_flows, told.tcp_flows = rank.link_flows, rank.tcp_flows
 
 
 def _add_standstill(standstill: wire.Standstill, rank: Rank, told: _Told) -> None:

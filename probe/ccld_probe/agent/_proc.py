@@ -44,6 +44,15 @@ def read_stat(pid: int) -> Stat | None:
         return None
 
 
+def run_queue_ns(pid: int) -> int | None:
+    """How long the main thread has been ready to run with no core free."""
+    try:
+        _, waited_ns, turns = map(int, Path(f"/proc/{pid}/schedstat").read_bytes().split()[:3])
+    except (OSError, ValueError):
+        return None
+    return waited_ns if turns else None  # a kernel that does not count shows zeros
+
+
 def io_bytes(path: str) -> int:
     """Bytes read and written, under /proc. One long write shows only in the storage counts until it returns."""
     lines = Path(f"/proc/{path}/io").read_text().splitlines()

@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,11 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from . import _proc, _sampling
 from . import _ring_format as layout
 from ._calls import Calls
+from ._durations import Predecessors
 from ._exits import Exit, Exits
 from ._identity import identify
+from ._link_flows import LinkFlows
+from ._pace import Pace
 from ._ring import Ring
 from ._ring_format import Rows
 
@@ -46,6 +50,14 @@ class Rank:
         self.peers: Rows = np.empty(0, layout.PEER)
         self.timings: deque[tuple[int, ...]] = deque(maxlen=_BUFFERED_ROWS)
         self.marks: deque[tuple[int, ...]] = deque(maxlen=_BUFFERED_ROWS)
+        self.pace = Pace()
+        self.run_queue_ns: int | None = None
+        # Each reading is a new object, by which a stream knows whether it has sent it.
+        self.link_flows: Sequence[wire.Flow] = ()
+        self.tcp_flows: Sequence[wire.Flow] = ()
+        self._links = LinkFlows(time.monotonic_ns() - self.age_ns())
+        self._predecessors = Predecessors()
+        self._paced_dropped = 0
         self._generation = -1
         self._tail: Rows = np.empty(0, layout.RECORD)
         self._unfinished: Rows = np.empty(0, layout.OPERATION)
@@ -79,9 +91,13 @@ class Rank:
         self.peers = self.ring.peers()
         records = self.ring.new_records(self.header, last_time=self.dead)
         if len(records):
-            self.timings.extend(_sampling.timings(records))
+            self.timings.extend(_sampling.timings(records, self._predecessors))
+            self.pace.add(records, self.communicators, after_loss=self.ring.dropped != self._paced_dropped)
+            self._paced_dropped = self.ring.dropped
             self.marks.extend(_sampling.marks(self.calls.add(records), self.communicators))
             self._tail = np.concatenate([self._tail, records[-_TAIL_RECORDS:]])[-_TAIL_RECORDS:]
+        if self.communicators["clock"].any():
+            self.link_flows = self._links.read(self.ring.links(), self.communicators, time.monotonic_ns())
         if self.at_rest:
             self._unfinished = self.ring.unfinished()
             self._note_progress(self.ring.header(), now)  # it may have set off again during these reads
@@ -139,6 +155,7 @@ class Rank:
 
     def _read_liveness(self, now: float) -> None:
         writer, since = self.ring.writer(), now
+        self.run_queue_ns = _proc.run_queue_ns(writer) if writer else None
         if writer is None:
             liveness = wire.LIVENESS_DEAD
             if not self.pid and self.header["pid_namespace"] == os.stat("/proc/self/ns/pid").st_ino:

@@ -3,34 +3,41 @@
 import numpy as np
 
 from . import _ring_format as layout
+from ._durations import Predecessors, durations_ns, timed
 from ._ring_format import Rows
 
-TIMINGS_PER_READ = 16
+# Ten steps a second with two collectives each fit whole. Thinning leaves between half of this and all of it.
+TIMINGS_PER_READ = 24
 MARKS_PER_READ = 4
 
 
-def timings(records: Rows) -> list[tuple[int, ...]]:
+def timings(records: Rows, predecessors: Predecessors) -> list[tuple[int, ...]]:
     """Rows in the order of the columns of Timings."""
     collective = (records["function"] != layout.FUNCTION_SEND) & (records["function"] != layout.FUNCTION_RECV)
-    timed = records[(records["kind"] == layout.RECORD_FINISH) & (records["flags"] & layout.UNTIMED == 0) & collective]
-    columns = ["communicator", "sequence", "end_ns", "busy_ns", "idle_ns", "total_bytes", "step"]
-    return list(_thin(timed, "sequence", TIMINGS_PER_READ)[columns].tolist())
+    records = records[timed(records) & collective]
+    durations = durations_ns(records, predecessors.of(records))
+    kept = _thin(records, "sequence", TIMINGS_PER_READ)
+    columns = ["communicator", "sequence", "end_ns", "busy_ns", "idle_ns", "total_bytes", "step", "function", "bytes"]
+    rows = records[kept][columns].tolist()
+    return [(*row, duration) for row, duration in zip(rows, durations[kept].tolist(), strict=True)]
 
 
 def marks(calls: Rows, communicators: Rows) -> list[tuple[int, ...]]:
     """Rows in the order of the columns of Marks."""
     made = dict(communicators[["number", "calls"]].tolist())
-    rows = _thin(calls, "call", MARKS_PER_READ)[["communicator", "call", "sequence"]].tolist()
+    rows = calls[_thin(calls, "call", MARKS_PER_READ)][["communicator", "call", "sequence"]].tolist()
     # A call that the backend refused gave its number back, so the later record of a number stands.
     return list({row[:2]: row for row in rows if row[1] <= made.get(row[0], 0)}.values())
 
 
 def _thin(records: Rows, counter: str, budget: int) -> Rows:
-    """Keeps multiples of a power of two: whatever stride two ranks choose, they share the points of the larger."""
+    """The places of multiples of a power of two: whatever stride two ranks choose, they share the larger's points."""
     if len(records) <= budget:
-        return records
+        return np.arange(len(records))
     _, which, counts = np.unique(records["communicator"], return_inverse=True, return_counts=True)
-    share = max(budget // len(counts), 1)
+    # The largest share that fits, given that a communicator with fewer records keeps them all and leaves the rest.
+    costs = np.minimum.outer(counts, np.arange(1, budget + 1)).sum(axis=0)
+    share = max(int((costs <= budget).sum()), 1)
     strides = (2 ** np.ceil(np.log2(np.maximum(counts / share, 1)))).astype(np.uint64)
     # The slice matters only for a forged ring, whose numbers may all be such multiples.
-    return np.asarray(records[records[counter] % strides[which] == 0][-2 * share * len(counts) :])
+    return np.flatnonzero(records[counter] % strides[which] == 0)[-2 * max(budget, len(counts)) :]

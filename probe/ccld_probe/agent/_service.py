@@ -12,6 +12,7 @@ from ._answers import Answers
 from ._batches import Encoder
 from ._exits import Exits
 from ._rings import Rings
+from ._tcp_flows import TcpFlows
 from ._uplink import Stream, Uplink
 from .collectors._hardware import Hardware
 
@@ -32,6 +33,7 @@ class Agent:
         self._exits = Exits()
         self._rings = Rings(directory, run, self._exits)
         self._hardware: Hardware | None = None  # an agent that only stands by leaves the drivers alone
+        self._tcp_flows = TcpFlows()
         self._uplink = Uplink(analyzer)
         self._stream: Stream | None = None
         self._encoder, self._answers = Encoder(host), Answers(directory)
@@ -49,6 +51,7 @@ class Agent:
         if stream is None:
             return
         self._request = stream.request
+        self._tcp_flows.update(ranks)
         # Nothing queues behind a slow analyzer: the next batch has all that this one would have had.
         if patience_s or stream.outbox.empty():
             batches = list(self._encoder.batches(ranks, self._hardware.gpus_by_pid if self._hardware else {}))
@@ -79,7 +82,7 @@ class Agent:
         delivered = self._uplink.close(_FAREWELL_S)
         if not delivered:
             self._uplink.warn_of_outage()
-        for part in (self._answers, self._hardware, self._exits):
+        for part in (self._answers, self._tcp_flows, self._hardware, self._exits):
             if part is not None:
                 part.close()
         self._rings.close(remove_dead=remove_dead)

@@ -14,7 +14,7 @@ import torch
 from torch.distributed import ProcessGroup, Work
 
 from . import _dispatch, _futures, _groups, _library, _waits
-from ._library import ASYNC, DEFERRED, FAILED, NO_PEER, UNEVEN, UNOBSERVABLE
+from ._library import ASYNC, DEFERRED, FAILED, NO_PEER, OVERLAPPING, UNEVEN, UNOBSERVABLE
 from ._signals import raised_by_handler
 
 # enum function and enum dtype of native/ring_format.h
@@ -25,6 +25,11 @@ _DTYPE_NAMES = (
     *("float8_e4m3fn", "float8_e5m2", "bool", "int16", "complex64", "complex128"),
 )
 _DTYPES = {getattr(torch, name, None): code for code, name in enumerate(_DTYPE_NAMES, 1)}
+_FLAGS_BY_CALLER: dict[str | None, int] = {
+    "torch.distributed.distributed_c10d": ASYNC | OVERLAPPING,
+    "torch.autograd": OVERLAPPING,
+    "torch.autograd.graph": OVERLAPPING,
+}
 _LAZY_GLOO = os.environ.get("TORCH_GLOO_LAZY_INIT", "").lower() in ("1", "y", "yes", "t", "true")
 
 
@@ -77,10 +82,14 @@ def _measure(payload: Any) -> tuple[Any, int]:
     return first, total
 
 
-def _is_called_by_script() -> bool:
-    """Through torch.distributed's functions. DDP and the functional collectives call from C++, and wait there."""
+def _caller_flags() -> int:
+    """For an asynchronous call. DDP and the functional collectives call from C++, and wait there.
+
+    DDP does so in the backward pass, which goes on meanwhile. For a device, that has a thread with no Python frames.
+    """
     caller = sys._getframe(1).f_back
-    return caller is not None and caller.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
+    module = "torch.autograd" if caller is None else caller.f_globals.get("__name__")
+    return _FLAGS_BY_CALLER.get(module, 0)
 
 
 def _wait_here(work: Any, ticket: int) -> None:
@@ -135,13 +144,13 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
             _futures.follow(work, ticket, communicator, by_script=posted)
 
     def on_gloo(
-        keys: Any, arguments: tuple[Any, ...], keywords: Any, group: _groups.Group, call: tuple[int, ...], posted: bool
+        keys: Any, arguments: tuple[Any, ...], keywords: Any, group: _groups.Group, call: tuple[int, ...], manner: int
     ) -> Any:
-        dtype, peer, size = call
+        (dtype, peer, size), posted = call, bool(manner & ASYNC)
         _futures.collect()
         _waits.let_go()
         # Recorded first, because gloo's thread aborts the process on a size mismatch before the call returns.
-        ticket = _library.begin(group.open(), function, dtype, flags | ASYNC * posted, peer, size)
+        ticket = _library.begin(group.open(), function, dtype, flags | manner, peer, size)
         try:
             result = overload.redispatch(keys, *arguments, **keywords)
         except BaseException as error:
@@ -172,19 +181,19 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
         if group is None or backend in (None, "fake"):
             return overload.redispatch(keys, *arguments, **keywords)
 
-        posted = backend == "gloo" and not (flags & DEFERRED or is_blocking(arguments)) and _is_called_by_script()
+        manner = _caller_flags() if backend == "gloo" and not (flags & DEFERRED or is_blocking(arguments)) else 0
         # NCCL, and gloo if it is told to, connects at the first use, and until then there may be no operation to see.
         needed = (
             group.first_use(peer if function in (_SEND, _RECV) else None) if backend != "gloo" or _LAZY_GLOO else b""
         )
         if backend == "gloo" and not needed:
-            return on_gloo(keys, arguments, keywords, group, (dtype, peer, size), posted)
+            return on_gloo(keys, arguments, keywords, group, (dtype, peer, size), manner)
         if needed and (backend != "gloo" or function in (_SEND, _RECV)):
             _library.joining_with(needed)
         _library.calling(group.label)
         try:
             if backend == "gloo":
-                return on_gloo(keys, arguments, keywords, group, (dtype, peer, size), posted)
+                return on_gloo(keys, arguments, keywords, group, (dtype, peer, size), manner)
             result = overload.redispatch(keys, *arguments, **keywords)
         finally:
             _library.calling(None)

@@ -5,7 +5,7 @@ import os
 from ctypes import c_char_p, c_int, c_uint32, c_uint64, py_object
 from typing import Any
 
-UNOBSERVABLE, FAILED, UNEVEN, DEFERRED, ASYNC = 2, 8, 16, 32, 64
+UNOBSERVABLE, FAILED, UNEVEN, DEFERRED, ASYNC, OVERLAPPING = 2, 8, 16, 32, 64, 128
 NO_PEER = -1
 ORDERLY, LET_DOWN = 1, 2
 

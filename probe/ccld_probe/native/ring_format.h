@@ -60,6 +60,7 @@ enum operation_flag {
   OPERATION_UNEVEN = 16,      /* its size may rightly differ between ranks */
   OPERATION_DEFERRED = 32,    /* the rank is not blocked by it until it waits for it */
   OPERATION_ASYNC = 64,       /* it runs by itself, and the script that holds its Work may have gone on */
+  OPERATION_OVERLAPPING = 128, /* on the host's clock: the rank may compute while it runs */
 };
 
 enum communicator_flag {

@@ -23,6 +23,15 @@ class Counters(NamedTuple):
     timer_left_ms: int
 
 
+class Sent(NamedTuple):
+    """What sock_diag tells from Linux 4.10."""
+
+    acknowledged_bytes: int
+    # With data in flight, and the part of that in which the receiver had no room.
+    busy_us: int
+    held_us: int
+
+
 class Connection(NamedTuple):
     address: str
     port: int
@@ -35,6 +44,7 @@ class Connection(NamedTuple):
     retransmissions: int
     probes: int
     counters: Counters | None = None
+    sent: Sent | None = None
 
 
 def spell(packed: bytes) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
-from ._connections import ESTABLISHED, MOST_SOCKETS, Connection, Counters, spell
+from ._connections import ESTABLISHED, MOST_SOCKETS, Connection, Counters, Sent, spell
 
 _T = TypeVar("_T")
 
@@ -26,6 +26,7 @@ _DIAG_ENDS = struct.Struct("!4xHH16s16s")  # inet_diag_msg: sport, dport, src, d
 _DIAG_QUEUES = struct.Struct("=52xIII4xI")  # inet_diag_msg: expires, rqueue, wqueue, inode
 # tcp_info as of Linux 4.6: retransmits, probes, rto, last_ack_recv, bytes_acked, bytes_received, data_segs_in and _out
 _TCP_INFO = struct.Struct("=2xBB4xI44xI60xQQ16xII")
+_TCP_TIMES = struct.Struct("=168xQQ")  # tcp_info as of Linux 4.10: busy_time, rwnd_limited
 _ADDRESS = struct.Struct("=4xI")  # ifaddrmsg: index
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -66,9 +67,10 @@ def read_connections(inodes: Container[int]) -> dict[int, Connection]:
                 raise OSError("this kernel's sock_diag has no byte counters")
             retransmissions, probes, timeout_us, since_ack_ms, acked, received, *segments = _TCP_INFO.unpack_from(info)
             counters = Counters(acked + received, sum(segments), since_ack_ms, timeout_us // 1000, timer_left_ms)
+            sent = Sent(acked, *_TCP_TIMES.unpack_from(info)) if len(info) >= _TCP_TIMES.size else None
             port, peer_port, address, peer_address = _DIAG_ENDS.unpack_from(message)
             ends = spell(address[:size]), port, spell(peer_address[:size]), peer_port
-            connections[inode] = Connection(*ends, queued, unread, retransmissions, probes, counters)
+            connections[inode] = Connection(*ends, queued, unread, retransmissions, probes, counters, sent)
     return connections
 
 

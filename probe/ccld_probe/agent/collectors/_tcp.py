@@ -49,13 +49,8 @@ _last_looks: dict[int, _Look] = {}
 def read_sockets(pids: Collection[int]) -> dict[int, SocketReading]:
     """Leaves out the processes that cannot be read. For one thread at a time."""
     now_s = time.monotonic()
-    namespaces: dict[str, dict[int, set[int]]] = {}
-    for pid in sorted(pids):
-        with contextlib.suppress(OSError):
-            inodes = _socket_inodes(pid)
-            namespaces.setdefault(os.readlink(f"/proc/{pid}/ns/net"), {})[pid] = inodes
     readings = {}
-    for inodes_by_pid in namespaces.values():
+    for inodes_by_pid in inodes_by_namespace(pids).values():
         if (found := _read_namespace(inodes_by_pid)) is None:
             continue
         connections, interfaces = found
@@ -69,6 +64,16 @@ def read_sockets(pids: Collection[int]) -> dict[int, SocketReading]:
     for pid in [pid for pid, look in _last_looks.items() if now_s - look.at_s > _REMEMBERED_S]:
         del _last_looks[pid]
     return readings
+
+
+def inodes_by_namespace(pids: Collection[int]) -> dict[str, dict[int, set[int]]]:
+    """The sockets of each process that can be read, by network namespace and pid."""
+    namespaces: dict[str, dict[int, set[int]]] = {}
+    for pid in sorted(pids):
+        with contextlib.suppress(OSError):
+            inodes = _socket_inodes(pid)
+            namespaces.setdefault(os.readlink(f"/proc/{pid}/ns/net"), {})[pid] = inodes
+    return namespaces
 
 
 def _socket_inodes(pid: int) -> set[int]:
@@ -160,12 +165,12 @@ def _path_silences_ms(connections: Iterable[Connection], moving: Iterable[Connec
 def _look_again(pid: int, connections: Mapping[int, Connection], now_s: float) -> list[Connection]:
     """Returns those that have moved payload since the last look."""
     last = _last_looks.get(pid) or _Look(now_s, connections, 0)
-    moving = [now for inode, now in connections.items() if _payload_moved(last.connections.get(inode), now)]
+    moving = [now for inode, now in connections.items() if payload_moved(last.connections.get(inode), now)]
     _last_looks[pid] = _Look(now_s, connections, last.traffic + bool(moving))
     return moving
 
 
-def _payload_moved(before: Connection | None, now: Connection) -> bool:
+def payload_moved(before: Connection | None, now: Connection) -> bool:
     if now.counters is None:
         # Only the queues show. A send queue that grows proves nothing, since a dead link lets it grow too.
         return before is not None and (

@@ -1,0 +1,69 @@
+"""What a rank has sent to each member by NCCL's network steps, from its ring's link counters."""
+
+import heapq
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from ccld_proto.v1 import telemetry_pb2 as wire
+
+from ._ring_format import Rows
+
+MOST_FLOWS = 16
+# The table is read a moment before the clock, so a send that it did not yet show may be older than that read.
+_READ_SLACK_NS = 100_000_000
+
+
+class _Channel(NamedTuple):
+    bytes: int = 0
+    wire_ns: int = 0
+    wire_since_ns: int = 0
+    # With the send that is in flight, which on a saturated link is most of the time that there is.
+    busy_ns: int = 0
+
+
+class LinkFlows:
+    def __init__(self, opened_ns: int) -> None:
+        self._channels: dict[tuple[int, int], _Channel] = {}
+        self._read_ns = opened_ns
+
+    def read(self, links: Rows, communicators: Rows, now_ns: int) -> list[wire.Flow]:
+        """Those that have moved most since the last call."""
+        sending = (links["route"] >> 31 == 0) & (links["bytes"] != 0)
+        links = links[sending & np.isin(links["communicator"], communicators["number"])]
+        earlier, self._channels = self._channels, {}
+        by_peer: dict[tuple[int, int], list[_Channel]] = defaultdict(list)
+        moved: dict[tuple[int, int], int] = defaultdict(int)
+        rows = links[["communicator", "route", "bytes", "wire_ns", "wire_since_ns"]].tolist()
+        for number, route, size, wire_ns, since_ns in rows:
+            before, key = earlier.get((number, route)) or _Channel(), (number, route & 0xFFFFFF)
+            busy_ns = max(self._busy_ns(before, wire_ns, since_ns, now_ns), before.busy_ns)
+            self._channels[number, route] = channel = _Channel(size, wire_ns, since_ns, busy_ns)
+            by_peer[key].append(channel)
+            if size > before.bytes:
+                moved[key] += size - before.bytes
+        self._read_ns = now_ns
+        return [_flow(*key, by_peer[key], now_ns) for key in heapq.nlargest(MOST_FLOWS, moved, key=moved.__getitem__)]
+
+    def _busy_ns(self, before: _Channel, wire_ns: int, since_ns: int, now_ns: int) -> int:
+        elapsed_ns = now_ns - self._read_ns
+        if not since_ns:
+            return wire_ns
+        if since_ns == before.wire_since_ns:
+            # If the total has grown, the writer has added this send to it and is about to clear the beginning.
+            return before.busy_ns + elapsed_ns if wire_ns == before.wire_ns else wire_ns
+        # The rank's clock may be another time namespace's. By ours, this send began since the last read.
+        in_flight_ns = now_ns - since_ns
+        return wire_ns + (in_flight_ns if 0 <= in_flight_ns <= elapsed_ns + _READ_SLACK_NS else 0)
+
+
+def _flow(communicator: int, peer: int, channels: list[_Channel], now_ns: int) -> wire.Flow:
+    return wire.Flow(
+        communicator=communicator,
+        peer=peer,
+        channels=len(channels),
+        clock_ns=now_ns,
+        bytes=sum(channel.bytes for channel in channels) % 2**64,
+        busy_ns=sum(channel.busy_ns for channel in channels) % 2**64,
+    )

@@ -1,0 +1,121 @@
+"""What ranks have sent on their busiest TCP connections, for as long as they move data through the host."""
+
+import contextlib
+import heapq
+import ipaddress
+import threading
+import time
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+
+from ccld_proto.v1 import telemetry_pb2 as wire
+
+from ._link_flows import MOST_FLOWS
+from ._rank import Rank
+from .collectors._connections import Connection
+from .collectors._netlink import in_namespace_of, read_connections, read_interfaces
+from .collectors._tcp import inodes_by_namespace, payload_moved
+
+_READ_EVERY_S = 1.0
+# Less than this says nothing of a link, and a job on NCCL passes a few numbers through gloo. Bytes count only when an
+# operation ends, which on a slow link takes seconds.
+_BUSY_BYTES, _BUSY_WITHIN_S = 100_000, 8.0
+
+
+class TcpFlows:
+    """The kernel is asked on a thread, which runs only while some rank is busy."""
+
+    def __init__(self) -> None:
+        self._carried: dict[Rank, deque[tuple[float, int]]] = {}
+        self._pids: Collection[int] = ()
+        self._flows: Mapping[int, list[wire.Flow]] = {}
+        self._reader: threading.Thread | None = None
+
+    def update(self, ranks: Sequence[Rank]) -> None:
+        """Gives each rank its latest reading, and never waits for one."""
+        self._carried = {rank: self._carried.get(rank, deque()) for rank in ranks if rank.pid and not rank.dead}
+        self._pids = {rank.pid for rank, carried in self._carried.items() if _is_busy(rank, carried)}
+        for rank in ranks:
+            rank.tcp_flows = self._flows.get(rank.pid, ())
+        if self._pids and not (self._reader and self._reader.is_alive()):
+            self._reader = threading.Thread(target=self._follow, name="ccld-flows", daemon=True)
+            self._reader.start()
+
+    def close(self) -> None:
+        self._pids = ()
+
+    def _follow(self) -> None:
+        namespaces: dict[str, _Namespace] = {}
+        while pids := self._pids:
+            found, flows = inodes_by_namespace(pids), {}
+            namespaces = {name: namespaces.get(name) or _Namespace() for name in found}
+            for name, inodes_by_pid in found.items():
+                flows.update(namespaces[name].read(inodes_by_pid))
+            self._flows = flows
+            time.sleep(_READ_EVERY_S)
+        self._flows = {}
+
+
+def _is_busy(rank: Rank, carried: deque[tuple[float, int]]) -> bool:
+    total = sum(rank.communicators["bytes"][rank.communicators["clock"] == 0].tolist())
+    carried.append((rank.read_at, total))
+    while len(carried) > 2 and rank.read_at - carried[0][0] > _BUSY_WITHIN_S:
+        carried.popleft()
+    return total - carried[0][1] >= _BUSY_BYTES
+
+
+class _Namespace:
+    def __init__(self) -> None:
+        self._connections: dict[int, Connection] = {}
+        self._interfaces: dict[str, str] = {}
+
+    def read(self, inodes_by_pid: Mapping[int, set[int]]) -> dict[int, list[wire.Flow]]:
+        for pid in inodes_by_pid:  # any will do, and any may have died
+            with contextlib.suppress(OSError):
+                return in_namespace_of(pid, lambda: self._read_inside(inodes_by_pid))
+        return {}
+
+    def _read_inside(self, inodes_by_pid: Mapping[int, set[int]]) -> dict[int, list[wire.Flow]]:
+        found, now_ns = read_connections(set().union(*inodes_by_pid.values())), time.monotonic_ns()
+        earlier, self._connections = self._connections, {inode: one for inode, one in found.items() if _is_link(one)}
+        moved = {
+            inode: _moved_bytes(now) - _moved_bytes(earlier.get(inode))
+            for inode, now in self._connections.items()
+            if payload_moved(earlier.get(inode), now)
+        }
+        if unnamed := {found[inode].address for inode in moved} - self._interfaces.keys():
+            self._interfaces |= dict.fromkeys(unnamed, "")
+            with contextlib.suppress(OSError):
+                self._interfaces |= read_interfaces()
+        return {
+            pid: [
+                self._flow(found[inode], now_ns)
+                for inode in heapq.nlargest(MOST_FLOWS, inodes & moved.keys(), key=moved.__getitem__)
+            ]
+            for pid, inodes in inodes_by_pid.items()
+        }
+
+    def _flow(self, connection: Connection, now_ns: int) -> wire.Flow:
+        assert connection.sent is not None
+        return wire.Flow(
+            address=connection.address,
+            port=connection.port,
+            peer_address=connection.peer_address,
+            peer_port=connection.peer_port,
+            interface=self._interfaces[connection.address],
+            clock_ns=now_ns,
+            bytes=connection.sent.acknowledged_bytes,
+            busy_ns=connection.sent.busy_us * 1000,
+            held_ns=connection.sent.held_us * 1000,
+        )
+
+
+def _is_link(connection: Connection) -> bool:
+    """It leaves the host, and the kernel times it."""
+    if connection.sent is None or connection.address == connection.peer_address:
+        return False
+    return not ipaddress.ip_address(connection.peer_address).is_loopback
+
+
+def _moved_bytes(connection: Connection | None) -> int:
+    return connection.counters.moved_bytes if connection and connection.counters else 0
