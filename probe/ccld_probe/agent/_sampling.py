@@ -15,29 +15,29 @@ def timings(records: Rows, predecessors: Predecessors) -> list[tuple[int, ...]]:
     """Rows in the order of the columns of Timings."""
     collective = (records["function"] != layout.FUNCTION_SEND) & (records["function"] != layout.FUNCTION_RECV)
     records = records[timed(records) & collective]
-    durations = durations_ns(records, predecessors.of(records))
+    records["start_ns"] = records["end_ns"] - durations_ns(records, predecessors.of(records))
     kept = _thin(records, "sequence", TIMINGS_PER_READ)
     columns = ["communicator", "sequence", "end_ns", "busy_ns", "idle_ns", "total_bytes", "step", "function", "bytes"]
-    rows = records[kept][columns].tolist()
-    return [(*row, duration) for row, duration in zip(rows, durations[kept].tolist(), strict=True)]
+    durations = (kept["end_ns"] - kept["start_ns"]).tolist()
+    return [(*row, duration) for row, duration in zip(kept[columns].tolist(), durations, strict=True)]
 
 
 def marks(calls: Rows, communicators: Rows) -> list[tuple[int, ...]]:
     """Rows in the order of the columns of Marks."""
     made = dict(communicators[["number", "calls"]].tolist())
-    rows = calls[_thin(calls, "call", MARKS_PER_READ)][["communicator", "call", "sequence"]].tolist()
+    rows = _thin(calls, "call", MARKS_PER_READ)[["communicator", "call", "sequence"]].tolist()
     # A call that the backend refused gave its number back, so the later record of a number stands.
     return list({row[:2]: row for row in rows if row[1] <= made.get(row[0], 0)}.values())
 
 
 def _thin(records: Rows, counter: str, budget: int) -> Rows:
-    """The places of multiples of a power of two: whatever stride two ranks choose, they share the larger's points."""
+    """Keeps multiples of a power of two: whatever stride two ranks choose, they share the points of the larger."""
     if len(records) <= budget:
-        return np.arange(len(records))
+        return records
     _, which, counts = np.unique(records["communicator"], return_inverse=True, return_counts=True)
     # The largest share that fits, given that a communicator with fewer records keeps them all and leaves the rest.
     costs = np.minimum.outer(counts, np.arange(1, budget + 1)).sum(axis=0)
     share = max(int((costs <= budget).sum()), 1)
     strides = (2 ** np.ceil(np.log2(np.maximum(counts / share, 1)))).astype(np.uint64)
     # The slice matters only for a forged ring, whose numbers may all be such multiples.
-    return np.flatnonzero(records[counter] % strides[which] == 0)[-2 * max(budget, len(counts)) :]
+    return np.asarray(records[records[counter] % strides[which] == 0][-2 * max(budget, len(counts)) :])
