@@ -1,0 +1,1 @@
+"""Traces in the format of ByteDance-Seed/StragglerAnalysis, as the telemetry that ccld would have had of the job."""
