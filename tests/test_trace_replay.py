@@ -88,6 +88,33 @@ def test_a_rank_that_is_seldom_traced_does_not_cost_the_other_steps(replay):
     assert json.loads(output)["operations"] == 3 * 40 * 2 and "many steps lack: 2" in messages
 
 
+def with_a_logging_rank(steps=40):
+    """Two stages of uneven replicas. The last stage and rank 0 wait for the mean loss, which has no row."""
+    rng, rows = random.Random(0), []
+    for step in range(steps):
+        passes_s = [rng.uniform(0.3, 0.6) for _ in range(8)]
+        released_s = 3 * max(passes_s)
+        for replica, each_s in enumerate(passes_s):
+            done_s = max(4 * each_s, released_s * (replica == 0))
+            for stage, optype, start_s, end_s in (
+                (0, "forward-send", each_s, each_s),
+                (1, "forward-recv", 0.0, each_s),
+                (1, "backward-send", 3 * each_s, 3 * each_s),
+                (0, "backward-recv", each_s, 3 * each_s),
+                (0, "grads-reduce-scatter", done_s, 4 * max(passes_s) + TRANSFER_S),
+                (1, "grads-reduce-scatter", released_s, released_s + TRANSFER_S),
+            ):
+                values = 8 * stage + replica, replica, stage, step, optype, start_s, end_s - start_s
+                rows.append(dict(zip(COLUMNS, values, strict=True)))
+    return rows
+
+
+def test_waits_that_have_no_rows_are_not_taken_for_work(replay):
+    _, output, messages = replay(with_a_logging_rank(), "--json")
+    assert "waits for the mean loss" in messages and not any(found[2] for found in verdicts(output))
+    assert replay(with_a_logging_rank(), "--as-traced")[2] == ""
+
+
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [

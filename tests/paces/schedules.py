@@ -1,0 +1,77 @@
+"""Who waits for whom within a step. Times count from the step's start; arrays are by step, [operation,] and rank.
+
+A collective starts on a rank when it is ready and the one before has ended. It ends on all members together, one
+transfer after the last of them has started it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .layout import REPLICAS, STAGES
+from .work import FORWARD_SHARE
+
+
+class Collectives(NamedTuple):
+    """Those of the data-parallel communicators."""
+
+    ready: np.ndarray
+    end: np.ndarray
+    done: np.ndarray  # when the rank had computed all of the step
+
+
+class Passes(NamedTuple):
+    done: np.ndarray
+    waited: np.ndarray  # in sends and receives
+    longest_wait: np.ndarray
+
+
+def in_turn(ready, transfers, done) -> Collectives:
+    moved = transfers.cumsum(axis=1)
+    held = np.maximum.accumulate(ready.max(REPLICAS, keepdims=True) - (moved - transfers), axis=1)
+    return Collectives(ready, moved + held, done)
+
+
+def buckets(lead, compute, transfers) -> Collectives:
+    """DDP reduces each bucket as the backward pass fills it, and only the step's end waits for them."""
+    shares = np.linspace(FORWARD_SHARE, 1, transfers.shape[1] + 1)[1:].reshape(-1, 1, 1, 1)
+    return in_turn(lead[:, None] + compute[:, None] * shares, transfers, lead + compute)
+
+
+def layer_functions(layers: int, training: bool) -> list[str]:
+    backward = ["all_gather", *["all_gather", "reduce_scatter"] * (layers - 1), "reduce_scatter"]
+    return ["all_gather"] * layers + backward * training
+
+
+def layers(lead, passes, transfers, forward: int) -> Collectives:
+    """FSDP gathers the next layer as it begins one, and scatters a layer's gradients when it has them."""
+    ready, end = np.empty(np.broadcast_shapes(transfers.shape, lead[:, None].shape)), np.zeros_like(transfers)
+    places = iter(range(transfers.shape[1]))
+
+    def collective(at):
+        place = next(places)
+        ready[:, place] = at
+        end[:, place] = np.maximum(at.max(REPLICAS, keepdims=True), end[:, place - 1]) + transfers[:, place]
+        return end[:, place]
+
+    done, gathered = lead, collective(lead)
+    for place in range(passes.shape[1]):
+        began = np.maximum(done, gathered)
+        if place + 1 < passes.shape[1]:
+            gathered = collective(began)
+        done = began + passes[:, place]
+        if place >= forward:
+            collective(done)
+    return Collectives(ready, end, done)
+
+
+def pipeline(lead, compute, hop, microbatches: int) -> Passes:
+    """Roughly 1F1B: one microbatch goes through every stage and back, and the slowest stage paces the others."""
+    each = compute / microbatches + 2 * hop
+    whole, earlier = each.sum(STAGES, keepdims=True), each.cumsum(STAGES) - each
+    began = lead.max(STAGES, keepdims=True)
+    done = began + whole + (microbatches - 1) * each.max(STAGES, keepdims=True) - (1 - FORWARD_SHARE) * earlier
+    waited = done - lead - compute
+    first_forward, first_backward = began - lead + FORWARD_SHARE * earlier, whole - earlier - each
+    longest = np.maximum(np.maximum(first_forward, (1 - FORWARD_SHARE) * first_backward), waited / microbatches)
+    return Passes(done, waited, np.minimum(longest, waited))

@@ -1,0 +1,200 @@
+"""A run of like steps, all computed at once, as a probe would count them.
+
+Each step starts when the last rank has finished the one before. A rank that finished earlier spends the difference
+waiting in its next operation. A step's many tensor-parallel collectives are spread evenly over its computation.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from . import schedules
+from .episodes import Episodes, Spell
+from .layout import REPLICAS, SHARDS, STAGES
+from .work import FORWARD_SHARE, Work, Workers, link_factors
+
+NETWORK_BYTES_A_SECOND, _NVLINK_BYTES_A_SECOND = 25e9, 200e9
+_LATENCY_S, _SCALAR_BYTES = 30e-6, 4
+_HOPS_SHARE = 0.01  # of a step, in a stage's sends
+_SPIKE_CHANCE, _SPIKE_TAIL = 0.01, 2.0
+_FIRST_BUCKET = 0.1  # DDP keeps it small
+# Steps times operations times ranks in one run, which should fit in the processor's cache.
+_MOST_VALUES, _MOST_STEPS = 200_000, 256
+
+
+class Operations(NamedTuple):
+    """One group's collectives in each step."""
+
+    functions: list[str]
+    sizes: np.ndarray
+    busy: np.ndarray  # by step and rank
+    # From steps and places in them, to each rank's clock, busy and idle time in the step so far, and the duration.
+    at: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, ...]]
+
+
+class Steps(NamedTuple):
+    spell: Spell
+    seconds: np.ndarray
+    work: Work
+    idle: np.ndarray
+    longest_operation: np.ndarray
+    longest_gap: np.ndarray
+    groups: dict[str, Operations]
+    exchanges: int  # a stage's sends to each neighbour in a step
+
+
+class _Shards(NamedTuple):
+    """What tensor-parallel partners take together, since they keep in step."""
+
+    lead: np.ndarray
+    compute: np.ndarray
+
+
+def runs(scenario) -> Iterator[tuple[Steps, int]]:
+    """Without end, each with how many of its steps happen before the spell is over."""
+    episodes = Episodes(scenario, np.random.default_rng([scenario.seed, 1]))
+    timeline, now = Timeline(scenario), 0.0
+    while True:
+        spell = episodes.spell(now)
+        steps = timeline.steps(spell, math.ceil(min((spell.until_s - now) / scenario.step_s, _MOST_STEPS)))
+        ends = now + steps.seconds.cumsum()
+        count = min(int(np.searchsorted(ends, spell.until_s)) + 1, len(ends))
+        yield steps, count
+        now = float(ends[count - 1])
+
+
+class Timeline:
+    def __init__(self, scenario):
+        self._scenario, self._rng = scenario, np.random.default_rng([scenario.seed, 2])
+        self._workers = Workers(scenario, np.random.default_rng([scenario.seed, 3]))
+
+    def steps(self, spell: Spell, wanted: int) -> Steps:
+        """At least one, and fewer than wanted of a large job."""
+        scenario = self._scenario
+        functions, sizes = self._data_operations(spell)
+        count = max(min(wanted, _MOST_VALUES // (scenario.ranks * (len(sizes) + 4))), 1)
+        work = self._workers.work(spell, count)
+        shards = self._shards(spell, work)
+        passes = self._passes(spell, shards)
+        idle, finished, longest = work.lead + work.compute, passes.done, passes.longest_wait
+        longest_gap = work.lead + work.compute * (1 - FORWARD_SHARE) / scenario.microbatches
+        groups, done = {}, passes.done
+        if scenario.data > 1:
+            collectives = self._collectives(spell, shards, passes, sizes)
+            gaps, durations = _gaps_and_durations(collectives)
+            longest_gap = longest_gap if scenario.stages > 1 else gaps.max(axis=1)
+            groups["data"], idle = _data(functions, sizes, collectives, gaps, durations, work, shards, passes)
+            done, finished, longest = collectives.done, collectives.end[:, -1], np.maximum(longest, durations.max(1))
+        norm = scenario.norm and spell.training
+        seconds = finished.max((STAGES, REPLICAS, SHARDS), keepdims=True) + _LATENCY_S * norm
+        early = np.broadcast_to(seconds - finished, idle.shape)
+        if norm:
+            groups["model"] = _norm(seconds, early, idle)
+        if scenario.tensor > 1:
+            carried = early * (not norm and scenario.stages == 1)
+            groups["tensor"] = self._tensor(spell, work, shards, done, idle, carried)
+            longest = np.maximum(
+                longest, shards.lead - work.lead + (shards.compute - work.compute) / self._count(spell)
+            )
+            longest_gap = work.lead + work.compute / self._count(spell)
+        exchanges = scenario.microbatches * (scenario.stages > 1)
+        return Steps(spell, seconds.ravel(), work, idle, np.maximum(longest, early), longest_gap, groups, exchanges)
+
+    def _noisy(self, seconds, shape):
+        sigma, rng = self._scenario.noise.transfer_jitter, self._rng
+        spikes = (rng.random(shape) < _SPIKE_CHANCE * bool(sigma)) * rng.pareto(_SPIKE_TAIL, shape)
+        return seconds * (rng.lognormal(0, sigma, shape) + spikes)
+
+    def _count(self, spell):
+        return max(self._scenario.tensor_operations // (1 if spell.training else 2), 1)
+
+    def _tensor_size(self, spell):
+        scenario = self._scenario
+        seconds = scenario.step_s * scenario.tensor_share * spell.batch / scenario.tensor_operations
+        return round(seconds * _NVLINK_BYTES_A_SECOND)
+
+    def _shards(self, spell, work):
+        if self._scenario.tensor == 1:
+            return _Shards(work.lead, work.compute)
+        lead, compute = work.lead.max(SHARDS, keepdims=True), work.compute.max(SHARDS, keepdims=True)
+        slowness = link_factors(self._scenario, spell, "tensor").max(SHARDS, keepdims=True)
+        transfers_s = self._count(spell) * self._tensor_size(spell) / _NVLINK_BYTES_A_SECOND * slowness
+        return _Shards(lead, compute + self._noisy(transfers_s, compute.shape))
+
+    def _passes(self, spell, shards):
+        scenario = self._scenario
+        if scenario.stages == 1:
+            return schedules.Passes(shards.lead + shards.compute, *np.zeros((2, *shards.lead.shape)))
+        slowness = link_factors(scenario, spell, "pipeline").max(SHARDS, keepdims=True)
+        hop_s = scenario.step_s * _HOPS_SHARE * spell.batch / scenario.microbatches / 2 * slowness
+        return schedules.pipeline(*shards, self._noisy(hop_s, shards.lead.shape), scenario.microbatches)
+
+    def _data_operations(self, spell):
+        scenario = self._scenario
+        step_bytes = scenario.step_s * scenario.data_share * NETWORK_BYTES_A_SECOND
+        if scenario.layers:
+            functions = schedules.layer_functions(scenario.layers, spell.training)
+            return functions, np.full(len(functions), round(step_bytes / 3 / scenario.layers))
+        if not spell.training:
+            return ["all_reduce"], np.array([_SCALAR_BYTES])  # of a metric
+        shares = np.array([_FIRST_BUCKET, *[1.0] * (scenario.buckets - 1)])
+        return ["all_reduce"] * scenario.buckets, (step_bytes * shares / shares.sum()).astype(np.int64)
+
+    def _collectives(self, spell, shards, passes, sizes):
+        scenario, count = self._scenario, len(shards.lead)
+        slowness = link_factors(scenario, spell, "data").max(REPLICAS, keepdims=True)
+        usual_s = _LATENCY_S + sizes.reshape(-1, 1, 1, 1) / NETWORK_BYTES_A_SECOND * slowness
+        transfers = self._noisy(usual_s, (count, *usual_s.shape))
+        if scenario.stages > 1:
+            return schedules.in_turn(passes.done[:, None], transfers, passes.done)
+        if not scenario.layers:
+            return schedules.buckets(*shards, transfers)
+        weights = np.repeat([FORWARD_SHARE, 1 - FORWARD_SHARE][: 1 + spell.training], scenario.layers)
+        shape = count, len(weights), *shards.compute.shape[1:]
+        reach = math.sqrt(3) * scenario.noise.jitter  # of a uniform draw with that sigma, which is quick to make
+        shares = weights.reshape(-1, 1, 1, 1) * self._rng.uniform(1 - reach, 1 + reach, shape)
+        shares *= shards.compute[:, None] / shares.sum(axis=1, keepdims=True)
+        return schedules.layers(shards.lead, shares, transfers, scenario.layers)
+
+    def _tensor(self, spell, work, shards, done, idle, carried):
+        count, first_wait, waits = self._count(spell), shards.lead - work.lead, shards.compute - work.compute
+
+        def at(steps, places):
+            shares = ((places + 1) / count).reshape(-1, 1, 1, 1)
+            own_lead, lead = work.lead[steps], shards.lead[steps]
+            each = self._noisy(waits[steps] / count, lead.shape)
+            duration = each + first_wait[steps] * (places == 0).reshape(shares.shape)
+            clock, busy = lead + shares * (done[steps] - lead), first_wait[steps] + shares * waits[steps]
+            return clock, busy, own_lead + shares * (idle[steps] - own_lead), duration
+
+        sizes = np.full(count, self._tensor_size(spell))
+        return Operations(["all_reduce"] * count, sizes, first_wait + waits + carried, at)
+
+
+def _gaps_and_durations(collectives):
+    freed = np.concatenate([np.zeros_like(collectives.end[:, :1]), collectives.end[:, :-1]], axis=1)
+    gaps = np.maximum(collectives.ready - freed, 0)
+    return gaps, collectives.end - freed - gaps
+
+
+def _data(functions, sizes, collectives, gaps, durations, work, shards, passes):
+    """Also each step's idle time: that of the gaps, less what the other groups' operations fill."""
+    outside, working = gaps.cumsum(axis=1), work.compute / shards.compute
+
+    def idle(steps, outside):
+        return work.lead[steps] + (outside - shards.lead[steps] - passes.waited[steps]) * working[steps]
+
+    def at(steps, places):
+        end, so_far = collectives.end[steps, places], outside[steps, places]
+        return end, end - so_far, idle(steps, so_far), durations[steps, places]
+
+    return Operations(functions, sizes, collectives.end[:, -1] - outside[:, -1], at), idle(slice(None), outside[:, -1])
+
+
+def _norm(seconds, early, idle):
+    def at(steps, _):
+        return seconds[steps], early[steps], idle[steps], early[steps]
+
+    return Operations(["all_reduce"], np.array([_SCALAR_BYTES]), early, at)

@@ -1,0 +1,87 @@
+"""How long each rank works in each step, and how slow its links are, before anyone waits for anyone."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+FORWARD_SHARE = 1 / 3
+# Of a step. The lead is what comes before its first operation: the previous step's optimizer, and the loader.
+_LEAD_SHARE, _COMPUTE_SHARE = 0.04, 0.9
+_HICCUP_SHARE, _HICCUP_TAIL, _LONGEST_HICCUP_S = 0.05, 1.5, 3.0
+_SMALL_COLLECTION_S = 0.002
+_RUN_QUEUE_SHARE = 0.003
+_CONTENTION_SIGMA = 0.3
+_SLOWER_THROUGHOUT = ("straggler", "slow_host", "throttled", "mixed", "heavy_stage")
+
+
+class Work(NamedTuple):
+    """Seconds by step and rank."""
+
+    lead: np.ndarray
+    compute: np.ndarray
+    collection: np.ndarray  # part of the lead
+    run_queue: np.ndarray
+
+
+class Workers:
+    def __init__(self, scenario, rng):
+        self._scenario, self._rng, self._steps = scenario, rng, 0
+        layout, spread = scenario.layout, scenario.noise.spread
+        # Stages are never cut quite evenly.
+        self._lasting = rng.lognormal(0, spread, layout) * rng.lognormal(0, spread, (layout.stages, 1, 1))
+        self._turns = rng.permutation(layout.size).reshape(layout) * scenario.fault.turn_steps // layout.size
+        bubble = (layout.stages - 1) / (scenario.microbatches + layout.stages - 1)
+        transfers = scenario.tensor_share * (layout.tensor > 1) + scenario.data_share * (
+            layout.stages > 1 < layout.data
+        )
+        self._compute_s = scenario.step_s * (_COMPUTE_SHARE - transfers) * (1 - bubble)
+
+    def work(self, spell, count: int) -> Work:
+        scenario, rng, noise = self._scenario, self._rng, self._scenario.noise
+        shape = count, *scenario.layout
+        pace = self._lasting * spell.crawl * spell.batch * rng.lognormal(0, noise.jitter, shape)
+        pace *= 1 if spell.training else FORWARD_SHARE
+        collection = (rng.random(shape) < noise.collections) * rng.exponential(_SMALL_COLLECTION_S, shape)
+        compute = self._compute_s * pace
+        work = Work(scenario.step_s * _LEAD_SHARE * pace, compute, collection, compute * _RUN_QUEUE_SHARE)
+        if spell.faulty:
+            self._spoil(work)
+        work.lead[:] += collection + self._hiccups_s(shape)
+        work.lead[0] += spell.stall_s
+        self._steps += count
+        return work
+
+    def _hiccups_s(self, shape):
+        rng, scenario, hiccups_s = self._rng, self._scenario, np.zeros(shape)
+        count = rng.poisson(scenario.noise.hiccups * shape[0])
+        lengths_s = (1 + rng.pareto(_HICCUP_TAIL, count)) * _HICCUP_SHARE * scenario.step_s
+        hiccups_s.flat[rng.integers(hiccups_s.size, size=count)] = np.minimum(lengths_s, _LONGEST_HICCUP_S)
+        return hiccups_s
+
+    def _spoil(self, work):
+        fault, layout, (lead, compute, collection, run_queue) = self._scenario.fault, self._scenario.layout, work
+        factors, excess = layout.where(fault.ranks, fault.factor), fault.factor - 1
+        if fault.kind in _SLOWER_THROUGHOUT:
+            lead *= factors
+            compute *= factors
+        elif fault.kind == "loader":
+            lead += (lead + compute) * (factors - 1)
+        elif fault.kind == "cpu_contention":
+            starved_s = compute * (factors - 1) * self._mean_one(_CONTENTION_SIGMA, compute.shape)
+            compute += starved_s
+            run_queue += starved_s
+        elif fault.kind == "gc":
+            steps = self._steps + np.arange(len(lead)).reshape(-1, 1, 1, 1)
+            collection += (steps % fault.turn_steps == self._turns) * excess * self._scenario.step_s
+        elif fault.kind == "uneven":
+            compute *= self._mean_one(excess, (len(lead), 1, layout.data, 1))
+
+    def _mean_one(self, sigma, shape):
+        return self._rng.lognormal(-(sigma**2) / 2, sigma, shape)
+
+
+def link_factors(scenario, spell, group: str) -> np.ndarray:
+    """By rank, how many times longer a transfer through it takes. Tensor parallelism never leaves the host."""
+    fault = scenario.fault
+    slowed = spell.faulty and (group != "tensor" or fault.kind == "nvlink")
+    return scenario.layout.where(fault.ranks if slowed else (), fault.link_factor)
