@@ -1,5 +1,7 @@
 """One slow job, from its start to its verdict."""
 
+import itertools
+import statistics
 import sys
 import time
 from dataclasses import dataclass
@@ -100,14 +102,15 @@ class Trial:
 
     @property
     def cost(self):
-        """Measured against the job's own healthy steps. With none of those, known only for a steady delay."""
+        """A steady delay is known. Any other fault is measured against the job's healthy steps, if it had some."""
         case, starts = self.case, self._times(burdens.STEPS)
-        if case.fault.kind is None:
-            return None
-        if case.late:
-            return 1 - _mean_step_s(starts[WARM_UP_STEPS : LATE_STEP + 1]) / _mean_step_s(starts[LATE_STEP + 1 :])
-        excess = case.fault.excess
-        return excess and excess * case.job.busy_share * STEP_S / _mean_step_s(starts[WARM_UP_STEPS:])
+        steps_s = [end - start for start, end in itertools.pairwise(starts)]
+        slow_s = statistics.mean(steps_s[LATE_STEP if case.late else WARM_UP_STEPS :])
+        if case.fault.excess:
+            return case.fault.excess * case.job.busy_share * STEP_S / slow_s
+        if case.late and case.fault.kind:
+            return 1 - statistics.median(steps_s[WARM_UP_STEPS:LATE_STEP]) / slow_s
+        return None
 
     @property
     def truth(self):
@@ -152,7 +155,3 @@ class Trial:
     def _times(self, name):
         path = self.lab.folder / name
         return [float(line) for line in path.read_text().split()] if path.exists() else []
-
-
-def _mean_step_s(starts):
-    return (starts[-1] - starts[0]) / (len(starts) - 1)
