@@ -1,8 +1,9 @@
 """One incident: which findings go on with it, which only follow from it, and when it is over."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from ._report import Diagnosis
 from .diagnosis._finding import CAUSES_OF_SILENCE, Finding
@@ -18,6 +19,7 @@ class Incident:
     may_resolve_at: float
     renewed_at: float
     opened_at: float = -math.inf
+    memory: Mapping[Hashable, Any] = field(default_factory=dict)
     _moves: tuple[int, int] | None = None
 
     @property
@@ -114,7 +116,9 @@ def _names_the_same(incident: Incident, finding: Finding) -> bool:
 
 def _is_refined_by(incident: Incident, finding: Finding) -> bool:
     """The same ranks are held up, and it is now clearer by what. A conviction is never handed on to another rank."""
-    return not (incident.slow or incident.diagnosis.culprits or incident.involved.isdisjoint(finding.involved))
+    if incident.slow:
+        return not (incident.diagnosis.culprits or incident.memory.keys().isdisjoint(finding.memory))
+    return not (incident.diagnosis.culprits or incident.involved.isdisjoint(finding.involved))
 
 
 def _passages(rank: Rank) -> int:

@@ -39,8 +39,8 @@ class Ledger:
         """Diagnoses the job, and returns the diagnoses that changed. When `deaf`, agents only seem to be silent."""
         before = {incident.diagnosis.id: incident.diagnosis for incident in self._incidents.values()}
         unconfirmed = [incident for incident in self._incidents.values() if incident.open]
-        stragglers = frozenset(rank for incident in unconfirmed if incident.slow for rank in incident.named)
-        findings, wishes = assess(self._job, now, stragglers)
+        memory = {key: value for incident in unconfirmed for key, value in incident.memory.items()}
+        findings, wishes = assess(self._job, now, memory)
         findings = [finding for finding in findings if not (deaf and finding.about_silence)]
         self.wishes = Wishes(calls=wishes.calls) if ended else wishes
         self.should_stop = any(finding.hung and finding.severity == "critical" for finding in findings)
@@ -49,6 +49,7 @@ class Ledger:
             if not any(one.accounts_for(finding, now, paired=one is incident) for one in earlier):
                 incident = self._record(finding, incident, now, unix_s)
                 incident.may_resolve_at = now + _SLOWDOWN_OVER_S * incident.slow
+                incident.memory = finding.memory
                 incident.confirm()
         for incident in unconfirmed:
             if now >= incident.may_resolve_at and incident.is_over(now):

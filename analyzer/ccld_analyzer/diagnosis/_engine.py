@@ -7,7 +7,8 @@ from ..state._wishes import Wishes
 from ._finding import Finding
 from ._hangs import find_hangs
 from ._silence import find_silence
-from ._stragglers import find_stragglers
+from .slow._slowdowns import find_slowdowns
+from .slow._view import Memory
 
 
 class Assessment(NamedTuple):
@@ -15,7 +16,8 @@ class Assessment(NamedTuple):
     wishes: Wishes
 
 
-def assess(job: Job, now: float, known_stragglers: frozenset[int] = frozenset()) -> Assessment:
+def assess(job: Job, now: float, memory: Memory | None = None) -> Assessment:
+    """`memory` is that of the findings which are still open. A slowdown stays on weaker evidence than it began on."""
     hangs, wishes = find_hangs(job, now)
     silence = [] if any(finding.about_silence for finding in hangs) else find_silence(job, now)
-    return Assessment(hangs + silence + find_stragglers(job, now, known_stragglers), wishes)
+    return Assessment(hangs + silence + find_slowdowns(job, now, memory or {}), wishes)

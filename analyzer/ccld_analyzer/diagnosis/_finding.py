@@ -1,7 +1,8 @@
 """What the engine concludes at one moment, and the phrases that its rules share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..state._job import Rank
 
@@ -24,6 +25,7 @@ class Finding:
     slowdown: float | None = None
     nics: Mapping[int, str] = field(default_factory=dict)  # by rank
     hung: bool = False  # live ranks are stuck in it, by fresh telemetry
+    memory: Mapping[Hashable, Any] = field(default_factory=dict)  # handed back to the rules while it stays open
     summary: str
     evidence: tuple[str, ...]
     path: tuple[str, ...]

@@ -1,13 +1,11 @@
-"""Which ranks may be compared, and whose times can be taken at face value."""
+"""Which ranks may be compared."""
 
 import networkx
 
-from ..state._job import Communicator, Job, Member
+from ..state._job import Communicator, Job
 
 # What a rank did longer ago than this says nothing about the work that it does now.
 LATELY_S = 120.0
-# A rank that spends this share of its time in operations on the other clock has that time counted as computation.
-_OTHER_CLOCK_SHARE = 0.05
 
 
 def pipelines(job: Job, now: float) -> dict[int, int]:
@@ -34,21 +32,3 @@ def do_the_same_work(communicator: Communicator, pipeline_of: dict[int, int]) ->
     ranks = {member.rank.number for member in communicator.members.values()}
     staged = [pipeline_of[rank] for rank in ranks if rank in pipeline_of]
     return len(ranks) == communicator.size > 1 and len(set(staged)) == len(staged)
-
-
-def may_wait_unseen(member: Member, since: float) -> bool:
-    """The rank may have been kept by another in an operation whose time is missing from its totals."""
-    others = (other for other in member.rank.members.values() if other is not member and other.communicator.size > 1)
-    return member.rank.incomplete or any(other.unseen_at > since for other in others)
-
-
-def waits_on_other_clock(member: Member, since: float) -> bool:
-    """A GPU's totals do not show waits in gloo, nor the host's those in NCCL."""
-    for other in member.rank.members.values():
-        if other.communicator.gpu_clock != member.communicator.gpu_clock:
-            recent = sorted(timing for timing in other.timings.values() if timing.heard_at >= since)
-            if len(recent) > 1:
-                first, last = recent[0], recent[-1]
-                if last.busy_ns - first.busy_ns > _OTHER_CLOCK_SHARE * (last.clock_ns - first.clock_ns):
-                    return True
-    return False

@@ -8,9 +8,10 @@ from typing import Any
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from ..state._hardware import Hardware
-from ..state._history import Timing, add_timing
-from ..state._job import Communicator, Condition, Ending, Exchanges, Job, Liveness, Member, Pause, Rank
-from . import _answers, _calls
+from ..state._history import Timing
+from ..state._job import STEPPING_S, Communicator, Condition, Ending, Exchanges, Job, Liveness, Member, Pause, Rank
+from ..state._operations import function_name
+from . import _answers, _calls, _vitals
 from ._attempts import Attempt, Attempts
 from ._text import plain
 
@@ -46,8 +47,10 @@ def apply_batch(attempts: Attempts, batch: wire.Batch, now: float) -> None:
         if unseen > member.unseen:
             member.unseen, member.unseen_at = unseen, now
         member.timed = timed
-    for member, (sequence, clock_ns, busy_ns, idle_ns, size, step) in _rows(ranks, batch.timings):
-        add_timing(member.timings, Timing(sequence, clock_ns, busy_ns, idle_ns, size, step, now))
+    for member, (sequence, *totals, function, size, duration_ns) in _rows(ranks, batch.timings, added=3):
+        timing, operation = Timing._make((*totals, duration_ns)), (function_name(function), size)
+        stepping = now - member.rank.stepped_at < STEPPING_S
+        member.communicator.history.add(member.local_rank, sequence, timing, operation, now, stepping)
     for member, (call, call_hash) in _rows(ranks, batch.marks):
         _calls.apply_mark(member, call, call_hash, now)
     # After the marks, which are of earlier calls.
@@ -57,8 +60,11 @@ def apply_batch(attempts: Attempts, batch: wire.Batch, now: float) -> None:
     _apply_answers(attempts, batch, host, now)
 
 
-def _rows(ranks: list[Rank | None], table: Any) -> Iterator[tuple[Member, list[int]]]:
+def _rows(ranks: list[Rank | None], table: Any, added: int = 0) -> Iterator[tuple[Member, list[int]]]:
+    """An older agent leaves the last `added` columns empty."""
     columns = [getattr(table, column.name) for column in table.DESCRIPTOR.fields]
+    if added and not any(columns[-added:]):
+        columns[-added:] = [[0] * len(table.rank)] * added
     if len({len(column) for column in columns}) > 1 or any(index >= len(ranks) for index in table.rank):
         raise BadBatch(f"the columns of {table.DESCRIPTOR.name} do not line up")
     for index, number, *values in zip(*columns, strict=True):
@@ -82,6 +88,7 @@ def _apply_rank(attempts: Attempts, update: wire.RankUpdate, host: str, now: flo
         return None
     attempt.heard_at = now
     _apply_progress(rank, update, now)
+    _vitals.apply_vitals(rank.vitals, update, now)
     if rank.dead:
         attempt.first_death_at = min(attempt.first_death_at or math.inf, rank.liveness_at)
     for peer in update.peers:
@@ -141,7 +148,6 @@ def _apply_progress(rank: Rank, update: wire.RankUpdate, now: float) -> None:
         rank.steps, rank.stepped_at = update.steps, now
     rank.progress, rank.quiet_s, rank.heard_at = update.progress, quiet_s, now
     rank.operations, rank.joins = update.operations, update.joins
-    rank.collections, rank.collection_s = update.collections, update.collection_ns / 1e9
     rank.joining, rank.calling, rank.incomplete = update.joining, update.calling, update.incomplete
     _apply_ending(rank, update, now)
     ranges = ((one.first, max(one.stride, 1), one.count) for one in update.joining_with[:_RANGES_KEPT])

@@ -14,12 +14,15 @@ from typing import NamedTuple
 from ._agreement import Agreement
 from ._answers import Examination, Survey
 from ._hardware import Gpu, Hardware
-from ._history import Timing
+from ._history import History
 from ._operations import Operation
+from ._vitals import Vitals
 
 # Agents report every second. After three missed reports, what we know of a rank is no longer the present.
 STALE_AFTER_S = 3.5
 DEFAULT_HANG_AFTER_S = 300.0
+# A rank that stepped its optimizer this lately is still training, though it may be evaluating or saving.
+STEPPING_S = 600.0
 
 
 class Liveness(Enum):
@@ -78,7 +81,6 @@ class Member:
     pending: list[Operation] = field(default_factory=list)  # known only while the rank rests
     last_calls: dict[int, Operation] = field(default_factory=dict)
     peers: dict[int, Exchanges] = field(default_factory=dict)
-    timings: dict[int, Timing] = field(default_factory=dict)
     answered_call: int = 0  # the last of the calls that its agent was last asked for
     unseen_at: float = -math.inf
     exchanged_at: float = -math.inf
@@ -92,6 +94,10 @@ class Communicator:
     gpu_clock: bool = False
     members: dict[int, Member] = field(default_factory=dict)  # by local rank
     agreement: Agreement = field(default_factory=Agreement)
+    history: History = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.history = History(self.size)
 
     @property
     def label(self) -> str:
@@ -126,8 +132,7 @@ class Rank:
     joins: int = 0
     steps: int = 0
     stepped_at: float = -math.inf
-    collections: int = 0
-    collection_s: float = 0.0
+    vitals: Vitals = field(default_factory=Vitals)
     # For each agent that has read its ring, by the first record read: the end of that stretch, and the records lost.
     readings: dict[int, tuple[int, int]] = field(default_factory=dict)
     pauses: deque[Pause] = field(default_factory=lambda: deque(maxlen=24))

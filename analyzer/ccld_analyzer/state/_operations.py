@@ -30,6 +30,7 @@ class Trait(IntFlag):
     UNEVEN = 16  # its size may rightly differ between ranks
     DEFERRED = 32  # the rank has not waited for it yet, so it is not what holds the rank
     ASYNC = 64  # it runs by itself, and the rank has not been seen to wait for it
+    OVERLAPPING = 128  # the rank may compute while it runs
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,1 @@
+"""The slow half of the tree. Statistics say whether and who; a fitted tree says which class; evidence says why."""

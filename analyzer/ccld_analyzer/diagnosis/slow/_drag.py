@@ -1,0 +1,27 @@
+"""Communication that takes longer than it should, however that was found."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ...state._job import Communicator, Rank
+
+KEY = "drag"
+# Below this share of step time, a slow transfer is not worth waking anyone.
+LEAST_COST = 0.05
+LASTING_S = 6.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drag:
+    cost: float  # as a share of step time
+    ratio: float  # of its time to the usual
+    since: float
+    anchor: str
+    communicator: Communicator | None
+    culprits: frozenset[Rank] = frozenset()
+    suspects: frozenset[Rank] = frozenset()
+    nics: Mapping[int, str] = field(default_factory=dict)
+    measured: bool = False  # on the links themselves, and not inferred from operations
+    symptom: str  # ends a sentence whose subject is the link, or else the communicator
+    evidence: tuple[str, ...]
+    path: tuple[str, ...]

@@ -1,0 +1,167 @@
+"""The verdict on late ranks and slow transfers: who, what it costs and what to do."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from ...state._job import Rank
+from .._case import LINES_OF_EVIDENCE
+from .._finding import Finding, listed, located, numbers, stack_command
+from . import _tree
+from ._drag import KEY, Drag
+from ._lateness import Lateness
+from ._throttling import throttling
+from ._view import View, ranks_of
+
+
+def describe(view: View, late: list[Lateness], drag: Drag | None) -> list[Finding]:
+    """The tree's class decides which evidence counts. Ranks are named by that evidence alone."""
+    late = sorted(late, key=lambda one: -one.cost)
+    values = _tree.features(late[0] if late else None, drag)
+    kind, path = _tree.classify(values)
+    path[-1] += f" So it is {kind}, with P = {values.p:.2f}."
+    if late and drag and kind == "mixed_slow":
+        found = [_both(_stragglers(view, late), _slow_transfers(view, drag))]
+    elif late and (kind != "communication_slow" or not drag):
+        found = _by_cause(view, late)
+    else:
+        found = [_slow_transfers(view, drag)] if drag else []
+    return [replace(finding, path=(*finding.path, *path)) for finding in found]
+
+
+def _by_cause(view: View, late: list[Lateness]) -> list[Finding]:
+    held = {one.rank: text for one in late if (text := throttling(view.job, one.rank, one.cost))}
+    others = [one for one in late if one.rank not in held]
+    findings = [_stragglers(view, others)] if others else []
+    if held:
+        finding = _stragglers(view, [one for one in late if one.rank in held])
+        texts = [one.text for one in held.values()][:LINES_OF_EVIDENCE]
+        faulty = bool(finding.culprits) and all(one.faulty for one in held.values())
+        findings.append(
+            replace(
+                finding,
+                cause="throttled",
+                remedy="drain_host" if faulty else "investigate",
+                summary=f"{finding.summary} {texts[0]}",
+                evidence=(*texts[1:], *finding.evidence),
+                path=(*finding.path, "Is its GPU held below the others' clocks? Yes."),
+                action=f"Check the cooling and power of {_hosts(held)} (`nvidia-smi -q -d PERFORMANCE`), and drain it."
+                if faulty
+                else f"Compare the power limit and clock settings (`nvidia-smi -q`) of {_hosts(held)} and others.",
+            )
+        )
+    return findings
+
+
+def _stragglers(view: View, late: list[Lateness]) -> Finding:
+    certain = [one for one in late if one.certain]
+    named = certain or late
+    worst, first = named[0], min(named, key=lambda one: one.since)
+    ranks, (own, usual) = [one.rank for one in named], worst.idle
+    slower = worst.cost / max(own - worst.cost, 0.01)
+    by = f"{slower:.0%} longer than" if slower < 1 else f"{1 + slower:.1f} times as long as"
+    communicators = {one.communicator for one in named if one.communicator}
+    waiting = {rank for one in communicators for rank in ranks_of(one)}.union(*(one.peers for one in named))
+    label = worst.communicator.label if worst.communicator else None
+    them = f"its peers in {label}" if label else "it did before, beside the other stages"
+    evidence = [
+        f"In the last {worst.span_s:.0f} s, rank {worst.rank.number} spent {own * worst.span_s:.1f} s outside "
+        f"communication, and {f'its peers in {label}' if label else 'at its old pace would have spent'} "
+        f"{usual * worst.span_s:.1f} s."
+    ]
+    if worst.overlapped:
+        evidence.append("Its peers compute on while some operations wait, so the cost is only what can be shown.")
+    collecting, queueing = worst.excess_delays()
+    evidence.append(
+        f"Garbage collections explain {collecting:.0%} of step time, and waiting for a core {queueing:.0%}."
+    )
+    doubt = "Perhaps: it also runs operations whose time ccld cannot see"
+    return Finding(
+        kind="computation_slow",
+        cause="straggler",
+        severity="warning",
+        remedy="investigate",
+        anchor=first.anchor,
+        since=first.since,
+        culprits=numbers(ranks) if certain else (),
+        suspects=() if certain else numbers(ranks),
+        waiting=numbers(waiting - set(ranks)),
+        communicator=label,
+        slowdown=round(worst.cost, 3),
+        memory={one.key: one for one in named},
+        summary=f"{located(ranks)} {'computes for' if len(ranks) == 1 else 'compute for up to'} {by} "
+        f"{them if len(ranks) == 1 else 'their peers'}, which costs {worst.cost:.0%} of step time.",
+        evidence=tuple(evidence),
+        path=(
+            f"Does a rank compute for longer than {'its peers' if label else 'before'}, and wait less? "
+            f"Yes: {listed(ranks)}, by {worst.excess.share:.1%} of the time.",
+            f"Is that lasting, and beyond chance among {len(view.job.ranks)} ranks? "
+            f"Yes: for {worst.span_s:.0f} s, and by {worst.excess.errors:.0f} standard errors (from {worst.excess.needed:.0f}).",
+            f"Was it kept waiting in another communicator? {'No' if certain else doubt}.",
+        ),
+        action=f"See where its time goes: {stack_command([worst.rank], 'top')}. Check its input pipeline, its GPU's "
+        "clocks and what else runs on the host.",
+    )
+
+
+def _slow_transfers(view: View, drag: Drag) -> Finding:
+    named, label = drag.culprits | drag.suspects, drag.communicator.label if drag.communicator else None
+    if drag.culprits:
+        subject = f"The link of {located(drag.culprits).replace('R', 'r', 1)}"
+        action = f"Check the NIC, cable and switch port of {_hosts(drag.culprits)}. If the rate stays low, drain it."
+    elif named:
+        subject = f"A link between {listed(named)}"
+        action = f"Test the path between the suspects, on {_hosts(named)}, and each one's path to a third host."
+    else:
+        subject = f"The network under {label or 'the job'}"
+        action = "Drain nothing. Look for congestion or errors on the switches, and for other jobs' traffic."
+    if named and not drag.measured:
+        action = f"On {_hosts(named)}, check `nvidia-smi nvlink --status`, `nvidia-smi topo -m` and the NICs."
+    members = ranks_of(drag.communicator) if drag.communicator else []
+    return Finding(
+        kind="communication_slow",
+        cause="link" if named else "unknown",
+        severity="warning",
+        remedy="drain_host" if drag.measured and drag.culprits else "investigate",
+        anchor=drag.anchor,
+        since=drag.since,
+        culprits=numbers(drag.culprits),
+        suspects=numbers(drag.suspects),
+        waiting=numbers(set(members) - named),
+        communicator=label,
+        slowdown=round(drag.cost, 3),
+        nics=drag.nics,
+        memory={KEY: drag},
+        summary=f"{subject} {drag.symptom}, which costs {drag.cost:.0%} of step time.",
+        evidence=drag.evidence,
+        path=drag.path,
+        action=action,
+    )
+
+
+def _both(late: Finding, link: Finding) -> Finding:
+    culprits = {*late.culprits, *link.culprits}
+    # Where a late rank is one of the link's suspects, one fault explains both.
+    suspects = {*late.suspects, *(link.suspects if culprits.isdisjoint(link.suspects) else ())} - culprits
+    first = min(late, link, key=lambda finding: finding.since)
+    memory: dict[Hashable, Any] = {**late.memory, **link.memory}
+    return replace(
+        late,
+        kind="mixed_slow",
+        anchor=first.anchor,
+        since=first.since,
+        culprits=tuple(sorted(culprits)),
+        suspects=tuple(sorted(suspects)),
+        waiting=tuple(sorted({*late.waiting, *link.waiting} - culprits - suspects)),
+        slowdown=round(min((late.slowdown or 0) + (link.slowdown or 0), 0.99), 3),
+        nics=link.nics,
+        memory=memory,
+        summary=f"{late.summary} {link.summary}",
+        evidence=(late.evidence[0], *link.evidence, *late.evidence[1:]),
+        path=(*late.path, *link.path),
+        action=f"{link.action} Also, {late.action[0].lower()}{late.action[1:]}",
+    )
+
+
+def _hosts(ranks: Iterable[Rank]) -> str:
+    return ", ".join(sorted({rank.host or "its host" for rank in ranks})[:LINES_OF_EVIDENCE])

@@ -1,0 +1,168 @@
+"""Ranks that compute for longer than those that do the same work.
+
+Over the same operations, such a rank spends longest outside any operation, and waits least. A rank that is late only
+because another kept it waiting has spent that time inside an operation, so it does not show here.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...state._job import STEPPING_S, Communicator, Rank
+from . import _overlap
+from ._statistics import LEAST_SHARE, Excess, Shares, excesses, lower_median, persists, spread
+from ._view import View, beginning, delays, latest, may_wait_unseen, waits_on_other_clock
+
+# Healthy GPUs of one model differ by up to about 3%.
+LEAST_SLOWER = 0.033
+# The slowest of n ranks lies about sqrt(2 ln n) deviations above the others by chance. A straggler lies so many more.
+_DEVIATIONS_BEYOND_CHANCE = 1.5
+_PEERS_CONSULTED = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lateness:
+    rank: Rank
+    communicator: Communicator | None  # None for a rank that is compared with its own past
+    peers: list[Rank]  # a few that it was compared with
+    excess: Excess
+    cost: float  # as a share of step time
+    since: float
+    anchor: str
+    span_s: float
+    idle: tuple[float, float]  # shares of time outside any operation: its own, and its peers'
+    overlapped: bool = False
+    certain: bool = True  # it cannot have been waiting unseen
+    apart: bool = True  # from its stage, and not just the slowest of a wide range
+    baseline: Shares | None = None  # of its pipeline's stages, where that is what it was compared with
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return "late", self.rank.number
+
+    def excess_delays(self) -> tuple[float, float]:
+        """By what shares of time it collected more garbage than its peers, and waited longer for a core."""
+        own, *others = (delays(rank, self.span_s) for rank in (self.rank, *self.peers))
+        collecting, queueing = np.maximum(own - np.median(others, axis=0), 0)
+        return float(collecting), float(queueing)
+
+
+def find_late_ranks(view: View) -> list[Lateness]:
+    worst: dict[Rank, Lateness] = {}
+    known = [late for late in view.memory.values() if isinstance(late, Lateness) and late.communicator]
+    for communicator in view.alike:
+        for late in _late_members(view, communicator, [late for late in known if late.communicator is communicator]):
+            worst[late.rank] = max(worst.get(late.rank, late), late, key=lambda one: (one.certain, one.cost))
+    stages: dict[tuple[int, int], dict[Rank, float]] = {}
+    return [placed for late in worst.values() if (placed := _place_in_stage(view, late, stages))]
+
+
+def _late_members(view: View, communicator: Communicator, known: list[Lateness]) -> Iterator[Lateness]:
+    history = communicator.history
+    if communicator not in view.fresh:
+        # While the job evaluates or hangs, nothing shows that a straggler has recovered.
+        if view.now - history.stretches[-1].ended_at < STEPPING_S:
+            yield from (late for late in known if view.timeline(late.rank) is None)
+        return
+    seconds = np.maximum(history.elapsed.max(axis=1), 1e-6)
+    table = history.idle / seconds[:, None]
+    if not history.stepped.all():
+        # Ranks that have run out of data, as under DDP's join, only wait. Those that still train are not late.
+        stepping = history.stepped.sum(axis=1)
+        table[(stepping > 0) & (2 * stepping <= communicator.size)] = 0
+    found = {excess.column: excess for excess in excesses(table, seconds, len(view.job.ranks))}
+    for late in known:
+        count = sum(stretch.ended_at - stretch.seconds / 2 > late.since for stretch in history.stretches)
+        column = late.excess.column
+        if column not in found and (excess := persists(table, column, late.excess.share, count)):
+            found[column] = excess._replace(errors=late.excess.errors, needed=late.excess.needed)
+    for excess in found.values():
+        if lateness := _weigh(view, communicator, excess, seconds):
+            yield lateness
+
+
+def _weigh(view: View, communicator: Communicator, excess: Excess, seconds: Shares) -> Lateness | None:
+    history, member, count = communicator.history, communicator.members[excess.column], excess.stretches
+    elapsed, busy, idle = (
+        (table[-count:] / seconds[-count:, None]).mean(axis=0)
+        for table in (history.elapsed, history.busy, history.idle)
+    )
+
+    def above_peers(shares: Shares) -> float:
+        return float(shares[excess.column] - shares[excess.ordinary].mean())
+
+    # Its peers must have waited for it. A broadcast's root that runs ahead has not.
+    cost = excess.share - max(above_peers(elapsed), 0)
+    span_s, (since, anchor) = float(seconds[-count:].sum()), beginning(communicator, count)
+    if waits_on_other_clock(member, span_s, view.now):
+        return None
+    peers = [communicator.members[int(column)].rank for column in excess.ordinary[:_PEERS_CONSULTED]]
+    known: Lateness | None = view.memory.get(("late", member.rank.number))
+    if overlapped := _overlap.overlaps(member.rank):
+        stretches = latest(communicator, count)
+        operations = max(stretches.operations.sum() / max(stretches.steps.sum(), 1), 1)
+        elsewhere = max(above_peers(elapsed - idle - busy), 0)
+        least = _overlap.least_cost(member.rank, peers, since, cost, -above_peers(busy) / operations, elsewhere)
+        # Its past, which showed what its lateness costs, may have been forgotten since.
+        earlier = cost * known.cost / known.excess.share if known and known.communicator is communicator else 0
+        cost = min(cost, max(least, earlier))
+    usual = float(idle[excess.ordinary].mean())
+    least_cost = max(LEAST_SHARE, LEAST_SLOWER * (idle[excess.column] - cost))
+    if cost < (least_cost / 2 if known else least_cost):
+        return None
+    if known and excess.stretches == len(seconds):
+        since, anchor = min(since, known.since), known.anchor
+    return Lateness(
+        rank=member.rank,
+        communicator=communicator,
+        peers=peers,
+        excess=excess,
+        cost=min(cost, 1.0),
+        since=since,
+        anchor=anchor,
+        span_s=span_s,
+        idle=(float(idle[excess.column]), usual),
+        overlapped=overlapped,
+        certain=not may_wait_unseen(member, view.now - span_s / 2),
+    )
+
+
+def _place_in_stage(view: View, late: Lateness, stages: dict[tuple[int, int], dict[Rank, float]]) -> Lateness | None:
+    """One communicator can mislead: beside a fast rank, any other looks slow."""
+    stage = view.stage_of[late.rank]
+    known: Lateness | None = view.memory.get(late.key)
+    if len(stage) <= 2 or (known and known.apart):
+        return late
+    # Spans within a factor of two share one look at the stage, which may have thousands of ranks.
+    key = id(stage), math.floor(math.log2(late.span_s))
+    if key not in stages:
+        stages[key] = view.idle_shares(stage, late.span_s)
+    if late.rank not in stages[key]:
+        return None
+    shares = np.array(list(stages[key].values()))
+    above = shares - lower_median(shares)
+    own = stages[key][late.rank] - lower_median(shares)
+    if own < late.excess.share / 2:
+        return None
+    if 2 * (above >= own / 2).sum() >= len(shares):
+        # Half of the ranks are slow, or the other half is fast. Only the past can tell.
+        return replace(late, apart=_slowed_down(late))
+    deviations = math.sqrt(2 * math.log(len(view.job.ranks))) + _DEVIATIONS_BEYOND_CHANCE
+    return replace(late, apart=own >= deviations * spread(shares) or _slowed_down(late))
+
+
+def _slowed_down(late: Lateness) -> bool:
+    """Like operations have come further apart since it became late, while its peers compute as long as before."""
+    assert late.communicator is not None
+    history, count = late.communicator.history, late.excess.stretches
+    stretches = latest(late.communicator, len(history.stretches))
+    if len(history.stretches) - count < 4:
+        return False
+    each_s = history.idle / stretches.operations[:, None]
+    before, after = np.median(each_s[:-count][-16:], axis=0), np.median(each_s[-count:], axis=0)
+    step_s = np.median(stretches.seconds[-count:] / stretches.operations[-count:])
+    grown = (after - before) / step_s
+    own, others = grown[late.excess.column], grown[late.excess.ordinary].mean()
+    return bool(own >= late.cost / 2 and others <= own / 4)

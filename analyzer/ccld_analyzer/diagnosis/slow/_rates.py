@@ -1,0 +1,101 @@
+"""The rate of each link between two ranks: bytes over the time with data in flight, by TCP or by NCCL's steps."""
+
+import itertools
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+from ...state._job import STALE_AFTER_S, Communicator, Member, Rank
+from ...state._vitals import Ends, Flow, Sent, difference, growth
+from ._drag import LASTING_S
+from ._view import View, covering
+
+# With fewer bytes a second, a link's time is latency and delayed acknowledgements.
+_LEAST_BYTES_PER_S = 200_000
+# Links are compared if their traffic is within this factor.
+_LIKE_TRAFFIC = 4
+_LEAST_BUSY_S = 0.005  # the kernel counts in ticks
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    sender: Rank
+    receiver: Rank
+    places: tuple[Hashable, Hashable]  # what each end belongs to: an address, a host, or failing those the rank
+    medium: Hashable
+    flow: Flow
+    communicator: Communicator | None
+    traffic: float  # bytes a second, busy or not
+    busy: float  # the share of time with data in flight
+
+    @property
+    def rate(self) -> float:
+        return self.traffic / self.busy
+
+
+def like_links(view: View) -> Iterator[list[Link]]:
+    """Those that should be equally fast."""
+    media: dict[Hashable, list[Link]] = {}
+    for link in _links(view):
+        media.setdefault(link.medium, []).append(link)
+    for links in media.values():
+        links.sort(key=lambda link: link.traffic)
+        while links:
+            least = links[-1].traffic / _LIKE_TRAFFIC
+            yield [link for link in links if link.traffic >= least]
+            links = [link for link in links if link.traffic < least]
+
+
+def past_rates(link: Link) -> list[tuple[float, float]]:
+    """From each reading to the next, newest first: when that began, and the rate. Idle times are left out."""
+    pairs = reversed(list(itertools.pairwise(link.flow.readings)))
+    parts = ((first.at, difference(first, last)) for first, last in pairs)
+    return [(at, sent.bytes / _busy_s(sent)) for at, sent in parts if sent.bytes > link.traffic * sent.clock_s / 4]
+
+
+def time_inside(view: View, member: Member, span_s: float) -> float:
+    """The share of time that a member spent in its communicator's operations; or in any, if those are not timed."""
+    history = member.communicator.history
+    if member.communicator in view.fresh and not member.peers:
+        count = covering(history.elapsed[:, member.local_rank], span_s)
+        busy, elapsed = (float(table[-count:, member.local_rank].sum()) for table in (history.busy, history.elapsed))
+        return busy / max(elapsed, 1e-6)
+    timeline = view.timeline(member.rank)
+    return 1 - timeline.idle_share(span_s) if timeline else 1.0
+
+
+def _links(view: View) -> Iterator[Link]:
+    senders = [rank for rank in view.job.ranks.values() if rank.vitals.flows]
+    owners = {key: rank for rank in senders for key in rank.vitals.flows if isinstance(key, Ends)}
+    for rank in senders:
+        for key, flow in rank.vitals.flows.items():
+            sent = _lately(flow, view.now)
+            if sent is None:
+                continue
+            traffic, busy = sent.bytes / sent.clock_s, _busy_s(sent) / sent.clock_s
+            if isinstance(key, Ends):
+                # Only between the job's own ranks: a connection to a file server is no link of theirs.
+                if receiver := owners.get(Ends(*key[2:], *key[:2])):
+                    yield Link(rank, receiver, (key.address, key.peer_address), "tcp", flow, None, traffic, busy)
+            elif (member := rank.members.get(key.communicator)) and key.peer in member.communicator.members:
+                peer, shared = member.communicator.members[key.peer], member.communicator
+                apart = rank.host != peer.rank.host
+                places = (rank.host, peer.rank.host) if apart else (rank, peer.rank)
+                # On sockets, a send also waits for a receiver that has not come. That time is not the link's.
+                busy = max(min(busy, time_inside(view, peer, sent.clock_s)), 1e-4)
+                yield Link(rank, peer.rank, places, (shared.size, apart), flow, shared, traffic, busy)
+
+
+def _lately(flow: Flow, now: float) -> Sent | None:
+    """Over the last few seconds, or in a job with long steps the last few times that it sent."""
+    readings = flow.readings
+    if len(readings) < 5:
+        return None
+    span_s = max(LASTING_S + 0.9, readings[-1].at - readings[-5].at)
+    sent = growth(readings, span_s)
+    if sent is None or sent.clock_s < LASTING_S - 0.1 or now - readings[-1].at > STALE_AFTER_S + span_s:
+        return None
+    return sent if sent.bytes >= _LEAST_BYTES_PER_S * sent.clock_s else None
+
+
+def _busy_s(sent: Sent) -> float:
+    return max(sent.busy_s - sent.held_s, _LEAST_BUSY_S)

@@ -1,0 +1,154 @@
+"""Tests on shares of time. A table has a row for each stretch, oldest first, and a column for each rank."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shares = NDArray[Any]
+
+# Short windows find a large effect soon, and long ones a small effect at all.
+_WINDOWS = np.array([5, 8, 12, 16, 24, 32, 48, 64, 96])
+FEWEST_STRETCHES = 5
+LASTING_S = 4.0  # anything shorter is a hiccup
+LEAST_SHARE = 0.025
+# So 15% must last for 4 s, and 3% for 20 s: a small effect has more innocent causes that pass.
+_LEAST_LOST_S = 0.6
+# Normal noise passes one test of a job's ranks less than once in so many. A day has a million tests.
+_TRIES = 1e7
+# Only to spare the full test: far below any threshold that it can have.
+_SCREEN_ERRORS = 2.5
+# In a shorter window, a burst could be the majority, and the stretches that are on time its outliers.
+_CLIPPED_FROM = 24
+_MOST_CORRELATION = 0.8
+_SIGMAS_PER_MAD = 1.4826
+# The log of the odds that an effect has ended: above which it is no news, and above which it is over.
+_FADING, _ENDED = 2.0, 14.0
+_LEAST_NOISE = 0.005
+
+
+class Excess(NamedTuple):
+    """A column that lies above the others."""
+
+    column: int
+    stretches: int  # since it began
+    share: float
+    errors: float  # the share in standard errors, and what was needed; 0 for one that merely goes on
+    needed: float
+    ordinary: NDArray[np.intp]  # the columns that it was compared with
+
+
+def lower_median(values: Shares) -> float:
+    return float(np.sort(values)[(len(values) - 1) // 2])
+
+
+def spread(values: Shares) -> float:
+    """A standard deviation that outliers do not inflate."""
+    return _SIGMAS_PER_MAD * lower_median(np.abs(values - lower_median(values)))
+
+
+def onset(series: Shares, level: float) -> int:
+    """For how many of the last stretches a series has most likely been at `level`, and no longer at zero."""
+    return int(np.cumsum(np.minimum(series[::-1], level) - level / 2).argmax()) + 1
+
+
+def excesses(table: Shares, seconds: Shares, ranks: int) -> Iterator[Excess]:
+    """The columns that lie above most others beyond doubt, in a job of so many ranks."""
+    windows = _WINDOWS[len(table) >= _WINDOWS]
+    if not len(windows):
+        return
+    recent = table[: -windows[-1] - 1 : -1]
+    centred = recent - recent.sum(axis=1, keepdims=True) / table.shape[1]
+    inside = (np.arange(len(recent)) < windows[:, None]).astype(np.float32)
+    means = inside @ centred / windows[:, None]
+    above = means - np.sort(means, axis=1)[:, (table.shape[1] - 1) // 2, None]
+    spans_s = inside @ seconds[: -windows[-1] - 1 : -1]
+    large = above >= np.maximum(LEAST_SHARE, _LEAST_LOST_S / spans_s)[:, None]
+    if not large.any():
+        return
+    variances = inside @ centred**2 / windows[:, None] - means**2
+    passed = large & (above**2 * windows[:, None] >= _SCREEN_ERRORS**2 * variances)
+    for column in np.flatnonzero(passed.any(axis=0)):
+        found = (_test(table, seconds, int(column), int(count), ranks) for count in windows[passed[:, column]][::-1])
+        if excess := next(filter(None, found), None):
+            yield excess
+
+
+def persists(table: Shares, column: int, level: float, stretches: int) -> Excess | None:
+    """For a column that was found at `level` so many stretches ago. It stays until there is evidence that it fell."""
+    stretches = min(max(stretches, FEWEST_STRETCHES), len(table))
+    ordinary = _ordinary(table[-stretches:], column)
+    series = _difference(table, column, ordinary)[-stretches:]
+    odds, tail = _odds_of_end(series, level)
+    if series.mean() < LEAST_SHARE / 2 or (odds > _ENDED and series[-tail:].mean() < LEAST_SHARE):
+        return None
+    share = series[-tail:].mean() if odds > _ENDED else _clipped(series).mean()
+    return Excess(column, tail if odds > _ENDED else stretches, float(share), 0, 0, ordinary)
+
+
+def _test(table: Shares, seconds: Shares, column: int, count: int, ranks: int) -> Excess | None:
+    ordinary = _ordinary(table[-count:], column)
+    series = _difference(table, column, ordinary)
+    tested = _clipped(series[-count:])
+    others = table[-count:, ordinary]
+    noise, inflation = _noise(others - others.mean(axis=1, keepdims=True))
+    errors = tested.mean() * math.sqrt(count) / inflation / max(tested.std(ddof=1), noise, _LEAST_NOISE)
+    needed = _threshold(ranks, (count - 1) * min(len(ordinary), 3))
+    if errors < needed or tested.mean() < max(LEAST_SHARE, _LEAST_LOST_S / seconds[-count:].sum()):
+        return None
+    stretches = onset(series, float(tested.mean()))
+    share = float(_clipped(series[-stretches:]).mean())
+    if stretches < FEWEST_STRETCHES or seconds[-stretches:].sum() < LASTING_S:
+        return None
+    if _odds_of_end(series[-stretches:], share)[0] > _FADING:
+        return None
+    return Excess(column, stretches, share, float(errors), needed, ordinary)
+
+
+def _ordinary(window: Shares, column: int) -> NDArray[np.intp]:
+    """The other columns that are nearer to the median than to this one. Neither slow ranks nor idle ones count."""
+    means = window.mean(axis=0)
+    distances = np.abs(means - lower_median(means))
+    reach, distances[column] = distances[column] / 2, np.inf
+    return np.flatnonzero(distances <= max(reach, distances.min()))
+
+
+def _difference(table: Shares, column: int, ordinary: NDArray[np.intp]) -> Shares:
+    return np.asarray(table[:, column] - table[:, ordinary].mean(axis=1))
+
+
+def _clipped(series: Shares) -> Shares:
+    """So that one checkpoint neither makes an effect nor hides one."""
+    if len(series) < _CLIPPED_FROM:
+        return series
+    middle, reach = lower_median(series), max(3 * spread(series), float(np.subtract(*np.quantile(series, (0.9, 0.1)))))
+    return np.asarray(np.clip(series, middle - reach, middle + reach))
+
+
+def _noise(residuals: Shares) -> tuple[float, float]:
+    """Of ordinary columns: a stretch's noise, and by how much its lingering widens the error of a mean."""
+    columns = residuals.shape[1]
+    if columns < 2:
+        return 0.0, 1.0
+    centred = residuals - residuals.mean(axis=0)
+    squares = np.maximum((centred**2).sum(axis=0), 1e-12)
+    correlation = float(np.median((centred[1:] * centred[:-1]).sum(axis=0) / squares))
+    correlation = min(max(correlation, 0), _MOST_CORRELATION)
+    variance = float(np.median(squares)) / (len(centred) - 1) * (columns + 1) / (columns - 1)
+    return math.sqrt(variance), math.sqrt((1 + correlation) / (1 - correlation))
+
+
+def _threshold(ranks: int, freedom: int) -> float:
+    """Student's t with the tail of a normal deviate that grows with the ranks, since one is always the slowest."""
+    deviate_squared = 2 * math.log(ranks * _TRIES)
+    return math.sqrt(freedom * math.expm1(deviate_squared * (freedom - 1.5) / (freedom - 1) ** 2))
+
+
+def _odds_of_end(series: Shares, level: float) -> tuple[float, int]:
+    """The log of the odds that the last stretches are back at zero, and how many they are."""
+    # From steps between neighbours, of which a change of level makes only one.
+    noise = max(float(np.abs(np.diff(series)).mean()) if len(series) > 1 else 0.0, level / 3, _LEAST_NOISE)
+    odds = np.cumsum(level / 2 - np.maximum(series[::-1], -level / 2)) * level / noise**2
+    return float(odds.max()), int(odds.argmax()) + 1

@@ -1,0 +1,144 @@
+"""What every slow rule needs to know of a job: who does the same work, and how each rank has lately spent its time."""
+
+import functools
+import math
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...state._history import Stretch
+from ...state._job import STALE_AFTER_S, Communicator, Job, Member, Rank
+from ...state._vitals import Pace, difference, growth
+from .. import _peers
+from ._statistics import FEWEST_STRETCHES, Shares
+
+# What the findings that are still open asked to be reminded of.
+Memory = Mapping[Hashable, Any]
+
+# A rank that spends this share of its time in operations on the other clock has that time counted as computation.
+_OTHER_CLOCK_SHARE = 0.05
+
+
+class Timeline(NamedTuple):
+    """Oldest first."""
+
+    idle: Shares
+    seconds: Shares
+
+    def idle_share(self, span_s: float) -> float:
+        return float(self.idle[-covering(self.seconds, span_s) :].mean())
+
+
+class View:
+    def __init__(self, job: Job, now: float, memory: Memory) -> None:
+        self.job, self.now, self.memory = job, now, memory
+        self.pipeline_of = _peers.pipelines(job, now)
+        timed = [one for one in job.communicators.values() if one.history.stretches and len(one.members) == one.size]
+        # Those whose members do the same work, and have been seen at it.
+        self.alike = [one for one in timed if _peers.do_the_same_work(one, self.pipeline_of)]
+        self.fresh = {one for one in timed if self._is_fresh(one.history.stretches[-1])}
+
+    @functools.cached_property
+    def stages(self) -> list[list[Rank]]:
+        """Ranks that do the same work, whether or not they meet. A job with no pipeline has one stage."""
+        stage_of = {rank: [rank] for rank in self.job.ranks.values()}
+        for communicator in self.alike:
+            members = iter(communicator.members.values())
+            first = stage_of[next(members).rank]
+            for member in members:
+                if (other := stage_of[member.rank]) is not first:
+                    first, other = (first, other) if len(first) >= len(other) else (other, first)
+                    first += other
+                    for rank in other:
+                        stage_of[rank] = first
+        return list({id(stage): stage for stage in stage_of.values()}.values())
+
+    @functools.cached_property
+    def stage_of(self) -> dict[Rank, list[Rank]]:
+        return {rank: stage for stage in self.stages for rank in stage}
+
+    def timeline(self, rank: Rank) -> Timeline | None:
+        """By its communicator with the most history, or in a pipeline that has no collectives by its steps."""
+        members = [member for member in rank.members.values() if member.communicator in self.fresh]
+        if members:
+            member = max(members, key=lambda one: (one.communicator.gpu_clock, len(one.communicator.history.stretches)))
+            history = member.communicator.history
+            if len(history.stretches) >= FEWEST_STRETCHES:
+                seconds = history.elapsed[:, member.local_rank]
+                return Timeline(history.idle[:, member.local_rank] / np.maximum(seconds, 1e-6), seconds)
+        paces = self.paces(rank)
+        if paces is None:
+            return None
+        return Timeline(paces.idle_s / np.maximum(paces.clock_s, 1e-6), paces.clock_s)
+
+    def paces(self, rank: Rank) -> Any:
+        """A Pace of arrays, with the growth from each reading to the next; or None, if they are too few or too old."""
+        paces = rank.vitals.paces
+        if len(paces) <= FEWEST_STRETCHES or self.now - paces[-1].at > STALE_AFTER_S + 2 * (
+            paces[-1].at - paces[-2].at
+        ):
+            return None
+        return Pace(*np.diff(np.array(paces), axis=0).T)
+
+    def idle_shares(self, ranks: Iterable[Rank], span_s: float) -> dict[Rank, float]:
+        timelines = ((rank, self.timeline(rank)) for rank in ranks)
+        return {rank: timeline.idle_share(span_s) for rank, timeline in timelines if timeline}
+
+    def _is_fresh(self, last: Stretch) -> bool:
+        return self.now - last.ended_at <= STALE_AFTER_S + 2 * last.seconds
+
+
+def covering(seconds: Shares, span_s: float) -> int:
+    """How many of the last stretches make up about `span_s`."""
+    return min(int(np.searchsorted(np.cumsum(seconds[::-1]), span_s * 0.99)) + 1, len(seconds))
+
+
+def latest(communicator: Communicator, count: int) -> Any:
+    """A Stretch of arrays, but for its `kind`, over the last so many."""
+    stretches = list(communicator.history.stretches)[-count:]
+    return Stretch._make((*np.array([stretch[:-1] for stretch in stretches], float).T, stretches[-1].kind))
+
+
+def beginning(communicator: Communicator, count: int) -> tuple[float, str]:
+    """When the last so many stretches began, and an anchor for their first operation."""
+    history = communicator.history
+    since = history.stretches[-1].ended_at - float(history.elapsed[-count:].max(axis=1).sum())
+    return since, f"{communicator.id:x}:late:{history.stretches[-count].first}"
+
+
+def ranks_of(communicator: Communicator) -> list[Rank]:
+    return [member.rank for member in communicator.members.values()]
+
+
+def delays(rank: Rank, span_s: float) -> tuple[float, float]:
+    """The shares of time that it spent collecting garbage, and waiting for a core."""
+    usage = growth(rank.vitals.usage, span_s)
+    return (usage.collection_s / usage.at, usage.run_queue_s / usage.at) if usage else (0.0, 0.0)
+
+
+def mean_step(rank: Rank, since: float, until: float = math.inf) -> Pace | None:
+    """Its totals for one step, as a mean over the steps between two moments."""
+    paces = [pace for pace in rank.vitals.paces if since <= pace.at <= until]
+    if len(paces) < 2 or paces[-1].steps == paces[0].steps or paces[-1].clock_s == paces[0].clock_s:
+        return None
+    grown = difference(paces[0], paces[-1])
+    return Pace._make(total / grown.steps for total in grown)
+
+
+def may_wait_unseen(member: Member, since: float) -> bool:
+    """The rank may have been kept by another in an operation whose time is missing from its totals."""
+    others = (other for other in member.rank.members.values() if other is not member and other.communicator.size > 1)
+    return member.rank.incomplete or any(other.unseen_at > since for other in others)
+
+
+def waits_on_other_clock(member: Member, span_s: float, now: float) -> bool:
+    """A GPU's totals do not show waits in gloo, nor the host's those in NCCL."""
+    for other in member.rank.members.values():
+        history = other.communicator.history
+        if other.communicator.gpu_clock != member.communicator.gpu_clock:
+            count = sum(now - stretch.ended_at <= span_s for stretch in history.stretches)
+            busy, elapsed = (table[-count:, other.local_rank].sum() for table in (history.busy, history.elapsed))
+            if count and busy > _OTHER_CLOCK_SHARE * elapsed:
+                return True
+    return False
