@@ -54,6 +54,9 @@ def truth_of(scenario) -> Truth:
     truth = Truth(kind, cause, onset_s=fault.onset_s, slowdown=cost)
     if fault.kind == "nvlink" and 1 in (scenario.tensor, scenario.data):
         return truth._replace(cause="unknown", suspects=None)  # no two slow communicators cross at the rank
+    if fault.kind == "link" and not fault.both_ways:  # one slow link names both of its ends
+        ends = (*fault.ranks, *(int(scenario.layout.successors()[rank]) for rank in fault.ranks))
+        return truth._replace(suspects=tuple(sorted(ends)))
     return truth._replace(**{side: tuple(sorted(fault.ranks))})
 
 

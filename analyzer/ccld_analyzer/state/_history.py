@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,8 @@ MOST_STRETCHES = 128
 _MOST_AWAITED = 256
 _MOST_POINTS = 64
 _MOST_KINDS = 256
-# The usual time of a kind of operation is the least median of so many in a row. So a fault never becomes usual.
-_RUN = 16
+# The usual time of a kind of operation is the least median of so many stretches, so a fault never becomes usual.
+_RUN = 7
 # In these every member sends its share and waits for all the others, so the last to come sees only the transfer.
 _SYMMETRIC = ("all_reduce", "all_gather", "reduce_scatter")
 
@@ -35,6 +35,10 @@ class Timing(NamedTuple):
     duration_ns: int = 0  # of this collective alone; 0 where unknown
 
 
+_CLOCK, _BUSY, _IDLE, _BYTES, _STEP, _DURATION = range(len(Timing._fields))
+_UNITS = np.array([[1e-9], [1e-9], [1e-9], [1]])
+
+
 class Point(NamedTuple):
     """A collective that every member has reported."""
 
@@ -49,7 +53,6 @@ class Stretch(NamedTuple):
     first: int  # operation
     operations: int
     steps: int
-    bytes: int
     seconds: float
     ended_at: float
     # Time inside the operations of the member that waited least, taken afresh at each sampled operation.
@@ -66,11 +69,10 @@ class Stretch(NamedTuple):
 class History:
     def __init__(self, size: int) -> None:
         self.stretches: deque[Stretch] = deque(maxlen=MOST_STRETCHES)
-        # Seconds by stretch, oldest first, and by local rank. Made late, since a size is only an agent's word.
-        self.elapsed = self.busy = self.idle = np.empty((0, size), np.float32)
-        self.stepped: NDArray[np.bool_] = np.empty((0, size), bool)
-        self.usual_s: dict[Kind, float] = {}  # per byte, as is the next
-        self.latest_s: dict[Kind, float] = {}
+        # By stretch, oldest first, and by local rank: seconds, and optimizer steps.
+        self._tables = np.empty((4, 0, size), np.float32)
+        self.elapsed, self.busy, self.idle, self.steps = self._tables
+        self.usual_s: dict[Kind, float] = {}  # per byte
         self._size = size
         self._awaited: dict[int, dict[int, Timing]] = {}
         self._points: list[Point] = []
@@ -93,54 +95,54 @@ class History:
     def add_point(self, point: Point, stepping: bool) -> None:
         self._points.append(point)
         first, last = self._points[0].timings, point.timings
-        if abs(int(last[0, 0]) - int(first[0, 0])) < STRETCH_S * 1e9:
-            pass
-        elif not stepping or (last[:, 4] != first[:, 4]).any():
+        long_enough = abs(last.item(0, _CLOCK) - first.item(0, _CLOCK)) >= STRETCH_S * 1e9
+        # Of the members, only one may still be stepping.
+        if long_enough and (not stepping or last[:, _STEP].tobytes() != first[:, _STEP].tobytes()):
             self._close(self._points)
             self._points = [point]
         if len(self._points) > _MOST_POINTS:
             self._points = self._points[::2]
 
     def _close(self, points: list[Point]) -> None:
-        timings = np.stack([point.timings for point in points])
+        timings = np.array([point.timings for point in points])
         # A GPU's clock is too large for a float to keep its nanoseconds, so subtract first.
-        between = (timings[1:, :, :5] - timings[:-1, :, :5]).view(np.int64)
-        whole = between.sum(axis=0)
-        if whole.min() < 0:  # a clock was reset
+        between = (timings[1:] - timings[:-1]).view(np.int64)
+        whole = (timings[-1] - timings[0]).view(np.int64).T
+        if whole[:_DURATION].min() < 0:  # a clock was reset
             return
-        elapsed, busy, idle = (whole[:, :3].T / 1e9).astype(np.float32)
-        idle_between = between[:, :, 2]
+        idle = between[:, :, _IDLE]
         # Over several steps, the ranks' luck evens out as the root of their number.
-        evened = np.sqrt(np.maximum(between[:, 0, 4], 1))
-        uneven_ns = ((idle_between.max(axis=1) - idle_between.sum(axis=1) / self._size) * evened).sum()
-        first, last = points[0], points[-1]
+        evened = np.sqrt(np.maximum(between[:, 0, _STEP], 1))
+        uneven_ns = (idle.max(axis=1) - idle.sum(axis=1) / self._size) @ evened
+        first, last, most = points[0], points[-1], whole.max(axis=1).tolist()
         self.stretches.append(
             Stretch(
                 first.sequence + 1,
                 last.sequence - first.sequence,
-                int(whole[:, 4].max()),
-                int(whole[0, 3]),
-                float(elapsed.max()),
+                most[_STEP],
+                most[_CLOCK] / 1e9,
                 last.heard_at,
-                max(float(between[:, :, 1].min(axis=1).sum()) / 1e9, 0.0),
+                max(sum(between[:, :, _BUSY].min(axis=1).tolist()) / 1e9, 0.0),
                 float(uneven_ns) / 1e9,
-                *self._compare(points[1:], timings[1:, :, 5]),
+                *self._compare(points[1:], timings[1:, :, _DURATION]),
             )
         )
-        self.elapsed, self.busy = _appended(self.elapsed, elapsed), _appended(self.busy, busy)
-        self.idle, self.stepped = _appended(self.idle, idle), _appended(self.stepped, whole[:, 4] != 0)
+        row = (whole[[_CLOCK, _BUSY, _IDLE, _STEP]] * _UNITS).astype(np.float32)
+        self._tables = np.concatenate([self._tables[:, 1 - MOST_STRETCHES :], row[:, None]], axis=1)
+        self.elapsed, self.busy, self.idle, self.steps = self._tables
 
     def _compare(self, points: list[Point], durations: NDArray[np.uint64]) -> tuple[float, float, float, Kind | None]:
-        longest_s = shortest_s = usual_s = 0.0
-        by_kind: dict[Kind, float] = {}
+        longest_ns, by_kind = 0, dict[Kind, tuple[float, int]]()
         for point, most, least in zip(points, durations.max(1).tolist(), durations.min(1).tolist(), strict=True):
             if least and point.size and point.function in _SYMMETRIC:
                 kind = point.function, round(4 * math.log2(point.size))
-                self._learn(kind, least / 1e9 / point.size)
-                longest_s, shortest_s = longest_s + most / 1e9, shortest_s + least / 1e9
-                usual_s += self.usual_s[kind] * point.size if kind in self.usual_s else least / 1e9
-                by_kind[kind] = by_kind.get(kind, 0) + least
-        return longest_s, shortest_s, usual_s, max(by_kind, key=by_kind.__getitem__, default=None)
+                seconds, size = by_kind.get(kind, (0.0, 0))
+                longest_ns, by_kind[kind] = longest_ns + most, (seconds + least / 1e9, size + point.size)
+        shortest_s = usual_s = 0.0
+        for kind, (seconds, size) in by_kind.items():
+            self._learn(kind, seconds / size)
+            shortest_s, usual_s = shortest_s + seconds, usual_s + self.usual_s.get(kind, seconds / size) * size
+        return longest_ns / 1e9, shortest_s, usual_s, max(by_kind, key=by_kind.__getitem__, default=None)
 
     def _learn(self, kind: Kind, seconds_a_byte: float) -> None:
         if kind not in self._runs and len(self._runs) >= _MOST_KINDS:
@@ -148,10 +150,5 @@ class History:
         run = self._runs.setdefault(kind, [])
         run.append(seconds_a_byte)
         if len(run) == _RUN:
-            self.latest_s[kind] = sorted(run)[_RUN // 2]
-            self.usual_s[kind] = min(self.latest_s[kind], self.usual_s.get(kind, math.inf))
+            self.usual_s[kind] = min(sorted(run)[_RUN // 2], self.usual_s.get(kind, math.inf))
             run.clear()
-
-
-def _appended(table: NDArray[Any], row: NDArray[Any]) -> NDArray[Any]:
-    return np.concatenate([table[1 - MOST_STRETCHES :], row[None]])

@@ -57,18 +57,11 @@ def _stragglers(view: View, late: list[Lateness]) -> Finding:
     certain = [one for one in late if one.certain]
     named = certain or late
     worst, first = named[0], min(named, key=lambda one: one.since)
-    ranks, (own, usual) = [one.rank for one in named], worst.idle
-    slower = worst.cost / max(own - worst.cost, 0.01)
-    by = f"{slower:.0%} longer than" if slower < 1 else f"{1 + slower:.1f} times as long as"
+    ranks = [one.rank for one in named]
     communicators = {one.communicator for one in named if one.communicator}
     waiting = {rank for one in communicators for rank in ranks_of(one)}.union(*(one.peers for one in named))
     label = worst.communicator.label if worst.communicator else None
-    them = f"its peers in {label}" if label else "it did before, beside the other stages"
-    evidence = [
-        f"In the last {worst.span_s:.0f} s, rank {worst.rank.number} spent {own * worst.span_s:.1f} s outside "
-        f"communication, and {f'its peers in {label}' if label else 'at its old pace would have spent'} "
-        f"{usual * worst.span_s:.1f} s."
-    ]
+    evidence = [_comparison(worst, label)]
     if worst.overlapped:
         evidence.append("Its peers compute on while some operations wait, so the cost is only what can be shown.")
     collecting, queueing = worst.excess_delays()
@@ -89,14 +82,15 @@ def _stragglers(view: View, late: list[Lateness]) -> Finding:
         communicator=label,
         slowdown=round(worst.cost, 3),
         memory={one.key: one for one in named},
-        summary=f"{located(ranks)} {'computes for' if len(ranks) == 1 else 'compute for up to'} {by} "
-        f"{them if len(ranks) == 1 else 'their peers'}, which costs {worst.cost:.0%} of step time.",
+        summary=f"{located(ranks)} {'is' if len(ranks) == 1 else 'are'} late for the operations of "
+        f"{label or 'the pipeline'}, which costs {worst.cost:.0%} of step time.",
         evidence=tuple(evidence),
         path=(
             f"Does a rank compute for longer than {'its peers' if label else 'before'}, and wait less? "
             f"Yes: {listed(ranks)}, by {worst.excess.share:.1%} of the time.",
             f"Is that lasting, and beyond chance among {len(view.job.ranks)} ranks? "
-            f"Yes: for {worst.span_s:.0f} s, and by {worst.excess.errors:.0f} standard errors (from {worst.excess.needed:.0f}).",
+            f"Yes: for {worst.span_s:.0f} s, and by {worst.excess.errors:.0f} standard errors "
+            f"(from {worst.excess.needed:.0f}).",
             f"Was it kept waiting in another communicator? {'No' if certain else doubt}.",
         ),
         action=f"See where its time goes: {stack_command([worst.rank], 'top')}. Check its input pipeline, its GPU's "
@@ -104,23 +98,31 @@ def _stragglers(view: View, late: list[Lateness]) -> Finding:
     )
 
 
+def _comparison(late: Lateness, label: str | None) -> str:
+    own_s, usual_s = (share * late.span_s for share in late.idle)
+    where = "in the longest gap of each step" if late.by_gap else "outside communication"
+    usual = f"and its peers {usual_s:.1f} s" if label else f"where at its old pace it would have spent {usual_s:.1f} s"
+    return f"In the last {late.span_s:.0f} s, rank {late.rank.number} spent {own_s:.1f} s {where}, {usual}."
+
+
 def _slow_transfers(view: View, drag: Drag) -> Finding:
     named, label = drag.culprits | drag.suspects, drag.communicator.label if drag.communicator else None
+    under = f"under {label or 'the job'}"
     if drag.culprits:
         subject = f"The link of {located(drag.culprits).replace('R', 'r', 1)}"
         action = f"Check the NIC, cable and switch port of {_hosts(drag.culprits)}. If the rate stays low, drain it."
-    elif named:
+    elif named and drag.measured:
         subject = f"A link between {listed(named)}"
         action = f"Test the path between the suspects, on {_hosts(named)}, and each one's path to a third host."
     else:
-        subject = f"The network under {label or 'the job'}"
+        subject = f"The network {f'between {listed(named)}' if named else under}"
         action = "Drain nothing. Look for congestion or errors on the switches, and for other jobs' traffic."
     if named and not drag.measured:
         action = f"On {_hosts(named)}, check `nvidia-smi nvlink --status`, `nvidia-smi topo -m` and the NICs."
     members = ranks_of(drag.communicator) if drag.communicator else []
     return Finding(
         kind="communication_slow",
-        cause="link" if named else "unknown",
+        cause="link" if drag.culprits or (named and drag.measured) else "unknown",
         severity="warning",
         remedy="drain_host" if drag.measured and drag.culprits else "investigate",
         anchor=drag.anchor,

@@ -13,7 +13,7 @@ import numpy as np
 from ...state._job import STEPPING_S, Communicator, Rank
 from . import _overlap
 from ._statistics import LEAST_SHARE, Excess, Shares, excesses, lower_median, persists, spread
-from ._view import View, beginning, delays, latest, may_wait_unseen, waits_on_other_clock
+from ._view import View, beginning, delays, latest
 
 # Healthy GPUs of one model differ by up to about 3%.
 LEAST_SLOWER = 0.033
@@ -34,6 +34,7 @@ class Lateness:
     span_s: float
     idle: tuple[float, float]  # shares of time outside any operation: its own, and its peers'
     overlapped: bool = False
+    by_gap: bool = False  # `idle` is only the longest gap of each step
     certain: bool = True  # it cannot have been waiting unseen
     apart: bool = True  # from its stage, and not just the slowest of a wide range
     baseline: Shares | None = None  # of its pipeline's stages, where that is what it was compared with
@@ -51,7 +52,7 @@ class Lateness:
 
 def find_late_ranks(view: View) -> list[Lateness]:
     worst: dict[Rank, Lateness] = {}
-    known = [late for late in view.memory.values() if isinstance(late, Lateness) and late.communicator]
+    known = [late for late in view.memory.values() if isinstance(late, Lateness) and not late.by_gap]
     for communicator in view.alike:
         for late in _late_members(view, communicator, [late for late in known if late.communicator is communicator]):
             worst[late.rank] = max(worst.get(late.rank, late), late, key=lambda one: (one.certain, one.cost))
@@ -68,16 +69,15 @@ def _late_members(view: View, communicator: Communicator, known: list[Lateness])
         return
     seconds = np.maximum(history.elapsed.max(axis=1), 1e-6)
     table = history.idle / seconds[:, None]
-    if not history.stepped.all():
+    if not history.steps.all():
         # Ranks that have run out of data, as under DDP's join, only wait. Those that still train are not late.
-        stepping = history.stepped.sum(axis=1)
+        stepping = np.count_nonzero(history.steps, axis=1)
         table[(stepping > 0) & (2 * stepping <= communicator.size)] = 0
     found = {excess.column: excess for excess in excesses(table, seconds, len(view.job.ranks))}
     for late in known:
         count = sum(stretch.ended_at - stretch.seconds / 2 > late.since for stretch in history.stretches)
-        column = late.excess.column
-        if column not in found and (excess := persists(table, column, late.excess.share, count)):
-            found[column] = excess._replace(errors=late.excess.errors, needed=late.excess.needed)
+        if late.excess.column not in found and (excess := persists(table, late.excess, count)):
+            found[excess.column] = excess
     for excess in found.values():
         if lateness := _weigh(view, communicator, excess, seconds):
             yield lateness
@@ -96,18 +96,26 @@ def _weigh(view: View, communicator: Communicator, excess: Excess, seconds: Shar
     # Its peers must have waited for it. A broadcast's root that runs ahead has not.
     cost = excess.share - max(above_peers(elapsed), 0)
     span_s, (since, anchor) = float(seconds[-count:].sum()), beginning(communicator, count)
-    if waits_on_other_clock(member, span_s, view.now):
+    if view.waits_on_other_clock(member, span_s):
         return None
     peers = [communicator.members[int(column)].rank for column in excess.ordinary[:_PEERS_CONSULTED]]
     known: Lateness | None = view.memory.get(("late", member.rank.number))
-    if overlapped := _overlap.overlaps(member.rank):
+    certain, overlapped = not view.may_wait_unseen(member, span_s), _overlap.overlaps(member.rank)
+    # Under overlap, a rank that was kept waiting elsewhere has less of its time covered by operations than its peers.
+    elsewhere = _overlap.waited_elsewhere(view, member, peers, span_s)
+    if member.rank.number in view.pipeline_of:
+        elsewhere = max(elsewhere, above_peers(elapsed - idle - busy))
+    if overlapped:
         stretches = latest(communicator, count)
         operations = max(stretches.operations.sum() / max(stretches.steps.sum(), 1), 1)
-        elsewhere = max(above_peers(elapsed - idle - busy), 0)
         least = _overlap.least_cost(member.rank, peers, since, cost, -above_peers(busy) / operations, elsewhere)
         # Its past, which showed what its lateness costs, may have been forgotten since.
         earlier = cost * known.cost / known.excess.share if known and known.communicator is communicator else 0
         cost = min(cost, max(least, earlier))
+        if _overlap.kept_by_partner(view, member, span_s, cost):
+            return None
+    elif not member.rank.vitals.paces and communicator.gpu_clock and elsewhere >= LEAST_SHARE:
+        certain = False  # with no steps to go by, overlap cannot be told
     usual = float(idle[excess.ordinary].mean())
     least_cost = max(LEAST_SHARE, LEAST_SLOWER * (idle[excess.column] - cost))
     if cost < (least_cost / 2 if known else least_cost):
@@ -125,7 +133,7 @@ def _weigh(view: View, communicator: Communicator, excess: Excess, seconds: Shar
         span_s=span_s,
         idle=(float(idle[excess.column]), usual),
         overlapped=overlapped,
-        certain=not may_wait_unseen(member, view.now - span_s / 2),
+        certain=certain,
     )
 
 
@@ -149,8 +157,11 @@ def _place_in_stage(view: View, late: Lateness, stages: dict[tuple[int, int], di
     if 2 * (above >= own / 2).sum() >= len(shares):
         # Half of the ranks are slow, or the other half is fast. Only the past can tell.
         return replace(late, apart=_slowed_down(late))
-    deviations = math.sqrt(2 * math.log(len(view.job.ranks))) + _DEVIATIONS_BEYOND_CHANCE
-    return replace(late, apart=own >= deviations * spread(shares) or _slowed_down(late))
+    return replace(late, apart=own >= deviations_apart(view) * spread(shares) or _slowed_down(late))
+
+
+def deviations_apart(view: View) -> float:
+    return math.sqrt(2 * math.log(len(view.job.ranks))) + _DEVIATIONS_BEYOND_CHANCE
 
 
 def _slowed_down(late: Lateness) -> bool:

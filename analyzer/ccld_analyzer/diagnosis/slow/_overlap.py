@@ -8,9 +8,9 @@ import math
 
 import numpy as np
 
-from ...state._job import Rank
+from ...state._job import Member, Rank
 from ...state._vitals import Pace
-from ._view import mean_step
+from ._view import View, covering, mean_step
 
 # A peer's own work, or the count of operations, is the same as before if it is within this share.
 _UNCHANGED = 0.1
@@ -26,7 +26,7 @@ def overlaps(rank: Rank) -> bool:
 
 def least_cost(rank: Rank, peers: list[Rank], since: float, waits: float, mean_wait: float, elsewhere: float) -> float:
     """The most that can be shown of `waits`. `elsewhere` is by how much more it waited in other communicators."""
-    own, usual = mean_step(rank, since), _typical(peers, since)
+    own, usual = mean_step(rank, since), typical_step(peers, since)
     if own is None or usual is None:
         return 0.0
     # The wait in any one operation has built up within a step.
@@ -35,9 +35,33 @@ def least_cost(rank: Rank, peers: list[Rank], since: float, waits: float, mean_w
     longer_gap_s = own.longest_gap_s - usual.longest_gap_s - waits * own.clock_s / max(own.overlapping, 1)
     slower = longer_gap_s / max(own.longest_gap_s, 1e-9) * own.idle_s / own.clock_s
     cost = (
-        max(mean_wait, longest_wait, slower, _growth(own, usual, _typical(peers, since - _PAST_S, since))) - elsewhere
+        max(mean_wait, longest_wait, slower, _growth(own, usual, typical_step(peers, since - _PAST_S, since)))
+        - elsewhere
     )
     return cost if cost >= _LEAST_REMAINDER * elsewhere else 0.0
+
+
+def waited_elsewhere(view: View, member: Member, peers: list[Rank], span_s: float) -> float:
+    """By what share of time the rank waited longer than its peers in other communicators' collectives."""
+    longer = 0.0
+    for number, other in member.rank.members.items():
+        if other is not member and (own := view.busy_share(other, span_s)):
+            # Ranks that do the same work make their communicators in the same order.
+            likes = (peer.members.get(number) for peer in peers)
+            longer += max(own - float(np.median([view.busy_share(like, span_s) if like else 0 for like in likes])), 0)
+    return longer
+
+
+def kept_by_partner(view: View, member: Member, span_s: float, cost: float) -> bool:
+    """In another communicator it waits for a rank that computes longer still, by enough to explain its lateness."""
+    for other in member.rank.members.values():
+        if other is not member and other.communicator in view.alike and other.communicator in view.fresh:
+            history = other.communicator.history
+            count = covering(history.elapsed[:, other.local_rank], span_s)
+            busy, idle = (table[-count:].sum(axis=0) / span_s for table in (history.busy, history.idle))
+            if np.minimum(idle - idle[other.local_rank], busy[other.local_rank] - busy).max() >= cost / 2:
+                return True
+    return False
 
 
 def _growth(own: Pace, usual: Pace, before: Pace | None) -> float:
@@ -46,9 +70,11 @@ def _growth(own: Pace, usual: Pace, before: Pace | None) -> float:
         return 0.0
     if usual.longest_gap_s > (1 + _UNCHANGED) * before.longest_gap_s:
         return 0.0
-    return 1 - before.clock_s / own.clock_s
+    growth = 1 - before.clock_s / own.clock_s
+    # Something else may have made them grow, unless the rank's own work shows a part of it.
+    return growth if 1 - usual.longest_gap_s / max(own.longest_gap_s, 1e-9) >= growth / 4 else 0.0
 
 
-def _typical(ranks: list[Rank], since: float, until: float = math.inf) -> Pace | None:
+def typical_step(ranks: list[Rank], since: float, until: float = math.inf) -> Pace | None:
     steps = [step for rank in ranks if (step := mean_step(rank, since, until))]
     return Pace._make(np.median(steps, axis=0).tolist()) if steps else None

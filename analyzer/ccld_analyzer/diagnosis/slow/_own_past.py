@@ -24,7 +24,7 @@ def find_slowed_stages(view: View) -> list[Lateness]:
 
 def _slowed(view: View, ranks: list[Rank]) -> Iterator[Lateness]:
     paces = [view.paces(rank) for rank in ranks]
-    if None in [pace and True for pace in paces]:
+    if not all(paces):
         return
     count = min(len(pace.steps) for pace in paces)
     steps, seconds = np.maximum(paces[0].steps[-count:], 1), paces[0].clock_s[-count:]
@@ -42,8 +42,8 @@ def _slowed(view: View, ranks: list[Rank]) -> Iterator[Lateness]:
     found = {excess.column: excess for excess in excesses(table, seconds, len(view.job.ranks))}
     for late in known:
         column, stretches = ranks.index(late.rank), covering(seconds, view.now - late.since)
-        if column not in found and (excess := persists(table, column, late.excess.share, stretches)):
-            found[column] = excess._replace(errors=late.excess.errors, needed=late.excess.needed)
+        if column not in found and (excess := persists(table, late.excess._replace(column=column), stretches)):
+            found[column] = excess
     for excess in found.values():
         if lateness := _weigh(view, ranks, excess, ratios, baseline, seconds):
             yield lateness

@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...state._job import STALE_AFTER_S, Communicator, Member, Rank
-from ...state._vitals import Ends, Flow, Sent, difference, growth
+from ...state._vitals import Ends, Flow, Sent, difference
 from ._drag import LASTING_S
-from ._view import View, covering
+from ._view import View
 
 # With fewer bytes a second, a link's time is latency and delayed acknowledgements.
 _LEAST_BYTES_PER_S = 200_000
@@ -16,8 +16,7 @@ _LIKE_TRAFFIC = 4
 _LEAST_BUSY_S = 0.005  # the kernel counts in ticks
 
 
-@dataclass(frozen=True, eq=False)
-class Link:
+class Link(NamedTuple):
     sender: Rank
     receiver: Rank
     places: tuple[Hashable, Hashable]  # what each end belongs to: an address, a host, or failing those the rank
@@ -45,6 +44,13 @@ def like_links(view: View) -> Iterator[list[Link]]:
             links = [link for link in links if link.traffic < least]
 
 
+def with_receiver_ready(view: View, link: Link) -> Link:
+    """On sockets, NCCL's send also waits for a receiver that has not come. That time is not the link's."""
+    members = (member for member in link.receiver.members.values() if member.communicator is link.communicator)
+    inside = min((time_inside(view, member, LASTING_S) for member in members), default=1.0)
+    return link._replace(busy=max(min(link.busy, inside), 1e-4))
+
+
 def past_rates(link: Link) -> list[tuple[float, float]]:
     """From each reading to the next, newest first: when that began, and the rate. Idle times are left out."""
     pairs = reversed(list(itertools.pairwise(link.flow.readings)))
@@ -54,11 +60,8 @@ def past_rates(link: Link) -> list[tuple[float, float]]:
 
 def time_inside(view: View, member: Member, span_s: float) -> float:
     """The share of time that a member spent in its communicator's operations; or in any, if those are not timed."""
-    history = member.communicator.history
     if member.communicator in view.fresh and not member.peers:
-        count = covering(history.elapsed[:, member.local_rank], span_s)
-        busy, elapsed = (float(table[-count:, member.local_rank].sum()) for table in (history.busy, history.elapsed))
-        return busy / max(elapsed, 1e-6)
+        return view.busy_share(member, span_s)
     timeline = view.timeline(member.rank)
     return 1 - timeline.idle_share(span_s) if timeline else 1.0
 
@@ -80,8 +83,6 @@ def _links(view: View) -> Iterator[Link]:
                 peer, shared = member.communicator.members[key.peer], member.communicator
                 apart = rank.host != peer.rank.host
                 places = (rank.host, peer.rank.host) if apart else (rank, peer.rank)
-                # On sockets, a send also waits for a receiver that has not come. That time is not the link's.
-                busy = max(min(busy, time_inside(view, peer, sent.clock_s)), 1e-4)
                 yield Link(rank, peer.rank, places, (shared.size, apart), flow, shared, traffic, busy)
 
 
@@ -90,9 +91,11 @@ def _lately(flow: Flow, now: float) -> Sent | None:
     readings = flow.readings
     if len(readings) < 5:
         return None
-    span_s = max(LASTING_S + 0.9, readings[-1].at - readings[-5].at)
-    sent = growth(readings, span_s)
-    if sent is None or sent.clock_s < LASTING_S - 0.1 or now - readings[-1].at > STALE_AFTER_S + span_s:
+    last, back = readings[-1], 5
+    while last.clock_s - readings[-back].clock_s < LASTING_S - 0.1 and back < len(readings):
+        back += 1
+    sent = difference(readings[-back], last)
+    if sent.clock_s < LASTING_S - 0.1 or now - last.at > STALE_AFTER_S + sent.at / 2:
         return None
     return sent if sent.bytes >= _LEAST_BYTES_PER_S * sent.clock_s else None
 

@@ -12,7 +12,7 @@ from ...state._job import Communicator, Rank
 from .._case import LINES_OF_EVIDENCE
 from .._finding import listed
 from ._drag import KEY, LASTING_S, LEAST_COST, Drag
-from ._rates import Link, like_links, past_rates, time_inside
+from ._rates import Link, like_links, past_rates, time_inside, with_receiver_ready
 from ._view import View, delays
 
 # How many times slower than its likes. TCP's rates differ by two on busy hosts; NCCL's come from the NIC.
@@ -32,11 +32,14 @@ def find_slow_links(view: View) -> Drag | None:
 def _drag(view: View, links: list[Link]) -> Drag | None:
     known: Drag | None = view.memory.get(KEY)
     links.sort(key=lambda link: link.rate)
-    slowest = links[0]
-    limit = _SLOWER_BY_NCCL if slowest.communicator else _SLOWER_BY_TCP
+    limit = _SLOWER_BY_NCCL if links[0].communicator else _SLOWER_BY_TCP
     limit = limit**0.6 if known else limit
     # Most links of a small job touch the faulty host, so the usual rate is taken from the fastest quarter.
     usual, reference = links[math.ceil(0.75 * (len(links) - 1))].rate, "like links carry"
+    if max(usual, links[0].flow.best_rate / _SLOWER_THAN_BEST) < limit * links[0].rate:
+        return None
+    links = sorted((with_receiver_ready(view, link) for link in links), key=lambda link: link.rate)
+    slowest = links[0]
     if everywhere := usual < limit * slowest.rate:
         usual, reference = slowest.flow.best_rate, "it has carried"
         if usual < _SLOWER_THAN_BEST * limit * slowest.rate:

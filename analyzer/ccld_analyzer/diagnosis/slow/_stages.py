@@ -8,11 +8,10 @@ from ...state._job import Rank
 from .._finding import Finding, listed, numbers
 from ._lateness import Lateness
 from ._statistics import Shares, lower_median, onset
+from ._turns import WINDOW_S, WINDOW_STRETCHES
 from ._view import View, covering
 
 KEY = "stage"
-# Long enough for a straggler to have been named first.
-_WINDOW_S, _WINDOW_STRETCHES = 12.0, 10
 # Layers come whole, so stages always differ a little.
 _HEAVIER = 1.15
 _LEAST_COST = 0.05
@@ -71,9 +70,9 @@ def _load(view: View, stage: list[Rank]) -> _Load | None:
     loads = []
     for rank in stage[:: max(len(stage) // _RANKS_CONSULTED, 1)]:
         timeline = view.timeline(rank)
-        if timeline is None or len(timeline.idle) < _WINDOW_STRETCHES or timeline.seconds.sum() < _WINDOW_S:
+        if timeline is None or len(timeline.idle) < WINDOW_STRETCHES or timeline.seconds.sum() < WINDOW_S:
             return None
-        count = max(covering(timeline.seconds, _WINDOW_S), _WINDOW_STRETCHES)
+        count = max(covering(timeline.seconds, WINDOW_S), WINDOW_STRETCHES)
         loads.append(_Load(stage, float(np.median(timeline.idle[-count:])), *timeline))
     return min(loads, key=lambda load: load.share)
 

@@ -18,10 +18,13 @@ LEAST_SHARE = 0.025
 _LEAST_LOST_S = 0.6
 # Normal noise passes one test of a job's ranks less than once in so many. A day has a million tests.
 _TRIES = 1e7
-# Only to spare the full test: far below any threshold that it can have.
-_SCREEN_ERRORS = 2.5
+# Only to spare the full test, and below any threshold that it can have: standard errors in a window that is not
+# clipped and in one that is, and deviations of the columns' means where there are enough to tell.
+_SCREEN_ERRORS = 5.0, 2.5
+_SCREEN_DEVIATIONS, _SCREEN_COLUMNS = 3.0, 16
 # In a shorter window, a burst could be the majority, and the stretches that are on time its outliers.
 _CLIPPED_FROM = 24
+_MOST_ORDINARY = 64  # more add no precision
 _MOST_CORRELATION = 0.8
 _SIGMAS_PER_MAD = 1.4826
 # The log of the odds that an effect has ended: above which it is no news, and above which it is over.
@@ -35,7 +38,7 @@ class Excess(NamedTuple):
     column: int
     stretches: int  # since it began
     share: float
-    errors: float  # the share in standard errors, and what was needed; 0 for one that merely goes on
+    errors: float  # the share in standard errors when it was last tested, and what was needed
     needed: float
     ordinary: NDArray[np.intp]  # the columns that it was compared with
 
@@ -63,21 +66,26 @@ def excesses(table: Shares, seconds: Shares, ranks: int) -> Iterator[Excess]:
     centred = recent - recent.sum(axis=1, keepdims=True) / table.shape[1]
     inside = (np.arange(len(recent)) < windows[:, None]).astype(np.float32)
     means = inside @ centred / windows[:, None]
-    above = means - np.sort(means, axis=1)[:, (table.shape[1] - 1) // 2, None]
+    middle = (table.shape[1] - 1) // 2
+    above = means - np.sort(means, axis=1)[:, middle, None]
     spans_s = inside @ seconds[: -windows[-1] - 1 : -1]
-    large = above >= np.maximum(LEAST_SHARE, _LEAST_LOST_S / spans_s)[:, None]
-    if not large.any():
+    least = np.maximum(LEAST_SHARE, _LEAST_LOST_S / spans_s)
+    if table.shape[1] >= _SCREEN_COLUMNS:
+        least = np.maximum(least, _SCREEN_DEVIATIONS * _SIGMAS_PER_MAD * np.sort(np.abs(above), axis=1)[:, middle])
+    if not (large := above >= least[:, None]).any():
         return
     variances = inside @ centred**2 / windows[:, None] - means**2
-    passed = large & (above**2 * windows[:, None] >= _SCREEN_ERRORS**2 * variances)
+    errors = np.where(windows < _CLIPPED_FROM, *_SCREEN_ERRORS)
+    passed = large & (above**2 >= (errors**2 / windows)[:, None] * variances)
     for column in np.flatnonzero(passed.any(axis=0)):
         found = (_test(table, seconds, int(column), int(count), ranks) for count in windows[passed[:, column]][::-1])
         if excess := next(filter(None, found), None):
             yield excess
 
 
-def persists(table: Shares, column: int, level: float, stretches: int) -> Excess | None:
-    """For a column that was found at `level` so many stretches ago. It stays until there is evidence that it fell."""
+def persists(table: Shares, earlier: Excess, stretches: int) -> Excess | None:
+    """For an excess that began so many stretches ago. It stays until there is evidence that it has ended."""
+    column, level = earlier.column, earlier.share
     stretches = min(max(stretches, FEWEST_STRETCHES), len(table))
     ordinary = _ordinary(table[-stretches:], column)
     series = _difference(table, column, ordinary)[-stretches:]
@@ -85,26 +93,28 @@ def persists(table: Shares, column: int, level: float, stretches: int) -> Excess
     if series.mean() < LEAST_SHARE / 2 or (odds > _ENDED and series[-tail:].mean() < LEAST_SHARE):
         return None
     share = series[-tail:].mean() if odds > _ENDED else _clipped(series).mean()
-    return Excess(column, tail if odds > _ENDED else stretches, float(share), 0, 0, ordinary)
+    return earlier._replace(stretches=tail if odds > _ENDED else stretches, share=float(share), ordinary=ordinary)
 
 
 def _test(table: Shares, seconds: Shares, column: int, count: int, ranks: int) -> Excess | None:
     ordinary = _ordinary(table[-count:], column)
     series = _difference(table, column, ordinary)
     tested = _clipped(series[-count:])
+    mean, deviation = float(tested.mean()), max(float(tested.std(ddof=1)), _LEAST_NOISE)
+    needed = _threshold(ranks, (count - 1) * min(len(ordinary), 3))
+    if mean < max(LEAST_SHARE, _LEAST_LOST_S / seconds[-count:].sum(), needed * deviation / math.sqrt(count)):
+        return None
     others = table[-count:, ordinary]
     noise, inflation = _noise(others - others.mean(axis=1, keepdims=True))
-    errors = tested.mean() * math.sqrt(count) / inflation / max(tested.std(ddof=1), noise, _LEAST_NOISE)
-    needed = _threshold(ranks, (count - 1) * min(len(ordinary), 3))
-    if errors < needed or tested.mean() < max(LEAST_SHARE, _LEAST_LOST_S / seconds[-count:].sum()):
+    if (errors := mean * math.sqrt(count) / inflation / max(deviation, noise)) < needed:
         return None
-    stretches = onset(series, float(tested.mean()))
+    stretches = onset(series, mean)
     share = float(_clipped(series[-stretches:]).mean())
     if stretches < FEWEST_STRETCHES or seconds[-stretches:].sum() < LASTING_S:
         return None
     if _odds_of_end(series[-stretches:], share)[0] > _FADING:
         return None
-    return Excess(column, stretches, share, float(errors), needed, ordinary)
+    return Excess(column, stretches, share, errors, needed, ordinary)
 
 
 def _ordinary(window: Shares, column: int) -> NDArray[np.intp]:
@@ -112,7 +122,8 @@ def _ordinary(window: Shares, column: int) -> NDArray[np.intp]:
     means = window.mean(axis=0)
     distances = np.abs(means - lower_median(means))
     reach, distances[column] = distances[column] / 2, np.inf
-    return np.flatnonzero(distances <= max(reach, distances.min()))
+    ordinary = np.flatnonzero(distances <= max(reach, distances.min()))
+    return ordinary[:: math.ceil(len(ordinary) / _MOST_ORDINARY)]
 
 
 def _difference(table: Shares, column: int, ordinary: NDArray[np.intp]) -> Shares:
@@ -123,7 +134,8 @@ def _clipped(series: Shares) -> Shares:
     """So that one checkpoint neither makes an effect nor hides one."""
     if len(series) < _CLIPPED_FROM:
         return series
-    middle, reach = lower_median(series), max(3 * spread(series), float(np.subtract(*np.quantile(series, (0.9, 0.1)))))
+    ordered, tenth = np.sort(series), len(series) // 10
+    middle, reach = ordered[len(series) // 2], 1.2 * (ordered[-1 - tenth] - ordered[tenth])  # three deviations
     return np.asarray(np.clip(series, middle - reach, middle + reach))
 
 

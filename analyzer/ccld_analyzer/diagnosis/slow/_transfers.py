@@ -14,13 +14,14 @@ from ...state._job import Communicator, Rank
 from .._case import LINES_OF_EVIDENCE
 from .._finding import listed
 from ._drag import KEY, LASTING_S, LEAST_COST, Drag
-from ._statistics import FEWEST_STRETCHES, lower_median, onset
+from ._statistics import lower_median, onset
 from ._view import View, beginning, covering, delays, latest, ranks_of
 
 # How many times slower. A GPU's transfer varies by half with the kernels beside it; gloo's depends on free cores.
 _SLOWER_ON_GPU, _SLOWER_ON_HOST = 1.8, 4.0
 # On the host, a smaller operation takes as long as its threads need to wake.
 _LEAST_BYTES_ON_HOST = 1 << 18
+_FEWEST_STRETCHES = 8
 _RANKS_CONSULTED = 8
 
 
@@ -44,7 +45,7 @@ def find_slow_transfers(view: View) -> Drag | None:
     known: Drag | None = view.memory.get(KEY)
     if worst is None or worst.cost < LEAST_COST / (2 if known else 1):
         return None
-    slow.sort(key=lambda one: (-one.cost, one.communicator.id))
+    slow = sorted((one for one in slow if one.ratio**2 >= worst.ratio), key=lambda one: -one.cost)
     culprits, suspects = _shared(view, [one.communicator for one in slow])
     since, anchor = (known.since, known.anchor) if known else beginning(worst.communicator, worst.stretches)
     named = culprits | suspects
@@ -98,7 +99,7 @@ def _slow_ones(view: View, group: list[Communicator]) -> list[_Slow]:
 def _test(communicator: Communicator, handicap: float, limit: float) -> _Slow | None:
     stretches = latest(communicator, len(communicator.history.stretches))
     ratios = np.log(np.maximum(stretches.shortest_s * handicap, 1e-9) / np.maximum(stretches.usual_s, 1e-9))
-    count = max(covering(stretches.seconds, LASTING_S), FEWEST_STRETCHES)
+    count = max(covering(stretches.seconds, LASTING_S), _FEWEST_STRETCHES)
     if len(ratios) < count or stretches.seconds[-count:].sum() < 0.99 * LASTING_S:
         return None
     level = lower_median(ratios[-count:])

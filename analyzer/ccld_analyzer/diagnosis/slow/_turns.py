@@ -14,7 +14,7 @@ from ._view import View, beginning, covering, delays, latest, mean_step, ranks_o
 
 KEY = "turns"
 # Long enough for a straggler to have been named first, and for a few ranks to have had their turn.
-_WINDOW_S, _WINDOW_STRETCHES = 15.0, 12
+WINDOW_S, WINDOW_STRETCHES = 15.0, 12
 _LEAST_COST = 0.05
 # Of the slowest rank's computation. Jitter of a tenth gives less than this at any size.
 _UNEVEN = 0.11
@@ -64,7 +64,7 @@ def _window(communicator: Communicator) -> _Window | None:
     for stretch in reversed(communicator.history.stretches):
         count, steps = count + 1, steps + (stretch.steps or stretch.operations)
         span_s, uneven_s = span_s + stretch.seconds, uneven_s + min(stretch.uneven_s, stretch.seconds)
-        if count >= _WINDOW_STRETCHES and span_s >= _WINDOW_S:
+        if count >= WINDOW_STRETCHES and span_s >= WINDOW_S:
             return _Window(communicator, count, span_s, span_s / steps, uneven_s / span_s)
     return None
 
@@ -124,7 +124,7 @@ def _uneven_work(view: View, window: _Window, ease: float) -> Finding | None:
     # It must be the rule, in both halves: hiccups are not, nor is a straggler that has recovered.
     usual = min(float(np.median(half)) for half in np.array_split(shares, 2))
     cost = float(np.minimum(shares, 2 * usual).mean())
-    if not history.stepped[-count:].all() and history.stepped[-count:].any():
+    if not history.steps[-count:].all() and history.steps[-count:].any():
         return None
     means = np.median(idle, axis=0)
     if means.max() - means.mean() > 0.6 * cost:  # always the same rank

@@ -35,9 +35,9 @@ class View:
         self.job, self.now, self.memory = job, now, memory
         self.pipeline_of = _peers.pipelines(job, now)
         timed = [one for one in job.communicators.values() if one.history.stretches and len(one.members) == one.size]
-        # Those whose members do the same work, and have been seen at it.
-        self.alike = [one for one in timed if _peers.do_the_same_work(one, self.pipeline_of)]
-        self.fresh = {one for one in timed if self._is_fresh(one.history.stretches[-1])}
+        # As ordered sets: those whose members do the same work, and those that have had operations lately.
+        self.alike = dict.fromkeys(one for one in timed if _peers.do_the_same_work(one, self.pipeline_of))
+        self.fresh = dict.fromkeys(one for one in timed if self._is_fresh(one.history.stretches[-1]))
 
     @functools.cached_property
     def stages(self) -> list[list[Rank]]:
@@ -85,6 +85,28 @@ class View:
         timelines = ((rank, self.timeline(rank)) for rank in ranks)
         return {rank: timeline.idle_share(span_s) for rank, timeline in timelines if timeline}
 
+    def busy_share(self, member: Member, span_s: float) -> float:
+        """Of the time, inside its communicator's operations; 0 if it has had none lately."""
+        if member.communicator not in self.fresh:
+            return 0.0
+        history = member.communicator.history
+        seconds = history.elapsed[:, member.local_rank]
+        count = covering(seconds, span_s)
+        return float(history.busy[-count:, member.local_rank].sum() / max(seconds[-count:].sum(), 1e-6))
+
+    def may_wait_unseen(self, member: Member, span_s: float) -> bool:
+        """The rank may have been kept by another in an operation whose time is missing from its totals."""
+        others = (
+            other for other in member.rank.members.values() if other is not member and other.communicator.size > 1
+        )
+        return member.rank.incomplete or any(other.unseen_at > self.now - span_s / 2 for other in others)
+
+    def waits_on_other_clock(self, member: Member, span_s: float) -> bool:
+        """A GPU's totals do not show waits in gloo, nor the host's those in NCCL."""
+        gpu_clock = member.communicator.gpu_clock
+        others = (other for other in member.rank.members.values() if other.communicator.gpu_clock != gpu_clock)
+        return any(self.busy_share(other, span_s) > _OTHER_CLOCK_SHARE for other in others)
+
     def _is_fresh(self, last: Stretch) -> bool:
         return self.now - last.ended_at <= STALE_AFTER_S + 2 * last.seconds
 
@@ -124,21 +146,3 @@ def mean_step(rank: Rank, since: float, until: float = math.inf) -> Pace | None:
         return None
     grown = difference(paces[0], paces[-1])
     return Pace._make(total / grown.steps for total in grown)
-
-
-def may_wait_unseen(member: Member, since: float) -> bool:
-    """The rank may have been kept by another in an operation whose time is missing from its totals."""
-    others = (other for other in member.rank.members.values() if other is not member and other.communicator.size > 1)
-    return member.rank.incomplete or any(other.unseen_at > since for other in others)
-
-
-def waits_on_other_clock(member: Member, span_s: float, now: float) -> bool:
-    """A GPU's totals do not show waits in gloo, nor the host's those in NCCL."""
-    for other in member.rank.members.values():
-        history = other.communicator.history
-        if other.communicator.gpu_clock != member.communicator.gpu_clock:
-            count = sum(now - stretch.ended_at <= span_s for stretch in history.stretches)
-            busy, elapsed = (table[-count:, other.local_rank].sum() for table in (history.busy, history.elapsed))
-            if count and busy > _OTHER_CLOCK_SHARE * elapsed:
-                return True
-    return False
