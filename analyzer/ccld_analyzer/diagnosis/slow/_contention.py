@@ -10,8 +10,9 @@ from ...state._job import Rank
 from ...state._vitals import Usage, difference
 from .._case import LINES_OF_EVIDENCE
 from .._finding import Finding, listed, located, numbers
+from ._overlap import overlaps
 from ._statistics import lower_median, onset
-from ._view import View, delays, mean_step
+from ._view import View, delays, usual_step
 
 KEY = "contention"
 _LASTING_S = 8.0
@@ -41,7 +42,7 @@ def find_contention(view: View) -> Finding | None:
     before = None
     if not costs and 2 * len(held) > len(view.job.ranks):
         before = known.before if known else _before(first, since)
-        step = mean_step(first, view.now - _LASTING_S)
+        step = usual_step(first, view.now - _LASTING_S)
         if before and step and held[first] - before[1] >= _QUEUEING_ALL * ease:
             cost = min(1 - before[0] / step.clock_s, held[first])
             costs = dict.fromkeys(held, cost) if cost >= _LEAST_COST_ALL * ease else {}
@@ -77,6 +78,7 @@ def _beside_peers(view: View, held: dict[Rank, float], least: float) -> dict[Ran
         usual_idle, usual_queueing = np.median([(share, queueing[rank]) for rank, share in usual.items()], axis=0)
         for rank, idle in view.idle_shares((rank for rank in stage if rank in held), _LASTING_S).items():
             late, queued = float(idle - usual_idle), float(held[rank] - usual_queueing)
+            late = min(late, queued) if overlaps(rank) else late
             if min(late, queued) >= least and queued >= late / 2:
                 costs[rank] = late
     return costs
@@ -95,7 +97,7 @@ def _onset(rank: Rank, level: float) -> float:
 def _before(rank: Rank, since: float) -> tuple[float, float] | None:
     usage, shares = _series(rank)
     earlier = [share for reading, share in zip(usage[1:], shares, strict=True) if reading.at <= since]
-    step = mean_step(rank, -math.inf, since)
+    step = usual_step(rank, -math.inf, since)
     if step is None or since - rank.vitals.paces[0].at < _PAST_S or not earlier:
         return None
     return step.clock_s, lower_median(np.array(earlier))

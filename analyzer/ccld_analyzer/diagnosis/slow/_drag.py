@@ -22,6 +22,7 @@ class Drag:
     suspects: frozenset[Rank] = frozenset()
     nics: Mapping[int, str] = field(default_factory=dict)
     measured: bool = False  # on the links themselves, and not inferred from operations
+    before_s: float | None = None  # from one operation to the next, before it began
     symptom: str  # ends a sentence whose subject is the link, or else the communicator
     evidence: tuple[str, ...]
     path: tuple[str, ...]

@@ -1,5 +1,6 @@
 """The verdict on late ranks and slow transfers: who, what it costs and what to do."""
 
+import math
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -11,15 +12,16 @@ from . import _tree
 from ._drag import KEY, Drag
 from ._lateness import Lateness
 from ._throttling import throttling
-from ._view import View, ranks_of
+from ._view import View, ranks_of, seconds_an_operation
 
 
 def describe(view: View, late: list[Lateness], drag: Drag | None) -> list[Finding]:
     """The tree's class decides which evidence counts. Ranks are named by that evidence alone."""
-    late = sorted(late, key=lambda one: -one.cost)
+    late = sorted([one for one in late if one.certain] or late, key=lambda one: -one.cost)
     values = _tree.features(late[0] if late else None, drag)
     kind, path = _tree.classify(values)
     path[-1] += f" So it is {kind}, with P = {values.p:.2f}."
+    drag = drag and _exposed(view, drag, late[0].cost if late and kind == "mixed_slow" else 0)
     if late and drag and kind == "mixed_slow":
         found = [_both(_stragglers(view, late), _slow_transfers(view, drag))]
     elif late and (kind != "communication_slow" or not drag):
@@ -27,6 +29,17 @@ def describe(view: View, late: list[Lateness], drag: Drag | None) -> list[Findin
     else:
         found = [_slow_transfers(view, drag)] if drag else []
     return [replace(finding, path=(*finding.path, *path)) for finding in found]
+
+
+def _exposed(view: View, drag: Drag, late: float) -> Drag:
+    """Computation may hide a slow transfer, so it costs no more than steps have grown, less what a `late` rank costs."""
+    known: Drag | None = view.memory.get(KEY)
+    if drag.communicator is None:
+        return drag
+    before_s = known.before_s if known else seconds_an_operation(drag.communicator, -math.inf, drag.since - 1)
+    now_s = seconds_an_operation(drag.communicator, drag.since + 1)
+    grown = 1 - before_s / now_s - late if before_s and now_s else drag.cost
+    return replace(drag, before_s=before_s, cost=min(drag.cost, max(grown, drag.cost / 10)))
 
 
 def _by_cause(view: View, late: list[Lateness]) -> list[Finding]:
@@ -54,12 +67,10 @@ def _by_cause(view: View, late: list[Lateness]) -> list[Finding]:
 
 
 def _stragglers(view: View, late: list[Lateness]) -> Finding:
-    certain = [one for one in late if one.certain]
-    named = certain or late
-    worst, first = named[0], min(named, key=lambda one: one.since)
-    ranks = [one.rank for one in named]
-    communicators = {one.communicator for one in named if one.communicator}
-    waiting = {rank for one in communicators for rank in ranks_of(one)}.union(*(one.peers for one in named))
+    worst, first, certain = late[0], min(late, key=lambda one: one.since), late[0].certain
+    ranks = [one.rank for one in late]
+    communicators = {one.communicator for one in late if one.communicator}
+    waiting = {rank for one in communicators for rank in ranks_of(one)}.union(*(one.peers for one in late))
     label = worst.communicator.label if worst.communicator else None
     evidence = [_comparison(worst, label)]
     if worst.overlapped:
@@ -81,7 +92,7 @@ def _stragglers(view: View, late: list[Lateness]) -> Finding:
         waiting=numbers(waiting - set(ranks)),
         communicator=label,
         slowdown=round(worst.cost, 3),
-        memory={one.key: one for one in named},
+        memory={one.key: one for one in late},
         summary=f"{located(ranks)} {'is' if len(ranks) == 1 else 'are'} late for the operations of "
         f"{label or 'the pipeline'}, which costs {worst.cost:.0%} of step time.",
         evidence=tuple(evidence),

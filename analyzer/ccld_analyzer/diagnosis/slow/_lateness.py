@@ -5,20 +5,21 @@ because another kept it waiting has spent that time inside an operation, so it d
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...state._job import STEPPING_S, Communicator, Rank
+from ...state._job import Communicator, Rank
 from . import _overlap
-from ._statistics import LEAST_SHARE, Excess, Shares, excesses, lower_median, persists, spread
+from ._statistics import FEWEST_STRETCHES, LEAST_SHARE, Excess, Shares, excesses, lower_median, persists, spread
 from ._view import View, beginning, delays, latest
 
 # Healthy GPUs of one model differ by up to about 3%.
 LEAST_SLOWER = 0.033
-# The slowest of n ranks lies about sqrt(2 ln n) deviations above the others by chance. A straggler lies so many more.
-_DEVIATIONS_BEYOND_CHANCE = 1.5
+# Where no optimizer marks the steps, a long one can pass for a lasting fault. See _may_be_one_step.
+_UNMARKED_FIRST_S, _UNMARKED_S = 16.0, 40.0
 _PEERS_CONSULTED = 5
 
 
@@ -57,15 +58,17 @@ def find_late_ranks(view: View) -> list[Lateness]:
         for late in _late_members(view, communicator, [late for late in known if late.communicator is communicator]):
             worst[late.rank] = max(worst.get(late.rank, late), late, key=lambda one: (one.certain, one.cost))
     stages: dict[tuple[int, int], dict[Rank, float]] = {}
-    return [placed for late in worst.values() if (placed := _place_in_stage(view, late, stages))]
+    counts = Counter(id(view.stage_of[rank]) for rank in worst)
+    placed = (_place_in_stage(view, late, stages, counts[id(view.stage_of[rank])]) for rank, late in worst.items())
+    return list(filter(None, placed))
 
 
 def _late_members(view: View, communicator: Communicator, known: list[Lateness]) -> Iterator[Lateness]:
     history = communicator.history
     if communicator not in view.fresh:
-        # While the job evaluates or hangs, nothing shows that a straggler has recovered.
-        if view.now - history.stretches[-1].ended_at < STEPPING_S:
-            yield from (late for late in known if view.timeline(late.rank) is None)
+        # Nothing shows that a straggler has recovered.
+        if view.is_paused(communicator):
+            yield from (late for late in known if not view.is_compared(late.rank))
         return
     seconds = np.maximum(history.elapsed.max(axis=1), 1e-6)
     table = history.idle / seconds[:, None]
@@ -79,8 +82,9 @@ def _late_members(view: View, communicator: Communicator, known: list[Lateness])
         if late.excess.column not in found and (excess := persists(table, late.excess, count)):
             found[excess.column] = excess
     for excess in found.values():
-        if lateness := _weigh(view, communicator, excess, seconds):
-            yield lateness
+        weighed = _weigh(view, communicator, excess, seconds)
+        if weighed and not _may_be_one_step(view, communicator, table, excess, weighed.span_s):
+            yield weighed
 
 
 def _weigh(view: View, communicator: Communicator, excess: Excess, seconds: Shares) -> Lateness | None:
@@ -137,8 +141,10 @@ def _weigh(view: View, communicator: Communicator, excess: Excess, seconds: Shar
     )
 
 
-def _place_in_stage(view: View, late: Lateness, stages: dict[tuple[int, int], dict[Rank, float]]) -> Lateness | None:
-    """One communicator can mislead: beside a fast rank, any other looks slow."""
+def _place_in_stage(
+    view: View, late: Lateness, stages: dict[tuple[int, int], dict[Rank, float]], count: int
+) -> Lateness | None:
+    """One communicator can mislead: beside a fast rank, any other looks slow. `count` of its stage are late."""
     stage = view.stage_of[late.rank]
     known: Lateness | None = view.memory.get(late.key)
     if len(stage) <= 2 or (known and known.apart):
@@ -154,14 +160,28 @@ def _place_in_stage(view: View, late: Lateness, stages: dict[tuple[int, int], di
     own = stages[key][late.rank] - lower_median(shares)
     if own < late.excess.share / 2:
         return None
-    if 2 * (above >= own / 2).sum() >= len(shares):
-        # Half of the ranks are slow, or the other half is fast. Only the past can tell.
-        return replace(late, apart=_slowed_down(late))
-    return replace(late, apart=own >= deviations_apart(view) * spread(shares) or _slowed_down(late))
+    if late.overlapped:  # and so the shares of waiting ranks say little
+        slower = late.cost / late.idle[0]
+        apart = 2 * count < len(stage) and slower >= _overlap.natural_range(view, late.rank, late.span_s)
+    else:
+        apart = 2 * (above >= own / 2).sum() < len(shares) and own >= view.deviations_apart * spread(shares)
+    # Where half of the ranks are slow, the other half may be fast. Only the past can tell.
+    return replace(late, apart=apart or _slowed_down(late))
 
 
-def deviations_apart(view: View) -> float:
-    return math.sqrt(2 * math.log(len(view.job.ranks))) + _DEVIATIONS_BEYOND_CHANCE
+def _may_be_one_step(view: View, communicator: Communicator, table: Shares, excess: Excess, span_s: float) -> bool:
+    """In a job that steps no optimizer: other ranks have been as late before, or there is no before to tell by."""
+    rank = communicator.members[excess.column].rank
+    if rank.steps or span_s >= _UNMARKED_S or ("late", rank.number) in view.memory:
+        return False
+    earlier = np.sort(np.delete(table[: -excess.stretches], excess.column, axis=1), axis=1)
+    if len(earlier) < FEWEST_STRETCHES:
+        several = sum(member.communicator in view.fresh for member in rank.members.values()) > 1
+        return several and communicator.gpu_clock and span_s < _UNMARKED_FIRST_S
+    usual = (
+        earlier[:, (earlier.shape[1] - 1) // 2] if earlier.shape[1] > 1 else table[: -excess.stretches, excess.column]
+    )
+    return bool(communicator.gpu_clock and (earlier[:, -1] - usual >= excess.share / 2).mean() > 1 / 4)
 
 
 def _slowed_down(late: Lateness) -> bool:

@@ -10,11 +10,14 @@ import numpy as np
 
 from ...state._job import Member, Rank
 from ...state._vitals import Pace
-from ._view import View, covering, mean_step
+from ._statistics import lower_median, spread
+from ._view import View, covering, gap_share, usual_step
 
 # A peer's own work, or the count of operations, is the same as before if it is within this share.
 _UNCHANGED = 0.1
 _PAST_S = 60.0
+# One gap is a small sample of a step, and a little logging can lengthen it.
+LEAST_SLOWER_BY_GAP = 0.06
 # What is left of a lateness after waits elsewhere is believed only from this share of them, as both are estimates.
 _LEAST_REMAINDER = 0.5
 
@@ -26,19 +29,33 @@ def overlaps(rank: Rank) -> bool:
 
 def least_cost(rank: Rank, peers: list[Rank], since: float, waits: float, mean_wait: float, elsewhere: float) -> float:
     """The most that can be shown of `waits`. `elsewhere` is by how much more it waited in other communicators."""
-    own, usual = mean_step(rank, since), typical_step(peers, since)
+    own, usual = usual_step(rank, since), typical_step(peers, since)
     if own is None or usual is None:
         return 0.0
     # The wait in any one operation has built up within a step.
     longest_wait = (usual.longest_operation_s - own.longest_operation_s) / own.clock_s
-    # A peer's longest gap is shortened by one wait at most. What remains shows how much slower the rank computes.
-    longer_gap_s = own.longest_gap_s - usual.longest_gap_s - waits * own.clock_s / max(own.overlapping, 1)
-    slower = longer_gap_s / max(own.longest_gap_s, 1e-9) * own.idle_s / own.clock_s
+    slower = slower_by_gap(own, usual, waits) * own.idle_s / own.clock_s
     cost = (
         max(mean_wait, longest_wait, slower, _growth(own, usual, typical_step(peers, since - _PAST_S, since)))
         - elsewhere
     )
     return cost if cost >= _LEAST_REMAINDER * elsewhere else 0.0
+
+
+def slower_by_gap(own: Pace, usual: Pace, waits: float) -> float:
+    """The share of its computation that a rank would save at its peers' speed, going by each step's longest gap."""
+    # A peer's gap is shortened by one wait at most.
+    longer_s = own.longest_gap_s - usual.longest_gap_s - waits * own.clock_s / max(own.overlapping, 1)
+    slower = longer_s / max(own.longest_gap_s, 1e-9)
+    return slower if slower >= LEAST_SLOWER_BY_GAP else 0.0
+
+
+def natural_range(view: View, rank: Rank, span_s: float) -> float:
+    """By what share the slowest rank of its stage may be slower than the usual by chance. Waits would overstate it."""
+    stage = view.stage_of[rank]
+    readings = max(sum(pace.at >= view.now - span_s for pace in rank.vitals.paces), 1)
+    shares = np.array([gap_share(other, readings) for other in stage])
+    return view.deviations_apart * spread(shares) / max(lower_median(shares), 1e-9) if len(stage) > 2 else 0.0
 
 
 def waited_elsewhere(view: View, member: Member, peers: list[Rank], span_s: float) -> float:
@@ -76,5 +93,5 @@ def _growth(own: Pace, usual: Pace, before: Pace | None) -> float:
 
 
 def typical_step(ranks: list[Rank], since: float, until: float = math.inf) -> Pace | None:
-    steps = [step for rank in ranks if (step := mean_step(rank, since, until))]
+    steps = [step for rank in ranks if (step := usual_step(rank, since, until))]
     return Pace._make(np.median(steps, axis=0).tolist()) if steps else None

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from ...state._job import Job
 from .._finding import Finding
+from ._collections import find_collections
 from ._contention import find_contention
-from ._drag import Drag
+from ._drag import KEY, Drag
 from ._faults import describe
 from ._gaps import find_long_gaps
 from ._lateness import LEAST_SLOWER, Lateness, find_late_ranks
@@ -18,6 +19,7 @@ from ._view import Memory, View
 
 # The part of a rank's lateness that a cause must explain to be its cause.
 _EXPLAINED = 0.5
+_LATE_BESIDE_DRAG = 0.15
 
 
 class Symptoms(NamedTuple):
@@ -36,26 +38,45 @@ def find_slowdowns(job: Job, now: float, memory: Memory) -> list[Finding]:
         findings += describe(view, stragglers, drag)
     if findings:
         return findings
-    uneven = filter(None, (find_turns(view, collecting), uneven_ranks(view, loaded) or find_heavy_stage(view)))
-    # One is enough for work that is uneven in two ways. The other takes its place only if it clearly costs more.
-    ranked = sorted(uneven, key=lambda one: (one.slowdown or 0) * (1.5 if one.memory.keys() & memory.keys() else 1))
-    return ranked[-1:]
+    kinds = find_collections(view, collecting), find_turns(view), uneven_ranks(view, loaded) or find_heavy_stage(view)
+
+    def weight(finding: Finding) -> float:
+        # Collections make work uneven, so they need explain only half. What is open gives way only to a clearly larger.
+        return (
+            (finding.slowdown or 0)
+            * (1 + (finding.cause == "gc"))
+            * (1.5 if finding.memory.keys() & memory.keys() else 1)
+        )
+
+    return sorted(filter(None, kinds), key=weight)[-1:]
 
 
 def find_symptoms(view: View) -> Symptoms:
-    contention = find_contention(view)
-    symptoms = Symptoms(contention, [], [], [], find_slow_links(view) or find_slow_transfers(view))
+    contention, drag = find_contention(view), find_slow_links(view) or find_slow_transfers(view)
+    known: Drag | None = view.memory.get(KEY)
+    if known and known.communicator and view.is_paused(known.communicator):
+        drag = drag or known
+    symptoms = Symptoms(contention, [], [], [], drag)
     found = sorted(find_long_gaps(view) + find_late_ranks(view) + find_slowed_stages(view), key=_weight)
     for late in {late.rank: late for late in found}.values():
         collecting, queueing = late.excess_delays()
         ease = 0.5 if late.key in view.memory else 1.0
-        if contention and late.rank.number in contention.suspects:
+        if (contention and late.rank.number in contention.suspects) or (drag and _is_distorted(view, late, drag)):
             continue
-        if collecting * ease >= _EXPLAINED * late.cost and late.communicator:
+        if collecting * ease >= _EXPLAINED * late.cost:
             symptoms.collecting.append(late)
         elif (collecting + queueing) * ease < min(_EXPLAINED * late.cost, late.cost - LEAST_SLOWER / 2):
             (symptoms.stragglers if late.apart else symptoms.loaded).append(late)
     return symptoms
+
+
+def _is_distorted(view: View, late: Lateness, drag: Drag) -> bool:
+    """Slow transfers that overlap computation cover the time of some ranks, and make the others look late."""
+    if late.communicator is None or late.communicator is drag.communicator or late.key in view.memory:
+        return False
+    if late.overlapped:
+        return late.cost < _LATE_BESIDE_DRAG
+    return late.communicator.gpu_clock and not late.rank.vitals.paces
 
 
 def _weight(late: Lateness) -> tuple[bool, bool, float]:

@@ -99,8 +99,10 @@ def _slow_ones(view: View, group: list[Communicator]) -> list[_Slow]:
 def _test(communicator: Communicator, handicap: float, limit: float) -> _Slow | None:
     stretches = latest(communicator, len(communicator.history.stretches))
     ratios = np.log(np.maximum(stretches.shortest_s * handicap, 1e-9) / np.maximum(stretches.usual_s, 1e-9))
-    count = max(covering(stretches.seconds, LASTING_S), _FEWEST_STRETCHES)
-    if len(ratios) < count or stretches.seconds[-count:].sum() < 0.99 * LASTING_S:
+    # Where no optimizer marks the steps, several stretches may be one step's luck.
+    lasting_s = LASTING_S * (1 if stretches.steps[-1] else 2)
+    count = max(covering(stretches.seconds, lasting_s), _FEWEST_STRETCHES)
+    if len(ratios) < count or stretches.seconds[-count:].sum() < 0.99 * lasting_s:
         return None
     level = lower_median(ratios[-count:])
     if level < np.log(limit) or (ratios[-count:] < level / 2).sum() > count // 8:

@@ -1,4 +1,4 @@
-"""Ranks that are late in turn: for garbage collections, or because their work is uneven. Nobody is at fault."""
+"""Ranks that are late in turn, because their work differs from step to step. Nobody is at fault."""
 
 import math
 from typing import NamedTuple
@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...state._job import Communicator, Rank
-from .._finding import Finding, listed
+from .._finding import Finding
 from . import _overlap
-from ._lateness import Lateness
 from ._statistics import lower_median, onset, spread
-from ._view import View, beginning, covering, delays, latest, mean_step, ranks_of
+from ._view import View, beginning, covering, delays, latest, ranks_of, usual_step
 
 KEY = "turns"
 # Long enough for a straggler to have been named first, and for a few ranks to have had their turn.
@@ -18,10 +17,6 @@ WINDOW_S, WINDOW_STRETCHES = 15.0, 12
 _LEAST_COST = 0.05
 # Of the slowest rank's computation. Jitter of a tenth gives less than this at any size.
 _UNEVEN = 0.11
-# A collection is a pause from this share of a step. The young generations' take less, and all ranks have them.
-_PAUSE_SHARE, _LEAST_PAUSE_S = 0.1, 0.01
-_FEWEST_PAUSES = 4
-_LEAST_COLLECTING = 0.03
 _RANKS_CONSULTED = 8
 
 
@@ -34,52 +29,22 @@ class _Window(NamedTuple):
     communicator: Communicator
     stretches: int
     span_s: float
-    step_s: float
     mean: float  # of the share of time that even work would have saved
 
 
-def find_turns(view: View, collecting: list[Lateness]) -> Finding | None:
-    """`collecting` are late ranks whose lateness their garbage collections explain."""
+def find_turns(view: View) -> Finding | None:
     windows = filter(None, (_window(one) for one in view.alike if one in view.fresh))
     window = max(windows, key=lambda window: window.mean, default=None)
-    ease = 0.7 if KEY in view.memory else 1.0
-    if window and window.mean >= _LEAST_COLLECTING * ease:
-        pauses = _pauses(view, window)
-        share = sum(map(sum, pauses.values())) / window.span_s
-        enough = sum(map(len, pauses.values())) >= _FEWEST_PAUSES * ease
-        if enough and share >= max(_LEAST_COLLECTING * ease, window.mean / 2):
-            return _collections(view, window, pauses, min(share, window.mean))
-    if collecting:
-        late = max(collecting, key=lambda late: late.cost)
-        assert late.communicator is not None
-        pauses = {one.rank: [one.excess_delays()[0] * late.span_s] for one in collecting}
-        return _collections(
-            view, _Window(late.communicator, late.excess.stretches, late.span_s, 0, 0), pauses, late.cost
-        )
-    return _uneven_work(view, window, ease) if window else None
+    return _uneven_work(view, window, 0.7 if KEY in view.memory else 1.0) if window else None
 
 
 def _window(communicator: Communicator) -> _Window | None:
-    count, steps, span_s, uneven_s = 0, 0, 0.0, 0.0
+    count, span_s, uneven_s = 0, 0.0, 0.0
     for stretch in reversed(communicator.history.stretches):
-        count, steps = count + 1, steps + (stretch.steps or stretch.operations)
-        span_s, uneven_s = span_s + stretch.seconds, uneven_s + min(stretch.uneven_s, stretch.seconds)
+        count, span_s, uneven_s = count + 1, span_s + stretch.seconds, uneven_s + min(stretch.uneven_s, stretch.seconds)
         if count >= WINDOW_STRETCHES and span_s >= WINDOW_S:
-            return _Window(communicator, count, span_s, span_s / steps, uneven_s / span_s)
+            return _Window(communicator, count, span_s, uneven_s / span_s)
     return None
-
-
-def _pauses(view: View, window: _Window) -> dict[Rank, list[float]]:
-    """For each rank of the stage that had any, its seconds of collection between each two readings."""
-    least_s, since = max(_PAUSE_SHARE * window.step_s, _LEAST_PAUSE_S), view.now - window.span_s
-    pauses = {}
-    for rank in view.stage_of[ranks_of(window.communicator)[0]]:
-        usage = rank.vitals.usage
-        if usage and usage[-1].collection_s - usage[0].collection_s >= least_s:
-            totals = [reading.collection_s for reading in usage if reading.at >= since]
-            if long := [pause for pause in map(float.__sub__, totals[1:], totals) if pause >= least_s]:
-                pauses[rank] = long
-    return pauses
 
 
 def _known(view: View, window: _Window, level: float) -> _Known:
@@ -89,29 +54,6 @@ def _known(view: View, window: _Window, level: float) -> _Known:
     # Turns need not come in every stretch, so a few are taken together.
     shares = np.convolve(stretches.uneven_s / stretches.seconds, np.ones(3) / 3)[: len(stretches.seconds)]
     return _Known(*beginning(window.communicator, onset(shares, level)))
-
-
-def _collections(view: View, window: _Window, pauses: dict[Rank, list[float]], cost: float) -> Finding:
-    known, total_s = _known(view, window, cost), sum(map(sum, pauses.values()))
-    return Finding(
-        kind="computation_slow",
-        cause="gc",
-        severity="info",
-        remedy="fix_code",
-        anchor=known.anchor,
-        since=known.since,
-        communicator=window.communicator.label,
-        slowdown=round(cost, 3),
-        memory={KEY: known},
-        summary=f"Python's garbage collector stops one rank at a time while the others wait, which costs {cost:.0%} of "
-        "step time. No host is at fault.",
-        evidence=(f"In the last {window.span_s:.0f} s, {listed(pauses)} spent {total_s:.1f} s in long collections.",),
-        path=(
-            f"Do ranks wait for one another? Yes: for {max(window.mean, cost):.0%} of the time.",
-            f"Do garbage collections explain at least half of that? Yes: they took {total_s / window.span_s:.0%}.",
-        ),
-        action="Call gc.disable(), and gc.collect() at the same step on every rank; or gc.freeze() after start-up.",
-    )
 
 
 def _uneven_work(view: View, window: _Window, ease: float) -> Finding | None:
@@ -164,7 +106,7 @@ def _uneven_work(view: View, window: _Window, ease: float) -> Finding | None:
 
 def _shown_despite_overlap(view: View, window: _Window, consulted: list[Rank]) -> float:
     """By the longest wait in a step; or by how steps vary, since each lasts as long as the slowest rank's work."""
-    steps = [step for rank in consulted if (step := mean_step(rank, view.now - window.span_s))]
+    steps = [step for rank in consulted if (step := usual_step(rank, view.now - window.span_s))]
     history = window.communicator.history
     stretches = latest(window.communicator, covering(history.elapsed[:, 0], 2 * window.span_s))
     each_s = stretches.seconds / np.maximum(stretches.steps, 1)

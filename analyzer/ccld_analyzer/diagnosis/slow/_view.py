@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...state._history import Stretch
-from ...state._job import STALE_AFTER_S, Communicator, Job, Member, Rank
-from ...state._vitals import Pace, difference, growth
+from ...state._job import STALE_AFTER_S, STEPPING_S, Communicator, Job, Member, Rank
+from ...state._vitals import Pace, growth
 from .. import _peers
 from ._statistics import FEWEST_STRETCHES, Shares
 
@@ -18,6 +18,8 @@ Memory = Mapping[Hashable, Any]
 
 # A rank that spends this share of its time in operations on the other clock has that time counted as computation.
 _OTHER_CLOCK_SHARE = 0.05
+# The slowest of n ranks lies about sqrt(2 ln n) deviations above the others by chance. A straggler lies so many more.
+_DEVIATIONS_BEYOND_CHANCE = 1.5
 
 
 class Timeline(NamedTuple):
@@ -57,6 +59,18 @@ class View:
     @functools.cached_property
     def stage_of(self) -> dict[Rank, list[Rank]]:
         return {rank: stage for stage in self.stages for rank in stage}
+
+    @property
+    def deviations_apart(self) -> float:
+        return math.sqrt(2 * math.log(len(self.job.ranks))) + _DEVIATIONS_BEYOND_CHANCE
+
+    def is_paused(self, communicator: Communicator) -> bool:
+        """It has had no step lately, as while the job evaluates or hangs, but may well go on."""
+        stretches = communicator.history.stretches
+        return bool(stretches) and communicator not in self.fresh and self.now - stretches[-1].ended_at < STEPPING_S
+
+    def is_compared(self, rank: Rank) -> bool:
+        return any(one.communicator in self.alike and one.communicator in self.fresh for one in rank.members.values())
 
     def timeline(self, rank: Rank) -> Timeline | None:
         """By its communicator with the most history, or in a pipeline that has no collectives by its steps."""
@@ -139,10 +153,27 @@ def delays(rank: Rank, span_s: float) -> tuple[float, float]:
     return (usage.collection_s / usage.at, usage.run_queue_s / usage.at) if usage else (0.0, 0.0)
 
 
-def mean_step(rank: Rank, since: float, until: float = math.inf) -> Pace | None:
-    """Its totals for one step, as a mean over the steps between two moments."""
+def usual_step(rank: Rank, since: float, until: float = math.inf) -> Pace | None:
+    """Its totals for one step between two moments, as medians, which a checkpoint does not move."""
     paces = [pace for pace in rank.vitals.paces if since <= pace.at <= until]
-    if len(paces) < 2 or paces[-1].steps == paces[0].steps or paces[-1].clock_s == paces[0].clock_s:
+    if len(paces) < 2:
         return None
-    grown = difference(paces[0], paces[-1])
-    return Pace._make(total / grown.steps for total in grown)
+    grown = np.diff(np.array(paces), axis=0)
+    step = Pace._make(np.median(grown / np.maximum(grown[:, 1:2], 1), axis=0).tolist())
+    return step if step.clock_s > 0 else None
+
+
+def gap_share(rank: Rank, readings: int) -> float:
+    """The share of time in each step's longest gap, over its last so many readings; 0 if it has too few."""
+    paces = rank.vitals.paces
+    if len(paces) <= FEWEST_STRETCHES:
+        return 0.0
+    first, last = paces[-min(readings + 1, len(paces))], paces[-1]
+    return (last.longest_gap_s - first.longest_gap_s) / max(last.clock_s - first.clock_s, 1e-6)
+
+
+def seconds_an_operation(communicator: Communicator, since: float, until: float = math.inf) -> float | None:
+    """From one operation to the next, as the median of the stretches between two moments, if there are a few."""
+    stretches = (one for one in communicator.history.stretches if since <= one.ended_at - one.seconds / 2 <= until)
+    each_s = [stretch.seconds / stretch.operations for stretch in stretches][-32:]
+    return float(np.median(each_s)) if len(each_s) >= FEWEST_STRETCHES - 1 else None
