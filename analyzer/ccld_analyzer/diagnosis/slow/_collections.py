@@ -19,6 +19,7 @@ _PAUSE_SHARE, _LEAST_PAUSE_S = 0.1, 0.02
 # A lull of so many mean intervals parts one spell of pauses from another.
 _LULL = 6
 _PAUSES_CHECKED = 8
+_FEW_MEMBERS = 16
 
 
 class _Pause(NamedTuple):
@@ -79,7 +80,9 @@ def _kept_others(view: View, pause: _Pause) -> bool:
         for place, stretch in enumerate(history.stretches if member.communicator in view.alike else ()):
             if abs(stretch.ended_at - pause.at) <= stretch.seconds + 1:
                 idle = history.idle[place]
-                if idle[member.local_rank] - lower_median(idle) >= pause.seconds / 4:
+                # A few members may all have had their turn within the stretch.
+                in_turn_s = stretch.uneven_s * (len(idle) <= _FEW_MEMBERS)
+                if max(idle[member.local_rank] - lower_median(idle), in_turn_s) >= pause.seconds / 3:
                     return True
     return False
 

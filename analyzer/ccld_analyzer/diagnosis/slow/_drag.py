@@ -1,6 +1,6 @@
 """Communication that takes longer than it should, however that was found."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from ...state._job import Communicator, Rank
@@ -21,8 +21,14 @@ class Drag:
     culprits: frozenset[Rank] = frozenset()
     suspects: frozenset[Rank] = frozenset()
     nics: Mapping[int, str] = field(default_factory=dict)
-    measured: bool = False  # on the links themselves, and not inferred from operations
+    medium: Hashable = None  # of the link, as is the next
+    usual_rate: float = 0.0  # in bytes a second
     before_s: float | None = None  # from one operation to the next, before it began
     symptom: str  # ends a sentence whose subject is the link, or else the communicator
     evidence: tuple[str, ...]
     path: tuple[str, ...]
+
+    @property
+    def measured(self) -> bool:
+        """On a link itself, and not inferred from operations."""
+        return self.medium is not None

@@ -32,7 +32,7 @@ def describe(view: View, late: list[Lateness], drag: Drag | None) -> list[Findin
 
 
 def _exposed(view: View, drag: Drag, late: float) -> Drag:
-    """Computation may hide a slow transfer, so it costs no more than steps have grown, less what a `late` rank costs."""
+    """Computation may hide a slow transfer, so it costs at most what steps have grown by, less `late`."""
     known: Drag | None = view.memory.get(KEY)
     if drag.communicator is None:
         return drag
@@ -145,7 +145,7 @@ def _slow_transfers(view: View, drag: Drag) -> Finding:
         slowdown=round(drag.cost, 3),
         nics=drag.nics,
         memory={KEY: drag},
-        summary=f"{subject} {drag.symptom}, which costs {drag.cost:.0%} of step time.",
+        summary=f"{subject} {drag.symptom}, which costs {'up to ' * (not drag.before_s)}{drag.cost:.0%} of step time.",
         evidence=drag.evidence,
         path=drag.path,
         action=action,

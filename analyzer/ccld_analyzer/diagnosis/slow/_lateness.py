@@ -18,8 +18,11 @@ from ._view import View, beginning, delays, latest
 
 # Healthy GPUs of one model differ by up to about 3%.
 LEAST_SLOWER = 0.033
-# Where no optimizer marks the steps, a long one can pass for a lasting fault. See _may_be_one_step.
-_UNMARKED_FIRST_S, _UNMARKED_S = 16.0, 40.0
+# On GPUs with no optimizer to mark the steps, one long step can pass for a lasting fault, and overlap for a large one.
+# So a job with several communicators needs this cost, and this much time lost.
+_UNMARKED_COST, _UNMARKED_LOST_S = 0.07, 1.5
+# And lateness must last this long at its start, or where other ranks have been as late.
+_UNMARKED_FIRST_S, _UNMARKED_IN_TURN_S = 16.0, 48.0
 _PEERS_CONSULTED = 5
 
 
@@ -83,7 +86,7 @@ def _late_members(view: View, communicator: Communicator, known: list[Lateness])
             found[excess.column] = excess
     for excess in found.values():
         weighed = _weigh(view, communicator, excess, seconds)
-        if weighed and not _may_be_one_step(view, communicator, table, excess, weighed.span_s):
+        if weighed and not _may_be_one_step(view, weighed, table):
             yield weighed
 
 
@@ -169,19 +172,19 @@ def _place_in_stage(
     return replace(late, apart=apart or _slowed_down(late))
 
 
-def _may_be_one_step(view: View, communicator: Communicator, table: Shares, excess: Excess, span_s: float) -> bool:
-    """In a job that steps no optimizer: other ranks have been as late before, or there is no before to tell by."""
-    rank = communicator.members[excess.column].rank
-    if rank.steps or span_s >= _UNMARKED_S or ("late", rank.number) in view.memory:
+def _may_be_one_step(view: View, late: Lateness, table: Shares) -> bool:
+    assert late.communicator is not None
+    if late.rank.steps or not late.communicator.gpu_clock or late.key in view.memory:
         return False
-    earlier = np.sort(np.delete(table[: -excess.stretches], excess.column, axis=1), axis=1)
-    if len(earlier) < FEWEST_STRETCHES:
-        several = sum(member.communicator in view.fresh for member in rank.members.values()) > 1
-        return several and communicator.gpu_clock and span_s < _UNMARKED_FIRST_S
-    usual = (
-        earlier[:, (earlier.shape[1] - 1) // 2] if earlier.shape[1] > 1 else table[: -excess.stretches, excess.column]
-    )
-    return bool(communicator.gpu_clock and (earlier[:, -1] - usual >= excess.share / 2).mean() > 1 / 4)
+    earlier = table[: -late.excess.stretches]
+    if sum(member.communicator in view.fresh for member in late.rank.members.values()) > 1:
+        if late.cost < max(_UNMARKED_COST, _UNMARKED_LOST_S / late.span_s):
+            return True
+        if len(earlier) < FEWEST_STRETCHES:
+            return late.span_s < _UNMARKED_FIRST_S
+    above = earlier - np.sort(earlier, axis=1)[:, (table.shape[1] - 1) // 2, None]
+    as_late = np.delete(above, late.excess.column, axis=1).max(axis=1) >= late.excess.share / 2
+    return late.span_s < _UNMARKED_IN_TURN_S and as_late.sum() > max(len(earlier) / 6, 1)
 
 
 def _slowed_down(late: Lateness) -> bool:

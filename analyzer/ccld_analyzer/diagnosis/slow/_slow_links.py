@@ -36,6 +36,9 @@ def _drag(view: View, links: list[Link]) -> Drag | None:
     limit = limit**0.6 if known else limit
     # Most links of a small job touch the faulty host, so the usual rate is taken from the fastest quarter.
     usual, reference = links[math.ceil(0.75 * (len(links) - 1))].rate, "like links carry"
+    if known and not (known.culprits | known.suspects).isdisjoint((links[0].sender, links[0].receiver)):
+        # It has not recovered because the others have become slow too.
+        usual = max(usual, known.usual_rate) if known.medium == links[0].medium else usual
     if max(usual, links[0].flow.best_rate / _SLOWER_THAN_BEST) < limit * links[0].rate:
         return None
     links = sorted((with_receiver_ready(view, link) for link in links), key=lambda link: link.rate)
@@ -74,7 +77,8 @@ def _drag(view: View, links: list[Link]) -> Drag | None:
         culprits=culprits,
         suspects=suspects,
         nics={rank.number: interface for rank, interface in ends},
-        measured=True,
+        medium=slowest.medium,
+        usual_rate=min(usual, known.usual_rate or usual) if known else usual,
         symptom=f"carries {_spoken(slowest.rate)}, where {reference} {_spoken(usual)}",
         evidence=tuple(
             f"Rank {link.sender.number} sends to rank {link.receiver.number} at {_spoken(link.rate)}, and has data in "
