@@ -23,6 +23,7 @@ LEAST_SLOWER = 0.033
 _UNMARKED_COST, _UNMARKED_LOST_S = 0.07, 1.5
 # And lateness must last this long at its start, or where other ranks have been as late.
 _UNMARKED_FIRST_S, _UNMARKED_IN_TURN_S = 16.0, 48.0
+_COMPUTING_UNDER_OVERLAP = 0.9
 _PEERS_CONSULTED = 5
 
 
@@ -124,7 +125,7 @@ def _weigh(view: View, communicator: Communicator, excess: Excess, seconds: Shar
     elif not member.rank.vitals.paces and communicator.gpu_clock and elsewhere >= LEAST_SHARE:
         certain = False  # with no steps to go by, overlap cannot be told
     usual = float(idle[excess.ordinary].mean())
-    least_cost = max(LEAST_SHARE, LEAST_SLOWER * (idle[excess.column] - cost))
+    least_cost = max(LEAST_SHARE, LEAST_SLOWER * (_computing(float(idle[excess.column]), overlapped) - cost))
     if cost < (least_cost / 2 if known else least_cost):
         return None
     if known and excess.stretches == len(seconds):
@@ -142,6 +143,11 @@ def _weigh(view: View, communicator: Communicator, excess: Excess, seconds: Shar
         overlapped=overlapped,
         certain=certain,
     )
+
+
+def _computing(idle: float, overlapped: bool) -> float:
+    """The share of time that a rank computes for. Under overlap it also does while operations run."""
+    return max(idle, _COMPUTING_UNDER_OVERLAP) if overlapped else idle
 
 
 def _place_in_stage(
@@ -164,7 +170,7 @@ def _place_in_stage(
     if own < late.excess.share / 2:
         return None
     if late.overlapped:  # and so the shares of waiting ranks say little
-        slower = late.cost / late.idle[0]
+        slower = late.cost / _computing(late.idle[0], overlapped=True)
         apart = 2 * count < len(stage) and slower >= _overlap.natural_range(view, late.rank, late.span_s)
     else:
         apart = 2 * (above >= own / 2).sum() < len(shares) and own >= view.deviations_apart * spread(shares)
