@@ -44,12 +44,21 @@ def submit(count=1024):
     return _start(_COLLECTIVE, call, "QQQQQiQB", next(_numbers), function, 0, 0, count, 0, dtype, 1)
 
 
-def start(operation):
-    return _start(_KERNEL_CHANNEL, operation, "BQ", 0, time.monotonic_ns())
+def start(operation, gpu_ns=None):
+    return _start(_KERNEL_CHANNEL, operation, "BQ", 0, gpu_ns or time.monotonic_ns())
 
 
-def complete(kernel):
-    _plugin.state(kernel, _KERNEL_CHANNEL_STOP, byref(c_uint64(time.monotonic_ns())))
+def complete(kernel, gpu_ns=None):
+    _plugin.state(kernel, _KERNEL_CHANNEL_STOP, byref(c_uint64(gpu_ns or time.monotonic_ns())))
+
+
+def train(compute_s, transfer_s):
+    """For ever, with each rank's computation and the transfer as given, by GPU clocks that are far apart."""
+    gpu_ns = (rank + 1) * 10**17
+    while True:
+        step_s = max(compute_s) + transfer_s
+        time.sleep(step_s)
+        complete(start(submit(), gpu_ns + int(compute_s[rank] * 1e9)), gpu_ns := gpu_ns + int(step_s * 1e9))
 
 
 def ring_steps(operation, sent, send_waits_for, received, receive_waits_for):

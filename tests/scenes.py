@@ -1,7 +1,7 @@
 """Job states built by hand, for the engine alone."""
 
 from ccld_analyzer.diagnosis._engine import assess
-from ccld_analyzer.state._history import Timing, add_timing
+from ccld_analyzer.state._history import Timing
 from ccld_analyzer.state._job import Communicator, Ending, Exchanges, Job, Liveness, Rank
 from ccld_analyzer.state._operations import Operation, Trait
 
@@ -16,7 +16,7 @@ class Scene:
     """Every rank has been at rest for `quiet_s`, and communicator 0 holds them all."""
 
     def __init__(self, size, quiet_s=8.0, gpu=False):
-        self.job, self._gpu = Job("job", world_size=size), gpu
+        self.job, self._gpu, self.now = Job("job", world_size=size), gpu, NOW
         for number in range(size):
             self.job.ranks[number] = Rank(number, f"node{number // 2}", heard_at=NOW, quiet_s=quiet_s, resting=True)
         self.ranks = self.job.ranks
@@ -52,8 +52,11 @@ class Scene:
     def verdicts(self, now=NOW):
         return [(f"{f.kind}/{f.cause}", list(f.culprits), list(f.suspects)) for f in diagnose(self.job, now)]
 
-    def train(self, groups, compute_s, steps, first_step=0):
-        """Each step, every rank computes and then joins each of its groups in turn. Clocks start far apart."""
+    def train(self, groups, compute_s, steps, first_step=0, joined=()):
+        """Each step, every rank computes and then enters each of its groups in turn. Clocks start far apart.
+
+        Those that have `joined` step no optimizer.
+        """
         if not first_step:
             self._clock, self._idle = dict.fromkeys(self.ranks, 0.0), dict.fromkeys(self.ranks, 0.0)
             self._busy = {member: 0.0 for group in groups for member in group.values()}
@@ -68,7 +71,8 @@ class Scene:
                     self._busy[member] += end - self._clock[rank]
                     self._clock[rank] = end
                     totals = (int(seconds * 1e9) for seconds in (self._busy[member], self._idle[rank]))
-                    add_timing(member.timings, Timing(step, int(end * 1e9) + rank * 10**15, *totals, 0, step, NOW))
+                    timing = Timing(int(end * 1e9) + rank * 10**15, *totals, 0, step * (rank not in joined))
+                    member.communicator.history.add(member.local_rank, step, timing, ("all_reduce", 0), self.now, True)
 
 
 def waiting_for(absent, size=4, traits=Trait.NONE, **options):

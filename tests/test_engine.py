@@ -1,18 +1,15 @@
 """The engine's rules, and the ledger's, on states that real processes give rarely or only on GPUs."""
 
-import random
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ccld_analyzer._ledger import Ledger
-from ccld_analyzer.state._history import MOST_TIMINGS
 from ccld_analyzer.state._job import Condition, Ending, Liveness, Pause
 from ccld_analyzer.state._operations import Trait
-from scenes import NOW, Scene, diagnose, waiting_for
+from scenes import NOW, Scene, waiting_for
 
-STALLED, EXITED, SLOW = "not_entered/stalled", "not_entered/exited", "computation_slow/straggler"
+STALLED, EXITED = "not_entered/stalled", "not_entered/exited"
 
 
 @settings(max_examples=60, derandomize=True, database=None, deadline=None)
@@ -176,64 +173,6 @@ def test_a_vote_waits_for_the_ranks_still_to_come_and_uneven_sizes_are_no_mismat
     for rank in range(3):
         scene.enter(scene.world, [rank], "all_to_all", bytes=rank, traits=Trait.UNEVEN)
     assert not scene.verdicts()
-
-
-def paced(slow=(), factor=1.5, after=0, step_s=0.1):
-    chance = random.Random(1)
-    return lambda rank, step: step_s * chance.uniform(0.95, 1.05) * (factor if rank in slow and step > after else 1)
-
-
-@pytest.mark.parametrize(("size", "slow"), [(2, [1]), (4, [0]), (64, [5, 40])])
-def test_a_straggler_is_named_with_its_cost_and_onset(size, slow):
-    scene = Scene(size)
-    scene.train([scene.world], paced(slow, after=100), 150)
-    (finding,) = diagnose(scene.job, NOW)
-    assert list(finding.culprits) == slow
-    assert finding.slowdown == pytest.approx(1 / 3, abs=0.03)
-    assert NOW - finding.since == pytest.approx(50 * 0.152, abs=1)
-
-
-def test_a_rank_made_late_by_another_is_cleared_or_if_that_is_unseen_not_convicted():
-    scene = Scene(4)
-    rows, columns = [scene.group([0, 1]), scene.group([2, 3])], [scene.group([0, 2]), scene.group([1, 3])]
-    scene.train(rows + columns, paced([3]), 100)
-    assert scene.verdicts() == [(SLOW, [3], [])]
-    scene = Scene(4)
-    row, columns = scene.group([2, 3]), [scene.group([0, 2]), scene.group([1, 3])]
-    scene.train(columns, paced([2, 3]), 100)
-    row[2].unseen_at = row[3].unseen_at = NOW
-    assert scene.verdicts() == [(SLOW, [], [2, 3])]
-
-
-def test_a_rank_that_trains_on_after_the_others_ran_out_of_data_is_no_straggler():
-    scene = Scene(3)
-    scene.train([scene.world], paced([0], factor=10), 100)
-    assert scene.verdicts() == [(SLOW, [0], [])]
-    for member in (scene.world[1], scene.world[2]):
-        member.timings = {sequence: timing._replace(step=0) for sequence, timing in member.timings.items()}
-    assert not scene.verdicts()
-
-
-def test_stages_of_a_pipeline_are_not_compared():
-    scene = Scene(4)
-    scene.train([scene.world], paced([3]), 100)
-    for rank in range(3):
-        scene.transfer(rank, "send", rank + 1, Trait.DEFERRED)
-        scene.world[rank].exchanged_at = NOW
-    assert not scene.verdicts()
-
-
-@pytest.mark.parametrize("size", [2, 4, 32])
-def test_uneven_work_and_pauses_make_no_straggler(size):
-    scene, chance = Scene(size), random.Random(size)
-
-    def uneven(rank, step):
-        return 0.1 * chance.lognormvariate(0, 0.6) + 3 * (rank == 0 and step % 50 == 0)
-
-    for first in range(0, 1500, 5):
-        scene.train([scene.world], uneven, 5, first)
-        assert not scene.verdicts()
-    assert len(scene.world[0].timings) <= MOST_TIMINGS and min(scene.world[0].timings) < 300
 
 
 def test_a_diagnosis_is_kept_while_the_job_dies_of_it_and_two_analyzers_give_it_one_id():

@@ -1,4 +1,4 @@
-"""Hangs that need a GPU to arise, fed to real agents and an analyzer through the plugin and the stand-ins."""
+"""Faults that need a GPU to arise, fed to real agents and an analyzer through the plugin and the stand-ins."""
 
 import sys
 
@@ -144,3 +144,13 @@ def test_a_wrong_size_is_found_far_behind_hosts_that_ran_ahead_by_different_leng
     """
     diagnosis = node(body).is_diagnosed("inconsistent/size_mismatch", [1], [])
     assert "2,048 bytes" in diagnosis["summary"] and "call 100 of world" in diagnosis["summary"]
+
+
+def test_a_throttled_gpu_is_named_with_its_clocks_and_the_reason(node):
+    job = node("train([0.1, 0.1, 0.1, 0.2], 0.01)")
+    job.gpus.set(0, throttle_reasons=0x4, sm_mhz=1755)
+    job.gpus.set(1, throttle_reasons=0x40, sm_mhz=870)
+    diagnosis = job.is_diagnosed("computation_slow/throttled", [3], [])
+    assert (diagnosis["remedy"], diagnosis["culprits"][0]["gpu"]) == ("drain_host", job.gpus.uuid(1))
+    assert all(words in diagnosis["summary"] for words in ("870 MHz", "1755 MHz", "thermal")), diagnosis
+    assert diagnosis["slowdown"] == pytest.approx(0.1 / 0.21, abs=0.01)

@@ -15,6 +15,7 @@ from ccld_probe.agent._identity import identify
 from ccld_probe.agent._uplink import open_channel
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
+from scenes import diagnose
 
 
 def identity(source=layout.IDENTITY_NCCL, rank=1, size=4, rendezvous="abc", **environment):
@@ -106,3 +107,39 @@ def test_a_bad_batch_is_refused_with_its_reason_and_the_analyzer_goes_on(batch, 
         with pytest.raises(grpc.RpcError, match=reason):
             list(AnalyzerStub(channel).Stream(iter([batch])))
         assert len(list(AnalyzerStub(channel).Stream(iter([wire.Batch()])))) == 1
+
+
+def first_word(rank, **fields):
+    identity = wire.Identity(job="job", rank=rank, world_size=3)
+    membership = wire.Membership(number=1, id=7, local_rank=rank, size=3)
+    return wire.RankUpdate(process=rank + 1, identity=identity, memberships=[membership], **fields)
+
+
+def test_an_agent_that_sends_no_durations_or_vitals_still_shows_a_straggler_and_a_repeated_batch_does_no_harm():
+    attempts = Attempts()
+    for second in range(1, 12):
+        idle_ns = [second * share * 10**7 for share in (50, 90, 50)]
+        timings = wire.Timings(
+            rank=range(3),
+            communicator=[1] * 3,
+            sequence=[second] * 3,
+            clock_ns=[second * 10**9] * 3,
+            busy_ns=[second * 10**9 - idle for idle in idle_ns],
+            idle_ns=idle_ns,
+            bytes=[0] * 3,
+            step=[0] * 3,
+        )
+        for _ in range(2):
+            apply_batch(attempts, wire.Batch(ranks=[*map(first_word, range(3))], timings=timings), second)
+    (finding,) = diagnose(next(iter(attempts)).job, second)
+    assert (finding.cause, finding.culprits, finding.slowdown) == ("straggler", (1,), 0.4)
+
+
+def test_totals_that_another_agent_began_afresh_start_a_new_series():
+    attempts = Attempts()
+    for now, (reader, total) in enumerate([(1, 10), (1, 20), (2, 30), (2, 40), (2, 5)]):
+        pace, flow = wire.Pace(reader=reader, steps=total), wire.Flow(bytes=total, clock_ns=now)
+        apply_batch(attempts, wire.Batch(ranks=[first_word(0, pace=pace, flows=[flow])]), now)
+        vitals = next(iter(attempts)).job.ranks[0].vitals
+        (flow,) = vitals.flows.values()
+        assert (len(vitals.paces), len(flow.readings)) == [(1, 1), (2, 2), (1, 3), (2, 4), (1, 1)][now]

@@ -177,3 +177,19 @@ def test_the_rank_is_named_that(lab, cluster, rig, fault):
     lab.nccl_job(rig, 3, body + "\ntime.sleep(600)", **job, **variables)
     diagnoses = cluster.analyzer.until_diagnosed(f"job={job['CCLD_JOB']}")
     assert [verdict(diagnosis) for diagnosis in diagnoses] == [expected]
+
+
+def test_a_capped_link_is_found_by_nccls_network_steps(lab, rig, hosts):
+    analyzer = lab.analyzer()
+    lab.agent(analyzer)
+    for inbound in (False, True):
+        hosts.cap(1, 40, inbound=inbound)
+    body = """
+        while True:
+            comm.occupy_stream(0.05)
+            comm.all_reduce([1.0] * 250_000)
+    """
+    lab.nccl_job(rig, 3, body, network=hosts)
+    (slow,) = analyzer.until_diagnosed()
+    assert verdict(slow) == ("communication_slow/link", [1], []), slow
+    assert "NCCL's network steps" in slow["evidence"][0]

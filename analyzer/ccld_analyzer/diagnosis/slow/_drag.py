@@ -17,7 +17,7 @@ class Drag:
     ratio: float  # of its time to the usual
     since: float
     anchor: str
-    communicator: Communicator | None
+    slowed: tuple[Communicator, ...]  # the worst first
     culprits: frozenset[Rank] = frozenset()
     suspects: frozenset[Rank] = frozenset()
     nics: Mapping[int, str] = field(default_factory=dict)
@@ -27,6 +27,10 @@ class Drag:
     symptom: str  # ends a sentence whose subject is the link, or else the communicator
     evidence: tuple[str, ...]
     path: tuple[str, ...]
+
+    @property
+    def communicator(self) -> Communicator | None:
+        return self.slowed[0] if self.slowed else None
 
     @property
     def measured(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...state._job import Rank
+from ...state._job import STEPPING_S, Rank
 from ._lateness import Lateness
 from ._statistics import FEWEST_STRETCHES, Excess, Shares, excesses, lower_median, persists
 from ._view import View, covering
@@ -23,15 +23,17 @@ def find_slowed_stages(view: View) -> list[Lateness]:
 
 
 def _slowed(view: View, ranks: list[Rank]) -> Iterator[Lateness]:
+    known = [late for rank in ranks if (late := view.memory.get(("late", rank.number))) and late.baseline is not None]
+    known = [late for late in known if len(late.baseline) == len(ranks) + 1]
     paces = [view.paces(rank) for rank in ranks]
     if not all(paces):
+        # Nothing shows that a straggler has recovered.
+        yield from (late for late in known if view.now - late.rank.stepped_at < STEPPING_S)
         return
     count = min(len(pace.steps) for pace in paces)
     steps, seconds = np.maximum(paces[0].steps[-count:], 1), paces[0].clock_s[-count:]
     # Seconds a step: each stage's computation, and then the whole.
     each_s = np.array([*((pace.idle_s / np.maximum(pace.steps, 1))[-count:] for pace in paces), seconds / steps]).T
-    known = [late for rank in ranks if (late := view.memory.get(("late", rank.number))) and late.baseline is not None]
-    known = [late for late in known if len(late.baseline) == len(ranks) + 1]
     if not known and count < _BASELINE_READINGS // 2 + FEWEST_STRETCHES:
         return
     baseline = known[0].baseline if known else np.median(each_s[: min(_BASELINE_READINGS, count // 2)], axis=0)

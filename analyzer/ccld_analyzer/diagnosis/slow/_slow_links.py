@@ -73,7 +73,7 @@ def _drag(view: View, links: list[Link]) -> Drag | None:
         ratio=ratio,
         since=known.since if known else since or view.now,
         anchor=known.anchor if known else f"link:{slowest.sender.number}:{slowest.sender.operations}",
-        communicator=communicator,
+        slowed=(communicator,) if communicator else (),
         culprits=culprits,
         suspects=suspects,
         nics={rank.number: interface for rank, interface in ends},

@@ -54,8 +54,8 @@ def find_slowdowns(job: Job, now: float, memory: Memory) -> list[Finding]:
 def find_symptoms(view: View) -> Symptoms:
     contention, drag = find_contention(view), find_slow_links(view) or find_slow_transfers(view)
     known: Drag | None = view.memory.get(KEY)
-    if known and known.communicator and view.is_paused(known.communicator):
-        drag = drag or known
+    if known and any(map(view.is_paused, known.slowed)):
+        drag = known
     symptoms = Symptoms(contention, [], [], [], drag)
     found = sorted(find_long_gaps(view) + find_late_ranks(view) + find_slowed_stages(view), key=_weight)
     for late in {late.rank: late for late in found}.values():
@@ -72,7 +72,7 @@ def find_symptoms(view: View) -> Symptoms:
 
 def _is_distorted(view: View, late: Lateness, drag: Drag) -> bool:
     """Slow transfers that overlap computation cover the time of some ranks, and make the others look late."""
-    if late.communicator is None or late.communicator is drag.communicator or late.key in view.memory:
+    if late.communicator is None or drag.slowed == (late.communicator,) or late.key in view.memory:
         return False
     if late.overlapped:
         return late.cost < _LATE_BESIDE_DRAG

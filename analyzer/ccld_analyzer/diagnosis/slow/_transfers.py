@@ -47,6 +47,8 @@ def find_slow_transfers(view: View) -> Drag | None:
         return None
     slow = sorted((one for one in slow if one.ratio**2 >= worst.ratio), key=lambda one: -one.cost)
     culprits, suspects = _shared(view, [one.communicator for one in slow])
+    if known and known.culprits and not culprits and known.culprits <= suspects:
+        culprits, suspects = known.culprits, frozenset()
     since, anchor = (known.since, known.anchor) if known else beginning(worst.communicator, worst.stretches)
     named = culprits | suspects
     return Drag(
@@ -54,7 +56,7 @@ def find_slow_transfers(view: View) -> Drag | None:
         ratio=worst.ratio,
         since=since,
         anchor=anchor,
-        communicator=worst.communicator,
+        slowed=tuple(one.communicator for one in slow),
         culprits=culprits,
         suspects=suspects,
         symptom=f"makes transfers take {worst.ratio:.1f} times as long as {worst.reference}",

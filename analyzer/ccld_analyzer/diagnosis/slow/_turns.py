@@ -16,7 +16,7 @@ KEY = "turns"
 WINDOW_S, WINDOW_STRETCHES = 15.0, 12
 _LEAST_COST = 0.05
 # Of the slowest rank's computation. Jitter of a tenth gives less than this at any size.
-_UNEVEN = 0.11
+_UNEVEN = 0.125
 _RANKS_CONSULTED = 8
 
 
