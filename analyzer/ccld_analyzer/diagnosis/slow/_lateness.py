@@ -24,6 +24,8 @@ _UNMARKED_COST, _UNMARKED_LOST_S = 0.07, 1.5
 # And lateness must last this long at its start, or where other ranks have been as late.
 _UNMARKED_FIRST_S, _UNMARKED_IN_TURN_S = 16.0, 48.0
 _COMPUTING_UNDER_OVERLAP = 0.9
+# A pipeline's stage computes for only a part of each step, and the least cost falls with that part, down to this.
+_LEAST_COMPUTING = 0.3
 _PEERS_CONSULTED = 5
 
 
@@ -80,18 +82,21 @@ def _late_members(view: View, communicator: Communicator, known: list[Lateness])
         # Ranks that have run out of data, as under DDP's join, only wait. Those that still train are not late.
         stepping = np.count_nonzero(history.steps, axis=1)
         table[(stepping > 0) & (2 * stepping <= communicator.size)] = 0
-    found = {excess.column: excess for excess in excesses(table, seconds, len(view.job.ranks))}
+    scale = 1.0
+    if communicator.members[0].rank.number in view.pipeline_of:
+        scale = max(lower_median(table[-FEWEST_STRETCHES:, 0]), _LEAST_COMPUTING)
+    found = {excess.column: excess for excess in excesses(table, seconds, len(view.job.ranks), scale)}
     for late in known:
         count = sum(stretch.ended_at - stretch.seconds / 2 > late.since for stretch in history.stretches)
-        if late.excess.column not in found and (excess := persists(table, late.excess, count)):
+        if late.excess.column not in found and (excess := persists(table, late.excess, count, scale)):
             found[excess.column] = excess
     for excess in found.values():
-        weighed = _weigh(view, communicator, excess, seconds)
+        weighed = _weigh(view, communicator, excess, seconds, scale)
         if weighed and not _may_be_one_step(view, weighed, table):
             yield weighed
 
 
-def _weigh(view: View, communicator: Communicator, excess: Excess, seconds: Shares) -> Lateness | None:
+def _weigh(view: View, communicator: Communicator, excess: Excess, seconds: Shares, scale: float) -> Lateness | None:
     history, member, count = communicator.history, communicator.members[excess.column], excess.stretches
     elapsed, busy, idle = (
         (table[-count:] / seconds[-count:, None]).mean(axis=0)
@@ -125,7 +130,7 @@ def _weigh(view: View, communicator: Communicator, excess: Excess, seconds: Shar
     elif not member.rank.vitals.paces and communicator.gpu_clock and elsewhere >= LEAST_SHARE:
         certain = False  # with no steps to go by, overlap cannot be told
     usual = float(idle[excess.ordinary].mean())
-    least_cost = max(LEAST_SHARE, LEAST_SLOWER * (_computing(float(idle[excess.column]), overlapped) - cost))
+    least_cost = max(scale * LEAST_SHARE, LEAST_SLOWER * (_computing(float(idle[excess.column]), overlapped) - cost))
     if cost < (least_cost / 2 if known else least_cost):
         return None
     if known and excess.stretches == len(seconds):

@@ -57,8 +57,8 @@ def onset(series: Shares, level: float) -> int:
     return int(np.cumsum(np.minimum(series[::-1], level) - level / 2).argmax()) + 1
 
 
-def excesses(table: Shares, seconds: Shares, ranks: int) -> Iterator[Excess]:
-    """The columns that lie above most others beyond doubt, in a job of so many ranks."""
+def excesses(table: Shares, seconds: Shares, ranks: int, scale: float = 1.0) -> Iterator[Excess]:
+    """The columns that lie above most others beyond doubt, in a job of so many ranks. `scale` lowers the least."""
     windows = _WINDOWS[len(table) >= _WINDOWS]
     if not len(windows):
         return
@@ -69,7 +69,7 @@ def excesses(table: Shares, seconds: Shares, ranks: int) -> Iterator[Excess]:
     middle = (table.shape[1] - 1) // 2
     above = means - np.sort(means, axis=1)[:, middle, None]
     spans_s = inside @ seconds[: -windows[-1] - 1 : -1]
-    least = np.maximum(LEAST_SHARE, _LEAST_LOST_S / spans_s)
+    least = scale * np.maximum(LEAST_SHARE, _LEAST_LOST_S / spans_s)
     if table.shape[1] >= _SCREEN_COLUMNS:
         least = np.maximum(least, _SCREEN_DEVIATIONS * _SIGMAS_PER_MAD * np.sort(np.abs(above), axis=1)[:, middle])
     if not (large := above >= least[:, None]).any():
@@ -78,31 +78,34 @@ def excesses(table: Shares, seconds: Shares, ranks: int) -> Iterator[Excess]:
     errors = np.where(windows < _CLIPPED_FROM, *_SCREEN_ERRORS)
     passed = large & (above**2 >= (errors**2 / windows)[:, None] * variances)
     for column in np.flatnonzero(passed.any(axis=0)):
-        found = (_test(table, seconds, int(column), int(count), ranks) for count in windows[passed[:, column]][::-1])
+        found = (
+            _test(table, seconds, int(column), int(count), ranks, scale) for count in windows[passed[:, column]][::-1]
+        )
         if excess := next(filter(None, found), None):
             yield excess
 
 
-def persists(table: Shares, earlier: Excess, stretches: int) -> Excess | None:
+def persists(table: Shares, earlier: Excess, stretches: int, scale: float = 1.0) -> Excess | None:
     """For an excess that began so many stretches ago. It stays until there is evidence that it has ended."""
     column, level = earlier.column, earlier.share
     stretches = min(max(stretches, FEWEST_STRETCHES), len(table))
     ordinary = _ordinary(table[-stretches:], column)
     series = _difference(table, column, ordinary)[-stretches:]
     odds, tail = _odds_of_end(series, level)
-    if series.mean() < LEAST_SHARE / 2 or (odds > _ENDED and series[-tail:].mean() < LEAST_SHARE):
+    if series.mean() < scale * LEAST_SHARE / 2 or (odds > _ENDED and series[-tail:].mean() < scale * LEAST_SHARE):
         return None
     share = series[-tail:].mean() if odds > _ENDED else _clipped(series).mean()
     return earlier._replace(stretches=tail if odds > _ENDED else stretches, share=float(share), ordinary=ordinary)
 
 
-def _test(table: Shares, seconds: Shares, column: int, count: int, ranks: int) -> Excess | None:
+def _test(table: Shares, seconds: Shares, column: int, count: int, ranks: int, scale: float) -> Excess | None:
     ordinary = _ordinary(table[-count:], column)
     series = _difference(table, column, ordinary)
     tested = _clipped(series[-count:])
     mean, deviation = float(tested.mean()), max(float(tested.std(ddof=1)), _LEAST_NOISE)
     needed = _threshold(ranks, (count - 1) * min(len(ordinary), 3))
-    if mean < max(LEAST_SHARE, _LEAST_LOST_S / seconds[-count:].sum(), needed * deviation / math.sqrt(count)):
+    least = scale * max(LEAST_SHARE, _LEAST_LOST_S / seconds[-count:].sum())
+    if mean < max(least, needed * deviation / math.sqrt(count)):
         return None
     others = table[-count:, ordinary]
     noise, inflation = _noise(others - others.mean(axis=1, keepdims=True))
