@@ -51,8 +51,12 @@ class Ledger:
                 incident.may_resolve_at = now + _SLOWDOWN_OVER_S * incident.slow
                 incident.memory = finding.memory
                 incident.confirm()
+        # Uneven work is not looked for beside a fault that slows the job, so nothing says that it has ended.
+        masked = any(finding.slowdown is not None and finding.severity != "info" for finding in findings)
         for incident in unconfirmed:
-            if now >= incident.may_resolve_at and incident.is_over(now):
+            if masked and incident.slow and incident.diagnosis.severity == "info":
+                incident.may_resolve_at = now + _RELEARN_S
+            elif now >= incident.may_resolve_at and incident.is_over(now):
                 _resolve(incident, "recovered", unix_s)
         for incident in self._incidents.values():
             if ended and incident.open and not wishes.calls:

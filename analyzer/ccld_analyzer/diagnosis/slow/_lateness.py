@@ -13,7 +13,17 @@ import numpy as np
 
 from ...state._job import Communicator, Rank
 from . import _overlap
-from ._statistics import FEWEST_STRETCHES, LEAST_SHARE, Excess, Shares, excesses, lower_median, persists, spread
+from ._statistics import (
+    FEWEST_STRETCHES,
+    LASTING_S,
+    LEAST_SHARE,
+    Excess,
+    Shares,
+    excesses,
+    lower_median,
+    persists,
+    spread,
+)
 from ._view import View, beginning, delays, latest
 
 # Healthy GPUs of one model differ by up to about 3%.
@@ -122,9 +132,11 @@ def _weigh(view: View, communicator: Communicator, excess: Excess, seconds: Shar
         stretches = latest(communicator, count)
         operations = max(stretches.operations.sum() / max(stretches.steps.sum(), 1), 1)
         least = _overlap.least_cost(member.rank, peers, since, cost, -above_peers(busy) / operations, elsewhere)
-        # Its past, which showed what its lateness costs, may have been forgotten since.
-        earlier = cost * known.cost / known.excess.share if known and known.communicator is communicator else 0
-        cost = min(cost, max(least, earlier))
+        forgotten = since < member.rank.vitals.paces[0].at + LASTING_S
+        if forgotten and known and known.communicator is communicator and not known.by_gap:
+            # The past that showed what its lateness costs is gone.
+            least = max(least, cost * known.cost / known.excess.share)
+        cost = min(cost, least)
         if _overlap.kept_by_partner(view, member, span_s, cost):
             return None
     elif not member.rank.vitals.paces and communicator.gpu_clock and elsewhere >= LEAST_SHARE:

@@ -9,7 +9,7 @@ from ._contention import find_contention
 from ._drag import KEY, Drag
 from ._faults import describe
 from ._gaps import find_long_gaps
-from ._lateness import LEAST_SLOWER, Lateness, find_late_ranks
+from ._lateness import Lateness, find_late_ranks
 from ._own_past import find_slowed_stages
 from ._slow_links import find_slow_links
 from ._stages import find_heavy_stage, uneven_ranks
@@ -19,6 +19,7 @@ from ._view import Memory, View
 
 # The part of a rank's lateness that a cause must explain to be its cause.
 _EXPLAINED = 0.5
+# The share of step time from which lateness is believed beside slow transfers in another communicator.
 _LATE_BESIDE_DRAG = 0.15
 
 
@@ -40,15 +41,7 @@ def find_slowdowns(job: Job, now: float, memory: Memory) -> list[Finding]:
         return findings
     kinds = find_collections(view, collecting), find_turns(view), uneven_ranks(view, loaded) or find_heavy_stage(view)
 
-    def weight(finding: Finding) -> float:
-        # Collections make work uneven, so they need explain only half. What is open gives way only to a clearly larger.
-        return (
-            (finding.slowdown or 0)
-            * (1 + (finding.cause == "gc"))
-            * (1.5 if finding.memory.keys() & memory.keys() else 1)
-        )
-
-    return sorted(filter(None, kinds), key=weight)[-1:]
+    return sorted(filter(None, kinds), key=lambda finding: _precedence(finding, memory))[-1:]
 
 
 def find_symptoms(view: View) -> Symptoms:
@@ -65,7 +58,7 @@ def find_symptoms(view: View) -> Symptoms:
             continue
         if collecting * ease >= _EXPLAINED * late.cost:
             symptoms.collecting.append(late)
-        elif (collecting + queueing) * ease < min(_EXPLAINED * late.cost, late.cost - LEAST_SLOWER / 2):
+        elif (collecting + queueing) * ease < _EXPLAINED * late.cost:
             (symptoms.stragglers if late.apart else symptoms.loaded).append(late)
     return symptoms
 
@@ -81,3 +74,9 @@ def _is_distorted(view: View, late: Lateness, drag: Drag) -> bool:
 
 def _weight(late: Lateness) -> tuple[bool, bool, float]:
     return late.apart, late.certain, late.cost
+
+
+def _precedence(finding: Finding, memory: Memory) -> float:
+    """Collections make work uneven, so they need explain only half. What is open gives way only to a far larger."""
+    is_open = not finding.memory.keys().isdisjoint(memory)
+    return (finding.slowdown or 0) / (_EXPLAINED if finding.cause == "gc" else 1) * (1.5 if is_open else 1)
