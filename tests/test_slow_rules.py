@@ -13,7 +13,7 @@ from ccld_analyzer.state._hardware import Gpu, GpuHealth, Hardware
 from ccld_analyzer.state._history import MOST_STRETCHES
 from ccld_analyzer.state._operations import Trait
 from lab import TESTS
-from paces import Fault, Noise, Scenario, judge, watch
+from paces import Fault, Noise, Scenario, judge, run, watch
 from scenes import NOW, Scene, diagnose
 from slowdowns import recordings
 
@@ -138,6 +138,8 @@ def test_a_straggler_is_one_diagnosis_until_it_recovers_and_another_if_it_return
 
 LASTING = {
     "under fsdp": Scenario(layers=30, fault=Fault("straggler", (3,), 20, factor=1.15)),
+    "in the loader under fsdp": Scenario(layers=30, fault=Fault("loader", (3,), 20, factor=1.1)),
+    "too few cores": Scenario(data=16, fault=Fault("cpu_contention", tuple(range(8)), 20, factor=1.5)),
     "with no peer": Scenario(data=1, stages=4, fault=Fault("straggler", (2,), 20, factor=1.3)),
     "on nvlink": Scenario(tensor=2, data=2, fault=Fault("nvlink", (1,), 20, link_factor=4)),
     "on a link": Scenario(data=32, flows=True, fault=Fault("link", (9,), 20, link_factor=8, both_ways=True)),
@@ -160,6 +162,19 @@ def test_overlap_does_not_magnify_lateness(overlap):
     assert [one.summary for one in diagnoses if one.culprits] == []
     slowed = replace(job, fault=Fault("straggler", (5,), 20, factor=1.1))
     assert judge(slowed).verdict.slowdown == pytest.approx(slowed.truth.slowdown, abs=0.02)
+
+
+@pytest.mark.parametrize("forgets", ["once", "always"])
+def test_overlap_convicts_nobody_when_an_agent_restarts_or_is_too_old_to_report_it(forgets):
+    ledger = None
+    for now, job in run(Scenario(buckets=24, fault=Fault("straggler", (5,), factor=1.015)), 60):
+        for vitals in (rank.vitals for rank in job.ranks.values()):
+            vitals.pace_reader = forgets == "once"
+            if forgets == "always" or 30 < now < 32:
+                vitals.paces.clear()
+        ledger = ledger or Ledger(job, "launch")
+        ledger.review(now, 1e9, ended=False)
+        assert not any(diagnosis.culprits for diagnosis in ledger.diagnoses)
 
 
 @pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)

@@ -10,6 +10,7 @@ from .diagnosis._finding import CAUSES_OF_SILENCE, Finding
 from .state._job import Job, Rank
 
 _HELD_UP_S = 2.0
+_STEPS_TO_RELEARN = 32
 
 
 @dataclass(eq=False)
@@ -77,10 +78,17 @@ class Incident:
             return False
         if self.about_silence and not involved:
             return True
+        if self.slow and not self.memory and 0 < self._steps_seen() < _STEPS_TO_RELEARN:
+            return False
         cause = self.diagnosis.cause
         if cause == "exited" or cause.endswith("_mismatch") or any(rank.failed for rank in self._ranks(involved)):
             return False
         return all(moves > earlier for moves, earlier in zip(self._count_moves(), self._moves, strict=True))
+
+    def _steps_seen(self) -> int:
+        """By this analyzer, which may have restarted since the slowdown was found."""
+        paces = next((rank.vitals.paces for rank in self.job.ranks.values() if rank.vitals.paces), None)
+        return paces[-1].steps - paces[0].steps + 1 if paces else 0
 
     def _count_moves(self) -> tuple[int, int]:
         """Totals that grow when the culprits call again, and when those that waited get through."""

@@ -15,6 +15,8 @@ _REFRESH_S = 5.0
 # A slowdown must be absent for this long to be over. An analyzer that has just started needs longer to see it again.
 _SLOWDOWN_OVER_S = 2.0
 _RELEARN_S = 30.0
+# And one that could not be seen for a while needs this long to show again.
+_RESUME_S = 16.0
 # Resolved diagnoses kept in memory for `ccld run`. The store has them all.
 _MOST_RESOLVED = 256
 
@@ -40,7 +42,7 @@ class Ledger:
         before = {incident.diagnosis.id: incident.diagnosis for incident in self._incidents.values()}
         unconfirmed = [incident for incident in self._incidents.values() if incident.open]
         memory = {key: value for incident in unconfirmed for key, value in incident.memory.items()}
-        findings, wishes = assess(self._job, now, memory)
+        findings, wishes, between_steps = assess(self._job, now, memory)
         findings = [finding for finding in findings if not (deaf and finding.about_silence)]
         self.wishes = Wishes(calls=wishes.calls) if ended else wishes
         self.should_stop = any(finding.hung and finding.severity == "critical" for finding in findings)
@@ -54,8 +56,8 @@ class Ledger:
         # Uneven work is not looked for beside a fault that slows the job, so nothing says that it has ended.
         masked = any(finding.slowdown is not None and finding.severity != "info" for finding in findings)
         for incident in unconfirmed:
-            if masked and incident.slow and incident.diagnosis.severity == "info":
-                incident.may_resolve_at = now + _RELEARN_S
+            if incident.slow and (between_steps or (masked and incident.diagnosis.severity == "info")):
+                incident.may_resolve_at = max(incident.may_resolve_at, now + _RESUME_S)
             elif now >= incident.may_resolve_at and incident.is_over(now):
                 _resolve(incident, "recovered", unix_s)
         for incident in self._incidents.values():

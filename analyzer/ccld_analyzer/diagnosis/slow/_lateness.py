@@ -33,6 +33,8 @@ LEAST_SLOWER = 0.033
 _UNMARKED_COST, _UNMARKED_LOST_S = 0.07, 1.5
 # And lateness must last this long at its start, or where other ranks have been as late.
 _UNMARKED_FIRST_S, _UNMARKED_IN_TURN_S = 16.0, 48.0
+# With no word on overlap, less than this may be a healthy GPU's.
+_UNTOLD_COST = 0.15
 _COMPUTING_UNDER_OVERLAP = 0.9
 # A pipeline's stage computes for only a part of each step, and the least cost falls with that part, down to this.
 _LEAST_COMPUTING = 0.3
@@ -70,7 +72,7 @@ class Lateness:
 def find_late_ranks(view: View) -> list[Lateness]:
     worst: dict[Rank, Lateness] = {}
     known = [late for late in view.memory.values() if isinstance(late, Lateness) and not late.by_gap]
-    for communicator in view.alike:
+    for communicator in (one for one in view.alike if one in view.fresh):
         for late in _late_members(view, communicator, [late for late in known if late.communicator is communicator]):
             worst[late.rank] = max(worst.get(late.rank, late), late, key=lambda one: (one.certain, one.cost))
     stages: dict[tuple[int, int], dict[Rank, float]] = {}
@@ -81,11 +83,6 @@ def find_late_ranks(view: View) -> list[Lateness]:
 
 def _late_members(view: View, communicator: Communicator, known: list[Lateness]) -> Iterator[Lateness]:
     history = communicator.history
-    if communicator not in view.fresh:
-        # Nothing shows that a straggler has recovered.
-        if view.is_paused(communicator):
-            yield from (late for late in known if not view.is_compared(late.rank))
-        return
     seconds = np.maximum(history.elapsed.max(axis=1), 1e-6)
     table = history.idle / seconds[:, None]
     if not history.steps.all():
@@ -123,24 +120,28 @@ def _weigh(view: View, communicator: Communicator, excess: Excess, seconds: Shar
         return None
     peers = [communicator.members[int(column)].rank for column in excess.ordinary[:_PEERS_CONSULTED]]
     known: Lateness | None = view.memory.get(("late", member.rank.number))
+    stretches = latest(communicator, count)
+    operations = max(stretches.operations.sum() / max(stretches.steps.sum(), 1), 1)
+    # Its agent has just started, or is of a release that does not say which operations overlap.
+    untold = stretches.steps.any() and operations > 1.5 and len(member.rank.vitals.paces) < 3
+    if untold and (member.rank.vitals.pace_reader or cost < _UNTOLD_COST):
+        return known
     certain, overlapped = not view.may_wait_unseen(member, span_s), _overlap.overlaps(member.rank)
     # Under overlap, a rank that was kept waiting elsewhere has less of its time covered by operations than its peers.
     elsewhere = _overlap.waited_elsewhere(view, member, peers, span_s)
     if member.rank.number in view.pipeline_of:
         elsewhere = max(elsewhere, above_peers(elapsed - idle - busy))
     if overlapped:
-        stretches = latest(communicator, count)
-        operations = max(stretches.operations.sum() / max(stretches.steps.sum(), 1), 1)
         least = _overlap.least_cost(member.rank, peers, since, cost, -above_peers(busy) / operations, elsewhere)
         forgotten = since < member.rank.vitals.paces[0].at + LASTING_S
-        if forgotten and known and known.communicator is communicator and not known.by_gap:
+        if forgotten and known and known.communicator is communicator and known.overlapped and not known.by_gap:
             # The past that showed what its lateness costs is gone.
             least = max(least, cost * known.cost / known.excess.share)
         cost = min(cost, least)
         if _overlap.kept_by_partner(view, member, span_s, cost):
             return None
-    elif not member.rank.vitals.paces and communicator.gpu_clock and elsewhere >= LEAST_SHARE:
-        certain = False  # with no steps to go by, overlap cannot be told
+    elif not member.rank.vitals.paces and communicator.gpu_clock and (untold or elsewhere >= LEAST_SHARE):
+        certain = False  # overlap cannot be told
     usual = float(idle[excess.ordinary].mean())
     least_cost = max(scale * LEAST_SHARE, LEAST_SLOWER * (_computing(float(idle[excess.column]), overlapped) - cost))
     if cost < (least_cost / 2 if known else least_cost):

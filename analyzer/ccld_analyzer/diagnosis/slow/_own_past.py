@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...state._job import STEPPING_S, Rank
+from ...state._job import Rank
 from ._lateness import Lateness
-from ._statistics import FEWEST_STRETCHES, Excess, Shares, excesses, lower_median, persists
+from ._statistics import FEWEST_STRETCHES, LEAST_SHARE, Excess, Shares, excesses, lower_median, persists
 from ._view import View, covering
 
 # A change of batch moves the stages' loads a little apart, and no peer is there to show that.
@@ -27,8 +27,6 @@ def _slowed(view: View, ranks: list[Rank]) -> Iterator[Lateness]:
     known = [late for late in known if len(late.baseline) == len(ranks) + 1]
     paces = [view.paces(rank) for rank in ranks]
     if not all(paces):
-        # Nothing shows that a straggler has recovered.
-        yield from (late for late in known if view.now - late.rank.stepped_at < STEPPING_S)
         return
     count = min(len(pace.steps) for pace in paces)
     steps, seconds = np.maximum(paces[0].steps[-count:], 1), paces[0].clock_s[-count:]
@@ -66,7 +64,7 @@ def _weigh(
         communicator=None,
         peers=[ranks[column] for column in excess.ordinary],
         excess=excess,
-        cost=float(max(1 - (1 + others) / (1 + whole), 0)),
+        cost=float(max(1 - (1 + others) / (1 + whole), LEAST_SHARE)),
         since=known.since if known else rank.vitals.paces[-1].at - span_s,
         anchor=known.anchor if known else f"step:{rank.steps - int(span_s / step_s)}:late",
         span_s=span_s,

@@ -6,7 +6,7 @@ from ...state._job import Job
 from .._finding import Finding
 from ._collections import find_collections
 from ._contention import find_contention
-from ._drag import KEY, Drag
+from ._drag import KEY, LASTING_S, Drag
 from ._faults import describe
 from ._gaps import find_long_gaps
 from ._lateness import Lateness, find_late_ranks
@@ -21,6 +21,7 @@ from ._view import Memory, View
 _EXPLAINED = 0.5
 # The share of step time from which lateness is believed beside slow transfers in another communicator.
 _LATE_BESIDE_DRAG = 0.15
+_STRETCHES_TO_SEE_DRAG = 16
 
 
 class Symptoms(NamedTuple):
@@ -46,15 +47,12 @@ def find_slowdowns(job: Job, now: float, memory: Memory) -> list[Finding]:
 
 def find_symptoms(view: View) -> Symptoms:
     contention, drag = find_contention(view), find_slow_links(view) or find_slow_transfers(view)
-    known: Drag | None = view.memory.get(KEY)
-    if known and any(map(view.is_paused, known.slowed)):
-        drag = known
     symptoms = Symptoms(contention, [], [], [], drag)
     found = sorted(find_long_gaps(view) + find_late_ranks(view) + find_slowed_stages(view), key=_weight)
     for late in {late.rank: late for late in found}.values():
         collecting, queueing = late.excess_delays()
         ease = 0.5 if late.key in view.memory else 1.0
-        if (contention and late.rank.number in contention.suspects) or (drag and _is_distorted(view, late, drag)):
+        if (contention and late.rank.number in contention.suspects) or _may_be_distorted(view, late, drag):
             continue
         if collecting * ease >= _EXPLAINED * late.cost:
             symptoms.collecting.append(late)
@@ -63,13 +61,17 @@ def find_symptoms(view: View) -> Symptoms:
     return symptoms
 
 
-def _is_distorted(view: View, late: Lateness, drag: Drag) -> bool:
+def _may_be_distorted(view: View, late: Lateness, drag: Drag | None) -> bool:
     """Slow transfers that overlap computation cover the time of some ranks, and make the others look late."""
-    if late.communicator is None or drag.slowed == (late.communicator,) or late.key in view.memory:
+    if late.communicator is None or sum(one.communicator in view.fresh for one in late.rank.members.values()) < 2:
         return False
-    if late.overlapped:
-        return late.cost < _LATE_BESIDE_DRAG
-    return late.communicator.gpu_clock and not late.rank.vitals.paces
+    drags: list[Drag] = list(filter(None, (drag, view.memory.get(KEY))))
+    elsewhere = any(set(one.slowed) - {late.communicator} and one.since < late.since + LASTING_S for one in drags)
+    if not late.overlapped:
+        return elsewhere and late.communicator.gpu_clock and not late.rank.vitals.paces
+    # Lateness shows sooner than slow transfers do.
+    early = late.excess.stretches < _STRETCHES_TO_SEE_DRAG and late.key not in view.memory
+    return (elsewhere or early) and late.cost < _LATE_BESIDE_DRAG
 
 
 def _weight(late: Lateness) -> tuple[bool, bool, float]:

@@ -64,14 +64,6 @@ class View:
     def deviations_apart(self) -> float:
         return math.sqrt(2 * math.log(len(self.job.ranks))) + _DEVIATIONS_BEYOND_CHANCE
 
-    def is_paused(self, communicator: Communicator) -> bool:
-        """It has had no step lately, as while the job evaluates or hangs, but may well go on."""
-        stretches = communicator.history.stretches
-        return bool(stretches) and communicator not in self.fresh and self.now - stretches[-1].ended_at < STEPPING_S
-
-    def is_compared(self, rank: Rank) -> bool:
-        return any(one.communicator in self.alike and one.communicator in self.fresh for one in rank.members.values())
-
     def timeline(self, rank: Rank) -> Timeline | None:
         """By its communicator with the most history, or in a pipeline that has no collectives by its steps."""
         members = [member for member in rank.members.values() if member.communicator in self.fresh]
@@ -84,7 +76,7 @@ class View:
         paces = self.paces(rank)
         if paces is None:
             return None
-        return Timeline(paces.idle_s / np.maximum(paces.clock_s, 1e-6), paces.clock_s)
+        return Timeline(paces.idle_s / paces.clock_s, paces.clock_s)
 
     def paces(self, rank: Rank) -> Any:
         """A Pace of arrays, with the growth from each reading to the next; or None, if they are too few or too old."""
@@ -93,7 +85,8 @@ class View:
             paces[-1].at - paces[-2].at
         ):
             return None
-        return Pace(*np.diff(np.array(paces), axis=0).T)
+        grown = Pace(*np.diff(np.array(paces), axis=0).T)
+        return grown._replace(clock_s=np.maximum(grown.clock_s, 1e-6))
 
     def idle_shares(self, ranks: Iterable[Rank], span_s: float) -> dict[Rank, float]:
         timelines = ((rank, self.timeline(rank)) for rank in ranks)
@@ -123,6 +116,17 @@ class View:
 
     def _is_fresh(self, last: Stretch) -> bool:
         return self.now - last.ended_at <= STALE_AFTER_S + 2 * last.seconds
+
+
+def is_between_steps(job: Job, now: float) -> bool:
+    """It has stepped no optimizer for a while, as when it evaluates, saves or hangs, and may well go on."""
+    rank = max(job.ranks.values(), key=lambda rank: rank.stepped_at, default=None)
+    if rank is None or not STALE_AFTER_S < now - rank.stepped_at < STEPPING_S:
+        return False
+    histories = (member.communicator.history.stretches for member in rank.members.values())
+    steps_s = [one.seconds / one.steps for stretches in histories for one in list(stretches)[-5:] if one.steps]
+    step = usual_step(rank, -math.inf)
+    return now - rank.stepped_at > 2 * (step.clock_s if step else min(steps_s, default=math.inf))
 
 
 def covering(seconds: Shares, span_s: float) -> int:
