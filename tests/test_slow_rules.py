@@ -12,6 +12,7 @@ from ccld_analyzer.diagnosis.slow import _tree
 from ccld_analyzer.state._hardware import Gpu, GpuHealth, Hardware
 from ccld_analyzer.state._history import MOST_STRETCHES
 from ccld_analyzer.state._operations import Trait
+from ccld_analyzer.state._vitals import Usage
 from lab import TESTS
 from paces import Fault, Noise, Scenario, judge, run, watch
 from scenes import NOW, Scene, diagnose
@@ -92,6 +93,24 @@ def test_a_rank_is_not_slow_because_its_partner_is_fast():
     rows = [scene.group([first, first + 1]) for first in range(0, 8, 2)]
     scene.train([*rows, scene.group([0, 2, 4, 6]), scene.group([1, 3, 5, 7])], paced([2], factor=0.5), 200)
     assert not scene.verdicts()
+
+
+def test_ranks_whose_work_is_drawn_for_many_steps_at_once_are_not_convicted_in_turn():
+    scene, healthy = Scene(2), paced()
+    loads = [(1, 1.5), (1.6, 1), (1, 1), (1, 1.5), (1, 1.5), (1, 1.5), (1.4, 1), (1.4, 1), (1.4, 1), (1, 1)]
+    for step in range(20 * len(loads)):
+        scene.train([scene.world], lambda rank, at: healthy(rank, at) * loads[(at - 1) // 20][rank], 1, step)
+        assert scene.verdicts() in ([], [(UNEVEN, [], [])])
+
+
+@pytest.mark.parametrize(("cores", "expected"), [(1, [("computation_slow/cpu_contention", [], [0, 1])]), (0, [])])
+def test_ranks_that_all_wait_for_a_core_from_the_start_are_named_if_they_are_pinned_together(cores, expected):
+    scene = Scene(2)
+    scene.train([scene.world], paced(), 100)
+    for vitals in (rank.vitals for rank in scene.ranks.values()):
+        vitals.usage.extend(Usage(NOW - 10 + second, 0.0, second / 2) for second in range(11))
+        vitals.pinned_cores = cores
+    assert scene.verdicts() == expected
 
 
 def test_a_burst_is_no_straggler_even_afterwards():

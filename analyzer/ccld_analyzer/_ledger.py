@@ -15,7 +15,7 @@ _REFRESH_S = 5.0
 # A slowdown must be absent for this long to be over. An analyzer that has just started needs longer to see it again.
 _SLOWDOWN_OVER_S = 2.0
 _RELEARN_S = 30.0
-# And one that could not be seen for a while needs this long to show again.
+# One that could not be seen for a while needs this long to show again, as does one that only a long window shows.
 _RESUME_S = 16.0
 # Resolved diagnoses kept in memory for `ccld run`. The store has them all.
 _MOST_RESOLVED = 256
@@ -50,7 +50,7 @@ class Ledger:
             earlier = [incident] if incident else self._incidents.values()
             if not any(one.accounts_for(finding, now, paired=one is incident) for one in earlier):
                 incident = self._record(finding, incident, now, unix_s)
-                incident.may_resolve_at = now + _SLOWDOWN_OVER_S * incident.slow
+                incident.may_resolve_at = now + (_SLOWDOWN_OVER_S if finding.culprits else _RESUME_S) * incident.slow
                 incident.memory = finding.memory
                 incident.confirm()
         # Uneven work is not looked for beside a fault that slows the job, so nothing says that it has ended.

@@ -18,6 +18,7 @@ _KEPT_UP_S, _KEPT_UP_BYTES = 3.0, 1 << 20
 
 def apply_vitals(vitals: Vitals, update: wire.RankUpdate, now: float) -> None:
     _append(vitals.usage, Usage(now, update.collection_ns / 1e9, update.run_queue_ns / 1e9))
+    vitals.pinned_cores = update.pinned_cores
     if update.HasField("pace"):
         told = update.pace
         if told.reader != vitals.pace_reader:

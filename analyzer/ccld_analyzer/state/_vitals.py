@@ -65,6 +65,7 @@ class Vitals:
     usage: deque[Usage] = field(default_factory=lambda: deque(maxlen=_MOST_READINGS))
     paces: deque[Pace] = field(default_factory=lambda: deque(maxlen=_MOST_READINGS))
     pace_reader: int = 0
+    pinned_cores: int = 0  # that it may run on, if fewer than its host has
     flows: dict[Ends | Neighbour, Flow] = field(default_factory=dict)
 
 

@@ -169,6 +169,7 @@ def _add_peers(update: wire.RankUpdate, rank: Rank, told: _Told) -> None:
 
 
 def _add_vitals(update: wire.RankUpdate, rank: Rank, told: _Told) -> None:
+    update.pinned_cores = rank.pinned_cores
     if rank.run_queue_ns is not None:
         update.run_queue_ns = rank.run_queue_ns
     pace = rank.pace.totals

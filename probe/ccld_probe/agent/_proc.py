@@ -53,6 +53,15 @@ def run_queue_ns(pid: int) -> int | None:
     return waited_ns if turns else None  # a kernel that does not count shows zeros
 
 
+def pinned_cores(pid: int) -> int:
+    """How many cores it may run on, if that is fewer than the host has; else 0."""
+    try:
+        cores = len(os.sched_getaffinity(pid))
+    except OSError:
+        return 0
+    return cores if cores < os.sysconf("SC_NPROCESSORS_ONLN") else 0
+
+
 def io_bytes(path: str) -> int:
     """Bytes read and written, under /proc. One long write shows only in the storage counts until it returns."""
     lines = Path(f"/proc/{path}/io").read_text().splitlines()

@@ -52,6 +52,7 @@ class Rank:
         self.marks: deque[tuple[int, ...]] = deque(maxlen=_BUFFERED_ROWS)
         self.pace = Pace()
         self.run_queue_ns: int | None = None
+        self.pinned_cores = 0
         # Each reading is a new object, by which a stream knows whether it has sent it.
         self.link_flows: Sequence[wire.Flow] = ()
         self.tcp_flows: Sequence[wire.Flow] = ()
@@ -156,6 +157,7 @@ class Rank:
     def _read_liveness(self, now: float) -> None:
         writer, since = self.ring.writer(), now
         self.run_queue_ns = _proc.run_queue_ns(writer) if writer else None
+        self.pinned_cores = _proc.pinned_cores(writer) if writer else 0
         if writer is None:
             liveness = wire.LIVENESS_DEAD
             if not self.pid and self.header["pid_namespace"] == os.stat("/proc/self/ns/pid").st_ino:

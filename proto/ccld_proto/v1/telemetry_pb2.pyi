@@ -109,7 +109,7 @@ class Verdicts(_message.Message):
     def __init__(self, report: _Optional[str] = ..., stop: _Optional[bool] = ..., ranks_elsewhere: _Optional[int] = ...) -> None: ...
 
 class RankUpdate(_message.Message):
-    __slots__ = ("process", "identity", "liveness", "progress", "quiet_ns", "operations", "reading", "steps", "collections", "collection_ns", "joins", "joining", "calling", "incomplete", "ending", "exception", "liveness_ns", "memberships", "forgotten", "standstill", "peers", "withdrawn", "signal", "exit_code", "joining_with", "finished", "let_down", "run_queue_ns", "pace", "flows")
+    __slots__ = ("process", "identity", "liveness", "progress", "quiet_ns", "operations", "reading", "steps", "collections", "collection_ns", "joins", "joining", "calling", "incomplete", "ending", "exception", "liveness_ns", "memberships", "forgotten", "standstill", "peers", "withdrawn", "signal", "exit_code", "joining_with", "finished", "let_down", "run_queue_ns", "pace", "flows", "pinned_cores")
     PROCESS_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     LIVENESS_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +140,7 @@ class RankUpdate(_message.Message):
     RUN_QUEUE_NS_FIELD_NUMBER: _ClassVar[int]
     PACE_FIELD_NUMBER: _ClassVar[int]
     FLOWS_FIELD_NUMBER: _ClassVar[int]
+    PINNED_CORES_FIELD_NUMBER: _ClassVar[int]
     process: int
     identity: Identity
     liveness: Liveness
@@ -170,7 +171,8 @@ class RankUpdate(_message.Message):
     run_queue_ns: int
     pace: Pace
     flows: _containers.RepeatedCompositeFieldContainer[Flow]
-    def __init__(self, process: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., liveness: _Optional[_Union[Liveness, str]] = ..., progress: _Optional[int] = ..., quiet_ns: _Optional[int] = ..., operations: _Optional[int] = ..., reading: _Optional[_Union[Reading, _Mapping]] = ..., steps: _Optional[int] = ..., collections: _Optional[int] = ..., collection_ns: _Optional[int] = ..., joins: _Optional[int] = ..., joining: _Optional[bool] = ..., calling: _Optional[bool] = ..., incomplete: _Optional[bool] = ..., ending: _Optional[_Union[Ending, str]] = ..., exception: _Optional[str] = ..., liveness_ns: _Optional[int] = ..., memberships: _Optional[_Iterable[_Union[Membership, _Mapping]]] = ..., forgotten: _Optional[_Iterable[int]] = ..., standstill: _Optional[_Union[Standstill, _Mapping]] = ..., peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., withdrawn: _Optional[bool] = ..., signal: _Optional[int] = ..., exit_code: _Optional[int] = ..., joining_with: _Optional[_Iterable[_Union[RankRange, _Mapping]]] = ..., finished: _Optional[bool] = ..., let_down: _Optional[bool] = ..., run_queue_ns: _Optional[int] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., flows: _Optional[_Iterable[_Union[Flow, _Mapping]]] = ...) -> None: ...
+    pinned_cores: int
+    def __init__(self, process: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., liveness: _Optional[_Union[Liveness, str]] = ..., progress: _Optional[int] = ..., quiet_ns: _Optional[int] = ..., operations: _Optional[int] = ..., reading: _Optional[_Union[Reading, _Mapping]] = ..., steps: _Optional[int] = ..., collections: _Optional[int] = ..., collection_ns: _Optional[int] = ..., joins: _Optional[int] = ..., joining: _Optional[bool] = ..., calling: _Optional[bool] = ..., incomplete: _Optional[bool] = ..., ending: _Optional[_Union[Ending, str]] = ..., exception: _Optional[str] = ..., liveness_ns: _Optional[int] = ..., memberships: _Optional[_Iterable[_Union[Membership, _Mapping]]] = ..., forgotten: _Optional[_Iterable[int]] = ..., standstill: _Optional[_Union[Standstill, _Mapping]] = ..., peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., withdrawn: _Optional[bool] = ..., signal: _Optional[int] = ..., exit_code: _Optional[int] = ..., joining_with: _Optional[_Iterable[_Union[RankRange, _Mapping]]] = ..., finished: _Optional[bool] = ..., let_down: _Optional[bool] = ..., run_queue_ns: _Optional[int] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., flows: _Optional[_Iterable[_Union[Flow, _Mapping]]] = ..., pinned_cores: _Optional[int] = ...) -> None: ...
 
 class Pace(_message.Message):
     __slots__ = ("reader", "steps", "clock_ns", "idle_ns", "longest_operation_ns", "longest_gap_ns", "operations", "overlapping")

@@ -1,6 +1,7 @@
 """A host whose ranks share too few cores: they are ready to run, and the kernel has no core for them."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -18,8 +19,10 @@ KEY = "contention"
 _LASTING_S = 8.0
 # The share of time that a rank waits for a core, and that the job loses by it. Less is common on any busy host.
 _QUEUEING, _LEAST_COST = 0.12, 0.08
-# With no rank that is spared, only the job's past can show it, and a change of its work could show a little of that.
-_QUEUEING_ALL, _LEAST_COST_ALL = 0.3, 0.3
+# With no rank that is spared, it takes this much of both, and either a better past or ranks that are pinned together.
+_QUEUEING_ALL = 0.35
+# The part of a rank's lateness that queueing must explain. One that has more to do also queues more.
+_EXPLAINED = 0.7
 _PAST_S = 5.0
 _PEERS_CONSULTED = 16
 
@@ -38,18 +41,18 @@ def find_contention(view: View) -> Finding | None:
         return None
     first = max(held, key=held.__getitem__)
     since = known.since if known else _onset(first, held[first])
-    costs = _beside_peers(view, held, _LEAST_COST * ease)
-    before = None
+    costs, before, shown_by = _beside_peers(view, held, ease), None, "peers"
     if not costs and 2 * len(held) > len(view.job.ranks):
-        before = known.before if known else _before(first, since)
-        step = usual_step(first, view.now - _LASTING_S)
-        if before and step and held[first] - before[1] >= _QUEUEING_ALL * ease:
-            cost = min(1 - before[0] / step.clock_s, held[first])
-            costs = dict.fromkeys(held, cost) if cost >= _LEAST_COST_ALL * ease else {}
+        costs, shown_by = _pinned_together(held, ease), "pinning"
+        if not costs:
+            before, shown_by = known.before if known else _before(first, since), "past"
+            step = usual_step(first, view.now - _LASTING_S)
+            cost = min(1 - before[0] / step.clock_s, held[first] - before[1]) if before and step else 0
+            costs = dict.fromkeys(held, cost) if cost >= _QUEUEING_ALL * ease else {}
     if not costs:
         return None
     anchor = known.anchor if known else f"cores:{first.number}:{first.operations}"
-    return _finding(view, held, costs, _Known(since, anchor, before))
+    return _finding(view, held, costs, _Known(since, anchor, before), shown_by)
 
 
 def _queueing(rank: Rank, now: float, least: float) -> float:
@@ -65,7 +68,7 @@ def _queueing(rank: Rank, now: float, least: float) -> float:
     return whole if late >= least and 2 * whole - late >= least else 0.0
 
 
-def _beside_peers(view: View, held: dict[Rank, float], least: float) -> dict[Rank, float]:
+def _beside_peers(view: View, held: dict[Rank, float], ease: float) -> dict[Rank, float]:
     """What each costs that computes for longer than the ranks of its stage that queue least, and by about that."""
     costs = {}
     for stage in {id(stage): stage for stage in map(view.stage_of.__getitem__, held)}.values():
@@ -77,11 +80,20 @@ def _beside_peers(view: View, held: dict[Rank, float], least: float) -> dict[Ran
             continue
         usual_idle, usual_queueing = np.median([(share, queueing[rank]) for rank, share in usual.items()], axis=0)
         for rank, idle in view.idle_shares((rank for rank in stage if rank in held), _LASTING_S).items():
-            late, queued = float(idle - usual_idle), float(held[rank] - usual_queueing)
+            late = float(idle - usual_idle) - delays(rank, _LASTING_S)[0]
+            queued = float(held[rank] - usual_queueing)
             late = min(late, queued) if overlaps(rank) else late
-            if min(late, queued) >= least and queued >= late / 2:
+            explained = _EXPLAINED**0.5 if ("late", rank.number) in view.memory else _EXPLAINED * ease
+            if min(late, queued) >= _LEAST_COST * ease and queued >= explained * late:
                 costs[rank] = late
     return costs
+
+
+def _pinned_together(held: dict[Rank, float], ease: float) -> dict[Rank, float]:
+    """Those that may use fewer cores than there are of them on their host, which has more."""
+    on_host = Counter(rank.host for rank in held)
+    pinned = (rank for rank in held if 0 < rank.vitals.pinned_cores < on_host[rank.host])
+    return {rank: held[rank] for rank in pinned if held[rank] >= _QUEUEING_ALL * ease}
 
 
 def _series(rank: Rank) -> tuple[list[Usage], list[float]]:
@@ -107,12 +119,16 @@ def _hosts(ranks: Iterable[Rank]) -> set[str | None]:
     return {rank.host for rank in ranks}
 
 
-def _finding(view: View, held: dict[Rank, float], costs: dict[Rank, float], known: _Known) -> Finding:
+def _finding(view: View, held: dict[Rank, float], costs: dict[Rank, float], known: _Known, shown_by: str) -> Finding:
     everyone, hosts, cost = view.job.ranks.values(), _hosts(costs), max(costs.values())
     # The cause is the host's. Where the job has only that one, its ranks that wait for cores say more.
     suspects = [rank for rank in everyone if rank.host in hosts] if len(_hosts(everyone)) > 1 else list(costs)
     worst = sorted(costs, key=lambda rank: -held[rank])[:LINES_OF_EVIDENCE]
-    compared = "than before" if known.before else "than their peers"
+    question = {
+        "peers": f"Do they take longer than their peers, by about that much? Yes: by {cost:.0%} of step time.",
+        "past": f"Have steps grown by about that much? Yes: by {cost:.0%} of step time.",
+        "pinning": f"Are they pinned to fewer cores than there are of them? Yes: to {worst[0].vitals.pinned_cores}.",
+    }[shown_by]
     return Finding(
         kind="computation_slow",
         cause="cpu_contention",
@@ -132,7 +148,7 @@ def _finding(view: View, held: dict[Rank, float], costs: dict[Rank, float], know
         path=(
             f"Do ranks wait for a core? Yes: {listed(costs)}, for up to {held[worst[0]]:.0%} of the time "
             f"(from {_QUEUEING:.0%}).",
-            f"Do they take longer {compared}, by about that much? Yes: by {cost:.0%} of step time.",
+            question,
         ),
         action=f"On {worst[0].host or 'their host'}, see what else runs (`top`) and which cores the ranks may use "
         f"(`taskset -cp {worst[0].pid or 'PID'}`). Give each rank and loader worker a core, and set OMP_NUM_THREADS.",

@@ -79,6 +79,8 @@ def _stragglers(view: View, late: list[Lateness]) -> Finding:
     evidence.append(
         f"Garbage collections explain {collecting:.0%} of step time, and waiting for a core {queueing:.0%}."
     )
+    chores = "the logging and saving that only rank 0 does, " * (worst.rank.number == 0)
+    clocks = ", its GPU's clocks" * any(member.communicator.gpu_clock for member in worst.rank.members.values())
     doubt = "Perhaps: it also runs operations whose time ccld cannot see"
     return Finding(
         kind="computation_slow",
@@ -93,8 +95,8 @@ def _stragglers(view: View, late: list[Lateness]) -> Finding:
         communicator=label,
         slowdown=round(worst.cost, 3),
         memory={one.key: one for one in late},
-        summary=f"{located(ranks)} {'is' if len(ranks) == 1 else 'are'} late for the operations of "
-        f"{label or 'the pipeline'}, which costs {worst.cost:.0%} of step time.",
+        summary=f"{located(ranks)} {'is' if len(ranks) == 1 else 'are'} slower than "
+        f"{f'the other ranks of {label}' if label else 'before'}, which costs {worst.cost:.0%} of step time.",
         evidence=tuple(evidence),
         path=(
             f"Does a rank compute for longer than {'its peers' if label else 'before'}, and wait less? "
@@ -104,8 +106,8 @@ def _stragglers(view: View, late: list[Lateness]) -> Finding:
             f"(from {worst.excess.needed:.0f}).",
             f"Was it kept waiting in another communicator? {'No' if certain else doubt}.",
         ),
-        action=f"See where its time goes: {stack_command([worst.rank], 'top')}. Check its input pipeline, its GPU's "
-        "clocks and what else runs on the host.",
+        action=f"See where its time goes: {stack_command([worst.rank], 'top')}. Check {chores}its input "
+        f"pipeline{clocks} and what else runs on the host.",
     )
 
 

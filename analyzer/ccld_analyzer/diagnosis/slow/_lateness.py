@@ -31,11 +31,11 @@ LEAST_SLOWER = 0.033
 # On GPUs with no optimizer to mark the steps, one long step can pass for a lasting fault, and overlap for a large one.
 # So a job with several communicators needs this cost, and this much time lost.
 _UNMARKED_COST, _UNMARKED_LOST_S = 0.07, 1.5
-# And lateness must last this long at its start, or where other ranks have been as late.
-_UNMARKED_FIRST_S, _UNMARKED_IN_TURN_S = 16.0, 48.0
+# Lateness must last this long where other ranks have lately been as late, and at the start of such a job.
+_IN_TURN_S, _UNMARKED_IN_TURN_S = 15.0, 48.0
+_TURNS_REMEMBERED, _LEAST_TURN = 48, 0.08
 # With no word on overlap, less than this may be a healthy GPU's.
 _UNTOLD_COST = 0.15
-_COMPUTING_UNDER_OVERLAP = 0.9
 # A pipeline's stage computes for only a part of each step, and the least cost falls with that part, down to this.
 _LEAST_COMPUTING = 0.3
 _PEERS_CONSULTED = 5
@@ -99,7 +99,7 @@ def _late_members(view: View, communicator: Communicator, known: list[Lateness])
             found[excess.column] = excess
     for excess in found.values():
         weighed = _weigh(view, communicator, excess, seconds, scale)
-        if weighed and not _may_be_one_step(view, weighed, table):
+        if weighed and not _may_pass(view, weighed, table):
             yield weighed
 
 
@@ -142,8 +142,8 @@ def _weigh(view: View, communicator: Communicator, excess: Excess, seconds: Shar
             return None
     elif not member.rank.vitals.paces and communicator.gpu_clock and (untold or elsewhere >= LEAST_SHARE):
         certain = False  # overlap cannot be told
-    usual = float(idle[excess.ordinary].mean())
-    least_cost = max(scale * LEAST_SHARE, LEAST_SLOWER * (_computing(float(idle[excess.column]), overlapped) - cost))
+    own, usual = float(idle[excess.column]), float(idle[excess.ordinary].mean())
+    least_cost = max(scale * LEAST_SHARE, LEAST_SLOWER * ((_overlap.computing(own) if overlapped else own) - cost))
     if cost < (least_cost / 2 if known else least_cost):
         return None
     if known and excess.stretches == len(seconds):
@@ -153,19 +153,14 @@ def _weigh(view: View, communicator: Communicator, excess: Excess, seconds: Shar
         communicator=communicator,
         peers=peers,
         excess=excess,
-        cost=min(cost, 1.0),
+        cost=min(float(cost), 1.0),
         since=since,
         anchor=anchor,
         span_s=span_s,
-        idle=(float(idle[excess.column]), usual),
+        idle=(own, usual),
         overlapped=overlapped,
         certain=certain,
     )
-
-
-def _computing(idle: float, overlapped: bool) -> float:
-    """The share of time that a rank computes for. Under overlap it also does while operations run."""
-    return max(idle, _COMPUTING_UNDER_OVERLAP) if overlapped else idle
 
 
 def _place_in_stage(
@@ -188,7 +183,7 @@ def _place_in_stage(
     if own < late.excess.share / 2:
         return None
     if late.overlapped:  # and so the shares of waiting ranks say little
-        slower = late.cost / _computing(late.idle[0], overlapped=True)
+        slower = late.cost / _overlap.computing(late.idle[0])
         apart = 2 * count < len(stage) and slower >= _overlap.natural_range(view, late.rank, late.span_s)
     else:
         apart = 2 * (above >= own / 2).sum() < len(shares) and own >= view.deviations_apart * spread(shares)
@@ -196,19 +191,21 @@ def _place_in_stage(
     return replace(late, apart=apart or _slowed_down(late))
 
 
-def _may_be_one_step(view: View, late: Lateness, table: Shares) -> bool:
+def _may_pass(view: View, late: Lateness, table: Shares) -> bool:
+    """It may be only this rank's turn, as when lengths are drawn for many steps at once, or a step is long."""
     assert late.communicator is not None
-    if late.rank.steps or not late.communicator.gpu_clock or late.key in view.memory:
+    if late.key in view.memory:
         return False
-    earlier = table[: -late.excess.stretches]
-    if sum(member.communicator in view.fresh for member in late.rank.members.values()) > 1:
+    earlier = table[: -late.excess.stretches][-_TURNS_REMEMBERED:]
+    unmarked = late.communicator.gpu_clock and not late.rank.steps
+    if unmarked and sum(member.communicator in view.fresh for member in late.rank.members.values()) > 1:
         if late.cost < max(_UNMARKED_COST, _UNMARKED_LOST_S / late.span_s):
             return True
         if len(earlier) < FEWEST_STRETCHES:
-            return late.span_s < _UNMARKED_FIRST_S
+            return late.span_s < _IN_TURN_S
     above = earlier - np.sort(earlier, axis=1)[:, (table.shape[1] - 1) // 2, None]
-    as_late = np.delete(above, late.excess.column, axis=1).max(axis=1) >= late.excess.share / 2
-    return late.span_s < _UNMARKED_IN_TURN_S and as_late.sum() > max(len(earlier) / 6, 1)
+    as_late = np.delete(above, late.excess.column, axis=1).max(axis=1) >= max(late.excess.share / 2, _LEAST_TURN)
+    return late.span_s < (_UNMARKED_IN_TURN_S if unmarked else _IN_TURN_S) and as_late.sum() > max(len(earlier) / 6, 2)
 
 
 def _slowed_down(late: Lateness) -> bool:

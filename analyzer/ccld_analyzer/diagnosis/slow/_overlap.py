@@ -16,6 +16,7 @@ from ._view import View, covering, gap_share, usual_step
 # A peer's own work, or the count of operations, is the same as before if it is within this share.
 _UNCHANGED = 0.1
 _PAST_S = 60.0
+_COMPUTING = 0.85
 # One gap is a small sample of a step, and a little logging can lengthen it.
 LEAST_SLOWER_BY_GAP = 0.06
 # What is left of a lateness after waits elsewhere is believed only from this share of them, as both are estimates.
@@ -27,6 +28,11 @@ def overlaps(rank: Rank) -> bool:
     return len(paces) > 1 and paces[-1].overlapping - paces[0].overlapping > 1.5 * (paces[-1].steps - paces[0].steps)
 
 
+def computing(idle: float) -> float:
+    """The share of time that a rank computes for, which it also does while operations run."""
+    return max(idle, _COMPUTING)
+
+
 def least_cost(rank: Rank, peers: list[Rank], since: float, waits: float, mean_wait: float, elsewhere: float) -> float:
     """The most that can be shown of `waits`. `elsewhere` is by how much more it waited in other communicators."""
     own, usual = usual_step(rank, since), typical_step(peers, since)
@@ -34,7 +40,7 @@ def least_cost(rank: Rank, peers: list[Rank], since: float, waits: float, mean_w
         return 0.0
     # The wait in any one operation has built up within a step.
     longest_wait = (usual.longest_operation_s - own.longest_operation_s) / own.clock_s
-    slower = slower_by_gap(own, usual, waits) * own.idle_s / own.clock_s
+    slower = slower_by_gap(own, usual, waits) * computing(own.idle_s / own.clock_s)
     cost = (
         max(mean_wait, longest_wait, slower, _growth(own, usual, typical_step(peers, since - _PAST_S, since)))
         - elsewhere
@@ -44,10 +50,10 @@ def least_cost(rank: Rank, peers: list[Rank], since: float, waits: float, mean_w
 
 def slower_by_gap(own: Pace, usual: Pace, waits: float) -> float:
     """The share of its computation that a rank would save at its peers' speed, going by each step's longest gap."""
-    # A peer's gap is shortened by one wait at most.
-    longer_s = own.longest_gap_s - usual.longest_gap_s - waits * own.clock_s / max(own.overlapping, 1)
-    slower = longer_s / max(own.longest_gap_s, 1e-9)
-    return slower if slower >= LEAST_SLOWER_BY_GAP else 0.0
+    longer_s = own.longest_gap_s - usual.longest_gap_s
+    # A peer's gap is shortened by one wait at most, so only what lies beyond that proves it.
+    proven = longer_s - waits * own.clock_s / max(own.overlapping, 1) >= LEAST_SLOWER_BY_GAP * own.longest_gap_s
+    return longer_s / own.longest_gap_s if proven and longer_s > 0 else 0.0
 
 
 def natural_range(view: View, rank: Rank, span_s: float) -> float:

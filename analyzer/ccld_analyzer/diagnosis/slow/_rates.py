@@ -7,10 +7,10 @@ from typing import NamedTuple
 from ...state._job import STALE_AFTER_S, Communicator, Member, Rank
 from ...state._vitals import Ends, Flow, Sent, difference
 from ._drag import LASTING_S
-from ._view import View
+from ._view import View, covering, latest
 
 # With fewer bytes a second, a link's time is latency and delayed acknowledgements.
-_LEAST_BYTES_PER_S = 200_000
+_LEAST_BYTES_PER_S = 40_000
 # Links are compared if their traffic is within this factor.
 _LIKE_TRAFFIC = 4
 _LEAST_BUSY_S = 0.005  # the kernel counts in ticks
@@ -47,7 +47,7 @@ def like_links(view: View) -> Iterator[list[Link]]:
 def with_receiver_ready(view: View, link: Link) -> Link:
     """On sockets, NCCL's send also waits for a receiver that has not come. That time is not the link's."""
     members = (member for member in link.receiver.members.values() if member.communicator is link.communicator)
-    inside = min((time_inside(view, member, LASTING_S) for member in members), default=1.0)
+    inside = min((_time_inside(view, member, LASTING_S) for member in members), default=1.0)
     return link._replace(busy=max(min(link.busy, inside), 1e-4))
 
 
@@ -58,7 +58,16 @@ def past_rates(link: Link) -> list[tuple[float, float]]:
     return [(at, sent.bytes / _busy_s(sent)) for at, sent in parts if sent.bytes > link.traffic * sent.clock_s / 4]
 
 
-def time_inside(view: View, member: Member, span_s: float) -> float:
+def time_transferring(view: View, communicator: Communicator, ends: tuple[Rank, Rank]) -> float:
+    """At most this share of time. Waits for a late rank are left out, where all members take part."""
+    members = [member for member in communicator.members.values() if member.rank in ends]
+    if communicator in view.fresh and not any(member.peers for member in members):
+        stretches = latest(communicator, covering(communicator.history.elapsed[:, 0], LASTING_S))
+        return float(stretches.least_busy_s.sum() / stretches.seconds.sum())
+    return min(_time_inside(view, member, LASTING_S) for member in members)
+
+
+def _time_inside(view: View, member: Member, span_s: float) -> float:
     """The share of time that a member spent in its communicator's operations; or in any, if those are not timed."""
     if member.communicator in view.fresh and not member.peers:
         return view.busy_share(member, span_s)

@@ -12,7 +12,7 @@ from ...state._job import Communicator, Rank
 from .._case import LINES_OF_EVIDENCE
 from .._finding import listed
 from ._drag import KEY, LASTING_S, LEAST_COST, Drag
-from ._rates import Link, like_links, past_rates, time_inside, with_receiver_ready
+from ._rates import Link, like_links, past_rates, time_transferring, with_receiver_ready
 from ._view import View, delays
 
 # How many times slower than its likes. TCP's rates differ by two on busy hosts; NCCL's come from the NIC.
@@ -93,14 +93,10 @@ def _drag(view: View, links: list[Link]) -> Drag | None:
 
 
 def _carried(view: View, link: Link) -> tuple[Communicator | None, float]:
-    """The communicator that most likely uses it, and the share of time for which both ends are inside operations."""
+    """The communicator that most likely uses it, and the share of time for which those of both ends move data."""
     shared = {member.communicator for member in link.sender.members.values()}
     times = {
-        member.communicator: min(
-            time_inside(view, end, LASTING_S)
-            for end in member.communicator.members.values()
-            if end.rank in (link.sender, link.receiver)
-        )
+        member.communicator: time_transferring(view, member.communicator, (link.sender, link.receiver))
         for member in link.receiver.members.values()
         if member.communicator in shared and (member.communicator in view.fresh or member.peers)
     }

@@ -19,6 +19,8 @@ from ._view import Memory, View
 
 # The part of a rank's lateness that a cause must explain to be its cause.
 _EXPLAINED = 0.5
+# What makes a straggler of a rank that also waits for a core, as a share of step time that that does not explain.
+_LEFT_OVER = 0.1
 # The share of step time from which lateness is believed beside slow transfers in another communicator.
 _LATE_BESIDE_DRAG = 0.15
 _STRETCHES_TO_SEE_DRAG = 16
@@ -56,7 +58,7 @@ def find_symptoms(view: View) -> Symptoms:
             continue
         if collecting * ease >= _EXPLAINED * late.cost:
             symptoms.collecting.append(late)
-        elif (collecting + queueing) * ease < _EXPLAINED * late.cost:
+        elif (left := late.cost - (collecting + queueing) * ease) > _EXPLAINED * late.cost or left > _LEFT_OVER:
             (symptoms.stragglers if late.apart else symptoms.loaded).append(late)
     return symptoms
 

@@ -16,8 +16,8 @@ LASTING_S = 4.0  # anything shorter is a hiccup
 LEAST_SHARE = 0.025
 # So 15% must last for 4 s, and 3% for 20 s: a small effect has more innocent causes that pass.
 _LEAST_LOST_S = 0.6
-# Normal noise passes one test of a job's ranks less than once in so many. A day has a million tests.
-_TRIES = 1e7
+# Normal noise passes a window's test of a job's ranks less than once in so many stretches, of which a day has 170,000.
+_TRIES = 2e7
 # Only to spare the full test, and below any threshold that it can have: standard errors in a window that is not
 # clipped and in one that is, and deviations of the columns' means where there are enough to tell.
 _SCREEN_ERRORS = 5.0, 2.5
@@ -103,7 +103,7 @@ def _test(table: Shares, seconds: Shares, column: int, count: int, ranks: int, s
     series = _difference(table, column, ordinary)
     tested = _clipped(series[-count:])
     mean, deviation = float(tested.mean()), max(float(tested.std(ddof=1)), _LEAST_NOISE)
-    needed = _threshold(ranks, (count - 1) * min(len(ordinary), 3))
+    needed = _threshold(ranks * _TRIES / count, (count - 1) * min(len(ordinary), 3))
     least = scale * max(LEAST_SHARE, _LEAST_LOST_S / seconds[-count:].sum())
     if mean < max(least, needed * deviation / math.sqrt(count)):
         return None
@@ -155,9 +155,9 @@ def _noise(residuals: Shares) -> tuple[float, float]:
     return math.sqrt(variance), math.sqrt((1 + correlation) / (1 - correlation))
 
 
-def _threshold(ranks: int, freedom: int) -> float:
-    """Student's t with the tail of a normal deviate that grows with the ranks, since one is always the slowest."""
-    deviate_squared = 2 * math.log(ranks * _TRIES)
+def _threshold(tries: float, freedom: int) -> float:
+    """Student's t with the tail of a normal deviate that grows with the tries, since some rank is always slowest."""
+    deviate_squared = 2 * math.log(tries)
     return math.sqrt(freedom * math.expm1(deviate_squared * (freedom - 1.5) / (freedom - 1) ** 2))
 
 

@@ -18,7 +18,7 @@ from ._statistics import lower_median, onset
 from ._view import View, beginning, covering, delays, latest, ranks_of
 
 # How many times slower. A GPU's transfer varies by half with the kernels beside it; gloo's depends on free cores.
-_SLOWER_ON_GPU, _SLOWER_ON_HOST = 1.8, 4.0
+_SLOWER_ON_GPU, _SLOWER_ON_HOST = 1.8, 6.0
 # On the host, a smaller operation takes as long as its threads need to wake.
 _LEAST_BYTES_ON_HOST = 1 << 18
 _FEWEST_STRETCHES = 8
@@ -36,7 +36,9 @@ class _Slow(NamedTuple):
 def find_slow_transfers(view: View) -> Drag | None:
     likes: dict[Hashable, list[Communicator]] = {}
     for one in view.fresh:
-        if kind := one.history.stretches[-1].kind:
+        # gloo's times say less than TCP's counters, where there are any.
+        counted = not one.gpu_clock and any(rank.vitals.flows for rank in ranks_of(one))
+        if (kind := one.history.stretches[-1].kind) and not counted:
             hosts = len({member.rank.host for member in one.members.values()})
             likes.setdefault((one.size, hosts, one.gpu_clock, kind), []).append(one)
     slow = [found for group in likes.values() for found in _slow_ones(view, group)]

@@ -17,6 +17,8 @@ WINDOW_S, WINDOW_STRETCHES = 15.0, 12
 _LEAST_COST = 0.05
 # Of the slowest rank's computation. Jitter of a tenth gives less than this at any size.
 _UNEVEN = 0.125
+# The same spread of work puts the slowest of two or three ranks less far above their mean than the slowest of four.
+_OF_FOUR = {2: 0.55, 3: 0.82}
 _RANKS_CONSULTED = 8
 
 
@@ -58,6 +60,7 @@ def _known(view: View, window: _Window, level: float) -> _Known:
 
 def _uneven_work(view: View, window: _Window, ease: float) -> Finding | None:
     communicator, count = window.communicator, window.stretches
+    ease *= _OF_FOUR.get(communicator.size, 1)
     if window.mean < _LEAST_COST * ease:
         return None
     stretches, history = latest(communicator, count), communicator.history
