@@ -38,6 +38,8 @@ _TURNS_REMEMBERED, _LEAST_TURN = 48, 0.08
 _UNTOLD_COST = 0.15
 # A pipeline's stage computes for only a part of each step, and the least cost falls with that part, down to this.
 _LEAST_COMPUTING = 0.3
+# Of step time. A run of bad luck on a GPU at the slow end of the normal range can show less.
+_LEAST_GROWTH = 0.04
 _PEERS_CONSULTED = 5
 
 
@@ -220,4 +222,4 @@ def _slowed_down(late: Lateness) -> bool:
     step_s = np.median(stretches.seconds[-count:] / stretches.operations[-count:])
     grown = (after - before) / step_s
     own, others = grown[late.excess.column], grown[late.excess.ordinary].mean()
-    return bool(own >= late.cost / 2 and others <= own / 4)
+    return bool(own >= max(0.75 * late.cost, _LEAST_GROWTH) and others <= own / 4)

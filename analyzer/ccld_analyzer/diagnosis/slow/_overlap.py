@@ -38,8 +38,9 @@ def least_cost(rank: Rank, peers: list[Rank], since: float, waits: float, mean_w
     own, usual = usual_step(rank, since), typical_step(peers, since)
     if own is None or usual is None:
         return 0.0
-    # The wait in any one operation has built up within a step.
-    longest_wait = (usual.longest_operation_s - own.longest_operation_s) / own.clock_s
+    # The wait in any one operation has built up within a step, as has the lateness at the end of any one gap.
+    longer_s = max(usual.longest_operation_s - own.longest_operation_s, own.longest_gap_s - usual.longest_gap_s)
+    longest_wait = longer_s / own.clock_s
     slower = slower_by_gap(own, usual, waits) * computing(own.idle_s / own.clock_s)
     cost = (
         max(mean_wait, longest_wait, slower, _growth(own, usual, typical_step(peers, since - _PAST_S, since)))

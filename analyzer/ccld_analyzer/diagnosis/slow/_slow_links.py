@@ -21,6 +21,8 @@ _SLOWER_BY_TCP, _SLOWER_BY_NCCL = 2.75, 1.7
 _SLOWER_THAN_BEST = 1.5
 # Within this factor of the slowest, a link has a fault of its own, or its acknowledgements cross the same one.
 _AS_SLOW = 2.5
+# Over a fast link, TCP's rate is mostly the hosts' speed at copying, which varies severalfold with their other work.
+_LEAST_COST_OF_ALL_TCP = 0.2
 _FEWEST_READINGS = 4
 
 
@@ -56,7 +58,8 @@ def _drag(view: View, links: list[Link]) -> Drag | None:
     if known is None:
         if since is None or slowest.flow.readings[-1].at - since < LASTING_S - 0.1:
             return None
-        if cost < LEAST_COST + queueing * (2 if everywhere else 0.5):
+        least = _LEAST_COST_OF_ALL_TCP + 2 * queueing if everywhere and not slowest.communicator else LEAST_COST
+        if cost < least + queueing / 2:
             return None
     elif cost < LEAST_COST / 2:
         return None

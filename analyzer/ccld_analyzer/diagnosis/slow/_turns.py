@@ -77,7 +77,8 @@ def _uneven_work(view: View, window: _Window, ease: float) -> Finding | None:
     consulted = ranks_of(communicator)[:_RANKS_CONSULTED]
     if _overlap.overlaps(consulted[0]):
         cost = min(cost, _shown_despite_overlap(view, window, consulted))
-    queueing = float(np.mean([delays(rank, window.span_s)[1] for rank in consulted]))
+    # Waits for a core fall on ranks by chance, and make them about half as uneven as they are long.
+    queueing = float(np.mean([delays(rank, window.span_s)[1] for rank in consulted])) / 2
     if min(cost, 1.25 * usual) - queueing < ease * max(_LEAST_COST, _UNEVEN * (idle.mean() + cost)):
         return None
     known, slowest = _known(view, window, cost), len(set(idle.argmax(axis=1).tolist()))
