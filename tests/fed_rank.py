@@ -61,6 +61,16 @@ def train(compute_s, transfer_s):
         complete(start(submit(), gpu_ns + int(compute_s[rank] * 1e9)), gpu_ns := gpu_ns + int(step_s * 1e9))
 
 
+def send_around(operation, size_bytes, seconds):
+    """One whole step to the next rank of a ring, which the network takes so long to deliver."""
+    link = _start(_PROXY_OPERATION, operation, "iBiiii", os.getpid(), 0, (rank + 1) % size, 1, size_bytes, True)
+    step = _start(_PROXY_STEP, link, "i", 0)
+    for state in SEND.values():
+        _plugin.state(step, state, byref(c_uint64(size_bytes)))
+    time.sleep(seconds)
+    _plugin.stop(step)
+
+
 def ring_steps(operation, sent, send_waits_for, received, receive_waits_for):
     """In a ring: so many whole steps to the next rank and from the previous, then one of each that stays open."""
     for states, peer, whole, stuck in (

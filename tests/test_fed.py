@@ -1,5 +1,6 @@
 """Faults that need a GPU to arise, fed to real agents and an analyzer through the plugin and the stand-ins."""
 
+import re
 import sys
 
 import pytest
@@ -154,3 +155,16 @@ def test_a_throttled_gpu_is_named_with_its_clocks_and_the_reason(node):
     assert (diagnosis["remedy"], diagnosis["culprits"][0]["gpu"]) == ("drain_host", job.gpus.uuid(1))
     assert all(words in diagnosis["summary"] for words in ("870 MHz", "1755 MHz", "thermal")), diagnosis
     assert diagnosis["slowdown"] == pytest.approx(0.1 / 0.21, abs=0.01)
+
+
+def test_slow_network_steps_give_the_rate_and_both_ends_of_their_link(node):
+    body = """
+    for step in itertools.count(1):
+        operation, gpu_ns = submit(), step * 10**9 // 4
+        kernel, due = start(operation, gpu_ns), time.monotonic() + 0.25
+        send_around(operation, 1 << 20, 0.2 if rank == 1 else 0.01)
+        time.sleep(max(due - time.monotonic(), 0))
+        complete(kernel, gpu_ns + 10**9 // 5)
+    """
+    diagnosis = node(body).is_diagnosed("communication_slow/link", [], [1, 2])
+    assert re.match(r"Rank 1 sends to rank 2 at [2-5]\d Mbit/s, .* by NCCL's network steps", diagnosis["evidence"][0])

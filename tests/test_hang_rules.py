@@ -30,7 +30,7 @@ def examined(scene, number, watched_s=3.0, **found):
 def test_a_verdict_waits_a_moment_for_the_examination_that_it_asks_for():
     scene = waiting_for([2], quiet_s=6)
     scene.ranks[2].answers_requests = True
-    findings, wishes = assess(scene.job, NOW)
+    findings, wishes, _ = assess(scene.job, NOW)
     assert (findings, wishes.examine, wishes.survey) == ([], {2}, {0, 1, 2, 3})
     scene = waiting_for([2], quiet_s=9)
     scene.ranks[2].answers_requests = True

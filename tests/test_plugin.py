@@ -1,5 +1,6 @@
 """The profiler plugin, driven by NVIDIA's stock libnccl."""
 
+import re
 import subprocess
 from unittest.mock import ANY
 
@@ -179,7 +180,7 @@ def test_the_rank_is_named_that(lab, cluster, rig, fault):
     assert [verdict(diagnosis) for diagnosis in diagnoses] == [expected]
 
 
-def test_a_capped_link_is_found_by_nccls_network_steps(lab, rig, hosts):
+def test_a_capped_link_is_found_under_nccl_on_sockets(lab, rig, hosts):
     analyzer = lab.analyzer()
     lab.agent(analyzer)
     for inbound in (False, True):
@@ -192,4 +193,4 @@ def test_a_capped_link_is_found_by_nccls_network_steps(lab, rig, hosts):
     lab.nccl_job(rig, 3, body, network=hosts)
     (slow,) = analyzer.until_diagnosed()
     assert verdict(slow) == ("communication_slow/link", [1], []), slow
-    assert "NCCL's network steps" in slow["evidence"][0]
+    assert 20 < float(re.search(r"carries (\d+) Mbit/s", slow["summary"])[1]) < 60, slow

@@ -1,4 +1,4 @@
-"""What ranks have sent on their busiest TCP connections, for as long as they move data through the host."""
+"""What ranks have sent on their busiest TCP connections, for as long as their operations move data."""
 
 import contextlib
 import heapq
@@ -16,9 +16,9 @@ from .collectors._connections import Connection
 from .collectors._netlink import in_namespace_of, read_connections, read_interfaces
 from .collectors._tcp import inodes_by_namespace, payload_moved
 
-_READ_EVERY_S = 1.0
-# Less than this says nothing of a link, and a job on NCCL passes a few numbers through gloo. Bytes count only when an
-# operation ends, which on a slow link takes seconds.
+# The second is for a node that has none, as on InfiniBand.
+_READ_EVERY_S, _LOOK_AGAIN_S = 1.0, 3.0
+# Less than this says nothing of a link. Bytes count only when an operation ends, which on a slow link takes seconds.
 _BUSY_BYTES, _BUSY_WITHIN_S = 100_000, 8.0
 
 
@@ -52,12 +52,12 @@ class TcpFlows:
             for name, inodes_by_pid in found.items():
                 flows.update(namespaces[name].read(inodes_by_pid))
             self._flows = flows
-            time.sleep(_READ_EVERY_S)
+            time.sleep(_READ_EVERY_S if any(flows.values()) else _LOOK_AGAIN_S)
         self._flows = {}
 
 
 def _is_busy(rank: Rank, carried: deque[tuple[float, int]]) -> bool:
-    total = sum(rank.communicators["bytes"][rank.communicators["clock"] == 0].tolist())
+    total = sum(rank.communicators["bytes"].tolist())
     carried.append((rank.read_at, total))
     while len(carried) > 2 and rank.read_at - carried[0][0] > _BUSY_WITHIN_S:
         carried.popleft()

@@ -13,6 +13,7 @@ from ._view import View, covering, latest
 _LEAST_BYTES_PER_S = 40_000
 # Links are compared if their traffic is within this factor.
 _LIKE_TRAFFIC = 4
+_MOST_CONNECTIONS = 64  # over which NCCL spreads what it sends to one peer
 _LEAST_BUSY_S = 0.005  # the kernel counts in ticks
 
 
@@ -34,8 +35,12 @@ class Link(NamedTuple):
 def like_links(view: View) -> Iterator[list[Link]]:
     """Those that should be equally fast."""
     media: dict[Hashable, list[Link]] = {}
-    for link in _links(view):
-        media.setdefault(link.medium, []).append(link)
+    found = list(_links(view))
+    # On sockets, NCCL's send is done once the kernel has buffered it, so TCP's own counters say more.
+    by_tcp = {(link.sender, link.receiver): link.traffic for link in found if not link.communicator}
+    for link in found:
+        if not link.communicator or by_tcp.get((link.sender, link.receiver), 0) < link.traffic / _MOST_CONNECTIONS:
+            media.setdefault(link.medium, []).append(link)
     for links in media.values():
         links.sort(key=lambda link: link.traffic)
         while links:

@@ -71,6 +71,12 @@ def _drag(view: View, links: list[Link]) -> Drag | None:
         culprits, suspects = known.culprits, frozenset()
     ends = [(link.sender, link.flow.interface) for link in slow if link.flow.interface]
     source = "NCCL's network steps" if slowest.communicator else "TCP's counters"
+    # One rank may reach another by several connections, side by side.
+    pairs: dict[tuple[Rank, Rank], list[Link]] = {}
+    for link in slow:
+        pairs.setdefault((link.sender, link.receiver), []).append(link)
+    rates = {pair: sum(one.traffic for one in ways) / max(one.busy for one in ways) for pair, ways in pairs.items()}
+    rate = rates[slowest.sender, slowest.receiver]
     return Drag(
         cost=cost,
         ratio=ratio,
@@ -82,11 +88,11 @@ def _drag(view: View, links: list[Link]) -> Drag | None:
         nics={rank.number: interface for rank, interface in ends},
         medium=slowest.medium,
         usual_rate=min(usual, known.usual_rate or usual) if known else usual,
-        symptom=f"carries {_spoken(slowest.rate)}, where {reference} {_spoken(usual)}",
+        symptom=f"carries {_spoken(rate)}, where {reference} {_spoken(rate * ratio)}",
         evidence=tuple(
-            f"Rank {link.sender.number} sends to rank {link.receiver.number} at {_spoken(link.rate)}, and has data in "
-            f"flight {link.busy:.0%} of the time, by {source}."
-            for link in slow[:LINES_OF_EVIDENCE]
+            f"Rank {sender.number} sends to rank {receiver.number} at {_spoken(rates[sender, receiver])}, and has data "
+            f"in flight {ways[0].busy:.0%} of the time, by {source}."
+            for (sender, receiver), ways in list(pairs.items())[:LINES_OF_EVIDENCE]
         ),
         path=(
             f"Is a link slow while its receiver is ready? Yes: {ratio:.1f} times (from {limit:.1f}).",
