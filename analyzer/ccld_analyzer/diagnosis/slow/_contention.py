@@ -31,6 +31,7 @@ class _Known(NamedTuple):
     since: float
     anchor: str
     before: tuple[float, float] | None  # a step's seconds and the share of queueing, where all ranks are held
+    suspects: tuple[int, ...] = ()
 
 
 def find_contention(view: View) -> Finding | None:
@@ -53,6 +54,12 @@ def find_contention(view: View) -> Finding | None:
         return None
     anchor = known.anchor if known else f"cores:{first.number}:{first.operations}"
     return _finding(view, held, costs, _Known(since, anchor, before), shown_by)
+
+
+def lately_short_of_cores(view: View) -> tuple[int, ...]:
+    """A pause hides contention at once, and the lateness that it caused only later."""
+    known: _Known | None = view.memory.get(KEY)
+    return known.suspects if known else ()
 
 
 def _queueing(rank: Rank, now: float, least: float) -> float:
@@ -139,7 +146,7 @@ def _finding(view: View, held: dict[Rank, float], costs: dict[Rank, float], know
         suspects=numbers(suspects),
         waiting=numbers(set(everyone) - set(suspects)),
         slowdown=round(min(cost, 1.0), 3),
-        memory={KEY: known},
+        memory={KEY: known._replace(suspects=numbers(suspects))},
         summary=f"{located(suspects)}: too few cores, which costs {cost:.0%} of step time.",
         evidence=tuple(
             f"Rank {rank.number} was ready to run and had no core for {held[rank]:.0%} of the last {_LASTING_S:.0f} s."

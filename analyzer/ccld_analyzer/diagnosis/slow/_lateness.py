@@ -171,6 +171,11 @@ def _place_in_stage(
     """One communicator can mislead: beside a fast rank, any other looks slow. `count` of its stage are late."""
     stage = view.stage_of[late.rank]
     known: Lateness | None = view.memory.get(late.key)
+    if late.cost < 2 * LEAST_SHARE and late.rank.number in view.pipeline_of and not known:
+        # In a light stage, a little lateness is taken up by the wait for a heavier one.
+        loads = view.idle_shares((other[0] for other in view.stages if other is not stage), late.span_s)
+        if max(loads.values(), default=0) > late.idle[0] + late.cost:
+            return None
     if len(stage) <= 2 or (known and known.apart):
         return late
     # Spans within a factor of two share one look at the stage, which may have thousands of ranks.
@@ -200,11 +205,12 @@ def _may_pass(view: View, late: Lateness, table: Shares) -> bool:
         return False
     earlier = table[: -late.excess.stretches][-_TURNS_REMEMBERED:]
     unmarked = late.communicator.gpu_clock and not late.rank.steps
-    if unmarked and sum(member.communicator in view.fresh for member in late.rank.members.values()) > 1:
-        if late.cost < max(_UNMARKED_COST, _UNMARKED_LOST_S / late.span_s):
-            return True
-        if len(earlier) < FEWEST_STRETCHES:
-            return late.span_s < _IN_TURN_S
+    several = sum(member.communicator in view.fresh for member in late.rank.members.values()) > 1
+    if unmarked and several and late.cost < max(_UNMARKED_COST, _UNMARKED_LOST_S / late.span_s):
+        return True
+    # Peers that always have an operation running are within one step's buckets or layers.
+    if unmarked and len(earlier) < FEWEST_STRETCHES and (several or late.idle[1] < LEAST_SHARE):
+        return late.span_s < _IN_TURN_S
     above = earlier - np.sort(earlier, axis=1)[:, (table.shape[1] - 1) // 2, None]
     as_late = np.delete(above, late.excess.column, axis=1).max(axis=1) >= max(late.excess.share / 2, _LEAST_TURN)
     return late.span_s < (_UNMARKED_IN_TURN_S if unmarked else _IN_TURN_S) and as_late.sum() > max(len(earlier) / 6, 2)

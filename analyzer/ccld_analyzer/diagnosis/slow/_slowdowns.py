@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ...state._job import Job
 from .._finding import Finding
 from ._collections import find_collections
-from ._contention import find_contention
+from ._contention import find_contention, lately_short_of_cores
 from ._drag import KEY, LASTING_S, Drag
 from ._faults import describe
 from ._gaps import find_long_gaps
@@ -50,11 +50,12 @@ def find_slowdowns(job: Job, now: float, memory: Memory) -> list[Finding]:
 def find_symptoms(view: View) -> Symptoms:
     contention, drag = find_contention(view), find_slow_links(view) or find_slow_transfers(view)
     symptoms = Symptoms(contention, [], [], [], drag)
+    short_of_cores = contention.suspects if contention else lately_short_of_cores(view)
     found = sorted(find_long_gaps(view) + find_late_ranks(view) + find_slowed_stages(view), key=_weight)
     for late in {late.rank: late for late in found}.values():
         collecting, queueing = late.excess_delays()
         ease = 0.5 if late.key in view.memory else 1.0
-        if (contention and late.rank.number in contention.suspects) or _may_be_distorted(view, late, drag):
+        if late.rank.number in short_of_cores or _may_be_distorted(view, late, drag):
             continue
         if collecting * ease >= _EXPLAINED * late.cost:
             symptoms.collecting.append(late)
@@ -68,7 +69,9 @@ def _may_be_distorted(view: View, late: Lateness, drag: Drag | None) -> bool:
     if late.communicator is None or sum(one.communicator in view.fresh for one in late.rank.members.values()) < 2:
         return False
     drags: list[Drag] = list(filter(None, (drag, view.memory.get(KEY))))
-    elsewhere = any(set(one.slowed) - {late.communicator} and one.since < late.since + LASTING_S for one in drags)
+    # A straggler that was named before they began stands.
+    began = late.since + LASTING_S if late.key in view.memory else view.now
+    elsewhere = any(set(one.slowed) - {late.communicator} and one.since <= began for one in drags)
     if not late.overlapped:
         return elsewhere and late.communicator.gpu_clock and not late.rank.vitals.paces
     # Lateness shows sooner than slow transfers do.

@@ -18,7 +18,7 @@ _REASONS = {
 }
 _FAULTS = 0x8 | 0x20 | 0x40 | 0x80
 # Under one power cap, healthy GPUs' clocks differ by a few percent.
-_LEAST_DROP = 0.04
+_LEAST_DROP, _CLEAR_DROP = 0.04, 0.1
 
 
 class Throttling(NamedTuple):
@@ -35,7 +35,7 @@ def throttling(job: Job, rank: Rank, slower: float) -> Throttling | None:
     faulty = bool(own.throttle_reasons & _FAULTS)
     # Half of the others may be throttled too.
     usual = int(np.quantile(others, 0.75, method="higher")) if others else own.max_sm_mhz * faulty
-    if not usual or 1 - own.sm_mhz / usual < max(_LEAST_DROP, slower / 4):
+    if not usual or 1 - own.sm_mhz / usual < max(_LEAST_DROP, min(slower / 4, _CLEAR_DROP)):
         return None
     against = f"the job's other GPUs run at {usual} MHz" if others else f"it can run at {usual} MHz"
     held = f"is held at {own.sm_mhz} MHz by {' and '.join(reasons)}"

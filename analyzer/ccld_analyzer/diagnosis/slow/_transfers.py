@@ -40,7 +40,9 @@ def find_slow_transfers(view: View) -> Drag | None:
         counted = not one.gpu_clock and any(rank.vitals.flows for rank in ranks_of(one))
         if (kind := one.history.stretches[-1].kind) and not counted:
             hosts = len({member.rank.host for member in one.members.values()})
-            likes.setdefault((one.size, hosts, one.gpu_clock, kind), []).append(one)
+            # Those with one role in a layout have their ranks equally far apart.
+            stride = one.members[one.size - 1].rank.number - one.members[0].rank.number
+            likes.setdefault((one.size, hosts, stride, one.gpu_clock, kind), []).append(one)
     slow = [found for group in likes.values() for found in _slow_ones(view, group)]
     # A fault that slows one communicator enough to matter is best placed by all that it slows.
     worst = max(slow, key=lambda one: one.cost, default=None)
@@ -104,7 +106,7 @@ def _test(communicator: Communicator, handicap: float, limit: float) -> _Slow | 
     stretches = latest(communicator, len(communicator.history.stretches))
     ratios = np.log(np.maximum(stretches.shortest_s * handicap, 1e-9) / np.maximum(stretches.usual_s, 1e-9))
     # Where no optimizer marks the steps, several stretches may be one step's luck.
-    lasting_s = LASTING_S * (1 if stretches.steps[-1] else 2)
+    lasting_s, limit = (LASTING_S, limit) if stretches.steps[-1] else (2 * LASTING_S, 1.5 * limit)
     count = max(covering(stretches.seconds, lasting_s), _FEWEST_STRETCHES)
     if len(ratios) < count or stretches.seconds[-count:].sum() < 0.99 * lasting_s:
         return None
