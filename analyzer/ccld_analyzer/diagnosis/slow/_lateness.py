@@ -38,8 +38,6 @@ _TURNS_REMEMBERED, _LEAST_TURN = 48, 0.08
 _UNTOLD_COST = 0.15
 # A pipeline's stage computes for only a part of each step, and the least cost falls with that part, down to this.
 _LEAST_COMPUTING = 0.3
-# Of step time. A run of bad luck on a GPU at the slow end of the normal range can show less.
-_LEAST_GROWTH = 0.04
 _PEERS_CONSULTED = 5
 
 
@@ -217,8 +215,11 @@ def _may_pass(view: View, late: Lateness, table: Shares) -> bool:
 
 
 def _slowed_down(late: Lateness) -> bool:
-    """Like operations have come further apart since it became late, while its peers compute as long as before."""
+    """It computes for longer than before it became late, while its peers do not."""
     assert late.communicator is not None
+    if late.overlapped:
+        own, others = (_overlap.gap_growth(ranks, late.since) for ranks in ([late.rank], late.peers))
+        return own - others >= _overlap.LEAST_GROWTH and others <= own / 4
     history, count = late.communicator.history, late.excess.stretches
     stretches = latest(late.communicator, len(history.stretches))
     if len(history.stretches) - count < 4:
@@ -228,4 +229,4 @@ def _slowed_down(late: Lateness) -> bool:
     step_s = np.median(stretches.seconds[-count:] / stretches.operations[-count:])
     grown = (after - before) / step_s
     own, others = grown[late.excess.column], grown[late.excess.ordinary].mean()
-    return bool(own >= max(0.75 * late.cost, _LEAST_GROWTH) and others <= own / 4)
+    return bool(own >= max(0.75 * late.cost, _overlap.LEAST_GROWTH) and others <= own / 4)

@@ -17,6 +17,8 @@ from ._view import View, covering, gap_share, usual_step
 _UNCHANGED = 0.1
 _PAST_S = 60.0
 _COMPUTING = 0.85
+# A run of bad luck on a GPU at the slow end of the normal range can show less growth than this.
+LEAST_GROWTH = 0.04
 # One gap is a small sample of a step, and a little logging can lengthen it.
 LEAST_SLOWER_BY_GAP = 0.06
 # What is left of a lateness after waits elsewhere is believed only from this share of them, as both are estimates.
@@ -42,10 +44,7 @@ def least_cost(rank: Rank, peers: list[Rank], since: float, waits: float, mean_w
     longer_s = max(usual.longest_operation_s - own.longest_operation_s, own.longest_gap_s - usual.longest_gap_s)
     longest_wait = longer_s / own.clock_s
     slower = slower_by_gap(own, usual, waits) * computing(own.idle_s / own.clock_s)
-    cost = (
-        max(mean_wait, longest_wait, slower, _growth(own, usual, typical_step(peers, since - _PAST_S, since)))
-        - elsewhere
-    )
+    cost = max(mean_wait, longest_wait, slower, _growth(rank, peers, since)) - elsewhere
     return cost if cost >= _LEAST_REMAINDER * elsewhere else 0.0
 
 
@@ -88,15 +87,21 @@ def kept_by_partner(view: View, member: Member, span_s: float, cost: float) -> b
     return False
 
 
-def _growth(own: Pace, usual: Pace, before: Pace | None) -> float:
-    """The share by which like steps have grown, unless the peers have more to do as well."""
-    if before is None or abs(usual.operations - before.operations) > _UNCHANGED * before.operations:
+def gap_growth(ranks: list[Rank], since: float) -> float:
+    """The share by which their longest gap in a step has grown since then; 0 if their past is not known."""
+    now, before = typical_step(ranks, since), typical_step(ranks, since - _PAST_S, since)
+    return 1 - before.longest_gap_s / now.longest_gap_s if now and before and now.longest_gap_s else 0.0
+
+
+def _growth(rank: Rank, peers: list[Rank], since: float) -> float:
+    """The share by which like steps have grown, as far as the rank's own work shows it and its peers' does not."""
+    now, before = typical_step(peers, since), typical_step(peers, since - _PAST_S, since)
+    if not now or not before or abs(now.operations - before.operations) > _UNCHANGED * before.operations:
         return 0.0
-    if usual.longest_gap_s > (1 + _UNCHANGED) * before.longest_gap_s:
+    own, others = gap_growth([rank], since), gap_growth(peers, since)
+    if others > _UNCHANGED or own - others < LEAST_GROWTH:
         return 0.0
-    growth = 1 - before.clock_s / own.clock_s
-    # Something else may have made them grow, unless the rank's own work shows a part of it.
-    return growth if 1 - usual.longest_gap_s / max(own.longest_gap_s, 1e-9) >= growth / 4 else 0.0
+    return min(1 - before.clock_s / now.clock_s, 4 * (own - others))
 
 
 def typical_step(ranks: list[Rank], since: float, until: float = math.inf) -> Pace | None:

@@ -14,7 +14,7 @@ from ...state._job import Communicator, Rank
 from .._case import LINES_OF_EVIDENCE
 from .._finding import listed
 from ._drag import KEY, LASTING_S, LEAST_COST, Drag
-from ._statistics import lower_median, onset
+from ._statistics import Shares, lower_median, onset
 from ._view import View, beginning, covering, delays, latest, ranks_of
 
 # How many times slower. A GPU's transfer varies by half with the kernels beside it; gloo's depends on free cores.
@@ -22,6 +22,8 @@ _SLOWER_ON_GPU, _SLOWER_ON_HOST = 1.8, 6.0
 # On the host, a smaller operation takes as long as its threads need to wake.
 _LEAST_BYTES_ON_HOST = 1 << 18
 _FEWEST_STRETCHES = 8
+# Where no optimizer marks the steps, many stretches may be one step's luck. So it takes longer, or a larger ratio.
+_UNMARKED = (12.0, 1.5), (40.0, 1.0)
 _RANKS_CONSULTED = 8
 
 
@@ -105,14 +107,11 @@ def _slow_ones(view: View, group: list[Communicator]) -> list[_Slow]:
 def _test(communicator: Communicator, handicap: float, limit: float) -> _Slow | None:
     stretches = latest(communicator, len(communicator.history.stretches))
     ratios = np.log(np.maximum(stretches.shortest_s * handicap, 1e-9) / np.maximum(stretches.usual_s, 1e-9))
-    # Where no optimizer marks the steps, several stretches may be one step's luck.
-    lasting_s, limit = (LASTING_S, limit) if stretches.steps[-1] else (2 * LASTING_S, 1.5 * limit)
-    count = max(covering(stretches.seconds, lasting_s), _FEWEST_STRETCHES)
-    if len(ratios) < count or stretches.seconds[-count:].sum() < 0.99 * lasting_s:
+    tests = [(LASTING_S, limit)] if stretches.steps[-1] else [(span_s, limit * more) for span_s, more in _UNMARKED]
+    found = next(filter(None, (_lasting(ratios, stretches.seconds, *test) for test in tests)), None)
+    if found is None:
         return None
-    level = lower_median(ratios[-count:])
-    if level < np.log(limit) or (ratios[-count:] < level / 2).sum() > count // 8:
-        return None
+    count, level = found
     ratio = float(np.exp(level))
     cost = float(np.median(stretches.least_busy_s[-count:] / stretches.seconds[-count:])) * (1 - 1 / ratio)
     # The threads that drive a transfer need cores too.
@@ -121,6 +120,15 @@ def _test(communicator: Communicator, handicap: float, limit: float) -> _Slow | 
         return None
     reference = "in like communicators" if handicap**2 > ratio else "before"
     return _Slow(communicator, ratio, cost, onset(ratios, level), reference)
+
+
+def _lasting(ratios: Shares, seconds: Shares, span_s: float, limit: float) -> tuple[int, float] | None:
+    """The stretches that make up `span_s`, and their usual log of the ratio, if nearly all of them are that slow."""
+    count = max(covering(seconds, span_s), _FEWEST_STRETCHES)
+    if len(ratios) < count or seconds[-count:].sum() < 0.99 * span_s:
+        return None
+    level = lower_median(ratios[-count:])
+    return (count, level) if level >= np.log(limit) and (ratios[-count:] < level / 2).sum() <= count // 8 else None
 
 
 def _shared(view: View, slow: list[Communicator]) -> tuple[frozenset[Rank], frozenset[Rank]]:
