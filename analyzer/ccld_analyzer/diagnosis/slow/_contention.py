@@ -21,6 +21,8 @@ _LASTING_S = 8.0
 _QUEUEING, _LEAST_COST = 0.12, 0.08
 # With no rank that is spared, it takes this much of both, and either a better past or ranks that are pinned together.
 _QUEUEING_ALL = 0.35
+# Against its past alone it must last this long, since another job's start-up takes all of a host's cores for a while.
+_LASTING_ALL_S = 45.0
 # The part of a rank's lateness that queueing must explain. One that has more to do also queues more.
 _EXPLAINED = 0.7
 _PAST_S = 5.0
@@ -45,7 +47,7 @@ def find_contention(view: View) -> Finding | None:
     costs, before, shown_by = _beside_peers(view, held, ease), None, "peers"
     if not costs and 2 * len(held) > len(view.job.ranks):
         costs, shown_by = _pinned_together(held, ease), "pinning"
-        if not costs:
+        if not costs and view.now - since >= _LASTING_ALL_S:
             before, shown_by = known.before if known else _before(first, since), "past"
             step = usual_step(first, view.now - _LASTING_S)
             cost = min(1 - before[0] / step.clock_s, held[first] - before[1]) if before and step else 0
