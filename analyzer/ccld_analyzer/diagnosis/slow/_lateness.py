@@ -187,12 +187,12 @@ def _place_in_stage(
     own = stages[key][late.rank] - lower_median(shares)
     if own < late.excess.share / 2:
         return None
-    if late.overlapped:  # and so the shares of waiting ranks say little
-        slower = late.cost / _overlap.computing(late.idle[0])
-        apart = 2 * count < len(stage) and slower >= _overlap.natural_range(view, late.rank, late.span_s)
-    else:
-        apart = 2 * (above >= own / 2).sum() < len(shares) and own >= view.deviations_apart * spread(shares)
     # Where half of the ranks are slow, the other half may be fast. Only the past can tell.
+    if late.overlapped:  # and so the shares of waiting ranks say little
+        by_chance = _overlap.natural_range(view, late.rank, late.span_s)
+        apart = 2 * count < len(stage) and late.cost / _overlap.computing(late.idle[0]) >= by_chance
+        return replace(late, apart=apart or _overlap.slowed_down(late.rank, late.peers, late.since, by_chance))
+    apart = 2 * (above >= own / 2).sum() < len(shares) and own >= view.deviations_apart * spread(shares)
     return replace(late, apart=apart or _slowed_down(late))
 
 
@@ -217,9 +217,6 @@ def _may_pass(view: View, late: Lateness, table: Shares) -> bool:
 def _slowed_down(late: Lateness) -> bool:
     """It computes for longer than before it became late, while its peers do not."""
     assert late.communicator is not None
-    if late.overlapped:
-        own, others = (_overlap.gap_growth(ranks, late.since) for ranks in ([late.rank], late.peers))
-        return own - others >= _overlap.LEAST_GROWTH and others <= own / 4
     history, count = late.communicator.history, late.excess.stretches
     stretches = latest(late.communicator, len(history.stretches))
     if len(history.stretches) - count < 4:

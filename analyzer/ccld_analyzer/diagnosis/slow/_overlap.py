@@ -51,8 +51,8 @@ def least_cost(rank: Rank, peers: list[Rank], since: float, waits: float, mean_w
 def slower_by_gap(own: Pace, usual: Pace, waits: float) -> float:
     """The share of its computation that a rank would save at its peers' speed, going by each step's longest gap."""
     longer_s = own.longest_gap_s - usual.longest_gap_s
-    # A peer's gap is shortened by one wait at most, so only what lies beyond that proves it.
-    proven = longer_s - waits * own.clock_s / max(own.overlapping, 1) >= LEAST_SLOWER_BY_GAP * own.longest_gap_s
+    # A peer's gap is shortened by one wait, and waits build up to twice their mean. Only the rest proves it.
+    proven = longer_s - 2 * waits * own.clock_s / max(own.overlapping, 1) >= LEAST_SLOWER_BY_GAP * own.longest_gap_s
     return longer_s / own.longest_gap_s if proven and longer_s > 0 else 0.0
 
 
@@ -87,7 +87,13 @@ def kept_by_partner(view: View, member: Member, span_s: float, cost: float) -> b
     return False
 
 
-def gap_growth(ranks: list[Rank], since: float) -> float:
+def slowed_down(rank: Rank, peers: list[Rank], since: float, by_chance: float) -> bool:
+    own, others = _gap_growth([rank], since), _gap_growth(peers, since)
+    lengthened = _growth(rank, peers, since) >= LEAST_GROWTH
+    return lengthened and own - others >= by_chance and abs(others) <= own / 4
+
+
+def _gap_growth(ranks: list[Rank], since: float) -> float:
     """The share by which their longest gap in a step has grown since then; 0 if their past is not known."""
     now, before = typical_step(ranks, since), typical_step(ranks, since - _PAST_S, since)
     return 1 - before.longest_gap_s / now.longest_gap_s if now and before and now.longest_gap_s else 0.0
@@ -98,8 +104,8 @@ def _growth(rank: Rank, peers: list[Rank], since: float) -> float:
     now, before = typical_step(peers, since), typical_step(peers, since - _PAST_S, since)
     if not now or not before or abs(now.operations - before.operations) > _UNCHANGED * before.operations:
         return 0.0
-    own, others = gap_growth([rank], since), gap_growth(peers, since)
-    if others > _UNCHANGED or own - others < LEAST_GROWTH:
+    own, others = _gap_growth([rank], since), _gap_growth(peers, since)
+    if abs(others) > _UNCHANGED or own - others < LEAST_GROWTH:
         return 0.0
     return min(1 - before.clock_s / now.clock_s, 4 * (own - others))
 

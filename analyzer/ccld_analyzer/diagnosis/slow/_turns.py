@@ -19,6 +19,8 @@ _LEAST_COST = 0.05
 _UNEVEN = 0.125
 # The same spread of work puts the slowest of two or three ranks less far above their mean than the slowest of four.
 _OF_FOUR = {2: 0.55, 3: 0.82}
+# Ranks that wait for a core this much take turns whatever their work.
+_MOST_QUEUEING = 0.3
 _RANKS_CONSULTED = 8
 
 
@@ -78,8 +80,10 @@ def _uneven_work(view: View, window: _Window, ease: float) -> Finding | None:
     if _overlap.overlaps(consulted[0]):
         cost = min(cost, _shown_despite_overlap(view, window, consulted))
     # Waits for a core fall on ranks by chance, and make them about half as uneven as they are long.
-    queueing = float(np.mean([delays(rank, window.span_s)[1] for rank in consulted])) / 2
-    if min(cost, 1.25 * usual) - queueing < ease * max(_LEAST_COST, _UNEVEN * (idle.mean() + cost)):
+    queueing = float(np.mean([delays(rank, window.span_s)[1] for rank in consulted]))
+    if queueing >= _MOST_QUEUEING:
+        return None
+    if min(cost, 1.25 * usual) - queueing / 2 < ease * max(_LEAST_COST, _UNEVEN * (idle.mean() + cost)):
         return None
     known, slowest = _known(view, window, cost), len(set(idle.argmax(axis=1).tolist()))
     return Finding(
