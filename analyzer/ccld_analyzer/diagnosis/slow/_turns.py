@@ -21,6 +21,8 @@ _UNEVEN = 0.125
 _OF_FOUR = {2: 0.55, 3: 0.82}
 # Ranks that wait for a core this much take turns whatever their work.
 _MOST_QUEUEING = 0.3
+# In a shorter step, the scheduler's own jitter looks like uneven work.
+_LEAST_STEP_S = 0.03
 _RANKS_CONSULTED = 8
 
 
@@ -66,6 +68,8 @@ def _uneven_work(view: View, window: _Window, ease: float) -> Finding | None:
     if window.mean < _LEAST_COST * ease:
         return None
     stretches, history = latest(communicator, count), communicator.history
+    if stretches.seconds.sum() < _LEAST_STEP_S * stretches.steps.sum():
+        return None
     shares = np.minimum(stretches.uneven_s / stretches.seconds, 1)
     idle = history.idle[-count:] / stretches.seconds[:, None]
     # It must be the rule, in both halves: hiccups are not, nor is a straggler that has recovered.
