@@ -5,6 +5,9 @@ the place of the CUDA runtime and of NCCL's kernels, and `nvml/` that of NVML. E
 
 A test calls `build` once and starts each rank with `Rig.env` added to its environment. The rank uses `nccl_rig.nccl`.
 
+CCLD_TEST_LIBNCCL=/path/to/libnccl.so.2 selects another wheel's library than the installed one. On a release that is not
+in KERNEL_VERSIONS launches do nothing: operations are submitted, their results are zeros, and only `abort` ends them.
+
 Covered: the ring algorithm, the LL and Simple protocols, float32 sums, sends and receives. Not covered: any transport
 but sockets, CUDA graphs, registered buffers, lazy connection of collectives, and a real GPU's timing.
 
@@ -13,6 +16,8 @@ writes. That happens soon after grouped Broadcasts with several roots, or an all
 keeps this behaviour; NCCL_ALLGATHERV_ENABLE=0 avoids it.
 """
 
+import ctypes
+import functools
 import importlib.metadata
 import os
 import platform
@@ -22,8 +27,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 WHEEL = "nvidia-nccl-cu13"
-# cuda/nccl_layout.h restates private structures of exactly this release.
 WHEEL_VERSION = "2.30.7"
+# cuda/nccl_layout.h restates private structures of exactly these releases.
+KERNEL_VERSIONS = ((2, 26, 2), (2, 27, 3), (2, 27, 5), (2, 27, 7), (2, 28, 9), (2, 29, 7), (2, 30, 7), (2, 31, 2))
 
 _SOURCES = Path(__file__).parent
 _CUDA_STANDIN = "libcuda-standin.so"
@@ -60,7 +66,7 @@ class Rig:
             "RANK": str(rank),
             "WORLD_SIZE": str(world_size),
             "LD_LIBRARY_PATH": os.pathsep.join(library_path),
-            "RIG_LIBNCCL": str(_libnccl()),
+            "RIG_LIBNCCL": str(libnccl_path()),
             "RIG_CUDA_STANDIN": str(self.library_dir / _CUDA_STANDIN),
             "RIG_RENDEZVOUS_DIR": str(rendezvous_dir.absolute()),
             "RIG_GPU_CLOCK_OFFSET_NS": str(gpu_clock_offset_ns(rank)),
@@ -83,12 +89,28 @@ def unavailable() -> str | None:
         return "the NCCL rig needs a C compiler named cc"
     fix = f"pip install {WHEEL}=={WHEEL_VERSION}"
     try:
-        version = importlib.metadata.version(WHEEL)
+        found = version()
     except importlib.metadata.PackageNotFoundError:
         return f"the NCCL rig needs libnccl: {fix}"
-    if version != WHEEL_VERSION:
-        return f"the NCCL rig does not fit NCCL {version}: {fix}"
+    if found not in KERNEL_VERSIONS and not _chosen_libnccl():
+        return f"the NCCL rig does not fit NCCL {'.'.join(map(str, found))}: {fix}"
     return None
+
+
+def libnccl_path() -> Path:
+    chosen = _chosen_libnccl()
+    if chosen:
+        return Path(chosen).absolute()
+    return Path(str(importlib.metadata.distribution(WHEEL).locate_file("nvidia/nccl/lib/libnccl.so.2")))
+
+
+@functools.cache
+def version() -> tuple[int, int, int]:
+    """The release that ranks run, such as (2, 30, 7). Call it in a rank, or where `unavailable` gives None."""
+    # The cu12 and cu13 wheels install to one path, so the package's version does not prove the file's.
+    code = ctypes.c_int()
+    ctypes.CDLL(str(libnccl_path())).ncclGetVersion(ctypes.byref(code))
+    return code.value // 10000, code.value // 100 % 100, code.value % 100
 
 
 def build(out_dir: Path) -> Rig:
@@ -96,8 +118,9 @@ def build(out_dir: Path) -> Rig:
     out_dir = out_dir.absolute()
     out_dir.mkdir(parents=True, exist_ok=True)
     _compile(_SOURCES / "nvml", out_dir / "libnvidia-ml.so.1")
-    if _can_patch():
-        _compile(_SOURCES / "cuda", out_dir / _CUDA_STANDIN, "-fvisibility=hidden", "-ldl")
+    if not unavailable():
+        release = (f"-DNCCL_MINOR={version()[1]}", f"-DHAS_KERNELS={version() in KERNEL_VERSIONS:d}")
+        _compile(_SOURCES / "cuda", out_dir / _CUDA_STANDIN, *release, "-fvisibility=hidden", "-ldl")
     return Rig(out_dir)
 
 
@@ -105,8 +128,9 @@ def _can_patch() -> bool:
     return (platform.system(), platform.machine()) == ("Linux", "x86_64")
 
 
-def _libnccl() -> Path:
-    return Path(str(importlib.metadata.distribution(WHEEL).locate_file("nvidia/nccl/lib/libnccl.so.2")))
+def _chosen_libnccl() -> str | None:
+    # A rank has the first from Rig.env, and may not have inherited the second.
+    return os.environ.get("RIG_LIBNCCL") or os.environ.get("CCLD_TEST_LIBNCCL")
 
 
 def _compile(source_dir: Path, library: Path, *flags: str) -> None:

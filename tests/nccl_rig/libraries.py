@@ -6,7 +6,9 @@ import os
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-from nccl_rig import WHEEL_VERSION
+from nccl_rig import version
+
+FIRST_WITH_ALL_TO_ALL = (2, 28)
 
 
 class NcclError(RuntimeError):
@@ -22,7 +24,6 @@ _MESSAGE = (c_void_p, c_size_t, c_int, c_int)  # buffer, count, datatype, peer
 _WHERE = (c_void_p, c_void_p)  # communicator, stream
 
 _NCCL_ARGUMENTS: dict[str, tuple[Any, ...]] = {
-    "ncclGetVersion": (POINTER(c_int),),
     "ncclGetUniqueId": (POINTER(UniqueId),),
     "ncclCommInitRank": (POINTER(c_void_p), c_int, UniqueId, c_int),
     "ncclCommSplit": (c_void_p, c_int, c_int, POINTER(c_void_p), c_void_p),
@@ -70,8 +71,7 @@ def standin() -> ctypes.CDLL:
 @functools.cache
 def libnccl() -> ctypes.CDLL:
     """The patched library. A call that fails raises NcclError."""
-    path = setting("RIG_LIBNCCL")
-    library = ctypes.CDLL(path)
+    library = ctypes.CDLL(setting("RIG_LIBNCCL"))
     library.ncclGetErrorString.restype = c_char_p
 
     def check(status: Any, function: Any, _arguments: Any) -> Any:
@@ -79,15 +79,10 @@ def libnccl() -> ctypes.CDLL:
             raise NcclError(f"{function.__name__}: {library.ncclGetErrorString(status).decode()}")
 
     for name, arguments in _NCCL_ARGUMENTS.items():
+        if name == "ncclAlltoAll" and version() < FIRST_WITH_ALL_TO_ALL:
+            continue
         function = getattr(library, name)
         function.argtypes, function.errcheck = arguments, check
-
-    # The cu12 and cu13 wheels install to one path, so the package's version does not prove the file's.
-    code = c_int()
-    library.ncclGetVersion(code)
-    version = f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
-    if version != WHEEL_VERSION:
-        raise NcclError(f"{path} is NCCL {version}, and the rig fits only {WHEEL_VERSION}")
 
     standin().standin_install(library._handle, int(setting("RIG_GPU_CLOCK_OFFSET_NS")))
     return library

@@ -27,7 +27,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from nccl_rig.libraries import NcclError, UniqueId, libnccl, setting, standin
+from nccl_rig import version
+from nccl_rig.libraries import FIRST_WITH_ALL_TO_ALL, NcclError, UniqueId, libnccl, setting, standin
 
 __all__ = ["Communicator", "NcclError", "Pending", "group", "init"]
 
@@ -128,7 +129,17 @@ class Communicator:
     def all_to_all(self, values: Iterable[float], *, wait: bool = True) -> Any:
         """`values` is one equal block a rank. Each rank gets its block from every rank."""
         source = _floats(values)
-        return self._collective("ncclAlltoAll", source, len(source), self._block_length(source), wait=wait)
+        count = self._block_length(source)
+        if version() >= FIRST_WITH_ALL_TO_ALL:
+            return self._collective("ncclAlltoAll", source, len(source), count, wait=wait)
+        # As PyTorch does on these releases.
+        result, where = _zeros(len(source)), (self._live_handle(), self._stream)
+        with group():
+            for peer in range(self.size):
+                offset = peer * count * source.itemsize
+                libnccl().ncclSend(_address(source) + offset, count, _FLOAT32, peer, *where)
+                libnccl().ncclRecv(_address(result) + offset, count, _FLOAT32, peer, *where)
+        return self._track(source, result, wait)
 
     def send(self, values: Iterable[float], peer: int, *, wait: bool = True) -> Any:
         source = _floats(values)

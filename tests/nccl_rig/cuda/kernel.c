@@ -111,7 +111,7 @@ static void run_works(struct communicator *comm, int channel_id, const struct wo
         run_p2p(comm, channel_id, works->p2p, works->count);
         return;
     }
-    if (is_function(works, ROW_MULTI_ROOT, &protocol)) {
+    if (works->kind == WORK_MULTI_ROOT && is_function(works, ROW_MULTI_ROOT, &protocol)) {
         run_multi_root_broadcast(comm, channel_id, protocol, works->multi_root, works->count);
         return;
     }
@@ -144,6 +144,7 @@ static void *run_block(void *argument) {
 }
 
 void kernel_run(void *raw_arguments) {
+    if (!HAS_KERNELS) return;
     const struct kernel_arguments *arguments = raw_arguments;
     struct block blocks[MAX_CHANNELS];
     int count = 0;

@@ -1,6 +1,7 @@
-/* The private structures that NCCL 2.30.7 hands to its kernels, reduced to the fields that the CPU kernel uses.
+/* The private structures that NCCL hands to its kernels, reduced to the fields that the CPU kernel uses.
  *
- * They change between releases. The asserted numbers come from the wheel's DWARF, for example:
+ * They change between releases, so the build sets NCCL_MINOR: 30 for NCCL 2.30. The asserted numbers come from the DWARF
+ * of each wheel in KERNEL_VERSIONS (__init__.py), for example:
  *     gdb -batch -ex 'ptype/o struct ncclConnInfo' libnccl.so.2
  */
 #pragma once
@@ -11,6 +12,8 @@
 
 #define ASSERT_SIZE(type, bytes) _Static_assert(sizeof(struct type) == (bytes), "size of " #type)
 #define ASSERT_OFFSET(type, field, bytes) _Static_assert(offsetof(struct type, field) == (bytes), #type "." #field)
+
+#define SINCE(minor, now, before) (NCCL_MINOR >= (minor) ? (now) : (before))
 
 enum { MAX_CHANNELS = 64, FIFO_SLOTS = 8, STAMP_SLOTS = 64 };
 enum protocol { PROTOCOL_LL = 0, PROTOCOL_SIMPLE = 2, PROTOCOL_COUNT = 3 };
@@ -28,12 +31,16 @@ ASSERT_SIZE(ll_line, 16);
 enum { SLOT_AT_OFFSET = 1 };
 struct slot_info {
     int32_t placement;
+#if NCCL_MINOR >= 31
+    int64_t offset;
+#else
     int32_t offset;
+#endif
     _Atomic int64_t wire_bytes;
     char unused[8];
 };
-ASSERT_OFFSET(slot_info, wire_bytes, 8);
-ASSERT_SIZE(slot_info, 24);
+ASSERT_OFFSET(slot_info, wire_bytes, SINCE(31, 16, 8));
+ASSERT_SIZE(slot_info, SINCE(31, 32, 24));
 
 /* ncclConnInfo: one direction of one connection. */
 struct connection {
@@ -69,14 +76,15 @@ struct channel {
     int32_t previous_rank;
     int32_t next_rank;
     const int32_t *ranks_from_self; /* Ring order, starting with this rank. */
-    char unused_0[8];
+    char unused_0[SINCE(29, 8, 0)];
     int32_t ring_position;
     char unused_1[324];
     uint64_t works_done;
+    char unused_2[SINCE(29, 0, 8)];
 };
 ASSERT_OFFSET(channel, ranks_from_self, 16);
-ASSERT_OFFSET(channel, ring_position, 32);
-ASSERT_OFFSET(channel, works_done, 360);
+ASSERT_OFFSET(channel, ring_position, SINCE(29, 32, 24));
+ASSERT_OFFSET(channel, works_done, SINCE(29, 360, 352));
 ASSERT_SIZE(channel, 368);
 
 /* ncclDevProfiler: the proxy polls these to raise KernelCh events. */
@@ -88,24 +96,25 @@ struct stamp_ring {
 };
 ASSERT_SIZE(stamp_ring, 1024);
 
-/* ncclKernelCommAndChannels */
+/* ncclKernelCommAndChannels. The kernels of 2.26 also report their progress through the work queue, and to a profiler
+ * in another form. These do neither, which is enough for a short job whose plugin NCCL has refused. */
 struct communicator {
     int32_t rank;
     int32_t size;
     char unused_0[8];
     int32_t buffer_bytes[PROTOCOL_COUNT];
-    char unused_1[20];
+    char unused_1[SINCE(27, 20, 28)];
     _Atomic uint32_t *abort_flag;
     char unused_2[16];
     struct stamp_ring *started; /* One ring a channel, as is `completed`. */
     struct stamp_ring *completed;
-    char unused_3[8];
+    char unused_3[SINCE(27, 8, 0)];
     struct channel channels[MAX_CHANNELS];
 };
 ASSERT_OFFSET(communicator, buffer_bytes, 16);
-ASSERT_OFFSET(communicator, abort_flag, 48);
-ASSERT_OFFSET(communicator, started, 72);
-ASSERT_OFFSET(communicator, completed, 80);
+ASSERT_OFFSET(communicator, abort_flag, SINCE(27, 48, 56));
+ASSERT_OFFSET(communicator, started, SINCE(27, 72, 80));
+ASSERT_OFFSET(communicator, completed, SINCE(27, 80, 88));
 ASSERT_OFFSET(communicator, channels, 96);
 
 /* ncclDevWorkColl. The first channel, each middle one and the last have their own share and chunk size. */
@@ -115,22 +124,22 @@ struct collective_work {
     uint8_t unused_0;
     uint8_t : 7, profiled : 1;
     int32_t root;
-    char unused_1[16];
+    char unused_1[SINCE(30, 16, 0)];
     char *output;
     const char *input;
-    char unused_2[40];
+    char unused_2[SINCE(30, 40, 32)];
     uint64_t first_elements, middle_elements, last_elements;
     uint64_t first_chunk_grains : 21, middle_chunk_grains : 21, last_chunk_grains : 21;
-    char unused_3[16];
+    char unused_3[SINCE(30, 16, 8)];
 };
 ASSERT_OFFSET(collective_work, root, 4);
-ASSERT_OFFSET(collective_work, output, 24);
-ASSERT_OFFSET(collective_work, input, 32);
-ASSERT_OFFSET(collective_work, first_elements, 80);
-ASSERT_SIZE(collective_work, 128);
+ASSERT_OFFSET(collective_work, output, SINCE(30, 24, 8));
+ASSERT_OFFSET(collective_work, input, SINCE(30, 32, 16));
+ASSERT_OFFSET(collective_work, first_elements, SINCE(30, 80, 56));
+ASSERT_SIZE(collective_work, SINCE(30, 128, 96));
 enum { LL_GRAIN_BYTES = 16, SIMPLE_GRAIN_BYTES = 512 };
 
-/* ncclDevWorkBcast: one channel's share of one Broadcast, in a group that has several roots. */
+/* ncclDevWorkBcast: one channel's share of one Broadcast, in a group that has several roots. From 2.29. */
 struct multi_root_work {
     int32_t hops_from_root;
     int32_t chunk_bytes;
@@ -191,7 +200,7 @@ enum {
     ROW_ALL_GATHER = 1,
     ROW_BROADCAST = 13,
     ROW_MULTI_ROOT = 16,
-    ROW_ALL_REDUCE = 148,
-    ROW_REDUCE = 1120,
-    ROW_REDUCE_SCATTER = 1363,
+    ROW_ALL_REDUCE = SINCE(29, 148, 145),
+    ROW_REDUCE = SINCE(29, 1120, 1117),
+    ROW_REDUCE_SCATTER = SINCE(29, 1363, 1360),
 };

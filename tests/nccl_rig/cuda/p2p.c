@@ -19,10 +19,19 @@ static size_t unpack_size(uint8_t packed) {
     return exponent == 0 ? mantissa : (8 + mantissa) << (exponent - 1);
 }
 
+/* Before 2.28 a message's parts are spread over the channels, whose count is a power of two, in bit-reversed order. */
+static size_t part_on(const struct p2p_work *work, int channel_id) {
+    size_t distance = (size_t)(channel_id + work->channel_count - work->first_channel) % work->channel_count;
+    if (NCCL_MINOR >= 28) return distance;
+    size_t reversed = 0;
+    for (size_t bit = 1; bit < work->channel_count; bit *= 2) reversed = reversed * 2 + !!(distance & bit);
+    return reversed;
+}
+
 /* False if this channel carries no part of the message. */
 static bool find_part(const struct p2p_work *work, enum direction direction, int channel_id, size_t *begin,
                       size_t *bytes) {
-    size_t part = (size_t)(channel_id + work->channel_count - work->first_channel) % work->channel_count;
+    size_t part = part_on(work, channel_id);
     if (part >= work->parts[direction]) return false;
     size_t total = work->bytes[direction];
     size_t part_bytes = round_up(divide_up(total, work->parts[direction]), P2P_PART_ALIGNMENT_BYTES);

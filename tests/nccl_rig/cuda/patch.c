@@ -67,13 +67,13 @@ static void overwrite(char *code, const void *replacement, size_t bytes) {
 static struct jump jump_to(const void *target) { return (struct jump){{0x48, 0xb8}, target, {0xff, 0xe0}}; }
 
 static void redirect(char *function, size_t function_bytes, const char *name) {
+    /* Anything shorter is one of NCCL's own stubs, which only return an error. */
+    if (function_bytes < sizeof(struct jump_with_argument)) return;
     void *stand_in = runtime_find(name);
     if (stand_in) {
         struct jump code = jump_to(stand_in);
-        if (function_bytes < sizeof code) FATAL("%s is too short to patch", name);
         overwrite(function, &code, sizeof code);
-    } else if (function_bytes >= sizeof(struct jump_with_argument)) {
-        /* Anything shorter is one of NCCL's own stubs, which only return an error. */
+    } else {
         struct jump_with_argument code = {{0x48, 0xbf}, name, jump_to(runtime_reject)};
         overwrite(function, &code, sizeof code);
     }

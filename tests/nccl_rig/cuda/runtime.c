@@ -49,7 +49,7 @@ static int give_uuid(char uuid[16]) {
     return SUCCESS;
 }
 
-/* cudaDeviceProp in CUDA 13. */
+/* cudaDeviceProp in CUDA 13. That of CUDA 12 is longer, and has these fields in the same places. */
 struct device_properties {
     char name[256];
     char unused_0[32];
@@ -216,6 +216,10 @@ static int find_driver_function(const char *name, void **function, unsigned vers
     return SUCCESS;
 }
 
+static int find_driver_function_in_cuda_12(const char *name, void **function, uint64_t flags, int *not_found) {
+    return find_driver_function(name, function, 0, flags, not_found);
+}
+
 static const struct {
     const char *name;
     void *function;
@@ -242,6 +246,8 @@ static const struct {
     {"cudaFuncSetAttribute", succeed},
     {"cudaGetDevice", give_zero},
     {"cudaGetDeviceProperties", give_properties},
+    {"cudaGetDeviceProperties_v2", give_properties},
+    {"cudaGetDriverEntryPoint", find_driver_function_in_cuda_12},
     {"cudaGetDriverEntryPointByVersion", find_driver_function},
     {"cudaGetErrorString", error_text},
     {"cudaGetFuncBySymbol", give_handle},
@@ -258,6 +264,7 @@ static const struct {
     {"cudaStreamCreateWithFlags", create_stream},
     {"cudaStreamDestroy", destroy_stream},
     {"cudaStreamGetCaptureInfo", give_capture_status},
+    {"cudaStreamGetCaptureInfo_v2", give_capture_status},
     {"cudaStreamSynchronize", synchronize_stream},
     {"cudaStreamWaitEvent", enqueue_wait},
     {"cudaThreadExchangeStreamCaptureMode", succeed},

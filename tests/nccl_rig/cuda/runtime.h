@@ -1,4 +1,4 @@
-/* The CUDA runtime and driver functions that NCCL 2.30.7 calls, over host memory. */
+/* The CUDA runtime and driver functions that NCCL calls, over host memory. */
 #pragma once
 
 /* The stand-in for a cuda* or cu* function, or null if there is none. */
