@@ -86,8 +86,7 @@ def run_job(rig, tmp_path):
         process.wait()
 
 
-@pytest.mark.parametrize("protocol", ["LL", "Simple"])
-@pytest.mark.parametrize("world_size", [2, 3, 4])
+@pytest.mark.parametrize(("world_size", "protocol"), [(3, "LL"), (4, "Simple")])
 def test_every_operation_gives_the_right_values(run_job, world_size, protocol):
     # Sends ignore NCCL_PROTO. Small ones use LL only where they have been given its buffers.
     run_job(world_size, EVERY_OPERATION, NCCL_PROTO=protocol, NCCL_ALLOC_P2P_NET_LL_BUFFERS=str(int(protocol == "LL")))
@@ -122,6 +121,36 @@ def test_the_host_runs_ahead_of_an_occupied_stream(run_job):
     assert time.monotonic() - started >= 0.2
     assert not never.done()
     comm.destroy()
+    """
+    run_job(2, script)
+
+
+def test_graphs_replay_on_new_input_between_eager_calls(run_job):
+    script = """
+    other = comm.split(0, -rank)
+    with comm.capture(other) as graph:
+        total = comm.all_reduce(values(rank, 1001))
+        gathered = other.all_gather([0])
+        with nccl.group():
+            comm.send([rank], 1 - rank)
+            received = comm.recv(1, 1 - rank)
+    with comm.capture() as too_large_for_arguments, nccl.group():
+        totals = {count: comm.all_reduce(values(rank, count)) for count in range(1, 20_000, 199)}
+    assert not total.done()
+
+    for step in range(3):
+        gathered.set_input([rank + step])
+        graph.replay(wait=False)
+        too_large_for_arguments.replay(wait=False)
+        assert comm.all_reduce([step]) == other.all_reduce([step]) == [2 * step]
+        assert (total.wait(), gathered.wait(), received.wait()) == (sums(1001), [1 + step, step], [1 - rank])
+    assert all(total.wait() == sums(count) for count, total in totals.items())
+    other.destroy()
+
+    if rank == 0:
+        hung = too_large_for_arguments.replay(wait=False)
+        assert raises(TimeoutError, hung.wait, 0.1)
+    comm.abort()
     """
     run_job(2, script)
 

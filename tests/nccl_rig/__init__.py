@@ -8,8 +8,8 @@ A test calls `build` once and starts each rank with `Rig.env` added to its envir
 CCLD_TEST_LIBNCCL=/path/to/libnccl.so.2 selects another wheel's library than the installed one. On a release that is not
 in KERNEL_VERSIONS launches do nothing: operations are submitted, their results are zeros, and only `abort` ends them.
 
-Covered: the ring algorithm, the LL and Simple protocols, float32 sums, sends and receives. Not covered: any transport
-but sockets, CUDA graphs, registered buffers, lazy connection of collectives, and a real GPU's timing.
+Covered: the ring algorithm, the LL and Simple protocols, float32 sums, sends and receives, CUDA graphs. Not covered:
+any transport but sockets, registered buffers, lazy connection of collectives, and a real GPU's timing.
 
 With a profiler that asks for KernelCh, NCCL 2.30.7 can wait for ever in ncclCommDestroy for a timestamp that no kernel
 writes. That happens soon after grouped Broadcasts with several roots, or an all-to-all followed by a Broadcast. The rig

@@ -45,6 +45,10 @@ _NCCL_ARGUMENTS: dict[str, tuple[Any, ...]] = {
 
 _STANDIN_SIGNATURES: dict[str, tuple[Any, tuple[Any, ...]]] = {
     "standin_install": (None, (c_void_p, c_int64)),
+    "capture_begin": (c_void_p, (c_void_p,)),
+    "capture_end": (None, (c_void_p,)),
+    "graph_launch": (None, (c_void_p, c_void_p)),
+    "graph_destroy": (None, (c_void_p,)),
     "stream_create": (c_void_p, ()),
     "stream_destroy": (None, (c_void_p,)),
     "stream_occupy": (None, (c_void_p, c_double)),

@@ -11,6 +11,14 @@
 An operation blocks and returns its result. With `wait=False`, and always inside a group, it only enqueues and returns a
 `Pending`. Each communicator has a stream of its own. As with NCCL on a GPU, a missing peer means waiting for ever.
 
+    with comm.capture() as graph:
+        total = comm.all_reduce([1.0])
+    total.set_input([5.0])
+    graph.replay()
+    print(total.wait())
+
+A captured operation returns a `Pending` too, which stands for its latest replay.
+
 Call `destroy` before exiting. An operation finishes when its data is with the proxy thread, so a rank that just exits
 can take its last message with it and hang its peers.
 """
@@ -30,7 +38,7 @@ from typing import Any
 from nccl_rig import version
 from nccl_rig.libraries import FIRST_WITH_ALL_TO_ALL, NcclError, UniqueId, libnccl, setting, standin
 
-__all__ = ["Communicator", "NcclError", "Pending", "group", "init"]
+__all__ = ["Communicator", "Graph", "NcclError", "Pending", "group", "init"]
 
 _FLOAT32 = 7
 _SUM = 0
@@ -69,7 +77,7 @@ class Pending:
     def wait(self, timeout_s: float = math.inf) -> list[float]:
         """The result. After a TimeoutError the operation is still running and can be waited for again."""
         if self._position is None:
-            raise NcclError("an operation starts when its group ends: wait outside the group")
+            raise NcclError("the operation has not started: wait after its group has ended, or its graph is replayed")
         deadline = time.monotonic() + timeout_s
         while not self._finishes_within(min(_SIGNAL_POLL_S, max(deadline - time.monotonic(), 0))):
             if time.monotonic() >= deadline:
@@ -78,11 +86,39 @@ class Pending:
             raise NcclError(self._failure)
         return self._result.tolist()
 
+    def set_input(self, values: Iterable[float]) -> None:
+        """Overwrites a captured operation's input, for the replays that follow."""
+        memoryview(self._source)[:] = _floats(values)
+
     def _finishes_within(self, seconds: float) -> bool:
         return self._position is not None and standin().stream_reaches(self._stream, self._position, seconds)
 
     def _mark_launched(self) -> None:
         self._position = standin().stream_end(self._stream)
+
+
+class Graph:
+    """Captured operations and compute kernels. They replay on the stream of the communicator that captured them."""
+
+    def __init__(self, owner: "Communicator") -> None:
+        self._owner = owner
+        self._handle: int | None = standin().capture_begin(owner._stream)
+        self._operations: list[Pending] = []
+
+    def replay(self, *, wait: bool = True) -> Any:
+        if self._handle is None or self._owner._capturing:
+            raise NcclError("a graph is replayed after its capture has ended and before it is destroyed")
+        standin().graph_launch(self._handle, self._owner._stream)
+        for pending in self._operations:
+            pending._mark_launched()
+        self._owner._in_flight.extend(self._operations)
+        return self._owner._track(_zeros(0), _zeros(0), wait)
+
+    def destroy(self) -> None:
+        """Replays that are enqueued still run."""
+        handle, self._handle = self._handle, None
+        if handle is not None:
+            standin().graph_destroy(handle)
 
 
 class Communicator:
@@ -96,6 +132,8 @@ class Communicator:
         self.size = size.value
         self._handle: ctypes.c_void_p | None = handle
         self._stream: int = standin().stream_create()
+        self._capturing: Graph | None = None
+        self._graphs: list[Graph] = []
         # Keeps buffers alive while the kernel may use them. The extra reference makes that hold through interpreter
         # shutdown, when a rank exits in the middle of an operation.
         self._in_flight: deque[Pending] = deque()
@@ -156,6 +194,22 @@ class Communicator:
         self._live_handle()
         standin().stream_occupy(self._stream, seconds)
 
+    @contextlib.contextmanager
+    def capture(self, *others: "Communicator") -> Iterator[Graph]:
+        """Captures a CUDA graph of this communicator's work, and that of `others`, which borrow its stream."""
+        self._live_handle()
+        graph = Graph(self)
+        own_streams = {comm: comm._stream for comm in (self, *others)}
+        for comm in own_streams:
+            comm._stream, comm._capturing = self._stream, graph
+            comm._graphs.append(graph)
+        try:
+            yield graph
+        finally:
+            standin().capture_end(graph._handle)
+            for comm, stream in own_streams.items():
+                comm._stream, comm._capturing = stream, None
+
     def split(self, color: int | None, key: int) -> "Communicator | None":
         """Ranks of one color form a communicator, ordered by key. A rank whose color is None joins none."""
         if _thread.group is not None:
@@ -177,6 +231,9 @@ class Communicator:
 
     def _close(self, function: Any) -> None:
         handle, self._handle = self._live_handle(), None
+        # NCCL waits, even in an abort, until every graph that uses the communicator is gone.
+        for graph in self._graphs:
+            graph.destroy()
         function(handle)
         standin().stream_destroy(self._stream)
         self._release_finished()
@@ -201,6 +258,9 @@ class Communicator:
 
     def _track(self, source: "array[float]", result: "array[float]", wait: bool) -> Any:
         pending = Pending(self._stream, source, result)
+        if self._capturing:
+            self._capturing._operations.append(pending)
+            return pending
         self._release_finished()
         self._in_flight.append(pending)
         if _thread.group is not None:

@@ -56,6 +56,12 @@ static struct symbol_table map_symbol_table(const char *path) {
     FATAL("%s is stripped; use the library from the PyPI wheel", path);
 }
 
+static bool has_symbol(const struct symbol_table *table, const char *name) {
+    for (size_t i = 0; i < table->count; i++)
+        if (strcmp(table->names + table->symbols[i].st_name, name) == 0) return true;
+    return false;
+}
+
 static void overwrite(char *code, const void *replacement, size_t bytes) {
     char *page = code - (uintptr_t)code % (uintptr_t)getpagesize();
     size_t span = (size_t)(code - page) + bytes;
@@ -66,10 +72,10 @@ static void overwrite(char *code, const void *replacement, size_t bytes) {
 
 static struct jump jump_to(const void *target) { return (struct jump){{0x48, 0xb8}, target, {0xff, 0xe0}}; }
 
-static void redirect(char *function, size_t function_bytes, const char *name) {
+static void redirect(char *function, size_t function_bytes, const char *name, bool is_cuda_12) {
     /* Anything shorter is one of NCCL's own stubs, which only return an error. */
     if (function_bytes < sizeof(struct jump_with_argument)) return;
-    void *stand_in = runtime_find(name);
+    void *stand_in = runtime_find(name, is_cuda_12);
     if (stand_in) {
         struct jump code = jump_to(stand_in);
         overwrite(function, &code, sizeof code);
@@ -104,13 +110,14 @@ EXPORTED void standin_install(void *libnccl, int64_t gpu_clock_offset_ns) {
     if (dlinfo(libnccl, RTLD_DI_LINKMAP, &library) != 0) FATAL("%s", dlerror());
 
     struct symbol_table table = map_symbol_table(library->l_name);
+    bool is_cuda_12 = has_symbol(&table, "cudaGetDeviceProperties_v2");
     const int32_t *function_ids = NULL;
     for (const Elf64_Sym *symbol = table.symbols; symbol < table.symbols + table.count; symbol++) {
         const char *name = table.names + symbol->st_name;
         void *address = (void *)(library->l_addr + symbol->st_value);
         if (symbol->st_shndx == SHN_UNDEF) continue;
         if (ELF64_ST_TYPE(symbol->st_info) == STT_FUNC && strncmp(name, "cuda", 4) == 0)
-            redirect(address, symbol->st_size, name);
+            redirect(address, symbol->st_size, name, is_cuda_12);
         else if (strcmp(name, "ncclDevFuncRowToId") == 0)
             function_ids = address;
     }

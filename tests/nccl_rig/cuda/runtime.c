@@ -1,12 +1,14 @@
 /* On x86-64 a function may ignore trailing arguments, so each stand-in declares only those up to the last it uses. */
 #include "runtime.h"
 
+#include <errno.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
+#include "capture.h"
 #include "fatal.h"
 #include "kernel.h"
-#include "stream.h"
 
 #define UNUSED __attribute__((unused))
 
@@ -106,8 +108,9 @@ static int copy_async(void *destination, const void *source, size_t bytes, int k
     enum { DEVICE_TO_DEVICE = 3 };
     struct copy copy = {destination, source, NULL, bytes};
     /* CUDA reads pageable memory before it returns, and NCCL relies on that: it passes addresses on its stack. */
-    if (kind != DEVICE_TO_DEVICE) copy.source = copy.staging = memcpy(allocate_or_die(bytes), source, bytes);
-    stream_enqueue(stream, copy_task, &copy, sizeof copy);
+    if (kind != DEVICE_TO_DEVICE && !capture_frontier(stream))
+        copy.source = copy.staging = memcpy(allocate_or_die(bytes), source, bytes);
+    capture_or_enqueue(stream, copy_task, &copy, sizeof copy);
     return SUCCESS;
 }
 
@@ -123,7 +126,7 @@ static void fill_task(void *argument) {
 }
 
 static int fill_async(void *destination, int value, size_t bytes, struct stream *stream) {
-    stream_enqueue(stream, fill_task, &(struct fill){destination, value, bytes}, sizeof(struct fill));
+    capture_or_enqueue(stream, fill_task, &(struct fill){destination, value, bytes}, sizeof(struct fill));
     return SUCCESS;
 }
 
@@ -144,46 +147,98 @@ static int synchronize_stream(struct stream *stream) {
     return SUCCESS;
 }
 
-static int give_capture_status(struct stream *stream UNUSED, int *is_capturing) { return give_zero(is_capturing); }
-
-struct event {
-    struct stream *stream; /* Null until the event is recorded, and until then it counts as done. */
-    uint64_t position;
-};
-
-static int create_event(struct event **event) {
+static int create_event(struct cuda_event **event) {
     *event = calloc(1, sizeof **event);
     return *event ? SUCCESS : OUT_OF_MEMORY;
 }
 
-static int record_event(struct event *event, struct stream *stream) {
-    *event = (struct event){stream, stream_end(stream)};
+static int record_event(struct cuda_event *event, struct stream *stream) {
+    capture_or_record(event, stream);
     return SUCCESS;
 }
 
-static int query_event(const struct event *event) {
-    return !event->stream || stream_reaches(event->stream, event->position, 0) ? SUCCESS : NOT_READY;
-}
+static int query_event(const struct cuda_event *event) { return event_is_done(&event->live) ? SUCCESS : NOT_READY; }
 
-static int synchronize_event(const struct event *event) {
-    if (event->stream) stream_wait(event->stream, event->position);
+static int synchronize_event(struct cuda_event *event) {
+    event_wait(&event->live);
     return SUCCESS;
 }
 
-static void wait_task(void *event) { synchronize_event(event); }
-
-/* Waits on a copy: recording the event again must not move a wait that is already queued. */
-static int enqueue_wait(struct stream *stream, const struct event *event) {
-    if (query_event(event) != SUCCESS) stream_enqueue(stream, wait_task, event, sizeof *event);
+static int enqueue_wait(struct stream *stream, struct cuda_event *event, unsigned flags) {
+    enum { WAIT_EXTERNAL = 1 };
+    capture_or_wait(stream, event, flags & WAIT_EXTERNAL);
     return SUCCESS;
 }
 
-/* Launches. */
+/* Graphs. Their edges carry no data. */
+
+static int give_capture_info(struct stream *stream, int *is_capturing, uint64_t *id, struct graph **graph,
+                             struct node ***nodes, void **edges, size_t *node_count) {
+    struct frontier *frontier = capture_frontier(stream);
+    *is_capturing = frontier != NULL;
+    if (!frontier) return SUCCESS;
+    if (id) *id = graph_id(frontier->graph);
+    if (graph) *graph = frontier->graph;
+    if (nodes) *nodes = frontier->nodes.nodes;
+    if (edges) *edges = NULL;
+    if (node_count) *node_count = frontier->nodes.count;
+    return SUCCESS;
+}
+
+static int give_capture_status(struct stream *stream, int *is_capturing) {
+    return give_capture_info(stream, is_capturing, NULL, NULL, NULL, NULL, NULL);
+}
+
+static int update_frontier(struct stream *stream, struct node **nodes, void *edges UNUSED, size_t count,
+                           unsigned replaces) {
+    struct frontier *frontier = capture_frontier(stream);
+    if (!frontier) FATAL("the stream is not capturing");
+    if (replaces) frontier->nodes.count = 0;
+    for (size_t i = 0; i < count; i++) node_set_add(&frontier->nodes, nodes[i]);
+    return SUCCESS;
+}
+
+static int add_record_node(struct node **node, struct graph *graph, struct node **dependencies, size_t count,
+                           struct cuda_event *event) {
+    *node = graph_add_record(graph, &event->live);
+    for (size_t i = 0; i < count; i++) graph_order(dependencies[i], *node);
+    return SUCCESS;
+}
+
+static int add_edges(struct graph *graph UNUSED, struct node **from, struct node **to, void *edges UNUSED,
+                     size_t count) {
+    for (size_t i = 0; i < count; i++) graph_order(from[i], to[i]);
+    return SUCCESS;
+}
 
 struct host_call {
     void (*function)(void *);
     void *argument;
 };
+
+static int create_user_object(struct host_call **destructor, void *argument, void (*function)(void *)) {
+    *destructor = allocate_or_die(sizeof **destructor);
+    **destructor = (struct host_call){function, argument};
+    return SUCCESS;
+}
+
+/* NCCL always hands its only reference to the graph. */
+static int retain_user_object(struct graph *graph, struct host_call *destructor) {
+    graph_add_destructor(graph, destructor->function, destructor->argument);
+    return release(destructor);
+}
+
+/* Launches. */
+
+static void sleep_task(void *argument) {
+    double seconds = *(double *)argument;
+    struct timespec left = {(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
+    while (nanosleep(&left, &left) != 0 && errno == EINTR) {}
+}
+
+void stream_occupy(struct stream *stream, double seconds) {
+    capture_or_enqueue(stream, sleep_task, &seconds, sizeof seconds);
+}
 
 static void host_call_task(void *argument) {
     struct host_call *call = argument;
@@ -191,7 +246,7 @@ static void host_call_task(void *argument) {
 }
 
 static int launch_host_call(struct stream *stream, void (*function)(void *), void *argument) {
-    stream_enqueue(stream, host_call_task, &(struct host_call){function, argument}, sizeof(struct host_call));
+    capture_or_enqueue(stream, host_call_task, &(struct host_call){function, argument}, sizeof(struct host_call));
     return SUCCESS;
 }
 
@@ -204,26 +259,51 @@ struct launch_config {
 /* NCCL's `extra` list is always: a tag, the arguments, a tag, the address of their size. */
 static int launch_kernel(const struct launch_config *config, void *function UNUSED, void **parameters UNUSED,
                          void **extra) {
-    stream_enqueue(config->stream, kernel_run, extra[1], *(size_t *)extra[3]);
+    capture_or_enqueue(config->stream, kernel_run, extra[1], *(size_t *)extra[3]);
     return SUCCESS;
 }
 
 /* NCCL calls some driver functions without a null check, so a crash at address 0 means that the table needs another. */
 static int find_driver_function(const char *name, void **function, unsigned version UNUSED, uint64_t flags UNUSED,
                                 int *not_found) {
-    *function = runtime_find(name);
+    *function = runtime_find(name, false);
     if (not_found) *not_found = *function == NULL;
     return SUCCESS;
 }
 
-static int find_driver_function_in_cuda_12(const char *name, void **function, uint64_t flags, int *not_found) {
+static int find_driver_function_12(const char *name, void **function, uint64_t flags, int *not_found) {
     return find_driver_function(name, function, 0, flags, not_found);
 }
 
-static const struct {
+static int give_capture_info_12(struct stream *stream, int *is_capturing, uint64_t *id, struct graph **graph,
+                                struct node ***nodes, size_t *node_count) {
+    return give_capture_info(stream, is_capturing, id, graph, nodes, NULL, node_count);
+}
+
+static int update_frontier_12(struct stream *stream, struct node **nodes, size_t count, unsigned replaces) {
+    return update_frontier(stream, nodes, NULL, count, replaces);
+}
+
+static int add_edges_12(struct graph *graph, struct node **from, struct node **to, size_t count) {
+    return add_edges(graph, from, to, NULL, count);
+}
+
+struct stand_in {
     const char *name;
     void *function;
-} STAND_INS[] = {
+};
+
+/* Where CUDA 12 has another name, or other arguments under the same name. */
+static const struct stand_in CUDA_12_STAND_INS[] = {
+    {"cudaGetDeviceProperties_v2", give_properties},
+    {"cudaGetDriverEntryPoint", find_driver_function_12},
+    {"cudaGraphAddDependencies", add_edges_12},
+    {"cudaStreamGetCaptureInfo_v2", give_capture_info_12},
+    {"cudaStreamUpdateCaptureDependencies", update_frontier_12},
+    {NULL, NULL},
+};
+
+static const struct stand_in STAND_INS[] = {
     {"cuCtxGetCurrent", give_handle},
     {"cuDeviceGet", give_zero},
     {"cuDeviceGetAttribute", give_zero},
@@ -246,15 +326,18 @@ static const struct {
     {"cudaFuncSetAttribute", succeed},
     {"cudaGetDevice", give_zero},
     {"cudaGetDeviceProperties", give_properties},
-    {"cudaGetDeviceProperties_v2", give_properties},
-    {"cudaGetDriverEntryPoint", find_driver_function_in_cuda_12},
     {"cudaGetDriverEntryPointByVersion", find_driver_function},
     {"cudaGetErrorString", error_text},
     {"cudaGetFuncBySymbol", give_handle},
     {"cudaGetLastError", succeed},
+    {"cudaGraphAddDependencies", add_edges},
+    {"cudaGraphAddEventRecordNode", add_record_node},
+    {"cudaGraphRetainUserObject", retain_user_object},
     {"cudaHostAlloc", allocate},
     {"cudaLaunchHostFunc", launch_host_call},
     {"cudaMalloc", allocate},
+    {"cudaMallocAsync", allocate},
+    {"cudaMallocFromPoolAsync", allocate},
     {"cudaMemPoolCreate", give_handle},
     {"cudaMemPoolDestroy", succeed},
     {"cudaMemPoolSetAttribute", succeed},
@@ -263,17 +346,24 @@ static const struct {
     {"cudaSetDevice", succeed},
     {"cudaStreamCreateWithFlags", create_stream},
     {"cudaStreamDestroy", destroy_stream},
-    {"cudaStreamGetCaptureInfo", give_capture_status},
-    {"cudaStreamGetCaptureInfo_v2", give_capture_status},
+    {"cudaStreamGetCaptureInfo", give_capture_info},
+    {"cudaStreamIsCapturing", give_capture_status},
     {"cudaStreamSynchronize", synchronize_stream},
+    {"cudaStreamUpdateCaptureDependencies", update_frontier},
     {"cudaStreamWaitEvent", enqueue_wait},
     {"cudaThreadExchangeStreamCaptureMode", succeed},
+    {"cudaUserObjectCreate", create_user_object},
+    {NULL, NULL},
 };
 
-void *runtime_find(const char *name) {
-    for (size_t i = 0; i < sizeof STAND_INS / sizeof *STAND_INS; i++)
-        if (strcmp(STAND_INS[i].name, name) == 0) return STAND_INS[i].function;
-    return NULL;
+static void *find_in(const struct stand_in *table, const char *name) {
+    while (table->name && strcmp(table->name, name) != 0) table++;
+    return table->function;
+}
+
+void *runtime_find(const char *name, bool is_cuda_12) {
+    void *function = is_cuda_12 ? find_in(CUDA_12_STAND_INS, name) : NULL;
+    return function ? function : find_in(STAND_INS, name);
 }
 
 int runtime_reject(const char *name) {

@@ -1,6 +1,5 @@
 #include "stream.h"
 
-#include <errno.h>
 #include <pthread.h>
 #include <string.h>
 #include <time.h>
@@ -89,15 +88,6 @@ static struct timespec deadline_after(double seconds) {
     clock_gettime(CLOCK_MONOTONIC, &now);
     int64_t ns = now.tv_nsec + (int64_t)(seconds * 1e9);
     return (struct timespec){now.tv_sec + ns / 1000000000, ns % 1000000000};
-}
-
-static void sleep_task(void *seconds) {
-    struct timespec deadline = deadline_after(*(double *)seconds);
-    while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &deadline, NULL) == EINTR) {}
-}
-
-void stream_occupy(struct stream *stream, double seconds) {
-    stream_enqueue(stream, sleep_task, &seconds, sizeof seconds);
 }
 
 uint64_t stream_end(struct stream *stream) {

@@ -17,9 +17,6 @@ EXPORTED void stream_destroy(struct stream *stream);
 /* Queues run(copy), where copy is a copy of the argument taken now. */
 void stream_enqueue(struct stream *stream, void (*run)(void *), const void *argument, size_t argument_bytes);
 
-/* Queues a compute kernel that does nothing for this long. */
-EXPORTED void stream_occupy(struct stream *stream, double seconds);
-
 /* The position that the stream reaches when everything queued so far is done. */
 EXPORTED uint64_t stream_end(struct stream *stream);
 
