@@ -6,7 +6,7 @@ PROTOS := $(wildcard proto/ccld_proto/v1/*.proto)
 BIN := .venv/bin
 protoc = $(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
 
-.PHONY: demo test lint proto install-check
+.PHONY: demo test lint proto install-check gpu-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/ccld demo
@@ -30,6 +30,10 @@ proto: .venv/installed
 
 install-check: .venv/installed
 	PYTHON=$(PYTHON) bash tests/install_check.sh
+
+# PYTHON is the one with a CUDA build of PyTorch. ARGS=--help lists the cases and the options.
+gpu-check:
+	$(PYTHON) tests/gpu_check $(ARGS)
 
 # Installing compiles the C library, so each environment is installed again when that changes.
 .venv/installed: pyproject.toml setup.py $(NATIVE)
