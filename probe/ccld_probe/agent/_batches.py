@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -117,13 +117,14 @@ def _add_rank(batch: wire.Batch, rank: Rank, told: _Told, gpu: wire.Gpu | None) 
         update.identity.CopyFrom(rank.identity)
         update.identity.MergeFrom(wire.Identity(pid=rank.pid, age_ns=rank.age_ns(), gpu=gpu))
     _add_memberships(update, rank, told)
-    for number, *position in rank.communicators[["number", *_POSITION]].tolist():
-        if told.positions.get(number) != tuple(position):
-            told.positions[number] = tuple(position)
-            _add_row(batch.positions, index, number, *position)
-    for columns, rows in ((batch.timings, rank.timings), (batch.marks, rank.marks)):
-        while rows:
-            _add_row(columns, index, *rows.popleft())
+    moved = []
+    for row in layout.tuples(rank.communicators, "number", *_POSITION):
+        if told.positions.get(row[0]) != row:
+            told.positions[row[0]] = row
+            moved.append(row)
+    for columns, rows in ((batch.positions, moved), (batch.timings, rank.timings), (batch.marks, rank.marks)):
+        _add_rows(columns, index, rows)
+        rows.clear()
     _add_peers(update, rank, told)
     _add_vitals(update, rank, told)
     if rank.at_rest and (told.standstill != rank.progress or rank.dead):
@@ -132,13 +133,16 @@ def _add_rank(batch: wire.Batch, rank: Rank, told: _Told, gpu: wire.Gpu | None) 
     told.dead = rank.dead
 
 
-def _add_row(columns: Any, *values: int) -> None:
-    for column, value in zip(columns.DESCRIPTOR.fields, values, strict=True):
-        getattr(columns, column.name).append(value)
+def _add_rows(columns: Any, index: int, rows: Collection[tuple[int, ...]]) -> None:
+    if rows:
+        for column, values in zip(
+            columns.DESCRIPTOR.fields, [[index] * len(rows), *zip(*rows, strict=True)], strict=True
+        ):
+            getattr(columns, column.name).extend(values)
 
 
 def _add_memberships(update: wire.RankUpdate, rank: Rank, told: _Told) -> None:
-    rows = rank.communicators[["number", "id", "rank", "size", "clock", "name"]].tolist()
+    rows = layout.tuples(rank.communicators, "number", "id", "rank", "size", "clock", "name")
     for number in told.names.keys() - {row[0] for row in rows}:
         update.forgotten.append(number)
         for table in (told.names, told.positions, told.calls):

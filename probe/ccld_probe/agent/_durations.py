@@ -5,23 +5,33 @@ import numpy as np
 from . import _ring_format as layout
 from ._ring_format import Rows
 
+_ZERO = np.zeros(1, np.uint64)
+
 
 class Predecessors:
-    """Finds the record before each one in the same communicator, from one read to the next."""
+    """Finds the operation before each one in the same communicator, from one read to the next."""
 
     def __init__(self) -> None:
-        self._latest: Rows = np.empty(0, layout.RECORD)
+        self._numbers: Rows = np.empty(0, np.uint32)
+        self._latest: list[Rows] = []
 
-    def of(self, records: Rows) -> Rows:
-        """All zeros where there is none."""
-        rows = np.concatenate([self._latest, records])
-        order = np.argsort(rows["communicator"], kind="stable")
-        numbers = rows["communicator"][order]
-        followed = np.flatnonzero(numbers[:-1] == numbers[1:])
-        before = np.zeros(len(rows), layout.RECORD)
-        before[order[followed + 1]] = rows[order[followed]]
-        self._latest = rows[np.sort(np.delete(order, followed))[-layout.COMMUNICATOR_COUNT :]]
-        return before[len(rows) - len(records) :]
+    def of(self, numbers: Rows, *columns: Rows) -> list[Rows]:
+        """For operations in the communicators `numbers`, each column as it was in the one before, or zero."""
+        known = len(self._numbers)
+        numbers = np.concatenate([self._numbers, numbers])
+        # Narrow integers sort in linear time.
+        order = numbers.astype(np.min_scalar_type(numbers.max(initial=0))).argsort(kind="stable")
+        ordered = numbers[order]
+        ends = (ordered[:-1] != ordered[1:]).nonzero()[0]
+        # Places count from 1, so that the first in a communicator points to a zero.
+        places = np.zeros(len(numbers), np.intp)
+        places[order[1:]] = order[:-1] + 1
+        places[order[ends + 1]] = 0
+        last = np.sort(np.concatenate([order[ends], order[-1:]]))[-layout.COMMUNICATOR_COUNT :]
+        earlier = self._latest or [_ZERO[:0]] * len(columns)
+        padded = [np.concatenate([_ZERO, *parts]) for parts in zip(earlier, columns, strict=True)]
+        self._numbers, self._latest = numbers[last], [column[1:][last] for column in padded]
+        return [column[places[known:]] for column in padded]
 
 
 def timed(records: Rows) -> Rows:
@@ -29,8 +39,8 @@ def timed(records: Rows) -> Rows:
     return np.asarray((records["kind"] == layout.RECORD_FINISH) & (records["flags"] & layout.UNTIMED == 0))
 
 
-def durations_ns(records: Rows, before: Rows) -> Rows:
-    return growth(np.maximum(records["start_ns"], before["end_ns"]), records["end_ns"])
+def durations_ns(records: Rows, predecessor_end_ns: Rows) -> Rows:
+    return growth(np.maximum(records["start_ns"], predecessor_end_ns), records["end_ns"])
 
 
 def growth(before: Rows, after: Rows) -> Rows:

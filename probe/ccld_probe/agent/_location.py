@@ -1,4 +1,4 @@
-"""The ring directory, and the lock on it that says an agent serves it."""
+"""The ring directory, the lock on it that says an agent serves it, and the file that turns probes off."""
 
 import contextlib
 import fcntl
@@ -21,6 +21,12 @@ def make_directory(path: Path) -> None:
     with contextlib.suppress(FileExistsError):
         path.mkdir()
         path.chmod(0o1777)
+
+
+def off_switch(directory: Path) -> Path | None:
+    """A file that may keep this node's ranks from making rings. native/surroundings.c also checks who owns it."""
+    paths = (folder / "off" for folder in (Path("/etc/ccld"), DEFAULT_DIRECTORY, directory))
+    return next(filter(os.path.lexists, paths), None)
 
 
 def take_directory(path: Path) -> int:

@@ -35,7 +35,7 @@ class Pace:
             self._start_afresh(on_gpu=on_gpu)
         elif after_loss:
             self._lose_track()
-        records = records[timed(records) & np.isin(records["communicator"], communicators["number"][by_gpu == on_gpu])]
+        records = records.compress(timed(records) & layout.belong(records, communicators["number"][by_gpu == on_gpu]))
         if len(records):
             self._count(self._by_step(self._parts(records)))
 
@@ -52,16 +52,16 @@ class Pace:
         self._began_ns: Rows = np.empty(0, np.uint64)
 
     def _parts(self, records: Rows) -> dict[str, Rows]:
-        before = self._predecessors.of(records)
+        ended_ns, was_busy_ns = self._predecessors.of(records["communicator"], records["end_ns"], records["busy_ns"])
         idle_ns = np.maximum.accumulate(np.concatenate([self._idle_ns, records["idle_ns"]]))
-        self._idle_ns, gaps_ns = idle_ns[-1:].copy(), np.diff(idle_ns)
+        self._idle_ns, gaps_ns = idle_ns[-1:].copy(), idle_ns[1:] - idle_ns[:-1]
         # A deferred operation keeps its communicator busy only while it is waited for; any other does throughout.
-        busy_ns = growth(before["busy_ns"], records["busy_ns"])
+        busy_ns = growth(was_busy_ns, records["busy_ns"])
         return {
             "step": records["step"],
             "end_ns": records["end_ns"],
             "idle_ns": gaps_ns,
-            "longest_operation_ns": np.minimum(durations_ns(records, before), busy_ns),
+            "longest_operation_ns": np.minimum(durations_ns(records, ended_ns), busy_ns),
             "longest_gap_ns": gaps_ns,
             "operations": np.ones(len(records), np.uint64),
             "overlapping": (records["flags"] & (layout.ASYNC | layout.OVERLAPPING) != 0) | self._on_gpu,
@@ -71,7 +71,8 @@ class Pace:
         """The steps that these operations make whole."""
         parts = {name: np.concatenate([self._open[name], column]) for name, column in parts.items()}
         # An operation that outlasts its step counts in the step in which it ends.
-        _, firsts = np.unique(np.maximum.accumulate(parts["step"]), return_index=True)
+        reached = np.maximum.accumulate(parts["step"])
+        firsts = np.concatenate([[0], (reached[1:] != reached[:-1]).nonzero()[0] + 1])
         steps = {name: combine.reduceat(parts[name], firsts) for name, combine in _PARTS.items()}
         self._open = {name: column[-1:] for name, column in steps.items()}
         return {name: column[:-1] for name, column in steps.items()}

@@ -32,22 +32,31 @@ class Stat(NamedTuple):
         return self.state in "Tt"
 
 
+def read_line(path: str) -> bytes:
+    """A file of at most a page, as in /proc and /sys, in a third of the system calls that `open` would make."""
+    file = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(file, 4096)
+    finally:
+        os.close(file)
+
+
 def read_stat(pid: int) -> Stat | None:
     try:
-        head, _, tail = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")
-        state, *rest = tail.split()
-        field = dict(enumerate(map(int, rest), 4))  # numbered as in proc(5)
-        cpu_s, reaped_cpu_s = ((field[at] + field[at + 1]) / _TICKS_PER_S for at in (14, 16))
-        name = head.partition("(")[2]
-        return Stat(name, state, field[4], field[9], field[12], cpu_s, reaped_cpu_s, field[22], field.get(52, 0))
-    except (OSError, ValueError, KeyError):
+        head, _, tail = read_line(f"/proc/{pid}/stat").decode(errors="replace").rpartition(")")
+        field = ["", "", head.partition("(")[2], *tail.split()]  # numbered as in proc(5)
+        parent, flags, faults, start_ticks = int(field[4]), int(field[9]), int(field[12]), int(field[22])
+        cpu_s, reaped_cpu_s = ((int(field[at]) + int(field[at + 1])) / _TICKS_PER_S for at in (14, 16))
+        status = int(field[52]) if len(field) > 52 else 0
+        return Stat(field[2], field[3], parent, flags, faults, cpu_s, reaped_cpu_s, start_ticks, status)
+    except (OSError, ValueError, IndexError):
         return None
 
 
 def run_queue_ns(pid: int) -> int | None:
     """How long the main thread has been ready to run with no core free."""
     try:
-        _, waited_ns, turns = map(int, Path(f"/proc/{pid}/schedstat").read_bytes().split()[:3])
+        _, waited_ns, turns = map(int, read_line(f"/proc/{pid}/schedstat").split()[:3])
     except (OSError, ValueError):
         return None
     return waited_ns if turns else None  # a kernel that does not count shows zeros

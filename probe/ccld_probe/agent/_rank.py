@@ -96,7 +96,8 @@ class Rank:
             self.pace.add(records, self.communicators, after_loss=self.ring.dropped != self._paced_dropped)
             self._paced_dropped = self.ring.dropped
             self.marks.extend(_sampling.marks(self.calls.add(records), self.communicators))
-            self._tail = np.concatenate([self._tail, records[-_TAIL_RECORDS:]])[-_TAIL_RECORDS:]
+            surplus = len(self._tail) + len(records) - _TAIL_RECORDS
+            self._tail = layout.joined(self._tail[max(surplus, 0) :], records[-_TAIL_RECORDS:])
         if self.communicators["clock"].any():
             self.link_flows = self._links.read(self.ring.links(), self.communicators, time.monotonic_ns())
         if self.at_rest:
@@ -112,8 +113,8 @@ class Rank:
 
     def pending(self) -> list[wire.Operation]:
         """Operations that failed with no success after them, then unfinished ones; each oldest first."""
-        finished = self._tail[self._tail["kind"] == layout.RECORD_FINISH]
-        finished = finished[finished["flags"] & layout.UNOBSERVABLE == 0]  # as when clean-up drops a Work
+        finished = self._tail.compress(self._tail["kind"] == layout.RECORD_FINISH)
+        finished = finished.compress(finished["flags"] & layout.UNOBSERVABLE == 0)  # as when clean-up drops a Work
         succeeded = np.flatnonzero(finished["flags"] & layout.FAILED == 0)
         failed = finished[succeeded[-1] + 1 :] if len(succeeded) else finished
         pending = [_operation(record, started=bool(record["start_ns"])) for record in failed[:_PENDING_SENT]]
@@ -128,7 +129,7 @@ class Rank:
         return pending
 
     def unconfirmed(self) -> bool:
-        finished = self._tail[self._tail["kind"] == layout.RECORD_FINISH]
+        finished = self._tail.compress(self._tail["kind"] == layout.RECORD_FINISH)
         latest = finished[finished["submitted_ns"] == finished["submitted_ns"].max(initial=0)]
         return bool((latest["flags"] & (layout.UNOBSERVABLE | layout.UNTRUSTED)).any())
 

@@ -72,22 +72,24 @@ class Ring:
         table, again = (self._read(layout.COMMUNICATOR, layout.COMMUNICATORS_AT, count) for _ in range(2))
         in_place = (table["number"] != 0) & (table["number"] % layout.COMMUNICATOR_COUNT == np.arange(count))
         sane = (table["rank"] < table["size"]) & (table["size"] <= LARGEST_COMMUNICATOR)
-        return np.asarray(table[in_place & sane & (table["number"] == again["number"])])
+        return np.asarray(table.compress(in_place & sane & (table["number"] == again["number"])))
 
     def unfinished(self) -> Rows:
         """The operations that are submitted or running, oldest first."""
         table = self._read(layout.OPERATION, layout.OPERATIONS_AT, layout.OPERATION_COUNT)
-        table = table[table["state"] & np.uint64(0xFF) >= layout.PHASE_SUBMITTED]
-        table = table[layout.whole_operations(table)]
-        return np.asarray(table[np.argsort(table["state"])])
+        table = table.compress(table["state"] & np.uint64(0xFF) >= layout.PHASE_SUBMITTED)
+        if not len(table):
+            return table
+        table = table.compress(layout.whole_operations(table))
+        return np.asarray(table.take(np.argsort(table["state"])))
 
     def peers(self) -> Rows:
         table = self._read(layout.PEER, layout.PEERS_AT, layout.PEER_COUNT)
-        return np.asarray(table[table["communicator"] != 0])
+        return np.asarray(table.compress(table["communicator"] != 0))
 
     def links(self) -> Rows:
         table = self._read(layout.LINK, layout.LINKS_AT, layout.LINK_COUNT)
-        return np.asarray(table[table["communicator"] != 0])
+        return np.asarray(table.compress(table["communicator"] != 0))
 
     def new_records(self, header: Any, *, last_time: bool = False) -> Rows:
         """The records since the previous call. Each one is either returned, once, or counted in `dropped`."""
@@ -95,12 +97,7 @@ class Ring:
         if head < self.next_record:
             raise BadRing("its count of records went backwards")
         first = max(self.next_record, head - layout.RECORD_COUNT)
-        place = first % layout.RECORD_COUNT
-        before_wrap = min(head - first, layout.RECORD_COUNT - place)
-        records = np.concatenate([
-            self._read(layout.RECORD, layout.RECORDS_AT + place * layout.RECORD.itemsize, before_wrap),
-            self._read(layout.RECORD, layout.RECORDS_AT, head - first - before_wrap),
-        ])  # fmt: skip
+        records = self._read_log(first, head - first)
         whole = layout.whole_records(records, first)
         if not last_time and not whole.all():
             # A record that is not whole is either overwritten or still being written. The latter gets one more call.
@@ -109,9 +106,22 @@ class Ring:
             unwritten = np.flatnonzero(fresh & ~whole)
             if len(unwritten):
                 records, whole = records[: unwritten[0]], whole[: unwritten[0]]
-        self.dropped += first - self.next_record + int((~whole).sum())
+        broken = len(whole) - int(np.count_nonzero(whole))
+        self.dropped += first - self.next_record + broken
         self.next_record, self._earlier_head = first + len(records), head
-        return np.asarray(records[whole])
+        return records.compress(whole) if broken else records
+
+    def _read_log(self, first: int, count: int) -> Rows:
+        place = first % layout.RECORD_COUNT
+        records = np.empty(count, layout.RECORD)
+        before_wrap, after = records[: layout.RECORD_COUNT - place], records[layout.RECORD_COUNT - place :]
+        for part, offset in ((before_wrap, place * layout.RECORD.itemsize), (after, 0)):
+            if (
+                len(part)
+                and os.preadv(self._file, [part.view(np.uint8).data], layout.RECORDS_AT + offset) < part.nbytes
+            ):
+                raise BadRing("it is cut short")
+        return records
 
     def _read(self, dtype: np.dtype[Any], offset: int, count: int) -> Rows:
         data = os.pread(self._file, count * dtype.itemsize, offset)

@@ -1,4 +1,8 @@
-"""Version 1 of the ring file, as native/ring_format.h lays it out."""
+"""Version 1 of the ring file, as native/ring_format.h lays it out.
+
+Choose rows with `take` or `compress`, and join them with `joined`. An index in brackets, `copy` and `concatenate` move
+them field by field, which takes some twenty times as long.
+"""
 
 from typing import Any
 
@@ -50,6 +54,11 @@ RECORD = _layout(
     f"check:u8 {_SIGNATURE} call:u8 sequence:u8 submitted_ns:u8 start_ns:u8 end_ns:u8 busy_ns:u8 idle_ns:u8 "
     "total_bytes:u8"
 )
+# The part of a record that a call fills.
+CALL = _layout(f"{_SIGNATURE} call:u8 sequence:u8")
+_CALL_IN_RECORD = np.dtype(
+    {"names": ["call"], "formats": [f"V{CALL.itemsize}"], "offsets": [8], "itemsize": RECORD.itemsize}
+)
 
 COMMUNICATOR_COUNT, OPERATION_COUNT, PEER_COUNT, LINK_COUNT, RECORD_COUNT = 512, 2048, 2048, 2048, 16384
 COMMUNICATORS_AT = HEADER.itemsize
@@ -61,10 +70,12 @@ SIZE = RECORDS_AT + RECORD_COUNT * RECORD.itemsize
 
 
 def _checksum(index: Rows, words: Rows) -> Rows:
-    check = np.full(len(index), MAGIC, np.uint64)
+    check, shifted = np.full(len(index), MAGIC, np.uint64), np.empty(len(index), np.uint64)
+    multiplier, half = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
     for word in (index, *words.T):
-        check = (check ^ word) * np.uint64(0x9E3779B97F4A7C15)
-        check ^= check >> np.uint64(32)
+        check ^= word
+        check *= multiplier
+        check ^= np.right_shift(check, half, shifted)
     return check
 
 
@@ -74,13 +85,34 @@ def _words(rows: Rows) -> Rows:
 
 def whole_records(records: Rows, first_index: int) -> Rows:
     """A mask of the records that are complete and belong to this lap of the log."""
-    index = np.uint64(first_index) + np.arange(len(records), dtype=np.uint64)
+    index = np.arange(first_index, first_index + len(records), dtype=np.uint64)
     return np.asarray(_checksum(index, _words(records)[:, 1:]) == records["check"])
 
 
 def whole_operations(operations: Rows) -> Rows:
     """A mask of the slots whose description belongs to the ticket that they hold."""
     return np.asarray(_checksum(operations["state"] >> np.uint64(8), _words(operations)[:, 2:8]) == operations["check"])
+
+
+def belong(rows: Rows, numbers: Rows) -> Rows:
+    """A mask of the rows of these communicators, of which no two share a slot."""
+    by_slot = np.full(COMMUNICATOR_COUNT, -1)
+    by_slot[numbers % COMMUNICATOR_COUNT] = numbers
+    theirs = rows["communicator"].astype(np.intp)
+    return np.asarray(by_slot[theirs & (COMMUNICATOR_COUNT - 1)] == theirs)
+
+
+def as_calls(records: Rows, places: Rows) -> Rows:
+    return np.asarray(records.view(_CALL_IN_RECORD)["call"][places].view(CALL))
+
+
+def joined(*parts: Rows) -> Rows:
+    """A copy, which cannot be written to."""
+    return np.frombuffer(b"".join(part.view(np.uint8).data for part in parts), parts[0].dtype)
+
+
+def tuples(rows: Rows, *fields: str) -> list[tuple[Any, ...]]:
+    return list(zip(*(rows[field].tolist() for field in fields), strict=True))
 
 
 def text(field: bytes) -> str:

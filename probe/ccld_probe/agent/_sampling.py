@@ -9,35 +9,54 @@ from ._ring_format import Rows
 # Ten steps a second with two collectives each fit whole. Thinning leaves between half of this and all of it.
 TIMINGS_PER_READ = 24
 MARKS_PER_READ = 4
+_TIMING_COLUMNS = (
+    "communicator",
+    "sequence",
+    "end_ns",
+    "busy_ns",
+    "idle_ns",
+    "total_bytes",
+    "step",
+    "function",
+    "bytes",
+)
 
 
 def timings(records: Rows, predecessors: Predecessors) -> list[tuple[int, ...]]:
     """Rows in the order of the columns of Timings."""
-    collective = (records["function"] != layout.FUNCTION_SEND) & (records["function"] != layout.FUNCTION_RECV)
-    records = records[timed(records) & collective]
-    records["start_ns"] = records["end_ns"] - durations_ns(records, predecessors.of(records))
-    kept = _thin(records, "sequence", TIMINGS_PER_READ)
-    columns = ["communicator", "sequence", "end_ns", "busy_ns", "idle_ns", "total_bytes", "step", "function", "bytes"]
-    durations = (kept["end_ns"] - kept["start_ns"]).tolist()
-    return [(*row, duration) for row, duration in zip(kept[columns].tolist(), durations, strict=True)]
+    function = records["function"].copy()
+    places = (timed(records) & (function != layout.FUNCTION_SEND) & (function != layout.FUNCTION_RECV)).nonzero()[0]
+    numbers = records["communicator"][places]
+    (before_ns,) = predecessors.of(numbers, records["end_ns"][places])
+    chosen = _choose(numbers, records["sequence"][places], TIMINGS_PER_READ)
+    kept = records.take(places[chosen])
+    durations = durations_ns(kept, before_ns[chosen]).tolist()
+    return list(zip(*(kept[name].tolist() for name in _TIMING_COLUMNS), durations, strict=True))
 
 
 def marks(calls: Rows, communicators: Rows) -> list[tuple[int, ...]]:
     """Rows in the order of the columns of Marks."""
-    made = dict(communicators[["number", "calls"]].tolist())
-    rows = _thin(calls, "call", MARKS_PER_READ)[["communicator", "call", "sequence"]].tolist()
+    made = dict(layout.tuples(communicators, "number", "calls"))
+    rows = layout.tuples(_thin(calls, "call", MARKS_PER_READ), "communicator", "call", "sequence")
     # A call that the backend refused gave its number back, so the later record of a number stands.
     return list({row[:2]: row for row in rows if row[1] <= made.get(row[0], 0)}.values())
 
 
 def _thin(records: Rows, counter: str, budget: int) -> Rows:
-    """Keeps multiples of a power of two: whatever stride two ranks choose, they share the points of the larger."""
-    if len(records) <= budget:
-        return records
-    _, which, counts = np.unique(records["communicator"], return_inverse=True, return_counts=True)
+    return np.asarray(records.take(_choose(records["communicator"], records[counter], budget)))
+
+
+def _choose(communicators: Rows, counters: Rows, budget: int) -> Rows:
+    """The places of multiples of a power of two: whatever stride two ranks choose, they share the larger's points."""
+    if len(counters) <= budget:
+        return np.arange(len(counters))
+    which = communicators.astype(np.intp)
+    if which.max() >= layout.COMMUNICATOR_COUNT:
+        which = np.unique(which, return_inverse=True)[1]
+    counts = np.bincount(which)
     # The largest share that fits, given that a communicator with fewer records keeps them all and leaves the rest.
     costs = np.minimum.outer(counts, np.arange(1, budget + 1)).sum(axis=0)
-    share = max(int((costs <= budget).sum()), 1)
-    strides = (2 ** np.ceil(np.log2(np.maximum(counts / share, 1)))).astype(np.uint64)
+    share = max(int(np.count_nonzero(costs <= budget)), 1)
+    low_bits = (2 ** np.ceil(np.log2(np.maximum(counts / share, 1))) - 1).astype(counters.dtype)
     # The slice matters only for a forged ring, whose numbers may all be such multiples.
-    return np.asarray(records[records[counter] % strides[which] == 0][-2 * max(budget, len(counts)) :])
+    return np.asarray((counters & low_bits[which] == 0).nonzero()[0][-2 * max(budget, int(np.count_nonzero(counts))) :])

@@ -2,7 +2,6 @@
 
 import contextlib
 import heapq
-import ipaddress
 import threading
 import time
 from collections import deque
@@ -114,7 +113,7 @@ def _is_link(connection: Connection) -> bool:
     """It leaves the host, and the kernel times it."""
     if connection.sent is None or connection.address == connection.peer_address:
         return False
-    return not ipaddress.ip_address(connection.peer_address).is_loopback
+    return not (connection.peer_address.startswith("127.") or connection.peer_address == "::1")
 
 
 def _moved_bytes(connection: Connection | None) -> int:

@@ -1,6 +1,7 @@
 """A TCP connection as the kernel shows it, and the table of them in /proc."""
 
 import contextlib
+import functools
 import ipaddress
 import itertools
 import struct
@@ -47,6 +48,7 @@ class Connection(NamedTuple):
     sent: Sent | None = None
 
 
+@functools.lru_cache(4096)
 def spell(packed: bytes) -> str:
     """One end of a connection may have an IPv6 socket and the other an IPv4 one."""
     address = ipaddress.ip_address(packed)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
+from .._proc import read_line
 from ._poller import Poller
 
 _LOOK_EVERY_S = 1.0
@@ -62,7 +63,7 @@ class Infiniband:
     def _list(self) -> float:
         ports = {name: port for name, port in self._ports.items() if not port.forgotten}
         for device in self._poller.ask(_names_in, self._devices):
-            for number in self._poller.ask(_names_in, self._devices / device / "ports"):
+            for number in self._poller.ask(_names_in, f"{self._devices}/{device}/ports"):
                 name = f"{device}:{number}"
                 if name not in ports and len(ports) < _MOST_PORTS:
                     ports[name] = _Port(name, self._devices / device / "ports" / number, self._closed)
@@ -75,7 +76,7 @@ class _Port:
     """Has its own thread, because a read goes to the adapter's firmware, and waits as long as that does."""
 
     def __init__(self, name: str, path: Path, closed: threading.Event) -> None:
-        self._name, self._path = name, path
+        self._name, self._path = name, str(path)
         self.state = _State("", None)
         self.forgotten = False
         self._seen_up = False
@@ -128,10 +129,10 @@ class _Port:
         self._burst = _Burst(growth | {counter: min(growth.get(counter, 0) + grown, 1 << 63)}, now_ns)
 
     def _read(self, name: str) -> str:
-        return self.poller.ask((self._path / name).read_text, "ascii").strip()
+        return self.poller.ask(read_line, f"{self._path}/{name}").decode("ascii").strip()
 
 
-def _names_in(directory: Path) -> list[str]:
+def _names_in(directory: Path | str) -> list[str]:
     try:
         return sorted(name for name in os.listdir(directory) if name.isascii())
     except (FileNotFoundError, NotADirectoryError):

@@ -78,12 +78,19 @@ def inodes_by_namespace(pids: Collection[int]) -> dict[str, dict[int, set[int]]]
 
 def _socket_inodes(pid: int) -> set[int]:
     inodes = set()
-    with os.scandir(f"/proc/{pid}/fd") as descriptors:
-        for descriptor in itertools.islice(descriptors, _MOST_DESCRIPTORS):
-            with contextlib.suppress(FileNotFoundError):  # closed meanwhile
-                target = os.readlink(descriptor.path)  # not stat, which would wait for a hung file system
+    folder = os.open(f"/proc/{pid}/fd", os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with os.scandir(folder) as descriptors:
+            for descriptor in itertools.islice(descriptors, _MOST_DESCRIPTORS):
+                try:
+                    # Not stat, which would wait for a hung file system.
+                    target = os.readlink(descriptor.name, dir_fd=folder)
+                except FileNotFoundError:  # closed meanwhile
+                    continue
                 if target.startswith("socket:["):
                     inodes.add(int(target[8:-1]))
+    finally:
+        os.close(folder)
     return inodes
 
 
