@@ -10,8 +10,42 @@ from typing import Any
 
 from torch.distributed import distributed_c10d as c10d
 
-from . import _futures, _library
+from . import _futures, _library, _plugin
 from ._ranges import spell
+
+# What a call uses, where that is not the connection to one peer. PyTorch gives a batch the whole group's communicator.
+COLLECTIVE, BATCH = -2, -3
+
+
+class Communicator:
+    """A group's use of one backend. Between two backends there is no order, of calls or of ends."""
+
+    def __init__(self, backend: str, label: bytes, shared_id: int, rank: int, ranks: list[int]) -> None:
+        self.backend, self.label, self._id, self._rank, self._ranks = backend, label, shared_id, rank, ranks
+        self.number: int | None = None
+        self.used: set[int] = set()
+        self.by_plugin = backend == "nccl" and bool(_library.plugin_loaded())
+        # Known before its first operation, so that a member that never makes one can be named. NCCL's plugin
+        # makes its own.
+        if backend != "nccl" or not (self.by_plugin or (_plugin.is_expected() and not _standing_in)):
+            self.open()
+
+    def open(self) -> int:
+        if self.number is None:
+            self.number = _library.group_open(self._id, self._rank, len(self._ranks), self.label)
+        return self.number
+
+    def close(self) -> None:
+        if self.number:
+            _futures.forget(self.number)
+            _library.group_close(self.number)
+            self.number = 0
+
+    def needs(self, use: int) -> bytes:
+        """The ranks that a library may have to meet at the first such use: all, or for a transfer the two."""
+        if use in (COLLECTIVE, BATCH):
+            return spell(self._ranks)
+        return spell([self._ranks[self._rank], self._ranks[use]]) if 0 <= use < len(self._ranks) else b""
 
 
 class Group:
@@ -20,47 +54,57 @@ class Group:
         # Weak, because keeping a group alive would keep its sockets, threads and GPU memory too.
         self.reference = weakref.ref(process_group, lambda _: _forget(key))
         config = c10d._world.pg_backend_config[process_group]
-        self.backends = dict(pair.split(":") for pair in config.split(",") if ":" in pair)
+        pairs = (pair.split(":") for pair in config.split(",") if ":" in pair)
+        # Newer PyTorch also reaches NCCL as nccl2, nccl-lazy and nccl-legacy.
+        backends = {device: "nccl" if backend.startswith("nccl") else backend for device, backend in pairs}
         name, description = process_group.group_name, getattr(process_group, "group_desc", "")
         self.label = (description if description not in ("", "undefined") else f"group {name}").encode()
-        self._position = process_group.rank(), process_group.size()
         members = sorted(c10d._world.pg_group_ranks[process_group].items())
-        # Names start again after destroy_process_group, and hashed names can recur before it.
-        identity = hashlib.blake2b(repr((_worlds, name, members)).encode(), digest_size=8).digest()
-        _uses[identity] += 1
-        self._id = (int.from_bytes(identity, "little") + _uses[identity]) % 2**64
-        self.number: int | None = None
-        self._ranks = [rank for rank, _ in sorted(members, key=lambda member: member[1])]
-        self._used: set[int | None] = set()
-        # Known before its first operation, so that a member that never makes one can be named. NCCL's plugin
-        # makes its own.
-        if set(self.backends.values()) - {"nccl", "fake"}:
-            self.open()
-
-    def open(self) -> int:
-        if self.number is None:
-            self.number = _library.group_open(self._id, *self._position, self.label)
-        return self.number
-
-    def first_use(self, peer: int | None) -> bytes:
-        """The ranks that a device's library may have to meet first: all, or for a transfer the two. Later, none."""
-        if peer in self._used or (peer is not None and not 0 <= peer < len(self._ranks)):
-            return b""
-        self._used.add(peer)
-        return spell(self._ranks if peer is None else [self._ranks[self._position[0]], self._ranks[peer]])
+        ranks = [rank for rank, _ in sorted(members, key=lambda member: member[1])]
+        self.by_backend = {
+            backend: Communicator(backend, self.label, _shared_id(name, members, backend), process_group.rank(), ranks)
+            for backend in sorted(set(backends.values()) - {"fake"})
+        }
+        self.by_device = {device: self.by_backend.get(backend) for device, backend in backends.items()}
+        # With one backend a call needs no look at its tensors: on any other device PyTorch refuses it.
+        self.only = next(iter(self.by_device.values())) if len(set(backends.values())) == 1 else None
 
 
 _groups: dict[int, Group] = {}
 _uses: Counter[bytes] = Counter()
 _worlds = 0
+_standing_in = False
 _refreshing = threading.RLock()
+
+
+def _shared_id(*facts: Any) -> int:
+    # Names start again after destroy_process_group, and hashed names can recur before it.
+    identity = hashlib.blake2b(repr((_worlds, *facts)).encode(), digest_size=8).digest()
+    _uses[identity] += 1
+    return (int.from_bytes(identity, "little") + _uses[identity]) % 2**64
 
 
 def _forget(key: int) -> None:
     group = _groups.pop(key, None)
-    if group is not None and group.number:
-        _futures.forget(group.number)
-        _library.group_close(group.number)
+    for communicator in group.by_backend.values() if group else ():
+        communicator.close()
+
+
+def _on_nccl() -> list[Communicator]:
+    return [group.by_backend["nccl"] for group in list(_groups.values()) if "nccl" in group.by_backend]
+
+
+def stand_in_for_plugin() -> None:
+    global _standing_in
+    _standing_in = True
+    for communicator in _on_nccl():
+        communicator.open()
+
+
+def leave_to_plugin() -> None:
+    for communicator in _on_nccl():
+        communicator.by_plugin = True
+        communicator.close()
 
 
 def new_world() -> None:
@@ -78,6 +122,15 @@ def refresh() -> None:
         for key, group in current.items():
             if key not in _groups and group in c10d._world.pg_backend_config:
                 _groups[key] = Group(group)
+
+
+def label(process_group: Any) -> bytes:
+    group = _groups.get(id(process_group))
+    return group.label if group else b""
+
+
+def is_batching(process_group: Any) -> bool:
+    return process_group in c10d._world.pg_coalesce_state
 
 
 def find(process_group: Any) -> Group | None:

@@ -5,16 +5,19 @@ The dispatcher is the one place that sees DDP's, FSDP2's and DTensor's own calls
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import cuda
 from torch.distributed import ProcessGroup, Work
 
-from . import _dispatch, _futures, _groups, _library, _waits
-from ._library import ASYNC, DEFERRED, FAILED, NO_PEER, OVERLAPPING, UNEVEN, UNOBSERVABLE
+from . import _devices, _dispatch, _futures, _groups, _library, _waits
+from ._groups import BATCH, COLLECTIVE
+from ._library import ASYNC, CAPTURED, DEFERRED, FAILED, NO_PEER, OVERLAPPING, UNEVEN, UNOBSERVABLE
 from ._signals import raised_by_handler
 
 # enum function and enum dtype of native/ring_format.h
@@ -55,6 +58,7 @@ _OPERATORS = {
     "alltoall_": _Operator(_ALL_TO_ALL, 1, UNEVEN),
     "alltoall_base_": _Operator(_ALL_TO_ALL, 1, UNEVEN),
     "gather_": _Operator(_GATHER, 1, UNEVEN),
+    "gather_into_tensor_": _Operator(_GATHER, 1, UNEVEN),
     "scatter_": _Operator(_SCATTER, 0, UNEVEN),
     "barrier": _Operator(_BARRIER, 0),
     "monitored_barrier_": _Operator(_BARRIER, 0),
@@ -69,17 +73,20 @@ def register() -> None:
         if hasattr(torch.ops.c10d, name):
             overload = getattr(torch.ops.c10d, name).default
             _dispatch.put_in_front(overload, _kernel(overload, operator))
+    _devices.watch_batches()
 
 
 def _measure(payload: Any) -> tuple[Any, int]:
-    """The first tensor of a tensor or of nested lists of them, and the bytes of them all."""
-    if isinstance(payload, torch.Tensor):
+    """A tensor that stands for a tensor or for nested lists of them, and the bytes of them all."""
+    if not isinstance(payload, list):
         return payload, payload.numel() * payload.element_size()
-    first, total = None, 0
+    chosen, total = None, 0
     for part in payload:
         tensor, size = _measure(part)
-        first, total = tensor if first is None else first, total + size
-    return first, total
+        if chosen is None or (size and not total):  # an empty one is often a placeholder, of any dtype
+            chosen = tensor
+        total += size
+    return chosen, total
 
 
 def _caller_flags() -> int:
@@ -118,22 +125,27 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
     places = {argument.name: place for place, argument in enumerate(overload._schema.arguments)}
     group_at, async_at = places["process_group"], places.get("async_op", len(places))
     peer_at = next((places[name] for name in ("root_rank", "dst", "src") if name in places), None)
-    has_work = bool(overload._schema.returns)
+    has_work, is_transfer = bool(overload._schema.returns), function in (_SEND, _RECV)
+    # A barrier's tensor only chooses the backend. In an all-to-all of lists each pair of ranks has a dtype of its own.
+    has_dtype = function != _BARRIER and overload._schema.name != "c10d::alltoall_"
+    redispatch, unbox, later_keys = overload._handle.redispatch_boxed, ProcessGroup.unbox, _dispatch.LATER_KEYS
 
-    def describe(arguments: tuple[Any, ...]) -> tuple[_groups.Group | None, str | None, tuple[int, int, int]]:
-        group = _groups.find(ProcessGroup.unbox(arguments[group_at]))
+    def by_device(group: _groups.Group, arguments: tuple[Any, ...]) -> _groups.Communicator | None:
+        tensor = _measure(arguments[payload_at])[0]
+        return None if tensor is None else group.by_device.get(tensor.device.type)
+
+    def describe(arguments: tuple[Any, ...], call_flags: int) -> tuple[int, ...]:
         tensor, size = _measure(arguments[payload_at])
-        if group is None or tensor is None:
-            return None, None, (0, 0, 0)
-        dtype, size = (0, 0) if function == _BARRIER else (_DTYPES.get(tensor.dtype, 0), size)
+        dtype = _DTYPES.get(tensor.dtype, 0) if has_dtype and tensor is not None else 0
         peer = NO_PEER if peer_at is None else arguments[peer_at]
-        return group, group.backends.get(tensor.device.type), (dtype, peer, size)
+        return function, dtype, call_flags, peer, 0 if function == _BARRIER else size
 
     def is_blocking(arguments: tuple[Any, ...]) -> bool:
         # The dispatcher leaves out trailing arguments that have their default value, and async_op's is True.
         return not has_work or (len(arguments) > async_at and not arguments[async_at])
 
-    def follow(work: Any, ticket: int, communicator: int, arguments: tuple[Any, ...], posted: bool) -> None:
+    def follow(result: Any, ticket: int, communicator: int, arguments: tuple[Any, ...], posted: bool) -> None:
+        work = result[1] if isinstance(result, tuple) else result
         if flags & DEFERRED:
             _waits.follow(work, ticket, arguments[0], any_source=function == _RECV and peer_at is None)
         elif is_blocking(arguments):
@@ -143,16 +155,13 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
                 _waits.watch()
             _futures.follow(work, ticket, communicator, by_script=posted)
 
-    def on_gloo(
-        keys: Any, arguments: tuple[Any, ...], keywords: Any, group: _groups.Group, call: tuple[int, ...], manner: int
-    ) -> Any:
-        (dtype, peer, size), posted = call, bool(manner & ASYNC)
+    def on_gloo(keys: Any, arguments: tuple[Any, ...], keywords: Any, number: int, call: tuple[int, ...]) -> Any:
         _futures.collect()
         _waits.let_go()
         # Recorded first, because gloo's thread aborts the process on a size mismatch before the call returns.
-        ticket = _library.begin(group.open(), function, dtype, flags | manner, peer, size)
+        ticket = _library.begin(number, *call)
         try:
-            result = overload.redispatch(keys, *arguments, **keywords)
+            result = redispatch(keys, *arguments, **keywords)
         except BaseException as error:
             _give_up(ticket, error, blocking=not has_work)
             raise
@@ -160,7 +169,7 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
             if result is None or not ticket:
                 _library.end(ticket, 0)
             else:
-                follow(result[1] if isinstance(result, tuple) else result, ticket, group.open(), arguments, posted)
+                follow(result, ticket, number, arguments, bool(call[2] & ASYNC))
         except BaseException as error:
             _library.end(ticket, UNOBSERVABLE)
             # Only another torch's Work is the hook's own failure.
@@ -170,39 +179,51 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
         return result
 
     def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
-        keys = keys & _dispatch.LATER_KEYS
+        keys = keys & later_keys
         try:
-            group, backend, (dtype, peer, size) = describe(arguments)
+            process_group = unbox(arguments[group_at])
+            group = _groups.find(process_group)
+            communicator = group and (group.only or by_device(group, arguments))
+            if communicator and communicator.backend == "gloo":
+                manner = 0 if flags & DEFERRED or is_blocking(arguments) else _caller_flags()
+                call, captured = describe(arguments, flags | manner), False
+            elif communicator:
+                captured = cuda.is_initialized() and cuda.is_current_stream_capturing()
+                call = () if communicator.by_plugin else describe(arguments, flags & UNEVEN | captured * CAPTURED)
+            use = COLLECTIVE
+            if is_transfer:
+                use = BATCH if _groups.is_batching(process_group) else arguments[peer_at] if peer_at else NO_PEER
         except Exception as error:
             if raised_by_handler(error):
                 raise
             _library.lose_sight(error)
-            group = None
-        if group is None or backend in (None, "fake"):
-            return overload.redispatch(keys, *arguments, **keywords)
+            communicator = None
+        if not communicator:
+            return redispatch(keys, *arguments, **keywords)
 
-        manner = _caller_flags() if backend == "gloo" and not (flags & DEFERRED or is_blocking(arguments)) else 0
         # NCCL, and gloo if it is told to, connects at the first use, and until then there may be no operation to see.
-        needed = (
-            group.first_use(peer if function in (_SEND, _RECV) else None) if backend != "gloo" or _LAZY_GLOO else b""
-        )
-        if backend == "gloo" and not needed:
-            return on_gloo(keys, arguments, keywords, group, (dtype, peer, size), manner)
-        if needed and (backend != "gloo" or function in (_SEND, _RECV)):
-            _library.joining_with(needed)
-        _library.calling(group.label)
+        gloo, first = communicator.backend == "gloo", use not in communicator.used
+        if gloo and not (first and _LAZY_GLOO):
+            return on_gloo(keys, arguments, keywords, communicator.open(), call)
         try:
-            if backend == "gloo":
-                return on_gloo(keys, arguments, keywords, group, (dtype, peer, size), manner)
-            result = overload.redispatch(keys, *arguments, **keywords)
+            _library.calling(communicator.label)
+            if first and (is_transfer or not gloo):
+                _library.joining_with(communicator.needs(use))
+            if not call:
+                result = redispatch(keys, *arguments, **keywords)
+            elif gloo:
+                result = on_gloo(keys, arguments, keywords, communicator.open(), call)
+            else:
+                proceed = functools.partial(redispatch, keys, *arguments, **keywords)
+                result = _devices.record(communicator, call, proceed, _groups.is_batching(process_group))
         finally:
             _library.calling(None)
-            if needed:
+            if first:
                 _library.joining_with(b"")
-        # NCCL loads the plugin during its first call at the latest. Without it the call is all that there is to see,
-        # since on a device a Work's future does not mean that the operation has finished.
-        if backend != "nccl" or not _library.plugin_loaded():
-            _library.begin(group.open(), function, dtype, flags & UNEVEN | UNOBSERVABLE, peer, size)
+        if first:
+            communicator.used.add(use)
+        if captured and communicator.by_plugin:
+            _library.captured(communicator.label)
         return result
 
     return kernel

@@ -5,7 +5,7 @@ import os
 from ctypes import c_char_p, c_int, c_uint32, c_uint64, py_object
 from typing import Any
 
-UNOBSERVABLE, FAILED, UNEVEN, DEFERRED, ASYNC, OVERLAPPING = 2, 8, 16, 32, 64, 128
+CAPTURED, UNOBSERVABLE, FAILED, UNEVEN, DEFERRED, ASYNC, OVERLAPPING = 1, 2, 8, 16, 32, 64, 128
 NO_PEER = -1
 ORDERLY, LET_DOWN = 1, 2
 
@@ -28,6 +28,10 @@ group_lost = _declare("group_lost", None)
 joining = _declare("joining", None, c_int)
 joining_with = _declare("joining_with", None, c_char_p)
 calling = _declare("calling", None, c_char_p)
+captured = _declare("captured", None, c_char_p)
+enter = _declare("enter", c_uint64, c_uint32, c_int, c_int, c_int, c_int, c_uint64)
+leave = _declare("leave", None, c_uint32, c_int, c_int, c_int, c_int, c_uint64, c_uint64, c_int)
+discount = _declare("discount", None, c_uint64)
 begin = _declare("begin", c_uint64, c_uint32, c_int, c_int, c_int, c_int, c_uint64)
 wait = _declare("wait", None, c_uint64)
 received_from = _declare("received_from", None, c_uint64, c_int)

@@ -69,12 +69,80 @@ EXPORT void ccld_calling(const char *group) {
   atomic_fetch_add(&ring->header.transitions, 1);
 }
 
+/* NCCL 2.27 does not tell the plugin of a capture. A communicator gets its group's name only with an operation. */
+EXPORT void ccld_captured(const char *group) {
+  struct ring *ring = LOAD(the_ring);
+  bool found = false;
+  for (int any_name = 0; ring && !found && any_name < 2; any_name++) {
+    for (size_t i = 0; i < RING_COMMUNICATORS; i++) {
+      struct communicator *communicator = communicator_find(ring, LOAD(ring->communicators[i].number));
+      if (!communicator || communicator->clock != CLOCK_OF_GPU) continue;
+      if (!any_name && strncmp(communicator->name, group, NAME_BYTES - 1)) continue;
+      atomic_fetch_or(&communicator->flags, COMMUNICATOR_CAPTURED);
+      found = true;
+    }
+  }
+}
+
+static struct signature signature_from(uint32_t number, int function, int dtype, int flags, int peer, uint64_t bytes) {
+  return (struct signature){.communicator = number, .peer = peer, .bytes = bytes, .function = (uint8_t)function,
+                            .dtype = (uint8_t)dtype, .flags = (uint8_t)flags};
+}
+
+/* Counts a transfer that has no operation yet, or with -1 stops counting it. */
+static void count_transfer(struct ring *ring, const struct signature *signature, int change) {
+  struct peer *peer = signature->peer < 0 ? NULL : peer_find(ring, signature->communicator, signature->peer);
+  enum direction direction = signature->function == FUNCTION_SEND ? DIRECTION_SEND : DIRECTION_RECV;
+  if (peer) STORE(peer->started[direction], ADD(peer->submitted[direction], (uint64_t)change));
+}
+
+/* By slot, what a communicator's latest ccld_enter added to its hash. */
+static uint64_t entered_terms[RING_COMMUNICATORS];
+
+/* Before a call to a device's library, which may block. Returns a collective's number, for ccld_leave. */
+EXPORT uint64_t ccld_enter(uint32_t number, int function, int dtype, int flags, int peer, uint64_t bytes) {
+  struct ring *ring = LOAD(the_ring);
+  struct communicator *communicator = communicator_find(ring, number);
+  if (!communicator) return 0;
+  struct signature signature = signature_from(number, function, dtype, flags, peer, bytes);
+  if (is_point_to_point(&signature)) {
+    count_transfer(ring, &signature, 1);
+    return 0;
+  }
+  uint64_t before = LOAD(communicator->call_hash), call = operation_call(ring, communicator, signature);
+  entered_terms[number % RING_COMMUNICATORS] = LOAD(communicator->call_hash) - before;
+  return call;
+}
+
+/* After it, with the same arguments. The operation has at most been queued, and nothing more will be heard of it. */
+EXPORT void ccld_leave(uint32_t number, int function, int dtype, int flags, int peer, uint64_t bytes, uint64_t call,
+                       int accepted) {
+  struct ring *ring = LOAD(the_ring);
+  struct communicator *communicator = communicator_find(ring, number);
+  if (!communicator) return;
+  struct signature signature = signature_from(number, function, dtype, flags | OPERATION_UNOBSERVABLE, peer, bytes);
+  if (is_point_to_point(&signature)) count_transfer(ring, &signature, -1);
+  if (accepted) {
+    if (flags & OPERATION_CAPTURED) atomic_fetch_or(&communicator->flags, COMMUNICATOR_CAPTURED);
+    operation_submit(ring, communicator, signature, call, 0);
+  } else if (call) {
+    atomic_fetch_sub(&communicator->calls, 1);
+    atomic_fetch_sub(&communicator->call_hash, entered_terms[number % RING_COMMUNICATORS]);
+    if (!(flags & OPERATION_CAPTURED)) atomic_fetch_sub(&ring->header.operations, 1);
+  }
+}
+
+/* Takes back the count of operations that the plugin records too. */
+EXPORT void ccld_discount(uint64_t operations) {
+  struct ring *ring = LOAD(the_ring);
+  if (ring) atomic_fetch_sub(&ring->header.operations, operations);
+}
+
 EXPORT uint64_t ccld_begin(uint32_t number, int function, int dtype, int flags, int peer, uint64_t bytes) {
   struct ring *ring = LOAD(the_ring);
   struct communicator *communicator = communicator_find(ring, number);
   if (!communicator) return 0;
-  struct signature signature = {.communicator = number, .peer = peer, .bytes = bytes, .function = (uint8_t)function,
-                                .dtype = (uint8_t)dtype, .flags = (uint8_t)flags};
+  struct signature signature = signature_from(number, function, dtype, flags, peer, bytes);
   uint64_t call = is_point_to_point(&signature) ? 0 : operation_call(ring, communicator, signature);
   uint64_t ticket = operation_submit(ring, communicator, signature, call, 0);
   struct operation *operation = operation_find(ring, ticket);
