@@ -152,7 +152,8 @@ def test_graphs_replay_on_new_input_between_eager_calls(run_job):
         assert raises(TimeoutError, hung.wait, 0.1)
     comm.abort()
     """
-    run_job(2, script)
+    # cuMem makes NCCL connect lazily, here in the middle of a capture.
+    run_job(2, script, NCCL_CUMEM_ENABLE="1")
 
 
 def test_split_communicators_work_beside_their_parent(run_job):

@@ -9,7 +9,10 @@ CCLD_TEST_LIBNCCL=/path/to/libnccl.so.2 selects another wheel's library than the
 in KERNEL_VERSIONS launches do nothing: operations are submitted, their results are zeros, and only `abort` ends them.
 
 Covered: the ring algorithm, the LL and Simple protocols, float32 sums, sends and receives, CUDA graphs. Not covered:
-any transport but sockets, registered buffers, lazy connection of collectives, and a real GPU's timing.
+any transport but sockets, registered buffers, and a real GPU's timing.
+
+Collectives are connected when a communicator is made. With NCCL_CUMEM_ENABLE=1 NCCL connects them at their first use,
+as it does by default on a recent GPU. Sends and receives are always connected at their first use.
 
 With a profiler that asks for KernelCh, NCCL 2.30.7 can wait for ever in ncclCommDestroy for a timestamp that no kernel
 writes. That happens soon after grouped Broadcasts with several roots, or an all-to-all followed by a Broadcast. The rig

@@ -77,19 +77,40 @@ static int give_attribute(int *value, int attribute) {
 
 /* Memory. */
 
+enum { PAGE_BYTES = 4096 };
+
 static int give_granularity(size_t *bytes) {
     *bytes = 2 << 20;
     return SUCCESS;
 }
 
 static int allocate(void **memory, size_t bytes) {
-    return posix_memalign(memory, 4096, bytes) ? OUT_OF_MEMORY : SUCCESS;
+    return posix_memalign(memory, PAGE_BYTES, bytes) ? OUT_OF_MEMORY : SUCCESS;
 }
 
 static int release(void *memory) {
     free(memory);
     return SUCCESS;
 }
+
+/* cuMem, which NCCL uses only under NCCL_CUMEM_ENABLE=1. A range is usable once reserved, so handles stand for nothing.
+ * Its size is kept in the page before it. */
+static int reserve_range(char **range, size_t bytes) {
+    size_t *header;
+    if (allocate((void **)&header, PAGE_BYTES + bytes) != SUCCESS) return OUT_OF_MEMORY;
+    *header = bytes;
+    *range = (char *)header + PAGE_BYTES;
+    return SUCCESS;
+}
+
+/* NCCL asks about other addresses than a range's first only when it registers a buffer. */
+static int give_range(char **start, size_t *bytes, char *range) {
+    if (start) *start = range;
+    if (bytes) *bytes = *(size_t *)(range - PAGE_BYTES);
+    return SUCCESS;
+}
+
+static int free_range(char *range) { return release(range - PAGE_BYTES); }
 
 struct copy {
     void *destination;
@@ -311,7 +332,16 @@ static const struct stand_in STAND_INS[] = {
     {"cuGetErrorName", give_error_text},
     {"cuGetErrorString", give_error_text},
     {"cuLaunchKernelEx", launch_kernel},
+    {"cuMemAddressFree", free_range},
+    {"cuMemAddressReserve", reserve_range},
+    {"cuMemCreate", give_handle},
+    {"cuMemGetAddressRange", give_range},
     {"cuMemGetAllocationGranularity", give_granularity},
+    {"cuMemMap", succeed},
+    {"cuMemRelease", succeed},
+    {"cuMemRetainAllocationHandle", give_handle},
+    {"cuMemSetAccess", succeed},
+    {"cuMemUnmap", succeed},
     {"cudaDeviceGetAttribute", give_attribute},
     {"cudaDeviceGetPCIBusId", give_bus_id},
     {"cudaDriverGetVersion", give_driver_version},
