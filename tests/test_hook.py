@@ -2,8 +2,11 @@
 
 import sys
 
+import pytest
+
+from ccld_analyzer.state._job import Condition
 from ccld_probe.agent import _ring_format as layout
-from lab import free_port
+from lab import GLOO, free_port, verdict, wait_for
 from records import finished, spelled
 
 
@@ -192,3 +195,176 @@ def test_spawned_workers_need_no_rank_variable_and_their_parent_makes_no_ring(la
     assert len(list(lab.rings.iterdir())) == 2 and sorted(ranks) == [0, 1]
     assert ranks[0].identity.job == ranks[1].identity.job
     assert ranks[0].identity.name == script.name
+
+
+# gloo under a name of NCCL's. Its blocking calls wait in the script, as NCCL's do on the stream, but for this barrier.
+AS_NCCL = """
+import datetime
+dist.Backend.register_backend("nccl-stand-in", lambda *given: dist.ProcessGroupGloo(*given), devices=["cpu"])
+def new_group(name="gpus"): return dist.new_group(backend="nccl-stand-in", group_desc=name)
+def block_inside(group): group.monitored_barrier(timeout=datetime.timedelta(hours=1))
+def until(name):
+    while not os.path.exists(name): time.sleep(0.01)
+x = torch.ones(4)
+"""
+THEIRS = {"NCCL_PROFILER_PLUGIN": "libinspector.so"}
+
+
+def on_nccl(lab, size, body, **variables):
+    return lab.ranks(size, lab.script(GLOO, AS_NCCL, body), **variables)
+
+
+def named(rank, name=b"gpus"):
+    return rank.communicators[rank.communicators["name"] == name]
+
+
+def test_without_the_plugin_a_call_counts_from_its_start_once_and_is_never_complete(lab):
+    body = """
+        group = new_group()
+        if rank:
+            for refused in (lambda: dist.all_gather([x], x, group), lambda: dist.send(x.expand(2, 4), 0, group)):
+                try: refused()
+                except (RuntimeError, ValueError): pass
+                else: sys.exit("no error")
+        dist.all_reduce(x, group=group, async_op=True).get_future().wait()
+        dist.send(x, 0, group) if rank else dist.recv(x, 1, group)
+        torch.cuda.is_initialized = torch.cuda.is_current_stream_capturing = lambda: True
+        if rank: until("seen")
+        block_inside(group)
+    """
+    job = on_nccl(lab, 2, body, CCLD_RUN="test", **THEIRS)
+
+    def blocked():
+        rank = lab.rings.exists() and lab.read_rings().get(0)
+        return rank and named(rank)[["calls", "submitted"]].tolist() == [(2, 1)] and rank.header["calling"]
+
+    wait_for(blocked, lab.logs)
+    (lab.folder / "seen").touch()
+    assert not any(process.finish().said for process in job)  # `ccld run` has spoken
+    ranks = lab.read_rings()
+    for number, rank in ranks.items():
+        records = finished(lab, rank)
+        assert [call[0] for call in spelled(records)] == ["all_reduce", ("recv", "send")[number], "barrier"]
+        assert (records["flags"] & layout.UNOBSERVABLE).all()
+        assert (records["flags"] & layout.CAPTURED).tolist() == [0, 0, layout.CAPTURED]
+        assert named(rank)[["calls", "completed", "settled_call"]].tolist() == [(2, 0, 0)]
+        assert named(rank)["flags"] & Condition.CAPTURED
+        assert rank.peers[["sends", "receives"]].tolist() == [(number, 1 - number)]
+        assert rank.header["operations"] == 3
+    assert named(ranks[0])[["id", "call_hash"]].tolist() == named(ranks[1])[["id", "call_hash"]].tolist()
+
+
+def test_a_batch_needs_the_whole_group_and_is_a_call_until_it_ends(lab):
+    body = """
+        group, hook, seen = new_group(), sys.modules["_ccld_hook._library"], []
+        hook.joining_with = hook.calling = seen.append
+        with dist._coalescing_manager(group):
+            work = dist.isend(x, 1, group) if rank == 0 else dist.irecv(x, 0, group) if rank == 1 else None
+        if work:
+            work.wait()
+            dist.send(x, 1, group) if rank == 0 else dist.recv(x, 0, group)
+            assert seen == [b"gpus", b"0:1:3", None, b"", b"gpus", b"0:1:2", None, b""], seen
+        try: group._end_coalescing(x.device)
+        except RuntimeError: assert seen[-2:] == [b"gpus", None]  # gloo has no batches
+        dist.barrier()
+    """
+    for process in on_nccl(lab, 3, body, CCLD_RUN="test", **THEIRS):
+        process.finish()
+
+
+def test_uneven_lists_and_empty_placeholders_are_no_mismatch(lab):
+    body = """
+        group, library = new_group(), torch.library.Library("c10d", "IMPL")
+        work = dist.barrier(async_op=True); work.wait()
+        for name in ("allgather_", "reduce_scatter_", "alltoall_"):  # gloo would refuse these calls
+            library.impl(name, lambda outputs, *_: (outputs, work.boxed()), "CPU")
+        parts = [torch.empty(0) if rank else x[:0].long(), x.long()]
+        dist.all_gather([x[:1], x], x if rank else x[:1], group)
+        dist.reduce_scatter(x if rank else x[:1], [x[:1], x], group=group)
+        torch.ops.c10d.alltoall_(parts, parts, group.boxed())
+    """
+    for process in on_nccl(lab, 2, body, CCLD_RUN="test", **THEIRS):
+        process.finish()
+    first, second = (named(rank)[["calls", "call_hash"]].tolist() for rank in lab.read_rings().values())
+    assert first == second and first[0][0] == 3
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("torch.cuda.nccl.version = lambda: (2, 26, 2)", "NCCL is 2.26.2"),
+        ("os.environ['NCCL_PROFILER_PLUGIN'] = 'libinspector.so'; del os.environ['CCLD_RUN']", "is libinspector.so"),
+        ("del os.environ['NCCL_PROFILER_PLUGIN']", "is not set"),
+        ("", "did not load"),
+    ],
+    ids=["old", "theirs", "unset", "failed"],
+)
+def test_one_warning_says_why_the_plugin_is_absent(lab, setting, cause):
+    body = f"""
+        {setting}
+        group, unused = new_group(), new_group("unused")
+        for _ in range(3): dist.barrier(group)
+    """
+    (warning,) = on_nccl(lab, 1, body, CCLD_RUN="test")[0].finish().said
+    assert cause in warning and "only suspect" in warning
+    assert lab.read_rings()[0].communicators["calls"].tolist() == [0, 3, 0]
+
+
+@pytest.mark.parametrize("expected", [True, False])
+@pytest.mark.parametrize("moment", ["during", "after"])
+def test_a_plugin_that_loads_late_takes_over_and_hears_of_captures(lab, moment, expected):
+    body = f"""
+        import threading
+        if not {expected}: torch.cuda.nccl.version = lambda: (2, 26, 2)  # and a newer one is preloaded
+        group = new_group()
+        hook = sys.modules["_ccld_hook._library"]
+        def plugin_records():
+            import fed_rank
+            hook.calling(b"gpus"); fed_rank.submit(); hook.calling(None)
+            open("loaded", "w").close()
+        if {moment == "during"}:
+            threading.Thread(target=lambda: rank or (until("blocked"), plugin_records())).start()
+            if rank: until("loaded"); plugin_records()
+        block_inside(group)
+        if {moment == "after"}: plugin_records()
+        torch.cuda.is_initialized = torch.cuda.is_current_stream_capturing = lambda: True
+        dist.barrier(group)
+    """
+    job = on_nccl(lab, 2, body, CCLD_RUN="test")
+    if moment == "during":
+        wait_for(lambda: lab.rings.exists() and (rank := lab.read_rings().get(0)) and rank.header["calling"], lab.logs)
+        (lab.folder / "blocked").touch()
+    said = [line for process in job for line in process.finish().said]
+    assert not said or (moment, expected) == ("after", False)
+    for rank in lab.read_rings().values():
+        assert rank.header["operations"] == 1
+        assert moment == "after" or not len(finished(lab, rank))
+        (plugins,) = named(rank)[named(rank)["flags"] & Condition.CLOSED == 0]
+        assert plugins["clock"] and plugins["flags"] & Condition.CAPTURED
+        assert not rank.communicators["flags"][0]  # gloo's
+
+
+def test_without_the_plugin_a_mismatch_is_convicted_a_missing_rank_suspected_and_health_left_alone(lab, cluster):
+    def watched(fault):
+        body = f"""
+            group = new_group()
+            for _ in range(20):
+                dist.all_reduce(x, group=group)
+                dist.all_to_all_single(torch.ones(6), torch.ones(3 * rank + 3), [1, 2, 3], [rank + 1] * 3, group)
+            {fault}
+            time.sleep(600)
+        """
+        variables = cluster.admit()
+        on_nccl(lab, 3, body, **variables, **THEIRS)
+        return f"job={variables['CCLD_JOB']}"
+
+    healthy, mismatch = watched(""), "dist.broadcast(x, 0, group) if rank == 1 else block_inside(group)"
+    expected = {
+        watched(mismatch): ("inconsistent/op_mismatch", [1], []),
+        watched("if rank != 1: block_inside(group)"): ("not_entered/unknown", [], [1]),
+        watched("if rank != 2: dist.all_reduce(x, group=group)"): ("not_entered/unknown", [], [2]),
+    }
+    for query, right in expected.items():
+        assert [verdict(one) for one in cluster.analyzer.until_diagnosed(query)] == [right]
+    assert [job["operations"] for job in cluster.analyzer.jobs(healthy)] == [3 * 40]
+    assert not cluster.analyzer.diagnoses(healthy)

@@ -153,7 +153,8 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
         else:
             if posted:
                 _waits.watch()
-            _futures.follow(work, ticket, communicator, by_script=posted)
+            on_host = _measure(arguments[payload_at])[0].is_cpu
+            _futures.follow(work, ticket, communicator, by_script=posted, on_host=on_host)
 
     def on_gloo(keys: Any, arguments: tuple[Any, ...], keywords: Any, number: int, call: tuple[int, ...]) -> Any:
         _futures.collect()

@@ -69,7 +69,7 @@ def watch() -> None:
     @functools.wraps(original)
     def wait(self: Any, *arguments: Any, **keywords: Any) -> Any:
         if posted := _futures.posted.get(id(self)):
-            _library.wait(posted[0])
+            _library.wait(posted)
         if id(self) not in _unwaited:
             return original(self, *arguments, **keywords)
         return _timed(self, lambda: original(self, *arguments, **keywords))
