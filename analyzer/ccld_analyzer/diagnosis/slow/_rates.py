@@ -1,6 +1,7 @@
 """The rate of each link between two ranks: bytes over the time with data in flight, by TCP or by NCCL's steps."""
 
 import itertools
+import statistics
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ _LEAST_BYTES_PER_S = 40_000
 # Links are compared if their traffic is within this factor.
 _LIKE_TRAFFIC = 4
 _MOST_CONNECTIONS = 64  # over which NCCL spreads what it sends to one peer
+_READINGS_QUOTED = 5
 _LEAST_BUSY_S = 0.005  # the kernel counts in ticks
 
 
@@ -61,6 +63,17 @@ def past_rates(link: Link) -> list[tuple[float, float]]:
     pairs = reversed(list(itertools.pairwise(link.flow.readings)))
     parts = ((first.at, difference(first, last)) for first, last in pairs)
     return [(at, sent.bytes / _busy_s(sent)) for at, sent in parts if sent.bytes > link.traffic * sent.clock_s / 4]
+
+
+def joint_rate(ways: list[Link]) -> float:
+    """Of connections side by side, to be quoted."""
+    return sum(_settled_rate(way) * way.busy for way in ways) / max(way.busy for way in ways)
+
+
+def _settled_rate(link: Link) -> float:
+    """A median, since a fresh fault's first reading is partly healthy. NCCL's readings also hold a receiver's delay."""
+    rates = [] if link.communicator else [rate for _, rate in past_rates(link)[:_READINGS_QUOTED]]
+    return statistics.median(rates) if rates else link.rate
 
 
 def time_transferring(view: View, communicator: Communicator, ends: tuple[Rank, Rank]) -> float:

@@ -12,7 +12,7 @@ from ...state._job import Communicator, Rank
 from .._case import LINES_OF_EVIDENCE
 from .._finding import listed
 from ._drag import KEY, LASTING_S, LEAST_COST, Drag
-from ._rates import Link, like_links, past_rates, time_transferring, with_receiver_ready
+from ._rates import Link, joint_rate, like_links, past_rates, time_transferring, with_receiver_ready
 from ._view import View, delays
 
 # How many times slower than its likes. TCP's rates differ by two on busy hosts; NCCL's come from the NIC.
@@ -75,7 +75,7 @@ def _drag(view: View, links: list[Link]) -> Drag | None:
     pairs: dict[tuple[Rank, Rank], list[Link]] = {}
     for link in slow:
         pairs.setdefault((link.sender, link.receiver), []).append(link)
-    rates = {pair: sum(one.traffic for one in ways) / max(one.busy for one in ways) for pair, ways in pairs.items()}
+    rates = {pair: joint_rate(ways) for pair, ways in pairs.items()}
     rate = rates[slowest.sender, slowest.receiver]
     return Drag(
         cost=cost,
