@@ -23,18 +23,30 @@ class _Profiler(ctypes.Structure):
         ("start", CFUNCTYPE(c_int, c_void_p, c_void_p, c_char_p)),
         ("stop", CFUNCTYPE(c_int, c_void_p)),
         ("state", CFUNCTYPE(c_int, c_void_p, c_int, c_void_p)),
+        ("finalize", CFUNCTYPE(c_int, c_void_p)),
     )
 
 
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-_plugin = _Profiler.in_dll(ctypes.CDLL(os.environ["NCCL_PROFILER_PLUGIN"]), "ncclProfiler_v5")
-_context, _mask, _numbers = c_void_p(), c_int(), itertools.count()
-_plugin.init(byref(_context), 0xC0FFEE, byref(_mask), b"world", size, size, rank, None)
+_plugin = _Profiler.in_dll(ctypes.CDLL(os.environ["NCCL_PROFILER_PLUGIN"]), "ncclProfiler_v6")
+context, mask, _numbers = c_void_p(), c_int(), itertools.count()
+
+
+def init(shared_id=0xC0FFEE):
+    """Later calls are for this communicator."""
+    _plugin.init(byref(context), shared_id, byref(mask), b"world", size, size, rank, None)
+
+
+def finalize():
+    _plugin.finalize(context)
+
+
+init()
 
 
 def _start(kind, parent, layout, *fields):
     handle = c_void_p()
-    _plugin.start(_context, byref(handle), struct.pack("QQi4x" + layout, kind, parent or 0, rank, *fields))
+    _plugin.start(context, byref(handle), struct.pack("QQi4x" + layout, kind, parent or 0, rank, *fields))
     return handle.value
 
 
@@ -45,11 +57,11 @@ def submit(count=1024):
 
 
 def start(operation, gpu_ns=None):
-    return _start(_KERNEL_CHANNEL, operation, "BQ", 0, gpu_ns or time.monotonic_ns())
+    return _start(_KERNEL_CHANNEL, operation, "BQ", 0, time.monotonic_ns() if gpu_ns is None else gpu_ns)
 
 
 def complete(kernel, gpu_ns=None):
-    _plugin.state(kernel, _KERNEL_CHANNEL_STOP, byref(c_uint64(gpu_ns or time.monotonic_ns())))
+    _plugin.state(kernel, _KERNEL_CHANNEL_STOP, byref(c_uint64(time.monotonic_ns() if gpu_ns is None else gpu_ns)))
 
 
 def train(compute_s, transfer_s):
@@ -61,9 +73,9 @@ def train(compute_s, transfer_s):
         complete(start(submit(), gpu_ns + int(compute_s[rank] * 1e9)), gpu_ns := gpu_ns + int(step_s * 1e9))
 
 
-def send_around(operation, size_bytes, seconds):
+def send_around(operation, size_bytes, seconds, pid=None):
     """One whole step to the next rank of a ring, which the network takes so long to deliver."""
-    link = _start(_PROXY_OPERATION, operation, "iBiiii", os.getpid(), 0, (rank + 1) % size, 1, size_bytes, True)
+    link = _start(_PROXY_OPERATION, operation, "iBiiii", pid or os.getpid(), 0, (rank + 1) % size, 1, size_bytes, True)
     step = _start(_PROXY_STEP, link, "i", 0)
     for state in SEND.values():
         _plugin.state(step, state, byref(c_uint64(size_bytes)))

@@ -113,6 +113,29 @@ def test_an_nvml_call_that_never_returns_stalls_neither_the_agent_nor_the_verdic
     assert f"NVML does not answer for GPU 0 on {job.host}." in diagnosis["evidence"]
 
 
+def test_kernels_that_end_because_they_were_aborted_are_no_recovery(lab, cluster):
+    body = """
+        from fed_rank import *
+        complete(start(submit()))
+        time.sleep(600 * (rank == 2))
+        kernel = start(submit())
+        until("abort")
+        complete(kernel)
+        finalize()
+        os.abort()
+    """
+    job, script = cluster.admit(), lab.script(body)
+    victims = [lab.probed([sys.executable, script], RANK=rank, WORLD_SIZE=3, **job) for rank in range(3)][:2]
+    watch = Watch(lambda: cluster.analyzer.diagnoses(f"job={job['CCLD_JOB']}"))
+    assert watch.until(bool, PATIENCE_S), lab.logs()
+    (lab.folder / "abort").touch()
+    wait_for(lambda: all(victim.poll() for victim in victims))
+    watch.keep_on(2 * SETTLE_S)
+    assert {(str(verdict(one)), one["state"]) for one in watch.ever} == {
+        (str(("not_entered/stalled", [2], [])), "open")
+    }
+
+
 def test_where_no_counter_differs_nobody_is_named(node):
     diagnosis = node(all_enter({})).is_diagnosed("hardware_fault/unknown", [], [])
     assert diagnosis["evidence"][:2] == ["Waits for data: ranks 0-3.", "Waits for its GPU to produce: ranks 0-3."]

@@ -6,9 +6,11 @@ from unittest.mock import ANY
 
 import pytest
 
+import nccl_rig
 from ccld_analyzer.state._operations import dtype_name
 from ccld_probe.agent import _ring_format as layout
-from lab import TESTS, free_port, verdict, wait_for
+from lab import free_port, verdict, wait_for
+from native import SOURCES
 from records import finished, spelled
 
 EVERY_OPERATION = """
@@ -27,14 +29,15 @@ comm.destroy()
 def plugin_with_only(version, folder):
     """NCCL takes the newest interface that it finds, so the others are hidden."""
     (folder / "exports").write_text(f"{{ global: ncclProfiler_v{version}; local: *; }};")
-    sources = (TESTS.parent / "probe/ccld_probe/native").glob("*.c")
     link = ["-shared", f"-Wl,--version-script={folder / 'exports'},-z,nodelete", "-o", folder / "plugin.so"]
-    subprocess.run(["cc", "-D_GNU_SOURCE", "-O2", "-fPIC", *sources, *link], check=True)
+    subprocess.run(["cc", "-D_GNU_SOURCE", "-O2", "-fPIC", *SOURCES.glob("*.c"), *link], check=True)
     return folder / "plugin.so"
 
 
 @pytest.mark.parametrize("version", [4, 5, 6])
 def test_each_interface_records_operations_as_submitted_started_and_completed(lab, rig, version):
+    if nccl_rig.version() < (2, 23 + version):
+        pytest.skip("this NCCL is older than that interface")
     plugin = {} if version == 6 else {"NCCL_PROFILER_PLUGIN": plugin_with_only(version, lab.folder)}
     for process in lab.nccl_job(rig, 2, EVERY_OPERATION, NCCL_DEBUG="INFO", **plugin):
         assert f"Loaded ccld (v{version})" in process.finish().out
@@ -93,14 +96,15 @@ def test_the_plugin_and_the_hook_share_one_ring_with_torchs_rank_and_group_name(
         ]
 
 
-def test_the_probe_does_not_make_nccl_hang_after_an_all_to_all_and_a_broadcast(lab, rig):
+@pytest.mark.parametrize("variables", [{}, {"NCCL_ALLGATHERV_ENABLE": "1"}], ids=str)
+def test_the_probe_does_not_make_nccl_hang_after_an_all_to_all_and_a_broadcast(lab, rig, variables):
     body = """
         comm.all_to_all([1.0] * 8)
         comm.broadcast([1.0], 0)
         assert comm.all_reduce([1.0]) == [2.0]
         comm.destroy()
     """
-    for process in lab.nccl_job(rig, 2, body):
+    for process in lab.nccl_job(rig, 2, body, **variables):
         process.finish()
     assert finished(lab, lab.read_rings()[0])[-1]["flags"] & layout.UNTRUSTED
 
@@ -158,15 +162,10 @@ FAULTS = {
         {},
         ("not_entered/stalled", [2], []),
     ),
-    "skips one with no kernel events": (
-        "comm.all_reduce([1.0])\nif rank != 2: comm.all_reduce([1.0])",
-        {"CCLD_DETAIL": "calls"},
+    "skips a broadcast that NCCL does not report, with no kernel events": (
+        "comm.all_reduce([1.0])\nif rank != 2: comm.broadcast([1.0], 2)",
+        {"CCLD_DETAIL": "calls", "NCCL_ALLGATHERV_ENABLE": "1"},
         ("not_entered/unknown", [], [2]),  # it might as well be waiting for the first to finish
-    ),
-    "skips a broadcast that NCCL does not report": (
-        "comm.all_reduce([1.0])\nif rank != 1: comm.broadcast([1.0], 1)",
-        {"NCCL_ALLGATHERV_ENABLE": "1"},
-        ("not_entered/stalled", [1], []),
     ),
 }
 

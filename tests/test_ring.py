@@ -18,9 +18,9 @@ from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent._ring import Ring
 from ccld_probe.agent._rings import DEAD_RING_KEPT_S, Rings
 from ccld_proto.v1 import telemetry_pb2 as wire
-from lab import TESTS, wait_for
+from lab import wait_for
+from native import build
 
-NATIVE = TESTS.parent / "probe/ccld_probe/native"
 WRITER = """
 import os, sys, time
 from ccld_probe.hook import _library as ring
@@ -38,10 +38,7 @@ def write(lab, body, **variables):
 
 @pytest.fixture(scope="module")
 def writers(tmp_path_factory):
-    program = tmp_path_factory.mktemp("writers") / "writers"
-    flags = ["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Werror", "-pthread", f"-I{NATIVE}"]
-    subprocess.run(["cc", *flags, TESTS / "ring_writers.c", *NATIVE.glob("*.c"), "-o", program], check=True)
-    return program
+    return build("ring_writers.c", tmp_path_factory.mktemp("writers"))
 
 
 @pytest.mark.parametrize("killed", [False, True])
@@ -50,10 +47,11 @@ def test_racing_writers_give_whole_records_and_every_other_one_is_counted(lab, w
     environment = {"CCLD_RING_DIR": str(lab.rings), "CCLD_RUN": "test"}
     with subprocess.Popen([writers, str(turns)], env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
         job.stdout.readline()
-        ring, parts = Ring(next(lab.rings.iterdir())), []
+        ring, parts, slots = Ring(next(lab.rings.iterdir())), [], []
         job.stdin.close()
         while job.poll() is None:
             parts.append(ring.new_records(ring.header()))
+            slots.append(ring.unfinished())
             if killed and ring.next_record > 500_000:
                 job.kill()
     parts.append(ring.new_records(ring.header(), last_time=True))
@@ -65,6 +63,32 @@ def test_racing_writers_give_whole_records_and_every_other_one_is_counted(lab, w
     finished = records[records["kind"] == layout.RECORD_FINISH]
     assert (finished["end_ns"] == 2 * finished["bytes"]).all()
     assert len(np.unique(finished["sequence"])) == len(finished)
+    unfinished = np.concatenate(slots)
+    assert len(unfinished) and (unfinished["bytes"] % 4 == unfinished["peer"]).all()
+
+
+def test_a_record_is_dropped_whichever_word_its_writer_was_killed_at(lab):
+    """The file is put together from two real ones: before a record was written, and after."""
+    job = write(
+        lab, "all_reduce(9000)\nprint('in', flush=True)\nwhile not os.path.exists('go'): time.sleep(0.01)\nall_reduce()"
+    )
+    job.until("in")
+    (path,) = lab.rings.iterdir()
+    before = path.read_bytes()
+    (lab.folder / "go").touch()
+    job.finish()
+    after, size = path.read_bytes(), layout.RECORD.itemsize
+    last = layout.RECORDS_AT + 18_001 % layout.RECORD_COUNT * size
+    for written in range(0, size + 1, 8):
+        torn = after[: last + written] + before[last + written : last + size] + after[last + size :]
+        path.write_bytes(torn)
+        ring = Ring(path)
+        records = ring.new_records(ring.header(), last_time=True)
+        ring.close()
+        assert (ring.dropped, records["kind"][-1]) == (
+            (0, layout.RECORD_FINISH) if torn == after else (1, layout.RECORD_CALL)
+        )
+    assert torn == after != before
 
 
 def test_overwritten_records_reach_the_report_once_however_many_agents_read(lab):

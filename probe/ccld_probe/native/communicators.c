@@ -9,25 +9,23 @@
 void communicator_name(struct communicator *communicator, const char *name) {
   if (!name || !*name) return;
   size_t length = strnlen(name, NAME_BYTES - 1);
-  memcpy(communicator->name, name, length);
-  communicator->name[length] = 0;
+  any_word padded[NAME_BYTES / 8] = {0};
+  memcpy(padded, name, length);
+  copy_words(communicator->name, padded, NAME_BYTES);
 }
 
 uint32_t communicator_open(struct ring *ring, uint64_t id, int rank, int size, enum clock clock, const char *name) {
   /* Going round the table keeps a closed communicator's evidence for as long as there is room. */
   for (int tries = 0; tries < RING_COMMUNICATORS; tries++) {
     uint32_t number = ADD(ring->header.communicators, 1);
-    struct communicator *slot = &ring->communicators[number % RING_COMMUNICATORS];
+    struct communicator *slot = communicator_slot(ring, number);
     uint32_t held = LOAD(slot->number), flags = LOAD(slot->flags);
     bool vacant = held ? flags & COMMUNICATOR_CLOSED : !flags;
     /* Flags that are neither empty nor closed claim the slot against another thread's lap. */
     if (!number || !vacant || !atomic_compare_exchange_strong(&slot->flags, &flags, COMMUNICATOR_UNTRUSTED)) continue;
     atomic_store(&slot->number, 0);
-    memset((char *)slot + offsetof(struct communicator, id), 0, sizeof *slot - offsetof(struct communicator, id));
-    slot->id = id;
-    slot->rank = (uint32_t)rank;
-    slot->size = (uint32_t)size;
-    slot->clock = clock;
+    struct communicator fresh = {.id = id, .rank = (uint32_t)rank, .size = (uint32_t)size, .clock = clock};
+    copy_words(&slot->id, &fresh.id, sizeof fresh - offsetof(struct communicator, id));
     communicator_name(slot, name);
     STORE(slot->number, number);
     STORE(slot->flags, 0);
@@ -52,7 +50,7 @@ static shared_u64 *entry_find(struct ring *ring, shared_u64 *table, size_t entri
       uint32_t owner = (uint32_t)(held >> 32);
       if (held && (!evicting || communicator_find(ring, owner))) continue;
       if (!atomic_compare_exchange_strong(entry, &held, key)) continue;
-      struct communicator *evicted = &ring->communicators[owner % RING_COMMUNICATORS];
+      struct communicator *evicted = communicator_slot(ring, owner);
       if (held && LOAD(evicted->number) == owner) atomic_fetch_or(&evicted->flags, COMMUNICATOR_PEERS_LOST);
       for (size_t word = 1; word < words; word++) STORE(entry[word], 0);
       return entry;

@@ -3,7 +3,6 @@
 #ifndef CCLD_NCCL_INTERFACE_H
 #define CCLD_NCCL_INTERFACE_H
 
-#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -43,14 +42,14 @@ struct nccl_event {
       const char *dtype;
       int root;
       void *stream;
-      bool captured;
+      uint8_t captured;
     } collective_call;
     struct {
       const char *function;
       size_t count;
       const char *dtype;
       void *stream;
-      bool captured;
+      uint8_t captured;
     } p2p_call;
     struct {
       uint64_t number_for_function;

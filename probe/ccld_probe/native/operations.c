@@ -11,8 +11,9 @@
 #define REORDER_NS (INT64_C(60) * 1000000000)
 #define UNTIMED (OPERATION_CAPTURED | OPERATION_UNOBSERVABLE | OPERATION_UNTRUSTED | OPERATION_FAILED)
 
-static uint64_t checksum(uint64_t index, const uint64_t *words, size_t count) {
+static inline uint64_t checksum(uint64_t index, const uint64_t *words, size_t count) {
   uint64_t check = mix(RING_MAGIC, index);
+#pragma GCC unroll 12
   for (size_t i = 0; i < count; i++) check = mix(check, words[i]);
   return check;
 }
@@ -22,8 +23,7 @@ static void append(struct ring *ring, const struct record *record) {
   memcpy(words, record, sizeof words);
   uint64_t index = ADD(ring->header.records, 1) - 1;
   words[0] = checksum(index, words + 1, RECORD_WORDS - 1);
-  shared_u64 *slot = ring->log[index % RING_RECORDS];
-  for (size_t i = 0; i < RECORD_WORDS; i++) atomic_store_explicit(&slot[i], words[i], memory_order_relaxed);
+  copy_words(ring->log[index % RING_RECORDS], words, sizeof words);
 }
 
 static void occupy(struct occupancy *occupancy, uint64_t at_ns, int change) {
@@ -39,7 +39,13 @@ static void occupy(struct occupancy *occupancy, uint64_t at_ns, int change) {
 }
 
 static struct communicator *communicator_of(struct ring *ring, const struct signature *signature) {
-  return &ring->communicators[signature->communicator % RING_COMMUNICATORS];
+  return communicator_slot(ring, signature->communicator);
+}
+
+static struct signature signature_of(const struct operation *operation) {
+  struct signature signature;
+  copy_words(&signature, &operation->signature, sizeof signature);
+  return signature;
 }
 
 static enum direction direction_of(const struct signature *signature) {
@@ -73,10 +79,20 @@ uint64_t operation_call(struct ring *ring, struct communicator *communicator, st
   record.sequence = ADD(communicator->call_hash, term);
   record.signature.kind = RECORD_CALL;
   record.signature.step = (uint32_t)LOAD(ring->header.steps);
-  if (signature.flags & OPERATION_CAPTURED) atomic_fetch_or(&communicator->flags, COMMUNICATOR_CAPTURED);
+  if (signature.flags & OPERATION_CAPTURED) communicator_flag(ring, communicator, COMMUNICATOR_CAPTURED);
   else atomic_fetch_add(&ring->header.operations, 1);
   append(ring, &record);
   return record.call;
+}
+
+/* A collective that has held its slot for a whole lap of tickets, while later ones completed, was never reported to end. */
+static void give_up_if_passed(struct ring *ring, struct operation *slot) {
+  uint64_t ticket = LOAD(slot->state) >> 8;
+  struct signature signature = signature_of(slot);
+  struct communicator *communicator = communicator_of(ring, &signature);
+  bool by_nccl = PEEK(communicator->clock) == CLOCK_OF_GPU && !is_point_to_point(&signature);
+  if (by_nccl && PEEK(slot->sequence) < LOAD(communicator->completed))
+    operation_finish(ring, ticket, 0, OPERATION_UNOBSERVABLE);
 }
 
 static struct operation *claim(struct ring *ring, uint64_t *ticket) {
@@ -85,6 +101,7 @@ static struct operation *claim(struct ring *ring, uint64_t *ticket) {
     struct operation *slot = &ring->operations[*ticket % RING_OPERATIONS];
     uint64_t vacant = PHASE_FREE;
     if (atomic_compare_exchange_strong(&slot->state, &vacant, *ticket << 8 | PHASE_CLAIMED)) return slot;
+    give_up_if_passed(ring, slot);
   }
   return NULL;
 }
@@ -94,7 +111,7 @@ static void log_finish(struct ring *ring, struct record *record) {
   atomic_fetch_add(record->signature.flags & UNTIMED ? &communicator->untimed : &communicator->timed, 1);
   record->signature.kind = RECORD_FINISH;
   record->busy_ns = LOAD(communicator->occupancy.busy_ns);
-  record->idle_ns = LOAD(ring->header.occupancy[communicator->clock & 1].idle_ns);
+  record->idle_ns = LOAD(ring->header.occupancy[PEEK(communicator->clock) & 1].idle_ns);
   record->total_bytes = ADD(communicator->bytes, record->signature.bytes);
   append(ring, record);
 }
@@ -104,11 +121,14 @@ uint64_t operation_submit(struct ring *ring, struct communicator *communicator, 
   struct counters counters = counters_of(ring, &signature);
   uint64_t sequence = counters.submitted ? ADD(*counters.submitted, 1) : 0, ticket = 0, now = host_ns();
   signature.step = (uint32_t)LOAD(ring->header.steps);
-  if (LOAD(communicator->flags) & COMMUNICATOR_UNTRUSTED) signature.flags |= OPERATION_UNTRUSTED;
+  /* NCCL 2.27 to 2.30: a replay that follows an eager call is not counted on the host, which is then behind for good. */
+  if (LOAD(communicator->flags) & (COMMUNICATOR_UNTRUSTED | COMMUNICATOR_CAPTURED)) signature.flags |= OPERATION_UNTRUSTED;
   if (!call || signature.flags & OPERATION_CAPTURED) atomic_fetch_add(&ring->header.operations, 1);
 
   struct operation *slot = signature.flags & OPERATION_UNOBSERVABLE ? NULL : claim(ring, &ticket);
   if (!slot) {
+    if (signature.flags & OPERATION_UNOBSERVABLE && PEEK(communicator->clock) == CLOCK_OF_HOST)
+      communicator_flag(ring, communicator, COMMUNICATOR_CALLS_ONLY);
     /* It may well have started, and no rank must be blamed for a start that we could not see. */
     if (counters.started) raise_to(counters.started, sequence);
     struct record record = {.signature = signature, .call = call, .sequence = sequence, .submitted_ns = now};
@@ -118,12 +138,9 @@ uint64_t operation_submit(struct ring *ring, struct communicator *communicator, 
   }
   uint64_t words[OPERATION_CHECKED_WORDS] = {0, 0, 0, call, sequence, now};
   memcpy(words, &signature, sizeof signature);
-  slot->check = checksum(ticket, words, OPERATION_CHECKED_WORDS);
-  slot->signature = signature;
-  slot->call = call;
-  slot->sequence = sequence;
-  slot->submitted_ns = now;
-  slot->channels = channels;
+  POKE(slot->check, checksum(ticket, words, OPERATION_CHECKED_WORDS));
+  copy_words(&slot->signature, words, sizeof words);
+  POKE(slot->channels, channels);
   STORE(slot->start_ns, 0);
   STORE(slot->end_ns, 0);
   STORE(slot->channels_started, 0);
@@ -133,24 +150,18 @@ uint64_t operation_submit(struct ring *ring, struct communicator *communicator, 
   return ticket;
 }
 
-struct operation *operation_find(struct ring *ring, uint64_t ticket) {
-  if (!ring) return NULL;
-  struct operation *slot = &ring->operations[ticket % RING_OPERATIONS];
-  uint64_t state = LOAD(slot->state);
-  return state >> 8 == ticket && (state & 0xff) >= PHASE_SUBMITTED ? slot : NULL;
-}
-
-static void change_occupancy(struct ring *ring, const struct operation *operation, uint64_t at_ns, int change) {
-  struct communicator *communicator = communicator_of(ring, &operation->signature);
-  struct occupancy *rank = &ring->header.occupancy[communicator->clock & 1];
+static void change_occupancy(struct ring *ring, const struct signature *signature, uint64_t at_ns, int change) {
+  struct communicator *communicator = communicator_of(ring, signature);
+  struct occupancy *rank = &ring->header.occupancy[PEEK(communicator->clock) & 1];
   if (!at_ns) at_ns = LOAD(rank->state);
   occupy(&communicator->occupancy, at_ns, change);
   occupy(rank, at_ns, change);
 }
 
 void operation_occupy(struct ring *ring, struct operation *operation, uint64_t start_ns) {
-  if (!(operation->signature.flags & UNTIMED) && !atomic_exchange(&operation->occupying, 1))
-    change_occupancy(ring, operation, start_ns, 1);
+  struct signature signature = signature_of(operation);
+  if (!(signature.flags & UNTIMED) && !atomic_exchange(&operation->occupying, 1))
+    change_occupancy(ring, &signature, start_ns, 1);
   atomic_fetch_add(&ring->header.transitions, 1);
 }
 
@@ -158,9 +169,10 @@ void operation_start(struct ring *ring, struct operation *operation, uint64_t st
   uint64_t submitted = (LOAD(operation->state) & ~UINT64_C(0xff)) | PHASE_SUBMITTED;
   if (!atomic_compare_exchange_strong(&operation->state, &submitted, submitted + 1)) return;
   STORE(operation->start_ns, start_ns);
-  struct counters counters = counters_of(ring, &operation->signature);
-  if (counters.started) raise_to(counters.started, operation->sequence);
-  if (!(operation->signature.flags & OPERATION_DEFERRED)) operation_occupy(ring, operation, start_ns);
+  struct signature signature = signature_of(operation);
+  struct counters counters = counters_of(ring, &signature);
+  if (counters.started) raise_to(counters.started, PEEK(operation->sequence));
+  if (!(signature.flags & OPERATION_DEFERRED)) operation_occupy(ring, operation, start_ns);
 }
 
 /* Takes the operation out of the table, for exactly one caller, and describes it. */
@@ -171,11 +183,11 @@ static bool release(struct ring *ring, uint64_t ticket, uint64_t end_ns, struct 
   if (state >> 8 != ticket || (state & 0xff) < PHASE_SUBMITTED ||
       !atomic_compare_exchange_strong(&operation->state, &state, ticket << 8 | PHASE_CLAIMED))
     return false;
-  bool was_running = atomic_exchange(&operation->occupying, 0);
-  if (was_running) change_occupancy(ring, operation, end_ns, -1);
-  *record = (struct record){.signature = operation->signature, .call = operation->call,
-                            .sequence = operation->sequence, .submitted_ns = operation->submitted_ns,
+  *record = (struct record){.signature = signature_of(operation), .call = PEEK(operation->call),
+                            .sequence = PEEK(operation->sequence), .submitted_ns = PEEK(operation->submitted_ns),
                             .start_ns = LOAD(operation->start_ns), .end_ns = end_ns};
+  bool was_running = atomic_exchange(&operation->occupying, 0);
+  if (was_running) change_occupancy(ring, &record->signature, end_ns, -1);
   if (was_running) record->signature.flags &= (uint8_t)~OPERATION_DEFERRED;
   STORE(operation->state, PHASE_FREE);
   return true;
@@ -186,8 +198,8 @@ void operation_finish(struct ring *ring, uint64_t ticket, uint64_t end_ns, uint8
   if (!release(ring, ticket, end_ns, &record)) return;
   struct communicator *communicator = communicator_of(ring, &record.signature);
   record.signature.flags |= flags;
-  if (!(flags & OPERATION_FAILED) && (!record.start_ns || end_ns < record.start_ns))
-    record.signature.flags |= OPERATION_UNTRUSTED;
+  bool doubtful = !record.start_ns || end_ns < record.start_ns || LOAD(communicator->flags) & COMMUNICATOR_UNTRUSTED;
+  if (!(flags & OPERATION_FAILED) && doubtful) record.signature.flags |= OPERATION_UNTRUSTED;
   if (!(flags & OPERATION_FAILED) && !is_point_to_point(&record.signature))
     raise_to(&communicator->completed, record.sequence);
   if (!(record.signature.flags & UNTIMED)) raise_to(&communicator->settled_call, record.call);
@@ -214,8 +226,8 @@ void operations_close(struct ring *ring, uint32_t number) {
   for (size_t i = 0; i < RING_OPERATIONS; i++) {
     uint64_t ticket = LOAD(ring->operations[i].state) >> 8;
     struct operation *operation = operation_find(ring, ticket);
-    if (operation && operation->signature.communicator == number) operation_finish(ring, ticket, 0, OPERATION_FAILED);
+    if (operation && signature_of(operation).communicator == number)
+      operation_finish(ring, ticket, 0, OPERATION_FAILED);
   }
-  atomic_fetch_or(&communicator->flags, COMMUNICATOR_CLOSED);
-  atomic_fetch_add(&ring->header.transitions, 1);
+  communicator_flag(ring, communicator, COMMUNICATOR_CLOSED);
 }

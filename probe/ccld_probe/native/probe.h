@@ -12,6 +12,18 @@
 #define LOAD(field) atomic_load_explicit(&(field), memory_order_acquire)
 #define STORE(field, value) atomic_store_explicit(&(field), (value), memory_order_release)
 #define ADD(field, amount) (atomic_fetch_add_explicit(&(field), (amount), memory_order_acq_rel) + (amount))
+/* For a field with one writer at a time, which spares the locked instruction. */
+#define BUMP(field, amount) STORE(field, LOAD(field) + (amount))
+/* For the plain fields of a slot, which a thread with a stale handle may read while the slot changes hands. */
+#define PEEK(field) __atomic_load_n(&(field), __ATOMIC_RELAXED)
+#define POKE(field, value) __atomic_store_n(&(field), (value), __ATOMIC_RELAXED)
+
+typedef uint64_t __attribute__((may_alias)) any_word;
+
+static inline void copy_words(void *to, const void *from, size_t bytes) {
+#pragma GCC unroll 12 /* a record's words */
+  for (size_t i = 0; i < bytes / 8; i++) POKE(((any_word *)to)[i], PEEK(((const any_word *)from)[i]));
+}
 
 static inline uint64_t host_ns(void) {
   struct timespec now;
@@ -56,10 +68,20 @@ void communicator_name(struct communicator *communicator, const char *name);
 struct peer *peer_find(struct ring *ring, uint32_t communicator, int peer);
 struct link *link_find(struct ring *ring, uint32_t communicator, int peer, int channel, enum direction direction);
 
+static inline struct communicator *communicator_slot(struct ring *ring, uint32_t number) {
+  return &ring->communicators[number % RING_COMMUNICATORS];
+}
+
+static inline void communicator_flag(struct ring *ring, struct communicator *communicator, uint32_t flags) {
+  if ((LOAD(communicator->flags) & flags) == flags) return;
+  atomic_fetch_or(&communicator->flags, flags);
+  atomic_fetch_add(&ring->header.transitions, 1);
+}
+
 /* Null unless the number is that of an open communicator. */
 static inline struct communicator *communicator_find(struct ring *ring, uint32_t number) {
   if (!ring || !number) return NULL;
-  struct communicator *found = &ring->communicators[number % RING_COMMUNICATORS];
+  struct communicator *found = communicator_slot(ring, number);
   return LOAD(found->number) == number && !(LOAD(found->flags) & COMMUNICATOR_CLOSED) ? found : NULL;
 }
 
@@ -69,13 +91,19 @@ static inline bool is_point_to_point(const struct signature *signature) {
   return signature->function == FUNCTION_SEND || signature->function == FUNCTION_RECV;
 }
 
+/* Null unless the ticket is that of an unfinished operation. */
+static inline struct operation *operation_find(struct ring *ring, uint64_t ticket) {
+  if (!ring) return NULL;
+  struct operation *slot = &ring->operations[ticket % RING_OPERATIONS];
+  uint64_t state = LOAD(slot->state);
+  return state >> 8 == ticket && (state & 0xff) >= PHASE_SUBMITTED ? slot : NULL;
+}
+
 /* Logs a collective call and returns its number. */
 uint64_t operation_call(struct ring *ring, struct communicator *communicator, struct signature signature);
 /* Returns the operation's ticket, or 0 if it is unobservable and so already logged. */
 uint64_t operation_submit(struct ring *ring, struct communicator *communicator, struct signature signature,
                           uint64_t call, uint32_t channels);
-/* Null unless the ticket is that of an unfinished operation. */
-struct operation *operation_find(struct ring *ring, uint64_t ticket);
 void operation_start(struct ring *ring, struct operation *operation, uint64_t start_ns);
 /* Counts a deferred operation as running from now on. */
 void operation_occupy(struct ring *ring, struct operation *operation, uint64_t start_ns);
@@ -84,6 +112,16 @@ void operation_finish(struct ring *ring, uint64_t ticket, uint64_t end_ns, uint8
 void operation_retract(struct ring *ring, uint64_t ticket, uint64_t end_ns);
 /* Logs a communicator's unfinished operations as failed, and closes it. */
 void operations_close(struct ring *ring, uint32_t communicator);
+
+/* nccl_signatures.c */
+
+struct signature nccl_signature(const struct communicator *communicator, const char *function, const char *dtype,
+                                size_t count, int peer);
+
+/* nccl_steps.c: only the proxy thread that owns the link. */
+
+void link_step_changed(struct link *link, int state, uint64_t bytes);
+void link_step_stopped(struct link *link);
 
 /* hook_calls.c */
 

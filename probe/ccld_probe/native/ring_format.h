@@ -68,6 +68,7 @@ enum communicator_flag {
   COMMUNICATOR_CAPTURED = 2,   /* some call was captured, so executions no longer follow calls */
   COMMUNICATOR_UNTRUSTED = 4,  /* completions are not to be believed from here on */
   COMMUNICATOR_PEERS_LOST = 8, /* the peer table was full, so send and receive counts are incomplete */
+  COMMUNICATOR_CALLS_ONLY = 16, /* no kernel events: by the detail level, or because the hook stands in for the plugin */
 };
 
 enum phase { PHASE_FREE, PHASE_CLAIMED, PHASE_SUBMITTED, PHASE_STARTED };
@@ -135,7 +136,9 @@ struct communicator {
   shared_u64 bytes;
   struct occupancy occupancy;
   char name[NAME_BYTES];
-  char spare[64];
+  shared_u64 witness; /* the writer's own, as is the next: the ticket << 8 | channel of a start that later ones must follow */
+  shared_u64 witness_ns;
+  char spare[48];
 };
 
 /* What was asked for. */

@@ -1,13 +1,16 @@
 /* What the probe learns from its process and node, and the one warning that it may print there. */
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -16,6 +19,7 @@
 /* Kernel events make NCCL allocate a pool in /dev/shm, which has crashed it in a container's default 64 MiB. */
 #define KERNEL_EVENTS_NEED_BYTES (UINT64_C(256) << 20)
 #define LONGEST_VALUE 200
+#define DEFAULT_RING_DIRECTORY "/dev/shm/ccld"
 
 /* The agent works out the job and the rank from these. Nothing else leaves the process: it may hold secrets. */
 static const char *const COPIED[] = {
@@ -31,11 +35,31 @@ static const char *setting(const char *name) {
 }
 
 const char *ring_directory(void) {
-  return *setting("CCLD_RING_DIR") ? setting("CCLD_RING_DIR") : "/dev/shm/ccld";
+  return *setting("CCLD_RING_DIR") ? setting("CCLD_RING_DIR") : DEFAULT_RING_DIRECTORY;
+}
+
+/* -1 if there is no such file. The call is made by its number, since a new glibc's lstat does not exist in an old one. */
+static int64_t owner_of(const char *path) {
+  struct stat status;
+  return syscall(SYS_newfstatat, AT_FDCWD, path, &status, AT_SYMLINK_NOFOLLOW) ? -1 : (int64_t)status.st_uid;
+}
+
+/* Every user can write in a ring directory, and must not be able to blind the others' jobs. In a user namespace root
+ * goes by another number, the one that owns /dev/null. */
+static bool holds_switch(const char *directory) {
+  char path[PATH_MAX];
+  int64_t owner = snprintf(path, sizeof path, "%s/off", directory) < PATH_MAX ? owner_of(path) : -1;
+  return owner >= 0 && (!owner || owner == geteuid() || owner == owner_of("/dev/null"));
+}
+
+/* The hook asks this too, before it touches torch. agent/_location.py has the same list. */
+EXPORT int ccld_switched_off(void) {
+  return holds_switch("/etc/ccld") || holds_switch(DEFAULT_RING_DIRECTORY) || holds_switch(ring_directory());
 }
 
 enum detail chosen_detail(void) {
   static const char *const names[] = {"off", "calls", "kernels", "links"};
+  if (ccld_switched_off()) return DETAIL_OFF;
   const char *asked = setting("CCLD_DETAIL");
   for (enum detail detail = DETAIL_OFF; detail <= DETAIL_LINKS; detail++)
     if (!strcasecmp(asked, names[detail])) return detail;
