@@ -355,3 +355,13 @@ def test_missing_telemetry_becomes_a_lost_host_and_is_over_when_the_job_is_seen_
         (missing.id, "host", "open"),
         (missing.id, "host", "resolved"),
     ]
+
+
+def test_a_rank_with_a_kernel_that_nccl_never_reported_is_only_a_suspect():
+    scene = waiting_for([1], gpu=True)
+    other = scene.group([1, 2])
+    scene.enter(other, [1], started=False)
+    assert scene.verdicts() == [("not_entered/device_stalled", [1], [])]
+    other[1].completed = other[1].settled_call = other[1].calls = other[1].started = other[1].submitted = 2
+    other[2].completed = other[2].settled_call = other[2].calls = other[2].started = other[2].submitted = 2
+    assert scene.verdicts() == [("not_entered/unknown", [], [1])]

@@ -9,6 +9,7 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 
 from ._ledger import Ledger
 from ._report import Diagnosis, JobSummary, Report, moment
+from .diagnosis._blind_spots import blind_spots
 from .ingest._attempts import Attempt, Attempts
 from .ingest._batches import apply_batch
 from .ingest._requests import Downlinks
@@ -133,6 +134,7 @@ def _summarize(attempt: Attempt, earlier: JobSummary, ended: bool, now: float, u
         # Just after a restart, only some of the ranks have been heard from again.
         operations=min(max(sum(rank.operations for rank in ranks), earlier.operations), _LARGEST_COUNT),
         dropped_records=min(max(sum(rank.dropped_records for rank in ranks), earlier.dropped_records), _LARGEST_COUNT),
+        blind_spots=blind_spots(job) or earlier.blind_spots,
         state="ended" if ended else "running" if heard else "silent",
         started_at=earlier.started_at or moment(max(unix_s - (now - attempt.born_at), 0)),
         ended_at=(earlier.ended_at or moment(unix_s)) if ended else None,

@@ -68,6 +68,7 @@ class JobSummary(_Model):
     ranks_seen: int = 0
     operations: int = 0
     dropped_records: int = 0
+    blind_spots: list[str] = Field(default=[], description="what ccld cannot see of this job, a sentence or two each")
     state: str | None = Field(default=None, description="running, silent (no agent reports it) or ended")
     started_at: datetime | None = None
     ended_at: datetime | None = None

@@ -35,6 +35,8 @@ def status(url: str, token_file: Path | None, job: str | None, *, as_json: bool)
         print(json.dumps({"jobs": jobs, "diagnoses": diagnoses}, indent=1))
         return
     _terminal.show(_table(jobs, diagnoses) if jobs else Text("No job has reported yet."), sys.stdout)
+    for spot in jobs[0].get("blind_spots", ()) if job is not None else ():
+        _terminal.show(Text(_terminal.plain(f"Blind spot: {spot}")), sys.stdout)
     for diagnosis in diagnoses:
         if job is not None or diagnosis["state"] == "open":
             _terminal.show(Text("\n") + _terminal.verdict(diagnosis), sys.stdout)

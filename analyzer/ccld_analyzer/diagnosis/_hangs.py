@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ..state._job import Job, Rank
 from ..state._wishes import Wishes
+from ._blind_spots import blind_spots
 from ._case import Case
 from ._deadlocks import find_deadlocks
 from ._deaths import find_deaths, find_missed_dead
@@ -68,8 +69,9 @@ def _completed(case: Case, finding: Finding) -> Finding:
     notes = [note for rank in named for note in host_notes(case, rank)] if finding.cause != "gpu" else []
     obstacles = (rank.examination.obstacle for rank in named if rank.examination and not rank.examination.stack)
     obstacle = next(filter(None, obstacles), "")
+    unseen = blind_spots(case.job) if finding.cause == "unknown" else []
     return replace(
         finding,
-        evidence=(*finding.evidence, *dict.fromkeys(notes[:_STACKS_TAKEN])),
+        evidence=(*finding.evidence, *unseen, *dict.fromkeys(notes[:_STACKS_TAKEN])),
         action=finding.action + (f" There is no stack, because {obstacle}." if obstacle else ""),
     )

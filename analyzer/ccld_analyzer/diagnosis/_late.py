@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ..state._job import Condition, Liveness, Rank
+from ..state._job import Condition, Liveness, Member, Rank
 from ._case import LINES_OF_EVIDENCE, Case, idle_s
 from ._finding import Finding, have, listed, located, numbers, stack_command
 from ._waits import running, unseen_calls
@@ -63,7 +63,7 @@ def _cause(case: Case, rank: Rank, late_s: float) -> str | None:
     if rank.liveness is Liveness.STOPPED:
         return "frozen"
     members = rank.members.values()
-    unsure = rank.incomplete or any(Condition.CAPTURED in member.condition for member in members)
+    unsure = rank.incomplete or any(map(_hides_operations, members))
     if not unsure and any(not operation.started for member in members for operation in member.pending):
         # Nothing that runs holds it, or it would wait for somebody. But a collective that NCCL hides might.
         return "unknown" if any(unseen_calls(member) for member in members) else "device_stalled"
@@ -78,6 +78,12 @@ def _cause(case: Case, rank: Rank, late_s: float) -> str | None:
         if rank.answers_requests and not (rank.survey and rank.survey.endpoints is not None):
             return "unknown"
     return "never_joined" if any(wait.joining for wait in case.lacking(rank)) else "stalled"
+
+
+def _hides_operations(member: Member) -> bool:
+    """It replays graphs; or NCCL has left a kernel unreported, as from 2.31 it does most symmetric ones of a group."""
+    passed = (one for one in member.pending if one.collective and not one.started and one.sequence < member.completed)
+    return Condition.CAPTURED in member.condition or any(passed)
 
 
 def has_left(case: Case, rank: Rank) -> bool:

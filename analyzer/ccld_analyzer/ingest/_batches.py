@@ -39,7 +39,9 @@ def apply_batch(attempts: Attempts, batch: wire.Batch, now: float) -> None:
         if rank is not None:
             rank.answers_requests = batch.answers_requests
     for member, (flags, calls, settled, submitted, started, completed, timed, untimed) in _rows(ranks, batch.positions):
-        member.condition = Condition(flags)
+        if flags != member.condition:
+            member.condition = Condition(flags)
+            member.communicator.conditions_seen |= member.condition
         member.calls, member.settled_call = calls, settled
         member.submitted, member.started, member.completed = submitted, started, completed
         # A lead of one call is a launch under way. Only calls that are never launched keep adding to it.

@@ -46,6 +46,7 @@ class Condition(IntFlag):
     CAPTURED = 2  # executions no longer follow calls
     UNTRUSTED = 4
     PEERS_LOST = 8
+    CALLS_ONLY = 16  # no start or end of its operations is seen
 
 
 class Pause(NamedTuple):
@@ -92,6 +93,7 @@ class Communicator:
     size: int
     name: str = ""
     gpu_clock: bool = False
+    conditions_seen: Condition = Condition.NONE  # of any member
     members: dict[int, Member] = field(default_factory=dict)  # by local rank
     agreement: Agreement = field(default_factory=Agreement)
     history: History = field(init=False)

@@ -1,0 +1,38 @@
+"""What ccld cannot see of a job, and what that does to its verdicts."""
+
+from ..state._job import Condition, Job
+from ._finding import listed
+
+_UNTIMED = "A rank that is late after an operation there is only a suspect, and slowdowns can be missed."
+_BY_HOOK = (
+    "ccld's NCCL plugin does not report on {}, so only PyTorch's calls are seen, and not when they start or end. "
+    + _UNTIMED
+)
+_SENTENCES = {
+    Condition.CALLS_ONLY: "Kernel events are off for {}, as at CCLD_DETAIL=calls, so only calls are seen. " + _UNTIMED,
+    Condition.UNTRUSTED: "NCCL's kernel times are not to be trusted in {}, as after an all-to-all or a CUDA graph. "
+    + _UNTIMED,
+    Condition.CAPTURED: "CUDA graphs replay operations of {}, so its calls are not compared or timed, and its ranks "
+    "are only suspects of a stall.",
+    Condition.PEERS_LOST: "Ranks have too many peers for all sends and receives of {} to be counted.",
+}
+
+
+def blind_spots(job: Job) -> list[str]:
+    labels: dict[str, list[str]] = {}
+    for communicator in job.communicators.values():
+        seen = communicator.conditions_seen
+        for condition in seen & ~Condition.UNTRUSTED if Condition.CAPTURED in seen else seen:
+            by_hook = condition is Condition.CALLS_ONLY and not communicator.gpu_clock
+            if sentence := _BY_HOOK if by_hook else _SENTENCES.get(condition):
+                labels.setdefault(sentence, []).append(communicator.label)
+    spots = sorted(sentence.format(_first_of(names)) for sentence, names in labels.items())
+    if incomplete := [rank for rank in job.ranks.values() if rank.incomplete]:
+        spots.append(
+            f"The probe lost track of some communicators on {listed(incomplete)}, so a stall there is unproven."
+        )
+    return spots
+
+
+def _first_of(labels: list[str]) -> str:
+    return min(labels) + (f" and {len(labels) - 1} more" if len(labels) > 1 else "")
