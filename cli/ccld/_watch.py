@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from ccld_analyzer._report import Report
-from ccld_probe.agent._location import is_served
+from ccld_probe.agent._location import is_served, off_switch
 from ccld_probe.agent._service import READ_EVERY_S, Agent, node_name
 
 from ._environment import PROBE
@@ -45,6 +45,8 @@ def watch(
             save_evidence(report, options.report.parent if options.report else Path(), directory, run)
 
     verdicts = Verdicts(options, run, analyzer, save_and_stop)
+    if switch := off_switch(directory):
+        _log.warning("%s turns the probe off on this node, so its ranks run unwatched.", switch)
     was_served = warned = unhooked = False
     while not ended.is_set():
         served = server is None and is_served(directory)
@@ -70,7 +72,8 @@ def watch(
     verdicts.close(ask_once_more=delivered)
     if server is not None:
         server.close()
-    if delivered and not (unhooked or verdicts.saw_ranks) and time.monotonic() - began > _LONG_ENOUGH_FOR_RANKS_S:
+    explained = switch or unhooked or verdicts.saw_ranks
+    if delivered and not explained and time.monotonic() - began > _LONG_ENOUGH_FOR_RANKS_S:
         _log.warning(
             "no rank was seen. ccld watches torch.distributed and NCCL 2.27 or later, in processes on this node that "
             "inherit its environment."

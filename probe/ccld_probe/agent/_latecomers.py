@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import _proc
 from ._identity import meetings, variables
-from ._location import DEFAULT_DIRECTORY
+from ._location import DEFAULT_DIRECTORY, off_switch
 
 Place = tuple[int, int]  # a meeting, and a rank in it
 
@@ -40,6 +40,8 @@ class Latecomers:
         self._found = {}
 
     def _search(self, wanted: frozenset[Place]) -> dict[Place, int]:
+        if off_switch(self._directory):
+            return {}  # its ranks may well have joined
         families: dict[Place, dict[int, bool]] = defaultdict(dict)
         for pid in _proc.pids():
             with contextlib.suppress(OSError):
@@ -52,7 +54,7 @@ class Latecomers:
         return {place: pid for place, family in families.items() if (pid := _the_rank_among(family))}
 
     def _has_our_probe(self, pid: int, environment: dict[str, str]) -> bool:
-        if "NCCL_PROFILER_PLUGIN" not in environment:
+        if "NCCL_PROFILER_PLUGIN" not in environment or environment.get("CCLD_DETAIL", "").lower() == "off":
             return False
         directory = environment.get("CCLD_RING_DIR") or str(DEFAULT_DIRECTORY)
         # Compared as text first: looking at another user's path could hang on its file system.

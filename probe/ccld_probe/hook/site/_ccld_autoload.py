@@ -3,6 +3,7 @@
 Only this folder goes on PYTHONPATH, so that none of the hook's module names can shadow a user's.
 """
 
+import ctypes
 import importlib
 import importlib.util
 import os
@@ -17,6 +18,8 @@ def load() -> None:
         return
     try:
         folder = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+        if ctypes.CDLL(os.path.join(folder, "libccld.so")).ccld_switched_off():
+            return
         spec = importlib.util.spec_from_file_location(_PACKAGE, os.path.join(folder, "__init__.py"))
         if spec is None:
             raise ImportError(f"no package in {folder}")
