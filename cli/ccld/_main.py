@@ -4,7 +4,6 @@ import logging
 import os
 import sys
 from enum import StrEnum
-from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -56,6 +55,8 @@ _Host = Annotated[
 
 def _print_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version as installed_version
+
         print(f"ccld {installed_version('ccld')}")
         raise typer.Exit
 

@@ -40,6 +40,8 @@ def run_analyzer(grpc: str, http: str, database: str | None, *, insecure: bool) 
 
 
 def run_agent(analyzer: str, directory: Path, host: str | None) -> int:
+    # As numpy loads, it would start a thread for each core, for linear algebra that the agent never does.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from ccld_probe.agent._location import DirectoryTaken, take_directory
     from ccld_probe.agent._service import Agent, node_name
 

@@ -53,8 +53,10 @@ class Calls:
 
     def between(self, communicator: int, after: int, last: int) -> list[wire.Operation]:
         last = min(last, self._after_failure.get(communicator, last + 1) - 1)
+        if last <= max(after, 0):
+            return []
         rows = layout.joined(*(piece.compress(piece["communicator"] == communicator) for piece in self._pieces))
-        rows = rows.compress((rows["call"] > max(after, 0)) & (rows["call"] <= max(last, 0)))
+        rows = rows.compress((rows["call"] > max(after, 0)) & (rows["call"] <= last))
         names = [*_FIELDS[:-1], "hash"]
         # A call that the backend refused gave its number back, so the later record of a number stands.
         latest = {row[-2]: row for row in layout.tuples(rows, *_FIELDS)}

@@ -35,8 +35,8 @@ class Predecessors:
 
 
 def timed(records: Rows) -> Rows:
-    """A mask of the finished operations whose times can be believed."""
-    return np.asarray((records["kind"] == layout.RECORD_FINISH) & (records["flags"] & layout.UNTIMED == 0))
+    """The finished operations whose times can be believed."""
+    return records.compress((records["kind"] == layout.RECORD_FINISH) & (records["flags"] & layout.UNTIMED == 0))
 
 
 def durations_ns(records: Rows, predecessor_end_ns: Rows) -> Rows:

@@ -7,20 +7,13 @@ import numpy as np
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from . import _ring_format as layout
-from ._durations import Predecessors, durations_ns, growth, timed
+from ._durations import Predecessors, durations_ns, growth
 from ._ring_format import Rows
 
-# What is known of a step, or of one operation in it, and how two such parts combine.
-_PARTS = {
-    "step": np.maximum,
-    "end_ns": np.maximum,
-    "idle_ns": np.add,
-    "longest_operation_ns": np.maximum,
-    "longest_gap_ns": np.maximum,
-    "operations": np.add,
-    "overlapping": np.add,
-}
-_TOTALLED = list(_PARTS)[2:]
+# What is known of a step, or of one operation in it. Two parts combine by the larger of the first four, and by the sum
+# of the rest.
+_PARTS = ("step", "end_ns", "longest_operation_ns", "longest_gap_ns", "idle_ns", "operations", "overlapping")
+_STEP, _END, _FIRST_TOTALLED, _FIRST_SUMMED = 0, 1, 2, 4
 
 
 class Pace:
@@ -28,14 +21,15 @@ class Pace:
         self._start_afresh(on_gpu=False)
 
     def add(self, records: Rows, communicators: Rows, *, after_loss: bool) -> None:
-        """`after_loss`: records were dropped just before these."""
+        """Takes `timed` records. `after_loss`: some were dropped just before these."""
         by_gpu = communicators["clock"] != 0
         on_gpu = bool(communicators["timed"][by_gpu].any())
         if on_gpu != self._on_gpu:
             self._start_afresh(on_gpu=on_gpu)
         elif after_loss:
             self._lose_track()
-        records = records.compress(timed(records) & layout.belong(records, communicators["number"][by_gpu == on_gpu]))
+        on_clock = layout.belong(records, communicators["number"][by_gpu == on_gpu])
+        records = records if on_clock.all() else records.compress(on_clock)
         if len(records):
             self._count(self._by_step(self._parts(records)))
 
@@ -48,40 +42,39 @@ class Pace:
         self._predecessors = Predecessors()
         self._idle_ns = np.zeros(1, np.uint64)
         # The step under way, and the end of the one before it. Each holds one value, or none while that is unknown.
-        self._open: dict[str, Rows] = {name: np.empty(0, np.uint64) for name in _PARTS}
+        self._open: Rows = np.empty((len(_PARTS), 0), np.uint64)
         self._began_ns: Rows = np.empty(0, np.uint64)
 
-    def _parts(self, records: Rows) -> dict[str, Rows]:
+    def _parts(self, records: Rows) -> Rows:
+        """A row for each of _PARTS. The step under way has the first column, and each operation one after it."""
         ended_ns, was_busy_ns = self._predecessors.of(records["communicator"], records["end_ns"], records["busy_ns"])
         idle_ns = np.maximum.accumulate(np.concatenate([self._idle_ns, records["idle_ns"]]))
         self._idle_ns, gaps_ns = idle_ns[-1:].copy(), idle_ns[1:] - idle_ns[:-1]
         # A deferred operation keeps its communicator busy only while it is waited for; any other does throughout.
-        busy_ns = growth(was_busy_ns, records["busy_ns"])
-        return {
-            "step": records["step"],
-            "end_ns": records["end_ns"],
-            "idle_ns": gaps_ns,
-            "longest_operation_ns": np.minimum(durations_ns(records, ended_ns), busy_ns),
-            "longest_gap_ns": gaps_ns,
-            "operations": np.ones(len(records), np.uint64),
-            "overlapping": (records["flags"] & (layout.ASYNC | layout.OVERLAPPING) != 0) | self._on_gpu,
-        }
+        longest_ns = np.minimum(durations_ns(records, ended_ns), growth(was_busy_ns, records["busy_ns"]))
+        overlapping = self._on_gpu or records["flags"] & (layout.ASYNC | layout.OVERLAPPING) != 0
+        opened = self._open.shape[1]
+        parts = np.empty((len(_PARTS), opened + len(records)), np.uint64)
+        parts[:, :opened] = self._open
+        for row, part in enumerate((records["step"], records["end_ns"], longest_ns, gaps_ns, gaps_ns, 1, overlapping)):
+            parts[row, opened:] = part
+        return parts
 
-    def _by_step(self, parts: dict[str, Rows]) -> dict[str, Rows]:
+    def _by_step(self, parts: Rows) -> Rows:
         """The steps that these operations make whole."""
-        parts = {name: np.concatenate([self._open[name], column]) for name, column in parts.items()}
         # An operation that outlasts its step counts in the step in which it ends.
-        reached = np.maximum.accumulate(parts["step"])
-        firsts = np.concatenate([[0], (reached[1:] != reached[:-1]).nonzero()[0] + 1])
-        steps = {name: combine.reduceat(parts[name], firsts) for name, combine in _PARTS.items()}
-        self._open = {name: column[-1:] for name, column in steps.items()}
-        return {name: column[:-1] for name, column in steps.items()}
+        firsts = layout.run_starts(np.maximum.accumulate(parts[_STEP]))
+        largest = np.maximum.reduceat(parts[:_FIRST_SUMMED], firsts, axis=1)
+        steps = np.concatenate([largest, np.add.reduceat(parts[_FIRST_SUMMED:], firsts, axis=1)])
+        self._open = steps[:, -1:].copy()
+        return steps[:, :-1]
 
-    def _count(self, steps: dict[str, Rows]) -> None:
-        ends_ns = np.concatenate([self._began_ns, steps["end_ns"]])
+    def _count(self, steps: Rows) -> None:
+        ends_ns = np.concatenate([self._began_ns, steps[_END]])
         self._began_ns = ends_ns[-1:]
         lengths_ns = growth(ends_ns[:-1], ends_ns[1:])
         # The first step that is seen has no known beginning.
-        columns = {name: steps[name][len(steps[name]) - len(lengths_ns) :] for name in _TOTALLED}
-        for name, column in (columns | {"clock_ns": lengths_ns, "steps": np.ones_like(lengths_ns)}).items():
-            setattr(self.totals, name, (getattr(self.totals, name) + int(column.sum())) % 2**64)
+        sums = steps[_FIRST_TOTALLED:, steps.shape[1] - len(lengths_ns) :].sum(axis=1).tolist()
+        added = dict(zip(_PARTS[_FIRST_TOTALLED:], sums, strict=True))
+        for name, amount in (added | {"clock_ns": int(lengths_ns.sum()), "steps": len(lengths_ns)}).items():
+            setattr(self.totals, name, (getattr(self.totals, name) + amount) % 2**64)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+_CORES = os.sysconf("SC_NPROCESSORS_ONLN")
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 # A kernel without CONFIG_PROC_CHILDREN needs a scan of all processes, which all callers share.
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
@@ -68,7 +69,7 @@ def pinned_cores(pid: int) -> int:
         cores = len(os.sched_getaffinity(pid))
     except OSError:
         return 0
-    return cores if cores < os.sysconf("SC_NPROCESSORS_ONLN") else 0
+    return cores if cores < _CORES else 0
 
 
 def io_bytes(path: str) -> int:

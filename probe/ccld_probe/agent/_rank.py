@@ -14,7 +14,7 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from . import _proc, _sampling
 from . import _ring_format as layout
 from ._calls import Calls
-from ._durations import Predecessors
+from ._durations import Predecessors, timed
 from ._exits import Exit, Exits
 from ._identity import identify
 from ._link_flows import LinkFlows
@@ -92,8 +92,9 @@ class Rank:
         self.peers = self.ring.peers()
         records = self.ring.new_records(self.header, last_time=self.dead)
         if len(records):
-            self.timings.extend(_sampling.timings(records, self._predecessors))
-            self.pace.add(records, self.communicators, after_loss=self.ring.dropped != self._paced_dropped)
+            finished = timed(records)
+            self.timings.extend(_sampling.timings(finished, self._predecessors))
+            self.pace.add(finished, self.communicators, after_loss=self.ring.dropped != self._paced_dropped)
             self._paced_dropped = self.ring.dropped
             self.marks.extend(_sampling.marks(self.calls.add(records), self.communicators))
             surplus = len(self._tail) + len(records) - _TAIL_RECORDS

@@ -114,12 +114,9 @@ class Ring:
     def _read_log(self, first: int, count: int) -> Rows:
         place = first % layout.RECORD_COUNT
         records = np.empty(count, layout.RECORD)
-        before_wrap, after = records[: layout.RECORD_COUNT - place], records[layout.RECORD_COUNT - place :]
-        for part, offset in ((before_wrap, place * layout.RECORD.itemsize), (after, 0)):
-            if (
-                len(part)
-                and os.preadv(self._file, [part.view(np.uint8).data], layout.RECORDS_AT + offset) < part.nbytes
-            ):
+        data, before_wrap = records.view(np.uint8).data, (layout.RECORD_COUNT - place) * records.itemsize
+        for part, offset in ((data[:before_wrap], place * records.itemsize), (data[before_wrap:], 0)):
+            if part and os.preadv(self._file, [part], layout.RECORDS_AT + offset) < len(part):
                 raise BadRing("it is cut short")
         return records
 

@@ -102,6 +102,13 @@ def belong(rows: Rows, numbers: Rows) -> Rows:
     return np.asarray(by_slot[theirs & (COMMUNICATOR_COUNT - 1)] == theirs)
 
 
+def run_starts(column: Rows) -> Rows:
+    """The first place of each run of equal values."""
+    starts = np.ones(len(column), bool)
+    np.not_equal(column[1:], column[:-1], starts[1:])
+    return starts.nonzero()[0]
+
+
 def as_calls(records: Rows, places: Rows) -> Rows:
     return np.asarray(records.view(_CALL_IN_RECORD)["call"][places].view(CALL))
 

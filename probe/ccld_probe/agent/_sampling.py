@@ -3,7 +3,7 @@
 import numpy as np
 
 from . import _ring_format as layout
-from ._durations import Predecessors, durations_ns, timed
+from ._durations import Predecessors, durations_ns
 from ._ring_format import Rows
 
 # Ten steps a second with two collectives each fit whole. Thinning leaves between half of this and all of it.
@@ -23,9 +23,9 @@ _TIMING_COLUMNS = (
 
 
 def timings(records: Rows, predecessors: Predecessors) -> list[tuple[int, ...]]:
-    """Rows in the order of the columns of Timings."""
+    """From `timed` records, rows in the order of the columns of Timings."""
     function = records["function"].copy()
-    places = (timed(records) & (function != layout.FUNCTION_SEND) & (function != layout.FUNCTION_RECV)).nonzero()[0]
+    places = ((function != layout.FUNCTION_SEND) & (function != layout.FUNCTION_RECV)).nonzero()[0]
     numbers = records["communicator"][places]
     (before_ns,) = predecessors.of(numbers, records["end_ns"][places])
     chosen = _choose(numbers, records["sequence"][places], TIMINGS_PER_READ)
@@ -53,10 +53,19 @@ def _choose(communicators: Rows, counters: Rows, budget: int) -> Rows:
     which = communicators.astype(np.intp)
     if which.max() >= layout.COMMUNICATOR_COUNT:
         which = np.unique(which, return_inverse=True)[1]
-    counts = np.bincount(which)
-    # The largest share that fits, given that a communicator with fewer records keeps them all and leaves the rest.
-    costs = np.minimum.outer(counts, np.arange(1, budget + 1)).sum(axis=0)
-    share = max(int(np.count_nonzero(costs <= budget)), 1)
-    low_bits = (2 ** np.ceil(np.log2(np.maximum(counts / share, 1))) - 1).astype(counters.dtype)
+    counts = np.bincount(which).tolist()
+    used = sorted(filter(None, counts))
+    share = _share(used, budget)
+    low_bits = np.array([(1 << ((count - 1) // share).bit_length()) - 1 for count in counts], counters.dtype)
     # The slice matters only for a forged ring, whose numbers may all be such multiples.
-    return np.asarray((counters & low_bits[which] == 0).nonzero()[0][-2 * max(budget, int(np.count_nonzero(counts))) :])
+    return np.asarray((counters & low_bits[which] == 0).nonzero()[0][-2 * max(budget, len(used)) :])
+
+
+def _share(counts: list[int], budget: int) -> int:
+    """The largest that fits, given that a communicator with fewer records keeps them all and leaves the rest."""
+    for place, count in enumerate(counts):  # smallest first
+        share = budget // (len(counts) - place)
+        if count > share:
+            break
+        budget -= count
+    return max(share, 1)

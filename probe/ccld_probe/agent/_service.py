@@ -63,11 +63,12 @@ class Agent:
 
     def rest(self, stopping: threading.Event) -> None:
         """Until the next report is due, or there is news."""
-        for _ in range(round(READ_EVERY_S / _GLANCE_EVERY_S)):
+        for _ in range(round(READ_EVERY_S / _GLANCE_EVERY_S) - 1):
             if stopping.wait(_GLANCE_EVERY_S) or self._rings.glance(time.monotonic()):
                 return
             if self._stream is not None and self._stream.request is not self._request:
                 return
+        stopping.wait(_GLANCE_EVERY_S)
 
     def check_uplink(self) -> None:
         """Warns of an outage, for an agent that is standing by."""

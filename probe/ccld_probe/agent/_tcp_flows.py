@@ -12,8 +12,8 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from ._link_flows import MOST_FLOWS
 from ._rank import Rank
 from .collectors._connections import Connection
-from .collectors._netlink import in_namespace_of, read_connections, read_interfaces
-from .collectors._tcp import inodes_by_namespace, payload_moved
+from .collectors._netlink import dump_connections, in_namespace_of, parse_connection, read_interfaces
+from .collectors._tcp import payload_moved, pids_by_namespace, sockets_by_pid
 
 # The second is for a node that has none, as on InfiniBand.
 _READ_EVERY_S, _LOOK_AGAIN_S = 1.0, 3.0
@@ -46,10 +46,10 @@ class TcpFlows:
     def _follow(self) -> None:
         namespaces: dict[str, _Namespace] = {}
         while pids := self._pids:
-            found, flows = inodes_by_namespace(pids), {}
+            found, flows = pids_by_namespace(pids), {}
             namespaces = {name: namespaces.get(name) or _Namespace() for name in found}
-            for name, inodes_by_pid in found.items():
-                flows.update(namespaces[name].read(inodes_by_pid))
+            for name, members in found.items():
+                flows.update(namespaces[name].read(members))
             self._flows = flows
             time.sleep(_READ_EVERY_S if any(flows.values()) else _LOOK_AGAIN_S)
         self._flows = {}
@@ -67,20 +67,32 @@ class _Namespace:
     def __init__(self) -> None:
         self._connections: dict[int, Connection] = {}
         self._interfaces: dict[str, str] = {}
+        self._established: set[int] = set()
+        self._inodes_by_pid: dict[int, set[int]] = {}
 
-    def read(self, inodes_by_pid: Mapping[int, set[int]]) -> dict[int, list[wire.Flow]]:
-        for pid in inodes_by_pid:  # any will do, and any may have died
+    def read(self, pids: Sequence[int]) -> dict[int, list[wire.Flow]]:
+        for pid in pids:  # any will do, and any may have died
             with contextlib.suppress(OSError):
-                return in_namespace_of(pid, lambda: self._read_inside(inodes_by_pid))
+                return in_namespace_of(pid, lambda: self._read_inside(pids))
         return {}
 
-    def _read_inside(self, inodes_by_pid: Mapping[int, set[int]]) -> dict[int, list[wire.Flow]]:
-        found, now_ns = read_connections(set().union(*inodes_by_pid.values())), time.monotonic_ns()
-        earlier, self._connections = self._connections, {inode: one for inode, one in found.items() if _is_link(one)}
+    def _dump(self, pids: Sequence[int]) -> dict[int, bytes]:
+        """Looking through the ranks' descriptors costs more than the dump, so is done only for a new rank or link."""
+        messages = dict(dump_connections())
+        new = (parse_connection(messages[inode]) for inode in messages.keys() - self._established)
+        if self._inodes_by_pid.keys() != set(pids) or any(map(_is_link, new)):
+            self._inodes_by_pid = sockets_by_pid(pids)
+        self._established = set(messages)
+        return {inode: messages[inode] for inode in self._established & set().union(*self._inodes_by_pid.values())}
+
+    def _read_inside(self, pids: Sequence[int]) -> dict[int, list[wire.Flow]]:
+        now_ns, earlier = time.monotonic_ns(), self._connections
+        found = {inode: parse_connection(message, earlier.get(inode)) for inode, message in self._dump(pids).items()}
+        self._connections = found
         moved = {
-            inode: _moved_bytes(now) - _moved_bytes(earlier.get(inode))
-            for inode, now in self._connections.items()
-            if payload_moved(earlier.get(inode), now)
+            inode: _moved_bytes(now) - _moved_bytes(before)
+            for inode, now in found.items()
+            if now is not (before := earlier.get(inode)) and _is_link(now) and payload_moved(before, now)
         }
         if unnamed := {found[inode].address for inode in moved} - self._interfaces.keys():
             self._interfaces |= dict.fromkeys(unnamed, "")
@@ -91,7 +103,7 @@ class _Namespace:
                 self._flow(found[inode], now_ns)
                 for inode in heapq.nlargest(MOST_FLOWS, inodes & moved.keys(), key=moved.__getitem__)
             ]
-            for pid, inodes in inodes_by_pid.items()
+            for pid, inodes in self._inodes_by_pid.items()
         }
 
     def _flow(self, connection: Connection, now_ns: int) -> wire.Flow:

@@ -14,6 +14,7 @@ from ._connections import ESTABLISHED, MOST_SOCKETS, Connection, Counters, Sent,
 _T = TypeVar("_T")
 
 _PATIENCE_S = 2.0
+_ADDRESS_BYTES: dict[int, int] = {socket.AF_INET: 4, socket.AF_INET6: 16}
 _CLONE_NEWNET = 0x40000000
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _INET_DIAG_INFO = 4, 20, 2
 _RTM_GETADDR, _IFA_ADDRESS, _IFA_LOCAL = 22, 1, 2
@@ -55,31 +56,40 @@ def in_namespace_of(pid: int, read: Callable[[], _T]) -> _T:
 
 def read_connections(inodes: Container[int]) -> dict[int, Connection]:
     """The established connections among `inodes`."""
-    connections = {}
-    for family, size in ((socket.AF_INET, 4), (socket.AF_INET6, 16)):
+    return {inode: parse_connection(message) for inode, message in dump_connections() if inode in inodes}
+
+
+def dump_connections() -> Iterator[tuple[int, bytes]]:
+    """Each established connection's inode, and the kernel's message about it."""
+    for family in _ADDRESS_BYTES:
         request = _DIAG_REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), 1 << ESTABLISHED)
         for message in _dump(_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, request):
-            timer_left_ms, unread, queued, inode = _DIAG_QUEUES.unpack_from(message)
-            if inode not in inodes:
-                continue
-            info = _attributes(message, _DIAG_QUEUES.size).get(_INET_DIAG_INFO, b"")
-            if len(info) < _TCP_INFO.size:
-                raise OSError("this kernel's sock_diag has no byte counters")
-            retransmissions, probes, timeout_us, since_ack_ms, acked, received, *segments = _TCP_INFO.unpack_from(info)
-            counters = Counters(acked + received, sum(segments), since_ack_ms, timeout_us // 1000, timer_left_ms)
-            sent = Sent(acked, *_TCP_TIMES.unpack_from(info)) if len(info) >= _TCP_TIMES.size else None
-            port, peer_port, address, peer_address = _DIAG_ENDS.unpack_from(message)
-            ends = spell(address[:size]), port, spell(peer_address[:size]), peer_port
-            connections[inode] = Connection(*ends, queued, unread, retransmissions, probes, counters, sent)
-    return connections
+            yield _DIAG_QUEUES.unpack_from(message)[-1], message
+
+
+def parse_connection(message: bytes, earlier: Connection | None = None) -> Connection:
+    """Returns `earlier` itself if no data has moved since, which is so for most of a rank's connections."""
+    info = _attribute(message, _DIAG_QUEUES.size, _INET_DIAG_INFO)
+    if len(info) < _TCP_INFO.size:
+        raise OSError("this kernel's sock_diag has no byte counters")
+    retransmissions, probes, timeout_us, since_ack_ms, acked, received, *segments = _TCP_INFO.unpack_from(info)
+    totals = acked + received, sum(segments)
+    if earlier and earlier.counters and earlier.counters[:2] == totals:
+        return earlier
+    timer_left_ms, unread, queued, _ = _DIAG_QUEUES.unpack_from(message)
+    counters = Counters(*totals, since_ack_ms, timeout_us // 1000, timer_left_ms)
+    sent = Sent(acked, *_TCP_TIMES.unpack_from(info)) if len(info) >= _TCP_TIMES.size else None
+    port, peer_port, address, peer_address = _DIAG_ENDS.unpack_from(message)
+    size = _ADDRESS_BYTES[message[0]]
+    ends = spell(address[:size]), port, spell(peer_address[:size]), peer_port
+    return Connection(*ends, queued, unread, retransmissions, probes, counters, sent)
 
 
 def read_interfaces() -> dict[str, str]:
     """Names by address. psutil would hold the GIL while it waits for a lock that a hung NIC driver may have."""
     names = {}
     for message in _dump(socket.NETLINK_ROUTE, _RTM_GETADDR, bytes(_ADDRESS.size)):
-        attributes = _attributes(message, _ADDRESS.size)
-        address = attributes.get(_IFA_LOCAL) or attributes.get(_IFA_ADDRESS, b"")
+        address = _attribute(message, _ADDRESS.size, _IFA_LOCAL) or _attribute(message, _ADDRESS.size, _IFA_ADDRESS)
         if len(address) in (4, 16):
             name = socket.if_indextoname(_ADDRESS.unpack_from(message)[0])
             names[spell(address)] = os.fsencode(name).decode(errors="replace")
@@ -101,17 +111,15 @@ def _dump(protocol: int, kind: int, request: bytes) -> Iterator[bytes]:
                     raise OSError(code, os.strerror(code))
                 return
             yield message
-            at += _aligned(length)
+            at += (length + 3) & ~3
 
 
-def _attributes(message: bytes, at: int) -> dict[int, bytes]:
-    attributes = {}
-    while at + _ATTRIBUTE.size <= len(message):
+def _attribute(message: bytes, at: int, wanted: int) -> bytes:
+    """Empty if there is none."""
+    last = len(message) - _ATTRIBUTE.size
+    while at <= last:
         length, kind = _ATTRIBUTE.unpack_from(message, at)
-        attributes[kind] = message[at + _ATTRIBUTE.size : at + length]
-        at += _aligned(max(length, _ATTRIBUTE.size))
-    return attributes
-
-
-def _aligned(length: int) -> int:
-    return (length + 3) & ~3
+        if kind == wanted:
+            return message[at + _ATTRIBUTE.size : at + length]
+        at += (length + 3) & ~3 or _ATTRIBUTE.size
+    return b""

@@ -50,7 +50,7 @@ def read_sockets(pids: Collection[int]) -> dict[int, SocketReading]:
     """Leaves out the processes that cannot be read. For one thread at a time."""
     now_s = time.monotonic()
     readings = {}
-    for inodes_by_pid in inodes_by_namespace(pids).values():
+    for inodes_by_pid in map(sockets_by_pid, pids_by_namespace(pids).values()):
         if (found := _read_namespace(inodes_by_pid)) is None:
             continue
         connections, interfaces = found
@@ -66,14 +66,22 @@ def read_sockets(pids: Collection[int]) -> dict[int, SocketReading]:
     return readings
 
 
-def inodes_by_namespace(pids: Collection[int]) -> dict[str, dict[int, set[int]]]:
-    """The sockets of each process that can be read, by network namespace and pid."""
-    namespaces: dict[str, dict[int, set[int]]] = {}
+def pids_by_namespace(pids: Collection[int]) -> dict[str, list[int]]:
+    """The processes that can be read, by network namespace."""
+    namespaces: dict[str, list[int]] = {}
     for pid in sorted(pids):
         with contextlib.suppress(OSError):
-            inodes = _socket_inodes(pid)
-            namespaces.setdefault(os.readlink(f"/proc/{pid}/ns/net"), {})[pid] = inodes
+            namespaces.setdefault(os.readlink(f"/proc/{pid}/ns/net"), []).append(pid)
     return namespaces
+
+
+def sockets_by_pid(pids: Iterable[int]) -> dict[int, set[int]]:
+    """The inodes of the sockets of each process that can be read."""
+    found = {}
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            found[pid] = _socket_inodes(pid)
+    return found
 
 
 def _socket_inodes(pid: int) -> set[int]:
