@@ -14,20 +14,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from installation import CCLD, SITE
+from installation import CCLD, FOLDER, SITE
 from machine import Machine
 
 Diagnosis = dict[str, Any]
 
-# A job takes 10 to 30 s. A rehearsal may share a few slow cores.
-_GPU_JOB_S, _CPU_JOB_S = 75, 150
+# A job takes 10 to 30 s. The first also compiles torch's modules, and reads its libraries from a cold disk.
+_JOB_S, _FIRST_JOB_S = 75, 150
 _SHORTEST_JOB_S = 15
 _GRACE_S = 10
 # NCCL's proxy reports an operation's end after the rank has seen it.
 _SETTLE_S = 0.5
 _HERE = Path(__file__).resolve().parent
 # GPU images set NCCL up for their own network.
-_NOT_INHERITED = ("NCCL_", "TORCH_NCCL_", "CCLD_", "CUDA_LAUNCH_BLOCKING", "TORCH_DEVICE_BACKEND_AUTOLOAD")
+_NOT_INHERITED = (
+    "NCCL_",
+    "TORCH_NCCL_",
+    "CCLD_",
+    "CUDA_LAUNCH_BLOCKING",
+    "TORCH_DEVICE_BACKEND_AUTOLOAD",
+    "PYTHONDONTWRITEBYTECODE",
+)
 _SETTINGS = {
     "NCCL_NET": "Socket",
     "NCCL_SOCKET_IFNAME": "=lo",
@@ -42,6 +49,8 @@ _SETTINGS = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "PYTHONUNBUFFERED": "1",
+    # An image may have no bytecode for torch, and compiling it in every rank would take most of the time.
+    "PYTHONPYCACHEPREFIX": str(FOLDER / "bytecode"),
 }
 
 
@@ -97,7 +106,7 @@ class Bench:
         """At the awaited diagnosis, an endless job is ended and any other is told."""
         if self.is_late():
             raise OutOfTime
-        deadline = min(self.deadline, time.monotonic() + (_GPU_JOB_S if self.machine.gpu else _CPU_JOB_S))
+        deadline = min(self.deadline, time.monotonic() + (_JOB_S if any(self.logs.iterdir()) else _FIRST_JOB_S))
         folder = self.logs / name
         folder.mkdir()
         environment = {key: value for key, value in os.environ.items() if not key.startswith(_NOT_INHERITED)}
