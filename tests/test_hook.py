@@ -254,6 +254,33 @@ def test_without_the_plugin_a_call_counts_from_its_start_once_and_is_never_compl
     assert named(ranks[0])[["id", "call_hash"]].tolist() == named(ranks[1])[["id", "call_hash"]].tolist()
 
 
+def test_each_backend_of_a_group_is_a_communicator_and_a_barrier_counts_for_the_one_that_runs_it(lab):
+    body = """
+        for devices in ("cpu:gloo,cuda:nccl-stand-in", "cuda:gloo,cpu:nccl-stand-in"):
+            dist.barrier(dist.new_group(backend=devices, group_desc="gpus"))
+    """
+    on_nccl(lab, 1, body, CCLD_RUN="test", **THEIRS)[0].finish()
+    communicators = named(lab.read_rings()[0])
+    assert communicators[["calls", "completed"]].tolist() == [(1, 1), (0, 0), (0, 0), (1, 0)]
+    assert len(set(communicators["id"])) == 4
+
+
+def test_a_capture_marks_the_groups_communicators_or_else_all_of_the_plugins(lab):
+    body = """
+        import ctypes, fed_rank
+        fed_rank._plugin.init(ctypes.byref(ctypes.c_void_p()), 2, ctypes.byref(ctypes.c_int()), b"gpus", 1, 1, 0, None)
+        torch.cuda.is_initialized = torch.cuda.is_current_stream_capturing = lambda: True
+        dist.barrier(new_group("gpus" if rank else "unnamed"))
+    """
+    for process in on_nccl(lab, 2, body, CCLD_RUN="test"):
+        process.finish()
+    marked = {
+        number: rank.communicators["name"][rank.communicators["flags"] & Condition.CAPTURED != 0].tolist()
+        for number, rank in lab.read_rings().items()
+    }
+    assert marked == {0: [b"world", b"gpus"], 1: [b"gpus"]}
+
+
 def test_a_batch_needs_the_whole_group_and_is_a_call_until_it_ends(lab):
     body = """
         group, hook, seen = new_group(), sys.modules["_ccld_hook._library"], []

@@ -65,7 +65,7 @@ class _Follower(threading.Thread):
         since = time.monotonic()
         while not (self.dismissed or future.done()):
             if may_wait:
-                with contextlib.suppress(RuntimeError):
+                with contextlib.suppress(Exception):  # the future has the operation's error too
                     _wait(work, _LONGEST_WAIT)
             if not future.done():
                 time.sleep(min(max(_POLL_SHARE * (time.monotonic() - since), _POLL_S[0]), _POLL_S[1]))

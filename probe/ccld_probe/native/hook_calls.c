@@ -78,7 +78,7 @@ EXPORT void ccld_captured(const char *group) {
       struct communicator *communicator = communicator_find(ring, LOAD(ring->communicators[i].number));
       if (!communicator || communicator->clock != CLOCK_OF_GPU) continue;
       if (!any_name && strncmp(communicator->name, group, NAME_BYTES - 1)) continue;
-      atomic_fetch_or(&communicator->flags, COMMUNICATOR_CAPTURED);
+      communicator_flag(ring, communicator, COMMUNICATOR_CAPTURED);
       found = true;
     }
   }
@@ -123,7 +123,7 @@ EXPORT void ccld_leave(uint32_t number, int function, int dtype, int flags, int 
   struct signature signature = signature_from(number, function, dtype, flags | OPERATION_UNOBSERVABLE, peer, bytes);
   if (is_point_to_point(&signature)) count_transfer(ring, &signature, -1);
   if (accepted) {
-    if (flags & OPERATION_CAPTURED) atomic_fetch_or(&communicator->flags, COMMUNICATOR_CAPTURED);
+    if (flags & OPERATION_CAPTURED) communicator_flag(ring, communicator, COMMUNICATOR_CAPTURED);
     operation_submit(ring, communicator, signature, call, 0);
   } else if (call) {
     atomic_fetch_sub(&communicator->calls, 1);
