@@ -126,7 +126,8 @@ static void run_works(struct communicator *comm, int channel_id, const struct wo
 }
 
 /* Two things that mislead a profiler are kept as they are on a GPU: an aborted batch is stamped as completed, and works
- * are counted whether or not the host counted them. */
+ * are counted whether or not the host counted them. This follows the source of 2.27 to 2.30. The kernels of 2.31 are
+ * taken to count in the same way, unchecked, and the phase timestamps that they add are not written. */
 static void *run_block(void *argument) {
     const struct block *block = argument;
     struct communicator *comm = block->arguments->comm;
