@@ -92,7 +92,7 @@ def build_nvml(folder: Path) -> Path:
 
 
 def show(name: str, figure: str, target: str = "", met: bool = True) -> bool:
-    print(f"{name:38}{figure:28}{target:20}{'' if met else 'MISSED'}".rstrip(), flush=True)
+    print(f"{name:38}{figure:27} {target:20}{'' if met else 'MISSED'}".rstrip(), flush=True)
     return met
 
 

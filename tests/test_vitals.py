@@ -9,6 +9,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from ccld_analyzer._analyzer import Analyzer
 from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent import _sampling
 from ccld_probe.agent._batches import Encoder
@@ -202,3 +203,35 @@ def test_hardware_is_sent_early_when_a_gpu_slows():
     assert not is_sent(5, 1750, 0x40)
     assert is_sent(6, 1750, 0x40)
     assert not is_sent(15, 1750, 0x40)
+
+
+def test_thousands_of_short_lived_communicators_leave_nothing_behind_and_no_diagnosis(lab):
+    body = """
+    import fed_rank
+    from ccld_probe.hook import _library as ring
+    for lap in range(5):
+        fed_rank.until(f"lap-{lap}-{fed_rank.rank}")
+        for number in range(1000 * lap, 1000 * lap + 1000):
+            group = ring.group_open(number + 1, fed_rank.rank, 2, b"short-lived")
+            ring.end(ring.begin(group, 1, 8, 0, -1, 64), 0)
+            ring.end(ring.begin(group, 10 + fed_rank.rank, 8, 0, 1 - fed_rank.rank, 64), 0)
+            ring.group_close(group)
+        print("ended", lap, flush=True)
+    fed_rank.until("never")
+    """
+    command = [sys.executable, lab.script(body)]
+    writers = [lab.probed(command, RANK=rank, WORLD_SIZE=2) for rank in range(2)]
+    node, analyzer, known = Node(lab), Analyzer(), {0: set(), 1: set()}
+    for lap in range(5):
+        # One rank at a time, so that for a moment the two rings share no short-lived communicator.
+        for rank, writer in enumerate(writers):
+            (lab.folder / f"lap-{lap}-{rank}").touch()
+            writer.until(f"ended {lap}")
+            batch, updates = node.report()
+            analyzer.take(batch)
+            analyzer.review()
+            known[rank] -= set(updates[rank].forgotten)
+            known[rank] |= {membership.number for membership in updates[rank].memberships}
+            assert 1000 * lap + 1001 <= max(known[rank]) and len(known[rank]) <= layout.COMMUNICATOR_COUNT
+    ((job, diagnoses),) = analyzer.summaries()
+    assert (job.operations, job.dropped_records, list(diagnoses)) == (20_000, 0, [])

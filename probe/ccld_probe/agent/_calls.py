@@ -20,6 +20,8 @@ class Calls:
     def __init__(self) -> None:
         self._pieces: deque[Rows] = deque([np.empty(0, layout.CALL)])
         self._count = 0
+        # The communicators in each piece, once asked: a standstill asks about each of up to 512.
+        self._held: list[set[int]] = []
         # By communicator, the first call made after a failure. A victim's clean-up is no departure from the others.
         self._after_failure: dict[int, int] = {}
         self._failed = False
@@ -42,7 +44,7 @@ class Calls:
         return calls[:comparable]
 
     def _keep(self, calls: Rows) -> None:
-        self._count += len(calls)
+        self._count, self._held = self._count + len(calls), []
         if len(self._pieces[-1]) < _CALLS_PER_PIECE:
             calls = layout.joined(self._pieces.pop(), calls)
         self._pieces.append(calls)
@@ -55,7 +57,11 @@ class Calls:
         last = min(last, self._after_failure.get(communicator, last + 1) - 1)
         if last <= max(after, 0):
             return []
-        rows = layout.joined(*(piece.compress(piece["communicator"] == communicator) for piece in self._pieces))
+        self._held = self._held or [set(piece["communicator"].tolist()) for piece in self._pieces]
+        pieces = [piece for piece, held in zip(self._pieces, self._held, strict=True) if communicator in held]
+        if not pieces:
+            return []
+        rows = layout.joined(*(piece.compress(piece["communicator"] == communicator) for piece in pieces))
         rows = rows.compress((rows["call"] > max(after, 0)) & (rows["call"] <= last))
         names = [*_FIELDS[:-1], "hash"]
         # A call that the backend refused gave its number back, so the later record of a number stands.

@@ -76,18 +76,18 @@ class _Namespace:
                 return in_namespace_of(pid, lambda: self._read_inside(pids))
         return {}
 
-    def _dump(self, pids: Sequence[int]) -> dict[int, bytes]:
+    def _of_ranks(self, messages: Mapping[int, bytes], pids: Sequence[int]) -> set[int]:
         """Looking through the ranks' descriptors costs more than the dump, so is done only for a new rank or link."""
-        messages = dict(dump_connections())
         new = (parse_connection(messages[inode]) for inode in messages.keys() - self._established)
         if self._inodes_by_pid.keys() != set(pids) or any(map(_is_link, new)):
             self._inodes_by_pid = sockets_by_pid(pids)
         self._established = set(messages)
-        return {inode: messages[inode] for inode in self._established & set().union(*self._inodes_by_pid.values())}
+        return self._established & set().union(*self._inodes_by_pid.values())
 
     def _read_inside(self, pids: Sequence[int]) -> dict[int, list[wire.Flow]]:
-        now_ns, earlier = time.monotonic_ns(), self._connections
-        found = {inode: parse_connection(message, earlier.get(inode)) for inode, message in self._dump(pids).items()}
+        messages, now_ns, earlier = dict(dump_connections()), time.monotonic_ns(), self._connections
+        inodes = self._of_ranks(messages, pids)
+        found = {inode: parse_connection(messages[inode], earlier.get(inode)) for inode in inodes}
         self._connections = found
         moved = {
             inode: _moved_bytes(now) - _moved_bytes(before)
