@@ -81,13 +81,12 @@ def build_library(library: Path, *arguments: object) -> None:
 
 
 def build_nvml(folder: Path) -> Path:
-    """The tests' stand-in, made cheap. Its wait for Xids polls a file, where a driver would block."""
+    """The tests' stand-in, but that its wait for Xids blocks as a driver's does, and does not poll a file."""
     sources = shutil.copytree(TESTS / "nccl_rig/nvml", folder / "nvml")
-    shutil.copy(Path(__file__).with_name("agent_nvml.c"), sources)
     header, changes = re.subn(r"POLL_MS = \d+", "POLL_MS = 2000", (sources / "state.h").read_text())
     assert changes == 1
     (sources / "state.h").write_text(header)
-    build_library(sources / "libnvidia-ml.so.1", *sources.glob("*.c"), "-Wl,--wrap=enter_gpu")
+    build_library(sources / "libnvidia-ml.so.1", *sources.glob("*.c"))
     return sources
 
 

@@ -183,7 +183,7 @@ def test_a_throttled_gpu_is_named_with_its_clocks_and_the_reason(node):
 def test_slow_network_steps_give_the_rate_and_both_ends_of_their_link(node):
     body = """
     for step in itertools.count(1):
-        operation, gpu_ns = submit(), step * 10**9 // 4
+        operation, gpu_ns = submit(), 10**17 + step * 10**9 // 4
         kernel, due = start(operation, gpu_ns), time.monotonic() + 0.25
         send_around(operation, 1 << 20, 0.2 if rank == 1 else 0.01)
         time.sleep(max(due - time.monotonic(), 0))

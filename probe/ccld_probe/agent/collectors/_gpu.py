@@ -14,7 +14,7 @@ from ._xids import Xids
 
 # Each call takes a lock in the driver that the job's own calls may want, so only faults are looked for this often.
 _LOOK_EVERY_S = 1.0
-# Processes, clocks and the PCIe width.
+# Processes, clocks, the PCIe width, and NVLinks, which take a call each.
 _LOOKS_PER_GAUGING = 2
 # Links that have never been active, which on most GPUs is most link numbers.
 _LOOKS_PER_LINK_SEARCH = 30
@@ -99,8 +99,8 @@ class Gpu:
         if gauging and (processes := self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses)) is not None:
             self.bytes_by_pid = {process.pid: process.usedGpuMemory or 0 for process in processes}
         self._ask_ecc()
-        self._ask_links(search=self._looks % _LOOKS_PER_LINK_SEARCH == 0)
         if gauging:
+            self._ask_links(search=self._looks % _LOOKS_PER_LINK_SEARCH == 0)
             self._ask_gauges()
         self._looks += 1
 
