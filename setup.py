@@ -26,7 +26,8 @@ setup(
             define_macros=[("_GNU_SOURCE", None)],
             extra_compile_args=["-std=gnu11", "-O2", "-Wall", "-Wextra", "-fvisibility=hidden", "-pthread"],
             # NCCL unloads the plugin with its last communicator, while the ring and the fork handler live on.
-            extra_link_args=["-pthread", "-Wl,-z,nodelete", "-Wl,-z,now", "-Wl,-z,defs"],
+            # The soname lets NCCL 2.27.3, which takes no path, find the library that the hook has loaded.
+            extra_link_args=["-pthread", "-Wl,-z,nodelete", "-Wl,-z,now", "-Wl,-z,defs", "-Wl,-soname,libccld.so"],
         )
     ],
     cmdclass={"build_ext": BuildPlainLibrary, "bdist_wheel": WheelForAnyPython},

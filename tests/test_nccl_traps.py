@@ -85,7 +85,7 @@ def test_no_time_that_follows_a_graph_is_trusted(lab, rig):
     assert trusted == ([0] if has_call_events() else [0, 1])
 
 
-def test_a_victim_whose_replay_is_reported_as_done_is_only_a_suspect(lab, cluster, rig):
+def test_a_victim_whose_replay_is_reported_as_done_is_not_named(lab, cluster, rig):
     """Rank 2 skips a replay, which holds rank 1 where nothing shows it, and rank 0 waits for rank 1."""
     body = """
         pair, others = comm.split(rank // 2, rank), comm.split(min(rank, 1), rank)
@@ -102,8 +102,7 @@ def test_a_victim_whose_replay_is_reported_as_done_is_only_a_suspect(lab, cluste
     job = cluster.admit()
     lab.nccl_job(rig, 3, body, **job)
     (diagnosis,) = cluster.analyzer.until_diagnosed(f"job={job['CCLD_JOB']}")
-    kind, culprits, suspects = verdict(diagnosis)
-    assert (kind, culprits) == ("not_entered/unknown", []) and 1 in suspects
+    assert verdict(diagnosis) == ("not_entered/unknown", [], [2]) and diagnosis["waiting"] == [0, 1]
     (spot,) = cluster.analyzer.jobs(f"job={job['CCLD_JOB']}")[0]["blind_spots"]
     assert ("CUDA graphs" if has_call_events() else "not to be trusted") in spot and spot in diagnosis["evidence"]
     assert f"Blind spot: {spot}" in lab.ccld("status", "--url", cluster.analyzer.url, job["CCLD_JOB"]).finish().out

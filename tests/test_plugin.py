@@ -40,7 +40,8 @@ def test_each_interface_records_operations_as_submitted_started_and_completed(la
         pytest.skip("this NCCL is older than that interface")
     plugin = {} if version == 6 else {"NCCL_PROFILER_PLUGIN": plugin_with_only(version, lab.folder)}
     for process in lab.nccl_job(rig, 2, EVERY_OPERATION, NCCL_DEBUG="INFO", **plugin):
-        assert f"Loaded ccld (v{version})" in process.finish().out
+        said = "loaded ccld" if nccl_rig.version() < (2, 28) else f"Loaded ccld (v{version})"
+        assert said in process.finish().out
     ranks = lab.read_rings()
     for number, rank in ranks.items():
         records = finished(lab, rank)
