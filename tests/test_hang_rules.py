@@ -194,6 +194,15 @@ def test_a_watchdogs_abort_does_not_convict_the_rank_that_waited():
     assert scene.verdicts() == [(STALLED, [2], [])]
 
 
+@pytest.mark.parametrize("fate", [{"signal": SIGABRT}, {"exception": "RuntimeError"}])
+def test_a_rank_that_may_have_timed_out_in_an_unseen_operation_is_only_a_suspect(fate):
+    scene = waiting_for([1], gpu=True)
+    scene.kill([1], **fate)
+    assert scene.verdicts() == [(EXITED, [1], [])]
+    scene.ranks[1].unconfirmed = True
+    assert scene.verdicts() == [(EXITED, [], [1])]
+
+
 def test_deaths_that_follow_a_lost_host_are_not_blamed():
     scene = waiting_for([1, 2, 3], traits=Trait.FAILED, quiet_s=0.5)
     scene.kill([0], ago_s=3.2, exception="RuntimeError")

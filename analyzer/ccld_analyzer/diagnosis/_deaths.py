@@ -27,7 +27,7 @@ def find_deaths(case: Case) -> list[Finding]:
     dead = [rank for rank in case.job.ranks.values() if rank.dead]
     if not dead or any(rank.exception == "KeyboardInterrupt" for rank in dead) or _awaits_news(case, dead):
         return []
-    unexplained = [rank for rank in dead if not (rank in case.explained or rank.failed)]
+    unexplained = [rank for rank in dead if not (rank in case.explained or rank.failed or _gave_up_unseen(rank))]
     needed = [rank for rank in unexplained if case.lacking(rank) and not case.holding(rank)]
     culprits, suspects = _of_their_own_fate(case, dead, unexplained)
     if not (culprits or suspects or case.explained or _may_follow_a_lost_host(case)):
@@ -43,8 +43,14 @@ def find_missed_dead(case: Case) -> list[Finding]:
     overdue = (wait for wait in case.waits if wait.waited_s >= case.patience_s)
     dead = list({rank for wait in overdue for rank in wait.absent + wait.halted if rank.dead})
     case.explained.update(dead)
-    sure = len(dead) == 1 and not dead[0].failed and dead[0].quiet_s < case.patience_s
+    sure = len(dead) == 1 and not (dead[0].failed or _gave_up_unseen(dead[0])) and dead[0].quiet_s < case.patience_s
     return [_finding(case, dead, convicted=sure)] if dead else []
+
+
+def _gave_up_unseen(rank: Rank) -> bool:
+    """It ended as a watchdog or a timeout ends a rank, after a pause that may have been a wait which nothing shows."""
+    timed_out = rank.exception in ("RuntimeError", "TimeoutError") if rank.exception else rank.signal == SIGABRT
+    return timed_out and (rank.unconfirmed or rank.calling) and rank.quiet_s >= _GAVE_UP_AFTER_S
 
 
 def _awaits_news(case: Case, dead: list[Rank]) -> bool:
