@@ -278,8 +278,8 @@ class Lab:
     def gloo_job(self, size, body, **options):
         return self.ranks(size, self.script(GLOO, body), **options)
 
-    def nccl_job(self, rig, size, body, *, network=None, **variables):
-        script = self.script(NCCL, body)
+    def nccl_job(self, rig, size, body, *, before="", network=None, **variables):
+        script = self.script(before, NCCL, body)
         meeting = script.with_suffix("")
         meeting.mkdir()
         if network:

@@ -20,11 +20,17 @@ from ccld._environment import with_probes
 from lab import TESTS
 from records import finished, spelled
 
-SUITES = [path for name in ("nccl_rig", "plugin", "nccl_traps") if (path := TESTS / f"test_{name}.py").exists()]
+SUITES = [TESTS / f"test_{name}.py" for name in ("nccl_rig", "plugin", "nccl_traps")]
 RIG = TESTS / "test_nccl_rig.py"
 SUBMITS = f"{__file__}::test_submissions_reach_the_ring"
 UNHARMED = f"{__file__}::test_a_job_runs_unharmed_without_the_plugin"
 LIBRARY = "nvidia/nccl/lib/libnccl.so.2"
+THE_HOOK_OF_TORCH_2_8 = """
+import os, torch.cuda.nccl
+torch.cuda.nccl.version = lambda: (2, 27, 3)
+store = torch.distributed.FileStore("store", 2)
+torch.distributed.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=2)
+"""
 
 
 class Release(NamedTuple):
@@ -35,7 +41,9 @@ class Release(NamedTuple):
 
 RELEASES = {
     "2.26.2": Release(12, "refuses the plugin, runs unharmed", [UNHARMED]),
-    "2.27.3": Release(12, "loads the plugin by name, not by path", [RIG, UNHARMED, f"{SUBMITS}[name]"]),
+    "2.27.3": Release(
+        12, "loads the plugin by name or by the hook", [RIG, UNHARMED, f"{SUBMITS}[name]", f"{SUBMITS}[hook]"]
+    ),
     "2.27.5": Release(12, "drives the plugin", SUITES),
     "2.27.7": Release(13, "drives the plugin", SUITES),
     "2.28.9": Release(13, "drives the plugin", SUITES),
@@ -46,7 +54,7 @@ RELEASES = {
 }
 
 
-@pytest.mark.parametrize("given_by", ["path", "name"])
+@pytest.mark.parametrize("given_by", ["path", "name", "hook"])
 def test_submissions_reach_the_ring(lab, rig, given_by):
     # Where launches do nothing, no operation ends. Aborting only on cue keeps each rank there for its peer to connect.
     body = """
@@ -60,7 +68,8 @@ def test_submissions_reach_the_ring(lab, rig, given_by):
     """
     plugin = Path(with_probes({})["NCCL_PROFILER_PLUGIN"])
     by_name = {"NCCL_PROFILER_PLUGIN": plugin.name, "LD_LIBRARY_PATH": f"{rig.library_dir}:{plugin.parent}"}
-    job = lab.nccl_job(rig, 2, body, **(by_name if given_by == "name" else {}))
+    before = THE_HOOK_OF_TORCH_2_8 if given_by == "hook" else ""
+    job = lab.nccl_job(rig, 2, body, before=before, **(by_name if given_by == "name" else {}))
     for process in job:
         process.until("submitted")
     (lab.folder / "abort").touch()
@@ -129,12 +138,12 @@ def main():
     options.cache.mkdir(parents=True, exist_ok=True)
 
     print("Source: stock libnccl in real processes, over stand-ins for CUDA and NCCL's kernels. No GPU.")
-    print(f"{'NCCL':8}{'CUDA':6}{'Claim':39}{'Result':8}Tests", flush=True)
+    print(f"{'NCCL':8}{'CUDA':6}{'Claim':41}{'Result':8}Tests", flush=True)
     all_passed = True
     for version in options.versions or RELEASES:
         passed, lines = check(version, options.cache.absolute())
         cuda, claim, _ = RELEASES[version]
-        print(f"{version:8}{cuda:<6}{claim:39}{'ok' if passed else 'FAILED':8}" + "\n    ".join(lines), flush=True)
+        print(f"{version:8}{cuda:<6}{claim:41}{'ok' if passed else 'FAILED':8}" + "\n    ".join(lines), flush=True)
         all_passed &= passed
     return 0 if all_passed else 1
 

@@ -1,5 +1,6 @@
 """The hang rules and a diagnosis's life, on states that real processes give rarely, or only on many hosts."""
 
+from dataclasses import replace
 from signal import SIGABRT, SIGKILL, SIGSEGV, SIGTERM
 
 import pytest
@@ -203,6 +204,17 @@ def test_a_rank_that_may_have_timed_out_in_an_unseen_operation_is_only_a_suspect
     assert scene.verdicts() == [(EXITED, [], [1])]
 
 
+def test_a_rank_that_gloo_aborted_is_not_blamed_before_its_peers_calls_are_known():
+    scene = waiting_for([], 3, quiet_s=0.5)
+    scene.world[2].pending = [replace(scene.world[2].pending[0], traits=Trait.FAILED)]
+    scene.kill([1], ago_s=1.0, signal=SIGABRT)
+    scene.kill([2], ago_s=0.5, exception="RuntimeError")
+    scene.ranks[0].resting, scene.world[0].pending, scene.world[0].last_calls = False, [], {}
+    assert scene.verdicts() == []
+    scene.ranks[0].resting = True
+    assert scene.verdicts() == [(EXITED, [1], [])]
+
+
 def test_deaths_that_follow_a_lost_host_are_not_blamed():
     scene = waiting_for([1, 2, 3], traits=Trait.FAILED, quiet_s=0.5)
     scene.kill([0], ago_s=3.2, exception="RuntimeError")
@@ -373,4 +385,13 @@ def test_a_rank_with_a_kernel_that_nccl_never_reported_is_only_a_suspect():
     assert scene.verdicts() == [("not_entered/device_stalled", [1], [])]
     other[1].completed = other[1].settled_call = other[1].calls = other[1].started = other[1].submitted = 2
     other[2].completed = other[2].settled_call = other[2].calls = other[2].started = other[2].submitted = 2
+    assert scene.verdicts() == [("not_entered/unknown", [], [1])]
+
+
+def test_a_gloo_call_that_finished_does_not_show_that_an_unseen_gpu_has():
+    scene = waiting_for([1])
+    unseen = scene.group([1, 2])[1]
+    unseen.condition = Condition.CALLS_ONLY
+    assert scene.verdicts() == [(STALLED, [1], [])]
+    unseen.unseen = 1
     assert scene.verdicts() == [("not_entered/unknown", [], [1])]

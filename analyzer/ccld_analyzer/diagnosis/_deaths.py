@@ -18,6 +18,7 @@ _OUTLIVED_BY_S = 1.0
 _TOGETHER_S = 0.02
 # A rank that raises in an operation that has held it so long has given up waiting.
 _GAVE_UP_AFTER_S = 2.0
+_RESTS_WITHIN_S = 5.0
 _CRASHES = (SIGKILL, SIGSEGV, SIGBUS, SIGFPE, SIGILL)
 # What torch.distributed raises on a rank's peers.
 _SECOND_HAND = ("DistError", "DistBackendError", "DistNetworkError", "DistStoreError")
@@ -56,8 +57,10 @@ def _gave_up_unseen(rank: Rank) -> bool:
 def _awaits_news(case: Case, dead: list[Rank]) -> bool:
     """Another node may be about to report the death, or the wrong call, that led to these."""
     first_at = min(rank.liveness_at for rank in dead)
-    ranks = case.job.ranks.values()
-    return any(not rank.dead and rank.heard_at < first_at and not rank.silent(case.now) for rank in ranks)
+    alive = [rank for rank in case.job.ranks.values() if not rank.dead and not rank.silent(case.now)]
+    # gloo aborts a rank that is sent too much, and the sender's last calls are told only once it rests.
+    aborted = any(rank.signal == SIGABRT and running(rank) for rank in dead) and case.now - first_at < _RESTS_WITHIN_S
+    return any(rank.heard_at < first_at or (aborted and not rank.resting) for rank in alive)
 
 
 def _of_their_own_fate(case: Case, dead: list[Rank], candidates: list[Rank]) -> tuple[list[Rank], list[Rank]]:

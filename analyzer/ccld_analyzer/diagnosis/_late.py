@@ -81,9 +81,12 @@ def _cause(case: Case, rank: Rank, late_s: float) -> str | None:
 
 
 def _hides_operations(member: Member) -> bool:
-    """It replays graphs; or NCCL has left a kernel unreported, as from 2.31 it does most symmetric ones of a group."""
-    passed = (one for one in member.pending if one.collective and not one.started and one.sequence < member.completed)
-    return Condition.CAPTURED in member.condition or any(passed)
+    if Condition.CAPTURED in member.condition:
+        return True
+    if Condition.CALLS_ONLY in member.condition:  # whatever has been seen to finish since was not on the GPU
+        return bool(member.unseen) and Condition.CLOSED not in member.condition
+    # NCCL has left a kernel unreported, as from 2.31 it does most symmetric ones of a group.
+    return any(one.collective and not one.started and one.sequence < member.completed for one in member.pending)
 
 
 def has_left(case: Case, rank: Rank) -> bool:

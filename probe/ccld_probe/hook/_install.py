@@ -132,9 +132,10 @@ def _open_ring(given: dict[str, Any]) -> None:
         return
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    from . import _endings, _kernels
+    from . import _endings, _kernels, _plugin
 
     _watching = True
+    _plugin.help_nccl_find_it()
     _endings.watch()
     _kernels.register()
     register_optimizer_step_post_hook(_count_step)

@@ -9,7 +9,14 @@ import torch.cuda.nccl
 from . import _library
 
 _OLDEST_NCCL = 2, 27
+_OLDEST_TO_TAKE_A_PATH = 2, 27, 5
 _LIBRARY = "libccld.so"
+
+
+def help_nccl_find_it() -> None:
+    """NCCL 2.27.3, which is PyTorch 2.8's, opens a plugin only by name. The hook has loaded ours under that name."""
+    if not _obstacle() and _version() < _OLDEST_TO_TAKE_A_PATH:
+        os.environ["NCCL_PROFILER_PLUGIN"] = _LIBRARY
 
 
 def is_expected() -> bool:
@@ -36,11 +43,15 @@ def _someone_elses() -> bool:
     return bool(_setting()) and os.path.basename(_setting()) != _LIBRARY
 
 
-def _obstacle() -> str:
+def _version() -> tuple[int, ...]:
     try:
-        version = tuple(torch.cuda.nccl.version()[:3])
+        return tuple(torch.cuda.nccl.version()[:3])
     except (AttributeError, RuntimeError):  # torch was built without it
-        version = _OLDEST_NCCL
+        return _OLDEST_TO_TAKE_A_PATH
+
+
+def _obstacle() -> str:
+    version = _version()
     if version < _OLDEST_NCCL:
         return "PyTorch's NCCL is {}, and the plugin needs {}.{}".format(".".join(map(str, version)), *_OLDEST_NCCL)
     if _someone_elses():
