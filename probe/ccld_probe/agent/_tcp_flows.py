@@ -15,8 +15,9 @@ from .collectors._connections import Connection
 from .collectors._netlink import dump_connections, in_namespace_of, parse_connection, read_interfaces
 from .collectors._tcp import payload_moved, pids_by_namespace, sockets_by_pid
 
-# The second is for a node that has none, as on InfiniBand.
-_READ_EVERY_S, _LOOK_AGAIN_S = 1.0, 3.0
+_READ_EVERY_S = 1.0
+# While the same ranks have none, as on InfiniBand, each rest is a second longer than the last.
+_LONGEST_REST_S = 10.0
 # Less than this says nothing of a link. Bytes count only when an operation ends, which on a slow link takes seconds.
 _BUSY_BYTES, _BUSY_WITHIN_S = 100_000, 8.0
 
@@ -29,11 +30,15 @@ class TcpFlows:
         self._pids: Collection[int] = ()
         self._flows: Mapping[int, list[wire.Flow]] = {}
         self._reader: threading.Thread | None = None
+        self._stirred = threading.Event()
 
     def update(self, ranks: Sequence[Rank]) -> None:
         """Gives each rank its latest reading, and never waits for one."""
         self._carried = {rank: self._carried.get(rank, deque()) for rank in ranks if rank.pid and not rank.dead}
+        earlier = self._pids
         self._pids = {rank.pid for rank, carried in self._carried.items() if _is_busy(rank, carried)}
+        if self._pids != earlier:
+            self._stirred.set()
         for rank in ranks:
             rank.tcp_flows = self._flows.get(rank.pid, ())
         if self._pids and not (self._reader and self._reader.is_alive()):
@@ -45,13 +50,18 @@ class TcpFlows:
 
     def _follow(self) -> None:
         namespaces: dict[str, _Namespace] = {}
+        earlier: Collection[int] = ()
+        rest_s = _READ_EVERY_S
         while pids := self._pids:
             found, flows = pids_by_namespace(pids), {}
             namespaces = {name: namespaces.get(name) or _Namespace() for name in found}
             for name, members in found.items():
                 flows.update(namespaces[name].read(members))
             self._flows = flows
-            time.sleep(_READ_EVERY_S if any(flows.values()) else _LOOK_AGAIN_S)
+            idle = pids == earlier and not any(flows.values())
+            earlier, rest_s = pids, min(rest_s + 1, _LONGEST_REST_S) if idle else _READ_EVERY_S
+            self._stirred.wait(rest_s)
+            self._stirred.clear()
         self._flows = {}
 
 

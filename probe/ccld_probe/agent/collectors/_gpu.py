@@ -12,12 +12,12 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from ._poller import Poller
 from ._xids import Xids
 
-# Each call takes a lock in the driver that the job's own calls may want, so only faults are looked for this often.
-_LOOK_EVERY_S = 1.0
-# Processes, clocks, the PCIe width, and NVLinks, which take a call each.
-_LOOKS_PER_GAUGING = 2
+# Each call takes a lock in the driver that the job's own calls may want. A fault's Xid comes at once, as an event.
+_LOOK_EVERY_S = 2.0
+# NVLinks take a call each. This still sees one go down before a wait has become a stall.
+_LOOKS_PER_LINK_CHECK = 2
 # Links that have never been active, which on most GPUs is most link numbers.
-_LOOKS_PER_LINK_SEARCH = 30
+_LOOKS_PER_LINK_SEARCH = 16
 _NO_SUCH_THING = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
@@ -95,13 +95,12 @@ class Gpu:
             self._xids = Xids(self._poller.name, self._handle, self._closed)
         if not (self.name.uuid and self.name.pci):
             self._ask_name()
-        gauging = self._looks % _LOOKS_PER_GAUGING == 0
-        if gauging and (processes := self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses)) is not None:
+        if (processes := self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses)) is not None:
             self.bytes_by_pid = {process.pid: process.usedGpuMemory or 0 for process in processes}
         self._ask_ecc()
-        if gauging:
+        if self._looks % _LOOKS_PER_LINK_CHECK == 0:
             self._ask_links(search=self._looks % _LOOKS_PER_LINK_SEARCH == 0)
-            self._ask_gauges()
+        self._ask_gauges()
         self._looks += 1
 
     def _ask(self, call: Callable[..., Any], *arguments: int) -> Any:

@@ -14,6 +14,8 @@ from ._poller import Poller
 
 _LOOK_EVERY_S = 1.0
 _LIST_EVERY_S = 2.0
+# Each error counter is a command to the firmware, and they only add to what a port's state says.
+_LOOKS_PER_COUNT = 4
 # Each costs a thread, and a host can have hundreds of virtual functions.
 _MOST_PORTS = 128
 # Longer than a transport's timeout, 4.3 s at NCCL_IB_TIMEOUT=20, so that its retries make one burst.
@@ -80,6 +82,7 @@ class _Port:
         self.state = _State("", None)
         self.forgotten = False
         self._seen_up = False
+        self._looks_since_up = 0
         self._totals: dict[str, int] = {}
         self._burst: _Burst | None = None
         self.poller = Poller(name, closed)
@@ -110,7 +113,9 @@ class _Port:
         self._seen_up |= word in _UP
         self.state = _State(word, down_at_ns)
         if self._seen_up:
-            self._count_errors()
+            if self._looks_since_up % _LOOKS_PER_COUNT == 0:
+                self._count_errors()
+            self._looks_since_up += 1
         return _LOOK_EVERY_S
 
     def _count_errors(self) -> None:
