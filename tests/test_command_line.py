@@ -103,3 +103,5 @@ def test_the_users_own_nccl_settings_are_kept_with_a_warning(ccld, monkeypatch, 
     monkeypatch.setenv("NCCL_PROFILER_PLUGIN", "inspector")
     assert "NCCL" not in ccld("env")[1]
     assert len(caplog.messages) == 2
+    monkeypatch.delenv("NCCL_ALLGATHERV_ENABLE")
+    assert ccld("env")[1].endswith("\nexport NCCL_ALLGATHERV_ENABLE=0\n")

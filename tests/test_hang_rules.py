@@ -395,3 +395,21 @@ def test_a_gloo_call_that_finished_does_not_show_that_an_unseen_gpu_has():
     assert scene.verdicts() == [(STALLED, [1], [])]
     unseen.unseen = 1
     assert scene.verdicts() == [("not_entered/unknown", [], [1])]
+
+
+@pytest.mark.parametrize(
+    ("others", "function", "suspects"),
+    [
+        (Condition.CAPTURED, "all_reduce", [1, 2]),
+        (Condition.CAPTURED, "broadcast", []),
+        (Condition.CAPTURED | Condition.CALLS_ONLY, "all_reduce", []),
+        (Condition.NONE, "all_reduce", []),
+    ],
+)
+def test_a_lead_in_replays_is_a_wait_only_where_it_must_be(others, function, suspects):
+    scene = Scene(3, gpu=True)
+    for number, member in scene.world.items():
+        member.condition = others if number else Condition.CAPTURED
+        member.submitted = member.started = member.completed = 5 + (number == 0)
+        member.last_calls[1] = Operation(function, call=1, traits=Trait.CAPTURED)
+    assert scene.verdicts() == [("not_entered/unknown", [], suspects)] * bool(suspects)

@@ -265,7 +265,7 @@ def test_each_backend_of_a_group_is_a_communicator_and_a_barrier_counts_for_the_
     assert len(set(communicators["id"])) == 4
 
 
-def test_a_capture_marks_the_groups_communicators_or_else_all_of_the_plugins(lab):
+def test_a_capture_marks_the_groups_communicators_or_else_the_unnamed_ones(lab):
     body = """
         import ctypes, fed_rank
         fed_rank._plugin.init(ctypes.byref(ctypes.c_void_p()), 2, ctypes.byref(ctypes.c_int()), b"gpus", 1, 1, 0, None)

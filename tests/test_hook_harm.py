@@ -98,3 +98,19 @@ def test_what_a_signals_handler_raises_reaches_the_job(lab):
         """,
         size=1,
     )
+
+
+def test_a_call_on_fake_tensors_is_none_and_a_process_may_be_out_of_threads(lab):
+    body = """
+        import threading, torch.distributed._tools.fake_collectives
+        if rank == 0:
+            with torch._subclasses.FakeTensorMode():
+                dist.all_reduce(torch.ones(7))
+        dist.barrier()
+        threading.stack_size(1 << 50)  # so that no thread can start
+        total = torch.ones(1)
+        dist.all_reduce(total, async_op=True).wait()
+        assert total.item() == 2
+    """
+    run(lab, body)
+    assert [rank.header["operations"] for rank in lab.read_rings().values()] == [2, 2]

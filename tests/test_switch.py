@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from ccld_probe.agent._location import off_switch
 from faults.trial import PATIENCE_S, SETTLE_S
 from faults.watch import Watch, ranks
 
@@ -22,7 +23,7 @@ def switch_off(directory):
 def test_it_outranks_the_detail_level_unless_another_user_made_it(lab, owner, obeyed):
     os.chown(switch_off(lab.rings), owner, owner)
     lab.probed([sys.executable, "-c", OPENS_A_RING], CCLD_DETAIL="links").finish()
-    assert len(list(lab.rings.glob("*.ring"))) == (not obeyed)
+    assert len(list(lab.rings.glob("*.ring"))) == (not obeyed) == (off_switch(lab.rings) is None)
 
 
 def test_ccld_run_says_so_and_leaves_torch_alone_but_nccl_as_on_the_other_nodes(lab):
@@ -38,19 +39,22 @@ def test_ccld_run_says_so_and_leaves_torch_alone_but_nccl_as_on_the_other_nodes(
 
 
 def test_a_rank_of_such_a_node_is_not_taken_for_one_that_never_joined(lab, cluster):
-    """Rank 1 is late, and rank 2 waits for it with no ring."""
-    switch_off(lab.rings)
+    """Rank 1 is late, and rank 2 waits for it with no ring, though the file has since been removed."""
+    switch = switch_off(lab.rings)
     lab.agent(cluster.analyzer, host="node-b")
     job = cluster.admit() | {"LOCAL_WORLD_SIZE": 1}
     script = """
         import os, time
         time.sleep(600 * (os.environ["RANK"] == "1"))
         import torch.distributed as dist
+        print("imported", flush=True)
         dist.init_process_group("gloo")
     """
-    lab.ranks(
+    processes = lab.ranks(
         3, lab.script(script), each=lambda rank: {"CCLD_RING_DIR": lab.rings} if rank == 2 else {}, fresh=True, **job
     )
+    processes[2].until("imported")
+    switch.unlink()
     watch = Watch(lambda: cluster.analyzer.diagnoses(f"job={job['CCLD_JOB']}"))
     assert watch.until(lambda found: ranks(found, "culprits"), PATIENCE_S + 30), lab.logs()
     watch.keep_on(SETTLE_S)

@@ -19,6 +19,10 @@ _LONGEST_PLUGIN_PATH_BYTES = 254  # NCCL cuts a longer one short
 
 
 def nccl_variables(probe: Path, environment: Mapping[str, str]) -> dict[str, str]:
+    # From NCCL 2.29 a broadcast runs as AllGatherV, which reports no kernel. With kernel events on, that can leave
+    # the proxy waiting for a time stamp that never comes, and ncclCommDestroy hangs. 0 is the path of earlier NCCLs.
+    # Ranks that differ in this can hang too, so it is set whether or not this node gets the plugin.
+    variables = {"NCCL_ALLGATHERV_ENABLE": "0"} if environment.get("NCCL_ALLGATHERV_ENABLE", "0") == "0" else {}
     theirs = environment.get("NCCL_PROFILER_PLUGIN", "")
     if theirs and Path(theirs).name != _LIBRARY:
         _log.warning(
@@ -26,19 +30,14 @@ def nccl_variables(probe: Path, environment: Mapping[str, str]) -> dict[str, str
             "to NCCL but not their timing. Unset it for a full diagnosis.",
             theirs,
         )
-        return {}
-    variables = {"NCCL_PROFILER_PLUGIN": str(probe / _LIBRARY)}
-    # NCCL 2.29 and 2.30 run a broadcast as AllGatherV, which reports no kernel. With kernel events on, that can leave
-    # the proxy waiting for a time stamp that never comes, and ncclCommDestroy hangs. 0 is the path of earlier NCCLs.
-    if environment.get("NCCL_ALLGATHERV_ENABLE", "0") == "0":
-        variables["NCCL_ALLGATHERV_ENABLE"] = "0"
-    elif environment.get("CCLD_DETAIL", "").lower() not in ("off", "calls"):
+        return variables
+    if not variables and environment.get("CCLD_DETAIL", "").lower() not in ("off", "calls"):
         _log.warning(
             "NCCL_ALLGATHERV_ENABLE is on, and with kernel events it can hang NCCL, so CCLD_DETAIL is set to calls. "
             "Unset it for a full diagnosis."
         )
         variables["CCLD_DETAIL"] = "calls"
-    return variables
+    return {"NCCL_PROFILER_PLUGIN": str(probe / _LIBRARY), **variables}
 
 
 def with_probes(environment: Mapping[str, str]) -> dict[str, str]:

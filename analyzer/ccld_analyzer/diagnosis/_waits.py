@@ -26,7 +26,7 @@ class _Extremes(NamedTuple):
     """Over a communicator's members."""
 
     fewest_calls: int
-    fewest_submitted: int
+    first_unlaunched: int | None  # where graphs replay: the first execution that some member lacks
     unfinished: Member | None  # the one member that has completed fewer operations than all the others
     completed_by_others: int
     completed_by_any: int
@@ -95,8 +95,18 @@ def _extremes(communicator: Communicator) -> _Extremes:
     members = sorted(communicator.members.values(), key=lambda member: member.completed)
     alone = len(members) == communicator.size and not communicator.gpu_clock
     others = members[1].completed if len(members) > 1 else members[0].submitted
-    fewest = min(member.calls for member in members), min(member.submitted for member in members)
+    fewest = min(member.calls for member in members), _first_unlaunched(members)
     return _Extremes(*fewest, members[0] if alone else None, others, members[-1].completed)
+
+
+def _first_unlaunched(members: list[Member]) -> int | None:
+    """None unless a lead is surely a wait. Without kernel events some replays go unreported, and a root runs ahead."""
+    alike = all(
+        member.condition & (Condition.CAPTURED | Condition.CALLS_ONLY) == Condition.CAPTURED for member in members
+    )
+    if not alike or any(call.function in _ROOTED for member in members for call in member.last_calls.values()):
+        return None
+    return min(member.submitted for member in members) + 1
 
 
 def _holding(member: Member, extremes: Callable[[Communicator], _Extremes]) -> Iterator[tuple[_Key, Operation, bool]]:
@@ -115,10 +125,10 @@ def _holding(member: Member, extremes: Callable[[Communicator], _Extremes]) -> I
     if last := unseen_calls(member):
         for call in sorted({min(extremes(member.communicator).fewest_calls + 1, last), last}):
             yield _Key("call", call), member.last_calls.get(call, Operation("operation", call=call)), False
-    # A replay is no call, and may be reported as done while it waits. Without kernel events, some go unreported.
-    if member.condition & (Condition.CAPTURED | Condition.CALLS_ONLY) == Condition.CAPTURED and not member.pending:
-        first = extremes(member.communicator).fewest_submitted + 1
-        if member.submitted >= first:
+    # A replay is no call, and may be reported as done while it waits.
+    if Condition.CAPTURED in member.condition and not member.pending:
+        first = extremes(member.communicator).first_unlaunched
+        if first and member.submitted >= first:
             yield _Key("execution", first), Operation("operation", sequence=first), False
     if Condition.UNTRUSTED in member.condition or (not member.timed and not member.pending):
         for peer, mine in member.peers.items():

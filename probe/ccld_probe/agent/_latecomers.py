@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import _proc
 from ._identity import meetings, variables
-from ._location import DEFAULT_DIRECTORY, off_switch
+from ._location import DEFAULT_DIRECTORY
 
 Place = tuple[int, int]  # a meeting, and a rank in it
 
@@ -40,8 +40,6 @@ class Latecomers:
         self._found = {}
 
     def _search(self, wanted: frozenset[Place]) -> dict[Place, int]:
-        if off_switch(self._directory):
-            return {}  # its ranks may well have joined
         families: dict[Place, dict[int, bool]] = defaultdict(dict)
         for pid in _proc.pids():
             with contextlib.suppress(OSError):
@@ -51,7 +49,8 @@ class Latecomers:
                     for meeting, rank, _ in meetings(environment, owner, network):
                         if (meeting, rank) in wanted:
                             families[meeting, rank][pid] = "RANK" in environment
-        return {place: pid for place, family in families.items() if (pid := _the_rank_among(family))}
+        watched = {place: family for place, family in families.items() if not any(map(_is_switched_off, family))}
+        return {place: pid for place, family in watched.items() if (pid := _the_rank_among(family))}
 
     def _has_our_probe(self, pid: int, environment: dict[str, str]) -> bool:
         if "NCCL_PROFILER_PLUGIN" not in environment or environment.get("CCLD_DETAIL", "").lower() == "off":
@@ -71,6 +70,16 @@ def _the_rank_among(family: dict[int, bool]) -> int:
     stats = {pid: stat for pid, stat in stats.items() if _is_python(pid)} or stats
     topmost = [pid for pid, stat in stats.items() if stat.parent not in stats]
     return max(topmost, key=lambda pid: stats[pid].start_ticks, default=0)
+
+
+def _is_switched_off(pid: int) -> bool:
+    """It found the file that turns the probe off, and keeps a descriptor to say so. It may well have joined."""
+    with contextlib.suppress(OSError):
+        for descriptor in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{pid}/fd/{descriptor}").startswith("/memfd:ccld-off"):
+                    return True
+    return False
 
 
 def _is_python(pid: int) -> bool:

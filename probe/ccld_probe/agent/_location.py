@@ -24,9 +24,12 @@ def make_directory(path: Path) -> None:
 
 
 def off_switch(directory: Path) -> Path | None:
-    """A file that may keep this node's ranks from making rings. native/surroundings.c also checks who owns it."""
-    paths = (folder / "off" for folder in (Path("/etc/ccld"), DEFAULT_DIRECTORY, directory))
-    return next(filter(os.path.lexists, paths), None)
+    """The file that keeps this user's ranks from making rings, as native/surroundings.c looks for it."""
+    for folder in (Path("/etc/ccld"), DEFAULT_DIRECTORY, directory):
+        with contextlib.suppress(OSError):
+            if (folder / "off").lstat().st_uid in (0, os.geteuid(), os.stat(os.devnull).st_uid):
+                return folder / "off"
+    return None
 
 
 def take_directory(path: Path) -> int:

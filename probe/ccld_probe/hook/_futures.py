@@ -86,19 +86,27 @@ def follow(boxed: Any, ticket: int, communicator: int, *, by_script: bool, on_ho
         future = work.get_future()
     except RuntimeError:
         future = None
-    if future is None or _stopping:
+    follower = None if future is None or _stopping else _followers.get(communicator) or _start_follower(communicator)
+    if follower is None:
         _library.end(ticket, _library.UNOBSERVABLE)
         return
     if by_script:
         posted[id(work)] = ticket
-    follower = _followers.get(communicator)
-    if follower is None:
-        follower = _Follower()
-        follower.start()
-        _followers[communicator] = follower
     # For a device's tensors, a wait would hold up the job's stream.
     follower.operations.append((ticket, future, work, on_host and _MAY_WAIT))
     follower.wake.put(None)
+
+
+def _start_follower(communicator: int) -> _Follower | None:
+    follower = _Follower()
+    try:
+        follower.start()
+    except RuntimeError as error:  # the process has all the threads that it may
+        if raised_by_handler(error):
+            raise
+        return None
+    _followers[communicator] = follower
+    return follower
 
 
 def collect() -> None:

@@ -66,7 +66,7 @@ class Group:
             for backend in sorted(set(backends.values()) - {"fake"})
         }
         self.by_device = {device: self.by_backend.get(backend) for device, backend in backends.items()}
-        # With one backend a call needs no look at its tensors: on any other device PyTorch refuses it.
+        # With one backend a call needs no look at its tensors: on any other real device PyTorch refuses it.
         self.only = next(iter(self.by_device.values())) if len(set(backends.values())) == 1 else None
 
 

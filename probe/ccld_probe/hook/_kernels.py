@@ -33,6 +33,7 @@ _FLAGS_BY_CALLER: dict[str | None, int] = {
     "torch.autograd": OVERLAPPING,
     "torch.autograd.graph": OVERLAPPING,
 }
+_META = torch._C.DispatchKey.Meta  # as fake tensors have, with which nothing is sent
 _LAZY_GLOO = os.environ.get("TORCH_GLOO_LAZY_INIT", "").lower() in ("1", "y", "yes", "t", "true")
 
 
@@ -183,7 +184,7 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
         keys = keys & later_keys
         try:
             process_group = unbox(arguments[group_at])
-            group = _groups.find(process_group)
+            group = None if keys.has(_META) else _groups.find(process_group)
             communicator = group and (group.only or by_device(group, arguments))
             if communicator and communicator.backend == "gloo":
                 manner = 0 if flags & DEFERRED or is_blocking(arguments) else _caller_flags()
@@ -223,7 +224,7 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
                 _library.joining_with(b"")
         if first:
             communicator.used.add(use)
-        if captured and communicator.by_plugin:
+        if captured and communicator.by_plugin and process_group.size() > 1:
             _library.captured(communicator.label)
         return result
 

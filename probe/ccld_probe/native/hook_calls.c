@@ -73,11 +73,11 @@ EXPORT void ccld_calling(const char *group) {
 EXPORT void ccld_captured(const char *group) {
   struct ring *ring = LOAD(the_ring);
   bool found = false;
-  for (int any_name = 0; ring && !found && any_name < 2; any_name++) {
+  for (int unnamed = 0; ring && !found && unnamed < 2; unnamed++) {
     for (size_t i = 0; i < RING_COMMUNICATORS; i++) {
       struct communicator *communicator = communicator_find(ring, LOAD(ring->communicators[i].number));
       if (!communicator || communicator->clock != CLOCK_OF_GPU) continue;
-      if (!any_name && strncmp(communicator->name, group, NAME_BYTES - 1)) continue;
+      if (unnamed ? LOAD(communicator->named) : strncmp(communicator->name, group, NAME_BYTES - 1) != 0) continue;
       communicator_flag(ring, communicator, COMMUNICATOR_CAPTURED);
       found = true;
     }

@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/memfd.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -54,7 +55,11 @@ static bool holds_switch(const char *directory) {
 
 /* The hook asks this too, before it touches torch. agent/_location.py has the same list. */
 EXPORT int ccld_switched_off(void) {
-  return holds_switch("/etc/ccld") || holds_switch(DEFAULT_RING_DIRECTORY) || holds_switch(ring_directory());
+  static atomic_bool marked;
+  if (!holds_switch("/etc/ccld") && !holds_switch(DEFAULT_RING_DIRECTORY) && !holds_switch(ring_directory())) return 0;
+  /* This empty file tells the agent that having no ring does not make us a rank that never joined. */
+  if (!atomic_exchange(&marked, true)) syscall(SYS_memfd_create, "ccld-off", MFD_CLOEXEC);
+  return 1;
 }
 
 enum detail chosen_detail(void) {
