@@ -16,7 +16,7 @@ _RANKS_SHOWN = 4
 _REASONS_SHOWN = 4
 _CALLERS_SHOWN = 3
 _LIBRARY_FRAME = re.compile(r"/lib(64)?/python3|-packages/|<frozen ")
-_HOOK_FRAME = re.compile(r"/(_kernels|_waits)\.py:|/torch/_ops\.py:")
+_HOOK_FRAME = re.compile(r"/(_kernels|_waits|_devices)\.py:|/torch/_ops\.py:")
 
 
 def plain(value: object) -> str:
