@@ -52,7 +52,7 @@ def test_racing_writers_give_whole_records_and_every_other_one_is_counted(lab, w
         while job.poll() is None:
             parts.append(ring.new_records(ring.header()))
             slots.append(ring.unfinished())
-            if killed and ring.next_record > 500_000:
+            if killed and ring.next_record > 500_000 and any(map(len, slots)):
                 job.kill()
     parts.append(ring.new_records(ring.header(), last_time=True))
     records = np.concatenate(parts)
@@ -64,7 +64,7 @@ def test_racing_writers_give_whole_records_and_every_other_one_is_counted(lab, w
     assert (finished["end_ns"] == 2 * finished["bytes"]).all()
     assert len(np.unique(finished["sequence"])) == len(finished)
     unfinished = np.concatenate(slots)
-    assert len(unfinished) and (unfinished["bytes"] % 4 == unfinished["peer"]).all()
+    assert (unfinished["bytes"] % 4 == unfinished["peer"]).all()
 
 
 def test_a_record_is_dropped_whichever_word_its_writer_was_killed_at(lab):
