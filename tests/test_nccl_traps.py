@@ -10,6 +10,11 @@ from records import finished, spelled
 CLOSED, UNTRUSTED = 1, 4
 
 
+def run_to_its_end(lab, rig, body):
+    for process in lab.nccl_job(rig, 2, body):
+        process.finish()
+
+
 def has_call_events():
     return nccl_rig.version() >= (2, 28)
 
@@ -21,8 +26,7 @@ def test_a_group_is_called_in_one_order_and_executed_in_another(lab, rig):
         last.wait()
         comm.destroy()
     """
-    for process in lab.nccl_job(rig, 2, body):
-        process.finish()
+    run_to_its_end(lab, rig, body)
     rank = lab.read_rings()[0]
     records = finished(lab, rank)
     called, executed = [400_000, 40, 4000], records["bytes"].tolist()
@@ -48,8 +52,7 @@ def test_communicators_come_and_go_across_a_fork_and_a_reload(lab, rig):
         comm.all_gather([1.0])
         comm.destroy()
     """
-    for process in lab.nccl_job(rig, 2, body):
-        process.finish()
+    run_to_its_end(lab, rig, body)
     assert len(list(lab.rings.iterdir())) == 2
     ranks = lab.read_rings()
     for number, rank in ranks.items():
@@ -75,8 +78,7 @@ def test_no_time_that_follows_a_graph_is_trusted(lab, rig):
         graph.destroy()
         comm.destroy()
     """
-    for process in lab.nccl_job(rig, 2, body):
-        process.finish()
+    run_to_its_end(lab, rig, body)
     rank = lab.read_rings()[0]
     records = finished(lab, rank)
     assert (records["bytes"] // 4).tolist() == [1, 3, 2, 2, 2, 4] and rank.header["operations"] == 6

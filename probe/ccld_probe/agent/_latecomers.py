@@ -75,10 +75,7 @@ def _the_rank_among(family: dict[int, bool]) -> int:
 def _is_switched_off(pid: int) -> bool:
     """It found the file that turns the probe off, and keeps a descriptor to say so. It may well have joined."""
     with contextlib.suppress(OSError):
-        for descriptor in os.listdir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(OSError):
-                if os.readlink(f"/proc/{pid}/fd/{descriptor}").startswith("/memfd:ccld-off"):
-                    return True
+        return any(target.startswith("/memfd:ccld-off") for target in _proc.open_files(pid))
     return False
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import threading
 import time
@@ -14,6 +15,7 @@ _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 # A kernel without CONFIG_PROC_CHILDREN needs a scan of all processes, which all callers share.
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _SCAN_EVERY_S = 2.0
+_MOST_DESCRIPTORS = 65_536
 _scanning = threading.Lock()
 
 
@@ -77,6 +79,21 @@ def io_bytes(path: str) -> int:
     lines = Path(f"/proc/{path}/io").read_text().splitlines()
     count = {name: int(value) for name, _, value in (line.partition(":") for line in lines)}
     return count["rchar"] + count["wchar"] + count.get("read_bytes", 0) + count.get("write_bytes", 0)
+
+
+def open_files(pid: int) -> list[str]:
+    """What each of its descriptors leads to."""
+    targets = []
+    folder = os.open(f"/proc/{pid}/fd", os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with os.scandir(folder) as descriptors:
+            for descriptor in itertools.islice(descriptors, _MOST_DESCRIPTORS):
+                with contextlib.suppress(FileNotFoundError):  # closed meanwhile
+                    # Not stat, which would wait for a hung file system.
+                    targets.append(os.readlink(descriptor.name, dir_fd=folder))
+    finally:
+        os.close(folder)
+    return targets
 
 
 def pids() -> list[int]:

@@ -92,12 +92,9 @@ static struct signature signature_from(uint32_t number, int function, int dtype,
 /* Counts a transfer that has no operation yet, or with -1 stops counting it. */
 static void count_transfer(struct ring *ring, const struct signature *signature, int change) {
   struct peer *peer = signature->peer < 0 ? NULL : peer_find(ring, signature->communicator, signature->peer);
-  enum direction direction = signature->function == FUNCTION_SEND ? DIRECTION_SEND : DIRECTION_RECV;
+  enum direction direction = direction_of(signature);
   if (peer) STORE(peer->started[direction], ADD(peer->submitted[direction], (uint64_t)change));
 }
-
-/* By slot, what a communicator's latest ccld_enter added to its hash. */
-static uint64_t entered_terms[RING_COMMUNICATORS];
 
 /* Before a call to a device's library, which may block. Returns a collective's number, for ccld_leave. */
 EXPORT uint64_t ccld_enter(uint32_t number, int function, int dtype, int flags, int peer, uint64_t bytes) {
@@ -105,13 +102,9 @@ EXPORT uint64_t ccld_enter(uint32_t number, int function, int dtype, int flags, 
   struct communicator *communicator = communicator_find(ring, number);
   if (!communicator) return 0;
   struct signature signature = signature_from(number, function, dtype, flags, peer, bytes);
-  if (is_point_to_point(&signature)) {
-    count_transfer(ring, &signature, 1);
-    return 0;
-  }
-  uint64_t before = LOAD(communicator->call_hash), call = operation_call(ring, communicator, signature);
-  entered_terms[number % RING_COMMUNICATORS] = LOAD(communicator->call_hash) - before;
-  return call;
+  if (!is_point_to_point(&signature)) return operation_call(ring, communicator, signature);
+  count_transfer(ring, &signature, 1);
+  return 0;
 }
 
 /* After it, with the same arguments. The operation has at most been queued, and nothing more will be heard of it. */
@@ -126,9 +119,7 @@ EXPORT void ccld_leave(uint32_t number, int function, int dtype, int flags, int 
     if (flags & OPERATION_CAPTURED) communicator_flag(ring, communicator, COMMUNICATOR_CAPTURED);
     operation_submit(ring, communicator, signature, call, 0);
   } else if (call) {
-    atomic_fetch_sub(&communicator->calls, 1);
-    atomic_fetch_sub(&communicator->call_hash, entered_terms[number % RING_COMMUNICATORS]);
-    if (!(flags & OPERATION_CAPTURED)) atomic_fetch_sub(&ring->header.operations, 1);
+    operation_uncall(ring, communicator, signature, call);
   }
 }
 

@@ -48,10 +48,6 @@ static struct signature signature_of(const struct operation *operation) {
   return signature;
 }
 
-static enum direction direction_of(const struct signature *signature) {
-  return signature->function == FUNCTION_SEND ? DIRECTION_SEND : DIRECTION_RECV;
-}
-
 struct counters {
   shared_u64 *submitted, *started;
 };
@@ -83,6 +79,12 @@ uint64_t operation_call(struct ring *ring, struct communicator *communicator, st
   else atomic_fetch_add(&ring->header.operations, 1);
   append(ring, &record);
   return record.call;
+}
+
+void operation_uncall(struct ring *ring, struct communicator *communicator, struct signature signature, uint64_t call) {
+  atomic_fetch_sub(&communicator->calls, 1);
+  atomic_fetch_sub(&communicator->call_hash, hash_term(&signature, call));
+  if (!(signature.flags & OPERATION_CAPTURED)) atomic_fetch_sub(&ring->header.operations, 1);
 }
 
 /* A collective that has held its slot for a whole lap of tickets, while later ones completed, was never reported to end. */
@@ -212,11 +214,8 @@ void operation_retract(struct ring *ring, uint64_t ticket, uint64_t end_ns) {
   struct communicator *communicator = communicator_of(ring, &record.signature);
   struct counters counters = counters_of(ring, &record.signature);
   if (counters.submitted) STORE(*counters.started, ADD(*counters.submitted, (uint64_t)-1));
-  if (record.call) {
-    atomic_fetch_sub(&communicator->calls, 1);
-    atomic_fetch_sub(&communicator->call_hash, hash_term(&record.signature, record.call));
-  }
-  atomic_fetch_sub(&ring->header.operations, 1);
+  if (record.call) operation_uncall(ring, communicator, record.signature, record.call);
+  else atomic_fetch_sub(&ring->header.operations, 1);
   atomic_fetch_add(&ring->header.transitions, 1);
 }
 

@@ -91,6 +91,10 @@ static inline bool is_point_to_point(const struct signature *signature) {
   return signature->function == FUNCTION_SEND || signature->function == FUNCTION_RECV;
 }
 
+static inline enum direction direction_of(const struct signature *signature) {
+  return signature->function == FUNCTION_SEND ? DIRECTION_SEND : DIRECTION_RECV;
+}
+
 /* Null unless the ticket is that of an unfinished operation. */
 static inline struct operation *operation_find(struct ring *ring, uint64_t ticket) {
   if (!ring) return NULL;
@@ -101,6 +105,8 @@ static inline struct operation *operation_find(struct ring *ring, uint64_t ticke
 
 /* Logs a collective call and returns its number. */
 uint64_t operation_call(struct ring *ring, struct communicator *communicator, struct signature signature);
+/* Takes back the latest collective call, which the backend refused. Its record stays in the log. */
+void operation_uncall(struct ring *ring, struct communicator *communicator, struct signature signature, uint64_t call);
 /* Returns the operation's ticket, or 0 if it is unobservable and so already logged. */
 uint64_t operation_submit(struct ring *ring, struct communicator *communicator, struct signature signature,
                           uint64_t call, uint32_t channels);

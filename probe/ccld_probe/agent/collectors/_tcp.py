@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
+from .._proc import open_files
 from ._connections import Connection, read_proc
 from ._netlink import in_namespace_of, read_connections, read_interfaces
 
@@ -22,7 +23,6 @@ _PAYLOAD_SEGMENT_BYTES = 256
 _PAYLOAD_BYTES = 1024
 # A process that is not asked about for this long starts afresh.
 _REMEMBERED_S = 60.0
-_MOST_DESCRIPTORS = 65_536
 _MOST_ENDPOINTS = 4096
 _MOST_STUCK = 64
 
@@ -85,21 +85,7 @@ def sockets_by_pid(pids: Iterable[int]) -> dict[int, set[int]]:
 
 
 def _socket_inodes(pid: int) -> set[int]:
-    inodes = set()
-    folder = os.open(f"/proc/{pid}/fd", os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        with os.scandir(folder) as descriptors:
-            for descriptor in itertools.islice(descriptors, _MOST_DESCRIPTORS):
-                try:
-                    # Not stat, which would wait for a hung file system.
-                    target = os.readlink(descriptor.name, dir_fd=folder)
-                except FileNotFoundError:  # closed meanwhile
-                    continue
-                if target.startswith("socket:["):
-                    inodes.add(int(target[8:-1]))
-    finally:
-        os.close(folder)
-    return inodes
+    return {int(target[8:-1]) for target in open_files(pid) if target.startswith("socket:[")}
 
 
 def _read_namespace(inodes_by_pid: Mapping[int, set[int]]) -> tuple[dict[int, Connection], dict[str, str]] | None:
