@@ -45,7 +45,7 @@ GPU_EVENT_KIND_LOST: GpuEventKind
 GPU_EVENT_KIND_NVLINK_DOWN: GpuEventKind
 
 class Batch(_message.Message):
-    __slots__ = ("host", "ranks", "positions", "timings", "marks", "answers_requests", "examinations", "surveys", "calls", "latecomers", "hardware", "leaving")
+    __slots__ = ("host", "ranks", "positions", "timings", "marks", "answers_requests", "examinations", "surveys", "calls", "latecomers", "hardware", "leaving", "tables", "stream_age_ns")
     HOST_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +58,8 @@ class Batch(_message.Message):
     LATECOMERS_FIELD_NUMBER: _ClassVar[int]
     HARDWARE_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    STREAM_AGE_NS_FIELD_NUMBER: _ClassVar[int]
     host: str
     ranks: _containers.RepeatedCompositeFieldContainer[RankUpdate]
     positions: Positions
@@ -70,23 +72,55 @@ class Batch(_message.Message):
     latecomers: _containers.RepeatedCompositeFieldContainer[Latecomer]
     hardware: Hardware
     leaving: bool
-    def __init__(self, host: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankUpdate, _Mapping]]] = ..., positions: _Optional[_Union[Positions, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., marks: _Optional[_Union[Marks, _Mapping]] = ..., answers_requests: _Optional[bool] = ..., examinations: _Optional[_Iterable[_Union[Examination, _Mapping]]] = ..., surveys: _Optional[_Iterable[_Union[Survey, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., latecomers: _Optional[_Iterable[_Union[Latecomer, _Mapping]]] = ..., hardware: _Optional[_Union[Hardware, _Mapping]] = ..., leaving: _Optional[bool] = ...) -> None: ...
+    tables: Tables
+    stream_age_ns: int
+    def __init__(self, host: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankUpdate, _Mapping]]] = ..., positions: _Optional[_Union[Positions, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., marks: _Optional[_Union[Marks, _Mapping]] = ..., answers_requests: _Optional[bool] = ..., examinations: _Optional[_Iterable[_Union[Examination, _Mapping]]] = ..., surveys: _Optional[_Iterable[_Union[Survey, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., latecomers: _Optional[_Iterable[_Union[Latecomer, _Mapping]]] = ..., hardware: _Optional[_Union[Hardware, _Mapping]] = ..., leaving: _Optional[bool] = ..., tables: _Optional[_Union[Tables, _Mapping]] = ..., stream_age_ns: _Optional[int] = ...) -> None: ...
+
+class Tables(_message.Message):
+    __slots__ = ("ranks", "positions", "timings", "marks", "paces", "peers", "flows", "pending", "calls", "plans")
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    MARKS_FIELD_NUMBER: _ClassVar[int]
+    PACES_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    FLOWS_FIELD_NUMBER: _ClassVar[int]
+    PENDING_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    PLANS_FIELD_NUMBER: _ClassVar[int]
+    ranks: bytes
+    positions: bytes
+    timings: bytes
+    marks: bytes
+    paces: bytes
+    peers: bytes
+    flows: bytes
+    pending: bytes
+    calls: bytes
+    plans: bytes
+    def __init__(self, ranks: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., timings: _Optional[bytes] = ..., marks: _Optional[bytes] = ..., paces: _Optional[bytes] = ..., peers: _Optional[bytes] = ..., flows: _Optional[bytes] = ..., pending: _Optional[bytes] = ..., calls: _Optional[bytes] = ..., plans: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("examine", "survey", "calls", "searches", "farewell", "says_farewell")
+    __slots__ = ("examine", "survey", "calls", "searches", "farewell", "says_farewell", "takes_tables", "shedding", "refusal")
     EXAMINE_FIELD_NUMBER: _ClassVar[int]
     SURVEY_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
     SEARCHES_FIELD_NUMBER: _ClassVar[int]
     FAREWELL_FIELD_NUMBER: _ClassVar[int]
     SAYS_FAREWELL_FIELD_NUMBER: _ClassVar[int]
+    TAKES_TABLES_FIELD_NUMBER: _ClassVar[int]
+    SHEDDING_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
     examine: _containers.RepeatedScalarFieldContainer[int]
     survey: _containers.RepeatedScalarFieldContainer[int]
     calls: _containers.RepeatedCompositeFieldContainer[Calls]
     searches: _containers.RepeatedCompositeFieldContainer[Search]
     farewell: bool
     says_farewell: bool
-    def __init__(self, examine: _Optional[_Iterable[int]] = ..., survey: _Optional[_Iterable[int]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., searches: _Optional[_Iterable[_Union[Search, _Mapping]]] = ..., farewell: _Optional[bool] = ..., says_farewell: _Optional[bool] = ...) -> None: ...
+    takes_tables: bool
+    shedding: bool
+    refusal: str
+    def __init__(self, examine: _Optional[_Iterable[int]] = ..., survey: _Optional[_Iterable[int]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., searches: _Optional[_Iterable[_Union[Search, _Mapping]]] = ..., farewell: _Optional[bool] = ..., says_farewell: _Optional[bool] = ..., takes_tables: _Optional[bool] = ..., shedding: _Optional[bool] = ..., refusal: _Optional[str] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("run", "stop_on_hang", "once")
@@ -99,14 +133,16 @@ class WatchRequest(_message.Message):
     def __init__(self, run: _Optional[str] = ..., stop_on_hang: _Optional[bool] = ..., once: _Optional[bool] = ...) -> None: ...
 
 class Verdicts(_message.Message):
-    __slots__ = ("report", "stop", "ranks_elsewhere")
+    __slots__ = ("report", "stop", "ranks_elsewhere", "page_url")
     REPORT_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     RANKS_ELSEWHERE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_URL_FIELD_NUMBER: _ClassVar[int]
     report: str
     stop: bool
     ranks_elsewhere: int
-    def __init__(self, report: _Optional[str] = ..., stop: _Optional[bool] = ..., ranks_elsewhere: _Optional[int] = ...) -> None: ...
+    page_url: str
+    def __init__(self, report: _Optional[str] = ..., stop: _Optional[bool] = ..., ranks_elsewhere: _Optional[int] = ..., page_url: _Optional[str] = ...) -> None: ...
 
 class RankUpdate(_message.Message):
     __slots__ = ("process", "identity", "liveness", "progress", "quiet_ns", "operations", "reading", "steps", "collections", "collection_ns", "joins", "joining", "calling", "incomplete", "ending", "exception", "liveness_ns", "memberships", "forgotten", "standstill", "peers", "withdrawn", "signal", "exit_code", "joining_with", "finished", "let_down", "run_queue_ns", "pace", "flows", "pinned_cores")
