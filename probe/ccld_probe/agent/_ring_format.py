@@ -18,7 +18,7 @@ IDENTITY_NCCL, IDENTITY_TORCH = 1, 2
 DEPARTURE_ORDERLY, DEPARTURE_LET_DOWN = 1, 2
 RECORD_CALL, RECORD_FINISH = 1, 2
 PHASE_SUBMITTED, PHASE_STARTED = 2, 3
-FUNCTION_SEND, FUNCTION_RECV = 10, 11
+FUNCTION_ALL_REDUCE, FUNCTION_SEND, FUNCTION_RECV = 1, 10, 11
 CAPTURED, UNOBSERVABLE, UNTRUSTED, FAILED, UNEVEN, DEFERRED, ASYNC = 1, 2, 4, 8, 16, 32, 64
 OVERLAPPING = 128
 UNTIMED = CAPTURED | UNOBSERVABLE | UNTRUSTED | FAILED
@@ -35,7 +35,12 @@ HEADER = _layout(
     "identity_generation:u4 identity_source:u4 rank:i4 world_size:i4 rendezvous:S248 "
     "records:u8 tickets:u8 transitions:u8 operations:u8 steps:u8 collections:u8 collection_ns:u8 "
     "communicators:u4 communicators_lost:u4 joins:u4 joining:u4 calling:u4 ending:u4 "
-    "occupancy:V48 exception:S64 joining_with:S256 departure:u4 spare:V3324 environment:S4096"
+    "occupancy:V48 exception:S64 joining_with:S256 departure:u4 unused:u4 plans:u8 plan_log:V3072 spare:V240 "
+    "environment:S4096"
+)
+PLAN = _layout(
+    "check:u8 step:u8 tokens:u8 planned_s:f4 measured_s:f4 elapsed_s:f4 optimizer_steps:u4 parallel_size:u2 passes:u2 "
+    "recomputed_layers:u2 layers:u2"
 )
 COMMUNICATOR = _layout(
     "number:u4 flags:u4 id:u8 rank:u4 size:u4 clock:u4 named:u4 calls:u8 call_hash:u8 settled_call:u8 submitted:u8 "
@@ -61,6 +66,7 @@ _CALL_IN_RECORD = np.dtype(
 )
 
 COMMUNICATOR_COUNT, OPERATION_COUNT, PEER_COUNT, LINK_COUNT, RECORD_COUNT = 512, 2048, 2048, 2048, 16384
+PLAN_COUNT = 64
 COMMUNICATORS_AT = HEADER.itemsize
 OPERATIONS_AT = COMMUNICATORS_AT + COMMUNICATOR_COUNT * COMMUNICATOR.itemsize
 PEERS_AT = OPERATIONS_AT + OPERATION_COUNT * OPERATION.itemsize
@@ -94,6 +100,15 @@ def whole_operations(operations: Rows) -> Rows:
     return np.asarray(_checksum(operations["state"] >> np.uint64(8), _words(operations)[:, 2:8]) == operations["check"])
 
 
+def whole_plans(header: Any) -> tuple[Rows, Rows]:
+    """The indices of the plans that are complete, oldest first, and those plans."""
+    end = int(header["plans"])
+    index = np.array(range(max(end - PLAN_COUNT, 0), end), np.uint64)
+    plans = np.frombuffer(header["plan_log"].tobytes(), PLAN).take((index % np.uint64(PLAN_COUNT)).astype(np.intp))
+    whole = _checksum(index, _words(plans)[:, 1:]) == plans["check"]
+    return index[whole], plans.compress(whole)
+
+
 def belong(rows: Rows, numbers: Rows) -> Rows:
     """A mask of the rows of these communicators, of which no two share a slot."""
     by_slot = np.full(COMMUNICATOR_COUNT, -1)
@@ -116,6 +131,17 @@ def as_calls(records: Rows, places: Rows) -> Rows:
 def joined(*parts: Rows) -> Rows:
     """A copy, which cannot be written to."""
     return np.frombuffer(b"".join(part.view(np.uint8).data for part in parts), parts[0].dtype)
+
+
+def converted(rows: Rows, dtype: np.dtype[Any], **sources: str) -> Rows:
+    """A copy in another layout. Each field is its namesake, or the one that `sources` names for it, or else zero."""
+    if rows.dtype == dtype:
+        return np.frombuffer(bytearray(rows.tobytes()), dtype)
+    table, present = np.zeros(len(rows), dtype), rows.dtype.names or ()
+    for name in dtype.names or ():
+        if (source := sources.get(name, name)) in present:
+            table[name] = rows[source]
+    return table
 
 
 def tuples(rows: Rows, *fields: str) -> list[tuple[Any, ...]]:

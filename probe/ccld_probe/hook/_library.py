@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from ctypes import c_char_p, c_int, c_uint32, c_uint64, py_object
+from ctypes import c_char_p, c_double, c_int, c_int64, c_uint32, c_uint64, py_object
 from typing import Any
 
 CAPTURED, UNOBSERVABLE, FAILED, UNEVEN, DEFERRED, ASYNC, OVERLAPPING = 1, 2, 8, 16, 32, 64, 128
@@ -38,6 +38,9 @@ received_from = _declare("received_from", None, c_uint64, c_int)
 end = _declare("end", None, c_uint64, c_int)
 retract = _declare("retract", None, c_uint64)
 step = _declare("step", None)
+# Other releases' `_plans` call these two, so their names and arguments never change.
+planned = _declare("planned", None, c_int64, c_double, c_int64, c_int64, c_int64, c_int64, c_int64)
+measured = _declare("measured", None, c_int64, c_double)
 collection = _declare("collection", None, py_object, py_object)
 exiting = _declare("exiting", None)
 departure = _declare("departure", None, c_int)

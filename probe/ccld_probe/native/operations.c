@@ -11,13 +11,6 @@
 #define REORDER_NS (INT64_C(60) * 1000000000)
 #define UNTIMED (OPERATION_CAPTURED | OPERATION_UNOBSERVABLE | OPERATION_UNTRUSTED | OPERATION_FAILED)
 
-static inline uint64_t checksum(uint64_t index, const uint64_t *words, size_t count) {
-  uint64_t check = mix(RING_MAGIC, index);
-#pragma GCC unroll 12
-  for (size_t i = 0; i < count; i++) check = mix(check, words[i]);
-  return check;
-}
-
 static void append(struct ring *ring, const struct record *record) {
   uint64_t words[RECORD_WORDS];
   memcpy(words, record, sizeof words);

@@ -41,6 +41,13 @@ static inline uint64_t mix(uint64_t hash, uint64_t word) {
   return hash ^ (hash >> 32);
 }
 
+static inline uint64_t checksum(uint64_t index, const uint64_t *words, size_t count) {
+  uint64_t check = mix(RING_MAGIC, index);
+#pragma GCC unroll 12
+  for (size_t i = 0; i < count; i++) check = mix(check, words[i]);
+  return check;
+}
+
 /* ring_file.c */
 
 /* Null until the ring is open, if it cannot be opened, and in a forked child. */

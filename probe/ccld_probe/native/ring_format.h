@@ -17,6 +17,7 @@ typedef _Atomic uint64_t shared_u64;
 #define RING_PEERS 2048
 #define RING_LINKS 2048
 #define RING_RECORDS 16384
+#define RING_PLANS 64
 #define NAME_BYTES 64
 
 enum detail { DETAIL_OFF, DETAIL_CALLS, DETAIL_KERNELS, DETAIL_LINKS };
@@ -80,6 +81,23 @@ struct occupancy {
   shared_u64 idle_ns;
 };
 
+/* What a trainer means this rank to do in one step, and how long that took. `check` is as in a record. */
+struct plan {
+  uint64_t check;
+  uint64_t step;
+  uint64_t tokens;
+  float planned_s;  /* computing, without exchanges or waits, as is the next */
+  float measured_s;
+  float elapsed_s;  /* the whole step, by the host's clock; 0 until it is measured */
+  uint32_t optimizer_steps; /* made before it was planned */
+  uint16_t parallel_size;
+  uint16_t passes;
+  uint16_t recomputed_layers;
+  uint16_t layers;
+};
+
+#define PLAN_WORDS (sizeof(struct plan) / 8)
+
 struct header {
   shared_u64 magic; /* written last */
   uint32_t version;
@@ -112,7 +130,10 @@ struct header {
   char exception[NAME_BYTES];
   char joining_with[256]; /* the group being created or first used: FIRST:STRIDE:COUNT of global ranks, with commas */
   shared_u32 departure;
-  char spare[3324];
+  uint32_t unused;
+  shared_u64 plans; /* written to the next, ever */
+  shared_u64 plan_log[RING_PLANS][PLAN_WORDS];
+  char spare[240];
 
   char environment[4096]; /* NAME=value, each ended by a zero byte */
 };
@@ -222,6 +243,8 @@ struct ring {
 
 _Static_assert(sizeof(struct header) == 8192, "header");
 _Static_assert(offsetof(struct header, records) == 320, "header");
+_Static_assert(offsetof(struct header, plans) == 776, "header");
+_Static_assert(sizeof(struct plan) == 48, "plan");
 _Static_assert(sizeof(struct communicator) == 256, "communicator");
 _Static_assert(sizeof(struct signature) == 24, "signature");
 _Static_assert(sizeof(struct operation) == 96, "operation");
