@@ -1,8 +1,16 @@
 """The report, schema 1, as `--report` writes it and REST serves it. Later releases only add fields and values."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
+from itertools import groupby, islice
+from typing import TYPE_CHECKING, Self
 
 from pydantic import BaseModel, ConfigDict, Field
+
+if TYPE_CHECKING:
+    from .diagnosis._finding import Hop
+
+_MOST_SPANS = 16
 
 
 def moment(unix_s: float) -> datetime:
@@ -22,6 +30,29 @@ class NamedRank(_Model):
     pci: str | None = None
     nic: str | None = None
     stack: list[str] | None = None
+
+
+class RankSet(_Model):
+    count: int
+    spans: list[tuple[int, int]] = Field(description=f"first and last of each run of ranks; at most {_MOST_SPANS}")
+
+    @classmethod
+    def of(cls, ordered: Sequence[int]) -> Self:
+        runs = ([rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]))
+        return cls(count=len(ordered), spans=[(run[0], run[-1]) for run in islice(runs, _MOST_SPANS)])
+
+
+class Waiting(_Model):
+    depth: int = Field(description="0: a named rank is in it; 1: it waits for a named rank; 2: for one of those; ...")
+    ranks: RankSet
+    operation: str | None = Field(description="one of the operations; null for all waits that were not followed")
+    operations: int
+    awaited: RankSet
+
+    @classmethod
+    def of(cls, hop: "Hop") -> Self:
+        ranks, awaited = RankSet.of(hop.ranks.tolist()), RankSet.of(hop.awaited.tolist())
+        return cls(depth=hop.depth, ranks=ranks, operation=hop.operation, operations=hop.operations, awaited=awaited)
 
 
 class Diagnosis(_Model):
@@ -47,11 +78,26 @@ class Diagnosis(_Model):
     evidence: list[str]
     path: list[str]
     action: str
+    waits: list[Waiting] = Field(default=[], description="who waits for whom in a hang, nearest the named ranks first")
 
     def verdict(self) -> tuple[object, ...]:
         """What must change for a person to be told again."""
         named = [[named.rank for named in side] for side in (self.culprits, self.suspects)]
         return self.kind, self.cause, self.severity, self.state, named
+
+    def convicted_hosts(self) -> set[str]:
+        """A port that is down convicts its host, though the ranks there are only suspected of using it.
+
+        The status page has this rule and the next in drain.js.
+        """
+        failed = (self.kind, self.remedy) == ("hardware_fault", "drain_host")
+        named = self.culprits + (self.suspects if failed else [])
+        return {rank.host for rank in named if rank.host and self.severity != "info"}
+
+    def lasting_remedy(self) -> str:
+        """A link that came back is no reason to drain, nor is a slowdown that passed. A failed GPU stays one."""
+        healed = self.resolution == "recovered" and self.cause != "gpu"
+        return "investigate" if healed and self.remedy == "drain_host" else self.remedy
 
     def stacks(self) -> list[int | None]:
         """The named ranks whose stacks have come."""
@@ -76,3 +122,23 @@ class JobSummary(_Model):
 
 class Report(JobSummary):
     diagnoses: list[Diagnosis] = []
+
+
+class Conviction(_Model):
+    id: str
+    job: str
+    attempt: int
+    kind: str = Field(validation_alias="class", serialization_alias="class")
+    cause: str
+    remedy: str
+    detected_at: datetime
+
+
+class Host(_Model):
+    host: str
+    convictions: int
+    jobs: int = Field(description="the different jobs in which it was convicted")
+    open: int
+    remedy: str = Field(description="drain_host if that is the remedy of any of its convictions, and else investigate")
+    last_convicted_at: datetime
+    latest: list[Conviction] = Field(description="up to 5, newest first")
