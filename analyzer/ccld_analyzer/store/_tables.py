@@ -1,6 +1,19 @@
 """The tables as the newest migration leaves them."""
 
-from sqlalchemy import JSON, BigInteger, Column, DateTime, Index, Integer, MetaData, String, Table, UniqueConstraint
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Column,
+    DateTime,
+    Double,
+    Index,
+    Integer,
+    MetaData,
+    String,
+    Table,
+    Text,
+    UniqueConstraint,
+)
 
 metadata = MetaData()
 # SQLite numbers rows by itself only in a column of type INTEGER.
@@ -16,9 +29,23 @@ jobs = Table(
     Column("state", String(32), nullable=False),
     Column("ended_at", DateTime(timezone=True)),
     Column("launch", String(200), nullable=False),
-    Column("processes", JSON, nullable=False),
     Column("body", JSON, nullable=False),
+    Column("owner", Text),  # the analyzer that follows it; null in a row from before there were several
+    Column("written_at", Double, nullable=False, server_default="0"),  # by its owner, in Unix seconds
+    Column("patience_s", Double, nullable=False, server_default="0"),  # as learned from the job's rhythm
+    Column("name", Text),
+    Column("user", Text),
     UniqueConstraint("job", "attempt", name="jobs_by_key"),
+    Index("jobs_by_state", "state", "written_at"),
+)
+
+# Apart from `jobs`, because SQLite writes a whole row to change any of it.
+processes = Table(
+    "processes",
+    metadata,
+    Column("job", String(200), primary_key=True),
+    Column("attempt", Integer, primary_key=True, autoincrement=False),
+    Column("by_rank", JSON, nullable=False),
 )
 
 diagnoses = Table(
@@ -32,6 +59,25 @@ diagnoses = Table(
     Column("class", String(32), nullable=False),
     Column("severity", String(32), nullable=False),
     Column("body", JSON, nullable=False),
+    Column("cause", Text),
+    Column("remedy", Text),
     UniqueConstraint("id", name="diagnoses_by_id"),
     Index("diagnoses_by_job", "job", "attempt"),
+)
+
+# A row for each host that a diagnosis convicts, with all that /v1/hosts needs, so that it reads no `body`.
+convictions = Table(
+    "convictions",
+    metadata,
+    Column("id", String(64), primary_key=True),
+    Column("host", Text, primary_key=True),
+    Column("job", String(200), nullable=False),
+    Column("attempt", Integer, nullable=False),
+    Column("state", String(32), nullable=False),
+    Column("class", String(32), nullable=False),
+    Column("cause", Text, nullable=False),
+    Column("remedy", Text, nullable=False),
+    Column("detected_at", Double, nullable=False),  # in Unix seconds
+    Index("convictions_by_host", "host", "detected_at"),
+    Index("convictions_by_job", "job", "attempt"),
 )
