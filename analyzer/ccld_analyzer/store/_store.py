@@ -1,128 +1,218 @@
-"""Saves and lists jobs and diagnoses. Any thread may call it."""
+"""One analyzer's use of a database, which others may share. Any thread may call it."""
 
+import concurrent.futures
 import contextlib
-import threading
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from datetime import datetime
-from typing import Any
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import UTC
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
-from alembic import command
-from alembic.config import Config
-from alembic.util import CommandError
 
-from .._report import Diagnosis, JobSummary
+from .._report import Diagnosis, Host, JobSummary, moment
+from . import _claims as claims
+from . import _rows as rows
 from . import _tables as tables
+from . import _upkeep as upkeep
+from ._background import in_background
+from ._database import Database
+from ._errors import BadRow, Outage
+from ._errors import StoreError as StoreError
+from ._hosts import HostFilter, Unsaved, ranked, with_unsaved
+from ._owners import new_owner
 
+_log = logging.getLogger("ccld.analyzer")
+_Result = TypeVar("_Result")
 
-class StoreError(Exception):
-    pass
+# Longer than a connection may take. A migration that takes longer still goes on behind the analyzer.
+_OPENS_WITHIN_S = 6.0
+# A list that takes longer is better served from memory.
+LISTS_WITHIN_S = 3.0
+# A cursor among ended attempts has 17 digits: 10 for the second of an end, and 7 of a position, to break ties.
+_PLACES = 10**7
 
 
 @dataclass(frozen=True)
 class StoredJob:
     summary: JobSummary
-    launch: str
-    processes: dict[int, int]  # by rank
+    processes: dict[int, int] | None = None  # by rank; None if they are as stored
+    patience_s: float = 0.0
 
 
 @dataclass
 class Changes:
-    jobs: dict[tuple[str, int], StoredJob] = field(default_factory=dict)
+    jobs: dict[rows.Key, StoredJob] = field(default_factory=dict)
     diagnoses: dict[str, Diagnosis] = field(default_factory=dict)
 
 
 class Store:
     def __init__(self, url: str) -> None:
-        """Opens the database, and migrates it to this release's tables."""
-        try:
-            sqlite = sa.make_url(url).get_backend_name() == "sqlite"
-            # SQLite gets one connection, used in turn, which also keeps a database in memory alive.
-            options = {"poolclass": sa.StaticPool, "connect_args": {"check_same_thread": False}} if sqlite else {}
-            self._engine = sa.create_engine(url, pool_pre_ping=not sqlite, **options)
-        except ImportError as error:
-            raise StoreError(f"its driver is missing ({error}): install it with pip") from error
-        except (sa.exc.ArgumentError, ValueError) as error:
-            raise StoreError("it is not an SQLAlchemy URL such as sqlite:////var/lib/ccld/ccld.db") from error
-        self._turn = threading.Lock() if sqlite else contextlib.nullcontext()
-        config = Config()
-        config.set_main_option("script_location", f"{__package__}:migrations")
-        with self._transaction() as connection:
-            if sqlite:  # its driver begins no transaction for DDL, and half a migration could never be finished
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
-            config.attributes["connection"] = connection
-            try:
-                command.upgrade(config, "head")
-            except CommandError as error:
-                raise StoreError(f"a newer ccld, or another program, has written it ({error})") from error
+        """Opens and migrates the database. In an outage that is left to the first write that gets through."""
+        self._database, self._owner = Database(url), new_owner()
+        self.in_memory = self._database.in_memory
+        self._predecessors: list[str | None] | None = None
+        self._overdue: concurrent.futures.Future[Any] | None = None
+        self._has_warned = False
+        with contextlib.suppress(Outage, concurrent.futures.TimeoutError):
+            in_background(self._database.migrate).result(_OPENS_WITHIN_S)
 
     def close(self) -> None:
-        self._engine.dispose()
+        self._database.close()
 
-    def save(self, changes: Changes) -> None:
-        with self._transaction() as connection:
-            for (job, attempt), stored in changes.jobs.items():
-                summary = stored.summary
-                values = {"state": summary.state, "ended_at": summary.ended_at, "launch": stored.launch}
-                processes = {str(rank): f"{process:x}" for rank, process in stored.processes.items()}
-                body = {"processes": processes, "body": summary.model_dump(mode="json")}
-                _upsert(connection, tables.jobs, {"job": job, "attempt": attempt}, values | body)
-            for diagnosis in changes.diagnoses.values():
-                whole = diagnosis.model_dump(mode="json")
-                searched = {name: whole[name] for name in ("job", "attempt", "state", "class", "severity")}
-                _upsert(connection, tables.diagnoses, {"id": diagnosis.id}, searched | {"body": whole})
+    def claim(self, wanted: list[claims.Claim]) -> list[claims.Grant | claims.Denial | None]:
+        """None for an attempt that the database will never take."""
+        try:
+            return [*self._database.write(lambda it, now: claims.settle(it, now, self._owner, wanted), alone=True)]
+        except BadRow as error:
+            if len(wanted) > 1:
+                return [answer for one in wanted for answer in self.claim([one])]
+            self._warn_of_refusal(wanted[0].summary.job, error)
+            return [None]
+
+    def save(self, changes: Changes) -> set[rows.Key]:
+        """Returns the attempts that are no longer this analyzer's, of which nothing was saved."""
+        with contextlib.suppress(BadRow):
+            return self._save(changes)
+        lost: set[rows.Key] = set()
+        for job, single in _singly(changes):
+            try:
+                lost |= self._save(single)
+            except BadRow as error:
+                self._warn_of_refusal(job, error)
+        return lost
+
+    def inherit(self) -> list[tuple[JobSummary, list[Diagnosis]]]:
+        """The attempts that analyzers had left on this host when this one started, and that none has heard since."""
+        if self._predecessors is None:
+            self._database.migrate()
+            self._predecessors = self._database.read(upkeep.predecessors)
+        if not (owners := self._predecessors):
+            return []
+        if not (inherited := self._database.write(lambda it, _: upkeep.inherit(it, owners), alone=True)):
+            self._predecessors = []
+        return inherited
+
+    def sweep(self) -> list[Diagnosis]:
+        """Only for an analyzer that has had the database for a whole lease, in which others could have written too."""
+        return self._database.write(upkeep.sweep, alone=True)
+
+    def expire(self, keep_days: float) -> bool:
+        """Deletes some of the attempts that ended longer ago, and returns whether there may be more."""
+        deleted = self._database.write(lambda it, now: upkeep.expire(it, now - keep_days * 86_400), alone=True)
+        return deleted == upkeep.BATCH
 
     def jobs(self, where: Mapping[str, object], limit: int, before: int | None) -> tuple[list[JobSummary], int | None]:
-        bodies, cursor = self._page(tables.jobs, where, limit, before)
-        return [JobSummary.model_validate(body) for body in bodies], cursor
+        """Ended ones, if only they are asked for, come in the order of their ends."""
+        # A cursor that holds no time is a position, as an analyzer gave it before an upgrade.
+        if where.get("state") == "ended" and (before is None or before >= _PLACES):
+            bodies, cursor = self._last_ended(where, limit, before)
+        else:
+            bodies, cursor = self._page(tables.jobs, where, limit, before)
+        return rows.parse(JobSummary, bodies), cursor
 
     def diagnoses(
         self, where: Mapping[str, object], limit: int, before: int | None
     ) -> tuple[list[Diagnosis], int | None]:
         bodies, cursor = self._page(tables.diagnoses, where, limit, before)
-        return [Diagnosis.model_validate(body) for body in bodies], cursor
+        return rows.parse(Diagnosis, bodies), cursor
 
-    def next_attempt_numbers(self) -> dict[str, int]:
-        query = sa.select(tables.jobs.c.job, sa.func.max(tables.jobs.c.attempt) + 1).group_by(tables.jobs.c.job)
-        with self._transaction() as connection:
-            return {row[0]: row[1] for row in connection.execute(query)}
+    def hosts(
+        self, wanted: HostFilter, limit: int, skipped: int | None, unsaved: Unsaved | None = None
+    ) -> tuple[list[Host], int | None]:
+        convictions = with_unsaved(unsaved or Unsaved())
+        found = self._read(lambda it: ranked(it, convictions, wanted, limit + 1, skipped or 0))
+        return found[:limit], (skipped or 0) + limit if len(found) > limit else None
 
-    def recent_jobs(self, ended_after: datetime) -> list[tuple[StoredJob, list[Diagnosis]]]:
-        """The attempts that have not ended, or only lately, each with its diagnoses."""
-        jobs, diagnoses = tables.jobs.c, tables.diagnoses.c
-        query = sa.select(tables.jobs).where(jobs.ended_at.is_(None) | (jobs.ended_at > ended_after))
-        recent = []
-        with self._transaction() as connection:
-            for row in connection.execute(query.order_by(jobs.position)).all():
-                processes = {int(rank): int(process, 16) for rank, process in row.processes.items()}
-                own = sa.select(diagnoses.body).filter_by(job=row.job, attempt=row.attempt).order_by(diagnoses.position)
-                stored = StoredJob(JobSummary.model_validate(row.body), row.launch, processes)
-                recent.append((stored, [Diagnosis.model_validate(body) for body in connection.scalars(own)]))
-        return recent
+    def _save(self, changes: Changes) -> set[rows.Key]:
+        def write(connection: sa.Connection, now: float) -> set[rows.Key]:
+            jobs, key_names = tables.jobs.c, ("job", "attempt")
+            query = sa.select(jobs.job, jobs.attempt, jobs.owner).where(rows.has_key(tables.jobs, changes.jobs))
+            mine = {(row.job, row.attempt) for row in connection.execute(query) if row.owner == self._owner}
+            lost = {key for key in changes.jobs if (rows.storable(key[0]), key[1]) not in mine}
+            kept = {key: stored for key, stored in changes.jobs.items() if key not in lost}
+            changed = [
+                rows.key_columns(key) | rows.job_row(stored.summary) | {"patience_s": stored.patience_s}
+                for key, stored in kept.items()
+            ]
+            rows.update(connection, tables.jobs, key_names, [row | {"written_at": now} for row in changed])
+            for key, stored in kept.items():
+                if stored.processes is not None:
+                    rows.upsert(connection, tables.processes, key_names, rows.processes_row(key, stored.processes))
+            for diagnosis in changes.diagnoses.values():
+                if (diagnosis.job, diagnosis.attempt) not in lost:
+                    rows.save_diagnosis(connection, diagnosis)
+            return lost
+
+        return self._database.write(write, alone=False)
 
     def _page(
         self, table: sa.Table, where: Mapping[str, object], limit: int, before: int | None
-    ) -> tuple[list[Any], int | None]:
-        """Newest first. A filter whose value is None is no filter."""
-        conditions = [table.c[column] == value for column, value in where.items() if value is not None]
+    ) -> tuple[list[str], int | None]:
+        """Newest first."""
+        conditions = _conditions(table, where)
         if before is not None:
-            conditions.append(table.c.position < before)
-        query = sa.select(table.c.position, table.c.body).where(*conditions).order_by(table.c.position.desc())
-        with self._transaction() as connection:
-            rows = connection.execute(query.limit(limit + 1)).all()
-        return [row.body for row in rows[:limit]], rows[limit - 1].position if len(rows) > limit else None
+            conditions.append(table.c.position < sa.literal(before, sa.BigInteger))
+        query = sa.select(table.c.position, rows.body(table)).where(*conditions).order_by(table.c.position.desc())
+        found = self._read(lambda it: it.execute(query.limit(limit + 1)).all())
+        return [row.body for row in found[:limit]], found[limit - 1].position if len(found) > limit else None
 
-    @contextlib.contextmanager
-    def _transaction(self) -> Iterator[sa.Connection]:
-        try:
-            with self._turn, self._engine.begin() as connection:
-                yield connection
-        except sa.exc.SQLAlchemyError as error:
-            raise StoreError(str(getattr(error, "orig", error)).strip().partition("\n")[0]) from error
+    def _last_ended(self, where: Mapping[str, object], limit: int, before: int | None) -> tuple[list[str], int | None]:
+        """The cursor holds all that the order goes by, so it outlives the row that it was taken from."""
+        jobs = tables.jobs
+        end = sa.func.coalesce(jobs.c.ended_at, sa.literal(moment(1), jobs.c.ended_at.type))
+        place, conditions = jobs.c.position % _PLACES, _conditions(jobs, where)
+        if before is not None:
+            its_end, its_place = moment(before // _PLACES), before % _PLACES
+            conditions.append((end < its_end) | ((end == its_end) & (place < its_place)))
+        keys = sa.select(jobs.c.position, end.label("ended"), place.label("place")).where(*conditions)
+        top = keys.order_by(sa.desc("ended"), sa.desc("place")).limit(limit + 1).subquery()  # no body is sorted
+        query = sa.select(top, rows.body(jobs)).join_from(top, jobs, top.c.position == jobs.c.position)
+        found = self._read(lambda it: it.execute(query.order_by(top.c.ended.desc(), top.c.place.desc())).all())
+        bodies = [row.body for row in found[:limit]]
+        if len(found) <= limit:
+            return bodies, None
+        last = found[limit - 1]
+        ended_at = last.ended.replace(tzinfo=last.ended.tzinfo or UTC)  # SQLite keeps no zone
+        return bodies, int(ended_at.timestamp()) * _PLACES + last.place
+
+    def _read(self, work: Callable[[sa.Connection], _Result]) -> _Result:
+        if self._overdue is not None and not self._overdue.done():  # or threads would pile up behind it
+            raise Outage("it does not answer")
+        reading = in_background(lambda: self._database.read(work))
+        if concurrent.futures.wait([reading], LISTS_WITHIN_S).not_done:
+            self._overdue = reading
+            raise Outage("it does not answer")
+        return reading.result()
+
+    def _warn_of_refusal(self, job: str | None, error: BadRow) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "The database refuses a row of job %r: %s. Such rows are left out. It needs UTF-8.", job, error
+            )
 
 
-def _upsert(connection: sa.Connection, table: sa.Table, key: dict[str, Any], values: dict[str, Any]) -> None:
-    """One analyzer writes any one row, so nothing comes between the two statements."""
-    if not connection.execute(table.update().filter_by(**key).values(values)).rowcount:
-        connection.execute(table.insert().values(key | values))
+def _conditions(table: sa.Table, where: Mapping[str, object]) -> list[sa.ColumnElement[bool]]:
+    """A filter whose value is None is no filter."""
+    return [
+        _condition(table, name, rows.storable(value) if isinstance(value, str) else value)
+        for name, value in where.items()
+        if value is not None
+    ]
+
+
+def _condition(table: sa.Table, name: str, value: object) -> sa.ColumnElement[bool]:
+    if name == "host":
+        return table.c.id.in_(sa.select(tables.convictions.c.id).filter_by(host=value))
+    return table.c[name] == value
+
+
+def _singly(changes: Changes) -> Iterator[tuple[str, Changes]]:
+    """Each diagnosis goes with its attempt, which shows whose it is."""
+    for diagnosis in changes.diagnoses.values():
+        key = diagnosis.job, diagnosis.attempt
+        job = {key: replace(changes.jobs[key], processes=None)} if key in changes.jobs else {}
+        yield diagnosis.job, Changes(job, {diagnosis.id: diagnosis})
+    for key, stored in changes.jobs.items():
+        yield key[0], Changes({key: stored})
