@@ -1,6 +1,6 @@
 """What the analyzer has asked for. Stacks, link counters and old calls stay on the node until it does."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
 from ccld_proto.v1 import telemetry_pb2 as wire
@@ -10,9 +10,14 @@ from ._examination import Examination
 from ._latecomers import Latecomers
 from ._rank import Rank
 from ._surveys import Surveys
+from ._unpacking import messages
 
 # About 1 MB. The rest is answered in the next batch.
 _CALLS_PER_BATCH = 32768
+# Each answer is a search of a rank's calls, so a short one counts as so many.
+_CALLS_PER_ANSWER = 128
+# Answers that would take a batch past this go in another.
+_BATCH_BYTES = 4 << 20
 
 
 class Answers:
@@ -25,39 +30,60 @@ class Answers:
         self._answered: set[tuple[int, int, int, int]] = set()
         self._pids: frozenset[int] = frozenset()
 
-    def add(self, batch: wire.Batch, request: wire.Request, ranks: Sequence[Rank]) -> None:
+    def add(self, batches: list[wire.Batch], request: wire.Request, ranks: Sequence[Rank]) -> None:
+        room = _BATCH_BYTES
+        for answer in self._answers(request, ranks):
+            size = answer.ByteSize()
+            if size > room:
+                batches.append(wire.Batch(host=batches[-1].host, answers_requests=True))
+                room = _BATCH_BYTES
+            batches[-1].MergeFrom(answer)
+            room -= size
+
+    def close(self) -> None:
+        self.add([], wire.Request(), [])
+
+    def _answers(self, request: wire.Request, ranks: Sequence[Rank]) -> Iterator[wire.Batch]:
         known = {rank.process: rank for rank in ranks if rank.identity is not None}
         resting = {process: rank for process, rank in known.items() if rank.at_rest and not rank.dead}
-        late = self._latecomers.pids(frozenset((s.meeting, rank) for s in request.searches for rank in s.ranks))
-        self._pids = frozenset([*(rank.pid for rank in ranks if not rank.dead), *late.values()])
+        late = self._latecomers.processes(frozenset((s.meeting, rank) for s in request.searches for rank in s.ranks))
+        self._pids = frozenset([*(rank.pid for rank in ranks if not rank.dead), *(one.pid for one in late.values())])
         earlier, self._examinations = self._examinations, {}
 
-        def examine(key: Hashable, pid: int) -> Examination:
-            self._examinations[key] = earlier.pop(key) if key in earlier else Examination(pid, lambda: self._pids)
+        def examine(key: Hashable, pid: int, meant: _proc.Process | None) -> Examination:
+            self._examinations[key] = (
+                earlier.pop(key) if key in earlier else Examination(pid, lambda: self._pids, meant)
+            )
             return self._examinations[key]
 
         for process in resting.keys() & request.examine:
             rank = resting[process]
-            batch.examinations.append(examine((process, rank.progress), rank.pid).report(process))
-        for (meeting, number), pid in late.items():
-            if stat := _proc.read_stat(pid):
-                report = examine((meeting, number, pid), pid).report()
-                batch.latecomers.add(meeting=meeting, rank=number, pid=pid, stopped=stat.stopped, examination=report)
+            # A writer that could not be described is not known to be the ring's owner's.
+            examination = examine((process, rank.progress, rank.writer), rank.pid if rank.writer else 0, rank.writer)
+            yield wire.Batch(examinations=[examination.report(process)])
+        for (meeting, number), one in late.items():
+            if (stat := _proc.read_stat(one.pid)) and stat.start_ticks == one.start_ticks:
+                answer, report = wire.Batch(), examine((meeting, number, one), one.pid, one).report()
+                answer.latecomers.add(
+                    meeting=meeting, rank=number, pid=one.pid, stopped=stat.stopped, examination=report
+                )
+                yield answer
         for examination in earlier.values():
             examination.close()
-        batch.surveys.extend(self._surveys.report([resting[process] for process in resting.keys() & request.survey]))
-        self._add_calls(batch, request, known)
+        for survey in self._surveys.report([resting[process] for process in resting.keys() & request.survey]):
+            yield wire.Batch(surveys=[survey])
+        yield from self._calls(request, known)
 
-    def close(self) -> None:
-        self.add(wire.Batch(), wire.Request(), [])
-
-    def _add_calls(self, batch: wire.Batch, request: wire.Request, ranks: dict[int, Rank]) -> None:
+    def _calls(self, request: wire.Request, ranks: dict[int, Rank]) -> Iterator[wire.Batch]:
         wanted = {(asked.process, asked.communicator, asked.after, asked.last) for asked in request.calls}
         self._answered &= wanted
         room = _CALLS_PER_BATCH
         for process, communicator, after, last in sorted(wanted - self._answered):
             if process in ranks and room > 0:
-                calls = ranks[process].calls.between(communicator, after, last)
-                batch.calls.add(process=process, communicator=communicator, after=after, last=last, operations=calls)
+                calls = messages(wire.Operation, ranks[process].calls.between(communicator, after, last))
+                answer = wire.Calls(
+                    process=process, communicator=communicator, after=after, last=last, operations=calls
+                )
                 self._answered.add((process, communicator, after, last))
-                room -= len(calls)
+                room -= max(len(calls), _CALLS_PER_ANSWER)
+                yield wire.Batch(calls=[answer])

@@ -2,11 +2,12 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from . import _stacks
+from . import _proc, _stacks
 from ._work import Counters, Movement
 
 _LOOK_EVERY_S = 1.0
@@ -16,15 +17,20 @@ _FIRST_LOOKS_S = 6.0
 _WORK_VOUCHES_S = 1.0
 _SETTLED_AFTER_S = 15.0
 _SETTLED_SAMPLE_EVERY_S = 20.0
-# Threads, including any that are stuck in a read of /proc.
-_places = threading.Semaphore(64)
+# Threads, including any that are stuck in a read of /proc. One user's processes cannot take them all.
+_MOST_THREADS, _MOST_THREADS_OF_A_USER = 128, 64
+_threads: Counter[int | None] = Counter()
+_counting = threading.Lock()
+stack_samples = {"taken": 0, "failed": 0}
 
 
 class Examination:
     """It has a thread of its own, because reading a process that is stuck in the kernel can block."""
 
-    def __init__(self, pid: int, ranks: Callable[[], Collection[int]]) -> None:
-        self.pid, self._ranks = pid, ranks
+    def __init__(self, pid: int, ranks: Callable[[], Collection[int]], meant: _proc.Process | None = None) -> None:
+        """`meant` is the process that had the pid when it was found. A pid of 0 is of one that is not to be touched."""
+        self.pid, self._ranks, self._meant = pid, ranks, meant or _proc.describe(pid)
+        self._user = self._meant.user if self._meant else None
         self._watched_s = 0.0
         self._work = "", 0.0
         self._stack: list[str] = []
@@ -32,9 +38,11 @@ class Examination:
         self._obstacle = ""
         self._counters = Counters(pid)
         self._closed = threading.Event()
-        if not pid:
+        if not pid and meant:
+            self._obstacle = "the process does not run as the user who owns its ring, so the agent leaves it alone"
+        elif not pid:
             self._obstacle = "the agent cannot see the process. Run it in the host's PID namespace"
-        elif _places.acquire(blocking=False):
+        elif self._take_place():
             threading.Thread(target=self._follow, name="ccld-examination", daemon=True).start()
         else:
             self._obstacle = "the agent is examining too many processes"
@@ -55,11 +63,18 @@ class Examination:
             in_kernel=self._counters.in_kernel and self._watched_s > 0,
         )
 
+    def _take_place(self) -> bool:
+        with _counting:
+            free = _threads.total() < _MOST_THREADS and _threads[self._user] < _MOST_THREADS_OF_A_USER
+            _threads[self._user] += free
+            return free
+
     def _follow(self) -> None:
         try:
             self._watch()
         finally:
-            _places.release()
+            with _counting:
+                _threads[self._user] -= 1
 
     def _watch(self) -> None:
         movement = Movement()
@@ -71,6 +86,8 @@ class Examination:
             if in_doubt or now - sampled_at >= _SETTLED_SAMPLE_EVERY_S:
                 moving, sampled_at = self._sample(movement), now
             self._closed.wait(now + _LOOK_EVERY_S - time.monotonic())
+            if _proc.describe(self.pid) != self._meant:
+                return
             now = time.monotonic()
             if work := self._counters.look(now, self._ranks()) or moving:
                 self._work = work, (worked_at := now)
@@ -78,10 +95,17 @@ class Examination:
 
     def _sample(self, movement: Movement) -> str:
         try:
-            sample = _stacks.sample(self.pid)
+            sample = _stacks.sample(self.pid, self._meant)
         except _stacks.NoStack as error:
             unseen = ". Its I/O is hidden too, so it may be busy" if self._counters.denied else ""
             self._obstacle = f"{error}{unseen}"
+            _count_sample("failed")
             return ""
+        _count_sample("taken")
         self._stack, self._obstacle = sample.lines(), ""
         return movement.look(sample)
+
+
+def _count_sample(outcome: str) -> None:
+    with _counting:
+        stack_samples[outcome] += 1

@@ -16,6 +16,8 @@ from ccld_proto.v1.telemetry_pb2 import Identity
 from . import _ring_format as layout
 from ._ring import LARGEST_COMMUNICATOR
 
+# In characters: as many as the analyzer keeps.
+_LONGEST_NAME = 200
 # Innermost launcher first: torchrun under srun leaves every rank on a node with the same SLURM_PROCID.
 # Each row: the rank, the size, and what tells one launch from another.
 _RANK_VARIABLES = (
@@ -38,15 +40,17 @@ def identify(header: Any, owner: int) -> tuple[int, Identity] | None:
     job = environment.get("CCLD_JOB") or scheduled or _job_by_rendezvous(rendezvous, run_id)
     # Not TORCHELASTIC_RESTART_COUNT: only the node whose worker failed counts a restart.
     launch = (rendezvous, run_id, scheduled, environment.get("SLURM_RESTART_COUNT"), world_size, owner)
+    name = environment.get("CCLD_JOB") or environment.get("SLURM_JOB_NAME") or environment.get("program", "")
+    local_size = _count(environment.get("LOCAL_WORLD_SIZE") or environment.get("OMPI_COMM_WORLD_LOCAL_SIZE"))
     identity = Identity(
-        job=job,
+        job=job[:_LONGEST_NAME],
         launch=_digest(launch).hex(),
-        name=environment.get("CCLD_JOB") or environment.get("SLURM_JOB_NAME") or environment.get("program", ""),
+        name=name[:_LONGEST_NAME],
         user=_user(owner),
-        run=environment.get("CCLD_RUN", ""),
+        run=environment.get("CCLD_RUN", "")[:_LONGEST_NAME],
         rank=rank,
         world_size=world_size,
-        local_world_size=_count(environment.get("LOCAL_WORLD_SIZE") or environment.get("OMPI_COMM_WORLD_LOCAL_SIZE")),
+        local_world_size=local_size if local_size <= LARGEST_COMMUNICATOR else 0,
         hang_after_s=_seconds(environment.get("CCLD_HANG_AFTER", "")),
         one_host=rendezvous.startswith("localhost-"),
     )

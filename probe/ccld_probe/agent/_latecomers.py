@@ -23,15 +23,15 @@ class Latecomers:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._wanted: frozenset[Place] = frozenset()
-        self._found: Mapping[Place, int] = {}
+        self._found: Mapping[Place, _proc.Process] = {}
         self._searcher: threading.Thread | None = None
 
-    def pids(self, wanted: frozenset[Place]) -> dict[Place, int]:
+    def processes(self, wanted: frozenset[Place]) -> dict[Place, _proc.Process]:
         self._wanted = wanted
         if wanted and not (self._searcher and self._searcher.is_alive()):
             self._searcher = threading.Thread(target=self._follow, name="ccld-latecomers", daemon=True)
             self._searcher.start()
-        return {place: pid for place, pid in self._found.items() if place in wanted}
+        return {place: process for place, process in self._found.items() if place in wanted}
 
     def _follow(self) -> None:
         while wanted := self._wanted:
@@ -39,21 +39,25 @@ class Latecomers:
             time.sleep(_SEARCH_EVERY_S)
         self._found = {}
 
-    def _search(self, wanted: frozenset[Place]) -> dict[Place, int]:
+    def _search(self, wanted: frozenset[Place]) -> dict[Place, _proc.Process]:
         families: dict[Place, dict[int, bool]] = defaultdict(dict)
+        processes = {}
         for pid in _proc.pids():
             with contextlib.suppress(OSError):
                 environment = variables(Path(f"/proc/{pid}/environ").read_bytes())
-                if self._has_our_probe(pid, environment):
-                    owner, network = os.stat(f"/proc/{pid}").st_uid, os.stat(f"/proc/{pid}/ns/net").st_ino
-                    for meeting, rank, _ in meetings(environment, owner, network):
-                        if (meeting, rank) in wanted:
-                            families[meeting, rank][pid] = "RANK" in environment
+                process = _proc.describe(pid) if "NCCL_PROFILER_PLUGIN" in environment else None
+                # A meeting is one user's. A setuid program has its caller's variables and another's rights.
+                if process is None or process.user is None:
+                    continue
+                processes[pid], network = process, os.stat(f"/proc/{pid}/ns/net").st_ino
+                for meeting, rank, _ in meetings(environment, process.user, network):
+                    if (meeting, rank) in wanted and self._has_our_probe(pid, environment):
+                        families[meeting, rank][pid] = "RANK" in environment
         watched = {place: family for place, family in families.items() if not any(map(_is_switched_off, family))}
-        return {place: pid for place, family in watched.items() if (pid := _the_rank_among(family))}
+        return {place: processes[pid] for place, family in watched.items() if (pid := _the_rank_among(family))}
 
     def _has_our_probe(self, pid: int, environment: dict[str, str]) -> bool:
-        if "NCCL_PROFILER_PLUGIN" not in environment or environment.get("CCLD_DETAIL", "").lower() == "off":
+        if environment.get("CCLD_DETAIL", "").lower() == "off":
             return False
         directory = environment.get("CCLD_RING_DIR") or str(DEFAULT_DIRECTORY)
         # Compared as text first: looking at another user's path could hang on its file system.

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from ccld_proto.v1 import telemetry_pb2 as wire
+from ccld_proto.v1 import _tables as tables
 
 from . import _ring_format as layout
 from ._durations import growth
 from ._ring_format import Rows
 
 MOST_FLOWS = 16
+NO_FLOWS = np.empty(0, tables.FLOW)
 # The table is read a moment before the clock, so a send that it did not yet show may be older than that read.
 _READ_SLACK_NS = 100_000_000
 _NO_KEY = np.array([2**64 - 1], np.uint64)
@@ -23,7 +24,7 @@ class LinkFlows:
         self._counts: Rows = np.zeros((4, 1), np.uint64)
         self._read_ns = opened_ns
 
-    def read(self, links: Rows, communicators: Rows, now_ns: int) -> list[wire.Flow]:
+    def read(self, links: Rows, communicators: Rows, now_ns: int) -> Rows:
         """Those that have moved most since the last call."""
         sending = (links["route"] >> 31 == 0) & (links["bytes"] != 0)
         links = links.compress(sending & layout.belong(links, communicators["number"]))
@@ -39,7 +40,7 @@ class LinkFlows:
         self._counts = np.zeros((4, len(self._keys)), np.uint64)
         self._counts[:, :-1] = links["bytes"], links["wire_ns"], links["wire_since_ns"], busy_ns
         moved = growth(before[0], links["bytes"])
-        return _flows(keys >> 8, order, moved, links["bytes"], busy_ns, now_ns) if moved.any() else []
+        return _flows(keys >> 8, order, moved, links["bytes"], busy_ns, now_ns) if moved.any() else NO_FLOWS
 
     def _busy_ns(self, before: Rows, wire_ns: Rows, since_ns: Rows, now_ns: int) -> Rows:
         _, wire_before_ns, since_before_ns, busy_before_ns = before
@@ -52,15 +53,13 @@ class LinkFlows:
         return np.where(since_ns == 0, wire_ns, np.where(since_ns == since_before_ns, continued_ns, begun_ns))
 
 
-def _flows(peers: Rows, slots: Rows, moved: Rows, sizes: Rows, busy_ns: Rows, now_ns: int) -> list[wire.Flow]:
+def _flows(peers: Rows, slots: Rows, moved: Rows, sizes: Rows, busy_ns: Rows, now_ns: int) -> Rows:
     """Adds up each peer's channels. Of peers that have moved alike, those that come first in the ring are kept."""
     firsts = layout.run_starts(peers)
     totals = np.add.reduceat(np.array([moved, np.ones_like(moved), sizes, busy_ns]), firsts, axis=1)
     first_slots = np.minimum.reduceat(np.where(moved, slots, layout.LINK_COUNT), firsts)
     most = np.lexsort((first_slots, ~totals[0]))[: min(int(np.count_nonzero(totals[0])), MOST_FLOWS)]
-    return [
-        wire.Flow(
-            communicator=key >> 24, peer=key & 0xFFFFFF, channels=channels, clock_ns=now_ns, bytes=size, busy_ns=busy
-        )
-        for key, channels, size, busy in zip(peers[firsts[most]].tolist(), *totals[1:, most].tolist(), strict=True)
-    ]
+    flows, keys = np.zeros(len(most), tables.FLOW), peers[firsts[most]]
+    flows["communicator"], flows["peer"], flows["clock_ns"] = keys >> 24, keys & 0xFFFFFF, now_ns
+    flows["channels"], flows["bytes"], flows["busy_ns"] = totals[1:, most]
+    return flows

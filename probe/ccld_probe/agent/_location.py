@@ -1,10 +1,18 @@
 """The ring directory, the lock on it that says an agent serves it, and the file that turns probes off."""
 
 import contextlib
+import errno
 import fcntl
+import logging
 import os
+import re
+import stat
 import time
 from pathlib import Path
+
+from . import _proc
+
+_log = logging.getLogger("ccld.agent")
 
 DEFAULT_DIRECTORY = Path("/dev/shm/ccld")
 # Probes and `ccld run` hold the lock for an instant, to see whether anybody else does.
@@ -20,14 +28,37 @@ def make_directory(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(FileExistsError):
         path.mkdir()
-        path.chmod(0o1777)
+        directory = open_directory(path)
+        try:
+            os.fchmod(directory, 0o1777)
+        finally:
+            os.close(directory)
+
+
+def open_directory(path: Path) -> int:
+    """It may be a symbolic link only of root's or this user's: anybody can put one in /dev/shm."""
+    found = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    try:
+        status = os.fstat(found)
+        if not stat.S_ISLNK(status.st_mode):
+            return os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=found)
+        if status.st_uid not in _trusted_users():
+            raise OSError(errno.EPERM, "it is another user's symbolic link")
+        return os.open(path.parent / os.readlink("", dir_fd=found), os.O_RDONLY | os.O_DIRECTORY)
+    finally:
+        os.close(found)
+
+
+def _trusted_users() -> tuple[int, ...]:
+    """In a user namespace root goes by another number, the one that owns /dev/null."""
+    return 0, os.geteuid(), os.stat(os.devnull).st_uid
 
 
 def off_switch(directory: Path) -> Path | None:
     """The file that keeps this user's ranks from making rings, as native/surroundings.c looks for it."""
     for folder in (Path("/etc/ccld"), DEFAULT_DIRECTORY, directory):
         with contextlib.suppress(OSError):
-            if (folder / "off").lstat().st_uid in (0, os.geteuid(), os.stat(os.devnull).st_uid):
+            if (folder / "off").lstat().st_uid in _trusted_users():
                 return folder / "off"
     return None
 
@@ -35,20 +66,39 @@ def off_switch(directory: Path) -> Path | None:
 def take_directory(path: Path) -> int:
     """Marks the directory as served for as long as the returned descriptor is open."""
     make_directory(path)
-    directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    directory = open_directory(path)
+    if path == DEFAULT_DIRECTORY and not os.geteuid():
+        # Whoever ran a job first made it, and as its owner could remove everybody's rings.
+        with contextlib.suppress(OSError):
+            os.fchown(directory, 0, 0)
+            os.fchmod(directory, 0o1777)
     deadline = time.monotonic() + _LOCK_PATIENCE_S
     while time.monotonic() < deadline:
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return directory
         time.sleep(0.02)
+    if not os.geteuid() and _is_locked_by_users(directory):
+        _log.warning("another user's process has the lock on %s. This agent serves it all the same.", path)
+        return directory
     os.close(directory)
     raise DirectoryTaken(path)
 
 
+def _is_locked_by_users(directory: int) -> bool:
+    """And not by root. Anybody can lock the directory, which must not keep root's agent from starting."""
+    status, holders = os.fstat(directory), []
+    file = f"{os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino}"
+    with contextlib.suppress(OSError):
+        # 1: FLOCK  ADVISORY  WRITE 2560 00:1a:7 0 EOF
+        holders = re.findall(rf": FLOCK +\w+ +\w+ (\d+) {file} ", Path("/proc/locks").read_text())
+    processes = [_proc.describe(int(pid)) for pid in holders]
+    return bool(processes) and not any(process and process.user == 0 for process in processes)
+
+
 def is_served(path: Path) -> bool:
     with contextlib.suppress(OSError):
-        directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        directory = open_directory(path)
         try:
             fcntl.flock(directory, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -35,6 +35,14 @@ class Stat(NamedTuple):
         return self.state in "Tt"
 
 
+class Process(NamedTuple):
+    """Two of these differ if the pid has been reused, or the process has changed its user."""
+
+    pid: int
+    start_ticks: int
+    user: int | None  # None if it has more than one, as a setuid program does
+
+
 def read_line(path: str) -> bytes:
     """A file of at most a page, as in /proc and /sys, in a third of the system calls that `open` would make."""
     file = os.open(path, os.O_RDONLY)
@@ -54,6 +62,18 @@ def read_stat(pid: int) -> Stat | None:
         return Stat(field[2], field[3], parent, flags, faults, cpu_s, reaped_cpu_s, start_ticks, status)
     except (OSError, ValueError, IndexError):
         return None
+
+
+def describe(pid: int) -> Process | None:
+    before = read_stat(pid)
+    try:
+        users = set(read_line(f"/proc/{pid}/status").partition(b"\nUid:")[2].partition(b"\n")[0].split())
+    except OSError:
+        return None
+    after = read_stat(pid)
+    if before is None or after is None or before.start_ticks != after.start_ticks:
+        return None
+    return Process(pid, after.start_ticks, int(users.pop()) if len(users) == 1 else None)
 
 
 def run_queue_ns(pid: int) -> int | None:

@@ -3,12 +3,12 @@
 import os
 import re
 import time
-from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from ccld_proto.v1 import _tables as tables
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from . import _proc, _sampling
@@ -17,20 +17,21 @@ from ._calls import Calls
 from ._durations import Predecessors, timed
 from ._exits import Exit, Exits
 from ._identity import identify
-from ._link_flows import LinkFlows
+from ._link_flows import NO_FLOWS, LinkFlows
+from ._node import CALLS_SENT_PER_COMMUNICATOR, PENDING_SENT, Details
 from ._pace import Pace
-from ._ring import Ring
+from ._plans import Plans
+from ._ring import LARGEST_COMMUNICATOR, Ring
 from ._ring_format import Rows
+from ._unpacking import messages
 
 # Rows kept while the analyzer is out of reach. They are running totals, so the newest are enough.
 _BUFFERED_ROWS = 256
 # Time between two reads counts as a wait only up to this: the agent may have been suspended together with the job.
 _LONGEST_GAP_S = 2.0
 # Long enough that a job in full flow sends no standstills.
-_REST_AFTER_S = 0.45
+REST_AFTER_S = 0.45
 _TAIL_RECORDS = 2048
-_PENDING_SENT = 128
-_CALLS_SENT_PER_COMMUNICATOR = 16
 
 
 class Rank:
@@ -39,27 +40,31 @@ class Rank:
         self.exit: Exit | None = None
         self.calls = Calls()
         self.header = ring.first_header
-        self.found_at = now
+        self.found_at = self.run_seen_at = now
         self.process = 0
         self.identity: wire.Identity | None = None
         self.pid = 0
+        self.writer: _proc.Process | None = None  # who has the ring's lock, where that can be seen
+        self.skipped = False  # at the latest read, so its tables may be behind
         self.liveness = wire.LIVENESS_UNSPECIFIED
         self.progress = -1
         self.read_at = self.moved_at = self.liveness_at = now
         self.communicators: Rows = np.empty(0, layout.COMMUNICATOR)
         self.peers: Rows = np.empty(0, layout.PEER)
-        self.timings: deque[tuple[int, ...]] = deque(maxlen=_BUFFERED_ROWS)
-        self.marks: deque[tuple[int, ...]] = deque(maxlen=_BUFFERED_ROWS)
-        self.pace = Pace()
+        self.timings: Rows = np.empty(0, tables.TIMING)
+        self.marks: Rows = np.empty(0, tables.MARK)
+        self.pace, self.plans = Pace(), Plans()
         self.run_queue_ns: int | None = None
         self.pinned_cores = 0
-        # Each reading is a new object, by which a stream knows whether it has sent it.
-        self.link_flows: Sequence[wire.Flow] = ()
+        self.link_flows: Rows = NO_FLOWS
         self.tcp_flows: Sequence[wire.Flow] = ()
         self._links = LinkFlows(time.monotonic_ns() - self.age_ns())
         self._predecessors = Predecessors()
         self._paced_dropped = 0
         self._generation = -1
+        self._details: tuple[object, Details] | None = None
+        self._details_of: object = None
+        self._memberships: dict[tuple[Any, ...], wire.Membership] = {}
         self._tail: Rows = np.empty(0, layout.RECORD)
         self._unfinished: Rows = np.empty(0, layout.OPERATION)
 
@@ -70,7 +75,12 @@ class Rank:
     @property
     def at_rest(self) -> bool:
         """Nothing has changed for a while, so the tables agree with each other."""
-        return self.dead or self.read_at - self.moved_at >= _REST_AFTER_S
+        return self.dead or (self.read_at - self.moved_at >= REST_AFTER_S and not self.skipped)
+
+    @property
+    def foreign(self) -> bool:
+        """The process that has the lock is not its owner's, and so is left alone."""
+        return self.writer is not None and self.writer.user != self.ring.owner
 
     def glance(self, now: float) -> bool:
         """Whether it should be read at once."""
@@ -86,17 +96,20 @@ class Rank:
         first_read = self.liveness == wire.LIVENESS_UNSPECIFIED
         self._read_liveness(now)  # first, so that what is read after a death is final
         self.header = self.ring.header()
-        self._read_identity()
+        self._read_identity(now)
         self._note_progress(self.header, now)
         self.communicators = self.ring.communicators(self.header)
-        self.peers = self.ring.peers()
+        peers = self.ring.peers()
+        self.peers = peers.compress(layout.belong(peers, self.communicators["number"])) if len(peers) else peers
         records = self.ring.new_records(self.header, last_time=self.dead)
+        after_loss = self.ring.dropped != self._paced_dropped
+        self.plans.read(self.header, records, self.communicators, after_loss=after_loss)
         if len(records):
             finished = timed(records)
-            self.timings.extend(_sampling.timings(finished, self._predecessors))
-            self.pace.add(finished, self.communicators, after_loss=self.ring.dropped != self._paced_dropped)
+            self.timings = _buffered(self.timings, _sampling.timings(finished, self._predecessors))
+            self.pace.add(finished, self.communicators, after_loss=after_loss)
             self._paced_dropped = self.ring.dropped
-            self.marks.extend(_sampling.marks(self.calls.add(records), self.communicators))
+            self.marks = _buffered(self.marks, _sampling.marks(self.calls.add(records), self.communicators))
             surplus = len(self._tail) + len(records) - _TAIL_RECORDS
             self._tail = layout.joined(self._tail[max(surplus, 0) :], records[-_TAIL_RECORDS:])
         if self.communicators["clock"].any():
@@ -112,42 +125,54 @@ class Rank:
     def age_ns(self) -> int:
         return max(time.clock_gettime_ns(time.CLOCK_BOOTTIME) - int(self.header["opened_ns"]), 0)
 
+    def details(self, gpu: wire.Gpu | None) -> Details:
+        if self._details is not None and self._details_of is self.header:  # not read since
+            return self._details[1]
+        self._details_of = self.header
+        rows = layout.tuples(self.communicators, "number", "id", "rank", "size", "clock", "name")
+        exception = layout.text(self.header["exception"])
+        source = self.identity, self.pid, gpu, rows, exception, bytes(self.header["joining_with"])
+        if self._details is None or self._details[0] != source:
+            identity = wire.Identity(pid=self.pid, gpu=gpu)
+            identity.MergeFrom(self.identity or wire.Identity())
+            self._memberships = {row: self._memberships.get(row) or _membership(*row) for row in rows}
+            memberships, opened_ns = list(self._memberships.values()), int(self.header["opened_ns"])
+            self._details = source, Details(identity, opened_ns, memberships, exception, self._joining_with())
+        return self._details[1]
+
     def pending(self) -> list[wire.Operation]:
+        return messages(wire.Operation, self.pending_rows())
+
+    def pending_rows(self) -> Rows:
         """Operations that failed with no success after them, then unfinished ones; each oldest first."""
         finished = self._tail.compress(self._tail["kind"] == layout.RECORD_FINISH)
         finished = finished.compress(finished["flags"] & layout.UNOBSERVABLE == 0)  # as when clean-up drops a Work
         succeeded = np.flatnonzero(finished["flags"] & layout.FAILED == 0)
         failed = finished[succeeded[-1] + 1 :] if len(succeeded) else finished
-        pending = [_operation(record, started=bool(record["start_ns"])) for record in failed[:_PENDING_SENT]]
+        failures = layout.converted(failed[:PENDING_SENT], tables.OPERATION)
+        failures["started"] = failed["start_ns"][:PENDING_SENT] != 0
         running = self._unfinished["state"] & np.uint64(0xFF) == layout.PHASE_STARTED
-        for started in (True, False):
-            for slot in self._unfinished[running == started][:_PENDING_SENT]:
-                pending.append(_operation(slot, started=started))
-                if slot["occupying"]:
-                    pending[-1].flags &= ~layout.DEFERRED
-                if slot["channels_started"]:  # or, in an operation of the hook's, `awaited`
-                    pending[-1].flags &= ~layout.ASYNC
-        return pending
+        places = np.concatenate([running.nonzero()[0][:PENDING_SENT], (~running).nonzero()[0][:PENDING_SENT]])
+        slots = self._unfinished.take(places)
+        unfinished = layout.converted(slots, tables.OPERATION)
+        unfinished["started"] = running[places]
+        # In an operation of the hook's, `channels_started` is `awaited`.
+        for column, flag in (("occupying", layout.DEFERRED), ("channels_started", layout.ASYNC)):
+            unfinished["flags"][slots[column] != 0] &= ~np.uint16(flag)
+        return layout.joined(failures, unfinished)
 
     def unconfirmed(self) -> bool:
         finished = self._tail.compress(self._tail["kind"] == layout.RECORD_FINISH)
         latest = finished[finished["submitted_ns"] == finished["submitted_ns"].max(initial=0)]
         return bool((latest["flags"] & (layout.UNOBSERVABLE | layout.UNTRUSTED)).any())
 
-    def last_calls(self, communicator: int, calls: int, settled: int | None = None) -> list[wire.Operation]:
-        """With `settled`, also the calls around that one: a host may be far ahead of where its GPU is stuck."""
-        first = calls - _CALLS_SENT_PER_COMMUNICATOR
-        half = _CALLS_SENT_PER_COMMUNICATOR // 2
-        earlier = (
-            [] if settled is None else self.calls.between(communicator, settled - half, min(settled + half, first))
-        )
-        return earlier + self.calls.between(communicator, first, calls)
+    def last_calls(self, communicator: int, calls: int) -> list[wire.Operation]:
+        return messages(wire.Operation, self.calls.between(communicator, calls - CALLS_SENT_PER_COMMUNICATOR, calls))
 
-    def joining_with(self) -> list[wire.RankRange]:
+    def _joining_with(self) -> list[wire.RankRange]:
         terms = re.findall(r"(\d{1,7}):(\d{1,7}):(\d{1,7})", layout.text(self.header["joining_with"]), re.ASCII)
-        return [
-            wire.RankRange(first=int(first), stride=int(stride), count=int(count)) for first, stride, count in terms
-        ]
+        ranges = [wire.RankRange(first=int(first), stride=int(step), count=int(count)) for first, step, count in terms]
+        return [one for one in ranges if one.first + max(one.stride, 1) * (one.count - 1) < LARGEST_COMMUNICATOR]
 
     def _note_progress(self, header: Any, now: float) -> None:
         gap_s, self.read_at = now - self.read_at, now
@@ -158,6 +183,13 @@ class Rank:
 
     def _read_liveness(self, now: float) -> None:
         writer, since = self.ring.writer(), now
+        stat = _proc.read_stat(writer) if writer else None
+        if not (writer and stat):
+            self.writer = None
+        elif self.writer is None or self.writer[:2] != (writer, stat.start_ticks):
+            self.writer = _proc.describe(writer)
+        if self.foreign:
+            writer, stat = 0, None
         self.run_queue_ns = _proc.run_queue_ns(writer) if writer else None
         self.pinned_cores = _proc.pinned_cores(writer) if writer else 0
         if writer is None:
@@ -171,24 +203,27 @@ class Rank:
             self.pid = writer
             if self._exits and writer and not self.exit:
                 self.exit = self._exits.watch(writer)
-            stat = _proc.read_stat(writer) if writer else None
             liveness = wire.LIVENESS_STOPPED if stat and stat.stopped else wire.LIVENESS_ALIVE
         if liveness != self.liveness:
             if self.liveness == wire.LIVENESS_STOPPED and liveness == wire.LIVENESS_ALIVE:
                 self.moved_at = now  # a job that was suspended has not been waiting
             self.liveness, self.liveness_at = liveness, since
 
-    def _read_identity(self) -> None:
+    def _read_identity(self, now: float) -> None:
         generation = int(self.header["identity_generation"])
         if generation == self._generation or generation % 2 or self.ring.header()["identity_generation"] != generation:
             return
-        self._generation = generation
+        self._generation, run = generation, self.identity.run if self.identity else ""
         self.process, self.identity = identify(self.header, self.ring.owner) or (0, None)
+        if self.identity and self.identity.run != run:
+            self.run_seen_at = now
 
 
-def _operation(row: Rows, **overrides: int) -> wire.Operation:
-    fields = ("communicator", "function", "dtype", "flags", "peer", "bytes", "call", "sequence")
-    operation = wire.Operation()
-    for name, value in ({name: int(row[name]) for name in fields} | overrides).items():
-        setattr(operation, name, value)
-    return operation
+def _buffered(earlier: Rows, rows: Rows) -> Rows:
+    return (layout.joined(earlier, rows) if len(earlier) else rows)[-_BUFFERED_ROWS:]
+
+
+def _membership(number: int, shared_id: int, local_rank: int, size: int, clock: int, name: bytes) -> wire.Membership:
+    return wire.Membership(
+        number=number, id=shared_id, local_rank=local_rank, size=size, name=layout.text(name), gpu_clock=bool(clock)
+    )

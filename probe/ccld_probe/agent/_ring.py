@@ -28,17 +28,35 @@ class BadRing(Exception):
     pass
 
 
+def open_regular(path: Path, directory: int | None = None) -> int:
+    # Asked first, since opening a device or a FIFO has effects. The flags are for one that is put there in between.
+    if stat.S_ISREG(os.stat(path, dir_fd=directory, follow_symlinks=False).st_mode):
+        file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=directory)
+        if stat.S_ISREG(os.fstat(file).st_mode):
+            return file
+        os.close(file)
+    raise BadRing("it is not a regular file")
+
+
+def lock_holder(file: int) -> int | None:
+    """The pid, as this process sees it, that has a write lock; 0 if it is out of sight, or None if there is none."""
+    # Only a write lock stands in the way of a read lock. Anybody may take the latter on a ring.
+    query = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0)
+    kind, _, _, _, pid = _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_GETLK, query))
+    return None if kind == fcntl.F_UNLCK else max(int(pid), 0)
+
+
 class Ring:
-    def __init__(self, path: Path) -> None:
-        # Without O_NONBLOCK, opening a FIFO that is named like a ring would never return.
-        self._file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC)
+    def __init__(self, path: Path, directory: int | None = None) -> None:
+        self._file = open_regular(path, directory)
         try:
             status = os.fstat(self._file)
-            if not stat.S_ISREG(status.st_mode):
-                raise BadRing("it is not a regular file")
+            # It would speak in its owner's name. The agent's own user may have copied one in, under any umask.
+            if status.st_mode & (stat.S_IWOTH if status.st_uid == os.geteuid() else stat.S_IWOTH | stat.S_IWGRP):
+                raise BadRing("users other than its owner can write to it")
             if not any(os.pread(self._file, 8, 0)):
                 raise UnfinishedRing
-            self.owner = status.st_uid
+            self.owner, self.file = status.st_uid, (status.st_dev, status.st_ino)
             self.first_header = self.header()
             self.first_record = max(0, int(self.first_header["records"]) - layout.RECORD_COUNT)
         except BaseException:
@@ -51,10 +69,7 @@ class Ring:
         os.close(self._file)
 
     def writer(self) -> int | None:
-        """The writer's pid as this process sees it, 0 if it is in a namespace out of sight, or None once it is dead."""
-        query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
-        kind, _, _, _, pid = _FLOCK.unpack(fcntl.fcntl(self._file, fcntl.F_GETLK, query))
-        return None if kind == fcntl.F_UNLCK else max(int(pid), 0)
+        return lock_holder(self._file)
 
     def header(self) -> Any:
         header = self._read(layout.HEADER, 0, 1)[0]

@@ -10,15 +10,17 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 
 from ._answers import Answers
 from ._batches import Encoder
+from ._credentials import NO_CREDENTIALS, Credentials
 from ._exits import Exits
 from ._rings import Rings
+from ._tally import Tally
 from ._tcp_flows import TcpFlows
 from ._uplink import Stream, Uplink
 from .collectors._hardware import Hardware
 
 READ_EVERY_S = 1.0
 # Between reads it only glances at the rings, to know since when a rank rests, and to report a death at once.
-_GLANCE_EVERY_S = 0.25
+GLANCE_EVERY_S = 0.25
 # How long each step of the last read may wait for the analyzer.
 _FAREWELL_S = 2.0
 
@@ -28,13 +30,21 @@ def node_name() -> str:
 
 
 class Agent:
-    def __init__(self, directory: Path, analyzer: str, host: str, run: str | None = None) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        analyzer: str,
+        host: str,
+        run: str | None = None,
+        credentials: Credentials = NO_CREDENTIALS,
+    ) -> None:
         self._host = host
         self._exits = Exits()
-        self._rings = Rings(directory, run, self._exits)
+        self.tally = Tally()
+        self._rings = Rings(directory, run, self._exits, self.tally)
         self._hardware: Hardware | None = None  # an agent that only stands by leaves the drivers alone
         self._tcp_flows = TcpFlows()
-        self._uplink = Uplink(analyzer)
+        self._uplink = Uplink(analyzer, credentials)
         self._stream: Stream | None = None
         self._encoder, self._answers = Encoder(host), Answers(directory)
         self._request = wire.Request()
@@ -45,30 +55,40 @@ class Agent:
             self._hardware = Hardware()
         stream = self._uplink.stream(patience_s)
         ranks = self._rings.read(time.monotonic())
+        hardware = self._hardware.working() if self._hardware else {}
+        self.tally.collectors = {"rings": self._rings.listed, "tcp": self._tcp_flows.works, **hardware}
+        self.tally.connected = stream is not None
         if stream is not self._stream:
             self._answers.close()
-            self._stream, self._encoder, self._answers = stream, Encoder(self._host), Answers(self._rings.path)
+            self._stream, self._answers = stream, Answers(self._rings.path)
+            if stream is not None:
+                self.tally.streams += 1
+                self._encoder = Encoder(self._host, takes_tables=stream.takes_tables, earlier=self._encoder)
         if stream is None:
             return
         self._request = stream.request
         self._tcp_flows.update(ranks)
         # Nothing queues behind a slow analyzer: the next batch has all that this one would have had.
         if patience_s or stream.outbox.empty():
-            batches = list(self._encoder.batches(ranks, self._hardware.gpus_by_pid if self._hardware else {}))
+            gpus = self._hardware.gpus_by_pid if self._hardware else {}
+            batches = self._encoder.batches(ranks, gpus, shedding=self._request.shedding)
             if self._hardware:
                 self._encoder.add_hardware(batches, self._hardware.snapshot(), time.monotonic())
-            self._answers.add(batches[-1], self._request, ranks)
+            self._answers.add(batches, self._request, ranks)
             batches[-1].leaving = leaving
             stream.send(batches)
+            self.tally.batches += len(batches)
+        else:
+            self.tally.skipped_reports += 1
 
     def rest(self, stopping: threading.Event) -> None:
         """Until the next report is due, or there is news."""
-        for _ in range(round(READ_EVERY_S / _GLANCE_EVERY_S) - 1):
-            if stopping.wait(_GLANCE_EVERY_S) or self._rings.glance(time.monotonic()):
+        for _ in range(round(READ_EVERY_S / GLANCE_EVERY_S) - 1):
+            if stopping.wait(GLANCE_EVERY_S) or self._rings.glance(time.monotonic()):
                 return
             if self._stream is not None and self._stream.request is not self._request:
                 return
-        stopping.wait(_GLANCE_EVERY_S)
+        stopping.wait(GLANCE_EVERY_S)
 
     def check_uplink(self) -> None:
         """Warns of an outage, for an agent that is standing by."""

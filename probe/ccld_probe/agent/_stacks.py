@@ -11,6 +11,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from . import _proc
+
 Stack = tuple[str, ...]  # outermost frame first, each as in "train (/src/train.py:12)"
 
 MAIN_THREAD = "MainThread"
@@ -18,6 +20,7 @@ _SAMPLING = ("record", "--nonblocking", "--idle", "--threads", "--full-filenames
 _GIVE_UP_S = 8.0
 _FRAMES_SHOWN, _OTHER_THREADS_SHOWN, _OTHER_FRAMES_SHOWN = 64, 6, 12
 _LONGEST_FRAME = 400
+_GONE = "the process has ended, or has changed its user"
 # thread (2560): MainThread;<module> (/src/train.py:5);load (/src/train.py:4) 49
 _LINE = re.compile(r"thread \((\w+)\)(?:: ([^;]*))?;(.+) (\d{1,9})")
 
@@ -42,7 +45,11 @@ class Sample:
         return [line[:_LONGEST_FRAME] for line in lines]
 
 
-def sample(pid: int) -> Sample:
+def sample(pid: int, meant: _proc.Process | None = None) -> Sample:
+    """py-spy takes a pid, which may pass to another process before it is done. What it saw is then thrown away."""
+    process = _proc.describe(pid)
+    if meant not in (None, process):
+        raise NoStack(_GONE)
     command = [_py_spy(), *_SAMPLING, "--format=raw", "--output=/dev/stdout", f"--pid={pid}"]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_GIVE_UP_S, check=False)
@@ -50,6 +57,8 @@ def sample(pid: int) -> Sample:
         raise NoStack(f"py-spy could not read the process in {_GIVE_UP_S:.0f} s") from error
     except OSError as error:
         raise NoStack(f"py-spy did not start ({error.strerror}): run `pip install py-spy` beside ccld") from error
+    if _proc.describe(pid) != process:
+        raise NoStack(_GONE)
     found = Sample()
     for line in done.stdout.decode(errors="replace").split("\n"):
         if match := _LINE.fullmatch(line):

@@ -6,15 +6,22 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from ccld_proto.v1 import telemetry_pb2 as wire
 
+from . import _ring_format as layout
 from ._rank import Rank
 from ._ring import BadRing
+from ._ring_format import Rows
 from .collectors._tcp import SocketReading, read_sockets
 
 _READ_EVERY_S = 0.5
 # Once nothing has moved for so long, the node's socket tables are read less often.
 _SETTLED_AFTER_S, _SETTLED_READ_EVERY_S = 30.0, 3.0
+# Sixteen full tables. Surveys that have more to tell wait for the next report.
+_LINKS_PER_REPORT = 32768
+_LINK_COLUMNS = ("route", "communicator", "posted", "moved", "done", "peer_wait")
 
 
 @dataclass
@@ -23,8 +30,9 @@ class _Subject:
     began: float
     moved_at: float
     sockets: SocketReading | None = None
-    links: list[wire.Link] | None = None
+    links: int | None = None  # a hash of them
     told: object = None
+    told_at: float = 0.0
 
 
 class Surveys:
@@ -39,8 +47,12 @@ class Surveys:
         self._subjects = {
             key: self._subjects.get(key) or _Subject(rank.pid, now, now) for key, rank in zip(keys, ranks, strict=True)
         }
-        for rank, subject in zip(ranks, self._subjects.values(), strict=True):
-            links, sockets = _links(rank), subject.sockets.sockets if subject.sockets else None
+        room = _LINKS_PER_REPORT
+        # Those that were put off go first.
+        for rank, subject in sorted(zip(ranks, self._subjects.values(), strict=True), key=lambda pair: pair[1].told_at):
+            rows = _read_links(rank)
+            links = hash(tuple(rows[name].tobytes() for name in _LINK_COLUMNS))
+            sockets = subject.sockets.sockets if subject.sockets else None
             if subject.links not in (None, links):
                 subject.moved_at = now
             subject.links = links
@@ -52,8 +64,10 @@ class Surveys:
                 still_ns=int(max(until - subject.moved_at, 0) * 1e9),
             )
             if subject.told != (links, sockets):
-                subject.told = links, sockets
-                survey.MergeFrom(wire.Survey(links=links, sockets=sockets))
+                if len(rows) > room:
+                    continue
+                subject.told, subject.told_at, room = (links, sockets), now, room - len(rows)
+                survey.MergeFrom(wire.Survey(links=_links(rows), sockets=sockets))
             yield survey
         if ranks and not (self._reader and self._reader.is_alive()):
             self._reader = threading.Thread(target=self._follow, name="ccld-sockets", daemon=True)
@@ -72,20 +86,23 @@ class Surveys:
             time.sleep(_SETTLED_READ_EVERY_S if settled else _READ_EVERY_S)
 
 
-def _links(rank: Rank) -> list[wire.Link]:
+def _read_links(rank: Rank) -> Rows:
     with contextlib.suppress(BadRing, OSError):
-        rows = rank.ring.links()[["route", "communicator", "posted", "moved", "done", "peer_wait"]].tolist()
-        return [
-            wire.Link(
-                communicator=communicator,
-                peer=route & 0xFFFFFF,
-                channel=route >> 24 & 0x7F,
-                sending=not route >> 31,
-                posted=posted,
-                moved=moved,
-                done=done,
-                peer_wait=bool(peer_wait),
-            )
-            for route, communicator, posted, moved, done, peer_wait in rows
-        ]
-    return []
+        return rank.ring.links()
+    return np.empty(0, layout.LINK)
+
+
+def _links(rows: Rows) -> list[wire.Link]:
+    return [
+        wire.Link(
+            communicator=communicator,
+            peer=route & 0xFFFFFF,
+            channel=route >> 24 & 0x7F,
+            sending=not route >> 31,
+            posted=posted,
+            moved=moved,
+            done=done,
+            peer_wait=bool(peer_wait),
+        )
+        for route, communicator, posted, moved, done, peer_wait in layout.tuples(rows, *_LINK_COLUMNS)
+    ]

@@ -31,6 +31,7 @@ class TcpFlows:
         self._flows: Mapping[int, list[wire.Flow]] = {}
         self._reader: threading.Thread | None = None
         self._stirred = threading.Event()
+        self.works = True  # at the latest look, if there has been one
 
     def update(self, ranks: Sequence[Rank]) -> None:
         """Gives each rank its latest reading, and never waits for one."""
@@ -57,7 +58,7 @@ class TcpFlows:
             namespaces = {name: namespaces.get(name) or _Namespace() for name in found}
             for name, members in found.items():
                 flows.update(namespaces[name].read(members))
-            self._flows = flows
+            self._flows, self.works = flows, not any(namespace.denied for namespace in namespaces.values())
             idle = pids == earlier and not any(flows.values())
             earlier, rest_s = pids, min(rest_s + 1, _LONGEST_REST_S) if idle else _READ_EVERY_S
             self._stirred.wait(rest_s)
@@ -79,11 +80,15 @@ class _Namespace:
         self._interfaces: dict[str, str] = {}
         self._established: set[int] = set()
         self._inodes_by_pid: dict[int, set[int]] = {}
+        self.denied = False
 
     def read(self, pids: Sequence[int]) -> dict[int, list[wire.Flow]]:
         for pid in pids:  # any will do, and any may have died
-            with contextlib.suppress(OSError):
-                return in_namespace_of(pid, lambda: self._read_inside(pids))
+            try:
+                flows, self.denied = in_namespace_of(pid, lambda: self._read_inside(pids)), False
+                return flows
+            except OSError as error:
+                self.denied |= not isinstance(error, FileNotFoundError | ProcessLookupError)
         return {}
 
     def _of_ranks(self, messages: Mapping[int, bytes], pids: Sequence[int]) -> set[int]:

@@ -1,58 +1,76 @@
 """The agent's stream to the analyzer, which is made again whenever it breaks."""
 
+import contextlib
 import logging
 import queue
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import grpc
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
 
+from ._backoff import STEADY_AFTER_S, Backoff
+from ._complaints import no_room, outage, refusal
+from ._credentials import NO_CREDENTIALS, Credentials
+
 _log = logging.getLogger("ccld.agent")
 
-RETRY_S = 0.5
 # An analyzer that is starting beside us, or restarting, is not worth a warning.
 _OUTAGE_WORTH_A_WARNING_S = 5.0
-_CHANNEL_OPTIONS = (
+# A report is seldom more than one batch, and the agent skips reports while any waits.
+MOST_BATCHES_WAITING = 16
+CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # clusters set http_proxy for the way out, and this traffic stays inside
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 2000),  # gRPC adds the jitter
+    ("grpc.use_local_subchannel_pool", 1),  # or a new channel would inherit another's wait
+    # A link that is cut without a word is noticed within the first two together.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.max_receive_message_length", 64 << 20),
 )
 
 
-def open_channel(address: str) -> grpc.Channel:
-    return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+def open_channel(address: str, credentials: Credentials = NO_CREDENTIALS) -> grpc.Channel:
+    return credentials.channel(address, CHANNEL_OPTIONS)
 
 
 class Stream:
     def __init__(self) -> None:
         self.outbox: queue.SimpleQueue[wire.Batch | None] = queue.SimpleQueue()
         self.request = wire.Request()  # the analyzer's latest
+        self.takes_tables = False  # said only in the first request
+        self.accepted_ns = time.monotonic_ns()
         self.farewell = threading.Event()
         self.delivered = False
         self.ended = threading.Event()
+        self.cancel: Callable[[], object] = lambda: None
 
     def send(self, batches: Iterable[wire.Batch]) -> None:
+        if self.outbox.qsize() >= MOST_BATCHES_WAITING:
+            self.cancel()  # batches are changes, so none can be dropped, but a new stream starts from nothing
+            return
         for batch in batches:
+            batch.stream_age_ns = time.monotonic_ns() - self.accepted_ns
             self.outbox.put(batch)
 
 
 class Uplink:
-    def __init__(self, address: str) -> None:
-        self.address = address
-        self._channel = open_channel(address)
+    def __init__(self, address: str, credentials: Credentials = NO_CREDENTIALS) -> None:
+        self.address, self._credentials = address, credentials
+        self._latest = Stream()  # accepted or not
         self._stream: Stream | None = None
         self._accepted = threading.Event()
         self._closed = threading.Event()
         self._down_since = time.monotonic()
+        self._failure = ""  # gRPC's words for the last call that did not reach the analyzer
         self._warned = False
+        self._refusals: set[grpc.StatusCode] = set()  # shown since the last stream that lasted
         self._thread = threading.Thread(target=self._keep_streaming, name="ccld-uplink", daemon=True)
         self._thread.start()
 
@@ -67,11 +85,7 @@ class Uplink:
     def warn_of_outage(self) -> None:
         if not self._warned:
             self._warned = True
-            _log.warning(
-                "cannot reach the analyzer at %s, so there are no verdicts until it answers. Training is not "
-                "affected. Check that `ccld analyzer` runs there.",
-                self.address,
-            )
+            _log.warning("%s", outage(self.address, self._failure, self._credentials))
 
     def close(self, patience_s: float) -> bool:
         """Whether the analyzer confirmed that it has taken in everything that was sent."""
@@ -80,29 +94,66 @@ class Uplink:
         if stream is not None:
             stream.outbox.put(None)
             stream.ended.wait(patience_s)
-        self._channel.close()
+        self._latest.cancel()
         self._thread.join(patience_s)
         return stream is not None and stream.delivered
 
     def _keep_streaming(self) -> None:
+        backoff = Backoff()
         while not self._closed.is_set():
-            stream = Stream()
-            try:
-                for request in AnalyzerStub(self._channel).Stream(iter(stream.outbox.get, None), wait_for_ready=True):
-                    stream.request = request
-                    if request.farewell or (self._stream is None and not request.says_farewell):
-                        stream.farewell.set()
-                    if self._stream is None:
-                        _log.info("Streaming to the analyzer at %s.", self.address)
-                        self._stream, self._warned = stream, False
-                        self._accepted.set()
-                stream.delivered = True
-            except (grpc.RpcError, ValueError) as error:  # ValueError: the channel was closed
-                _log.debug("The stream ended: %s", error)
+            stream = self._latest = Stream()
+            # A new channel each time connects at once and says why it cannot. One that is kept waits, in silence.
+            with contextlib.closing(open_channel(self.address, self._credentials)) as channel:
+                lasted_s = self._follow(stream, channel)
             if self._stream is not None:
                 self._accepted.clear()
                 self._down_since, self._stream = time.monotonic(), None
             stream.outbox.put(None)
             stream.farewell.set()
             stream.ended.set()
-            self._closed.wait(RETRY_S)
+            self._closed.wait(backoff.wait_s(lasted_s))
+
+    def _follow(self, stream: Stream, channel: grpc.Channel) -> float:
+        """Until the stream ends. Returns for how long it was accepted."""
+        call = AnalyzerStub(channel).Stream(iter(stream.outbox.get, None), metadata=self._credentials.metadata)
+        stream.cancel = call.cancel
+        if self._closed.is_set():  # while there was nothing to cancel
+            call.cancel()
+        accepted_at = None
+        with contextlib.suppress(grpc.RpcError):
+            for request in call:
+                if request.refusal and not stream.request.refusal:
+                    _log.warning("%s", no_room(self.address, request.refusal))
+                stream.request = request
+                if request.farewell or (accepted_at is None and not request.says_farewell):
+                    stream.farewell.set()
+                if accepted_at is None:
+                    accepted_at = time.monotonic()
+                    self._accept(stream)
+            stream.delivered = True
+        lasted_s = 0 if accepted_at is None else time.monotonic() - accepted_at
+        if lasted_s >= STEADY_AFTER_S:
+            self._refusals.clear()
+            self._warned = False
+        self._explain(call.code(), call.details() or "")
+        return lasted_s
+
+    def _accept(self, stream: Stream) -> None:
+        stream.takes_tables, stream.accepted_ns = stream.request.takes_tables, time.monotonic_ns()
+        # A token is checked before a stream is accepted, but a batch may be refused again in a moment.
+        self._refusals.discard(grpc.StatusCode.UNAUTHENTICATED)
+        if not self._refusals:
+            _log.info("Streaming to the analyzer at %s.", self.address)
+            self._warned = False
+        self._stream = stream
+        self._accepted.set()
+
+    def _explain(self, code: grpc.StatusCode, words: str) -> None:
+        _log.debug("The stream ended: %s, %s", code, words)
+        if (complaint := refusal(self.address, code, words)) is None:
+            if not self._closed.is_set():
+                self._failure = words
+        elif code not in self._refusals:
+            self._refusals.add(code)
+            self._warned = True
+            _log.warning("%s", complaint)

@@ -27,6 +27,10 @@ class Hardware:
     def gpus_by_pid(self) -> Mapping[int, wire.Gpu]:
         return self._nvml.gpus_by_pid()
 
+    def working(self) -> dict[str, bool]:
+        nvml = {"nvml": not any(self._nvml.troubles())} if self._nvml.expected else {}
+        return nvml | {"infiniband": not any(self._infiniband.troubles())}
+
     def snapshot(self) -> wire.Hardware:
         return wire.Hardware(
             gpus=self._nvml.gpus(),

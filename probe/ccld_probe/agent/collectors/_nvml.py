@@ -22,6 +22,7 @@ class Nvml:
     def __init__(self, sysfs: Path, closed: threading.Event) -> None:
         self._driver, self._closed = sysfs / "bus/pci/drivers/nvidia", closed
         self._initialised = False
+        self.expected = False  # the node has NVIDIA's driver, so NVML should work
         self._gpus: tuple[Gpu, ...] = ()
         self._addresses: frozenset[str] = frozenset()
         self._poller = Poller("NVML", closed)
@@ -57,8 +58,9 @@ class Nvml:
 
     def _list(self) -> float:
         if not self._initialised:
+            self.expected = self._poller.ask(os.path.isdir, self._driver)
             self._poller.ask(pynvml.nvmlInit)
-            self._initialised = True
+            self._initialised = self.expected = True
         count = min(self._poller.ask(pynvml.nvmlDeviceGetCount), _MOST_GPUS)
         # A GPU that drops out of the count stays: it is the one of interest.
         if count > len(self._gpus):

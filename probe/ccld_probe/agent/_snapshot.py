@@ -1,0 +1,104 @@
+"""Real ranks as the encoder's input."""
+
+import functools
+import os
+import time
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ccld_proto.v1 import _tables as tables
+from ccld_proto.v1 import telemetry_pb2 as wire
+
+from . import _ring_format as layout
+from ._node import Node, Standstill
+from ._rank import Rank
+from ._ring_format import Rows
+
+_ENDINGS = frozenset(wire.Ending.values())
+_PACE_TOTALS = [field.name for field in wire.Pace.DESCRIPTOR.fields]
+
+
+def snapshot(found: Sequence[Rank], gpus: Mapping[int, wire.Gpu], buried: Collection[int] = ()) -> Node:
+    """It takes the ranks' timings, marks and flows away from them."""
+    # Of a ring and its copy, the one that is being written stands.
+    present = {rank.process: rank for rank in sorted(found, key=lambda rank: not rank.dead) if rank.identity}
+    ranks = sorted(present.values(), key=lambda rank: int(rank.header["opened_ns"]))
+    live = {place: rank for place, rank in enumerate(ranks) if rank.process not in buried}
+    paces = [
+        (*(getattr(rank.pace.totals, name) for name in _PACE_TOTALS), place, 0, 0)
+        for place, rank in live.items()
+        if rank.pace.totals.steps
+    ]
+    node = Node(
+        now_ns=time.clock_gettime_ns(time.CLOCK_BOOTTIME),
+        ranks=np.array([_row(rank) for rank in ranks], tables.RANK),
+        details=[rank.details(gpus.get(rank.pid)) for rank in ranks],
+        positions=_table(tables.POSITION, {place: rank.communicators for place, rank in live.items()}, "number"),
+        peers=_table(tables.PEER, {place: rank.peers for place, rank in live.items()}),
+        paces=np.array(paces, tables.PACE),
+        timings=_table(tables.TIMING, {place: rank.timings for place, rank in live.items()}),
+        marks=_table(tables.MARK, {place: rank.marks for place, rank in live.items()}),
+        flows=_table(tables.FLOW, {place: rank.link_flows for place, rank in live.items()}),
+        standstill=functools.partial(_standstill, ranks),
+        tcp_flows={place: rank.tcp_flows for place, rank in live.items() if rank.tcp_flows},
+        plans=_table(tables.PLAN, {place: rank.plans.rows for place, rank in live.items()}),
+    )
+    for rank in live.values():
+        rank.timings, rank.marks, rank.link_flows = rank.timings[:0], rank.marks[:0], rank.link_flows[:0]
+    return node
+
+
+def _row(rank: Rank) -> tuple[int, ...]:
+    header, status = rank.header, rank.exit.status if rank.dead and rank.exit else None
+    signal = os.WTERMSIG(status) if status is not None and os.WIFSIGNALED(status) else 0
+    exit_code = None if status is None or signal else os.WEXITSTATUS(status)
+    departure, ending = int(header["departure"]), int(header["ending"])
+    flags = (
+        tables.JOINING * bool(header["joining"])
+        | tables.CALLING * bool(header["calling"])
+        | tables.INCOMPLETE * bool(header["communicators_lost"])
+        | tables.FINISHED * (departure == layout.DEPARTURE_ORDERLY)
+        | tables.LET_DOWN * (departure == layout.DEPARTURE_LET_DOWN)
+        | tables.STANDSTILL * rank.at_rest
+        | tables.HAS_EXIT_CODE * (exit_code is not None)
+        | tables.HAS_RUN_QUEUE * (rank.run_queue_ns is not None)
+    )
+    return (
+        rank.process,
+        rank.progress,
+        *(max(int((rank.read_at - since) * 1e9), 0) for since in (rank.moved_at, rank.liveness_at)),
+        *(int(header[name]) for name in ("operations", "steps", "joins", "collections", "collection_ns")),
+        rank.run_queue_ns or 0,
+        rank.ring.first_record,
+        rank.ring.next_record,
+        rank.ring.dropped,
+        rank.pinned_cores,
+        exit_code or 0,
+        flags,
+        signal,
+        rank.liveness,
+        ending if ending in _ENDINGS else wire.ENDING_UNSPECIFIED,
+    )
+
+
+def _table(dtype: np.dtype[Any], by_place: Mapping[int, Rows], communicator: str = "communicator") -> Rows:
+    """The ranks' rows, in this layout or a ring's, one rank after another."""
+    if not any(map(len, by_place.values())):
+        return np.empty(0, dtype)
+    rows = layout.joined(*by_place.values())
+    table = layout.converted(rows, dtype, communicator=communicator)
+    table["rank"] = np.repeat(list(by_place), [len(part) for part in by_place.values()])
+    return table
+
+
+def _standstill(ranks: Sequence[Rank], places: Sequence[int], moved: Rows) -> Standstill:
+    calls: dict[int, list[tuple[int, int, int]]] = {}
+    for place, number, made, settled in layout.tuples(moved, "rank", "communicator", "calls", "settled_call"):
+        calls.setdefault(place, []).append((number, made, settled))
+    return Standstill(
+        pending=_table(tables.OPERATION, {place: ranks[place].pending_rows() for place in places}),
+        calls=_table(tables.OPERATION, {place: ranks[place].calls.latest(parts) for place, parts in calls.items()}),
+        unconfirmed=[place for place in places if ranks[place].unconfirmed()],
+    )
