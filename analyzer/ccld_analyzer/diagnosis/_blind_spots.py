@@ -1,6 +1,11 @@
 """What ccld cannot see of a job, and what that does to its verdicts."""
 
-from ..state._job import Condition, Job
+import functools
+
+import numpy as np
+
+from ..state._job import Job
+from ..state._members import Condition
 from ._finding import listed
 
 _UNTIMED = "A rank that is late after an operation there is only a suspect, and slowdowns can be missed."
@@ -20,18 +25,24 @@ _SENTENCES = {
 
 def blind_spots(job: Job) -> list[str]:
     labels: dict[str, list[str]] = {}
-    for communicator in job.communicators.values():
-        seen = communicator.conditions_seen
-        for condition in seen & ~Condition.UNTRUSTED if Condition.CAPTURED in seen else seen:
-            by_hook = condition is Condition.CALLS_ONLY and not communicator.gpu_clock
-            if sentence := _BY_HOOK if by_hook else _SENTENCES.get(condition):
-                labels.setdefault(sentence, []).append(communicator.label)
+    table = job.communicator_table
+    for communicator in table.at((table.conditions_seen & ~np.uint8(Condition.CLOSED) != 0) & (table.present > 0)):
+        for sentence in _sentences(table.conditions_seen.item(communicator.row), communicator.gpu_clock):
+            labels.setdefault(sentence, []).append(communicator.label)
     spots = sorted(sentence.format(_first_of(names)) for sentence, names in labels.items())
-    if incomplete := [rank for rank in job.ranks.values() if rank.incomplete]:
+    if incomplete := job.rank_table.at(job.rank_table.incomplete):
         spots.append(
             f"The probe lost track of some communicators on {listed(incomplete)}, so a stall there is unproven."
         )
     return spots
+
+
+@functools.cache
+def _sentences(conditions: int, gpu_clock: bool) -> list[str]:
+    seen = Condition(conditions)
+    shown = seen & ~Condition.UNTRUSTED if Condition.CAPTURED in seen else seen
+    sentences = (_BY_HOOK if one is Condition.CALLS_ONLY and not gpu_clock else _SENTENCES.get(one) for one in shown)
+    return list(filter(None, sentences))
 
 
 def _first_of(labels: list[str]) -> str:

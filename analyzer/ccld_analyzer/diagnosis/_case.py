@@ -1,15 +1,19 @@
 """One review of a job's waits: the facts that the rules share, and the words that their findings do."""
 
+import functools
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import networkx
+import numpy as np
 
 from ..state._answers import Survey
-from ..state._job import STALE_AFTER_S, Job, Rank
+from ..state._columns import Column, marked
+from ..state._job import Job
+from ..state._ranks import STALE_AFTER_S, Rank
 from ..state._wishes import Wishes
 from ._finding import listed, numbers
+from ._graph import Graph
 from ._wait import Wait
 
 # Agents are asked this long before a verdict is due, which is how long they need to answer.
@@ -18,6 +22,8 @@ ASK_AHEAD_S = 3.5
 _WATCHED_S = 2.0
 _EARLIEST_ASK_S = 1.0
 LINES_OF_EVIDENCE = 8
+# A plan is clearly overrun at so many times its time. A cost model is off by up to half before that has been measured.
+_OVERRUN = 2.0
 
 
 @dataclass
@@ -25,8 +31,7 @@ class Case:
     job: Job
     now: float
     patience_s: float
-    graph: networkx.DiGraph
-    waits: list[Wait]
+    graph: Graph
     wishes: Wishes = field(default_factory=Wishes)
     explained: set[Rank] = field(default_factory=set)  # an earlier rule accounts for their state
     disputed: bool = False  # a mismatch lies ahead of some rank, or holds it
@@ -35,11 +40,42 @@ class Case:
     def ask_after_s(self) -> float:
         return max(self.patience_s - ASK_AHEAD_S, _EARLIEST_ASK_S)
 
+    @property
+    def overdue(self) -> Column:
+        """By wait."""
+        return np.asarray(self.graph.waits.waited_s >= self.patience_s)
+
+    @property
+    def silent(self) -> Column:
+        """By rank of the graph. Any stranger may be."""
+        return self.graph.by_rank(self.job.rank_table.silent(self.now), True)
+
+    @functools.cached_property
+    def planned_s(self) -> Column:
+        """By rank's row: how long the passes that its trainer has given it may take, or 0 if it is in none."""
+        plans = self.job.plans
+        return plans.under_way(self.job.rank_table) * _OVERRUN * max(plans.overruns.factor, 1)
+
+    def is_on_plan(self, rank: Rank, waited_s: float) -> bool:
+        """It may only be computing. Others may have waited for as long as any rank's passes take."""
+        return bool(rank.quiet_s < self.planned_s[rank.row] and waited_s < self._longest_plan_s)
+
+    @functools.cached_property
+    def _longest_plan_s(self) -> float:
+        return float(self.planned_s.max())
+
     def lacking(self, rank: Rank) -> list[Wait]:
-        return list(self.graph.predecessors(rank)) if rank in self.graph else []
+        return self.graph.select(self.graph.lacking(rank))
 
     def holding(self, rank: Rank) -> list[Wait]:
-        return list(self.graph.successors(rank)) if rank in self.graph else []
+        return self.graph.select(self.graph.holding(rank))
+
+    def is_lacked(self, rank: Rank) -> bool:
+        return bool(len(self.graph.lacking(rank)))
+
+    def among(self, ranks: Iterable[Rank]) -> Column:
+        """By rank of the graph."""
+        return marked(self.graph.rows(ranks), len(self.graph.ranks))
 
     def fresh_survey(self, rank: Rank) -> Survey | None:
         return rank.survey if rank.survey and self.now - rank.survey.heard_at <= STALE_AFTER_S else None
@@ -68,20 +104,16 @@ class Case:
             return False
         return None if rank.answers_requests and waited_s < self.patience_s + ASK_AHEAD_S else False
 
-    def scene(self, ranks: Collection[Rank], waits: Iterable[Wait] = ()) -> "Scene":
-        """Around the ranks that are named, or else around these waits."""
-        named = set(ranks)
-        direct = set(waits) or {wait for rank in named for wait in self.lacking(rank)}
-        first = min(direct, key=_precedence, default=None)
-        behind: set[Rank | Wait] = set(direct)
-        queue = list(behind)
-        while queue:
-            for node in self.graph.predecessors(queue.pop()):
-                if node not in behind:
-                    behind.add(node)
-                    queue.append(node)
-        waiting = [node for node in behind if isinstance(node, Rank) and node not in named]
-        return Scene(self, first, waiting, first.waited_s if first else 0.0)
+    def scene(self, ranks: Collection[Rank], waits: Iterable[Wait] | Column = ()) -> "Scene":
+        """Around these waits, which may be a mask, or else around those that lack the ranks that are named."""
+        graph, table, named = self.graph, self.graph.waits, self.among(ranks)
+        direct = np.flatnonzero(waits) if isinstance(waits, np.ndarray) else np.array([w.row for w in waits], int)
+        firsts = direct = direct if len(direct) else np.flatnonzero(graph.waits_lacking(named))
+        for precedence in (table.guessed, table.may_be_early, -np.rint(table.waited_s), table.number):
+            if len(firsts) > 1:
+                firsts = firsts[precedence[firsts] == precedence[firsts].min()]
+        first = graph.wait(min(firsts.tolist(), key=graph.anchor)) if len(firsts) else None
+        return Scene(self, first, graph.ranks_at(graph.behind(direct) & ~named), first.waited_s if first else 0.0)
 
 
 def idle_s(rank: Rank) -> float:
@@ -91,11 +123,6 @@ def idle_s(rank: Rank) -> float:
         return rank.quiet_s  # nobody will ever watch it
     watched_s = ASK_AHEAD_S + (found.watched_s if found else 0.0)
     return min(rank.quiet_s, watched_s, found.workless_s if found and found.work else watched_s)
-
-
-def _precedence(wait: Wait) -> tuple[bool, bool, int, int, str]:
-    number = wait.operation.sequence if wait.operation else 0
-    return wait.guessed, wait.may_be_early, -round(wait.waited_s), number, wait.anchor
 
 
 @dataclass(frozen=True)
@@ -131,12 +158,14 @@ class Scene:
         ranks = f"{count} rank{'s' * (count != 1)}"
         if self.wait is None:
             return "the job cannot go on"
-        if self.wait.failed_on or self.waited_s < 1:
+        if self.wait.failed_on or self.waited_s < 1 or self.case.job.from_files:
             return f"{ranks} {'was' if count == 1 else 'were'} left waiting"
         return f"{ranks} {'has' if count == 1 else 'have'} waited {self.waited_s:.0f} s"
 
     @property
     def first_question(self) -> str:
+        if self.case.job.from_files:
+            return f"Do the files show an operation that did not finish? {f'Yes: {self.title}' if self.wait else 'No'}."
         if self.wait is None:
             return "Is an operation stuck? No: no rank was waiting yet."
         if self.wait.failed_on:
@@ -146,7 +175,8 @@ class Scene:
         return f"Is an operation stuck? Yes: {self.title}, for {self.waited_s:.0f} s{limit}."
 
     def path(self, *questions: str) -> tuple[str, ...]:
-        return self.first_question, "Do the ranks disagree on a call? No.", *questions
+        answer = "Not as far as the files show" if self.case.job.from_files else "No"
+        return self.first_question, f"Do the ranks disagree on a call? {answer}.", *questions
 
     @property
     def holders(self) -> tuple[str, ...]:

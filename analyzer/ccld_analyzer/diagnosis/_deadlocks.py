@@ -3,11 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-import networkx
+import numpy as np
 
-from ..state._job import Rank
+from ..state._columns import Column, distinct, marked, run_starts
+from ..state._ranks import Rank
 from ._case import LINES_OF_EVIDENCE, Case
-from ._finding import Finding, listed, located, numbers
+from ._connectivity import components, shortest_cycle
+from ._finding import MOST_ALIKE, Finding, first_of, listed, located, numbers
+from ._graph import Graph
 from ._late import late
 from ._wait import Wait
 
@@ -17,18 +20,25 @@ _STARTS_TRIED = 32
 
 
 def find_deadlocks(case: Case) -> list[Finding]:
-    findings = []
-    for graph, proven in list(_knots(case)):
-        ranks = [node for node in graph if isinstance(node, Rank)]
-        quiet_s = min(rank.quiet_s for rank in ranks)
-        if quiet_s < case.ask_after_s or any(rank.dead or rank in case.explained for rank in ranks):
+    findings: list[Finding] = []
+    graph, table, examined = case.graph, case.job.rank_table, 0
+    knots = sorted(_knots(graph), key=lambda knot: table.number[knot[0]].min())
+    only_posted = _have_only_posted(graph)
+    for inside, edges, proven in knots:
+        quiet_s = table.quiet_s[inside].min().item()
+        if quiet_s < case.ask_after_s or table.dead[inside].any():
+            continue
+        if not case.explained.isdisjoint(ranks := graph.ranks_at(inside)):
             continue
         # A rank that has not waited for what it posted is held by nothing but itself. If that is all of them, they
         # have paused together, as they may in any order.
-        posted = {rank for rank in ranks if all(_posted_only(rank, wait) for wait in case.holding(rank))}
+        posted = set(graph.ranks_at(inside[only_posted[inside]]))
         if len(posted) == len(ranks) and quiet_s < case.job.hang_after_s:
             continue
-        links = _links(graph)
+        if (examined := examined + 1) > MOST_ALIKE:
+            case.explained.update(ranks if findings else ())
+            continue
+        links = _links(graph, edges)
         culprits, cycle = _vote(links)
         on_cycle = _ranks_on(cycle, links)
         named = culprits or on_cycle
@@ -44,53 +54,62 @@ def find_deadlocks(case: Case) -> list[Finding]:
         else:
             findings.append(_finding(case, named, links, cycle, convicted=bool(culprits), proven=proven))
         case.explained.update(ranks)
-    return findings
+    return first_of(findings, len(findings) + max(examined - MOST_ALIKE, 0))
 
 
-def _knots(case: Case) -> Iterator[tuple[networkx.DiGraph, bool]]:
-    """Each knot of waits, and whether every rank in it is known to be blocked.
+def _knots(graph: Graph) -> Iterator[tuple[Column, Column, bool]]:
+    """Each knot of waits: its ranks, its places among the graph's edges, and whether every rank is known to be blocked.
 
     One that is not, and from which a wait also leads out, is only the shadow of the fault at that wait's end.
     """
-    for nodes in networkx.strongly_connected_components(case.graph):
-        if len(nodes) == 1:
-            continue
-        whole, sure = networkx.DiGraph(), networkx.DiGraph()
-        closed = True
-        for start, end in case.graph.out_edges(nodes):
-            if end in nodes:
-                whole.add_edge(start, end)
-                if _is_sure(case, start, end):
-                    sure.add_edge(start, end)
-            closed &= end in nodes
-        proven = [part for part in networkx.strongly_connected_components(sure) if len(part) > 1]
-        yield from ((sure.subgraph(part), True) for part in proven)
-        if closed and not proven:
-            yield whole, False
+    if not graph.holders[graph.lacked.rank].any():
+        return
+    (starts, ends), nodes = graph.edges, len(graph.ranks) + len(graph.waits)
+    knots = components(nodes, starts, ends, strong=True)
+    within = knots[starts] == knots[ends]
+    if not within.any():
+        return
+    sure = np.flatnonzero(within & _are_sure(graph))
+    cores = components(nodes, starts[sure], ends[sure], strong=True)
+    sure = sure[cores[starts[sure]] == cores[ends[sure]]]
+    shadows = marked(knots[starts[~within]], nodes) | marked(knots[starts[sure]], nodes)
+    for edges, labels, proven in (
+        (sure, cores, True),
+        (np.flatnonzero(within & ~shadows[knots[starts]]), knots, False),
+    ):
+        edges = edges[labels[starts[edges]].argsort(kind="stable")]
+        for own in np.split(edges, np.flatnonzero(run_starts(labels[starts[edges]])))[1:]:
+            yield distinct(starts[own[own < len(graph.held.rank)]]), own, proven
 
 
-def _is_sure(case: Case, start: Rank | Wait, end: Rank | Wait) -> bool:
-    if isinstance(end, Wait):
-        return start in end.blocked
-    assert isinstance(start, Wait)
+def _are_sure(graph: Graph) -> Column:
+    """By edge."""
     # A GPU's operation blocks only what has been submitted behind it. The host is free to be late for the rest.
-    on_gpu = any(wait.communicator and wait.communicator.gpu_clock for wait in case.holding(end))
-    return not start.guessed and (end in start.queued or not on_gpu)
+    on_gpu = marked(graph.held.rank[_on_gpu(graph)[graph.held.wait]], len(graph.ranks))
+    lacked = graph.lacked
+    return np.append(graph.held.blocked, ~graph.waits.guessed[lacked.wait] & (lacked.queued | ~on_gpu[lacked.rank]))
 
 
-def _posted_only(rank: Rank, wait: Wait) -> bool:
-    return (
-        wait.certain and wait.communicator is not None and not wait.communicator.gpu_clock and rank not in wait.blocked
-    )
+def _have_only_posted(graph: Graph) -> Column:
+    """By rank."""
+    posted = (graph.waits.certain & ~_on_gpu(graph))[graph.held.wait] & ~graph.held.blocked
+    return ~marked(graph.held.rank[~posted], len(graph.ranks))
 
 
-def _links(graph: networkx.DiGraph) -> _Links:
+def _on_gpu(graph: Graph) -> Column:
+    """By wait."""
+    return np.asarray(np.append(graph.job.communicator_table.gpu_clock, False)[graph.waits.communicator])
+
+
+def _links(graph: Graph, edges: Column) -> _Links:
+    held, lacked = edges[edges < len(graph.held.rank)], edges[edges >= len(graph.held.rank)] - len(graph.held.rank)
+    holding: dict[int, list[Wait]] = defaultdict(list)
+    for rank, wait in zip(graph.held.rank[held].tolist(), graph.select(graph.held.wait[held]), strict=True):
+        holding[rank].append(wait)
     links: _Links = defaultdict(set)
-    for rank in graph:
-        if isinstance(rank, Rank):
-            for lacking in graph.predecessors(rank):
-                for holding in graph.successors(rank):
-                    links[lacking, holding].add(rank)
+    for rank, lacking in zip(graph.lacked.rank[lacked].tolist(), graph.select(graph.lacked.wait[lacked]), strict=True):
+        for wait in holding[rank]:
+            links[lacking, wait].add(graph.ranks[rank])
     return dict(sorted(links.items(), key=lambda item: (item[0][0].anchor, item[0][1].anchor)))
 
 
@@ -111,9 +130,7 @@ def _vote(links: _Links) -> tuple[set[Rank], list[tuple[Wait, Wait]]]:
     if pairs:
         return culprits, decided or pairs
     # No two ranks disagree by themselves, so the shortest cycle has the fewest suspects.
-    graph = networkx.DiGraph(list(links))
-    starts = list(links)[:: len(links) // _STARTS_TRIED + 1]
-    cycle = min((networkx.shortest_path(graph, second, first) for first, second in starts), key=len)
+    cycle = shortest_cycle(list(links), list(links)[:: len(links) // _STARTS_TRIED + 1])
     return set(), list(zip(cycle, [*cycle[1:], cycle[0]], strict=True))
 
 
@@ -128,6 +145,8 @@ def _finding(
             f"{located(named)} entered {taken.title} before {skipped.title}, and {listed(links[taken, skipped])} "
             f"the other way round; {scene.victims}."
         )
+    elif case.job.from_files:
+        summary = f"{located(named)} were left waiting for each other."
     else:
         summary = f"{located(named)} have waited for each other for {scene.waited_s:.0f} s."
     doubt = "ccld cannot see that every one of them is blocked. One may have posted its operation early, and stalled."

@@ -1,16 +1,18 @@
 """Culprits and suspects among dead ranks. Most die of another's death, by an error or at the launcher's hand."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV, Signals
 
-from ..state._job import Condition, Ending, Rank
+import numpy as np
+
+from ..state._columns import Column
+from ..state._members import Condition
+from ..state._ranks import Ending, Rank
 from ._case import LINES_OF_EVIDENCE, Case
 from ._finding import Finding, have, listed, located, numbers
 from ._late import has_left, late
 from ._wait import Wait
-from ._waits import running
 
 # When a job is cancelled its ranks die within moments of each other, and the first to go is no culprit.
 _OUTLIVED_BY_S = 1.0
@@ -25,11 +27,11 @@ _SECOND_HAND = ("DistError", "DistBackendError", "DistNetworkError", "DistStoreE
 
 
 def find_deaths(case: Case) -> list[Finding]:
-    dead = [rank for rank in case.job.ranks.values() if rank.dead]
+    dead = case.job.rank_table.at(case.job.rank_table.dead)
     if not dead or any(rank.exception == "KeyboardInterrupt" for rank in dead) or _awaits_news(case, dead):
         return []
     unexplained = [rank for rank in dead if not (rank in case.explained or rank.failed or _gave_up_unseen(rank))]
-    needed = [rank for rank in unexplained if case.lacking(rank) and not case.holding(rank)]
+    needed = [rank for rank in unexplained if case.is_lacked(rank) and not len(case.graph.holding(rank))]
     culprits, suspects = _of_their_own_fate(case, dead, unexplained)
     if not (culprits or suspects or case.explained or _may_follow_a_lost_host(case)):
         if finding := _timed_out_on(case, dead, needed):
@@ -41,8 +43,10 @@ def find_deaths(case: Case) -> list[Finding]:
 
 def find_missed_dead(case: Case) -> list[Finding]:
     """Dead ranks that looked like victims, where no fault has turned up and others still wait for them."""
-    overdue = (wait for wait in case.waits if wait.waited_s >= case.patience_s)
-    dead = list({rank for wait in overdue for rank in wait.absent + wait.halted if rank.dead})
+    graph = case.graph
+    dead = graph.ranks_at(
+        graph.by_rank(case.job.rank_table.dead, False) & (graph.longest_wait_for() >= case.patience_s)
+    )
     case.explained.update(dead)
     sure = len(dead) == 1 and not (dead[0].failed or _gave_up_unseen(dead[0])) and dead[0].quiet_s < case.patience_s
     return [_finding(case, dead, convicted=sure)] if dead else []
@@ -57,22 +61,23 @@ def _gave_up_unseen(rank: Rank) -> bool:
 def _awaits_news(case: Case, dead: list[Rank]) -> bool:
     """Another node may be about to report the death, or the wrong call, that led to these."""
     first_at = min(rank.liveness_at for rank in dead)
-    alive = [rank for rank in case.job.ranks.values() if not rank.dead and not rank.silent(case.now)]
+    ranks = case.job.rank_table
+    alive = ~ranks.dead & ~ranks.silent(case.now)
     # gloo aborts a rank that is sent too much, and the sender's last calls are told only once it rests.
-    aborted = any(rank.signal == SIGABRT and running(rank) for rank in dead) and case.now - first_at < _RESTS_WITHIN_S
-    return any(rank.heard_at < first_at or (aborted and not rank.resting) for rank in alive)
+    aborted = any(rank.signal == SIGABRT and rank.running for rank in dead) and case.now - first_at < _RESTS_WITHIN_S
+    return bool((alive & ((ranks.heard_at < first_at) | (~ranks.resting & bool(aborted)))).any())
 
 
 def _of_their_own_fate(case: Case, dead: list[Rank], candidates: list[Rank]) -> tuple[list[Rank], list[Rank]]:
     """Those that raised, crashed or failed in a way that neither a peer nor a launcher brings about."""
     told_at = min((rank.liveness_at for rank in dead if _was_told_to_end(rank)), default=math.inf)
     first_at = min(rank.liveness_at for rank in dead)
-    outlived_until = _outlived(rank for wait in case.waits for rank in wait.holders)
+    outlived_until = _outlived(case, case.graph.held.rank)
 
     def is_own(rank: Rank) -> bool:
         # A GPU's transfer may have been posted early, and holds a rank that died on the move only in name.
-        early = rank.quiet_s < _GAVE_UP_AFTER_S and all(wait.may_be_early for wait in case.holding(rank))
-        held = rank.joining or (bool(running(rank)) and not (early and rank.exit_code and _is_on_gpu(rank)))
+        early = rank.quiet_s < _GAVE_UP_AFTER_S and case.graph.waits.may_be_early[case.graph.holding(rank)].all()
+        held = rank.joining or (bool(rank.running) and not (early and rank.exit_code and _is_on_gpu(rank)))
         if rank.ending is Ending.EXCEPTION:
             return rank.exception not in _SECOND_HAND and not (held and rank.quiet_s >= _GAVE_UP_AFTER_S)
         if rank.ending in (Ending.SIGNAL, Ending.EXIT_WITH_HANDLER) or rank.liveness_at > told_at + _TOGETHER_S:
@@ -80,6 +85,8 @@ def _of_their_own_fate(case: Case, dead: list[Rank], candidates: list[Rank]) -> 
         first = rank.liveness_at <= first_at + _TOGETHER_S
         # Slurm answers one death with SIGKILL for all. NCCL's watchdog and gloo abort a rank that is in an operation.
         crashed = rank.signal in _CRASHES or (rank.signal == SIGABRT and not held)
+        # A file may say no more than that it died, as NCCL's RAS does.
+        crashed |= case.job.from_files and not rank.signal and rank.exit_code is None
         failed = bool(rank.exit_code) and not held
         return (crashed or failed) and (first or outlived_until - rank.liveness_at >= _OUTLIVED_BY_S)
 
@@ -88,11 +95,12 @@ def _of_their_own_fate(case: Case, dead: list[Rank], candidates: list[Rank]) -> 
         return [], []
     # Interpreters that began to exit together take different times to die, and the launcher may catch up with one.
     exiting = (rank for rank in candidates if rank.ending is Ending.EXIT and not rank.finished and rank.exit_code != 0)
-    own = list({*own, *(rank for rank in exiting if case.lacking(rank) and not running(rank))})
+    own = list({*own, *(rank for rank in exiting if case.is_lacked(rank) and not rank.running)})
     others = set(dead) - set(own)
     outlived = outlived_until - min(rank.liveness_at for rank in own) >= _OUTLIVED_BY_S
-    raised = any(rank.ending is Ending.EXCEPTION and case.lacking(rank) for rank in own)
+    raised = any(rank.ending is Ending.EXCEPTION and case.is_lacked(rank) for rank in own)
     cut_short = any(_was_told_to_end(rank) or (rank.failed and rank.signal != SIGKILL) for rank in others)
+    cut_short |= case.job.from_files and len(dead) < len(case.job.ranks)  # the others were still there
     if not (outlived or raised or (cut_short and 2 * len(own) <= len(case.job.ranks))):
         return [], []
     # SIGKILL for all of a host's ranks is the scheduler's, or the kernel's for their cgroup.
@@ -111,7 +119,7 @@ def _was_told_to_end(rank: Rank) -> bool:
 
 
 def _may_follow_a_lost_host(case: Case) -> bool:
-    return any(rank.silent(case.now) and case.lacking(rank) for rank in case.job.ranks.values())
+    return bool(case.graph.waits_lacking(case.graph.by_rank(case.job.rank_table.silent(case.now), False)).any())
 
 
 def _timed_out_on(case: Case, dead: list[Rank], needed: list[Rank]) -> Finding | None:
@@ -137,13 +145,13 @@ def _last_pause_s(rank: Rank) -> float:
 
 def _first_to_go(case: Case, needed: list[Rank]) -> tuple[list[Rank], list[Rank]]:
     """Among those that others needed, and whose ending is clean, unknown, or could be the launcher's doing."""
-    failed_at = min(
-        (rank.liveness_at for rank in case.job.ranks.values() if rank.dead and rank.failed), default=math.inf
-    )
+    ranks = case.job.rank_table
+    failed_at = ranks.liveness_at[ranks.dead & ranks.failed].min(initial=math.inf)
     needed = [rank for rank in needed if not (_was_told_to_end(rank) and rank.liveness_at > failed_at)]
     candidates = set(needed)
-    lacked = ((wait, [rank for rank in wait.absent + wait.halted if rank in candidates]) for wait in case.waits)
-    if not any(_was_missed(wait, dead) for wait, dead in lacked):
+    waits = map(case.graph.wait, np.flatnonzero(case.graph.waits_lacking(case.among(needed))).tolist())
+    lacked = ((wait, [rank for rank in wait.absent + wait.halted if rank in candidates]) for wait in waits)
+    if not any(_was_missed(case, wait, dead) for wait, dead in lacked):
         return [], []
     first_at = min(rank.liveness_at for rank in needed)
     first = [rank for rank in needed if rank.liveness_at < first_at + _OUTLIVED_BY_S]
@@ -153,7 +161,7 @@ def _first_to_go(case: Case, needed: list[Rank]) -> tuple[list[Rank], list[Rank]
     return (first, []) if len(first) == 1 else ([], first)
 
 
-def _was_missed(wait: Wait, dead: list[Rank]) -> bool:
+def _was_missed(case: Case, wait: Wait, dead: list[Rank]) -> bool:
     """One of these deaths was a surprise to those in the operation, and not one of many in a job that was cancelled."""
     if not dead or (wait.guessed and len(wait.absent) > 1):
         return False
@@ -162,12 +170,13 @@ def _was_missed(wait: Wait, dead: list[Rank]) -> bool:
         return True
     if endings != {Ending.SIGNAL} and any(holder.ending is Ending.EXCEPTION for holder in wait.failed_on):
         return True
-    return _outlived(wait.holders) - min(rank.liveness_at for rank in dead) >= _OUTLIVED_BY_S
+    return _outlived(case, case.graph.rows(wait.holders)) - min(rank.liveness_at for rank in dead) >= _OUTLIVED_BY_S
 
 
-def _outlived(waiting: Iterable[Rank]) -> float:
+def _outlived(case: Case, waiting: Column) -> float:
     """The last moment at which one of them is known to have been alive and stuck."""
-    return max((rank.heard_at for rank in waiting if not rank.dead), default=-math.inf)
+    ranks = case.job.rank_table
+    return float(ranks.heard_at[waiting[~ranks.dead[waiting]]].max(initial=-math.inf))
 
 
 def _finding(case: Case, ranks: list[Rank], *, convicted: bool) -> Finding:

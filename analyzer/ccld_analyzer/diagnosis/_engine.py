@@ -14,13 +14,13 @@ from .slow._view import Memory, is_between_steps
 class Assessment(NamedTuple):
     findings: list[Finding]
     wishes: Wishes
-    between_steps: bool  # so nothing shows whether a slowdown goes on
+    untimed: bool  # nothing shows whether a slowdown goes on, as between steps
 
 
-def assess(job: Job, now: float, memory: Memory | None = None) -> Assessment:
+def assess(job: Job, now: float, memory: Memory | None = None, *, timed: bool = True) -> Assessment:
     """`memory` is that of the findings which are still open. A slowdown stays on weaker evidence than it began on."""
     hangs, wishes = find_hangs(job, now)
     silence = [] if any(finding.about_silence for finding in hangs) else find_silence(job, now)
-    between_steps = is_between_steps(job, now)
-    slowdowns = [] if between_steps else find_slowdowns(job, now, memory or {})
-    return Assessment(hangs + silence + slowdowns, wishes, between_steps)
+    untimed = not timed or is_between_steps(job, now)
+    slowdowns = [] if untimed else find_slowdowns(job, now, memory or {})
+    return Assessment(hangs + silence + slowdowns, wishes, untimed)

@@ -1,6 +1,6 @@
 """A call that some members make after others have finished their work and left."""
 
-from ..state._job import Ending, Rank
+from ..state._ranks import Ending, Rank
 from ._case import Case
 from ._finding import Finding, have, listed, located, numbers
 from ._late import EXIT_TAKES_S, has_left
@@ -9,11 +9,13 @@ from ._wait import Wait
 
 
 def find_extra_calls(case: Case) -> list[Finding]:
-    ties = []
-    for wait in case.waits:
-        if not (wait.collective and wait.certain and wait.communicator) or not case.explained.isdisjoint(wait.holders):
+    ties, graph, ranks, waits = [], case.graph, case.job.rank_table, case.graph.waits
+    gone = graph.by_rank(ranks.dead | ranks.finished, False)
+    gone = case.among(rank for rank in graph.ranks_at(gone) if case.is_lacked(rank) and _has_left_cleanly(case, rank))
+    for wait in graph.select(graph.waits_lacking(gone) & waits.collective & waits.certain):
+        if not (wait.communicator and case.explained.isdisjoint(wait.holders)):
             continue
-        left = [rank for rank in wait.absent if _has_left_cleanly(case, rank)]
+        left = [rank for rank in wait.absent if gone[rank.row]]
         if not left or any(rank.exception or rank in case.explained for rank in wait.absent if not rank.failed):
             continue
         # A few that exit without ending their world have only exited.
@@ -26,7 +28,7 @@ def find_extra_calls(case: Case) -> list[Finding]:
         if orderly or (to_come and len(wait.absent) > len(wait.holders)):
             ties.append((wait, left, to_come))
     # Another communicator may yet have a majority.
-    settled = all(rank.resting or rank.silent(case.now) for rank in case.job.ranks.values()) if ties else False
+    settled = ties and (ranks.resting | ranks.silent(case.now)).all()
     if settled and not any(to_come for _, _, to_come in ties):
         return [_finding(case, ties[0][0], ties[0][1], [])]
     case.explained.update(rank for _, left, _ in ties for rank in left)  # the next moments will show the odd side

@@ -1,13 +1,26 @@
 """What the engine concludes at one moment, and the phrases that its rules share."""
 
-from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from ..state._job import Rank
+from ..state._columns import Column
+from ..state._ranks import Rank
 
 CAUSES_OF_SILENCE = ("telemetry_missing", "host")
 _RANGES_LISTED = 8
+# One bug in a script can strike every group of a job, and a thousand diagnoses say no more than a few.
+MOST_ALIKE = 16
+
+
+class Hop(NamedTuple):
+    """Ranks that wait in like operations, and those that they wait for. Both are sorted numbers."""
+
+    depth: int
+    ranks: Column
+    operation: str | None  # one of them; None for all the waits that were not followed
+    operations: int
+    awaited: Column
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +39,8 @@ class Finding:
     nics: Mapping[int, str] = field(default_factory=dict)  # by rank
     hung: bool = False  # live ranks are stuck in it, by fresh telemetry
     memory: Mapping[Hashable, Any] = field(default_factory=dict)  # handed back to the rules while it stays open
+    # Worked out on demand, in the same review, since most reviews only confirm a diagnosis.
+    trace: Callable[[], list[Hop]] = field(default=list, compare=False, repr=False)
     summary: str
     evidence: tuple[str, ...]
     path: tuple[str, ...]
@@ -42,6 +57,12 @@ class Finding:
     @property
     def about_silence(self) -> bool:
         return self.cause in CAUSES_OF_SILENCE
+
+
+def first_of(findings: list[Finding], count: int) -> list[Finding]:
+    """These stand for so many of one kind."""
+    more = (f"The job has {count - len(findings)} more like this, which are not listed.",) * (count > len(findings))
+    return [replace(finding, evidence=finding.evidence + more) for finding in findings]
 
 
 def numbers(ranks: Iterable[Rank]) -> tuple[int, ...]:

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 
-from ..state._hardware import GpuEvent, GpuEventKind, GpuHealth
-from ..state._job import Rank
+from ..state._hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth
+from ..state._ranks import Rank
 from ._case import LINES_OF_EVIDENCE, Case
 from ._finding import Finding, listed, located, numbers
 
-_HARDWARE_XIDS = {
+FALLEN_XID = 79
+HARDWARE_XIDS = {
     48: "a double-bit ECC error",
     62: "its micro-controller has halted",
     64: "a row of memory could not be remapped",
     74: "an NVLink error",
-    79: "it has fallen off the bus",
+    FALLEN_XID: "it has fallen off the bus",
     94: "a contained ECC error",
     95: "an uncontained ECC error",
     119: "its system processor timed out",
@@ -27,7 +28,9 @@ _SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80
 
 
 def find_failed_gpus(case: Case) -> list[Finding]:
-    faults = {rank: found for rank in case.job.ranks.values() if rank.gpu and (found := list(_faults(case, rank)))}
+    stopped = case.job.rank_table.at(case.job.rank_table.resting)
+    beside_events = (rank for rank in stopped if rank.hardware and rank.hardware.eventful)
+    faults = {rank: found for rank in beside_events if (found := list(_faults(case, rank)))}
     # A GPU that fails takes its neighbours' links down with it.
     sick_hosts = {rank.host for rank, events in faults.items() if not all(map(_is_about_nvlink, events))}
     ranks = [
@@ -39,6 +42,8 @@ def find_failed_gpus(case: Case) -> list[Finding]:
 
 def host_notes(case: Case, rank: Rank) -> Iterator[str]:
     """What a reader should know of a named rank's hardware, though it convicts nothing."""
+    if case.job.from_files:
+        return  # the kernel's own lines are quoted
     own = _health(rank)
     for health in rank.hardware.gpus if rank.hardware else ():
         gpu = f"GPU {health.gpu.number} on {rank.host}"
@@ -65,13 +70,13 @@ def _faults(case: Case, rank: Rank) -> Iterator[GpuEvent]:
     health = _health(rank) if rank.resting and not rank.silent(case.now) else None
     if health is None or not health.events:
         return
-    waits = case.lacking(rank) + case.holding(rank)
+    waits = [*case.graph.lacking(rank), *case.graph.holding(rank)]
     finished = rank.dead and not (rank.exit_code or rank.signal or rank.exception or waits)
-    broken = rank.dead or rank.failed or any(wait.waited_s >= case.patience_s for wait in waits)
+    broken = rank.dead or rank.failed or any(case.graph.waits.waited_s[waits] >= case.patience_s)
     for event in health.events if not finished else ():
         if rank.dead and event.at > rank.liveness_at + _LEADS_BY_S:
             continue  # it struck the GPU's next user
-        if event.kind is GpuEventKind.LOST or (event.kind, event.value) == (GpuEventKind.XID, 79):
+        if event.kind is GpuEventKind.LOST or (event.kind, event.value) == (GpuEventKind.XID, FALLEN_XID):
             if event.at >= rank.born_at - _LEADS_BY_S:
                 yield event
         elif broken and not event.undated and _is_recent(rank, event) and _is_of_hardware(event):
@@ -79,7 +84,7 @@ def _faults(case: Case, rank: Rank) -> Iterator[GpuEvent]:
 
 
 def _is_of_hardware(event: GpuEvent) -> bool:
-    return event.kind is not GpuEventKind.XID or event.value in _HARDWARE_XIDS
+    return event.kind is not GpuEventKind.XID or event.value in HARDWARE_XIDS
 
 
 def _is_recent(rank: Rank, event: GpuEvent) -> bool:
@@ -93,7 +98,7 @@ def _is_about_nvlink(event: GpuEvent) -> bool:
 def _spelled(event: GpuEvent) -> str:
     if event.kind is GpuEventKind.XID:
         meaning = "which points at the application" if event.value in _APPLICATION_XIDS else ""
-        return ", ".join(filter(None, [f"Xid {event.value}", _HARDWARE_XIDS.get(event.value, meaning)]))
+        return ", ".join(filter(None, [f"Xid {event.value}", HARDWARE_XIDS.get(event.value, meaning)]))
     return {
         GpuEventKind.ECC: f"{event.value} uncorrectable ECC error{'s' * (event.value != 1)}",
         GpuEventKind.LOST: "NVML has lost it",
@@ -101,12 +106,17 @@ def _spelled(event: GpuEvent) -> str:
     }[event.kind]
 
 
+def _identified(gpu: Gpu) -> str:
+    """A log may give only the address."""
+    return f"GPU{f' {gpu.number}' * (gpu.number >= 0)} ({f'{gpu.uuid}, ' * bool(gpu.uuid)}PCI {gpu.pci})"
+
+
 def _finding(case: Case, faults: dict[Rank, list[GpuEvent]]) -> Finding:
     ranks = sorted(faults, key=lambda rank: rank.number)
     scene = case.scene(ranks, {wait for rank in ranks for wait in case.lacking(rank) or case.holding(rank)})
     first, what = ranks[0], _spelled(faults[ranks[0]][0])
     lines = [
-        f"Rank {rank.number}'s GPU {rank.gpu.number} ({rank.gpu.uuid}, PCI {rank.gpu.pci}): {_spelled(event)}."
+        f"Rank {rank.number}'s {_identified(rank.gpu)}: {_spelled(event)}."
         for rank in ranks
         for event in faults[rank]
         if rank.gpu

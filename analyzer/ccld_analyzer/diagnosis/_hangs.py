@@ -1,16 +1,20 @@
 """The hang half of the decision tree. Each rule leaves to the later ones only what it has not explained."""
 
 from dataclasses import replace
+from functools import partial
 
-from ..state._job import Job, Rank
+from ..state._job import Job
+from ..state._ranks import Rank
 from ..state._wishes import Wishes
 from ._blind_spots import blind_spots
 from ._case import Case
+from ._chains import trace
 from ._deadlocks import find_deadlocks
 from ._deaths import find_deaths, find_missed_dead
 from ._extra_calls import find_extra_calls
 from ._finding import Finding
 from ._gpus import find_failed_gpus, host_notes
+from ._graph import Graph
 from ._idle_jobs import find_stalled_job
 from ._late import find_late_ranks, find_unclear_ranks
 from ._links import find_dead_links
@@ -18,7 +22,6 @@ from ._mismatches import find_mismatches
 from ._patience import patience_s
 from ._silence import find_lost_hosts
 from ._standstills import find_stuck_operations
-from ._wait import Wait
 from ._waits import wait_graph
 
 # These can each find a fault of their own in a job that has several.
@@ -37,11 +40,13 @@ _STACKS_TAKEN = 16
 
 
 def find_hangs(job: Job, now: float) -> tuple[list[Finding], Wishes]:
+    ranks = job.rank_table
+    if not (ranks.resting.any() or ranks.dead.any() or job.communicator_table.diverged.any()):
+        return [], Wishes()
     graph = wait_graph(job, now)
-    waits = [node for node in graph if isinstance(node, Wait)]
-    case = Case(job, now, job.hang_after_s if _is_common_pause(job, waits) else patience_s(job), graph, waits)
-    if any(wait.waited_s >= case.ask_after_s for wait in waits):
-        case.wishes.survey.update(rank.number for rank in job.ranks.values() if rank.resting and not rank.gone)
+    case = Case(job, now, job.hang_after_s if _is_common_pause(graph) else patience_s(job), graph)
+    if (graph.waits.waited_s >= case.ask_after_s).any():
+        case.wishes.survey.update(ranks.number[ranks.resting & ~ranks.gone].tolist())
     findings = [finding for rule in _ROOT_CAUSES for finding in rule(case)]
     for rule in _LAST_RESORTS:
         if not (case.explained or case.disputed):
@@ -49,15 +54,14 @@ def find_hangs(job: Job, now: float) -> tuple[list[Finding], Wishes]:
     return [_completed(case, finding) for finding in findings], case.wishes
 
 
-def _is_common_pause(job: Job, waits: list[Wait]) -> bool:
+def _is_common_pause(graph: Graph) -> bool:
     """Most ranks rest outside any operation, and the others may only have run ahead before they paused too."""
-    if not waits or not all(wait.may_be_early for wait in waits):
+    if not len(graph.waits) or not graph.waits.may_be_early.all():
         return False
-    held = {rank for wait in waits for rank in wait.holders}
-    free = [rank for rank in job.ranks.values() if rank.resting and not rank.gone and rank not in held]
+    ranks = graph.job.rank_table
+    free = ranks.resting & ~ranks.gone & ~graph.holders[: len(ranks)]
     # A GPU that leaves operations unstarted is not pausing.
-    queued = (operation for rank in free for member in rank.members.values() for operation in member.pending)
-    return 2 * len(free) > len(job.ranks) and all(operation.started for operation in queued)
+    return bool(2 * free.sum() > len(ranks) and not (free & ranks.unstarted).any())
 
 
 def _completed(case: Case, finding: Finding) -> Finding:
@@ -72,6 +76,7 @@ def _completed(case: Case, finding: Finding) -> Finding:
     unseen = blind_spots(case.job) if finding.cause == "unknown" else []
     return replace(
         finding,
+        trace=partial(trace, case.graph, finding),
         evidence=(*finding.evidence, *unseen, *dict.fromkeys(notes[:_STACKS_TAKEN])),
         action=finding.action + (f" There is no stack, because {obstacle}." if obstacle else ""),
     )

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from ..state._job import Condition, Liveness
+from ..state._columns import marked
+from ..state._members import Condition
 from ._case import ASK_AHEAD_S, LINES_OF_EVIDENCE, Case, idle_s
 from ._finding import Finding, listed
 
@@ -13,20 +14,24 @@ _FRAMES_COMPARED = 3
 
 def find_stalled_job(case: Case) -> list[Finding]:
     """Every rank has stopped outside any operation. Until `hang_after`, that is a pause."""
-    job, ranks = case.job, list(case.job.ranks.values())
-    quiet_s = min((rank.quiet_s if rank.resting else 0.0 for rank in ranks), default=0.0)
-    if case.waits or quiet_s < min(case.patience_s, job.hang_after_s * _WATCHED_FROM):
+    job, table, members, ranks = case.job, case.job.rank_table, case.job.member_table, case.job.rank_table.views
+    quiet_s = float((table.quiet_s * table.resting).min()) if ranks else 0.0
+    if len(case.graph.waits) or quiet_s < min(case.patience_s, job.hang_after_s * _WATCHED_FROM):
         return []
-    in_world = (any(Condition.CLOSED not in member.condition for member in rank.members.values()) for rank in ranks)
-    present = (rank.liveness is Liveness.ALIVE and not rank.silent(case.now) for rank in ranks)
-    if len(ranks) < (job.world_size or 0) or not all(in_world) or not all(present):
+    if (table.quiet_s < case.planned_s).any():
         return []
-    trains = any(rank.steps for rank in ranks)
+    in_world = marked(members.rank[~members.has(Condition.CLOSED)], len(ranks) + 1)[:-1]
+    present = ~(table.stopped | table.gone | table.silent(case.now))
+    if len(ranks) < (job.world_size or 0) or not (in_world & present).all():
+        return []
+    trains = bool(table.steps.any())
     if not trains and quiet_s < job.hang_after_s - ASK_AHEAD_S:
         return []  # a server is idle all the time, and not worth watching
-    working = [case.is_working(rank, 0) for rank in ranks]
+    case.wishes.examine.update(job.ranks)
+    if quiet_s < job.hang_after_s:
+        return []
     watched = all(rank.examination and rank.examination.watched_s for rank in ranks)
-    if quiet_s < job.hang_after_s or not watched or any(answer is not False for answer in working):
+    if not watched or any(case.is_working(rank, 0) is not False for rank in ranks):
         return []
     in_kernel = [rank for rank in ranks if rank.examination and rank.examination.in_kernel]
     idle_throughout = min(map(idle_s, ranks)) >= job.hang_after_s

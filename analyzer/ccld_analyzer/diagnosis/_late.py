@@ -3,14 +3,23 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ..state._job import Condition, Liveness, Member, Rank
+import numpy as np
+
+from ..state._columns import marked
+from ..state._members import Condition, Member
+from ..state._ranks import Liveness, Rank
 from ._case import LINES_OF_EVIDENCE, Case, idle_s
 from ._finding import Finding, have, listed, located, numbers, stack_command
-from ._waits import running, unseen_calls
+from ._holds import unseen_calls
 
 # A rank that has left a group in which others then failed is on its way out, unless it takes longer than this.
 EXIT_TAKES_S = 3.0
 _PARENTS_EXAMINED = 2
+_STATES_IN_FILES = {
+    "stalled": "shows no unfinished operation, and has not made the call that others wait in",
+    "device_stalled": "has submitted operations, but its GPU has not got as far with them as its peers' have",
+    "unknown": "has not made the call that others wait in, but may be waiting in one that the files do not show",
+}
 
 
 def find_late_ranks(case: Case) -> list[Finding]:
@@ -35,14 +44,19 @@ def _ends(case: Case) -> Iterator[tuple[Rank, float]]:
     """Each with how long it has kept others waiting."""
     # An operation that failed will never have waited long. But only where nobody has died is the late rank its cause.
     failures_count = not any(rank.dead for rank in case.explained)
-    for rank in case.graph:
-        if not isinstance(rank, Rank) or case.graph.out_degree(rank) or rank.dead or rank in case.explained:
+    graph, ranks = case.graph, case.job.rank_table
+    waited_s, quiet_s = graph.longest_wait_for(), graph.by_rank(ranks.quiet_s, np.inf)
+    failed = marked(graph.lacked.rank[graph.waits.failures[graph.lacked.wait] > 0], len(waited_s)) & failures_count
+    ends = (waited_s >= 0) & ~graph.holders & ~graph.by_rank(ranks.dead, False)
+    # One that is on its way is late only after `hang_after`.
+    resting = graph.by_rank(ranks.resting, True) & (quiet_s >= case.ask_after_s)
+    ends &= failed | (waited_s >= np.where(resting | case.silent, case.ask_after_s, case.job.hang_after_s))
+    for row in np.flatnonzero(ends).tolist():
+        if (rank := graph.ranks[row]) in case.explained:
             continue
-        waits = case.lacking(rank)
-        if rank.number not in case.job.ranks and waits[0].waited_s >= case.ask_after_s:
+        if row >= len(ranks) and waited_s[row] >= case.ask_after_s:
             case.wishes.search.add(rank.number)
-        failed = failures_count and any(wait.failed_on for wait in waits)
-        late_s = rank.quiet_s if failed else max(wait.waited_s for wait in waits)
+        late_s = rank.quiet_s if failed[row] else waited_s.item(row)
         if late_s >= case.ask_after_s and (not rank.silent(case.now) or _is_known_to_be_missing(case, rank)):
             yield rank, late_s
 
@@ -51,8 +65,13 @@ def _cause(case: Case, rank: Rank, late_s: float) -> str | None:
     due = late_s >= case.patience_s
     if rank.silent(case.now):
         # No process was found for it. It may be a child that another rank has only just spawned.
-        parents = [case.is_working(other, late_s) for other in case.lacking(rank)[0].holders[:_PARENTS_EXAMINED]]
+        parents = [
+            case.is_working(other, late_s)
+            for other in case.graph.wait(case.graph.lacking(rank).item(0)).holders[:_PARENTS_EXAMINED]
+        ]
         return None if not due else "busy" if any(parents) else None if None in parents else "never_joined"
+    if rank.liveness is Liveness.ALIVE and not has_left(case, rank) and case.is_on_plan(rank, late_s):
+        return None
     if not rank.resting or rank.quiet_s < case.ask_after_s:
         return "busy" if late_s >= case.job.hang_after_s else None  # it is on its way
     working = case.is_working(rank, min(late_s, rank.quiet_s))
@@ -64,20 +83,21 @@ def _cause(case: Case, rank: Rank, late_s: float) -> str | None:
         return "frozen"
     members = rank.members.values()
     unsure = rank.incomplete or any(map(_hides_operations, members))
-    if not unsure and any(not operation.started for member in members for operation in member.pending):
+    if not unsure and rank.unstarted:
         # Nothing that runs holds it, or it would wait for somebody. But a collective that NCCL hides might.
-        return "unknown" if any(unseen_calls(member) for member in members) else "device_stalled"
+        hidden = unseen_calls(case.job, np.array([member.row for member in members], int)).any()
+        return "unknown" if hidden else "device_stalled"
     if working is not False:
         return "busy" if working else None
     if unsure or rank.unconfirmed:
         return "unknown"
-    if any(operation.collective for operation in running(rank)):
+    if any(operation.collective for operation in rank.running):
         # Its last operation looks unfinished, which on a slow or dead link it would be.
         if not case.is_still([rank], late_s):
             return None
         if rank.answers_requests and not (rank.survey and rank.survey.endpoints is not None):
             return "unknown"
-    return "never_joined" if any(wait.joining for wait in case.lacking(rank)) else "stalled"
+    return "never_joined" if case.graph.waits.joining[case.graph.lacking(rank)].any() else "stalled"
 
 
 def _hides_operations(member: Member) -> bool:
@@ -91,13 +111,15 @@ def _hides_operations(member: Member) -> bool:
 
 def has_left(case: Case, rank: Rank) -> bool:
     """It closed a communicator, and the operation that it never entered failed on the others."""
-    failed = {wait.communicator for wait in case.lacking(rank) if wait.failed_on}
+    lacking = case.graph.lacking(rank)
+    failed = case.graph.waits.communicator[lacking[case.graph.waits.failures[lacking] > 0]].tolist()
     closed = (member for member in rank.members.values() if Condition.CLOSED in member.condition)
-    return not rank.failed and any(member.communicator in failed for member in closed)
+    return bool(failed) and not rank.failed and any(member.communicator.row in failed for member in closed)
 
 
 def _is_surely_needed(case: Case, rank: Rank) -> bool:
-    return any(not wait.guessed or len(wait.absent) == 1 for wait in case.lacking(rank))
+    lacking, waits = case.graph.lacking(rank), case.graph.waits
+    return bool((~waits.guessed[lacking] | (waits.lacking[lacking] == 1)).any())
 
 
 def _is_known_to_be_missing(case: Case, rank: Rank) -> bool:
@@ -116,7 +138,8 @@ def _is_known_to_be_missing(case: Case, rank: Rank) -> bool:
 def late(case: Case, cause: str, ranks: list[Rank], *, convicted: bool = True) -> Finding:
     ranks = sorted(ranks, key=lambda rank: rank.number)
     scene = case.scene(ranks)
-    here = [rank for rank in ranks if scene.wait in case.lacking(rank)] or ranks
+    lacked = set(scene.wait.absent + scene.wait.halted) if scene.wait else set()
+    here = [rank for rank in ranks if rank in lacked] or ranks
     elsewhere = sorted(set(ranks) - set(here), key=lambda rank: rank.number)
     verb = "finished" if scene.wait and here[0] in scene.wait.halted else "entered"
     summary = f"{located(here)} {have(here)} not {verb} {scene.title}; {scene.victims}."
@@ -127,7 +150,7 @@ def late(case: Case, cause: str, ranks: list[Rank], *, convicted: bool = True) -
         severity, fields["hung"] = "warning" if scene.waited_s >= case.job.hang_after_s else "info", False
     else:
         stalled_s = min(scene.waited_s, max(idle_s(rank) if rank.heard_at >= 0 else scene.waited_s for rank in ranks))
-        broken = any(wait.failed_on for rank in ranks for wait in case.lacking(rank))
+        broken = case.graph.waits.failures[case.graph.waits_lacking(case.among(ranks))].any()
         severity = "critical" if broken or stalled_s >= case.job.hang_after_s else "warning"
     return Finding(
         kind="not_entered",
@@ -145,12 +168,14 @@ def late(case: Case, cause: str, ranks: list[Rank], *, convicted: bool = True) -
             f"Where do the waits end? At {'' if convicted else 'one or more of '}{listed(ranks)}.",
             f"What state is rank {ranks[0].number} in? It {_state(case, ranks[0], cause)}.",
         ),
-        action=_action(ranks[0], cause),
+        action=(_action_afterwards if case.job.from_files else _action)(ranks[0], cause),
         **fields,
     )
 
 
 def _state(case: Case, rank: Rank, cause: str) -> str:
+    if case.job.from_files:
+        return _STATES_IN_FILES.get(cause, _STATES_IN_FILES["unknown"])
     found = rank.examination
     joined = rank.number in case.job.ranks
     quiet = f"has made no call for {rank.quiet_s:.0f} s" if joined else "has not called init_process_group"
@@ -179,6 +204,16 @@ def _state(case: Case, rank: Rank, cause: str) -> str:
     elif found and found.watched_s and not found.obstacle:
         idle = "; it shows no I/O or other work"
     return f"waits for nobody and {quiet}{idle}"
+
+
+def _action_afterwards(rank: Rank, cause: str) -> str:
+    host = rank.host or f"rank {rank.number}'s host"
+    if cause == "device_stalled":
+        return f"Look for a CUDA error in rank {rank.number}'s output, and for an Xid in `dmesg` on {host}."
+    return (
+        f"Read the end of rank {rank.number}'s output for what it did after its last call. If it is still running, "
+        f"try {stack_command([rank])}. The waiting ranks are not at fault."
+    )
 
 
 def _action(rank: Rank, cause: str) -> str:

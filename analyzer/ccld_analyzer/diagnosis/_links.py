@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
 
-import networkx
+import numpy as np
 
 from ..state._answers import Route, Steps
+from ..state._columns import Column
 from ..state._hardware import Port
-from ..state._job import Member, Rank
+from ..state._job import BrokenLink
+from ..state._members import Member
+from ..state._ranks import Rank
 from ._case import LINES_OF_EVIDENCE, Case
+from ._connectivity import clusters, common_ends
 from ._finding import Finding, listed, located, numbers
 from ._wait import Wait
 
@@ -18,21 +21,14 @@ _LEADS_BY_S = 3.0
 _WORTH_A_NOTE_S = 60.0
 
 
-class _StuckLink(NamedTuple):
-    sender: Rank
-    receiver: Rank
-    evidence: str
-    interface: str = ""
-    addresses: tuple[str, str] = ("", "")
-
-
 def find_dead_links(case: Case) -> list[Finding]:
-    if not case.wishes.survey:
+    if not (case.wishes.survey or case.job.broken_links):
         return []
-    whole = [wait for wait in case.waits if lacks_nobody(case, wait) and case.explained.isdisjoint(wait.holders)]
-    overdue = [wait for wait in whole if wait.waited_s >= case.patience_s]
+    whole = lacking_nobody(case) & ~case.graph.waits_holding(case.among(case.explained))
+    overdue = case.graph.select(whole & case.overdue)
     still = [wait for wait in overdue if case.is_still(wait.holders, wait.waited_s)]
-    links = list(_stuck_connections(case)) or [link for wait in still for link in _stuck_wires(wait)]
+    links = [*case.job.broken_links, *_stuck_connections(case)]
+    links = links or [link for wait in still for link in _stuck_wires(wait)]
     ends = {rank for link in links for rank in (link.sender, link.receiver)}
     case.explained |= ends
     quiet_s = min((rank.quiet_s for rank in ends), default=0.0)
@@ -41,29 +37,33 @@ def find_dead_links(case: Case) -> list[Finding]:
         return [_finding(case, links, *_blame(links))]
     if not links and (cut_off := [rank for wait in still for rank in wait.holders if _port_down(rank)]):
         case.explained.update(cut_off)
+        # The port's host is to be drained either way. Of several ranks there, only some may use that port.
         return [_finding(case, [], set(cut_off), convicted=len(set(cut_off)) == 1)]
     return []
 
 
-def lacks_nobody(case: Case, wait: Wait) -> bool:
-    alive = len(wait.failed_on) < len(wait.holders)
-    return wait.certain and alive and not (case.graph.out_degree(wait) or wait.unknown or wait.guessed)
+def lacking_nobody(case: Case) -> Column:
+    """By wait."""
+    waits = case.graph.waits
+    alive = waits.failures < waits.holders
+    return np.asarray(waits.certain & alive & (waits.lacking == 0) & (waits.unknown == 0) & ~waits.guessed)
 
 
 def routes(member: Member) -> Iterator[tuple[Route, Steps]]:
     survey = member.rank.survey
-    return (item for item in (survey.routes if survey else {}).items() if item[0].communicator == member.number)
+    return (item for item in (survey.routes() if survey else {}).items() if item[0].communicator == member.number)
 
 
-def _stuck_connections(case: Case) -> Iterator[_StuckLink]:
+def _stuck_connections(case: Case) -> Iterator[BrokenLink]:
     """Only between the job's own ranks: a connection to a file server is no link of theirs."""
-    ranks = [rank for rank in case.job.ranks.values() if not rank.gone and not rank.silent(case.now)]
-    surveys = {rank: survey for rank in ranks if (survey := case.fresh_survey(rank))}
-    if not any(survey.stuck for survey in surveys.values()):
+    table = case.job.rank_table
+    ranks = table.at(table.resting & ~table.gone & ~table.silent(case.now))
+    if not any(rank.survey and rank.survey.stuck for rank in ranks):
         return
+    surveys = {rank: survey for rank in ranks if (survey := case.fresh_survey(rank))}
     owners: dict[str, list[tuple[Rank, frozenset[int]]]] = {}
     for rank, survey in surveys.items():
-        for address, ports in (survey.endpoints or {}).items():
+        for address, ports in survey.endpoints().items() if survey.endpoints else ():
             owners.setdefault(address, []).append((rank, ports))
     for rank, survey in surveys.items():
         for stuck in survey.stuck:
@@ -75,10 +75,10 @@ def _stuck_connections(case: Case) -> Iterator[_StuckLink]:
                     f"Rank {rank.number} ({stuck.address}) has {stuck.queued_bytes:,} bytes that rank "
                     f"{peers[0].number} ({stuck.peer_address}) has not acknowledged in {stuck.retries} retries."
                 )
-                yield _StuckLink(rank, peers[0], evidence, stuck.interface, (stuck.address, stuck.peer_address))
+                yield BrokenLink(rank, peers[0], evidence, stuck.interface, (stuck.address, stuck.peer_address))
 
 
-def _stuck_wires(wait: Wait) -> Iterator[_StuckLink]:
+def _stuck_wires(wait: Wait) -> Iterator[BrokenLink]:
     assert wait.communicator is not None
     members, inside = wait.communicator.members, set(wait.holders)
     for receiver in (member for member in members.values() if member.rank in inside):
@@ -86,35 +86,33 @@ def _stuck_wires(wait: Wait) -> Iterator[_StuckLink]:
             sender = members.get(route.peer)
             if route.sending or received.posted <= received.moved or not (sender and sender.rank.survey):
                 continue
-            sent = sender.rank.survey.routes.get(Route(sender.number, receiver.local_rank, route.channel, True))
+            sent = sender.rank.survey.routes().get(Route(sender.number, receiver.local_rank, route.channel, True))
             ends = f"On channel {route.channel}, rank {sender.rank.number}"
             if sent and sent.moved > received.moved:
                 counts = f"has sent {sent.moved} steps, and rank {receiver.rank.number} has received {received.moved}"
-                yield _StuckLink(sender.rank, receiver.rank, f"{ends} {counts} and is ready for more.")
+                yield BrokenLink(sender.rank, receiver.rank, f"{ends} {counts} and is ready for more.")
             elif sent and sent.peer_wait and sent.moved == received.moved:
                 credit = f"waits for rank {receiver.rank.number} to be ready, which it is: the word was lost"
-                yield _StuckLink(sender.rank, receiver.rank, f"{ends} {credit}.")
+                yield BrokenLink(sender.rank, receiver.rank, f"{ends} {credit}.")
 
 
-def _blame(links: list[_StuckLink]) -> tuple[set[Rank], bool]:
+def _blame(links: list[BrokenLink]) -> tuple[set[Rank], bool]:
     """The ranks at the one place that all of a cluster of stuck links share, or else all ends as suspects."""
-    graph = networkx.Graph()
+    edges: list[tuple[Hashable, Hashable]] = []
+    at: dict[Hashable, set[Rank]] = {}
     for link in links:
         ends = link.sender, link.receiver
         # A link is its host's. Within one host it is its address's, and failing that its rank's.
         choices: tuple[tuple[Hashable, Hashable], ...] = ((ends[0].host, ends[1].host), link.addresses, ends)
-        places = next(pair for pair in choices if pair[0] != pair[1])
-        graph.add_edge(*places)
-        for place, rank in zip(places, ends, strict=True):
-            graph.nodes[place].setdefault("ranks", set()).add(rank)
-    at = networkx.get_node_attributes(graph, "ranks")
+        edges.append(next((pair for pair in choices if pair[0] != pair[1]), ends))
+        for place, rank in zip(edges[-1], ends, strict=True):
+            at.setdefault(place, set()).add(rank)
     culprits: set[Rank] = set()
-    for places in networkx.connected_components(graph):
-        edges = graph.subgraph(places).number_of_edges()
-        common = [place for place in places if graph.degree(place) == edges]
-        down = [place for place in places if any(map(_port_down, at[place]))]
+    for cluster in clusters(edges):
+        common = common_ends(cluster)
+        down = {place for place in frozenset().union(*cluster) if any(map(_port_down, at[place]))}
         # A port that is down is surer than geometry: an innocent host can lie between two dead ones.
-        covered = down and all(one in down or other in down for one, other in graph.edges(places))
+        covered = down and not any(map(down.isdisjoint, cluster))
         for place in down if covered else common if len(common) == 1 else ():
             culprits |= at[place]
     return (culprits, True) if culprits else (set().union(*at.values()), False)
@@ -136,16 +134,17 @@ def port_notes(ranks: list[Rank]) -> Iterator[str]:
                 yield f"Port {port.name} on {rank.host} has counted errors: {errors}."
 
 
-def _finding(case: Case, links: list[_StuckLink], named: set[Rank], convicted: bool) -> Finding:
+def _finding(case: Case, links: list[BrokenLink], named: set[Rank], convicted: bool) -> Finding:
     ranks = sorted(named, key=lambda rank: rank.number)
     ends = named | {rank for link in links for rank in (link.sender, link.receiver)}
-    waits = {wait for rank in ends for wait in case.holding(rank) + case.lacking(rank)}
-    scene = case.scene(ranks, [wait for wait in waits if lacks_nobody(case, wait)] or waits)
+    waits = case.graph.waits_holding(case.among(ends)) | case.graph.waits_lacking(case.among(ends))
+    scene = case.scene(ranks, whole if (whole := waits & lacking_nobody(case)).any() else waits)
     nics = {link.sender.number: link.interface for link in links if link.interface}
     nics |= {rank.number: port.name for rank in ranks if (port := _port_down(rank))}
     hosts = ", ".join(list(Counter(rank.host or "its host" for rank in ranks))[:LINES_OF_EVIDENCE])
-    drain = convicted or not links
+    drain, live = convicted or not links, not case.job.from_files
     where = f"The link of {located(ranks).replace('R', 'r', 1)}" if drain else f"A link between {listed(ranks)}"
+    unsure = ["Nothing shows which of these ranks use a port that is down."] if drain and not convicted else []
     pairs = {frozenset((link.sender, link.receiver)): link.evidence for link in links}
     return Finding(
         kind="hardware_fault",
@@ -155,9 +154,10 @@ def _finding(case: Case, links: list[_StuckLink], named: set[Rank], convicted: b
         culprits=numbers(ranks) if convicted else (),
         suspects=() if convicted else numbers(ranks),
         nics=nics,
-        summary=f"{where} carries nothing; {scene.victims} in {scene.title}.",
+        summary=f"{where} carries nothing; {scene.victims}{f' in {scene.title}' * bool(scene.wait or live)}.",
         evidence=(
             *list(port_notes(ranks))[:LINES_OF_EVIDENCE],
+            *unsure,
             *list(pairs.values())[:LINES_OF_EVIDENCE],
             *scene.holders,
         ),

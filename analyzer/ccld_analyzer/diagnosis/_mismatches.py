@@ -5,10 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from signal import SIGKILL
 
+import numpy as np
+
 from ..state._agreement import Call, Divergence, agreed_part
-from ..state._job import Communicator, Condition, Liveness, Member, Rank
+from ..state._columns import Column
+from ..state._members import Communicator, Condition, Member
+from ..state._ranks import Liveness, Rank
 from ._case import Case
-from ._finding import Finding, listed, located, numbers
+from ._finding import MOST_ALIKE, Finding, first_of, listed, located, numbers
+from ._holds import least
 
 _CAUSES = ("op_mismatch", "dtype_mismatch", "size_mismatch", "root_mismatch")
 _SIDES_SHOWN = 4
@@ -19,6 +24,8 @@ _FURTHEST_AHEAD = 4096
 # A rank that fails within so many calls of wrong numbers has failed of them.
 _CALLS_OF_AFTERMATH = 16
 _CALLS_ASKED_FOR = 16
+# With more members to ask than this, only those are asked that may be stuck in a call which has not been compared.
+_MOST_ASKED = 1024
 
 
 @dataclass
@@ -45,31 +52,51 @@ class _Mismatch:
 
 
 def find_mismatches(case: Case) -> list[Finding]:
-    mismatches = [mismatch for one in case.job.communicators.values() for mismatch in _mismatches(case, one)]
-    findings: list[Finding] = []
+    mismatches = list(_mismatches(case)) if case.job.communicators else []
+    distinct: list[_Mismatch] = []
     named: set[Rank] = set()
     # A rank that departs from one communicator soon does from its others, where there may be no majority.
     for mismatch in sorted(mismatches, key=lambda mismatch: (not mismatch.majority, mismatch.since)):
         _explain(case, mismatch)
         if not (mismatch.named <= named if mismatch.majority else mismatch.named & named):
-            findings.append(_finding(case, mismatch))
+            distinct.append(mismatch)
             named |= mismatch.named
-    return findings
+    return first_of([_finding(case, mismatch) for mismatch in distinct[:MOST_ALIKE]], len(distinct))
 
 
-def _mismatches(case: Case, communicator: Communicator) -> Iterator[_Mismatch]:
-    members = list(communicator.members.values())
-    divergences = [divergence for divergence in communicator.agreement.divergences if not divergence.void]
-    resting = [member for member in members if member.rank.resting and not member.rank.silent(case.now)]
+def _mismatches(case: Case) -> Iterator[_Mismatch]:
+    ranks, members, table = case.job.rank_table, case.job.member_table, case.job.communicator_table
+    held = np.append(ranks.resting & ~ranks.silent(case.now), False).take(members.rank)
+    held &= members.calls > members.settled_call
     # One rank may capture a call that another makes at every step, and their counts then part.
-    if not (divergences or resting) or any(Condition.CAPTURED in member.condition for member in members):
-        return
-    for divergence in divergences:
-        if mismatch := _from_hashes(case, communicator, divergence):
+    comparable = ~table.over(np.logical_or, members.has(Condition.CAPTURED)) & (table.present > 0)
+    stuck = table.over(np.logical_or, held) & comparable
+    waited_s = table.over(np.maximum, np.where(ranks.dead, 0.0, ranks.quiet_s).take(members.rank) * held)
+    _ask_for_shared_calls(case, stuck & (waited_s >= 1))
+    contested = stuck & (table.contested > table.compared)
+    for communicator in table.at(contested | (table.diverged & comparable)):
+        for divergence in communicator.divergences:
+            if not divergence.void and (mismatch := _from_hashes(case, communicator, divergence)):
+                yield mismatch
+        row = communicator.row
+        if contested[row] and (mismatch := _from_last_calls(case, communicator, waited_s.item(row))):
             yield mismatch
-    held = [member for member in resting if member.calls > member.settled_call]
-    if held and (mismatch := _from_last_calls(case, communicator, held)):
-        yield mismatch
+
+
+def _ask_for_shared_calls(case: Case, stuck: Column) -> None:
+    """Hosts run ahead by different lengths, and then the last calls of one are not those of another."""
+    members, table = case.job.member_table, case.job.communicator_table
+    shared = least(case.job, members.calls)
+    asked = stuck & (shared > table.compared)
+    if table.present[asked].sum() > _MOST_ASKED:
+        untimed = table.over(np.logical_or, members.has(Condition.CALLS_ONLY | Condition.UNTRUSTED))
+        asked &= untimed | (table.compared <= table.over(np.maximum, members.settled_call))
+    rows = np.flatnonzero(asked[members.communicator] & (members.rank >= 0))
+    lasts = shared[members.communicator[rows]]
+    unknown = (members.answered_call[rows] != lasts) & ~case.job.rank_table.gone[members.rank[rows]]
+    for member, last in zip(map(case.job.member_at, rows[unknown].tolist()), lasts[unknown].tolist(), strict=True):
+        if member.last_call(last) is None:
+            case.wishes.calls.append((member.rank.number, member.number, max(last - _CALLS_ASKED_FOR, 0), last))
 
 
 def _from_hashes(case: Case, communicator: Communicator, divergence: Divergence) -> _Mismatch | None:
@@ -88,15 +115,9 @@ def _from_hashes(case: Case, communicator: Communicator, divergence: Divergence)
     return _mismatch(communicator, call, divergence.latest, sides, divergence.found_at)
 
 
-def _from_last_calls(case: Case, communicator: Communicator, held: list[Member]) -> _Mismatch | None:
+def _from_last_calls(case: Case, communicator: Communicator, waited_s: float) -> _Mismatch | None:
     """For calls that some member has not made, or not reported."""
-    members, compared = communicator.members.values(), communicator.agreement.compared
-    waited_s = max((member.rank.quiet_s for member in held if not member.rank.dead), default=0.0)
-    if (shared := min(member.calls for member in members)) > compared and waited_s >= 1:
-        # Hosts run ahead by different lengths, and then the last calls of one are not those of another.
-        unknown = (one for one in members if shared not in one.last_calls and one.answered_call != shared)
-        first = max(shared - _CALLS_ASKED_FOR, 0)
-        case.wishes.calls += [(one.rank.number, one.number, first, shared) for one in unknown if not one.rank.gone]
+    members, compared = communicator.members.values(), communicator.compared
     calls: dict[int, dict[Call | int, list[Member]]] = defaultdict(lambda: defaultdict(list))
     for member in members:
         for call, operation in member.last_calls.items() if member.calls > compared else ():
@@ -141,12 +162,12 @@ def _explain(case: Case, mismatch: _Mismatch) -> None:
 
 def _finding(case: Case, mismatch: _Mismatch) -> Finding:
     communicator, named = mismatch.communicator, mismatch.named
-    sides = [(_spelled(communicator, made), [member.rank for member in side]) for made, side in mismatch.sides]
+    sides = [(_spelled(case, communicator, made), [member.rank for member in side]) for made, side in mismatch.sides]
     (usual, most), (odd, some), *_ = sides
     made = [made for made, _ in mismatch.sides if made]
     field = min((at for call in made for at in range(len(call)) if call[at] != made[0][at]), default=0)
     place = f"call {mismatch.call} of {communicator.label}"
-    stuck = (wait for wait in case.waits if wait.communicator is communicator)
+    stuck = case.graph.waits.communicator == communicator.row
     scene = case.scene([]) if mismatch.passed else case.scene(named, stuck)
     vote = f"{len(most)} of {communicator.size} members agree"
     goes_on = " The job went on, with wrong numbers." if mismatch.passed else ""
@@ -169,7 +190,7 @@ def _finding(case: Case, mismatch: _Mismatch) -> Finding:
         if made
         else ("The hashes of their calls differ. The calls themselves are no longer on record.",),
         path=(
-            scene.first_question if scene.wait else "Is an operation stuck? No.",
+            scene.first_question if scene.wait or case.job.from_files else "Is an operation stuck? No.",
             f"Do the ranks disagree on a call? Yes: on the {Call._fields[field] if made else 'hash'} of {place}.",
             f"Is there a majority? {'Yes' if mismatch.majority else 'No'}: {vote}.",
         ),
@@ -184,9 +205,13 @@ def advice(ranks: set[Rank] | list[Rank]) -> str:
     )
 
 
-def _spelled(communicator: Communicator, call: Call | None) -> str:
+def _spelled(case: Case, communicator: Communicator, call: Call | None) -> str:
     if call is None:
         return ""
+    if case.job.from_files:  # a log gives a count of elements, with no type
+        elements = f"{call.bytes or 0:,} element{'s' * (call.bytes != 1)}"
+        data = " of ".join(filter(None, ["" if call.bytes is None else elements, call.dtype]))
+        return call.function + f" ({data})" * bool(data)
     size = "" if call.bytes is None else f"{call.bytes:,} bytes of "
     data = "" if call.function == "barrier" else f" ({size}{call.dtype})"
     root = communicator.members.get(call.root)

@@ -2,7 +2,8 @@
 
 import statistics
 
-from ..state._job import Job, Pause, Rank
+from ..state._job import Job
+from ..state._ranks import Pause, Rank
 
 # Long enough for a slow start or a small checkpoint, and short enough to name a stalled rank within 10 s.
 SHORTEST_PATIENCE_S = 5.0
@@ -15,18 +16,20 @@ _RANKS_ASKED = 64
 
 
 def patience_s(job: Job) -> float:
-    ranks = list(job.ranks.values())
+    ranks = job.rank_table.views
     usual = [_usual_pause_s(rank) for rank in ranks[:: len(ranks) // _RANKS_ASKED + 1]]
     learned = max(SHORTEST_PATIENCE_S, _MARGIN * statistics.median_high(usual or [0.0]))
     return min(learned, job.hang_after_s)
 
 
 def _usual_pause_s(rank: Rank) -> float:
-    pauses = list(rank.pauses)
+    if rank.pauses.array()[:, 0].max(initial=0) <= SHORTEST_PATIENCE_S / _MARGIN:
+        return 0.0
+    pauses, steps = list(rank.pauses), rank.steps
     recurring = sorted(pause.seconds for pause in pauses)[-_RECURRENCES] if len(pauses) >= _RECURRENCES else 0.0
     latest = [recurring]
     for place, pause in enumerate(pauses):
-        fresh = rank.steps - pause.steps < _STEPS_TO_FORGET if rank.steps else len(pauses) - place <= _MOVES_TO_FORGET
+        fresh = steps - pause.steps < _STEPS_TO_FORGET if steps else len(pauses) - place <= _MOVES_TO_FORGET
         if fresh and not _follows_quick_steps(pause, pauses[max(place - _MOVES_TO_FORGET, 0) : place]):
             latest.append(pause.seconds)
     return max(latest)

@@ -1,34 +1,39 @@
 """Which ranks may be compared."""
 
-import networkx
+import numpy as np
 
-from ..state._job import Communicator, Job
+from ..state._columns import Column, marked, run_starts
+from ..state._job import Job
+from ._connectivity import components
 
 # What a rank did longer ago than this says nothing about the work that it does now.
 LATELY_S = 120.0
 
 
-def pipelines(job: Job, now: float) -> dict[int, int]:
-    """For each rank that lately sent or received, a number that it shares with the other stages of its pipeline."""
-    graph = networkx.Graph()
-    for communicator in job.communicators.values():
-        if _is_all_to_all(communicator):
-            continue
-        for member in communicator.members.values():
-            # A send to oneself is part of an all-to-all too.
-            if now - member.exchanged_at <= LATELY_S and member.local_rank not in member.peers:
-                peers = (communicator.members.get(peer) for peer in member.peers)
-                graph.add_edges_from((member.rank.number, peer.rank.number) for peer in peers if peer is not None)
-    return {rank: number for number, stages in enumerate(networkx.connected_components(graph)) for rank in stages}
+def pipelines(job: Job, now: float) -> Column:
+    """By rank's row: a number that it shares with the other stages of its pipeline; -1 if it has not lately sent or
+    received."""
+    members, communicators, count = job.member_table, job.communicator_table, len(job.ranks)
+    if not len(members.peers):
+        return np.full(count, -1)
+    own, peers = members.peers.member, members.peers.peer
+    shared = members.communicator[own]
+    # NCCL reports an all-to-all as sends and receives, one of them to oneself. Up to three stages all meet too.
+    fewest = np.where(members.rank >= 0, np.bincount(own, minlength=len(members)), communicators.size.max())
+    all_to_all = (communicators.size > 3) & (communicators.over(np.minimum, fewest) >= communicators.size - 1)
+    to_itself = marked(own[peers == members.local_rank[own]], len(members))
+    senders, receivers = members.rank[own], members.rank[communicators.first[shared] + peers]
+    staged = ~all_to_all[shared] & ~to_itself[own] & (now - members.exchanged_at[own] <= LATELY_S) & (receivers >= 0)
+    senders, receivers = senders[staged], receivers[staged]
+    return np.where(marked(np.append(senders, receivers), count), components(count, senders, receivers), -1)
 
 
-def _is_all_to_all(communicator: Communicator) -> bool:
-    """NCCL reports one as sends and receives. Up to three stages also all meet each other."""
-    size = communicator.size
-    return size > 3 and all(len(member.peers) >= size - 1 for member in communicator.members.values())
-
-
-def do_the_same_work(communicator: Communicator, pipeline_of: dict[int, int]) -> bool:
-    ranks = {member.rank.number for member in communicator.members.values()}
-    staged = [pipeline_of[rank] for rank in ranks if rank in pipeline_of]
-    return len(ranks) == communicator.size > 1 and len(set(staged)) == len(staged)
+def do_the_same_work(job: Job, pipeline_of: Column) -> Column:
+    """By communicator's row: all of its members are known, and no two are stages of one pipeline."""
+    members, communicators = job.member_table, job.communicator_table
+    whole = (communicators.present == communicators.size) & (communicators.size > 1)
+    if pipeline_of.max(initial=-1) < 0:
+        return np.asarray(whole)
+    pipeline = np.append(pipeline_of, -1)[members.rank]
+    pairs = np.sort((members.communicator.astype(np.int64) << 32 | pipeline)[pipeline >= 0])
+    return np.asarray(whole & ~marked(pairs[~run_starts(pairs)] >> 32, len(whole)))

@@ -1,23 +1,28 @@
 """Ranks that no agent reports. That is missing telemetry, and points at a host only if the job stops too."""
 
-from ..state._job import Job, Liveness, Rank
+from collections.abc import Collection
+
+from ..state._columns import Column, marked
+from ..state._job import Job
+from ..state._ranks import Liveness, Rank, unheard
 from ._case import LINES_OF_EVIDENCE, Case
 from ._finding import Finding, listed, numbers
 from ._late import late
-from ._wait import Wait
 
 # Longer than an agent takes to restart.
 _WORTH_A_WORD_S = 6.0
 # Nodes of a large job start this far apart, and until its ranks start nothing is known of a node.
 _START_SKEW_S = 60.0
+# An agent reports a dead rank for this long.
+_DEAD_RING_KEPT_S = 600.0
 _CHECK_AGENTS = (
     "Check that every node is up and reports to this analyzer, through `ccld agent` or `ccld run --analyzer`."
 )
 
 
 def find_silence(job: Job, now: float) -> list[Finding]:
-    alive = (rank for rank in job.ranks.values() if not rank.gone)
-    silent = [rank for rank in alive if now - rank.heard_at >= _WORTH_A_WORD_S]
+    ranks = job.rank_table
+    silent = ranks.at(~ranks.gone & (now - ranks.heard_at >= _WORTH_A_WORD_S))
     if not silent:
         return []
     first = min(silent, key=lambda rank: (rank.heard_at, rank.number))
@@ -38,21 +43,44 @@ def find_silence(job: Job, now: float) -> list[Finding]:
     ]
 
 
-def find_lost_hosts(case: Case) -> list[Finding]:
-    def is_overdue(wait: Wait) -> bool:
-        return wait.waited_s >= case.patience_s or bool(wait.failed_on)
+def find_unheard(job: Job, recalled: Collection[int], now: float) -> list[Finding]:
+    """`recalled` are ranks that only an earlier analyzer has heard."""
+    # Where no rank has made a call for so long, the others may have ended, and their rings have been deleted.
+    if not recalled or (job.rank_table.gone | (job.rank_table.quiet_s >= _DEAD_RING_KEPT_S)).all():
+        return []
+    return [
+        Finding(
+            kind="undetermined",
+            cause="telemetry_missing",
+            severity="warning",
+            remedy="investigate",
+            anchor=f"unheard:{min(recalled)}:{job.ranks[min(job.ranks)].progress}",
+            since=now,
+            summary=f"Nothing has been heard of {listed(map(unheard, recalled))} since the analyzer took over the job.",
+            evidence=(
+                "No rank that ccld can see is stuck waiting for them.",
+                f"A rank that ended over {_DEAD_RING_KEPT_S / 60:.0f} minutes ago is not reported either.",
+            ),
+            path=("Is every rank reported? No.", "Do the waits end at those that are not? No."),
+            action=f"{_CHECK_AGENTS} This says nothing against the job's ranks.",
+        )
+    ]
 
-    ends = (node for node in case.graph if isinstance(node, Rank) and node.silent(case.now))
-    needed = [rank for rank in ends if any(map(is_overdue, case.lacking(rank)))]
+
+def find_lost_hosts(case: Case) -> list[Finding]:
+    graph, waits = case.graph, case.graph.waits
+    overdue = case.overdue | (waits.failures > 0)
+    ends = graph.ranks_at(marked(graph.lacked.rank[overdue[graph.lacked.wait]], len(graph.ranks)) & case.silent)
+    needed = [rank for rank in ends if rank.silent(case.now)]
     known = [rank for rank in needed if rank.number in case.job.ranks]
     if lost := {rank.host for rank in known if rank.liveness is not Liveness.WITHDRAWN}:
         suspects = [rank for rank in case.job.ranks.values() if rank.host in lost and rank.silent(case.now)]
         finding = _lost_host(case, suspects)
-    elif unseen := [wait for wait in case.waits if wait.unknown and wait.certain and wait.waited_s >= case.patience_s]:
+    elif (unseen := (waits.unknown > 0) & waits.certain & case.overdue).any():
         finding = _out_of_sight(case, unseen)
     elif known or (needed and case.scene(needed).waited_s >= min(_START_SKEW_S, case.job.hang_after_s)):
         if known or 2 * len(needed) >= (case.job.world_size or 0):
-            finding = _out_of_sight(case, [wait for rank in needed for wait in case.lacking(rank)])
+            finding = _out_of_sight(case, graph.waits_lacking(case.among(needed)))
         else:
             finding = late(case, "never_joined", needed, convicted=False)
     else:
@@ -86,7 +114,7 @@ def _lost_host(case: Case, suspects: list[Rank]) -> Finding:
     )
 
 
-def _out_of_sight(case: Case, waits: list[Wait]) -> Finding:
+def _out_of_sight(case: Case, waits: Column) -> Finding:
     scene = case.scene([], waits)
     return Finding(
         kind="undetermined",

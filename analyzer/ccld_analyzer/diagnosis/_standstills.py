@@ -3,23 +3,25 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ..state._job import Member, Rank
+from ..state._members import Member
+from ..state._ranks import Rank
 from ._case import LINES_OF_EVIDENCE, Case
 from ._finding import Finding, listed, located, numbers
-from ._links import lacks_nobody, port_notes, routes
+from ._links import lacking_nobody, port_notes, routes
 from ._wait import Wait
 
 
 def find_stuck_operations(case: Case) -> list[Finding]:
     """Every member has entered, and nothing moves."""
-    overdue = (wait for wait in case.waits if wait.waited_s >= case.patience_s and not case.graph.out_degree(wait))
-    stuck = [wait for wait in overdue if all(rank.quiet_s >= case.patience_s or rank.dead for rank in wait.holders)]
-    whole = [wait for wait in stuck if lacks_nobody(case, wait) and case.is_still(wait.holders, wait.waited_s)]
+    graph, ranks = case.graph, case.job.rank_table
+    restless = graph.by_rank((ranks.quiet_s < case.patience_s) & ~ranks.dead, False)
+    stuck = case.overdue & (graph.waits.lacking == 0) & ~graph.waits_holding(restless)
+    whole = [wait for wait in graph.select(stuck & lacking_nobody(case)) if case.is_still(wait.holders, wait.waited_s)]
     if whole := [wait for wait in whole if not _has_a_member_on_the_move(case, wait)]:
         case.explained.update(rank for wait in whole for rank in wait.holders)
         return [_stuck_operation(case, whole)]
     # Connecting a large job takes minutes, and shows no progress.
-    if joins := [wait for wait in stuck if wait.joining and wait.waited_s >= case.job.hang_after_s]:
+    if joins := graph.select(stuck & graph.waits.joining & (graph.waits.waited_s >= case.job.hang_after_s)):
         case.explained.update(rank for wait in joins for rank in wait.holders)
         return [_stuck_join(case, joins)]
     return []
@@ -73,12 +75,13 @@ def _stuck_operation(case: Case, waits: list[Wait]) -> Finding:
         )
     # An older agent cannot say whether data is moving.
     surveyed = all(member.rank.survey or member.rank.dead for member in inside)
+    still = "it did not finish" if case.job.from_files else f"nothing has moved for {scene.waited_s:.0f} s"
     return Finding(
         kind="hardware_fault",
         cause="unknown",
         severity=scene.severity if surveyed else "warning",
         remedy="investigate",
-        summary=f"Every member has entered {scene.title}, and nothing has moved for {scene.waited_s:.0f} s.",
+        summary=f"Every member has entered {scene.title}, and {still}.",
         path=scene.path(ends, "Does any counter, link or GPU single out a rank? No."),
         action="Drain nothing yet. Check the switches between these hosts, and `dmesg` on each; then restart the job.",
         **scene.fields(evidence=evidence),

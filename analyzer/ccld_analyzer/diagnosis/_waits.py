@@ -1,237 +1,195 @@
-"""The wait-for graph: ranks point at the operations that hold them, and operations at the ranks that they lack."""
+"""Builds the wait-for graph: which holds are one operation, and which of its members have not come."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
-import networkx
+import numpy as np
 
-from ..state._job import Communicator, Condition, Exchanges, Job, Liveness, Member, Rank
-from ..state._operations import Operation, Trait
-from . import _peers
+from ..state._columns import Column, marked, run_starts, spans
+from ..state._job import Job
+from ..state._members import LOCAL_RANK_BITS, Condition, peer_keys
+from ..state._operations import PENDING, RECEIVE, SEND, Operation, Trait, is_rooted, operations
+from ._early_transfers import excused
+from ._graph import Graph, Held, Lacked
+from ._holds import CALL, EXECUTION, TRANSFER, Holds, find_holds, least
 from ._joins import add_guesses, add_joins
 from ._wait import Wait
 
-_ROOTED = ("broadcast", "reduce", "gather", "scatter")
+_COUNTED_BY = {EXECUTION: "execution", CALL: "call", TRANSFER: "transfer"}
 
 
-class _Key(NamedTuple):
-    counted_by: str
-    number: int
-    sender: int = -1  # of a transfer, as a local rank
-    receiver: int = -1
-
-
-class _Extremes(NamedTuple):
-    """Over a communicator's members."""
-
-    fewest_calls: int
-    first_unlaunched: int | None  # where graphs replay: the first execution that some member lacks
-    unfinished: Member | None  # the one member that has completed fewer operations than all the others
-    completed_by_others: int
-    completed_by_any: int
-
-
-def wait_graph(job: Job, now: float) -> networkx.DiGraph:
-    graph = networkx.DiGraph()
-    waits: dict[tuple[int, _Key], Wait] = {}
-    extremes = functools.cache(_extremes)
+def wait_graph(job: Job, now: float) -> Graph:
+    graph, ranks = Graph(job), job.rank_table
     # A stopped rank would not move even if its operations ended.
-    resting = [
-        rank
-        for rank in job.ranks.values()
-        if rank.resting and not rank.silent(now) and rank.liveness is not Liveness.STOPPED
-    ]
-    for rank in resting:
-        for member in rank.members.values():
-            for key, operation, seen in _holding(member, extremes):
-                wait = waits.get((member.communicator.id, key))
-                if wait is None:
-                    wait = waits[member.communicator.id, key] = _wait(member, key, operation, now)
-                    wait.may_be_early = _may_be_early(member, operation, seen)
-                # Only what is seen running can be stuck with everybody in it.
-                if (rank.dead and rank in wait.halted) or not (seen or wait.absent or wait.unknown):
-                    continue
-                if Trait.ASYNC in operation.traits and _has_ended_unseen(
-                    wait, operation, extremes(member.communicator)
-                ):
-                    continue
-                wait.holders.append(rank)
-                wait.certain |= seen
-                unlaunched = not seen and member.submitted < member.calls
-                wait.joining |= rank.calling and (unlaunched or not member.communicator.gpu_clock)
-                if operation.failed or (rank.dead and rank.let_down):
-                    wait.failed_on.append(rank)
-                elif seen and _is_blocked(member, operation):
-                    wait.blocked.add(rank)
-    held = [wait for wait in waits.values() if wait.holders]
-    _excuse_early_transfers(job, now, held)
-    for wait in held:
-        graph.add_edges_from((rank, wait) for rank in wait.holders)
-        graph.add_edges_from((wait, rank) for rank in wait.absent + wait.halted if wait.holders)
-    add_joins(graph, job, resting)
-    add_guesses(graph, job, now, resting)
+    resting = ranks.resting & ~ranks.silent(now) & ~ranks.stopped
+    if resting.any():
+        if job.communicators and len((holds := find_holds(job, resting)).member):
+            _add_operations(graph, holds, now)
+        add_joins(graph, resting)
+        add_guesses(graph, now, resting)
     return graph
 
 
-def unseen_calls(member: Member) -> int:
-    """The last call that may be holding the member although no unfinished operation shows it, or 0.
+def _add_operations(graph: Graph, holds: Holds, now: float) -> None:
+    job, members, ranks = graph.job, graph.job.member_table, graph.job.rank_table
+    holds, waits, firsts = _grouped(job, holds)
+    shared = members.communicator[firsts.member]
+    lacked, unknown = _lacked(job, firsts, now)
+    owners = members.rank[holds.member]
+    kept = _is_held(job, holds, waits, lacked, unknown)
+    holds, waits, owners = holds.take(np.flatnonzero(kept)), waits[kept], owners[kept]
+    failed = holds.has(Trait.FAILED) | (ranks.dead & ranks.let_down)[owners]
+    unlaunched = ~holds.seen & (members.submitted[holds.member] < members.calls[holds.member])
+    connecting = ranks.calling[owners] & (unlaunched | ~job.communicator_table.gpu_clock[shared[waits]])
+    held = Held(waits, owners, holds.seen & ~failed & _is_blocked(job, holds), failed)
+    certain, early = marked(waits[holds.seen], len(shared)), _may_be_early(job, firsts)
+    real = marked(waits, len(shared))
+    real &= ~excused(job, now, firsts, real & certain & early, held, lacked)
 
-    NCCL reports only the call for some collectives, for all of them at the lowest detail, and while it connects.
-    """
-    if member.condition & (Condition.CLOSED | Condition.CAPTURED):
-        return 0
-    shown = (operation.call for operation in member.pending if Trait.UNTRUSTED not in operation.traits)
-    last = min((call - 1 for call in shown if call), default=member.calls)
-    return last if last > member.settled_call else 0
+    table, rows = graph.waits, np.cumsum(real) - 1
+    table.extend(int(real.sum()))
+    firsts = firsts.take(np.flatnonzero(real))
+    table.communicator[:], table.unknown[:], table.certain[:] = shared[real], unknown[real], certain[real]
+    table.may_be_early[:], table.joining[:] = early[real], marked(waits[connecting], len(real))[real]
+    table.collective[:], table.number[:] = firsts.counted_by != TRANSFER, firsts.operation["sequence"]
+    table.from_anyone[:] = (firsts.operation["function"] == RECEIVE) & (firsts.operation["peer"] < 0)
+    graph.held = Held._make(part[real[held.wait]] for part in held._replace(wait=rows[held.wait]))
+    graph.lacked = Lacked._make(part[real[lacked.wait]] for part in lacked._replace(wait=rows[lacked.wait]))
+    graph.describe = functools.partial(_describe, job, firsts)
+    graph.count()
 
 
-def running(rank: Rank) -> list[Operation]:
-    pending = (operation for member in rank.members.values() for operation in member.pending)
-    return [operation for operation in pending if operation.started and Trait.DEFERRED not in operation.traits]
+def _grouped(job: Job, holds: Holds) -> tuple[Holds, Column, Holds]:
+    """The holds in the order of their operations, each one's operation, and each operation's first hold."""
+    members, rows = job.member_table, holds.operation
+    own, other = members.local_rank[holds.member].astype(np.int64), np.clip(rows["peer"], -1, 1 << 20).astype(np.int64)
+    senders, receivers = np.where(rows["function"] == SEND, (own, other), (other, own)) + 1
+    ends = np.where(holds.counted_by == TRANSFER, senders << LOCAL_RANK_BITS | receivers, 0)
+    keys = (members.communicator[holds.member].astype(np.int64) << 2 | holds.counted_by) << 2 * LOCAL_RANK_BITS | ends
+    order = np.lexsort((holds.number, keys))
+    holds = holds.take(order)
+    starts = run_starts(keys[order]) | run_starts(holds.number)
+    return holds, np.cumsum(starts) - 1, holds.take(np.flatnonzero(starts))
 
 
-def _extremes(communicator: Communicator) -> _Extremes:
-    members = sorted(communicator.members.values(), key=lambda member: member.completed)
-    alone = len(members) == communicator.size and not communicator.gpu_clock
-    others = members[1].completed if len(members) > 1 else members[0].submitted
-    fewest = min(member.calls for member in members), _first_unlaunched(members)
-    return _Extremes(*fewest, members[0] if alone else None, others, members[-1].completed)
+def _lacked(job: Job, firsts: Holds, now: float) -> tuple[Lacked, Column]:
+    """And by wait, how many of its members are unknown."""
+    members, table, ranks = job.member_table, job.communicator_table, job.rank_table
+    halted = ranks.stopped | ranks.silent(now) | (ranks.dead & ~ranks.failed)
+    transfer, shared = firsts.counted_by == TRANSFER, members.communicator[firsts.member]
+    unknown = (table.size - table.present)[shared]
+    of_transfers, unknown[transfer] = _lacked_by_transfers(job, firsts, np.flatnonzero(transfer), halted, now)
+    of_collectives = _lacked_by_collectives(job, firsts, np.flatnonzero(~transfer), halted, unknown)
+    lacked = Lacked._make(map(np.append, of_collectives, of_transfers))
+    order = lacked.wait.argsort(kind="stable")
+    return Lacked._make(part[order] for part in lacked), unknown
 
 
-def _first_unlaunched(members: list[Member]) -> int | None:
-    """None unless a lead is surely a wait. Without kernel events some replays go unreported, and a root runs ahead."""
-    alike = all(
-        member.condition & (Condition.CAPTURED | Condition.CALLS_ONLY) == Condition.CAPTURED for member in members
+def _lacked_by_collectives(job: Job, firsts: Holds, waits: Column, halted: Column, unknown: Column) -> Lacked:
+    members, table = job.member_table, job.communicator_table
+    shared = members.communicator[firsts.member]
+    if (by_call := firsts.counted_by == CALL).any():  # most of these are calls that everybody has made
+        waits = waits[(~by_call | (firsts.number > least(job, members.calls)[shared]))[waits]]
+    rows, waits = (
+        spans(table.first[shared[waits]], table.size[shared[waits]]),
+        np.repeat(waits, table.size[shared[waits]]),
     )
-    if not alike or any(call.function in _ROOTED for member in members for call in member.last_calls.values()):
-        return None
-    return min(member.submitted for member in members) + 1
-
-
-def _holding(member: Member, extremes: Callable[[Communicator], _Extremes]) -> Iterator[tuple[_Key, Operation, bool]]:
-    """What may hold a member: each operation's key, the operation, and whether it was seen running."""
-    me = member.local_rank
-    for operation in member.pending:
-        # An operation that has not started waits for its own rank's earlier ones, and for nobody else.
-        if Trait.DEFERRED in operation.traits or not (operation.started or operation.failed):
-            continue
-        if not operation.collective:
-            yield _transfer(me, operation.function, operation.peer, operation.sequence), operation, True
-        elif not _only_unreported(member, operation, extremes(member.communicator)):
-            yield _Key("execution", operation.sequence), operation, True
-    if member.rank.dead or Condition.CLOSED in member.condition:
-        return
-    if last := unseen_calls(member):
-        for call in sorted({min(extremes(member.communicator).fewest_calls + 1, last), last}):
-            yield _Key("call", call), member.last_calls.get(call, Operation("operation", call=call)), False
-    # A replay is no call, and may be reported as done while it waits.
-    if Condition.CAPTURED in member.condition and not member.pending:
-        first = extremes(member.communicator).first_unlaunched
-        if first and member.submitted >= first:
-            yield _Key("execution", first), Operation("operation", sequence=first), False
-    if Condition.UNTRUSTED in member.condition or (not member.timed and not member.pending):
-        for peer, mine in member.peers.items():
-            for function, count in (("send", mine.sends), ("recv", mine.receives)):
-                if count and peer != me:
-                    yield _transfer(me, function, peer, count), Operation(function, peer=peer, sequence=count), False
-
-
-def _is_blocked(member: Member, operation: Operation) -> bool:
-    if member.communicator.gpu_clock:
-        # Transfers are often posted early, on a stream of their own.
-        return operation.collective and len(running(member.rank)) == 1
-    return Trait.ASYNC not in operation.traits
-
-
-def _may_be_early(member: Member, operation: Operation, seen: bool) -> bool:
-    if operation.failed:
-        return False
-    if operation.collective:
-        return operation.function in _ROOTED or Trait.ASYNC in operation.traits
-    # On the host a transfer is seen only once its rank waits for it. A server waits for any rank, and for ever.
-    return member.communicator.gpu_clock or not seen or operation.peer < 0
-
-
-def _only_unreported(member: Member, operation: Operation, extremes: _Extremes) -> bool:
-    """Every other member has finished it. On the host that takes the GIL to report, which a stalled rank may hold."""
-    return not operation.failed and extremes.unfinished is member and extremes.completed_by_others >= operation.sequence
-
-
-def _has_ended_unseen(wait: Wait, operation: Operation, extremes: _Extremes) -> bool:
-    """The same for any number of ranks that posted it and went on: all have entered, and some have finished."""
-    whole = not (wait.absent or wait.halted or wait.unknown or operation.failed)
-    return whole and extremes.completed_by_any >= operation.sequence
-
-
-def _transfer(me: int, function: str, peer: int, count: int) -> _Key:
-    return _Key("transfer", count, me, peer) if function == "send" else _Key("transfer", count, peer, me)
-
-
-def _wait(member: Member, key: _Key, operation: Operation, now: float) -> Wait:
-    communicator = member.communicator
-    anchor = f"{communicator.id:x}:{tuple(key)}"
-    if key.counted_by == "transfer":
-        return _transfer_wait(Wait(communicator, anchor, "a recv from any rank", operation), member, operation, now)
-    wait = Wait(communicator, anchor, f"{operation.function} {operation.call or key.number}", operation)
-    wait.unknown = communicator.size - len(communicator.members)
-    for other in communicator.members.values():
-        if (other.calls if key.counted_by == "call" else other.started) < key.number:
-            wait.absent.append(other.rank)
-            if communicator.gpu_clock and other.submitted >= key.number:
-                wait.queued.add(other.rank)
-        elif key.counted_by == "execution" and other.completed < key.number and _was_halted(other.rank, now):
-            wait.halted.append(other.rank)
-    if wait.absent or wait.unknown:
+    ranks, numbers, by_call = members.rank[rows], firsts.number[waits], by_call[waits]
+    absent = (np.where(by_call, members.calls[rows], members.started[rows]) < numbers) & (ranks >= 0)
+    inside = ~absent & ~by_call & np.append(halted, False)[ranks]
+    if inside.any():
         # Those that died while they waited for somebody else were victims, of a timeout or of the launcher.
-        wait.halted = [rank for rank in wait.halted if not rank.dead]
-    return wait
+        incomplete = marked(waits[absent], len(unknown)) | (unknown > 0)
+        inside &= (members.completed[rows] < numbers) & ~(incomplete[waits] & job.rank_table.dead[ranks])
+    kept = np.flatnonzero(absent | inside)
+    queued = absent[kept] & table.gpu_clock[shared[waits[kept]]] & (members.submitted[rows[kept]] >= numbers[kept])
+    return Lacked(waits[kept], ranks[kept].astype(np.intp), inside[kept], queued)
 
 
-def _transfer_wait(wait: Wait, member: Member, operation: Operation, now: float) -> Wait:
-    peer = member.communicator.members.get(operation.peer)
-    if peer is None:
-        if operation.peer >= 0:
-            wait.name, wait.unknown = f"{operation.function} {operation.sequence}", 1
-        return wait
-    sender, receiver = (member, peer) if operation.function == "send" else (peer, member)
-    wait.name = f"transfer {operation.sequence} from rank {sender.rank.number} to rank {receiver.rank.number}"
-    if not _has_reached_transfer(peer, member, operation):
-        wait.absent.append(peer.rank)
-    elif peer.rank.silent(now) or (
-        _was_halted(peer.rank, now) and any(other.peer == member.local_rank for other in peer.pending)
-    ):
-        wait.halted.append(peer.rank)
-    return wait
+def _lacked_by_transfers(job: Job, firsts: Holds, waits: Column, halted: Column, now: float) -> tuple[Lacked, Column]:
+    members, table, holds = job.member_table, job.communicator_table, firsts.take(waits)
+    shared, named, own = members.communicator[holds.member], holds.operation["peer"], members.local_rank[holds.member]
+    peers = table.first[shared] + np.clip(named, 0, table.size[shared] - 1)
+    ranks = members.rank[peers]
+    known = (named >= 0) & (named < table.size[shared]) & (ranks >= 0)
+    _, _, sends, receives = np.append(members.peers.counts, [[0] * 4], 0)[members.peers.find(peer_keys(peers, own))].T
+    takes_any = members.takes_any[peers] & job.rank_table.resting[ranks]
+    reached = np.where(
+        holds.operation["function"] == SEND, takes_any | (receives >= holds.number), sends >= holds.number
+    )
+    reached |= (members.condition[peers] & int(Condition.PEERS_LOST) != 0) | (holds.number == 0)
+    inside = known & reached & halted[ranks]
+    if len(asked := np.flatnonzero(inside & ~job.rank_table.silent(now)[ranks])):
+        inside[asked] = np.isin(peer_keys(peers[asked], own[asked]), _pending_peers(job, ranks[asked]))
+    kept = np.flatnonzero(inside | (known & ~reached))
+    return Lacked(waits[kept], ranks[kept].astype(np.intp), inside[kept], np.zeros(len(kept), bool)), ~known & (
+        named >= 0
+    )
 
 
-def _has_reached_transfer(peer: Member, member: Member, operation: Operation) -> bool:
-    if Condition.PEERS_LOST in peer.condition or not operation.sequence:
-        return True
-    theirs = peer.peers.get(member.local_rank, Exchanges())
-    if operation.function == "recv":
-        return theirs.sends_started >= operation.sequence
-    from_anyone = any(other.function == "recv" and other.peer < 0 for other in peer.pending)
-    return from_anyone or theirs.receives_started >= operation.sequence
+def _pending_peers(job: Job, ranks: Column) -> Column:
+    """The keys of the peers with which these ranks have something unfinished."""
+    ranks = np.flatnonzero(marked(ranks, len(job.ranks)) & job.rank_table.resting)
+    packed = [rank.pending_rows for rank in job.rank_table.at(ranks)]
+    rows = np.frombuffer(b"".join(packed), PENDING)
+    owners, named = np.repeat(ranks, [len(one) // PENDING.itemsize for one in packed]), rows["peer"] >= 0
+    return peer_keys(job.members_of(owners[named], rows["communicator"][named]), rows["peer"][named])
 
 
-def _was_halted(rank: Rank, now: float) -> bool:
-    return rank.liveness is Liveness.STOPPED or rank.silent(now) or (rank.dead and not rank.failed)
+def _is_held(job: Job, holds: Holds, waits: Column, lacked: Lacked, unknown: Column) -> Column:
+    members, count = job.member_table, len(job.ranks)
+    ranks = members.rank[holds.member]
+    # Only what is seen running can be stuck with everybody in it.
+    held = holds.seen | (marked(lacked.wait[~lacked.halted], len(unknown)) | (unknown > 0))[waits]
+    if len(dead := np.flatnonzero(job.rank_table.dead[ranks])):
+        held[dead] &= ~np.isin((waits * count + ranks)[dead], (lacked.wait * count + lacked.rank)[lacked.halted])
+    if (posted := holds.has(Trait.ASYNC) & ~holds.has(Trait.FAILED)).any():
+        # Any number of ranks may have posted it and gone on. It has ended if all have entered, and some have finished.
+        whole = ~marked(lacked.wait, len(unknown)) & (unknown == 0)
+        finished = job.communicator_table.over(np.maximum, members.completed)[members.communicator[holds.member]]
+        held &= ~(posted & whole[waits] & (finished >= holds.operation["sequence"]))
+    return np.asarray(held)
 
 
-def _excuse_early_transfers(job: Job, now: float, waits: list[Wait]) -> None:
-    """A GPU's open transfer does not keep a rank from a collective that a peer reached with the same one open."""
-    transfers: dict[Rank, dict[tuple[str, int, int], Wait]] = {}
-    for wait in waits:
-        if wait.operation and not wait.collective and wait.may_be_early and wait.certain and len(wait.absent) == 1:
-            (holder, *_), (peer,) = wait.holders, wait.absent
-            shape = wait.operation.function, wait.operation.sequence, peer.number - holder.number
-            transfers.setdefault(holder, {})[shape] = wait
-    pipeline_of = _peers.pipelines(job, now) if transfers else {}
-    for wait in waits:
-        late = [rank for rank in wait.absent if rank in transfers]
-        if late and wait.collective and wait.communicator and _peers.do_the_same_work(wait.communicator, pipeline_of):
-            harmless = {shape for holder in wait.holders for shape in transfers.get(holder, ())}
-            for rank in late:
-                for shape in harmless & transfers[rank].keys():
-                    transfers[rank][shape].holders.clear()
+def _is_blocked(job: Job, holds: Holds) -> Column:
+    members = job.member_table
+    # On a GPU, transfers are often posted early, on a stream of their own.
+    alone = (holds.counted_by != TRANSFER) & (job.rank_table.running[members.rank[holds.member]] == 1)
+    return np.where(
+        job.communicator_table.gpu_clock[members.communicator[holds.member]], alone, ~holds.has(Trait.ASYNC)
+    )
+
+
+def _may_be_early(job: Job, holds: Holds) -> Column:
+    on_gpu = job.communicator_table.gpu_clock[job.member_table.communicator[holds.member]]
+    collective = is_rooted(holds.operation["function"]) | holds.has(Trait.ASYNC)
+    # On the host a transfer is seen only once its rank waits for it. A server waits for any rank, and for ever.
+    transfer = on_gpu | ~holds.seen | (holds.operation["peer"] < 0)
+    early = np.where(holds.counted_by == TRANSFER, transfer, collective) & ~holds.has(Trait.FAILED)
+    # What a hidden call was is known only from the member's last calls.
+    hidden = np.flatnonzero(holds.counted_by == CALL)
+    for row in hidden[job.member_table.ever_early[holds.member[hidden]]].tolist():
+        operation = _operation(job, holds, row)
+        early[row] = operation.rooted or Trait.ASYNC in operation.traits
+    return np.asarray(early)
+
+
+def _operation(job: Job, holds: Holds, row: int) -> Operation:
+    (operation,) = operations(holds.operation[row : row + 1])
+    if holds.counted_by[row] != CALL:
+        return operation
+    return job.member_at(holds.member.item(row)).last_call(operation.call) or operation
+
+
+def _describe(job: Job, firsts: Holds, row: int) -> Wait:
+    member, operation = job.member_at(firsts.member.item(row)), _operation(job, firsts, row)
+    communicator, number, ends = member.communicator, firsts.number.item(row), [-1, -1]
+    name = f"{operation.function} {operation.call or number}"
+    if firsts.counted_by[row] == TRANSFER:
+        way = 1 if operation.function == "send" else -1
+        ends = [member.local_rank, operation.peer][::way]
+        name = f"{operation.function} {number}" if operation.peer >= 0 else "a recv from any rank"
+        if peer := communicator.members.get(operation.peer):
+            sender, receiver = (member.rank.number, peer.rank.number)[::way]
+            name = f"transfer {number} from rank {sender} to rank {receiver}"
+    anchor = f"{communicator.id:x}:{(_COUNTED_BY[firsts.counted_by.item(row)], number, *ends)}"
+    return Wait(communicator, anchor, name, operation)

@@ -1,23 +1,65 @@
 """Agents' answers to requests, and their hosts' health, into job state."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache, partial
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from ..state._answers import Examination, Route, Steps, StuckConnection, Survey
 from ..state._hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth, Hardware, Port
-from ..state._job import Liveness, Rank
-from ._attempts import Attempt
+from ..state._job import Job
+from ..state._members import Member
+from ..state._ranks import Liveness, Rank, Ranks
+from . import _calls
+from ._attempts import Attempt, Attempts
 from ._text import plain
 
 _LONGEST_LINE, _MOST_LINES = 400, 160
 _MOST_DEVICES = 128
+_MOST_LATECOMERS = 1024
+_SURVEYS_UNPACKED = 256
 _EVENT_KINDS = {
     wire.GPU_EVENT_KIND_XID: GpuEventKind.XID,
     wire.GPU_EVENT_KIND_ECC: GpuEventKind.ECC,
     wire.GPU_EVENT_KIND_LOST: GpuEventKind.LOST,
     wire.GPU_EVENT_KIND_NVLINK_DOWN: GpuEventKind.NVLINK_DOWN,
 }
+
+
+def has_answers(batch: wire.Batch) -> bool:
+    return bool(batch.surveys or batch.examinations or batch.calls or batch.latecomers or batch.HasField("hardware"))
+
+
+def apply_answers(attempts: Attempts, batches: Sequence[tuple[wire.Batch, str, float]]) -> None:
+    """Each batch comes with its host, and with when it was heard."""
+
+    def find(process: int) -> Rank | None:
+        attempt, number = attempts.find(process) or (None, 0)
+        return attempt.job.ranks.get(number) if attempt else None
+
+    answered: dict[Job, list[tuple[Member, wire.Calls]]] = defaultdict(list)
+    for batch, host, now in batches:
+        for examination in batch.examinations:
+            if (rank := find(examination.process)) and rank.resting:
+                apply_examination(rank, examination, now)
+        for survey in batch.surveys:
+            if (rank := find(survey.process)) and rank.resting:
+                apply_survey(rank, survey, now)
+        for calls in batch.calls:
+            found, rank = attempts.find(calls.process), find(calls.process)
+            if found and rank and calls.communicator in rank.members:
+                answered[found[0].job].append((rank.members[calls.communicator], calls))
+        if batch.latecomers:
+            meeting = {attempt.meeting: attempt for attempt in attempts if attempt.meeting and not attempt.over}
+            for latecomer in batch.latecomers:
+                if latecomer.meeting in meeting:
+                    apply_latecomer(meeting[latecomer.meeting], latecomer, host, now)
+        if batch.HasField("hardware") and (hardware := attempts.hosts.get(host)):
+            apply_hardware(hardware, batch.hardware, now)
+    for job, answers in answered.items():
+        _calls.apply_answers(job, answers)
 
 
 def apply_examination(rank: Rank, told: wire.Examination, now: float) -> None:
@@ -36,14 +78,10 @@ def apply_survey(rank: Rank, told: wire.Survey, now: float) -> None:
     known = rank.survey = rank.survey or Survey(now)
     known.heard_at, known.watched_s, known.still_s = now, told.watched_ns / 1e9, told.still_ns / 1e9
     if told.links:
-        known.routes = {
-            Route(link.communicator, link.peer, link.channel, link.sending): Steps(
-                link.posted, link.moved, link.done, link.peer_wait
-            )
-            for link in told.links
-        }
+        # As bytes, since a part of a batch would keep all of it alive.
+        known.routes = partial(_routes, told.SerializeToString())
     if told.HasField("sockets"):
-        known.endpoints = {plain(local.address): frozenset(local.ports) for local in told.sockets.local}
+        known.endpoints = partial(_endpoints, told.sockets.SerializeToString())
         known.stuck = tuple(
             StuckConnection(
                 plain(one.address),
@@ -53,8 +91,22 @@ def apply_survey(rank: Rank, told: wire.Survey, now: float) -> None:
                 one.retries,
                 plain(one.interface),
             )
-            for one in told.sockets.stuck
+            for one in told.sockets.stuck[:_MOST_DEVICES]
         )
+
+
+@lru_cache(_SURVEYS_UNPACKED)
+def _routes(survey: bytes) -> dict[Route, Steps]:
+    return {
+        Route(link.communicator, link.peer, link.channel, link.sending): Steps(
+            link.posted, link.moved, link.done, link.peer_wait
+        )
+        for link in wire.Survey.FromString(survey).links
+    }
+
+
+def _endpoints(sockets: bytes) -> dict[str, frozenset[int]]:
+    return {plain(local.address): frozenset(local.ports) for local in wire.Sockets.FromString(sockets).local}
 
 
 def apply_latecomer(attempt: Attempt, told: wire.Latecomer, host: str, now: float) -> None:
@@ -63,8 +115,10 @@ def apply_latecomer(attempt: Attempt, told: wire.Latecomer, host: str, now: floa
         return
     rank = job.latecomers.get(told.rank)
     if rank is None or (rank.host, rank.pid) != (host, told.pid):
-        rank = Rank(told.rank, host, told.pid, quiet_s=math.inf, resting=True, answers_requests=True)
-        job.latecomers[told.rank] = rank
+        if rank is None and len(job.latecomers) >= _MOST_LATECOMERS:
+            return
+        rank = job.latecomers[told.rank] = Ranks().add(told.rank, host, told.pid)
+        rank.quiet_s, rank.resting, rank.answers_requests = math.inf, True, True
     rank.heard_at, rank.liveness = now, Liveness.STOPPED if told.stopped else Liveness.ALIVE
     apply_examination(rank, told.examination, now)
 
@@ -75,6 +129,7 @@ def gpu(told: wire.Gpu) -> Gpu:
 
 def apply_hardware(hardware: Hardware, told: wire.Hardware, now: float) -> None:
     hardware.gpus = [_gpu_health(health, now) for health in told.gpus[:_MOST_DEVICES]]
+    hardware.eventful = any(health.events for health in hardware.gpus)
     hardware.ports = [_port(port, now) for port in told.ports[:_MOST_DEVICES]]
     hardware.errors = {plain(one.name): plain(one.error) for one in told.collectors[:_MOST_DEVICES] if one.error}
 

@@ -4,20 +4,32 @@ No launcher numbers its restarts alike on every node, so attempts are told apart
 processes with one rank, or a process born after another has died.
 """
 
+import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import numpy as np
+
+from ..state._columns import Column, distinct
 from ..state._hardware import Hardware
-from ..state._job import Job, Rank
+from ..state._job import Job
+from . import _limits
 
-MOST_ATTEMPTS = 4096
 # Agents read once a second, and their batches take a moment to arrive.
 _TIMING_SLACK_S = 2.0
+_ROW_BITS = 24
 
 
-class TooManyJobs(Exception):
-    pass
+class Arrival(NamedTuple):
+    """A process that is new to the analyzer."""
+
+    number: int
+    born_at: float
+    heard_at: float
+    dead: bool
+    liveness_at: float
 
 
 @dataclass(eq=False)
@@ -32,35 +44,66 @@ class Attempt:
     processes: dict[int, int] = field(default_factory=dict)  # by rank; after a restart, more than `job` has yet
     runs: set[str] = field(default_factory=set)
     first_death_at: float | None = None
-    closed: bool = False  # it had ended before this analyzer started
+    serial: int = field(default_factory=itertools.count().__next__)
+    closed: bool = False  # it has ended, and `job` no longer has its ranks
 
     @property
     def over(self) -> bool:
-        ranks = self.job.ranks
-        return self.closed or (len(ranks) >= len(self.processes) and all(rank.gone for rank in ranks.values()))
+        ranks = self.job.rank_table
+        return self.closed or (len(ranks) >= len(self.processes) and bool(ranks.gone.all()))
 
 
 class Attempts:
     def __init__(self) -> None:
-        self.next_numbers: dict[str, int] = {}
         self.hosts = weakref.WeakValueDictionary[str, Hardware]()  # held by their ranks
         self._by_key: dict[str, list[Attempt]] = {}
         self._by_process: dict[int, tuple[Attempt, int]] = {}
         self._count = 0
+        # For each process that has a rank: its attempt's serial number, and below that the rank's row.
+        self._rows: dict[int, int] = {}
+        self._by_serial: dict[int, Attempt] = {}
 
     def __iter__(self) -> Iterator[Attempt]:
         return iter([attempt for attempts in self._by_key.values() for attempt in attempts])
+
+    @property
+    def processes(self) -> int:
+        return len(self._by_process)
 
     def find(self, process: int) -> tuple[Attempt, int] | None:
         """A known process's attempt and rank."""
         return self._by_process.get(process)
 
+    def seat(self, process: int, attempt: Attempt, row: int) -> None:
+        self._rows[process], self._by_serial[attempt.serial] = attempt.serial << _ROW_BITS | row, attempt
+
+    def rows_of(self, processes: Column) -> tuple[list[Attempt], Column, Column]:
+        """Their open attempts; and for each process the place of its own among those, and its rank's row, or -1."""
+        seats = np.array(list(map(self._rows.get, processes.tolist(), itertools.repeat(-1))), np.int64)
+        serials = distinct(seats >> _ROW_BITS)
+        attempts = [self._by_serial.get(serial) for serial in serials.tolist()]
+        is_open = np.array([attempt is not None and not attempt.closed for attempt in attempts], bool)
+        places = np.where(is_open, is_open.cumsum() - 1, -1).astype(np.int16)[serials.searchsorted(seats >> _ROW_BITS)]
+        rows = np.where(places >= 0, seats & (1 << _ROW_BITS) - 1, -1)
+        return [attempt for attempt in attempts if attempt and not attempt.closed], places, rows
+
     def add(self, attempt: Attempt) -> None:
         key = attempt.job.key
         self._by_key.setdefault(key, []).append(attempt)
         self._by_process.update({process: (attempt, rank) for rank, process in attempt.processes.items()})
-        self.next_numbers[key] = max(self.next_numbers.get(key, 0), attempt.job.attempt + 1)
         self._count += 1
+
+    def of_job(self, key: str) -> list[Attempt]:
+        return self._by_key.get(key, [])
+
+    def recall(self, attempt: Attempt, processes: Mapping[int, int]) -> None:
+        """Adds the processes that an earlier analyzer heard."""
+        is_held = attempt in self.of_job(attempt.job.key)
+        for rank, process in processes.items():
+            if rank not in attempt.processes and process not in self._by_process:
+                attempt.processes[rank] = process
+                if is_held:
+                    self._by_process[process] = attempt, rank
 
     def remove(self, attempt: Attempt) -> None:
         self._by_key[attempt.job.key].remove(attempt)
@@ -68,17 +111,22 @@ class Attempts:
             del self._by_key[attempt.job.key]
         for process in attempt.processes.values():
             del self._by_process[process]
+            self._rows.pop(process, None)
+        self._by_serial.pop(attempt.serial, None)
         self._count -= 1
 
-    def place(self, process: int, key: str, launch: str, rank: Rank) -> Attempt:
+    def place(self, process: int, key: str, launch: str, rank: Arrival) -> Attempt:
         fitting = [
             attempt for attempt in self._by_key.get(key, []) if attempt.launch == launch and _fits(rank, attempt)
         ]
         attempt = min(fitting, key=lambda attempt: abs(attempt.born_at - rank.born_at), default=None)
         if attempt is None:
-            if self._count >= MOST_ATTEMPTS:
-                raise TooManyJobs
-            attempt = Attempt(Job(key, self.next_numbers.get(key, 0)), launch, rank.born_at, rank.heard_at)
+            most = _limits.MOST_ATTEMPTS
+            if self._count >= most and sum(not other.over for other in self) >= most:
+                raise _limits.NoRoom(f"this analyzer follows {most} jobs already")
+            # Until the database has given it a number.
+            number = max((other.job.attempt + 1 for other in self.of_job(key)), default=0)
+            attempt = Attempt(Job(key, number), launch, rank.born_at, rank.heard_at)
             self.add(attempt)
         attempt.processes[rank.number] = process
         attempt.born_at = min(attempt.born_at, rank.born_at)
@@ -86,7 +134,7 @@ class Attempts:
         return attempt
 
 
-def _fits(rank: Rank, attempt: Attempt) -> bool:
+def _fits(rank: Arrival, attempt: Attempt) -> bool:
     too_late = attempt.first_death_at is not None and rank.born_at > attempt.first_death_at + _TIMING_SLACK_S
     too_early = rank.dead and rank.liveness_at < attempt.born_at - _TIMING_SLACK_S
-    return not (attempt.closed or rank.number in attempt.processes or too_late or too_early)
+    return not ((attempt.closed and not rank.dead) or rank.number in attempt.processes or too_late or too_early)

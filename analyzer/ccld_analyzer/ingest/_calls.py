@@ -1,47 +1,53 @@
-"""Calls and their hashes, into each communicator's agreement."""
+"""Calls and their hashes, into each communicator's agreement. `members` are rows."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
+
+from ccld_proto.v1 import _tables as layout
 from ccld_proto.v1 import telemetry_pb2 as wire
+from ccld_proto.v1._tables import Rows
 
-from ..state._job import Condition, Member
-from ..state._operations import Operation, Trait, dtype_name, function_name
-
-_CALLS_KEPT = 48
-
-
-def operation(told: wire.Operation) -> Operation:
-    function, dtype = function_name(told.function), dtype_name(told.dtype)
-    return Operation(function, dtype, told.bytes, told.peer, told.call, told.sequence, told.started, Trait(told.flags))
-
-
-def apply_mark(member: Member, call: int, call_hash: int, now: float) -> None:
-    if Condition.CAPTURED in member.condition:
-        return
-    communicator = member.communicator
-    if found := communicator.agreement.mark(call, member.local_rank, call_hash, communicator.size, now):
-        for side in found.sides:
-            if speaker := communicator.members.get(side[0]):
-                found.learn(side[0], speaker.last_calls.values(), answer=False)
+from ..state._columns import Column
+from ..state._job import Job
+from ..state._members import Member
+from ..state._operations import CALL, operations
+from ..state._settling import add_marks
+from ..state._standstills import CALLS_KEPT, note_calls
+from . import _packing
+from ._progress import counts
 
 
-def apply_calls(member: Member, told: Sequence[wire.Operation], now: float) -> None:
-    member.last_calls.update((call.call, operation(call)) for call in told)
-    if len(member.last_calls) > _CALLS_KEPT:
-        fresh = {call.call for call in told}
-        for number in sorted(member.last_calls, key=lambda number: (number in fresh, number))[:-_CALLS_KEPT]:
-            del member.last_calls[number]
-    for divergence in member.communicator.agreement.divergences:
-        divergence.learn(member.local_rank, member.last_calls.values(), answer=False)
-    for call in told:
-        if call.hash:  # which an older agent does not send
-            apply_mark(member, call.call, call.hash, now)
+def narrowed(told: Rows, kind: np.dtype[Any]) -> Column:
+    """Rows of the protocol's OPERATION as rows of CALL or PENDING."""
+    rows = np.empty(len(told), kind)
+    for name in kind.names or ():
+        rows[name] = counts(told[name]) if kind[name].itemsize == 8 else told[name]
+    return rows
 
 
-def apply_answer(member: Member, told: wire.Calls, now: float) -> None:
-    for divergence in member.communicator.agreement.divergences:
-        if (divergence.after, divergence.last) == (told.after, told.last):
-            divergence.learn(member.local_rank, map(operation, told.operations), answer=True)
-    if told.last - told.after <= _CALLS_KEPT:
-        member.answered_call = told.last
-        apply_calls(member, told.operations[:_CALLS_KEPT], now)
+def apply_marks(job: Job, members: Column, told: Rows) -> None:
+    add_marks(job, members, counts(told["call"]), told["hash"].astype(np.int64))
+
+
+def apply_calls(job: Job, members: Column, told: Rows) -> None:
+    note_calls(job, members, narrowed(told, CALL))
+    apply_marks(job, members, told)
+
+
+def apply_answers(job: Job, answers: Sequence[tuple[Member, wire.Calls]]) -> None:
+    members, kept = [], []
+    for member, told in answers:
+        for divergence in member.communicator.divergences:
+            if (divergence.after, divergence.last) == (told.after, told.last):
+                calls = narrowed(_packing.rows(layout.OPERATION, [(0, told.operations)]), CALL)
+                divergence.learn(member.local_rank, operations(calls), answer=True)
+        if told.last - told.after <= CALLS_KEPT:  # a longer answer is about a divergence alone
+            member.answered_call = told.last % 2**63
+            kept.append((0, told.operations[:CALLS_KEPT]))
+            members += [member.row] * len(kept[-1][1])
+    if members:
+        told_calls = _packing.rows(layout.OPERATION, kept)
+        told_calls["communicator"] = job.member_table.number[members]
+        apply_calls(job, np.array(members), told_calls)

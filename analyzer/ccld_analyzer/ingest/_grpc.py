@@ -1,89 +1,189 @@
-"""The gRPC service."""
+"""The gRPC service. Its handlers read bytes, so that nothing is read or parsed before the token has been checked."""
 
 import asyncio
+import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from ccld_proto.v1 import telemetry_pb2 as wire
-from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerServicer
 
-from ._attempts import MOST_ATTEMPTS, TooManyJobs
-from ._batches import BadBatch
+from .._access import Door
+from .._peer_log import Seldom, peer_log
+from ._lag import Lag, Lags
+from ._limits import BadBatch, NoRoom
 from ._requests import Downlink
+from ._watchers import Watchers
 
 if TYPE_CHECKING:
     from .._analyzer import Analyzer
 
-_log = logging.getLogger("ccld.analyzer")
-
 LARGEST_MESSAGE_BYTES = 32 << 20
-SERVER_OPTIONS = (
-    ("grpc.so_reuseport", 0),  # or two analyzers on one port would each get half of a job
-    ("grpc.max_receive_message_length", LARGEST_MESSAGE_BYTES),
-    ("grpc.keepalive_time_ms", 30_000),
-    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-    ("grpc.http2.max_pings_without_data", 0),
-)
+# Of each kind. A node has its agent's stream, and one call of each kind for every `ccld run`.
+MOST_CALLS = 8192
+# A run's name has 32 characters, and is kept for as long as it is watched.
+_LARGEST_WATCH_REQUEST_BYTES = 1024
+# Reviews come twice a second. Overload stretches that to seconds, which a restart would only make worse.
+STUCK_AFTER_S = 30.0
+
+# It logs whatever a handler raises, which an agent would bring about again with each new stream.
+logging.getLogger("grpc._cython.cygrpc").addFilter(Seldom())
 
 
-class Service(AnalyzerServicer):
-    def __init__(self, analyzer: "Analyzer", reviewed: asyncio.Condition) -> None:
-        self._analyzer, self._reviewed = analyzer, reviewed
+def server_options(most_connections: int) -> list[tuple[str, int]]:
+    return [
+        ("grpc.so_reuseport", 0),  # or two analyzers on one port would each get half of a job
+        ("grpc.max_receive_message_length", LARGEST_MESSAGE_BYTES),
+        ("grpc.keepalive_time_ms", 30_000),
+        ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+        ("grpc.http2.max_pings_without_data", 0),
+        # After a restart every agent calls at once, and gRPC would cancel calls once 1,000 wait for the event loop.
+        ("grpc.server.max_pending_requests", MOST_CALLS),
+        ("grpc.server.max_pending_requests_hard_limit", MOST_CALLS),
+        # Keeps the window of a call that is not being read at 64 KiB. With probing it grows to megabytes.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.enable_channelz", 0),  # statistics for each connection, which nothing reads
+        # What a peer can hold without a token.
+        ("grpc.max_allowed_incoming_connections", most_connections),
+        ("grpc.server_handshake_timeout_ms", 20_000),
+        ("grpc.max_connection_idle_ms", 30_000),
+    ]
 
-    async def Stream(self, batches: AsyncIterator[wire.Batch], context: Any) -> AsyncIterator[wire.Request]:
-        downlink = self._analyzer.downlinks.open()
-        reading = asyncio.create_task(self._read(batches, downlink))
-        reading.add_done_callback(lambda _: downlink.changed.set())
-        try:
-            yield wire.Request(says_farewell=True)
-            while await downlink.changed.wait() and not reading.done():
-                downlink.changed.clear()
-                yield downlink.request
-            reading.result()
-        except BadBatch as error:
-            _log.warning("Refused a batch from %s: %s.", context.peer(), error)
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        except TooManyJobs:
-            await context.abort(
-                grpc.StatusCode.RESOURCE_EXHAUSTED, f"this analyzer follows {MOST_ATTEMPTS} jobs already"
-            )
-        finally:
-            reading.cancel()
-            self._analyzer.downlinks.close(downlink)
 
-    async def _read(self, batches: AsyncIterator[wire.Batch], downlink: Downlink) -> None:
-        async for batch in batches:
-            self._analyzer.take(batch)
-            self._analyzer.downlinks.heard(downlink, batch)
-            if batch.leaving:
-                reviews = self._analyzer.reviews
-                async with self._reviewed:
-                    while self._analyzer.reviews == reviews:
-                        await self._reviewed.wait()
+class Service:
+    def __init__(self, analyzer: "Analyzer", reviewed: asyncio.Condition, door: Door) -> None:
+        self._analyzer, self._reviewed, self._door = analyzer, reviewed, door
+        self._watchers = Watchers(analyzer)
+        self._calls = {"agents": 0, "watchers": 0}
+        self.received_bytes = 0
+        self.lags = Lags()
+        self.refusals = dict.fromkeys(("token", "bad_message", "no_room"), 0)
+        self.reviewed_at = time.monotonic()
+
+    @property
+    def stuck_s(self) -> float:
+        """For how long no job has been reviewed, or 0 while that is not too long."""
+        gap_s = time.monotonic() - self.reviewed_at
+        return gap_s if gap_s > STUCK_AFTER_S else 0.0
+
+    def handlers(self) -> Any:
+        # On the wire a unary request is a stream of one. Declared unary, it would be read before the handler runs.
+        methods = {"Stream": self._stream, "Watch": self._watch}
+        return grpc.method_handlers_generic_handler(
+            wire.DESCRIPTOR.services_by_name["Analyzer"].full_name,
+            {name: grpc.stream_stream_rpc_method_handler(method) for name, method in methods.items()},
+        )
+
+    async def follow_reviews(self) -> None:
+        while True:
+            async with self._reviewed:
+                await self._reviewed.wait()
+            self.reviewed_at = time.monotonic()
+            try:
+                self._watchers.tell()
+            except Exception:  # later verdicts must still go out
+                peer_log.exception("Verdicts could not be sent. Please report this as a bug.")
+
+    async def _stream(self, _: object, context: Any) -> None:
+        async with self._admitted(context, "agents"):
+            downlink = self._analyzer.downlinks.open()
+            reading = asyncio.create_task(self._read(context, downlink, Lag(time.monotonic())))
+            reading.add_done_callback(lambda _: downlink.changed.set())
+            try:
+                await context.write(wire.Request(says_farewell=True, takes_tables=True).SerializeToString())
+                while await downlink.changed.wait() and not reading.done():
+                    downlink.changed.clear()
+                    await context.write(downlink.request.SerializeToString())
+                reading.result()
+            except BadBatch as error:
+                self.refusals["bad_message"] += 1
+                peer_log.warning("Refused a batch from %s: %s.", context.peer(), error)
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            except NoRoom as error:
+                await _turn_away(context, str(error))
+            finally:
+                reading.cancel()
+                self._analyzer.downlinks.close(downlink)
+
+    async def _read(self, context: Any, downlink: Downlink, lag: Lag) -> None:
+        while (message := await context.read()) is not grpc.aio.EOF:
+            leaving = self._take(message, downlink, lag)
+            del message  # or every stream would hold its last one
+            if leaving:
+                await self._next_review()
                 downlink.bid_farewell()
 
-    async def Watch(self, request: wire.WatchRequest, context: Any) -> AsyncIterator[wire.Verdicts]:
-        if request.stop_on_hang:
-            self._analyzer.stopping_runs.add(request.run)
-        if request.once:
-            self._analyzer.review()
-        told = None
-        try:
-            while True:
-                report, stop, elsewhere = self._analyzer.verdicts(request.run)
-                news = [(one.id, one.verdict(), one.stacks()) for one in report.diagnoses] if report else []
-                verdicts = report and (report.job, report.attempt, news)
-                if (verdicts, stop, bool(elsewhere)) != told:
-                    told = verdicts, stop, bool(elsewhere)
-                    text = report.model_dump_json() if report else ""
-                    yield wire.Verdicts(report=text, stop=stop, ranks_elsewhere=max(elsewhere, 0))
+    def _take(self, message: bytes, downlink: Downlink, lag: Lag) -> bool:
+        self.received_bytes += len(message)
+        batch = wire.Batch.FromString(message)
+        self.lags.add(lag_s := lag.of(batch.stream_age_ns, time.monotonic()))
+        refusal = self._analyzer.take(batch, lag_s)
+        self._analyzer.downlinks.heard(downlink, batch)
+        if refusal:
+            self.refusals["no_room"] += 1
+            # A stream that ends is made again, and so its ranks get in once there is room.
+            known = map(self._analyzer.attempts.find, downlink.processes)
+            if not any(found and not found[0].over for found in known):
+                raise NoRoom(refusal)
+            peer_log.warning("Some ranks of %r are not followed: %s.", batch.host[:200], refusal)
+            downlink.refuse(refusal)
+        return batch.leaving
+
+    async def _watch(self, _: object, context: Any) -> None:
+        async with self._admitted(context, "watchers"):
+            message = await context.read()
+            if message is grpc.aio.EOF:
+                return
+            if len(message) > _LARGEST_WATCH_REQUEST_BYTES:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the run's name is too long")
+            request = wire.WatchRequest.FromString(message)
+            watcher = self._watchers.open(request)
+            try:
                 if request.once:
+                    if not self._watchers.review_now():
+                        await self._next_review()
+                    await context.write(self._watchers.news(request.run).message)
                     return
-                async with self._reviewed:
-                    await self._reviewed.wait()
+                while True:
+                    await context.write(watcher.news.message)
+                    await watcher.changed.wait()
+                    watcher.changed.clear()
+            finally:
+                self._watchers.close(watcher)
+
+    async def _next_review(self) -> None:
+        reviews = self._analyzer.reviews
+        async with self._reviewed:
+            await self._reviewed.wait_for(lambda: self._analyzer.reviews != reviews)
+
+    @contextlib.asynccontextmanager
+    async def _admitted(self, context: Any, kind: str) -> AsyncIterator[None]:
+        shown = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), "")
+        if not self._door.takes(shown.encode(errors="replace")):
+            why = "that is not the agents' token" if shown else "this analyzer needs the agents' token"
+            self.refusals["token"] += 1
+            peer_log.warning("Refused a call from %s: %s.", context.peer(), why)
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, why)
+        if self._calls[kind] >= MOST_CALLS:
+            self.refusals["no_room"] += 1
+            await _turn_away(context, f"this analyzer serves {MOST_CALLS} {kind} already")
+        self._calls[kind] += 1
+        try:
+            yield
+        except DecodeError:
+            self.refusals["bad_message"] += 1
+            peer_log.warning("Refused a message from %s: it is not one of ccld's.", context.peer())
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the message is not one of ccld's")
+        except grpc.aio.InternalError:
+            pass  # a write to a peer that has just left, which gRPC would log with a traceback
         finally:
-            if request.stop_on_hang:
-                self._analyzer.stopping_runs.discard(request.run)
+            self._calls[kind] -= 1
+
+
+async def _turn_away(context: Any, why: str) -> None:
+    peer_log.warning("Turned %s away: %s.", context.peer(), why)
+    await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, why)

@@ -1,6 +1,7 @@
 """Sends each of the engine's wishes to the agent that can grant it."""
 
 import asyncio
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -9,6 +10,9 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from ..state._wishes import Wishes
 from ._attempts import Attempt
 
+# A rank that has no ring has no agent either, so all agents are asked. Past so many ranks, only their neighbours'.
+_MOST_SOUGHT_EVERYWHERE = 256
+
 
 class Downlink:
     """The way back to one agent. Only the latest request matters, so none queues."""
@@ -16,10 +20,13 @@ class Downlink:
     def __init__(self) -> None:
         self.request = wire.Request()
         self.changed = asyncio.Event()
+        self.processes: set[int] = set()
 
     def ask(self, request: wire.Request) -> None:
         if self.request.farewell:
             request = wire.Request(calls=request.calls, farewell=True)
+        elif self.request.refusal:
+            request.refusal = self.request.refusal
         if request != self.request:
             self.request = request
             self.changed.set()
@@ -27,62 +34,82 @@ class Downlink:
     def bid_farewell(self) -> None:
         self.ask(wire.Request(calls=self.request.calls, farewell=True))
 
+    def refuse(self, why: str) -> None:
+        if why != self.request.refusal:
+            self.request.refusal = why
+            self.changed.set()
+
 
 class Downlinks:
     def __init__(self) -> None:
-        self._processes: dict[Downlink, set[int]] = {}
+        self._open: set[Downlink] = set()
         # Two agents can read one ring, as when `ccld run` takes a last look.
         self._by_process: dict[int, list[Downlink]] = {}
+        self._asked: object = None  # what the requests were last made from, unless the agents have changed since
 
     def __len__(self) -> int:
-        return len(self._processes)
+        return len(self._open)
 
     def open(self) -> Downlink:
-        downlink = Downlink()
-        self._processes[downlink] = set()
+        downlink, self._asked = Downlink(), None
+        self._open.add(downlink)
         return downlink
 
     def close(self, downlink: Downlink) -> None:
-        for process in self._processes.pop(downlink):
+        self._open.remove(downlink)
+        for process in downlink.processes:
             if others := [other for other in self._by_process.pop(process, ()) if other is not downlink]:
                 self._by_process[process] = others
 
     def heard(self, downlink: Downlink, batch: wire.Batch) -> None:
-        processes = self._processes[downlink]
         for update in batch.ranks:
-            if update.HasField("identity") and update.process not in processes:
-                processes.add(update.process)
+            if update.HasField("identity") and update.process not in downlink.processes:
+                downlink.processes.add(update.process)
                 self._by_process.setdefault(update.process, []).append(downlink)
+                self._asked = None
 
     def forget(self, attempt: Attempt) -> None:
         for process in attempt.processes.values():
             for downlink in self._by_process.pop(process, ()):
-                self._processes[downlink].discard(process)
+                downlink.processes.discard(process)
 
-    def ask(self, wishes: Iterable[tuple[Attempt, Wishes]]) -> None:
-        requests: dict[Downlink, wire.Request] = defaultdict(wire.Request)
-        for attempt, wished in wishes:
+    def ask(self, wishes: Iterable[tuple[Attempt, Wishes]], *, shedding: bool = False) -> None:
+        wanted = [(attempt, wished) for attempt, wished in wishes if wished != Wishes()]
+        if self._asked == (wanted, shedding):
+            return
+        self._asked = wanted, shedding
+        requests: dict[Downlink, wire.Request] = defaultdict(lambda: wire.Request(shedding=shedding))
+        for attempt, wished in wanted:
             self._add(requests, attempt, wished)
-        nothing = wire.Request()
-        for downlink in self._processes:
-            downlink.ask(requests.get(downlink, nothing))
+        for downlink in self._open:
+            downlink.ask(requests[downlink])
 
     def _add(self, requests: dict[Downlink, wire.Request], attempt: Attempt, wishes: Wishes) -> None:
-        def about(rank: int) -> Iterable[tuple[wire.Request, int]]:
-            process = attempt.processes.get(rank, 0)
-            return ((requests[downlink], process) for downlink in self._by_process.get(process, ()))
+        def by_downlink(ranks: set[int]) -> Iterable[tuple[Downlink, list[int]]]:
+            processes = defaultdict(list)
+            for process in map(attempt.processes.get, sorted(ranks)):
+                for downlink in self._by_process.get(process or 0, ()):
+                    processes[downlink].append(process or 0)
+            return processes.items()
 
-        for rank in sorted(wishes.examine):
-            for request, process in about(rank):
-                request.examine.append(process)
-        for rank in sorted(wishes.survey):
-            for request, process in about(rank):
-                request.survey.append(process)
+        for downlink, processes in by_downlink(wishes.examine):
+            requests[downlink].examine.extend(processes)
+        for downlink, processes in by_downlink(wishes.survey):
+            requests[downlink].survey.extend(processes)
         for rank, communicator, after, last in wishes.calls:
-            for request, process in about(rank):
-                request.calls.add(process=process, communicator=communicator, after=after, last=last)
-        if wishes.search and attempt.meeting:
-            # No agent is known for a rank that has no ring.
-            search = wire.Search(meeting=attempt.meeting, ranks=sorted(wishes.search))
-            for downlink in self._processes:
+            for downlink, (process,) in by_downlink({rank}):
+                requests[downlink].calls.add(process=process, communicator=communicator, after=after, last=last)
+        if not (wishes.search and attempt.meeting):
+            return
+        sought, per_node = sorted(wishes.search), attempt.job.local_world_size
+        if len(sought) <= _MOST_SOUGHT_EVERYWHERE or not per_node or attempt.job.one_host:
+            search = wire.Search(meeting=attempt.meeting, ranks=sought)
+            for downlink in self._open:
+                requests[downlink].searches.append(search)
+            return
+        for node, ranks in itertools.groupby(sought, lambda rank: rank // per_node):
+            search = wire.Search(meeting=attempt.meeting, ranks=ranks)
+            for downlink, _ in by_downlink(
+                set(range(node * per_node, (node + 1) * per_node)[:_MOST_SOUGHT_EVERYWHERE])
+            ):
                 requests[downlink].searches.append(search)

@@ -1,56 +1,59 @@
-"""A rank's running totals into its series. A total that falls has been started afresh, and so is its series."""
+"""Ranks' running totals into their series. Ranks and members are by row, and `at` is when each was heard."""
 
-from collections import deque
-from typing import Any
+from collections.abc import Sequence
+
+import numpy as np
 
 from ccld_proto.v1 import telemetry_pb2 as wire
+from ccld_proto.v1._tables import Rows
 
-from ..state._vitals import Ends, Flow, Neighbour, Pace, Sent, Usage, Vitals, growth
+from ..state._columns import Column
+from ..state._job import Job
+from ..state._ranks import Rank, Ranks
+from ..state._vitals import MOST_FLOWS, Ends, Neighbour, note
 from ._text import plain
 
-# An agent reports early when it has news, and readings that close together would only push older ones out.
-_LEAST_GAP_S = 0.5
-_MOST_FLOWS = 64
-_FLOW_KEPT_S = 600.0
-# A flow's best rate is one that it kept up for so long, and with so many bytes that latency did not count.
-_KEPT_UP_S, _KEPT_UP_BYTES = 3.0, 1 << 20
+
+def apply_usage(ranks: Ranks, rows: Column, told: Rows, at: Column) -> None:
+    note(ranks.usage, rows, np.array([at, told["collection_ns"] / 1e9, told["run_queue_ns"] / 1e9]).T)
+    ranks.pinned_cores[rows] = told["pinned_cores"]
 
 
-def apply_vitals(vitals: Vitals, update: wire.RankUpdate, now: float) -> None:
-    _append(vitals.usage, Usage(now, update.collection_ns / 1e9, update.run_queue_ns / 1e9))
-    vitals.pinned_cores = update.pinned_cores
-    if update.HasField("pace"):
-        told = update.pace
-        if told.reader != vitals.pace_reader:
-            vitals.pace_reader = told.reader
-            vitals.paces.clear()
-        times_ns = told.clock_ns, told.idle_ns, told.longest_operation_ns, told.longest_gap_ns
-        seconds = (time_ns / 1e9 for time_ns in times_ns)
-        _append(vitals.paces, Pace._make((now, told.steps, *seconds, told.operations, told.overlapping)))
-    if update.flows:
-        vitals.flows = {key: flow for key, flow in vitals.flows.items() if now - flow.readings[-1].at < _FLOW_KEPT_S}
-    for flow in update.flows[:_MOST_FLOWS]:
-        _apply_flow(vitals, flow, now)
+def apply_paces(ranks: Ranks, rows: Column, told: Rows, at: Column) -> None:
+    readers = told["reader"].astype(np.int64)
+    ranks.paces.count[rows[readers != ranks.pace_reader[rows]]] = 0
+    ranks.pace_reader[rows] = readers
+    seconds = (told[name] / 1e9 for name in ("clock_ns", "idle_ns", "longest_operation_ns", "longest_gap_ns"))
+    note(ranks.paces, rows, np.array([at, told["steps"], *seconds, told["operations"], told["overlapping"]]).T)
 
 
-def _apply_flow(vitals: Vitals, told: wire.Flow, now: float) -> None:
-    key: Ends | Neighbour = Neighbour(told.communicator, told.peer)
-    if told.address:
-        key = Ends(plain(told.address), told.port, plain(told.peer_address), told.peer_port)
-    if key not in vitals.flows and len(vitals.flows) >= _MOST_FLOWS:
-        del vitals.flows[min(vitals.flows, key=lambda old: vitals.flows[old].readings[-1].at)]
-    flow = vitals.flows.setdefault(key, Flow())
-    flow.interface = plain(told.interface) or flow.interface
+def apply_flows(job: Job, members: Column, told: Rows, at: Column) -> None:
+    """NCCL's."""
+    table, peers = job.flow_table, told["peer"].astype(np.int64)
+    real = peers < job.communicator_table.size[job.member_table.communicator[members]]
+    rows = table.find(members, peers)
+    if len(new := np.flatnonzero(real & (rows < 0))):
+        table.reserve(min(len(new), MOST_FLOWS * len(job.ranks) - len(table)))
+        senders = job.rank_table.at(job.member_table.rank[members[new]])
+        ways = map(Neighbour, told["communicator"][new].tolist(), peers[new].tolist())
+        for rank, way, now in zip(senders, ways, at[new].tolist(), strict=True):
+            if way not in rank.flows:
+                table.open(rank, way, now)
+        table.index()
+        rows = table.find(members, peers)
     # NCCL's channels to one peer run side by side.
-    busy_s = told.busy_ns / 1e9 / max(told.channels, 1)
-    _append(flow.readings, Sent(now, told.clock_ns / 1e9, told.bytes, busy_s, told.held_ns / 1e9))
-    sent = growth(flow.readings, _KEPT_UP_S + 1)
-    if sent and sent.clock_s >= _KEPT_UP_S and sent.bytes >= _KEPT_UP_BYTES and sent.busy_s > 0:
-        flow.best_rate = max(flow.best_rate, sent.bytes / sent.busy_s)
+    busy_s = told["busy_ns"] / 1e9 / np.maximum(told["channels"], 1)
+    readings = np.array([at, told["clock_ns"] / 1e9, told["bytes"], busy_s, told["held_ns"] / 1e9]).T
+    table.read(*((rows, readings) if rows.min() >= 0 else (rows[rows >= 0], readings[rows >= 0])))
 
 
-def _append(series: deque[Any], reading: Usage | Pace | Sent) -> None:
-    if series and any(after < before for before, after in zip(series[-1], reading, strict=True)):
-        series.clear()
-    if not series or reading.at - series[-1].at >= _LEAST_GAP_S:
-        series.append(reading)
+def apply_connections(job: Job, rank: Rank, told: Sequence[wire.Flow], now: float) -> None:
+    """TCP's."""
+    readings = {}
+    for one in told[:MOST_FLOWS]:
+        way = Ends(plain(one.address), one.port, plain(one.peer_address), one.peer_port)
+        flow = rank.flows.get(way) or job.flow_table.open(rank, way, now)
+        flow.interface = plain(one.interface) or flow.interface
+        readings[flow.row] = now, one.clock_ns / 1e9, one.bytes, one.busy_ns / 1e9, one.held_ns / 1e9
+    if readings:
+        job.flow_table.read(np.array(list(readings)), np.array(list(readings.values()), np.float64))

@@ -9,11 +9,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
+from ._columns import Column, Sorted, column, distinct
 from ._operations import Operation, Trait
 
-# Points that some member has yet to report. Members sample by powers of two, so they soon share one.
-_OPEN_POINTS = 128
 _MOST_DIVERGENCES = 4
+_MOST_FIRST_SEEN = 1024  # in one communicator
+_CALL_BITS = 40
+_CALL_MASK = (1 << _CALL_BITS) - 1
+_ODD = 0x2545F4914F6CDD1D
 
 
 class Call(NamedTuple):
@@ -61,38 +66,56 @@ class Divergence:
         return whole and self.first is None
 
 
-@dataclass(eq=False, slots=True)
-class Agreement:
-    compared: int = 0  # the last point that all members have reported
-    divergences: list[Divergence] = field(default_factory=list)
-    _hashes: dict[int, int] = field(default_factory=dict)  # there, by local rank
-    _points: dict[int, dict[int, int]] = field(default_factory=dict)
+def diverge(divergences: list[Divergence], after: int, last: int, grown: Column, now: float) -> Divergence | None:
+    """Notes that members' hashes grew by different amounts between two points. Returns the divergence if it is new."""
+    by_difference = defaultdict(list)
+    for member, difference in enumerate(grown.tolist()):
+        by_difference[difference].append(member)
+    sides = list(by_difference.values())
+    divergences[:] = [divergence for divergence in divergences if not divergence.void]
+    for divergence in divergences:
+        if divergence.sides == sides:
+            divergence.latest = last
+            return None
+    if len(divergences) >= _MOST_DIVERGENCES:
+        return None
+    divergences.append(Divergence(after, last, sides, now, last, {side[0] for side in sides}))
+    return divergences[-1]
 
-    def mark(self, call: int, local_rank: int, call_hash: int, size: int, now: float) -> Divergence | None:
-        """Returns a divergence if this mark brings a new one to light."""
-        if call <= self.compared or size < 2:
-            return None
-        point = self._points.setdefault(call, {})
-        point[local_rank] = call_hash
-        if len(point) < size:
-            if len(self._points) > _OPEN_POINTS:
-                # Those stay that a member which lags will sample too.
-                del self._points[min(self._points, key=lambda call: (call & -call, call))]
-            return None
-        by_difference = defaultdict(list)
-        for member, value in sorted(point.items()):
-            by_difference[(value - self._hashes.get(member, 0)) % 2**64].append(member)
-        after, self.compared, self._hashes = self.compared, call, point
-        self._points = {later: others for later, others in self._points.items() if later > call}
-        return self._diverge(after, call, list(by_difference.values()), now) if len(by_difference) > 1 else None
 
-    def _diverge(self, after: int, last: int, sides: list[list[int]], now: float) -> Divergence | None:
-        self.divergences = [divergence for divergence in self.divergences if not divergence.void]
-        for divergence in self.divergences:
-            if divergence.sides == sides:
-                divergence.latest = last
-                return None
-        if len(self.divergences) >= _MOST_DIVERGENCES:
-            return None
-        self.divergences.append(Divergence(after, last, sides, now, last, {side[0] for side in sides}))
-        return self.divergences[-1]
+class FirstSeen(Sorted):
+    """For calls beyond a communicator's last point, a digest of how the first member to report each one made it."""
+
+    _digest = column(np.int64)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._new: list[Column] = []  # keys and digests
+
+    def add(self, communicators: Column, calls: Column) -> None:
+        """Takes rows of CALL."""
+        digests = np.where(calls["flags"] & int(Trait.UNEVEN), -1, calls["bytes"]) * _ODD + calls["peer"]
+        digests = digests * _ODD + (calls["function"].astype(np.int64) << 8 | calls["dtype"])
+        self._new.append(np.array([communicators.astype(np.int64) << _CALL_BITS | calls["call"] & _CALL_MASK, digests]))
+
+    def contested(self, compared: Column) -> tuple[Column, Column]:
+        """The communicators and calls that have been added and differ from before. `compared` is by communicator."""
+        keys, digests = np.concatenate([np.empty((2, 0), np.int64), *self._new], axis=1)
+        if self._new:
+            self._new, beyond = [], keys & _CALL_MASK > compared[keys >> _CALL_BITS]
+            keys, digests = keys[beyond], digests[beyond]
+            self._prune(compared)
+            self.insert(distinct(keys[new := self.find(keys) < 0]))
+            places = self.find(keys)
+            self._digest[places[new]] = digests[new]
+            keys = keys[self._digest[places] != digests]
+        return keys >> _CALL_BITS, keys & _CALL_MASK
+
+    def forget(self, communicators: Column) -> None:
+        self.remove(np.isin(self.key >> _CALL_BITS, communicators))
+        self._new = [rows[:, ~np.isin(rows[0] >> _CALL_BITS, communicators)] for rows in self._new]
+
+    def _prune(self, compared: Column) -> None:
+        communicators = self.key >> _CALL_BITS
+        later = np.bincount(communicators).cumsum()[communicators] - np.arange(len(self))
+        self.remove((self.key & _CALL_MASK <= compared[communicators]) | (later > _MOST_FIRST_SEEN))

@@ -1,6 +1,7 @@
 """What agents find out about a resting rank when they are asked."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 
@@ -45,6 +46,7 @@ class Survey:
     heard_at: float
     watched_s: float = 0.0
     still_s: float = 0.0
-    routes: dict[Route, Steps] = field(default_factory=dict)
-    endpoints: dict[str, frozenset[int]] | None = None  # ports by address; None if its sockets could not be read
+    # Every resting rank is surveyed, and few are looked at, so these two are unpacked only then.
+    routes: Callable[[], dict[Route, Steps]] = dict
+    endpoints: Callable[[], dict[str, frozenset[int]]] | None = None  # ports by address; None if they are unknown
     stuck: tuple[StuckConnection, ...] = ()

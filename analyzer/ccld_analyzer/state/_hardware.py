@@ -54,3 +54,4 @@ class Hardware:
     gpus: list[GpuHealth] = field(default_factory=list)
     ports: list[Port] = field(default_factory=list)
     errors: dict[str, str] = field(default_factory=dict)  # by collector
+    eventful: bool = True  # False only if none of `gpus` has an event

@@ -1,201 +1,145 @@
-"""One attempt of a job: its ranks, and where each stands in each communicator.
+"""One attempt of a job: its ranks, its communicators, and who belongs to which."""
 
-Fields that end in `_at` are seconds on the clock of whoever feeds the state, never a rank's.
-"""
-
-from __future__ import annotations
-
-import math
-from collections import deque
-from dataclasses import dataclass, field
-from enum import Enum, IntFlag, auto
+from collections import defaultdict
 from typing import NamedTuple
 
-from ._agreement import Agreement
-from ._answers import Examination, Survey
-from ._hardware import Gpu, Hardware
-from ._history import History
-from ._operations import Operation
-from ._vitals import Vitals
+import numpy as np
 
-# Agents report every second. After three missed reports, what we know of a rank is no longer the present.
-STALE_AFTER_S = 3.5
+from ._agreement import FirstSeen
+from ._columns import Column
+from ._hardware import Gpu
+from ._members import Communicator, Communicators, Member, Members
+from ._plans import Plans
+from ._points import Awaited
+from ._ranks import NUMBERS_INDEXED, Rank, Ranks
+from ._vitals import Flows
+
 DEFAULT_HANG_AFTER_S = 300.0
-# A rank that stepped its optimizer this lately is still training, though it may be evaluating or saving.
-STEPPING_S = 600.0
+# As many timings as an agent keeps while the analyzer is away. Members sample calls by powers of two, so they soon
+# share one.
+_AWAITED_TIMINGS, _AWAITED_MARKS = 256, 128
 
 
-class Liveness(Enum):
-    ALIVE = auto()
-    STOPPED = auto()
-    DEAD = auto()
-    WITHDRAWN = auto()  # no longer reported, though it may be alive
+class BrokenLink(NamedTuple):
+    sender: Rank
+    receiver: Rank
+    evidence: str
+    interface: str = ""
+    addresses: tuple[str, str] = ("", "")
 
 
-class Ending(Enum):
-    ABRUPT = auto()  # or none yet
-    EXIT = auto()
-    EXCEPTION = auto()
-    SIGNAL = auto()  # a signal's handler raised the exception
-    EXIT_WITH_HANDLER = auto()  # it handles SIGTERM, so it may have been told to exit
-
-
-class Condition(IntFlag):
-    NONE = 0
-    CLOSED = 1
-    CAPTURED = 2  # executions no longer follow calls
-    UNTRUSTED = 4
-    PEERS_LOST = 8
-    CALLS_ONLY = 16  # no start or end of its operations is seen
-
-
-class Pause(NamedTuple):
-    """The quiet before one of a rank's moves."""
-
-    seconds: float
-    steps: int = 0  # the optimizer steps that it had made by then
-
-
-class Exchanges(NamedTuple):
-    """Sends to, and receives from, one peer."""
-
-    sends: int = 0
-    receives: int = 0
-    sends_started: int = 0
-    receives_started: int = 0
-
-
-@dataclass(eq=False, slots=True)
-class Member:
-    rank: Rank = field(repr=False)
-    communicator: Communicator = field(repr=False)
-    local_rank: int
-    number: int = 0  # the rank's own name for the communicator
-    condition: Condition = Condition.NONE
-    calls: int = 0
-    settled_call: int = 0  # the highest call known to have completed
-    submitted: int = 0
-    started: int = 0
-    completed: int = 0
-    unseen: int = 0  # operations whose time is missing from the totals
-    timed: int = 0
-    pending: list[Operation] = field(default_factory=list)  # known only while the rank rests
-    last_calls: dict[int, Operation] = field(default_factory=dict)
-    peers: dict[int, Exchanges] = field(default_factory=dict)
-    answered_call: int = 0  # the last of the calls that its agent was last asked for
-    unseen_at: float = -math.inf
-    exchanged_at: float = -math.inf
-
-
-@dataclass(eq=False, slots=True)
-class Communicator:
-    id: int
-    size: int
-    name: str = ""
-    gpu_clock: bool = False
-    conditions_seen: Condition = Condition.NONE  # of any member
-    members: dict[int, Member] = field(default_factory=dict)  # by local rank
-    agreement: Agreement = field(default_factory=Agreement)
-    history: History = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.history = History(self.size)
-
-    @property
-    def label(self) -> str:
-        return self.name or f"communicator {self.id:016x}"[:21]
-
-
-@dataclass(eq=False, slots=True)
-class Rank:
-    number: int
-    host: str | None = None
-    pid: int | None = None
-    gpu: Gpu | None = None
-    born_at: float = 0.0
-    heard_at: float = 0.0
-    liveness: Liveness = Liveness.ALIVE
-    liveness_at: float = 0.0
-    ending: Ending = Ending.ABRUPT
-    exception: str = ""
-    signal: int = 0  # the one that killed it, where known
-    exit_code: int | None = None
-    finished: bool = False  # it has destroyed its world with no exception on its way
-    let_down: bool = False  # a join or gloo's transport raised, though no operation may show it
-    progress: int = -1
-    quiet_s: float = 0.0  # for how long it had done nothing, when it was last heard from
-    resting: bool = False  # its members' `pending` are complete
-    unconfirmed: bool = False  # it may still be in its latest operation, whose end could not be seen
-    joining: bool = False
-    calling: bool = False
-    joining_with: tuple[range, ...] = ()  # the members of the group that it is creating or first using
-    incomplete: bool = False  # it has communicators that we do not see
-    operations: int = 0
-    joins: int = 0
-    steps: int = 0
-    stepped_at: float = -math.inf
-    vitals: Vitals = field(default_factory=Vitals)
-    # For each agent that has read its ring, by the first record read: the end of that stretch, and the records lost.
-    readings: dict[int, tuple[int, int]] = field(default_factory=dict)
-    pauses: deque[Pause] = field(default_factory=lambda: deque(maxlen=24))
-    answers_requests: bool = False  # its agent does
-    examination: Examination | None = None  # since it last moved, as is `survey`
-    survey: Survey | None = None
-    hardware: Hardware | None = None
-    members: dict[int, Member] = field(default_factory=dict)
-
-    @property
-    def moved_at(self) -> float:
-        return self.heard_at - self.quiet_s
-
-    @property
-    def dead(self) -> bool:
-        return self.liveness is Liveness.DEAD
-
-    @property
-    def gone(self) -> bool:
-        return self.liveness in (Liveness.DEAD, Liveness.WITHDRAWN)
-
-    @property
-    def failed(self) -> bool:
-        pending = (operation for member in self.members.values() for operation in member.pending)
-        return (self.dead and self.let_down) or any(operation.failed for operation in pending)
-
-    @property
-    def dropped_records(self) -> int:
-        dropped = covered = 0
-        for first, (end, lost) in sorted(self.readings.items()):
-            dropped += lost + max(first - covered, 0)
-            covered = max(covered, end)
-        return dropped
-
-    def silent(self, now: float) -> bool:
-        return not self.dead and (self.liveness is Liveness.WITHDRAWN or now - self.heard_at > STALE_AFTER_S)
-
-
-@dataclass(eq=False, slots=True)
 class Job:
-    key: str
-    attempt: int = 0
-    world_size: int | None = None
-    hang_after_s: float = DEFAULT_HANG_AFTER_S
-    local_world_size: int = 0  # its ranks on each node, by the launcher; 0 where unknown
-    one_host: bool = False
-    ranks: dict[int, Rank] = field(default_factory=dict)
-    latecomers: dict[int, Rank] = field(default_factory=dict)  # processes that are to be ranks, and have no ring yet
-    communicators: dict[int, Communicator] = field(default_factory=dict)
+    def __init__(self, key: str, attempt: int = 0, world_size: int | None = None, local_world_size: int = 0) -> None:
+        self.key, self.attempt, self.world_size = key, attempt, world_size
+        self.hang_after_s = DEFAULT_HANG_AFTER_S
+        self.local_world_size = local_world_size  # its ranks on each node, by the launcher; 0 where unknown
+        self.one_host = False
+        # Files show one moment of a job. They tell neither how long a rank had waited, nor what else it was doing.
+        self.from_files = False
+        self.broken_links: list[BrokenLink] = []  # by a log's word, where no agent could survey them
+        self.ranks: dict[int, Rank] = {}
+        self.latecomers: dict[int, Rank] = {}  # processes that are to be ranks, and have no ring yet
+        self.communicators: dict[int, Communicator] = {}
+        self.rank_table, self.member_table, self.communicator_table = Ranks(), Members(), Communicators()
+        self.flow_table, self.plans = Flows(), Plans()
+        self.timings, self.marks = Awaited(_AWAITED_TIMINGS), Awaited(_AWAITED_MARKS, keep_round=True)
+        self.first_seen = FirstSeen()
+        self._hosts: dict[str | None, int] = {}
+        self._vacated: list[int] = []  # members' rows
+        self._emptied: list[int] = []  # communicators'
+        self._free: dict[int, list[int]] = defaultdict(list)  # communicators' rows, by size
+
+    def add_rank(self, number: int, host: str | None = None, pid: int | None = None, gpu: Gpu | None = None) -> Rank:
+        rank = self.ranks[number] = self.rank_table.add(number, host, pid, gpu)
+        self.rank_table.host[rank.row] = self._hosts.setdefault(host, len(self._hosts))
+        self.latecomers.pop(number, None)
+        return rank
+
+    def has_room_for(self, size: int) -> bool:
+        """Without more rows."""
+        return bool(self._free.get(size))
+
+    def add_communicator(self, id: int, size: int, name: str = "", gpu_clock: bool = False) -> Communicator:
+        table, members = self.communicator_table, self.member_table
+        if self.has_room_for(size):
+            row = self._free[size].pop()
+        else:
+            row, first = table.extend(1), members.extend(size)
+            table.first[row], table.size[row] = first, size
+            members.communicator[first:], members.local_rank[first:] = row, np.arange(size)
+        communicator = self.communicators[id] = Communicator(table, row, id, size, gpu_clock)
+        table.views[row : row + 1], table.gpu_clock[row], communicator.name = [communicator], gpu_clock, name
+        return communicator
 
     def join(self, rank: Rank, number: int, communicator: Communicator, local_rank: int) -> Member:
-        """Makes the rank a member of the job's communicator with that id. `number` is the rank's own name for it."""
-        shared = self.communicators.setdefault(communicator.id, communicator)
-        shared.name = communicator.name or shared.name
-        if number not in rank.members:
-            rank.members[number] = shared.members[local_rank] = Member(rank, shared, local_rank, number)
-        return rank.members[number]
+        """`number` is the rank's own name for the communicator, and one that it does not use yet."""
+        if earlier := communicator.members.get(local_rank):
+            self._vacate(earlier)
+        table, row = self.member_table, communicator.table.first.item(communicator.row) + local_rank
+        member = Member(table, row, rank, communicator, local_rank, number)
+        rank.members[number] = communicator.members[local_rank] = member
+        table.rank[row], table.number[row] = rank.row, number
+        self.rank_table.member[rank.row, number % NUMBERS_INDEXED] = row
+        communicator.table.present[communicator.row] = len(communicator.members)
+        return member
 
     def leave(self, rank: Rank, number: int) -> None:
-        member = rank.members.pop(number, None)
-        if member is not None and member.communicator.members.get(member.local_rank) is member:
-            del member.communicator.members[member.local_rank]
+        if member := rank.members.get(number):
+            self._vacate(member)
             if not member.communicator.members:
-                self.communicators.pop(member.communicator.id, None)
+                del self.communicators[member.communicator.id]
+                self._emptied.append(member.communicator.row)
+
+    def member_at(self, row: int) -> Member:
+        table = self.member_table
+        return self.communicator_table.views[int(table.communicator[row])].members[int(table.local_rank[row])]
+
+    def members_of(self, ranks: Column, numbers: Column) -> Column:
+        """Members' rows or -1, from ranks' rows and their own numbers for the communicators."""
+        table = self.member_table
+        if not len(table):
+            return np.full(len(ranks), -1)
+        rows = self.rank_table.member.ravel().take(ranks * NUMBERS_INDEXED + (numbers & NUMBERS_INDEXED - 1))
+        rows = rows.astype(np.intp)
+        if len(missed := np.flatnonzero((rows < 0) | (table.number.take(rows) != numbers))):
+            searched = zip(self.rank_table.at(ranks[missed]), numbers[missed].tolist(), strict=True)
+            rows[missed] = [member.row if (member := rank.members.get(number)) else -1 for rank, number in searched]
+        return np.asarray(rows)
+
+    def sweep(self) -> None:
+        """Forgets the peers of members that have left, and frees the rows of communicators that have none."""
+        if self._vacated:
+            peers = self.member_table.peers
+            peers.remove(np.isin(peers.member, self._vacated))
+            self._vacated = []
+        if not self._emptied:
+            return
+        table, rows, self._emptied = self.communicator_table, np.array(self._emptied), []
+        for awaiting in (self.timings, self.marks, self.first_seen):
+            awaiting.forget(rows)
+        for size, cohort in table.cohorts.items():
+            cohort.release(np.flatnonzero(np.isin(cohort.communicator, rows[table.size[rows] == size])))
+        table.cohorts = {size: cohort for size, cohort in table.cohorts.items() if cohort.communicator.max() >= 0}
+        table.reset(rows, but=("first", "size"))
+        for row, first, size in zip(rows.tolist(), table.first[rows].tolist(), table.size[rows].tolist(), strict=True):
+            self.member_table.hash[first : first + size] = 0
+            self._free[size].append(row)
+
+    def dissolve(self) -> None:
+        """Breaks its cycles of references, so that its columns are freed with it, and not at some later collection."""
+        for rank in self.ranks.values():
+            rank.members.clear()
+        for communicator in self.communicators.values():
+            communicator.members.clear()
+        for table in (self.rank_table, self.communicator_table, self.flow_table):
+            table.views.clear()
+
+    def _vacate(self, member: Member) -> None:
+        rank, communicator, table = member.rank, member.communicator, self.member_table
+        del rank.members[member.number], communicator.members[member.local_rank]
+        communicator.table.present[communicator.row] = len(communicator.members)
+        if self.rank_table.member[rank.row, member.number % NUMBERS_INDEXED] == member.row:
+            self.rank_table.member[rank.row, member.number % NUMBERS_INDEXED] = -1
+        table.reset(member.row, but=("communicator", "local_rank", "hash"))
+        self._vacated.append(member.row)
+        self.flow_table.close(rank, [key for key, flow in rank.flows.items() if flow.member == member.row])

@@ -1,11 +1,22 @@
-"""A rank's running totals over the last minute or two: its steps, what kept it from running, and its links."""
+"""Ranks' running totals over the last minute or two: their steps, what kept them from running, and their links."""
 
-import operator
-from collections import deque
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-_MOST_READINGS = 64
+import numpy as np
+
+from ._columns import Cell, Column, Table, column
+from ._series import Readings, Series
+
+if TYPE_CHECKING:
+    from ._ranks import Rank
+
+MOST_READINGS = 64
+MOST_FLOWS, MOST_FLOW_READINGS = 64, 32  # of a rank, and of a flow
+_FLOW_KEPT_S = 600.0
+# An agent reports early when it has news, and readings that close together would only push older ones out.
+LEAST_GAP_S = 0.5
+# A flow's best rate is one that it kept up for so long, and with so many bytes that latency did not count.
+_KEPT_UP_S, _KEPT_UP_BYTES = 3.0, 1 << 20
 
 
 class Usage(NamedTuple):
@@ -51,38 +62,113 @@ class Neighbour(NamedTuple):
     peer: int  # a local rank
 
 
-@dataclass(eq=False, slots=True)
-class Flow:
-    interface: str = ""
-    readings: deque[Sent] = field(default_factory=lambda: deque(maxlen=_MOST_READINGS))
-    best_rate: float = 0.0  # in bytes a second, the best that it has kept up
-
-
-@dataclass(eq=False, slots=True)
-class Vitals:
-    """Each series is oldest first."""
-
-    usage: deque[Usage] = field(default_factory=lambda: deque(maxlen=_MOST_READINGS))
-    paces: deque[Pace] = field(default_factory=lambda: deque(maxlen=_MOST_READINGS))
-    pace_reader: int = 0
-    pinned_cores: int = 0  # that it may run on, if fewer than its host has
-    flows: dict[Ends | Neighbour, Flow] = field(default_factory=dict)
-
-
 _Reading = TypeVar("_Reading", Usage, Pace, Sent)
 
 
-def growth(readings: deque[_Reading], span_s: float) -> _Reading | None:
-    """How much each total, and `at`, grew in about the last `span_s` that there are readings of."""
-    if len(readings) < 2:
-        return None
-    first, last = readings[-2], readings[-1]
-    for reading in reversed(readings):
-        if last.at - reading.at > span_s:
-            break
-        first = first if reading is last else reading
-    return difference(first, last) if last.at > first.at else None
+class Flows(Table):
+    """What each rank sends one way."""
+
+    rank = column(np.int32, -1)  # the sender's row; -1 if this row is free
+    member = column(np.int32, -1)  # for NCCL: the sender's row among the members, and the other end's local rank
+    peer = column(np.int32)
+    address = column(np.int64)  # for TCP: a hash of the sender's, and the row that was opened for the other way
+    _opposite = column(np.int32, -1)
+    best_rate = column(np.float64)  # in bytes a second, the best that it has kept up
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.readings = Series(MOST_FLOW_READINGS, len(Sent._fields), Sent._make)
+        self._keys = self._rows = np.empty(0, np.int64)
+        self.views: list[Flow] = []
+        self._free: list[int] = []
+        self._connections: dict[Ends, int] = {}
+
+    def reserve(self, count: int) -> None:
+        """Makes room for so many to be opened."""
+        if (more := count - len(self._free)) > 0:
+            self.readings.extend(more)
+            rows = range(self.extend(more), len(self))
+            self.views += (Flow(self, row) for row in rows)
+            self._free += reversed(rows)
+
+    def open(self, rank: "Rank", way: Ends | Neighbour, now: float) -> "Flow":
+        """`way` is new to the rank. One of NCCL's is in a communicator that it has, and is then to be `index`ed."""
+        # NCCL's flows go with their communicators, and a connection's end is not told.
+        if isinstance(way, Ends) or len(rank.flows) >= MOST_FLOWS:
+            ages = {old: now - flow.readings[-1].at if flow.readings else 0 for old, flow in rank.flows.items()}
+            self.close(rank, [old for old, age_s in ages.items() if age_s >= _FLOW_KEPT_S])
+            if len(rank.flows) >= MOST_FLOWS:
+                self.close(rank, [max(rank.flows, key=ages.__getitem__)])
+        if not self._free:
+            self.reserve(1)
+        flow = rank.flows[way] = self.views[self._free.pop()]
+        self.readings.count[flow.row] = 0
+        self.rank[flow.row], flow.way, flow.interface = rank.row, way, ""
+        if isinstance(way, Neighbour):
+            self.member[flow.row], self.peer[flow.row] = rank.members[way.communicator].row, way.peer
+        else:
+            self._connections[way], self.address[flow.row] = flow.row, hash(way.address)
+            if (opposite := self._connections.get(Ends(*way[2:], *way[:2]))) is not None:
+                self._opposite[flow.row], self._opposite[opposite] = opposite, flow.row
+        return flow
+
+    def close(self, rank: "Rank", ways: list[Ends | Neighbour]) -> None:
+        for way in ways:
+            row = rank.flows.pop(way).row
+            if isinstance(way, Ends) and self._connections.get(way) == row:
+                del self._connections[way]
+            self.reset(row)
+            self.readings.count[row] = 0
+            self._free.append(row)
+
+    def find(self, members: Column, peers: Column) -> Column:
+        """The rows of NCCL's flows, or -1."""
+        if not len(self._keys):
+            return np.full(len(members), -1)
+        rows = self._rows.take(self._keys.searchsorted(members << 32 | peers), mode="clip")
+        return np.where((self.member[rows] == members) & (self.peer[rows] == peers), rows, -1)
+
+    def opposites(self, rows: Column) -> Column:
+        """The rows of the other ways of TCP's connections, or -1 where the other end is not a rank's."""
+        opposites = self._opposite[rows]
+        return np.where(self._opposite[opposites] == rows, opposites, -1)
+
+    def index(self) -> None:
+        keys = self.member.astype(np.int64) << 32 | self.peer
+        self._rows = keys.argsort(kind="stable")
+        self._keys = keys[self._rows]
+
+    def read(self, rows: Column, readings: Column) -> None:
+        note(self.readings, rows, readings)
+        sent = Sent(*growths(self.readings, rows, _KEPT_UP_S + 1).T)
+        kept_up = (sent.clock_s >= _KEPT_UP_S) & (sent.bytes >= _KEPT_UP_BYTES) & (sent.busy_s > 0)
+        rates = np.divide(sent.bytes, sent.busy_s, out=np.zeros(len(rows)), where=kept_up)
+        self.best_rate[rows] = np.maximum(self.best_rate[rows], rates)
 
 
-def difference(first: _Reading, last: _Reading) -> _Reading:
-    return tuple.__new__(type(last), map(operator.sub, last, first))
+class Flow:
+    __slots__ = ("interface", "row", "table", "way")
+    member = Cell[int]()
+    best_rate = Cell[float]()
+
+    def __init__(self, table: Flows, row: int) -> None:
+        self.table, self.row, self.interface = table, row, ""
+        self.way: Ends | Neighbour
+
+    @property
+    def readings(self) -> Readings[Sent]:
+        return self.table.readings.of(self.row)
+
+
+def note(series: Series[_Reading], rows: Column, readings: Column) -> None:
+    """A total that falls has been started afresh, and so is its series."""
+    grown = readings - series.back(rows)
+    if (fallen := grown < 0).any():
+        series.count[rows[fallen.any(axis=1)]] = 0
+    due = (grown[:, 0] >= LEAST_GAP_S) | (series.count[rows] == 0)
+    series.append(*((rows, readings) if due.all() else (rows[due], readings[due])))
+
+
+def growths(series: Series[_Reading], rows: Column, span_s: float) -> Column:
+    """For each row, how much each total, and `at`, grew in about the last `span_s` that there are readings of."""
+    return np.asarray(series.back(rows) - series.back(rows, np.maximum(series.within(rows, 0, span_s), 1)))

@@ -1,14 +1,17 @@
 """Ranks that collect garbage in turn, so that all wait for each. Any one window would blame an arbitrary rank."""
 
-import itertools
 import math
 from typing import NamedTuple
 
-from ...state._job import STALE_AFTER_S, Rank
+import numpy as np
+
+from ...state._columns import Column, distinct
+from ...state._ranks import STALE_AFTER_S, Rank
+from ...state._vitals import MOST_READINGS, Usage
 from .._finding import Finding, listed
 from ._lateness import Lateness
-from ._statistics import lower_median
-from ._view import View
+from ._statistics import lower_medians
+from ._view import View, columns, latest
 
 KEY = "gc"
 _LASTING_S, _LASTING_STEPS = 8.0, 8
@@ -22,68 +25,75 @@ _PAUSES_CHECKED = 8
 _FEW_MEMBERS = 16
 
 
-class _Pause(NamedTuple):
-    at: float
-    seconds: float
-    rank: Rank
+class _Pauses(NamedTuple):
+    """Oldest first."""
+
+    at: Column
+    seconds: Column
+    ranks: Column
 
 
 def find_collections(view: View, collecting: list[Lateness]) -> Finding | None:
     """`collecting` are late ranks whose lateness their collections explain."""
     step_s, ease = _step_s(view), 0.5 if KEY in view.memory else 1.0
     pauses = _latest_spell(view, max(_PAUSE_SHARE * step_s, _LEAST_PAUSE_S))
-    if len(pauses) >= _FEWEST_PAUSES:
-        span_s, total_s = view.now - pauses[0].at + max(step_s, 1), sum(pause.seconds for pause in pauses)
+    if (count := len(pauses.at)) >= _FEWEST_PAUSES:
+        span_s, total_s = view.now - float(pauses.at[0]) + max(step_s, 1), float(pauses.seconds.sum())
         # Pauses that fall in one step are waited for together.
-        each_step = len(pauses) * step_s / span_s
+        each_step = count * step_s / span_s
         cost = min(total_s / span_s * (-math.expm1(-each_step) / each_step if each_step > 1 else 1), 0.99)
-        checked = pauses[:: math.ceil(len(pauses) / _PAUSES_CHECKED)]
+        checked = range(0, count, math.ceil(count / _PAUSES_CHECKED))
         lasting = span_s >= max(_LASTING_S, _LASTING_STEPS * step_s) * ease
         if (
             lasting
             and cost >= _LEAST_COST * ease
-            and 2 * sum(_kept_others(view, one) for one in checked) >= len(checked)
+            and 2 * sum(_kept_others(view, *(part[place] for part in pauses)) for place in checked) >= len(checked)
         ):
-            return _finding(view, {pause.rank for pause in pauses}, span_s, total_s, cost)
+            return _finding(view, set(view.job.rank_table.at(distinct(pauses.ranks))), span_s, total_s, cost)
     if late := max(collecting, key=lambda late: late.cost, default=None):
-        total_s = late.excess_delays()[0] * late.span_s
+        total_s = late.excess_delays(view)[0] * late.span_s
         return _finding(view, {one.rank for one in collecting}, late.span_s, total_s, late.cost)
     return None
 
 
 def _step_s(view: View) -> float:
     """In a job that steps no optimizer, the time between operations."""
-    for communicator in (one for one in view.alike if one in view.fresh):
-        stretches = list(communicator.history.stretches)[-9:]
-        return sorted(one.seconds / (one.steps or one.operations) for one in stretches)[len(stretches) // 2]
-    return 0.0
+    if not view.comparable.any():
+        return 0.0
+    stretches = latest(view.job.communicator_table.views[view.comparable.argmax()], 9)
+    each_s = np.sort(stretches.seconds / np.where(stretches.steps, stretches.steps, stretches.operations))
+    return float(each_s[len(each_s) // 2])
 
 
-def _latest_spell(view: View, least_s: float) -> list[_Pause]:
-    pauses: list[_Pause] = []
-    for rank in view.job.ranks.values() if view.alike else ():
-        usage = rank.vitals.usage
-        if usage and usage[-1].collection_s - usage[0].collection_s >= least_s:
-            grown = ((last.at, last.collection_s - first.collection_s) for first, last in itertools.pairwise(usage))
-            pauses += (_Pause(at, seconds, rank) for at, seconds in grown if seconds >= least_s)
-    pauses.sort(key=lambda pause: pause.at)
-    moments = [*(pause.at for pause in pauses), view.now]
+def _latest_spell(view: View, least_s: float) -> _Pauses:
+    series = view.job.rank_table.usage
+    usage = columns(Usage, series.values[:, : len(series) * view.alike.any()])
+    # In the order of the rings, where the oldest reading follows the newest and so shows no growth.
+    totals_s = np.concatenate([usage.collection_s[-1:], usage.collection_s])
+    places, ranks = np.divmod((totals_s[1:] - totals_s[:-1] >= least_s).ravel().nonzero()[0], len(series))
+    real = np.where(places, places, MOST_READINGS) < series.count[ranks]
+    if not real.any():
+        return _Pauses(*np.empty((3, 0)))
+    order = real.nonzero()[0][np.lexsort((ranks[real], usage.at[places[real], ranks[real]]))]
+    places, ranks = places[order], ranks[order]
+    moments = np.append(usage.at[places, ranks], view.now)
     lull_s = max(_LULL * (moments[-1] - moments[0]) / len(moments), STALE_AFTER_S, least_s / _PAUSE_SHARE * 3)
-    lulls = (place + 1 for place in range(len(pauses)) if moments[place + 1] - moments[place] > lull_s)
-    return pauses[max(lulls, default=0) :]
+    first = (moments[1:] - moments[:-1] > lull_s).nonzero()[0].max(initial=-1) + 1
+    places, ranks = places[first:], ranks[first:]
+    return _Pauses(moments[first:-1], totals_s[places + 1, ranks] - totals_s[places, ranks], ranks)
 
 
-def _kept_others(view: View, pause: _Pause) -> bool:
-    """It made the rank late. It does not where all collect at once, or while the GPU has work queued."""
-    for member in pause.rank.members.values():
-        history = member.communicator.history
-        for place, stretch in enumerate(history.stretches if member.communicator in view.alike else ()):
-            if abs(stretch.ended_at - pause.at) <= stretch.seconds + 1:
-                idle = history.idle[place]
-                # A few members may all have had their turn within the stretch.
-                in_turn_s = stretch.uneven_s * (len(idle) <= _FEW_MEMBERS)
-                if max(idle[member.local_rank] - lower_median(idle), in_turn_s) >= pause.seconds / 3:
-                    return True
+def _kept_others(view: View, at: float, seconds: float, rank: int) -> bool:
+    """A pause made the rank late. It does not where all collect at once, or while the GPU has work queued."""
+    for member in view.job.rank_table.views[rank].members.values():
+        if view.alike[(communicator := member.communicator).row]:
+            stretches = latest(communicator)
+            near = np.abs(stretches.ended_at - at) <= stretches.seconds + 1
+            idle = communicator.history.idle[near]
+            # A few members may all have had their turn within the stretch.
+            in_turn_s = stretches.uneven_s[near] * (communicator.size <= _FEW_MEMBERS)
+            if (np.maximum(idle[:, member.local_rank] - lower_medians(idle)[:, 0], in_turn_s) >= seconds / 3).any():
+                return True
     return False
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
-from ...state._job import Communicator, Rank
+from ...state._members import Communicator
+from ...state._ranks import Rank
 
 KEY = "drag"
 # Below this share of step time, a slow transfer is not worth waking anyone.

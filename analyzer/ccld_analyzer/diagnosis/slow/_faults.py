@@ -3,16 +3,27 @@
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...state._job import Rank
+import numpy as np
+
+from ...state._columns import Column
+from ...state._members import Communicator
+from ...state._ranks import Rank
 from .._case import LINES_OF_EVIDENCE
 from .._finding import Finding, listed, located, numbers, stack_command
 from . import _tree
 from ._drag import KEY, Drag
-from ._lateness import Lateness
-from ._throttling import throttling
-from ._view import View, ranks_of, seconds_an_operation
+from ._lateness import Lateness, Overrun
+from ._throttling import find_throttling
+from ._view import View, rows_of, seconds_an_operation
+
+
+class _Wording(NamedTuple):
+    symptom: str  # ends a sentence that begins "Rank 2 is"
+    evidence: list[str]
+    questions: list[str]
+    doubt: str  # the question whose answer makes culprits or suspects
 
 
 def describe(view: View, late: list[Lateness], drag: Drag | None) -> list[Finding]:
@@ -43,7 +54,7 @@ def _exposed(view: View, drag: Drag, late: float) -> Drag:
 
 
 def _by_cause(view: View, late: list[Lateness]) -> list[Finding]:
-    held = {one.rank: text for one in late if (text := throttling(view.job, one.rank, one.cost))}
+    held = find_throttling(view.job, {one.rank: one.cost for one in late})
     others = [one for one in late if one.rank not in held]
     findings = [_stragglers(view, others)] if others else []
     if held:
@@ -70,18 +81,22 @@ def _stragglers(view: View, late: list[Lateness]) -> Finding:
     worst, first, certain = late[0], min(late, key=lambda one: one.since), late[0].certain
     ranks = [one.rank for one in late]
     communicators = {one.communicator for one in late if one.communicator}
-    waiting = {rank for one in communicators for rank in ranks_of(one)}.union(*(one.peers for one in late))
+    waiting = _members(view, communicators) | bool(worst.plan)
+    waiting[rows_of(peer for one in late for peer in one.peers)] = True
+    waiting[rows_of(ranks)] = False
     label = worst.communicator.label if worst.communicator else None
-    evidence = [_comparison(worst, label)]
+    wording = _against_plan(worst, worst.plan, ranks) if worst.plan else _against_peers(worst, label, ranks)
+    evidence = list(wording.evidence)
     if worst.overlapped:
         evidence.append("Its peers compute on while some operations wait, so the cost is only what can be shown.")
-    collecting, queueing = worst.excess_delays()
+    collecting, queueing = worst.excess_delays(view)
     evidence.append(
         f"Garbage collections explain {collecting:.0%} of step time, and waiting for a core {queueing:.0%}."
     )
     chores = "the logging and saving that only rank 0 does, " * (worst.rank.number == 0)
     clocks = ", its GPU's clocks" * any(member.communicator.gpu_clock for member in worst.rank.members.values())
-    doubt = "Perhaps: it also runs operations whose time ccld cannot see"
+    passes_only = worst.plan and not worst.plan.opening
+    causes = f"what its loop does in a pass{clocks}" if passes_only else f"{chores}its input pipeline{clocks}"
     return Finding(
         kind="computation_slow",
         cause="straggler",
@@ -91,31 +106,69 @@ def _stragglers(view: View, late: list[Lateness]) -> Finding:
         since=first.since,
         culprits=numbers(ranks) if certain else (),
         suspects=() if certain else numbers(ranks),
-        waiting=numbers(waiting - set(ranks)),
+        waiting=view.numbers(waiting),
         communicator=label,
         slowdown=round(worst.cost, 3),
         memory={one.key: one for one in late},
-        summary=f"{located(ranks)} {'is' if len(ranks) == 1 else 'are'} slower than "
-        f"{f'the other ranks of {label}' if label else 'before'}, which costs {worst.cost:.0%} of step time.",
+        summary=f"{located(ranks)} {'is' if len(ranks) == 1 else 'are'} {wording.symptom}, "
+        f"which costs {worst.cost:.0%} of step time.",
         evidence=tuple(evidence),
         path=(
-            f"Does a rank compute for longer than {'its peers' if label else 'before'}, and wait less? "
-            f"Yes: {listed(ranks)}, by {worst.excess.share:.1%} of the time.",
+            *wording.questions,
             f"Is that lasting, and beyond chance among {len(view.job.ranks)} ranks? "
             f"Yes: for {worst.span_s:.0f} s, and by {worst.excess.errors:.0f} standard errors "
             f"(from {worst.excess.needed:.0f}).",
-            f"Was it kept waiting in another communicator? {'No' if certain else doubt}.",
+            wording.doubt,
         ),
-        action=f"See where its time goes: {stack_command([worst.rank], 'top')}. Check {chores}its input "
-        f"pipeline{clocks} and what else runs on the host.",
+        action=f"See where its time goes: {stack_command([worst.rank], 'top')}. Check {causes} "
+        "and what else runs on the host.",
     )
 
 
-def _comparison(late: Lateness, label: str | None) -> str:
+def _against_peers(late: Lateness, label: str | None, ranks: list[Rank]) -> _Wording:
     own_s, usual_s = (share * late.span_s for share in late.idle)
     where = "in the longest gap of each step" if late.by_gap else "outside communication"
     usual = f"and its peers {usual_s:.1f} s" if label else f"where at its old pace it would have spent {usual_s:.1f} s"
-    return f"In the last {late.span_s:.0f} s, rank {late.rank.number} spent {own_s:.1f} s {where}, {usual}."
+    doubt = "Perhaps: it also runs operations whose time ccld cannot see"
+    return _Wording(
+        f"slower than {f'the other ranks of {label}' if label else 'before'}",
+        [f"In the last {late.span_s:.0f} s, rank {late.rank.number} spent {own_s:.1f} s {where}, {usual}."],
+        [
+            f"Does a rank compute for longer than {'its peers' if label else 'before'}, and wait less? "
+            f"Yes: {listed(ranks)}, by {late.excess.share:.1%} of the time."
+        ],
+        f"Was it kept waiting in another communicator? {'No' if late.certain else doubt}.",
+    )
+
+
+def _against_plan(late: Lateness, plan: Overrun, ranks: list[Rank]) -> _Wording:
+    own_s, expected_s = (share * late.span_s for share in late.idle)
+    lately = f"In the last {plan.steps} steps, rank {late.rank.number}"
+    computed = f"computed for {own_s:.1f} s, where its plans come to {expected_s:.1f} s at its peers' pace."
+    if plan.opening:
+        each = f"{plan.opening_s / plan.steps * 1000:,.0f} ms"
+        symptom, question = (
+            "late for each step",
+            f"Does a rank take longer than its peers between steps? Yes: {listed(ranks)}, by {each}.",
+        )
+        evidence = [
+            f"{lately} took {each} longer than its peers from one step's end to the next one's start.",
+            f"It {computed}",
+        ]
+    else:
+        slower = f"{own_s / expected_s - 1:.0%}"
+        symptom = f"{slower} slower than the other ranks for the work planned"
+        question = f"Does a rank overrun its plans by more than its peers do? Yes: {listed(ranks)}, by {slower}."
+        evidence = [
+            f"{lately} {computed}",
+            f"All ranks together take {plan.factor:.2f} times as long as planned, which is the cost model's error.",
+        ]
+    return _Wording(
+        symptom,
+        evidence,
+        ["Does a trainer plan each rank's work? Yes, so uneven work is no fault.", question],
+        f"Does it stand out from the other ranks? {'Yes' if late.certain else 'No: half are as slow'}.",
+    )
 
 
 def _slow_transfers(view: View, drag: Drag) -> Finding:
@@ -132,7 +185,8 @@ def _slow_transfers(view: View, drag: Drag) -> Finding:
         action = "Drain nothing. Look for congestion or errors on the switches, and for other jobs' traffic."
     if named and not drag.measured:
         action = f"On {_hosts(named)}, check `nvidia-smi nvlink --status`, `nvidia-smi topo -m` and the NICs."
-    members = ranks_of(drag.communicator) if drag.communicator else []
+    waiting = _members(view, drag.slowed[:1])
+    waiting[rows_of(named)] = False
     return Finding(
         kind="communication_slow",
         cause="link" if drag.culprits or (named and drag.measured) else "unknown",
@@ -142,7 +196,7 @@ def _slow_transfers(view: View, drag: Drag) -> Finding:
         since=drag.since,
         culprits=numbers(drag.culprits),
         suspects=numbers(drag.suspects),
-        waiting=numbers(set(members) - named),
+        waiting=view.numbers(waiting),
         communicator=label,
         slowdown=round(drag.cost, 3),
         nics=drag.nics,
@@ -176,6 +230,14 @@ def _both(late: Finding, link: Finding) -> Finding:
         path=(*late.path, *link.path),
         action=f"{link.action} Also, {late.action[0].lower()}{late.action[1:]}",
     )
+
+
+def _members(view: View, communicators: Iterable[Communicator]) -> Column:
+    """A mask of their ranks."""
+    ranks = np.zeros(len(view.job.ranks), bool)
+    for communicator in communicators:
+        ranks[view.ranks_in(communicator)] = True
+    return ranks
 
 
 def _hosts(ranks: Iterable[Rank]) -> str:

@@ -3,17 +3,20 @@
 Durations cannot find one, since an operation takes every member as long as its slowest link does.
 """
 
+import itertools
 import math
-from collections.abc import Hashable
 
-import networkx
+import numpy as np
 
-from ...state._job import Communicator, Rank
+from ...state._columns import distinct
+from ...state._members import Communicator
+from ...state._ranks import Rank
 from .._case import LINES_OF_EVIDENCE
+from .._connectivity import clusters, common_ends
 from .._finding import listed
 from ._drag import KEY, LASTING_S, LEAST_COST, Drag
-from ._rates import Link, joint_rate, like_links, past_rates, time_transferring, with_receiver_ready
-from ._view import View, delays
+from ._rates import Link, Links, joint_rate, like_links, past_rates, time_transferring, with_receivers_ready
+from ._view import View, rows_of
 
 # How many times slower than its likes. TCP's rates differ by two on busy hosts; NCCL's come from the NIC.
 _SLOWER_BY_TCP, _SLOWER_BY_NCCL = 2.75, 1.7
@@ -24,6 +27,8 @@ _AS_SLOW = 2.5
 # Over a fast link, TCP's rate is mostly the hosts' speed at copying, which varies severalfold with their other work.
 _LEAST_COST_OF_ALL_TCP = 0.2
 _FEWEST_READINGS = 4
+# Of like links, only so many of the slowest are examined. If all of those are slow, the fault is the fabric's.
+_MOST_EXAMINED = 512
 
 
 def find_slow_links(view: View) -> Drag | None:
@@ -31,20 +36,24 @@ def find_slow_links(view: View) -> Drag | None:
     return max(drags, key=lambda drag: drag.cost, default=None)
 
 
-def _drag(view: View, links: list[Link]) -> Drag | None:
+def _drag(view: View, links: Links) -> Drag | None:
     known: Drag | None = view.memory.get(KEY)
-    links.sort(key=lambda link: link.rate)
-    limit = _SLOWER_BY_NCCL if links[0].communicator else _SLOWER_BY_TCP
+    rates = links.rates
+    first = links.one(view, int(rates.argmin()))
+    limit = _SLOWER_BY_NCCL if first.communicator else _SLOWER_BY_TCP
     limit = limit**0.6 if known else limit
     # Most links of a small job touch the faulty host, so the usual rate is taken from the fastest quarter.
-    usual, reference = links[math.ceil(0.75 * (len(links) - 1))].rate, "like links carry"
-    if known and not (known.culprits | known.suspects).isdisjoint((links[0].sender, links[0].receiver)):
+    ordered = np.sort(rates)
+    usual, reference = float(ordered[math.ceil(0.75 * (len(rates) - 1))]), "like links carry"
+    if known and not (known.culprits | known.suspects).isdisjoint((first.sender, first.receiver)):
         # It has not recovered because the others have become slow too.
-        usual = max(usual, known.usual_rate) if known.medium == links[0].medium else usual
-    if max(usual, links[0].flow.best_rate / _SLOWER_THAN_BEST) < limit * links[0].rate:
+        usual = max(usual, known.usual_rate) if known.medium == links.medium else usual
+    if max(usual, first.flow.best_rate / _SLOWER_THAN_BEST) < limit * first.rate:
         return None
-    links = sorted((with_receiver_ready(view, link) for link in links), key=lambda link: link.rate)
-    slowest = links[0]
+    many = len(rates) > _MOST_EXAMINED
+    examined = links.part(rates.argpartition(_MOST_EXAMINED)[:_MOST_EXAMINED]) if many else links
+    examined = with_receivers_ready(view, examined).slowest_first()
+    slowest = examined.one(view, 0)
     if everywhere := usual < limit * slowest.rate:
         usual, reference = slowest.flow.best_rate, "it has carried"
         if usual < _SLOWER_THAN_BEST * limit * slowest.rate:
@@ -53,7 +62,7 @@ def _drag(view: View, links: list[Link]) -> Drag | None:
     communicator, inside = _carried(view, slowest)
     cost = min(slowest.busy, inside) * (1 - 1 / ratio)
     # TCP runs on the hosts' cores, and is slow when they are short.
-    queueing = max(delays(rank, LASTING_S)[1] for rank in (slowest.sender, slowest.receiver))
+    queueing = float(view.delays(rows_of((slowest.sender, slowest.receiver)), LASTING_S)[1].max())
     since = _onset(slowest, max(divide, 1.5 * slowest.rate))
     if known is None:
         if since is None or slowest.flow.readings[-1].at - since < LASTING_S - 0.1:
@@ -63,9 +72,12 @@ def _drag(view: View, links: list[Link]) -> Drag | None:
             return None
     elif cost < LEAST_COST / 2:
         return None
-    slow = _slow_ones(links, divide)
+    slow = _slow_ones(view, links, examined, divide)
     culprits, suspects = _blame(slow)
-    if everywhere and len({place for link in links for place in link.places}) > 2:
+    # A part of the slow links can seem to share an end that the whole does not.
+    slow_at_sight = int(np.count_nonzero(rates <= min(divide, _AS_SLOW * slowest.rate)))
+    crowded = min(slow_at_sight, 2 * len(slow)) > _MOST_EXAMINED
+    if crowded or (everywhere and len(distinct(links.places(view).ravel())) > 2):
         culprits = suspects = frozenset()
     elif known and known.culprits and not culprits and known.culprits <= suspects:
         culprits, suspects = known.culprits, frozenset()
@@ -75,8 +87,7 @@ def _drag(view: View, links: list[Link]) -> Drag | None:
     pairs: dict[tuple[Rank, Rank], list[Link]] = {}
     for link in slow:
         pairs.setdefault((link.sender, link.receiver), []).append(link)
-    rates = {pair: joint_rate(ways) for pair, ways in pairs.items()}
-    rate = rates[slowest.sender, slowest.receiver]
+    rate = joint_rate(pairs[slowest.sender, slowest.receiver])
     return Drag(
         cost=cost,
         ratio=ratio,
@@ -90,9 +101,9 @@ def _drag(view: View, links: list[Link]) -> Drag | None:
         usual_rate=min(usual, known.usual_rate or usual) if known else usual,
         symptom=f"carries {_spoken(rate)}, where {reference} {_spoken(rate * ratio)}",
         evidence=tuple(
-            f"Rank {sender.number} sends to rank {receiver.number} at {_spoken(rates[sender, receiver])}, and has data "
+            f"Rank {sender.number} sends to rank {receiver.number} at {_spoken(joint_rate(ways))}, and has data "
             f"in flight {ways[0].busy:.0%} of the time, by {source}."
-            for (sender, receiver), ways in list(pairs.items())[:LINES_OF_EVIDENCE]
+            for (sender, receiver), ways in itertools.islice(pairs.items(), LINES_OF_EVIDENCE)
         ),
         path=(
             f"Is a link slow while its receiver is ready? Yes: {ratio:.1f} times (from {limit:.1f}).",
@@ -103,11 +114,11 @@ def _drag(view: View, links: list[Link]) -> Drag | None:
 
 def _carried(view: View, link: Link) -> tuple[Communicator | None, float]:
     """The communicator that most likely uses it, and the share of time for which those of both ends move data."""
-    shared = {member.communicator for member in link.sender.members.values()}
+    senders = {member.communicator: member for member in link.sender.members.values()}
     times = {
-        member.communicator: time_transferring(view, member.communicator, (link.sender, link.receiver))
+        member.communicator: time_transferring(view, (senders[member.communicator], member))
         for member in link.receiver.members.values()
-        if member.communicator in shared and (member.communicator in view.fresh or member.peers)
+        if member.communicator in senders and (view.fresh[member.communicator.row] or view.exchanging[member.row])
     }
     likeliest = max(times, key=times.__getitem__, default=None)
     return link.communicator or likeliest, sum(times.values())
@@ -124,11 +135,15 @@ def _onset(link: Link, divide: float) -> float | None:
     return since if slow >= _FEWEST_READINGS else None
 
 
-def _slow_ones(links: list[Link], divide: float) -> list[Link]:
-    slow = [link for link in links if link.rate <= min(divide, _AS_SLOW * links[0].rate)]
-    ends = {place for link in slow for place in link.places}
-    beside = [link for link in links if len(ends.intersection(link.places)) == 1]
-    if len(ends) == 2 and beside and beside[0].rate <= divide:
+def _slow_ones(view: View, links: Links, examined: Links, divide: float) -> list[Link]:
+    rates = examined.rates
+    slow = list(examined.part(rates <= min(divide, _AS_SLOW * rates[0])).each(view))
+    if len(ends := {place for link in slow for place in link.places}) != 2:
+        return slow
+    places, (one, other) = links.places(view), ends
+    touching = (places == one).any(axis=0) != (places == other).any(axis=0)
+    beside = list(with_receivers_ready(view, links.part(touching)).slowest_first().each(view))
+    if beside and beside[0].rate <= divide:
         # One link names both of its ends. Another tells them apart, if it is far slower than any at the other end.
         (end,) = ends.intersection(beside[0].places)
         if all(end in link.places or link.rate >= 2 * beside[0].rate for link in beside):
@@ -138,20 +153,19 @@ def _slow_ones(links: list[Link], divide: float) -> list[Link]:
 
 def _blame(slow: list[Link]) -> tuple[frozenset[Rank], frozenset[Rank]]:
     """In each cluster of slow links: the ranks at the one place that all share, or else all ends as suspects."""
-    graph = networkx.Graph(link.places for link in slow)
-    at: dict[Hashable, set[Rank]] = {}
+    at: dict[int, set[Rank]] = {}
     for link in slow:
         for place, rank in zip(link.places, (link.sender, link.receiver), strict=True):
             at.setdefault(place, set()).add(rank)
     culprits: set[Rank] = set()
     suspects: set[Rank] = set()
-    for places in networkx.connected_components(graph):
-        edges = graph.subgraph(places).number_of_edges()
-        common = [place for place in places if graph.degree(place) == edges]
+    for cluster in clusters([link.places for link in slow]):
+        # A link within one place, as on loopback, does not single that place out.
+        common = list(common_ends(cluster)) if all(len(edge) == 2 for edge in cluster) else []
         if len(common) == 1:
             culprits |= at[common[0]]
         else:
-            suspects.update(*(at[place] for place in places))
+            suspects.update(*(at[place] for edge in cluster for place in edge))
     return frozenset(culprits), frozenset(suspects - culprits)
 
 

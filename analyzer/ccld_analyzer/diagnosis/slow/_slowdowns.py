@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
+from ...state._columns import Column
 from ...state._job import Job
 from .._finding import Finding
 from ._collections import find_collections
@@ -10,12 +13,13 @@ from ._drag import KEY, LASTING_S, Drag
 from ._faults import describe
 from ._gaps import find_long_gaps
 from ._lateness import Lateness, find_late_ranks
+from ._overruns import find_overruns
 from ._own_past import find_slowed_stages
 from ._slow_links import find_slow_links
 from ._stages import find_heavy_stage, uneven_ranks
 from ._transfers import find_slow_transfers
 from ._turns import find_turns
-from ._view import Memory, View
+from ._view import MOST_REWEIGHED, Memory, View
 
 # The part of a rank's lateness that a cause must explain to be its cause.
 _EXPLAINED = 0.5
@@ -35,6 +39,8 @@ class Symptoms(NamedTuple):
 
 
 def find_slowdowns(job: Job, now: float, memory: Memory) -> list[Finding]:
+    if not job.ranks:
+        return []
     view = View(job, now, memory)
     contention, stragglers, collecting, loaded, drag = find_symptoms(view)
     findings = [contention] if contention else []
@@ -42,38 +48,55 @@ def find_slowdowns(job: Job, now: float, memory: Memory) -> list[Finding]:
         findings += describe(view, stragglers, drag)
     if findings:
         return findings
-    kinds = find_collections(view, collecting), find_turns(view), uneven_ranks(view, loaded) or find_heavy_stage(view)
-
+    kinds = [find_collections(view, collecting)]
+    if not view.planned:
+        kinds += find_turns(view), uneven_ranks(view, loaded) or find_heavy_stage(view)
     return sorted(filter(None, kinds), key=lambda finding: _precedence(finding, memory))[-1:]
 
 
 def find_symptoms(view: View) -> Symptoms:
     contention, drag = find_contention(view), find_slow_links(view) or find_slow_transfers(view)
     symptoms = Symptoms(contention, [], [], [], drag)
-    short_of_cores = contention.suspects if contention else lately_short_of_cores(view)
-    found = sorted(find_long_gaps(view) + find_late_ranks(view) + find_slowed_stages(view), key=_weight)
-    for late in {late.rank: late for late in found}.values():
-        collecting, queueing = late.excess_delays()
-        ease = 0.5 if late.key in view.memory else 1.0
-        if late.rank.number in short_of_cores or _may_be_distorted(view, late, drag):
+    suspects = contention.suspects if contention else lately_short_of_cores(view)
+    short_of_cores = np.isin(view.job.rank_table.number, suspects) if suspects else np.zeros(len(view.job.ranks), bool)
+    weighed = {late.rank: late for late in sorted(_find_late(view, short_of_cores), key=_weight)}
+    for late in weighed.values():
+        if short_of_cores[late.rank.row] or _may_be_distorted(view, late, drag):
             continue
+        collecting, queueing = late.excess_delays(view)
+        ease = 0.5 if late.key in view.memory else 1.0
         if collecting * ease >= _EXPLAINED * late.cost:
             symptoms.collecting.append(late)
         elif (left := late.cost - (collecting + queueing) * ease) > _EXPLAINED * late.cost or left > _LEFT_OVER:
             (symptoms.stragglers if late.apart else symptoms.loaded).append(late)
+    for late in _postponed(view, symptoms.stragglers + symptoms.loaded):
+        if late.rank not in weighed and not short_of_cores[late.rank.row]:
+            (symptoms.stragglers if late.apart else symptoms.loaded).append(late)
     return symptoms
+
+
+def _find_late(view: View, excused: Column) -> list[Lateness]:
+    if view.planned:  # no two ranks do the same work
+        return find_overruns(view, excused)
+    return find_long_gaps(view) + find_late_ranks(view, excused) + find_slowed_stages(view)
+
+
+def _postponed(view: View, late: list[Lateness]) -> list[Lateness]:
+    """They stand while most of those whose turn it was are still late. If dropped wrongly, they are found afresh."""
+    still = sum(one.key in view.memory for one in late)
+    return view.remembered[MOST_REWEIGHED:] if 2 * still > MOST_REWEIGHED else []
 
 
 def _may_be_distorted(view: View, late: Lateness, drag: Drag | None) -> bool:
     """Slow transfers that overlap computation cover the time of some ranks, and make the others look late."""
-    if late.communicator is None or sum(one.communicator in view.fresh for one in late.rank.members.values()) < 2:
+    if late.communicator is None or len(view.fresh_members(late.rank)) < 2:
         return False
     drags: list[Drag] = list(filter(None, (drag, view.memory.get(KEY))))
     # A straggler that was named before they began stands.
     began = late.since + LASTING_S if late.key in view.memory else view.now
     elsewhere = any(set(one.slowed) - {late.communicator} and one.since <= began for one in drags)
     if not late.overlapped:
-        return elsewhere and late.communicator.gpu_clock and not late.rank.vitals.paces
+        return elsewhere and late.communicator.gpu_clock and not late.rank.paces
     # Lateness shows sooner than slow transfers do.
     early = late.excess.stretches < _STRETCHES_TO_SEE_DRAG and late.key not in view.memory
     return (elsewhere or early) and late.cost < _LATE_BESIDE_DRAG

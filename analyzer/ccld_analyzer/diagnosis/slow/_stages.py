@@ -1,15 +1,14 @@
 """Work that is uneven by design: a pipeline stage that is heavier in every replica, or ranks with more to do."""
 
-from typing import NamedTuple
-
 import numpy as np
 
-from ...state._job import Rank
+from ...state._columns import Column, marked
 from .._finding import Finding, listed, numbers
 from ._lateness import Lateness
-from ._statistics import Shares, lower_median, onset
+from ._spending import stretches_in, timelines
+from ._statistics import Shares, among_first, coverings, lower_median, middles, onset
 from ._turns import WINDOW_S, WINDOW_STRETCHES
-from ._view import View, covering
+from ._view import View
 
 KEY = "stage"
 # Layers come whole, so stages always differ a little.
@@ -18,31 +17,23 @@ _LEAST_COST = 0.05
 _RANKS_CONSULTED = 3
 
 
-class _Load(NamedTuple):
-    ranks: list[Rank]
-    share: float  # of time that even its least loaded rank computes for
-    series: Shares
-    seconds: Shares
-
-
 def find_heavy_stage(view: View) -> Finding | None:
-    staged = [stage for stage in view.stages if stage[0].number in view.pipeline_of] if view.pipeline_of else []
-    loads = [load for stage in staged if (load := _load(view, stage))]
-    if len(loads) < max(len(staged), 2):
+    staged = [part for stages in view.stages if len(part := stages[view.pipeline_of[stages[:, 0]] >= 0])]
+    if sum(map(len, staged)) < 2 or not all(loads := [_loads(view, stages) for stages in staged]):
         return None
-    shares = np.array([load.share for load in loads])
+    shares, speakers = (np.concatenate(parts) for parts in zip(*filter(None, loads), strict=True))
     known = view.memory.get(KEY)
     ease, top, usual = 0.7 if known else 1.0, shares.max(), lower_median(shares)
     cost = float(top - shares.mean())
     if top - usual < (_HEAVIER - 1) * ease * usual or cost < _LEAST_COST * ease:
         return None
-    heavy = [load for load in loads if load.share > (top + usual) / 2]
-    heaviest, ordinary = loads[int(shares.argmax())], next(load for load in loads if load.share == usual)
-    count = min(len(heaviest.series), len(ordinary.series))
-    stretches = onset(heaviest.series[-count:] - ordinary.series[-count:], top - usual)
-    suspects = [rank for load in heavy for rank in load.ranks]
-    since, anchor = known or (view.now - float(heaviest.seconds[-stretches:].sum()), f"stage:{suspects[0].operations}")
-    replicas = "" if len(heaviest.ranks) == 1 else " in every replica"
+    labels, heaviest = view.stage_of[speakers], shares.argmax()
+    heavy = marked(labels[shares > (top + usual) / 2], len(view.job.ranks))[view.stage_of]
+    idle, seconds, lengths = timelines(view, speakers[[heaviest, (shares == usual).argmax()]])
+    stretches = onset((idle[0] - idle[1])[: lengths.min()][::-1], top - usual)
+    suspects = sorted(view.job.rank_table.at(heavy), key=lambda rank: rank.number)
+    since, anchor = known or (view.now - float(seconds[0, :stretches].sum()), f"stage:{suspects[0].operations}")
+    replicas = "" if len(view.stage(speakers[heaviest])) == 1 else " in every replica"
     return Finding(
         kind="computation_slow",
         cause="workload_imbalance",
@@ -51,7 +42,7 @@ def find_heavy_stage(view: View) -> Finding | None:
         anchor=anchor,
         since=since,
         suspects=numbers(suspects),
-        waiting=numbers({rank for load in loads for rank in load.ranks} - set(suspects)),
+        waiting=view.numbers(marked(labels, len(heavy))[view.stage_of] & ~heavy),
         slowdown=round(cost, 3),
         memory={KEY: (since, anchor)},
         summary=f"The pipeline stage of {listed(suspects)} is heavier than the others{replicas}, which costs "
@@ -66,15 +57,15 @@ def find_heavy_stage(view: View) -> Finding | None:
     )
 
 
-def _load(view: View, stage: list[Rank]) -> _Load | None:
-    loads = []
-    for rank in stage[:: max(len(stage) // _RANKS_CONSULTED, 1)]:
-        timeline = view.timeline(rank)
-        if timeline is None or len(timeline.idle) < WINDOW_STRETCHES or timeline.seconds.sum() < WINDOW_S:
-            return None
-        count = max(covering(timeline.seconds, WINDOW_S), WINDOW_STRETCHES)
-        loads.append(_Load(stage, float(np.median(timeline.idle[-count:])), *timeline))
-    return min(loads, key=lambda load: load.share)
+def _loads(view: View, stages: Column) -> tuple[Shares, Column] | None:
+    """For each, the share of time that even its least loaded rank computes for, and that rank."""
+    consulted = stages[:, :: max(stages.shape[1] // _RANKS_CONSULTED, 1)]
+    idle, seconds, lengths = timelines(view, consulted.ravel(), stretches_in(WINDOW_S))
+    if lengths.min() < WINDOW_STRETCHES or (seconds * among_first(lengths, seconds)).sum(axis=1).min() < WINDOW_S:
+        return None
+    lower, upper = middles(idle, np.maximum(coverings(seconds, lengths, WINDOW_S), WINDOW_STRETCHES))
+    shares = ((lower + upper) / 2).reshape(consulted.shape).astype(float)
+    return shares.min(axis=1), consulted[np.arange(len(stages)), shares.argmin(axis=1)]
 
 
 def uneven_ranks(view: View, late: list[Lateness]) -> Finding | None:

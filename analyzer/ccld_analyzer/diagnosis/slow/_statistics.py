@@ -1,4 +1,7 @@
-"""Tests on shares of time. A table has a row for each stretch, oldest first, and a column for each rank."""
+"""Tests on shares of time. A table has a row for each stretch, oldest first, and a column for each rank.
+
+Where many series or tables are taken at once, each is newest first, and only its first so many values count.
+"""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +14,8 @@ Shares = NDArray[Any]
 
 # Short windows find a large effect soon, and long ones a small effect at all.
 _WINDOWS = np.array([5, 8, 12, 16, 24, 32, 48, 64, 96])
-FEWEST_STRETCHES = 5
+_WEIGHTS = ((np.arange(_WINDOWS[-1]) < _WINDOWS[:, None]) / _WINDOWS[:, None]).astype(np.float32)
+FEWEST_STRETCHES, MOST_TESTED_STRETCHES = 5, int(_WINDOWS[-1])
 LASTING_S = 4.0  # anything shorter is a hiccup
 LEAST_SHARE = 0.025
 # So 15% must last for 4 s, and 3% for 20 s: a small effect has more innocent causes that pass.
@@ -43,13 +47,69 @@ class Excess(NamedTuple):
     ordinary: NDArray[np.intp]  # the columns that it was compared with
 
 
+class Suspicion(NamedTuple):
+    """A column that may lie above the others."""
+
+    table: int
+    column: int
+    margin: float  # the share that it seems to have at least
+    windows: int  # a bit for each that is worth the full test
+
+
+_SUSPICION = np.dtype(list(zip(Suspicion._fields, (np.intp, np.intp, np.float64, np.intp), strict=True)))
+
+
+def median(values: Any) -> Any:
+    """Along the first axis, in a fraction of numpy's time."""
+    ordered = np.sort(values, axis=0)
+    return (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2
+
+
 def lower_median(values: Shares) -> float:
     return float(np.sort(values)[(len(values) - 1) // 2])
 
 
+def lower_medians(values: Shares) -> Shares:
+    """Along the last axis, which is kept."""
+    return np.sort(values)[..., (values.shape[-1] - 1) // 2, None]
+
+
 def spread(values: Shares) -> float:
-    """A standard deviation that outliers do not inflate."""
-    return _SIGMAS_PER_MAD * lower_median(np.abs(values - lower_median(values)))
+    return float(spreads(values - lower_median(values))[0])
+
+
+def spreads(above_median: Shares) -> Shares:
+    """Standard deviations that outliers do not inflate."""
+    return _SIGMAS_PER_MAD * lower_medians(np.abs(above_median))
+
+
+def among_first(counts: Shares, series: Shares) -> Shares:
+    return np.asarray(np.arange(series.shape[1]) < counts[:, None])
+
+
+def middles(series: Shares, counts: Shares) -> tuple[Shares, Shares]:
+    """The lower and the upper median of each."""
+    ordered, each = np.sort(np.where(among_first(counts, series), series, np.inf)), np.arange(len(series))
+    return ordered[each, (counts - 1) // 2], ordered[each, counts // 2]
+
+
+def covering(seconds: Shares, span_s: float) -> int:
+    """How many of the last stretches make up about `span_s`."""
+    return min(int(seconds[::-1].cumsum().searchsorted(span_s * 0.99)) + 1, len(seconds))
+
+
+def coverings(seconds: Shares, lengths: Shares, span_s: float) -> Shares:
+    return np.asarray(np.minimum((seconds.cumsum(axis=1) < span_s * 0.99).sum(axis=1) + 1, lengths))
+
+
+def worst(scores: Shares, most: int) -> NDArray[np.intp]:
+    """The places of the highest, highest first."""
+    return np.argsort(-scores)[:most]
+
+
+def sample(values: Shares, most: int) -> Shares:
+    """From first to last, and not at a fixed stride, which could fall on the same GPU of each host."""
+    return values if len(values) <= most else values[np.arange(most) * (len(values) - 1) // (most - 1)]
 
 
 def onset(series: Shares, level: float) -> int:
@@ -57,32 +117,40 @@ def onset(series: Shares, level: float) -> int:
     return int(np.cumsum(np.minimum(series[::-1], level) - level / 2).argmax()) + 1
 
 
-def excesses(table: Shares, seconds: Shares, ranks: int, scale: float = 1.0) -> Iterator[Excess]:
-    """The columns that lie above most others beyond doubt, in a job of so many ranks. `scale` lowers the least."""
-    windows = _WINDOWS[len(table) >= _WINDOWS]
+def suspicions(tables: Shares, seconds: Shares, lengths: Shares, scales: Shares) -> NDArray[np.void]:
+    """Rows of Suspicion, in many tables of one width. `scales` lower the least share."""
+    windows = _WINDOWS[: _WINDOWS.searchsorted(tables.shape[1], "right")]
     if not len(windows):
-        return
-    recent = table[: -windows[-1] - 1 : -1]
-    centred = recent - recent.sum(axis=1, keepdims=True) / table.shape[1]
-    inside = (np.arange(len(recent)) < windows[:, None]).astype(np.float32)
-    means = inside @ centred / windows[:, None]
-    middle = (table.shape[1] - 1) // 2
-    above = means - np.sort(means, axis=1)[:, middle, None]
-    spans_s = inside @ seconds[: -windows[-1] - 1 : -1]
-    least = scale * np.maximum(LEAST_SHARE, _LEAST_LOST_S / spans_s)
-    if table.shape[1] >= _SCREEN_COLUMNS:
-        least = np.maximum(least, _SCREEN_DEVIATIONS * _SIGMAS_PER_MAD * np.sort(np.abs(above), axis=1)[:, middle])
-    if not (large := above >= least[:, None]).any():
-        return
-    variances = inside @ centred**2 / windows[:, None] - means**2
-    errors = np.where(windows < _CLIPPED_FROM, *_SCREEN_ERRORS)
-    passed = large & (above**2 >= (errors**2 / windows)[:, None] * variances)
-    for column in np.flatnonzero(passed.any(axis=0)):
-        found = (
-            _test(table, seconds, int(column), int(count), ranks, scale) for count in windows[passed[:, column]][::-1]
-        )
-        if excess := next(filter(None, found), None):
-            yield excess
+        return np.empty(0, _SUSPICION)
+    tables, weights = tables[:, : windows[-1]], _WEIGHTS[: len(windows), : windows[-1]]
+    means = weights @ tables
+    above = means - lower_medians(means)
+    least = scales[:, None] * np.maximum(LEAST_SHARE, _LEAST_LOST_S / seconds.cumsum(axis=1)[:, windows - 1])
+    least[lengths[:, None] < windows] = np.inf
+    if not (large := above >= least[..., None].astype(np.float32)).any():
+        return np.empty(0, _SUSPICION)
+    if (width := tables.shape[2]) >= _SCREEN_COLUMNS:
+        large &= above >= _SCREEN_DEVIATIONS * spreads(above)
+    which, columns = large.any(axis=1).nonzero()
+    centred = tables[which, :, columns] - (tables @ np.full(width, 1 / width, np.float32))[which]
+    variances = np.maximum(centred**2 @ weights.T - (centred @ weights.T) ** 2, 0)
+    errors = np.where(windows < _CLIPPED_FROM, *_SCREEN_ERRORS) * np.sqrt(variances / windows)
+    margins = np.where(large[which, :, columns], above[which, :, columns] - errors, -1)
+    found = np.empty(len(which), _SUSPICION)
+    found["table"], found["column"], found["margin"] = which, columns, margins.max(axis=1)
+    found["windows"] = (margins >= 0) @ (1 << np.arange(len(windows)))
+    return found[found["windows"] > 0]
+
+
+def confirmed(table: Shares, seconds: Shares, suspicion: Suspicion, ranks: int, scale: float = 1.0) -> Excess | None:
+    """It lies above most others beyond doubt, in a job of so many ranks."""
+    counts = [count for place, count in enumerate(_WINDOWS.tolist()) if suspicion.windows >> place & 1]
+    return next(filter(None, (_test(table, seconds, suspicion.column, n, ranks, scale) for n in counts[::-1])), None)
+
+
+def excesses(table: Shares, seconds: Shares, ranks: int) -> Iterator[Excess]:
+    found = suspicions(table[None, ::-1], seconds[None, ::-1], np.array([len(table)]), np.ones(1))
+    return filter(None, (confirmed(table, seconds, Suspicion(*one), ranks) for one in found.tolist()))
 
 
 def persists(table: Shares, earlier: Excess, stretches: int, scale: float = 1.0) -> Excess | None:
@@ -149,9 +217,9 @@ def _noise(residuals: Shares) -> tuple[float, float]:
         return 0.0, 1.0
     centred = residuals - residuals.mean(axis=0)
     squares = np.maximum((centred**2).sum(axis=0), 1e-12)
-    correlation = float(np.median((centred[1:] * centred[:-1]).sum(axis=0) / squares))
+    correlation = float(median((centred[1:] * centred[:-1]).sum(axis=0) / squares))
     correlation = min(max(correlation, 0), _MOST_CORRELATION)
-    variance = float(np.median(squares)) / (len(centred) - 1) * (columns + 1) / (columns - 1)
+    variance = float(median(squares)) / (len(centred) - 1) * (columns + 1) / (columns - 1)
     return math.sqrt(variance), math.sqrt((1 + correlation) / (1 - correlation))
 
 

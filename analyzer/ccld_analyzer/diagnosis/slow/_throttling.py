@@ -1,11 +1,14 @@
 """Whether a late rank's GPU is held below the clocks of the others."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from ...state._hardware import GpuHealth
-from ...state._job import Job, Rank
+from ...state._job import Job
+from ...state._ranks import Rank
+from ._statistics import sample
 
 # NVML's clock event reasons. The first two are settings, and a busy GPU sits at its power cap; the rest are faults.
 _REASONS = {
@@ -19,6 +22,7 @@ _REASONS = {
 _FAULTS = 0x8 | 0x20 | 0x40 | 0x80
 # Under one power cap, healthy GPUs' clocks differ by a few percent.
 _LEAST_DROP, _CLEAR_DROP = 0.04, 0.1
+_GPUS_CONSULTED = 256
 
 
 class Throttling(NamedTuple):
@@ -26,15 +30,22 @@ class Throttling(NamedTuple):
     faulty: bool  # its cooling or its power supply is
 
 
-def throttling(job: Job, rank: Rank, slower: float) -> Throttling | None:
+def find_throttling(job: Job, slower: dict[Rank, float]) -> dict[Rank, Throttling]:
+    """Among ranks that are slower by these shares."""
+    consulted = job.rank_table.at(sample(np.arange(len(job.ranks)), _GPUS_CONSULTED))
+    clocks = {rank: health.sm_mhz for rank in consulted if (health := _health(rank))}
+    return {rank: found for rank, share in slower.items() if (found := _throttling(rank, share, clocks))}
+
+
+def _throttling(rank: Rank, slower: float, clocks_mhz: dict[Rank, int]) -> Throttling | None:
     """The drop of its clock must explain a fair part of the share by which it is `slower`."""
     own = _health(rank)
     if own is None or not (reasons := [text for bit, text in _REASONS.items() if own.throttle_reasons & bit]):
         return None
-    others = [health.sm_mhz for other in job.ranks.values() if other is not rank and (health := _health(other))]
+    others = sorted(mhz for other, mhz in clocks_mhz.items() if other is not rank)
     faulty = bool(own.throttle_reasons & _FAULTS)
     # Half of the others may be throttled too.
-    usual = int(np.quantile(others, 0.75, method="higher")) if others else own.max_sm_mhz * faulty
+    usual = others[math.ceil(0.75 * (len(others) - 1))] if others else own.max_sm_mhz * faulty
     if not usual or 1 - own.sm_mhz / usual < max(_LEAST_DROP, min(slower / 4, _CLEAR_DROP)):
         return None
     against = f"the job's other GPUs run at {usual} MHz" if others else f"it can run at {usual} MHz"

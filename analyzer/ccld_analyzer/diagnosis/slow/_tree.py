@@ -12,7 +12,8 @@ import numpy as np
 
 from ._drag import LASTING_S, Drag
 from ._lateness import Lateness
-from ._view import covering, latest
+from ._statistics import covering
+from ._view import latest
 
 
 class Features(NamedTuple):

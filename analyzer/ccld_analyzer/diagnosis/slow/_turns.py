@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...state._job import Communicator, Rank
+from ...state._history import Stretch
+from ...state._members import Communicator
+from ...state._ranks import Rank
 from .._finding import Finding
 from . import _overlap
-from ._statistics import lower_median, onset, spread
-from ._view import View, beginning, covering, delays, latest, ranks_of, usual_step
+from ._spending import stretches_in
+from ._statistics import covering, lower_median, median, onset, spread
+from ._view import Histories, View, beginning, latest, rows_of, usual_step
 
 KEY = "turns"
 # Long enough for a straggler to have been named first, and for a few ranks to have had their turn.
@@ -24,6 +27,7 @@ _MOST_QUEUEING = 0.3
 # In a shorter step, the scheduler's own jitter looks like uneven work.
 _LEAST_STEP_S = 0.03
 _RANKS_CONSULTED = 8
+_UNEVEN_S = Stretch._fields.index("uneven_s")
 
 
 class _Known(NamedTuple):
@@ -39,24 +43,30 @@ class _Window(NamedTuple):
 
 
 def find_turns(view: View) -> Finding | None:
-    windows = filter(None, (_window(one) for one in view.alike if one in view.fresh))
+    judged = view.comparable & (view.lengths >= WINDOW_STRETCHES)
+    windows = filter(None, (_most_uneven(view, histories) for histories in view.histories(judged)))
     window = max(windows, key=lambda window: window.mean, default=None)
     return _uneven_work(view, window, 0.7 if KEY in view.memory else 1.0) if window else None
 
 
-def _window(communicator: Communicator) -> _Window | None:
-    count, span_s, uneven_s = 0, 0.0, 0.0
-    for stretch in reversed(communicator.history.stretches):
-        count, span_s, uneven_s = count + 1, span_s + stretch.seconds, uneven_s + min(stretch.uneven_s, stretch.seconds)
-        if count >= WINDOW_STRETCHES and span_s >= WINDOW_S:
-            return _Window(communicator, count, span_s, uneven_s / span_s)
-    return None
+def _most_uneven(view: View, histories: Histories) -> _Window | None:
+    cohort, communicators, rows = histories
+    seconds = cohort.seconds.take(cohort.recent(rows, stretches_in(WINDOW_S)))
+    uneven_s = np.minimum(cohort.stretches.recent(rows, stretches_in(WINDOW_S), _UNEVEN_S), seconds)
+    spans_s = seconds.cumsum(axis=1)
+    counts = np.maximum((spans_s[:, :-1] < WINDOW_S).sum(axis=1) + 1, WINDOW_STRETCHES)
+    ends = np.arange(len(rows)), counts - 1
+    means = np.where(counts <= view.lengths[communicators], uneven_s.cumsum(axis=1)[ends] / spans_s[ends], -np.inf)
+    if means[place := means.argmax()] == -np.inf:
+        return None
+    communicator, count = view.job.communicator_table.views[communicators[place]], int(counts[place])
+    return _Window(communicator, count, float(spans_s[place, count - 1]), float(means[place]))
 
 
 def _known(view: View, window: _Window, level: float) -> _Known:
     if known := view.memory.get(KEY):
         return _Known(*known)
-    stretches = latest(window.communicator, len(window.communicator.history.stretches))
+    stretches = latest(window.communicator)
     # Turns need not come in every stretch, so a few are taken together.
     shares = np.convolve(stretches.uneven_s / stretches.seconds, np.ones(3) / 3)[: len(stretches.seconds)]
     return _Known(*beginning(window.communicator, onset(shares, level)))
@@ -73,21 +83,21 @@ def _uneven_work(view: View, window: _Window, ease: float) -> Finding | None:
     shares = np.minimum(stretches.uneven_s / stretches.seconds, 1)
     idle = history.idle[-count:] / stretches.seconds[:, None]
     # It must be the rule, in both halves: hiccups are not, nor is a straggler that has recovered.
-    usual = min(float(np.median(half)) for half in np.array_split(shares, 2))
-    cost = float(np.minimum(shares, 2 * usual).mean())
-    if not history.steps[-count:].all() and history.steps[-count:].any():
+    usual = min(float(median(half)) for half in np.array_split(shares, 2))
+    cost = waits = float(np.minimum(shares, 2 * usual).mean())
+    if 0 < history.steppers[-count:].sum() < count * communicator.size:
         return None
-    means = np.median(idle, axis=0)
-    if means.max() - means.mean() > 0.6 * cost:  # always the same rank
-        return None
-    consulted = ranks_of(communicator)[:_RANKS_CONSULTED]
+    consulted = view.job.rank_table.at(view.ranks_in(communicator)[:_RANKS_CONSULTED])
     if _overlap.overlaps(consulted[0]):
         cost = min(cost, _shown_despite_overlap(view, window, consulted))
     # Waits for a core fall on ranks by chance, and make them about half as uneven as they are long.
-    queueing = float(np.mean([delays(rank, window.span_s)[1] for rank in consulted]))
+    queueing = float(view.delays(rows_of(consulted), window.span_s)[1].mean())
     if queueing >= _MOST_QUEUEING:
         return None
     if min(cost, 1.25 * usual) - queueing / 2 < ease * max(_LEAST_COST, _UNEVEN * (idle.mean() + cost)):
+        return None
+    means = median(idle)
+    if means.max() - means.mean() > 0.6 * waits:  # always the same rank
         return None
     known, slowest = _known(view, window, cost), len(set(idle.argmax(axis=1).tolist()))
     return Finding(

@@ -1,0 +1,55 @@
+"""Who waits for whom in one finding, in a few lines however large the job is."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..state._columns import Column, distinct, marked
+from ._finding import Finding, Hop
+from ._graph import Graph
+
+# Waits are followed so far from the named ranks, and told apart in so many groups at each remove.
+_DEEPEST, _GROUPS = 5, 4
+
+
+def trace(graph: Graph, finding: Finding) -> list[Hop]:
+    """Nearest first. A waiting rank is listed at the first remove that reaches it."""
+    numbers = np.array([rank.number for rank in graph.ranks], np.int64)
+    front, left = np.isin(numbers, finding.named), np.isin(numbers, finding.waiting)
+    hops: list[Hop] = []
+    if finding.cause == "deadlock" or finding.kind == "hardware_fault":
+        # The named ranks are themselves inside operations, and with a dead link so are their peers.
+        own = graph.waits_holding(front)
+        inside = _holding(graph, own) & (front | left)
+        hops += _hops(graph, numbers, 0, own, inside, np.ones(len(numbers), bool))
+        front, left = front | inside, left & ~inside
+    for depth in range(1, _DEEPEST + 1):
+        waits = graph.waits_lacking(front) & graph.waits_holding(left)
+        if not waits.any():
+            break
+        held = _holding(graph, waits) & left
+        hops += _hops(graph, numbers, depth, waits, held, front)
+        front, left = held, left & ~held
+    if hops and left.any():
+        hops.append(Hop(hops[-1].depth + 1, np.sort(numbers[left]), None, 0, np.sort(numbers[front])))
+    return hops
+
+
+def _hops(graph: Graph, numbers: Column, depth: int, waits: Column, held: Column, awaited: Column) -> Iterator[Hop]:
+    table, rows = graph.waits, np.flatnonzero(waits)
+    groups = rows
+    if len(rows) > _GROUPS:  # communicators of one size mostly play one part, as tensor or data groups
+        sizes = np.append(graph.job.communicator_table.size, 0)[table.communicator[rows]]
+        kinds = 2 * sizes + table.collective[rows]
+        groups = np.minimum(distinct(kinds).searchsorted(kinds), _GROUPS - 1)
+    for group in distinct(groups).tolist():
+        alike = rows[groups == group]
+        these = marked(alike, len(table))
+        lacked = marked(graph.lacked.rank[these[graph.lacked.wait]], len(numbers)) & awaited
+        holders = np.sort(numbers[_holding(graph, these) & held])
+        yield Hop(depth, holders, graph.wait(alike.item(0)).title, len(alike), np.sort(numbers[lacked]))
+
+
+def _holding(graph: Graph, waits: Column) -> Column:
+    """By rank, from a mask by wait."""
+    return marked(graph.held.rank[waits[graph.held.wait]], len(graph.ranks))

@@ -1,0 +1,132 @@
+"""What may hold each resting rank: the operations that it is seen in, and those that only its counts show."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..state._columns import Column
+from ..state._job import Job
+from ..state._members import Condition
+from ..state._operations import PENDING, RECEIVE, SEND, Trait, is_transfer
+
+# What an operation's number counts.
+EXECUTION, CALL, TRANSFER = range(3)
+# An uncaptured call with a root that lies further back than this is not what a member's lead comes from.
+_ROOT_REMEMBERED = 48
+
+
+class Holds(NamedTuple):
+    """A row for each member and operation."""
+
+    member: Column
+    counted_by: Column
+    number: Column
+    seen: Column  # running, or failing
+    operation: Column  # rows of PENDING. One that is not seen is blank, but for a transfer's function and peer.
+
+    def take(self, rows: Column) -> "Holds":
+        return Holds._make(part.take(rows) for part in self)
+
+    def has(self, trait: Trait) -> Column:
+        return np.asarray(self.operation["flags"] & int(trait) != 0)
+
+
+def find_holds(job: Job, resting: Column) -> Holds:
+    """`resting` is by rank. The holds are in the order of their ranks."""
+    members = job.member_table
+    live = np.append(resting & ~job.rank_table.dead, False).take(members.rank) & ~members.has(Condition.CLOSED)
+    parts = _seen(job, resting), *_calls(job, live), _replays(job, live), *_transfers(job, live)
+    holds = Holds._make(np.concatenate(columns) for columns in zip(*parts, strict=True))
+    return holds.take(members.rank[holds.member].argsort(kind="stable"))
+
+
+def unseen_calls(job: Job, members: Column) -> Column:
+    """The last call that may be holding each member although no unfinished operation shows it, or 0.
+
+    NCCL reports only the call for some collectives, for all of them at the lowest detail, and while it connects.
+    """
+    table = job.member_table
+    last = np.minimum(table.first_shown[members] - 1, table.calls[members])
+    hidden = table.condition[members] & int(Condition.CLOSED | Condition.CAPTURED) == 0
+    return np.where(hidden & (last > table.settled_call[members]), last, 0)
+
+
+def least(job: Job, by_member: Column) -> Column:
+    """By communicator, over its known members."""
+    known = np.where(job.member_table.rank >= 0, by_member, np.iinfo(np.int64).max)
+    return job.communicator_table.over(np.minimum, known)
+
+
+def _seen(job: Job, resting: Column) -> Holds:
+    """An operation that has not started waits for its own rank's earlier ones, and for nobody else."""
+    packed = [rank.active_rows for rank in job.rank_table.at(resting)]
+    rows = np.frombuffer(b"".join(packed), PENDING)
+    counts = np.fromiter(map(len, packed), np.intp, len(packed)) // PENDING.itemsize
+    members = job.members_of(np.repeat(np.flatnonzero(resting), counts), rows["communicator"])
+    transfer = is_transfer(rows["function"])
+    holds = Holds(members, np.where(transfer, TRANSFER, EXECUTION), rows["sequence"], np.ones(len(rows), bool), rows)
+    holds = holds.take(np.flatnonzero(members >= 0))
+    return holds.take(np.flatnonzero(~_only_unreported(job, holds)))
+
+
+def _only_unreported(job: Job, holds: Holds) -> Column:
+    """Every other member has finished it. On the host that takes the GIL to report, which a stalled rank may hold."""
+    members, table = job.member_table, job.communicator_table
+    shared = members.communicator[holds.member]
+    alone = ((table.present == table.size) & ~table.gpu_clock)[shared]
+    alone &= (holds.counted_by == EXECUTION) & ~holds.has(Trait.FAILED)
+    if not alone.any():
+        return np.asarray(alone)
+    fewest = least(job, members.completed)
+    behind = members.completed == fewest[members.communicator]
+    others = least(job, np.where(behind, np.iinfo(np.int64).max, members.completed))
+    others = np.where(table.over(np.add, behind.astype(int)) > 1, fewest, others)[shared]
+    others = np.where(table.size[shared] > 1, others, members.submitted[holds.member])
+    return np.asarray(alone & behind[holds.member] & (others >= holds.number))
+
+
+def _unseen(members: Column, counted_by: int, numbers: Column, function: int = 0, peers: Column | int = -1) -> Holds:
+    rows = np.zeros(len(members), PENDING)
+    rows["function"], rows["peer"], rows["call" if counted_by == CALL else "sequence"] = function, peers, numbers
+    return Holds(members, np.full(len(rows), counted_by), numbers, np.zeros(len(rows), bool), rows)
+
+
+def _calls(job: Job, live: Column) -> tuple[Holds, ...]:
+    """Its last hidden call, and the first that some member has not made."""
+    table = job.member_table
+    members = np.flatnonzero(live & (table.calls > table.settled_call))
+    last = unseen_calls(job, members)
+    members, last = members[last > 0], last[last > 0]
+    if not len(members):
+        return ()
+    first = least(job, table.calls)[table.communicator[members]] + 1
+    return _unseen(members[first < last], CALL, first[first < last]), _unseen(members, CALL, last)
+
+
+def _replays(job: Job, live: Column) -> Holds:
+    """A graph's replay is no call, and may be reported as done while it waits."""
+    table, communicators = job.member_table, job.communicator_table
+    members = np.flatnonzero(live & table.has(Condition.CAPTURED) & ~table.has_pending)
+    if not len(members):
+        return _unseen(members, EXECUTION, members)
+    # A lead must surely be a wait. Without kernel events some replays go unreported, and a root runs ahead.
+    alike = least(job, table.has(Condition.CAPTURED) & ~table.has(Condition.CALLS_ONLY)) > 0
+    rooted = communicators.rooted > np.maximum(least(job, table.calls) - _ROOT_REMEMBERED, 0)
+    first, shared = least(job, table.submitted), table.communicator[members]
+    leading = (alike & ~rooted)[shared] & (table.submitted[members] > first[shared])
+    return _unseen(members[leading], EXECUTION, first[shared[leading]] + 1)
+
+
+def _transfers(job: Job, live: Column) -> tuple[Holds, ...]:
+    """The last ones with each peer, where their starts and ends are not seen."""
+    table = job.member_table
+    members, peers = table.peers.member, table.peers.peer
+    blind = table.condition[members] & int(Condition.UNTRUSTED) != 0
+    blind |= (table.timed[members] == 0) & ~table.has_pending[members]
+    rows = np.flatnonzero(live[members] & blind & (peers != table.local_rank[members]))
+    counted = ((function, rows[table.peers.counts[rows, way] > 0], way) for way, function in enumerate((SEND, RECEIVE)))
+    return tuple(
+        _unseen(members[rows], TRANSFER, table.peers.counts[rows, way], function, peers[rows])
+        for function, rows, way in counted
+        if len(rows)
+    )

@@ -1,0 +1,19 @@
+"""How much an analyzer takes in."""
+
+MOST_ATTEMPTS = 4096  # that have not ended
+MOST_RANKS = 1 << 20  # of a job, and of a communicator
+MOST_RANKS_FOLLOWED = 1 << 17  # of all jobs
+MOST_RANKS_IN_BATCH = 4096  # an agent sends 16
+MOST_COMMUNICATORS = 1024  # of a rank
+MOST_COMMUNICATORS_IN_JOB = 1 << 19
+MOST_PEERS = 2048  # of a rank, as in its ring
+# Every member of a communicator has a row, seen or not. A job gets some, and more for each rank that is seen.
+MOST_MEMBERS, MEMBERS_IN_JOB, MEMBERS_FOR_RANK = 1 << 24, 1 << 18, 1024
+
+
+class BadBatch(Exception):
+    pass
+
+
+class NoRoom(Exception):
+    """For a new rank."""

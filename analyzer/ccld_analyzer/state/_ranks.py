@@ -1,0 +1,229 @@
+"""A job's ranks. Fields that end in `_at` are seconds on the clock of whoever feeds the state, never a rank's."""
+
+from __future__ import annotations
+
+import math
+from enum import Enum, IntEnum, auto
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ._answers import Examination, Survey
+from ._columns import Cell, Column, Table, column, picked
+from ._hardware import Gpu, Hardware
+from ._operations import PENDING, Operation, operations
+from ._series import Readings, Series
+from ._vitals import MOST_READINGS, Ends, Flow, Neighbour, Pace, Usage
+
+if TYPE_CHECKING:
+    from ._members import Member
+
+# Agents report every second. After three missed reports, what we know of a rank is no longer the present.
+STALE_AFTER_S = 3.5
+# A rank that stepped its optimizer this lately is still training, though it may be evaluating or saving.
+STEPPING_S = 600.0
+# A rank's communicators are found by so many low bits of its numbers for them, and the few that collide by a search.
+NUMBERS_INDEXED = 32
+_PAUSES_KEPT = 24
+
+
+class Liveness(IntEnum):
+    ALIVE = 0
+    STOPPED = 1
+    DEAD = 2
+    WITHDRAWN = 3  # no longer reported, though it may be alive
+
+
+class Ending(Enum):
+    ABRUPT = auto()  # or none yet
+    EXIT = auto()
+    EXCEPTION = auto()
+    SIGNAL = auto()  # a signal's handler raised the exception
+    EXIT_WITH_HANDLER = auto()  # it handles SIGTERM, so it may have been told to exit
+
+
+class Pause(NamedTuple):
+    """The quiet before one of a rank's moves."""
+
+    seconds: float
+    steps: int = 0  # the optimizer steps that it had made by then
+
+
+class Ranks(Table):
+    """In the order in which they were first heard of."""
+
+    number = column(np.int32)
+    host = column(np.int32)  # equal for the ranks of one host
+    heard_at = column(np.float64)
+    liveness = column(np.int8)
+    liveness_at = column(np.float64)
+    ending = column(np.uint8)  # as its agent last coded it
+    finished = column(bool)  # it has destroyed its world with no exception on its way
+    let_down = column(bool)  # a join or gloo's transport raised, though no operation may show it
+    progress = column(np.int64, -1)
+    quiet_s = column(np.float64)  # for how long it had done nothing, when it was last heard from
+    resting = column(bool)  # its pending operations are known, as are the next three
+    running = column(np.int32)  # how many of them have started, and may hold it
+    unstarted = column(bool)
+    failing = column(bool)
+    unconfirmed = column(bool)  # it may still be in its latest operation, whose end could not be seen
+    joining = column(bool)
+    calling = column(bool)
+    incomplete = column(bool)  # it has communicators that we do not see
+    overflowed = column(bool)  # for lack of room here
+    operations = column(np.int64)
+    joins = column(np.int64)
+    steps = column(np.int64)
+    stepped_at = column(np.float64, -math.inf)
+    answers_requests = column(bool)  # its agent does
+    pinned_cores = column(np.int64)  # that it may run on, if fewer than its host has
+    pace_reader = column(np.int64)
+    # The stretch of its ring that the latest agent has read, and the records lost there; and those lost in all.
+    reading = column(np.int64, shape=(3,))
+    dropped_records = column(np.int64)
+    member = column(np.int32, -1, (NUMBERS_INDEXED,))
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.views: list[Rank] = []
+        self.pauses = Series(_PAUSES_KEPT, len(Pause._fields), Pause._make)
+        self.usage = Series(MOST_READINGS, len(Usage._fields), Usage._make)
+        self.paces = Series(MOST_READINGS, len(Pace._fields), Pace._make)
+
+    def add(self, number: int, host: str | None = None, pid: int | None = None, gpu: Gpu | None = None) -> Rank:
+        for series in (self.pauses, self.usage, self.paces):
+            series.extend(1)
+        row = self.extend(1)
+        self.number[row] = number
+        self.views.append(Rank(self, row, number, host, pid, gpu))
+        return self.views[row]
+
+    def at(self, rows: Column) -> list[Rank]:
+        return picked(self.views, rows)
+
+    @property
+    def dead(self) -> Column:
+        return np.asarray(self.liveness == _DEAD)
+
+    @property
+    def gone(self) -> Column:
+        return self.liveness >= _DEAD
+
+    @property
+    def stopped(self) -> Column:
+        return np.asarray(self.liveness == _STOPPED)
+
+    @property
+    def failed(self) -> Column:
+        return np.asarray((self.dead & self.let_down) | (self.resting & self.failing))
+
+    def silent(self, now: float) -> Column:
+        return np.asarray(~self.dead & ((self.liveness == _WITHDRAWN) | (now - self.heard_at > STALE_AFTER_S)))
+
+
+# numpy is slow to compare with an enum's member.
+_STOPPED, _DEAD, _WITHDRAWN = int(Liveness.STOPPED), int(Liveness.DEAD), int(Liveness.WITHDRAWN)
+
+
+class Rank:
+    __slots__ = (
+        *("table", "row", "number", "host", "pid", "gpu", "born_at", "ending", "exception", "signal", "exit_code"),
+        *("joining_with", "readings", "examination", "survey", "hardware", "members", "flows"),
+        *("pending_rows", "active_rows", "call_rows"),
+    )
+    heard_at = Cell[float]()
+    liveness = Cell(Liveness)
+    liveness_at = Cell[float]()
+    finished = Cell[bool]()
+    let_down = Cell[bool]()
+    progress = Cell[int]()
+    quiet_s = Cell[float]()
+    resting = Cell[bool]()
+    unstarted = Cell[bool]()
+    unconfirmed = Cell[bool]()
+    joining = Cell[bool]()
+    calling = Cell[bool]()
+    incomplete = Cell[bool]()
+    operations = Cell[int]()
+    joins = Cell[int]()
+    steps = Cell[int]()
+    stepped_at = Cell[float]()
+    answers_requests = Cell[bool]()
+    pinned_cores = Cell[int]()
+    pace_reader = Cell[int]()
+    dropped_records = Cell[int]()
+
+    def __init__(
+        self,
+        table: Ranks,
+        row: int,
+        number: int,
+        host: str | None = None,
+        pid: int | None = None,
+        gpu: Gpu | None = None,
+    ) -> None:
+        self.table, self.row, self.number, self.host, self.pid, self.gpu = table, row, number, host, pid, gpu
+        self.born_at = 0.0
+        self.ending, self.exception = Ending.ABRUPT, ""
+        self.signal = 0  # the one that killed it, where known
+        self.exit_code: int | None = None
+        self.joining_with: tuple[range, ...] = ()  # the members of the group that it is creating or first using
+        # For each other agent that has read its ring, by the first record read: where it ended, and the records lost.
+        self.readings: dict[int, tuple[int, int]] = {}
+        self.examination: Examination | None = None  # since it last moved, as is `survey`
+        self.survey: Survey | None = None
+        self.hardware: Hardware | None = None
+        self.members: dict[int, Member] = {}
+        self.flows: dict[Ends | Neighbour, Flow] = {}
+        # Packed: its pending operations, those of them that have started or failed and may hold it, and its last calls.
+        self.pending_rows = self.active_rows = self.call_rows = b""
+
+    def __repr__(self) -> str:
+        return f"Rank({self.number})"
+
+    @property
+    def pauses(self) -> Readings[Pause]:
+        return self.table.pauses.of(self.row)
+
+    @property
+    def usage(self) -> Readings[Usage]:
+        return self.table.usage.of(self.row)
+
+    @property
+    def paces(self) -> Readings[Pace]:
+        return self.table.paces.of(self.row)
+
+    @property
+    def moved_at(self) -> float:
+        return self.heard_at - self.quiet_s
+
+    @property
+    def dead(self) -> bool:
+        return bool(self.table.liveness.item(self.row) == _DEAD)
+
+    @property
+    def gone(self) -> bool:
+        return bool(self.table.liveness.item(self.row) >= _DEAD)
+
+    @property
+    def failed(self) -> bool:
+        return (self.dead and self.let_down) or (self.resting and self.table.failing.item(self.row))
+
+    @property
+    def running(self) -> list[Operation]:
+        """Its operations that have started, and that it has not put off waiting for."""
+        rows = np.frombuffer(self.active_rows if self.resting else b"", PENDING)
+        return [operation for operation in operations(rows) if operation.started]
+
+    def silent(self, now: float) -> bool:
+        liveness = self.table.liveness.item(self.row)
+        return bool(liveness != _DEAD and (liveness == _WITHDRAWN or now - self.heard_at > STALE_AFTER_S))
+
+
+_UNHEARD = Ranks().add(0).table
+_UNHEARD.heard_at[0] = -math.inf
+
+
+def unheard(number: int) -> Rank:
+    """A rank of which nothing is known. All such share one row, which is only to be read."""
+    return Rank(_UNHEARD, 0, number)
