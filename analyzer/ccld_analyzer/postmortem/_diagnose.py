@@ -1,0 +1,163 @@
+"""From paths to a report."""
+
+import contextlib
+import hashlib
+import time
+from collections.abc import Callable, Sequence
+
+from pydantic import Field
+
+from .._report import Diagnosis, JobSummary, NamedRank, Waiting, moment
+from ..diagnosis._finding import Finding
+from . import _dumps, _files
+from ._dump import Dump
+from ._evidence import Process
+from ._moments import weigh
+from ._reading import Input, Reading
+from ._state import State
+from ._undecided import spelled
+from ._verdict import judge_state, xid_notes
+from .logs._prefixes import quoted
+from .logs._reader import Logs
+
+NO_FAULT, FAULT, UNDETERMINED = 0, 1, 3
+_REASONS_GIVEN = 3
+_SNAPSHOT = "A dump does not say why it was taken. One of a job that was still running can look like one of a hang."
+
+_OTHER_RUN = "its job's last call was on {}, and the logs' failure is of another day; to judge it, leave out the logs"
+_GUESSED = (
+    "The {} in {} was read as a rank, and so for the other dumps, but it may count hosts or workers. So nobody is "
+    "convicted. Put the global rank in each name, as in trace_rank_3."
+)
+
+
+class PastDiagnosis(Diagnosis):
+    job: str | None  # type: ignore[assignment]  # files seldom name it
+
+
+class Postmortem(JobSummary):
+    diagnoses: list[PastDiagnosis] = Field(default=[])
+    files: list[Input] = Field(default=[])
+
+    @property
+    def status(self) -> int:
+        kinds = {diagnosis.kind for diagnosis in self.diagnoses}
+        return FAULT if kinds - {"undetermined"} else UNDETERMINED if kinds else NO_FAULT
+
+
+def diagnose(paths: Sequence[str], progress: Callable[[int, int], None] = lambda done, total: None) -> Postmortem:
+    """Raises Refused. `progress` is in bytes, and its total leaves out streams."""
+    reading, done = Reading(), 0
+    sizes = _files.find(paths, reading.skip)
+    total = sum(sizes.values())
+
+    def advance(count: int) -> None:
+        nonlocal done
+        progress(done := done + count, total)
+
+    visitor = _files.Visitor(reading.read, reading.skip, advance)
+    with contextlib.closing(reading.sandbox):
+        for path, size in sizes.items():
+            _files.visit(path, size, visitor)
+    evidence, dumps = reading.evidence, _dumps.choose(reading.dumps, reading.set_aside)
+    if (span := _dumps.span_of(dumps)) and evidence.draft(Logs).is_apart_from(*span):
+        day = time.strftime("%Y-%m-%d", time.gmtime(span[0]))
+        for rank in list(dumps):
+            reading.set_aside(dumps.pop(rank).name, _OTHER_RUN.format(day))
+    evidence.dumps_span = _dumps.span_of(dumps)
+    if reading.lost and not dumps:
+        evidence.unread = f"{quoted(reading.lost[0].name)} was skipped, since {reading.lost[0].skipped_because}"
+    files = list(reading.files.values())
+    if not any(file.used_as for file in files):
+        raise _files.Refused(_nothing_of_use(paths, files))
+    if dumps:
+        _dumps.fold(dumps, evidence)
+    for draft in list(evidence.drafts.values()):
+        draft.fold(evidence)
+    if dumps:
+        weigh(dumps, evidence)
+    if guessed := [dump for dump in dumps.values() if dump.rank_guessed]:
+        evidence.unsure = evidence.ranks_guessed = True
+        evidence.caveats.append(_GUESSED.format(guessed[-1].rank, quoted(guessed[-1].name)))
+    return _report(State(evidence), dumps, files)
+
+
+def _nothing_of_use(paths: Sequence[str], files: list[Input]) -> str:
+    cure = "Give Flight Recorder dumps, the job's output, `dmesg -T` or `ncclras -f json`."
+    if not files:
+        return f"there is no file in {', '.join(paths)}. {cure}"
+    by_reason: dict[str | None, list[str]] = {}
+    for file in files:
+        by_reason.setdefault(file.skipped_because, []).append(file.name)
+    reasons = [
+        f"{names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}: {why}" for why, names in by_reason.items()
+    ]
+    return f"nothing to diagnose. {'. '.join(reasons[:_REASONS_GIVEN])}. {cure}"
+
+
+def _report(state: State, dumps: dict[int, Dump], files: list[Input]) -> Postmortem:
+    evidence, findings = state.evidence, judge_state(state)
+    caveats = list(evidence.caveats)
+    if dumps and len(dumps) < state.size:
+        caveats.append(f"There is no dump of {spelled(set(range(state.size)) - dumps.keys())}.")
+    if dumps and state.waiting and not (state.stood_still or state.dead):
+        caveats.append(_SNAPSHOT)
+    if not findings and any(at.launches for group in evidence.groups.values() for at in group.positions.values()):
+        caveats.append("RAS counts only launches, so it does not show a hang in an operation that all have launched.")
+    if not findings:
+        caveats += xid_notes(evidence, {})
+    began_at = max((dump.last_at for dump in dumps.values()), default=0) or evidence.failed_at or time.time()
+    return Postmortem(
+        job=evidence.job,
+        attempt=evidence.attempt,
+        world_size=evidence.world_size,
+        ranks_seen=len(evidence.processes),
+        operations=evidence.operations,
+        blind_spots=list(dict.fromkeys(caveats)),
+        diagnoses=[_describe(state, finding, began_at) for finding in findings],
+        files=files,
+    )
+
+
+def _describe(state: State, finding: Finding, began_at: float) -> PastDiagnosis:
+    job, now = state.evidence.job, moment(time.time())
+    origin = repr((job, state.evidence.attempt, finding.cause, finding.communicator, finding.named, finding.summary))
+    return PastDiagnosis(
+        id=hashlib.blake2b(origin.encode(), digest_size=8).hexdigest(),
+        job=job,
+        attempt=state.evidence.attempt,
+        kind=finding.kind,
+        cause=finding.cause,
+        severity=finding.severity,
+        remedy=finding.remedy,
+        state="open",
+        resolution=None,
+        started_at=moment(began_at),
+        detected_at=now,
+        updated_at=now,
+        resolved_at=None,
+        culprits=[_name(state, finding, rank) for rank in finding.culprits],
+        suspects=[_name(state, finding, rank) for rank in finding.suspects],
+        waiting=list(finding.waiting),
+        communicator=finding.communicator,
+        slowdown=None,
+        summary=finding.summary,
+        evidence=list(finding.evidence),
+        path=list(finding.path),
+        action=finding.action,
+        waits=[] if state.strangers else [Waiting.of(hop) for hop in finding.trace()],
+    )
+
+
+def _name(state: State, finding: Finding, number: int) -> NamedRank:
+    process = state.strangers.get(number) or state.evidence.processes.get(number) or Process(number)
+    return NamedRank(
+        rank=None if number in state.strangers else number,
+        host=process.host,
+        pid=process.pid,
+        gpu=process.gpu_uuid,
+        gpu_index=process.gpu_index,
+        pci=process.pci,
+        nic=finding.nics.get(number),
+        stack=list(process.stack) or None,
+    )

@@ -1,0 +1,80 @@
+"""What each rank was in when it stopped. Most files tell what was submitted and finished, and not what had started."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from ._calls import ROOTED, UNKNOWN, function_of
+from ._evidence import Group, Position, Transfer
+
+
+@dataclass(eq=False)
+class Standing:
+    """Of one member."""
+
+    group: Group
+    rank: int
+    position: Position
+    enqueued: int
+    completed: int
+    function: str = UNKNOWN  # of its first unfinished collective
+    started: bool = False  # that collective has
+    transfers: list[Transfer] = field(default_factory=list)  # the first for each peer and direction
+
+    @property
+    def unfinished(self) -> bool:
+        return self.enqueued > self.completed
+
+
+def standings(group: Group, positions: dict[int, Position]) -> list[Standing]:
+    """Of the members whose counts or transfers are known."""
+    least = min((at.enqueued for at in positions.values() if at.enqueued is not None), default=0)
+    found = []
+    for rank, at in positions.items():
+        enqueued = max(at.enqueued or 0, at.failed or 0, at.completed or 0)
+        completed = at.completed if at.completed is not None else at.failed - 1 if at.failed else min(least, enqueued)
+        completed = min(completed, at.failed - 1) if at.failed else completed
+        firsts = {(one.sending, one.peer): one for one in reversed(at.transfers)}
+        if enqueued or firsts or at.enqueued is not None:
+            call = at.calls.get(completed + 1)
+            function = function_of(call.function) if call else UNKNOWN
+            function = UNKNOWN if function in ("send", "recv") else function
+            found.append(Standing(group, rank, at, enqueued, completed, function, transfers=list(firsts.values())))
+    return found
+
+
+def settle_starts(groups: list[list[Standing]]) -> None:
+    by_rank: dict[int, list[Standing]] = defaultdict(list)
+    behind: set[int] = set()
+    for members in groups:
+        behind.update(member.rank for member in _behind(members))
+        for member in members:
+            by_rank[member.rank].append(member)
+    for rank, own in by_rank.items():
+        # A GPU mostly runs a rank's collectives in the order of their calls, and transfers beside them.
+        orders = (one.position.order for one in own if one.unfinished and one.position.order is not None)
+        first = min(orders, default=math.inf)
+        for member in own:
+            at, runs = member.position, rank not in behind
+            if at.started is not None and member.group.on_gpu:
+                member.started = runs and at.started > member.completed
+            else:
+                member.started = runs and (not member.group.on_gpu or (at.order or 0) <= first)
+            member.started &= member.unfinished
+            member.transfers = [
+                one._replace(started=runs and ((one.order or 0) <= first if one.started is None else one.started))
+                for one in member.transfers
+            ]
+
+
+def _behind(members: list[Standing]) -> list[Standing]:
+    """Those whose GPU has not finished a collective that most members' have. They wait for nobody."""
+    told = [member for member in members if member.position.completed is not None and member.group.on_gpu]
+    most = sorted(member.completed for member in told)[len(told) // 2] if told else 0
+    late = (member for member in told if member.unfinished and member.completed < most)
+    # Where there is a root, half of the members may finish without the rest.
+    return [one for one in late if one.function not in (*ROOTED, UNKNOWN) or 2 * _through(told, one) > len(told)]
+
+
+def _through(members: list[Standing], late: Standing) -> int:
+    return sum(member.completed > late.completed + 1 for member in members)

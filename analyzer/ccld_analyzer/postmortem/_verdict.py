@@ -1,0 +1,133 @@
+"""Has the engine judge the evidence, and keeps its findings within what files can prove."""
+
+import re
+from dataclasses import replace
+
+from ..diagnosis._engine import assess
+from ..diagnosis._finding import Finding
+from ._evidence import Evidence, LinkTrouble, Xid
+from ._hardware import MOST_EVENTS, add_hardware, quoted
+from ._state import NOW, State
+from ._undecided import advice, spelled, undecided
+from ._xids import Doubt, doubt, suspected_gpus
+
+_NOTES = 4
+_CHECK_LINKS = "Drain nothing yet. See whether the suspects' processes were alive. If so, check their NICs and cables."
+
+
+def judge(evidence: Evidence) -> list[Finding]:
+    return judge_state(State(evidence))
+
+
+def judge_state(state: State) -> list[Finding]:
+    """Ranks that no file tells have the numbers of `state.strangers`."""
+    evidence, doubts = state.evidence, {}
+    if xids := [xid for xid in evidence.xids if not xid.old][-MOST_EVENTS:]:
+        without = _findings(bare := State(evidence), [])
+        doubts = {xid: why for xid in xids if (why := doubt(bare, without, xid))}
+    findings = _findings(state, [xid for xid in xids if xid not in doubts]) + suspected_gpus(state, doubts)
+    on_xids = xid_notes(evidence, doubts)
+    return [_worded(state, finding, on_xids) for finding in findings]
+
+
+def xid_notes(evidence: Evidence, doubts: dict[Xid, Doubt]) -> list[str]:
+    return [
+        f"Xid {xid.code} on {xid.host or 'an unknown host'}, PCI {xid.pci}{f', {xid.when}' * bool(xid.when)}."
+        + (f" {doubts[xid].value}" if xid in doubts else "")
+        for xid in sorted(evidence.xids, key=lambda xid: (xid.old, doubts.get(xid) is Doubt.UNUSED))[:_NOTES]
+    ]
+
+
+def _findings(state: State, xids: list[Xid]) -> list[Finding]:
+    add_hardware(state, xids)
+    findings = assess(state.job, NOW, timed=False).findings
+    proven = [_qualified(state, finding) for finding in findings if _stands(state, finding)]
+    doubted = [rank for finding in findings if not _stands(state, finding) for rank in finding.named]
+    if not proven and (open_question := undecided(state, doubted)):
+        proven = [open_question]
+    return proven
+
+
+def _stands(state: State, finding: Finding) -> bool:
+    evidence = state.evidence
+    if finding.cause == "gpu" or finding.cause.endswith("_mismatch") or finding.cause == "link":
+        return True
+    if finding.kind == "undetermined" or (finding.kind, finding.cause) == ("not_entered", "unknown"):
+        return False
+    # A busy job's counts differ too, and a dump is taken for a reason.
+    stopped = state.stood_still or state.dead or any(process.dumped for process in evidence.processes.values())
+    if finding.kind == "hardware_fault":
+        return bool(stopped) and finding.communicator in state.seen_whole and not evidence.unsure
+    # Where most ranks have not made a call, those that have may be the odd ones.
+    most = finding.cause in ("stalled", "device_stalled") and 2 * len(finding.culprits) > state.size
+    return bool(stopped) and not most and not (evidence.unsure and finding.kind == "not_entered")
+
+
+def _qualified(state: State, finding: Finding) -> Finding:
+    evidence = state.evidence
+    # A call that differs does so at whatever moments the dumps were taken.
+    timeless = evidence.moving and finding.cause.endswith("_mismatch") and not evidence.ranks_guessed
+    if finding.cause == "link":
+        finding = _between_hosts(state, finding)
+        ports_down = any(error.trouble is LinkTrouble.PORT_DOWN for error in evidence.link_errors)
+        if finding.culprits and not ports_down:
+            why = "A peer that was killed, or whose host went down, stops answering just as one with a dead link does."
+            return _demoted(replace(finding, evidence=(why, *finding.evidence), action=_CHECK_LINKS))
+    elif evidence.unsure and finding.cause != "gpu" and not timeless:
+        return _demoted(finding)
+    if finding.cause == "exited" and not finding.culprits:
+        return replace(finding, action=f"{finding.action} {advice(state, set(finding.suspects))}")
+    return finding
+
+
+def _between_hosts(state: State, finding: Finding) -> Finding:
+    """NCCL's warnings name addresses, and seldom ranks."""
+    if state.strangers.keys().isdisjoint(finding.named):
+        return finding
+    hosts = {rank: state.job.ranks[rank].host for rank in finding.named}
+    known = sorted(set(filter(None, hosts.values())))
+    where = ", ".join(known[:_NOTES]) + f" and {len(known) - _NOTES} more" * (len(known) > _NOTES)
+    return replace(
+        finding,
+        suspects=tuple(rank for rank in finding.suspects if hosts[rank] or rank not in state.strangers),
+        summary=f"NCCL's data went unacknowledged on a link of {where or 'a host that the logs do not name'}.",
+        action=finding.action if finding.culprits else _CHECK_LINKS,
+    )
+
+
+def _demoted(finding: Finding) -> Finding:
+    return replace(
+        finding,
+        culprits=(),
+        suspects=tuple(sorted(finding.named)),
+        remedy="investigate",
+        path=(*finding.path, "Can the files be trusted to convict? No."),
+    )
+
+
+def _worded(state: State, finding: Finding, on_xids: list[str]) -> Finding:
+    """Adds what the files say of the named ranks, and takes our own numbers out of the text."""
+    evidence = state.evidence
+    named = [evidence.processes[rank] for rank in finding.named[:_NOTES] if rank in evidence.processes]
+    notes = [remark for process in named for remark in process.remarks[:_NOTES]]
+    if finding.kind != "undetermined":
+        notes += [quoted(one.death.line) for one in named if one.rank in state.dead and one.death and one.death.line]
+    if finding.cause == "stalled" and (undumped := [process.rank for process in named if not process.dumped]):
+        notes.append(f"With no dump of {spelled(undumped)}, a wait in a group that no file mentions would not be seen.")
+    notes += on_xids
+    if stacked := [process.rank for process in named if process.stack and process.dumped]:
+        notes.append(f"The stack of {spelled(stacked)} is that of its last recorded call.")
+
+    def plain(text: str) -> str:
+        if state.strangers:
+            text = re.sub(r"(?<![\w.:<=])\d{6}\b", lambda n: "?" if int(n[0]) in state.strangers else n[0], text)
+        return re.sub(r"\b([Rr])ank \?", lambda n: f"{'A' if n[1] == 'R' else 'a'}n unknown rank", text)
+
+    return replace(
+        finding,
+        waiting=tuple(rank for rank in finding.waiting if rank not in state.strangers),
+        summary=plain(finding.summary),
+        evidence=(*map(plain, finding.evidence), *dict.fromkeys(notes)),
+        path=tuple(map(plain, finding.path)),
+        action=plain(finding.action),
+    )
