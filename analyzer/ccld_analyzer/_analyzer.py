@@ -1,129 +1,209 @@
-"""The analyzer's working memory: the attempts that it follows, their diagnoses, and what the store still lacks."""
+"""The analyzer's working memory: the attempts that it follows, and their diagnoses."""
 
+import contextlib
 import logging
 import math
 import time
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
+from ._followed import Followed
 from ._ledger import Ledger
+from ._load import SHEDDING, Load
 from ._report import Diagnosis, JobSummary, Report, moment
+from ._roster import Recorder, Roster
 from .diagnosis._blind_spots import blind_spots
 from .ingest._attempts import Attempt, Attempts
-from .ingest._batches import apply_batch
+from .ingest._batches import Inbox
 from .ingest._requests import Downlinks
-from .state._job import STALE_AFTER_S, Job
-from .store._store import Changes, Store, StoredJob
+from .state._ranks import STALE_AFTER_S
+from .store._upkeep import SILENT_JOB_ENDS_S
 
 _log = logging.getLogger("ccld.analyzer")
 
 # Longer than an agent keeps a dead ring, so that a ring that is reported again is recognised.
 ENDED_JOB_KEPT_S = 900.0
-SILENT_JOB_ENDS_S = 3600.0
-# After a longer gap between reviews, the analyzer was the one that was silent, and batches are still on their way.
-_LONGEST_GAP_S = 2.0
+# Until then an ended attempt keeps its ranks, for the last words of a node that is late.
+ENDED_JOB_OPEN_S = 60.0
+MOST_ENDED_JOBS = 4096
+# In the rosters of ended attempts, at up to 1 KB each. The attempts that ended last keep theirs.
+_MOST_ENDED_RANKS = 65_536
+# When a review is later than this, the analyzer was the one that was silent, and batches are still on their way.
+_LONGEST_DELAY_S = 1.5
 _LARGEST_COUNT = 2**63 - 1
-
-
-@dataclass
-class _Followed:
-    ledger: Ledger
-    summary: JobSummary
-    ended_at: float | None = None
-    stop: bool = False
-    broken: bool = False
 
 
 @dataclass
 class Analyzer:
     attempts: Attempts = field(default_factory=Attempts)
-    unsaved: Changes = field(default_factory=Changes)
     stopping_runs: set[str] = field(default_factory=set)  # runs that asked for their job to be stopped if it hangs
     batches: int = 0
     reviews: int = 0
     downlinks: Downlinks = field(default_factory=Downlinks)
-    _followed: dict[Attempt, _Followed] = field(default_factory=dict)
+    round_s: float = 0.5  # from one review to the next, as planned
+    load: Load = field(default_factory=Load)
+    # Those who keep a database set these four. Attempts that began before `listening_since` are heard bit by bit.
+    listening_since: float = -math.inf
+    inherited: list[tuple[JobSummary, list[Diagnosis]]] = field(default_factory=list)  # not heard since a restart
+    may_show_unsaved: Callable[[], bool] = lambda: True  # asked after each review
+    save_later: Callable[[Followed], None] = lambda _: None  # gets an attempt that is being forgotten
+    announce: Callable[[str, Diagnosis], None] = lambda *_: None  # gets opened, updated or resolved
+    page_url: str = ""  # for `ccld run` to print
+    _followed: dict[Attempt, Followed] = field(default_factory=dict)
+    _departed: list[Followed] = field(default_factory=list)  # forgotten early, and kept only for their rosters
+    _summaries: list[tuple[JobSummary, list[Diagnosis]]] = field(default_factory=list)
+    _rosters: dict[tuple[str, int], Roster] = field(default_factory=dict)
     _reviewed_at: float = math.inf
     _deaf_until: float = -math.inf
+
+    def __post_init__(self) -> None:
+        self.inbox = Inbox(self.attempts)
 
     @property
     def agents(self) -> int:
         return len(self.downlinks)
 
-    def restore(self, store: Store) -> None:
-        now, unix_s = time.monotonic(), time.time()
-        self.attempts.next_numbers.update(store.next_attempt_numbers())
-        for stored, diagnoses in store.recent_jobs(moment(unix_s - ENDED_JOB_KEPT_S)):
-            summary = stored.summary
-            job = Job(summary.job or "", summary.attempt or 0, summary.world_size)
-            born_at = now - (unix_s - summary.started_at.timestamp()) if summary.started_at else now
-            attempt = Attempt(job, stored.launch, born_at, now, summary.name or "", summary.user or "")
-            attempt.processes, attempt.closed = dict(stored.processes), summary.state == "ended"
-            self.attempts.add(attempt)
-            followed = self._followed[attempt] = _Followed(Ledger(job, stored.launch), summary)
-            for diagnosis in diagnoses:
-                followed.ledger.restore(diagnosis, now)
+    @property
+    def followed(self) -> Collection[Followed]:
+        return self._followed.values()
 
-    def take(self, batch: wire.Batch) -> None:
+    def take(self, batch: wire.Batch, lag_s: float = 0.0) -> str:
+        """Returns why some of its ranks are not followed, if so."""
         self.batches += 1
-        apply_batch(self.attempts, batch, time.monotonic())
+        return self.inbox.take(batch, time.monotonic(), lag_s)
 
     def review(self) -> None:
         now, unix_s = time.monotonic(), time.time()
-        if now - self._reviewed_at > _LONGEST_GAP_S:
+        self.inbox.settle(now)
+        self.inbox.shedding = self.load.shedding
+        if self.load.lagging or now - self._reviewed_at > self.round_s + _LONGEST_DELAY_S:
             self._deaf_until = now + STALE_AFTER_S
         self._reviewed_at, self.reviews = now, self.reviews + 1
         for attempt in self.attempts:
             if attempt not in self._followed:
-                self._followed[attempt] = _Followed(Ledger(attempt.job, attempt.launch), JobSummary())
+                self._followed[attempt] = Followed(attempt, Ledger(attempt.job, attempt.launch, attempt.processes))
             followed = self._followed[attempt]
             if followed.ended_at is None or attempt.heard_at >= followed.ended_at:
                 self._review(attempt, followed, now, unix_s)
-            elif now - followed.ended_at > ENDED_JOB_KEPT_S:
-                self.attempts.remove(attempt)
-                self.downlinks.forget(attempt)
-                del self._followed[attempt]
-        self.downlinks.ask((attempt, followed.ledger.wishes) for attempt, followed in self._followed.items())
+        self._retire(now, unix_s)
+        wishes = [(attempt, followed.ledger.wishes) for attempt, followed in self._followed.items()]
+        self.downlinks.ask(wishes, shedding=self.load.shedding)
+        if self.may_show_unsaved():
+            self.show(unsaved_too=True)
+
+    def show(self, *, unsaved_too: bool) -> None:
+        # Only the database can tell whether a new attempt is an inherited one, so until then just one is listed.
+        inherited_keys, replaced, own = {summary.job for summary, _ in self.inherited}, set(), []
+        for followed in self._followed.values():
+            shown = followed.show(unsaved_too=unsaved_too)
+            for event, diagnosis in followed.news() if shown else ():
+                self.announce(event, diagnosis)
+            if (key := followed.attempt.job.key) in inherited_keys and not (followed.claimed or followed.unstorable):
+                if not shown and (followed.gathering or not unsaved_too):  # it has no verdicts of its own yet
+                    continue
+                replaced.add(key)
+            own.append((followed.summary, shown))
+        self._summaries = [pair for pair in self.inherited if pair[0].job not in replaced] + own
+        # Until the database has numbered it, a new attempt goes by 0, which may be an earlier one's number.
+        self._rosters = {
+            (followed.attempt.job.key, followed.attempt.job.attempt): roster
+            for followed in (*self._departed, *self._followed.values())
+            if (roster := followed.recorder.roster) and (followed.claimed or followed.unstorable or unsaved_too)
+        }
+
+    def forget(self, followed: Followed) -> None:
+        if self._followed.pop(followed.attempt, None):
+            self.attempts.remove(followed.attempt)
+            self.downlinks.forget(followed.attempt)
 
     def summaries(self) -> list[tuple[JobSummary, list[Diagnosis]]]:
-        return [(followed.summary, followed.ledger.diagnoses) for followed in self._followed.values()]
+        """As of the last review. Any thread may call it."""
+        return self._summaries
+
+    def rosters(self) -> dict[tuple[str, int], Roster]:
+        """By job and attempt. Any thread may call it."""
+        return self._rosters
 
     def verdicts(self, run: str) -> tuple[Report | None, bool, int]:
         """The report on a run's latest attempt with the diagnoses of them all, whether to stop, and unseen ranks."""
         attempts = sorted((a for a in self._followed if run in a.runs), key=lambda attempt: attempt.born_at)
         if not attempts:
             return None, False, 0
-        diagnoses = [diagnosis for attempt in attempts for diagnosis in self._followed[attempt].ledger.diagnoses]
+        diagnoses = [diagnosis for attempt in attempts for diagnosis in self._followed[attempt].shown.values()]
         latest, followed = attempts[-1], self._followed[attempts[-1]]
         report = Report(**dict(followed.summary), diagnoses=diagnoses[::-1])
-        return report, any(self._followed[attempt].stop for attempt in attempts), _ranks_elsewhere(latest)
+        return report, any(self._followed[attempt].shown_stop for attempt in attempts), _ranks_elsewhere(latest)
 
-    def _review(self, attempt: Attempt, followed: _Followed, now: float, unix_s: float) -> None:
-        ended = attempt.over or now - attempt.heard_at > SILENT_JOB_ENDS_S
+    def _review(self, attempt: Attempt, followed: Followed, now: float, unix_s: float) -> None:
+        followed.gather(now, self.listening_since)
+        ended = (attempt.over and not followed.gathering) or now - attempt.heard_at > SILENT_JOB_ENDS_S
         followed.ended_at = now if ended else None
         if attempt.closed:
             return
-        try:
-            changed = followed.ledger.review(now, unix_s, ended=ended, deaf=now < self._deaf_until)
-            if followed.ledger.wishes.calls:  # a mismatch in the job's last moments is still being looked up
-                followed.ended_at = None
-        except Exception:  # one job's state must not blind us to the others
-            if not followed.broken:
-                _log.exception("Job %s could not be diagnosed. Please report this as a bug.", attempt.job.key)
-            followed.broken, changed = True, []
-        self.unsaved.diagnoses.update((diagnosis.id, diagnosis) for diagnosis in changed)
-        followed.stop |= followed.ledger.should_stop and not attempt.runs.isdisjoint(self.stopping_runs)
-        summary = _summarize(attempt, followed.summary, ended, now, unix_s)
+        if not followed.gathering:  # part of a job would show ranks as missing that are only not heard yet
+            with _contained(followed):
+                self._diagnose(attempt, followed, ended, now, unix_s)
+        with _contained(followed):
+            followed.recorder.note(attempt.job, now, unix_s, ended=ended, deaf=now < self._deaf_until)
+        summary = _summarize(attempt, followed.summary, ended, now, unix_s, shedding=self.load.shedding)
         if summary != followed.summary:
             followed.summary = summary
-            stored = StoredJob(summary, attempt.launch, dict(attempt.processes))
-            self.unsaved.jobs[attempt.job.key, attempt.job.attempt] = stored
+
+    def _diagnose(self, attempt: Attempt, followed: Followed, ended: bool, now: float, unix_s: float) -> None:
+        changed = followed.ledger.review(
+            now, unix_s, ended=ended, deaf=now < self._deaf_until, shedding=self.load.shedding
+        )
+        if followed.ledger.wishes.calls:  # a mismatch in the job's last moments is still being looked up
+            followed.ended_at = None
+        followed.note(changed)
+        followed.stop |= followed.ledger.should_stop and not attempt.runs.isdisjoint(self.stopping_runs)
+
+    def _retire(self, now: float, unix_s: float) -> None:
+        ended, ranks, departed = [], 0, []
+        for followed in (*self._departed, *self._followed.values()):
+            if followed.ended_at is None:
+                followed.over_since = None
+            else:
+                followed.over_since = followed.over_since or now
+                ended.append((now - followed.over_since, followed))
+        for place, (ended_s, followed) in enumerate(sorted(ended, key=lambda pair: pair[0])):
+            keep = ended_s <= ENDED_JOB_KEPT_S and place < MOST_ENDED_JOBS
+            ranks += followed.recorder.roster.weight if followed.recorder.roster else 0
+            if followed.recorder.roster and (ranks > _MOST_ENDED_RANKS or not keep):
+                followed.recorder = Recorder()
+            if not followed.attempt.closed and (ended_s > ENDED_JOB_OPEN_S or not keep):
+                # A rank that was not seen to die may be heard again. The database will then say whose it is.
+                keep &= bool(followed.attempt.job.rank_table.dead.all())
+                followed.close(unix_s)
+            if not keep and followed.attempt in self._followed:
+                self.forget(followed)
+                self.save_later(followed)
+                if not followed.claimed:  # it is listed while it waits for the database
+                    self.inherited = [pair for pair in self.inherited if pair[0].job != followed.attempt.job.key]
+            if followed.recorder.roster and followed.attempt not in self._followed:
+                departed.append(followed)
+        self._departed = departed[::-1]  # an attempt that was heard again shows as it last ended
 
 
-def _summarize(attempt: Attempt, earlier: JobSummary, ended: bool, now: float, unix_s: float) -> JobSummary:
-    job, ranks = attempt.job, attempt.job.ranks.values()
-    heard = any(not rank.gone and not rank.silent(now) for rank in ranks)
+@contextlib.contextmanager
+def _contained(followed: Followed) -> Iterator[None]:
+    """One job's state must not blind us to the others."""
+    try:
+        yield
+    except Exception:
+        if not followed.broken:
+            _log.exception("Job %s could not be reviewed. Please report this as a bug.", followed.attempt.job.key)
+        followed.broken = True
+
+
+def _summarize(
+    attempt: Attempt, earlier: JobSummary, ended: bool, now: float, unix_s: float, *, shedding: bool
+) -> JobSummary:
+    job, ranks = attempt.job, attempt.job.rank_table
+    heard = (~ranks.gone & ~ranks.silent(now)).any()
+    spots = blind_spots(job) or [spot for spot in earlier.blind_spots if spot != SHEDDING]
     return JobSummary(
         job=job.key,
         name=attempt.name or None,
@@ -132,9 +212,9 @@ def _summarize(attempt: Attempt, earlier: JobSummary, ended: bool, now: float, u
         world_size=job.world_size,
         ranks_seen=len(attempt.processes),
         # Just after a restart, only some of the ranks have been heard from again.
-        operations=min(max(sum(rank.operations for rank in ranks), earlier.operations), _LARGEST_COUNT),
-        dropped_records=min(max(sum(rank.dropped_records for rank in ranks), earlier.dropped_records), _LARGEST_COUNT),
-        blind_spots=blind_spots(job) or earlier.blind_spots,
+        operations=min(max(sum(ranks.operations.tolist()), earlier.operations), _LARGEST_COUNT),
+        dropped_records=min(max(sum(ranks.dropped_records.tolist()), earlier.dropped_records), _LARGEST_COUNT),
+        blind_spots=spots + [SHEDDING] * shedding,
         state="ended" if ended else "running" if heard else "silent",
         started_at=earlier.started_at or moment(max(unix_s - (now - attempt.born_at), 0)),
         ended_at=(earlier.ended_at or moment(unix_s)) if ended else None,
@@ -146,5 +226,5 @@ def _ranks_elsewhere(attempt: Attempt) -> int:
     if attempt.job.local_world_size:
         return unseen if attempt.job.local_world_size < (attempt.job.world_size or 0) else 0
     # With no word from the launcher, a rank that is unseen once the job is under way is not on its way here.
-    under_way = any(member.completed > 1 for rank in attempt.job.ranks.values() for member in rank.members.values())
+    under_way = (attempt.job.member_table.completed > 1).any()
     return unseen if under_way and attempt.heard_at - attempt.born_at > 3 else 0

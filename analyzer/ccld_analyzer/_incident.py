@@ -5,12 +5,19 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ._report import Diagnosis
 from .diagnosis._finding import CAUSES_OF_SILENCE, Finding
-from .state._job import Job, Rank
+from .state._columns import Column
+from .state._job import Job
+from .state._members import Condition
+from .state._ranks import Ending, Rank
 
 _HELD_UP_S = 2.0
 _STEPS_TO_RELEARN = 32
+# A stored diagnosis is renewed every 5 s, and its times are whole seconds.
+_SAME_WAIT_S = 7.0
 
 
 @dataclass(eq=False)
@@ -44,18 +51,43 @@ class Incident:
         everybody = self.diagnosis.cause == "all_stalled"
         return set(self.job.ranks) if everybody else self.named | set(self.diagnosis.waiting)
 
+    @property
+    def recalled(self) -> bool:
+        """Whether an earlier analyzer opened it."""
+        return self.opened_at == -math.inf
+
     def confirm(self) -> None:
         self._moves = self._count_moves()
 
+    def goes_on_from(self, stored: Diagnosis) -> bool:
+        """Whether this is the stored incident, found again under another id while the database was away."""
+        named = {rank.rank for rank in stored.culprits + stored.suspects}
+        alike = self.diagnosis.cause == stored.cause and (named == self.named or not named.isdisjoint(self.named))
+        if self.slow:
+            return alike and stored.state == "open"
+        began_s = (self.diagnosis.started_at - stored.updated_at).total_seconds()
+        return alike and stored.resolution != "recovered" and began_s <= _SAME_WAIT_S
+
+    def knows_less_than(self, stored: Diagnosis) -> bool:
+        """Whether this, found without the attempt's past, may show only what followed the stored conviction."""
+        convicted = bool(stored.culprits) and stored.severity != "info" and stored.resolution != "recovered"
+        return convicted and (not self.diagnosis.culprits or self.diagnosis.cause == "exited" != stored.cause)
+
     def accounts_for(self, finding: Finding, now: float, *, paired: bool) -> bool:
         """What follows a verdict, as ranks time out and are killed or agents fall silent, does not undo it."""
-        old, involved = self.diagnosis, self.involved
+        old, ranks = self.diagnosis, self.job.rank_table
+        if finding.cause == "telemetry_missing" and self.open and self._moves is None and self.named:
+            # It was stored before a restart, since which some of its ranks have not been heard.
+            return not self.involved.isdisjoint(finding.involved)
         stands_alone = finding.slowdown is not None or finding.cause == "gpu" or finding.cause.endswith("_mismatch")
         harmless = self.slow or old.severity == "info" or old.kind == "undetermined" or old.resolution == "recovered"
-        if stands_alone or harmless or not any(r.dead or r.failed or r.silent(now) for r in self._ranks(involved)):
+        if stands_alone or harmless or not (troubled := ranks.dead | ranks.failed | ranks.silent(now)).any():
+            return False
+        if (involved := self.involved).isdisjoint(ranks.number[troubled].tolist()):
             return False
         if paired and old.culprits:
-            return not (finding.cause == old.cause and self.named.issubset(finding.culprits))
+            goes_on = finding.cause == old.cause or (finding.cause == "exited" and self._was_only_slow_to_exit())
+            return not (goes_on and self.named.issubset(finding.culprits))
         if finding.cause == "exited":
             # A silent host's agent may come back and say who died there.
             learns_more = paired and old.cause in ("exited", "host")
@@ -69,8 +101,8 @@ class Incident:
         return vague and not paired and not involved.isdisjoint(finding.involved)
 
     def is_over(self, now: float) -> bool:
-        involved = self.involved
-        if self.about_silence and any(rank.silent(now) and not rank.gone for rank in self.job.ranks.values()):
+        involved, ranks = self.involved, self.job.rank_table
+        if self.about_silence and (ranks.silent(now) & ~ranks.gone).any():
             return False
         if self._moves is None:  # the analyzer has restarted, and is still hearing from the ranks
             if self.job.ranks and involved <= self.job.ranks.keys():
@@ -81,21 +113,38 @@ class Incident:
         if self.slow and not self.memory and 0 < self._steps_seen() < _STEPS_TO_RELEARN:
             return False
         cause = self.diagnosis.cause
-        if cause == "exited" or cause.endswith("_mismatch") or any(rank.failed for rank in self._ranks(involved)):
+        if cause == "exited" or cause.endswith("_mismatch") or (ranks.failed & self._among(involved)).any():
             return False
         return all(moves > earlier for moves, earlier in zip(self._count_moves(), self._moves, strict=True))
 
+    def _was_only_slow_to_exit(self) -> bool:
+        """Its culprits had closed their groups when it opened, and have since died of an exception, unaided."""
+        return self.diagnosis.cause == "stalled" and all(
+            rank.ending is Ending.EXCEPTION
+            and not rank.signal
+            and rank.liveness_at - rank.quiet_s < self.opened_at
+            and all(Condition.CLOSED in member.condition for member in rank.members.values())
+            for rank in self._ranks(self.named)
+        )
+
     def _steps_seen(self) -> int:
         """By this analyzer, which may have restarted since the slowdown was found."""
-        paces = next((rank.vitals.paces for rank in self.job.ranks.values() if rank.vitals.paces), None)
+        paces = next((rank.paces for rank in self.job.ranks.values() if rank.paces), None)
         return paces[-1].steps - paces[0].steps + 1 if paces else 0
 
     def _count_moves(self) -> tuple[int, int]:
         """Totals that grow when the culprits call again, and when those that waited get through."""
-        through = sum(map(_passages, self._ranks(self.diagnosis.waiting or self.job.ranks)))
+        ranks, members, waiting = self.job.rank_table, self.job.member_table, self.diagnosis.waiting
+        counted = self._among(waiting) if waiting else np.ones(len(ranks), bool)
+        finished = members.timed[np.append(counted, False).take(members.rank)].sum()
+        through = int((ranks.operations + 2 * ranks.joins - ranks.joining)[counted].sum()) + int(finished)
         if self.diagnosis.culprits and self.diagnosis.cause in ("stalled", "busy", "never_joined"):
             return sum(rank.operations + rank.joins for rank in self._ranks(self.named)), through
         return through, through
+
+    def _among(self, numbers: Iterable[int]) -> Column:
+        """By rank's row."""
+        return np.isin(self.job.rank_table.number, np.fromiter(numbers, np.int64))
 
     def _ranks(self, numbers: Iterable[int]) -> list[Rank]:
         return [self.job.ranks[number] for number in numbers if number in self.job.ranks]
@@ -127,8 +176,3 @@ def _is_refined_by(incident: Incident, finding: Finding) -> bool:
     if incident.slow:
         return not (incident.diagnosis.culprits or incident.memory.keys().isdisjoint(finding.memory))
     return not (incident.diagnosis.culprits or incident.involved.isdisjoint(finding.involved))
-
-
-def _passages(rank: Rank) -> int:
-    finished = sum(member.timed for member in rank.members.values())
-    return rank.operations + finished + 2 * rank.joins - rank.joining

@@ -1,13 +1,18 @@
 """The life of an attempt's diagnoses: a finding lasts a moment, and a diagnosis as long as its incident."""
 
 import hashlib
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from ._incident import Incident, pair
-from ._report import Diagnosis, NamedRank, moment
+from ._report import Diagnosis, NamedRank, Waiting, moment
+from ._resolutions import resolve
+from ._rhythm import Rhythm
 from .diagnosis._engine import assess
 from .diagnosis._finding import Finding
-from .state._job import Job, Rank
+from .diagnosis._silence import find_unheard
+from .state._job import Job
+from .state._ranks import unheard
 from .state._wishes import Wishes
 
 # Figures in the text of a diagnosis whose verdict stands are renewed this often.
@@ -17,36 +22,74 @@ _SLOWDOWN_OVER_S = 2.0
 _RELEARN_S = 30.0
 # One that could not be seen for a while needs this long to show again, as does one that only a long window shows.
 _RESUME_S = 16.0
+_LONGEST_LAG_S = 10.0
 # Resolved diagnoses kept in memory for `ccld run`. The store has them all.
 _MOST_RESOLVED = 256
 
 
 class Ledger:
-    def __init__(self, job: Job, launch: str) -> None:
-        self._job, self._launch = job, launch
+    def __init__(self, job: Job, launch: str, processes: Mapping[int, int] | None = None) -> None:
+        """`processes` are the attempt's, by rank, as they become known."""
+        self._job, self._launch, self._processes = job, launch, {} if processes is None else processes
         self._incidents: dict[str, Incident] = {}
-        self.should_stop = False
+        self.should_stop = self._ended = False
+        self.rhythm = Rhythm()
         self.wishes = Wishes()
 
     @property
     def diagnoses(self) -> list[Diagnosis]:
         return [incident.diagnosis for incident in self._incidents.values()]
 
-    def restore(self, diagnosis: Diagnosis, now: float) -> None:
-        self._incidents[diagnosis.id] = Incident(
-            self._job, diagnosis, now + _RELEARN_S * (diagnosis.slowdown is not None), now
-        )
+    def adopt(self, stored: list[Diagnosis], unshown: Container[str], now: float) -> None:
+        """Takes in the attempt's stored diagnoses. One that was found again meanwhile goes on under its stored id."""
+        own = {key: incident for key, incident in self._incidents.items() if key not in unshown}
+        namesakes = {old.id: own.pop(old.id) for old in stored if old.id in own}
+        self._incidents = {}
+        for old in stored:
+            twin = next((key for key, incident in own.items() if incident.goes_on_from(old)), None)
+            if incident := namesakes.get(old.id) or (own.pop(twin) if twin else None):
+                incident.diagnosis = _continued(incident.diagnosis, old)
+            relearned_at = now + _RELEARN_S * (old.slowdown is not None)
+            self._incidents[old.id] = incident or Incident(self._job, old, relearned_at, now)
+        self._incidents |= own
+        for incident in self._incidents.values():
+            incident.diagnosis = incident.diagnosis.model_copy(update={"attempt": self._job.attempt})
 
-    def review(self, now: float, unix_s: float, *, ended: bool, deaf: bool = False) -> list[Diagnosis]:
-        """Diagnoses the job, and returns the diagnoses that changed. When `deaf`, agents only seem to be silent."""
+    def outranked_by(self, stored: list[Diagnosis]) -> set[str]:
+        """The ids under which the stored diagnosis is to be kept, and not the one that was found without it."""
+        return {old.id for old in stored if (own := self._incidents.get(old.id)) and own.knows_less_than(old)}
+
+    def close(self, remains: Job, unix_s: float) -> list[Diagnosis]:
+        """Lets go of the job for what `remains` of it, and returns the diagnoses that were still open."""
+        self._job, self.wishes = remains, Wishes()
+        unresolved = [incident for incident in self._incidents.values() if incident.open]
+        for incident in self._incidents.values():
+            incident.job, incident.memory = remains, {}
+        for incident in unresolved:
+            _resolve(incident, "job_ended", unix_s)
+        return [incident.diagnosis for incident in unresolved]
+
+    def review(
+        self, now: float, unix_s: float, *, ended: bool, deaf: bool = False, shedding: bool = False
+    ) -> list[Diagnosis]:
+        """Diagnoses the job, and returns the diagnoses that changed.
+
+        When `deaf`, agents only seem to be silent. When `shedding`, they send nothing that would show a slowdown.
+        """
         before = {incident.diagnosis.id: incident.diagnosis for incident in self._incidents.values()}
         unconfirmed = [incident for incident in self._incidents.values() if incident.open]
         memory = {key: value for incident in unconfirmed for key, value in incident.memory.items()}
-        findings, wishes, between_steps = assess(self._job, now, memory)
-        findings = [finding for finding in findings if not (deaf and finding.about_silence)]
+        findings, wishes, untimed = assess(self._job, now, memory, timed=not (shedding or (ended and self._ended)))
+        if not (ended or any(finding.about_silence for finding in findings)):
+            findings += find_unheard(self._job, self._unaccounted_for(unconfirmed), now)
+        self._ended = ended  # dead ranks may be reported again, and their last slowdown is no new one
+        findings = [finding for finding in findings if not (deaf and _may_come_of_lag(finding, now, ended=ended))]
         self.wishes = Wishes(calls=wishes.calls) if ended else wishes
         self.should_stop = any(finding.hung and finding.severity == "critical" for finding in findings)
+        self.rhythm.measure(self._job, now)
         for finding, incident in pair(findings, unconfirmed):
+            if incident is None and self.rhythm.excuses(finding, now):
+                continue
             earlier = [incident] if incident else self._incidents.values()
             if not any(one.accounts_for(finding, now, paired=one is incident) for one in earlier):
                 incident = self._record(finding, incident, now, unix_s)
@@ -56,8 +99,10 @@ class Ledger:
         # Uneven work is not looked for beside a fault that slows the job, so nothing says that it has ended.
         masked = any(finding.slowdown is not None and finding.severity != "info" for finding in findings)
         for incident in unconfirmed:
-            if incident.slow and (between_steps or (masked and incident.diagnosis.severity == "info")):
+            if incident.slow and (untimed or (masked and incident.diagnosis.severity == "info")):
                 incident.may_resolve_at = max(incident.may_resolve_at, now + _RESUME_S)
+            elif incident.about_silence and len(self._job.ranks) < len(self._processes):
+                continue  # ranks that an earlier analyzer heard are still silent
             elif now >= incident.may_resolve_at and incident.is_over(now):
                 _resolve(incident, "recovered", unix_s)
         for incident in self._incidents.values():
@@ -68,6 +113,16 @@ class Ledger:
             del self._incidents[old]
         return changed
 
+    def _unaccounted_for(self, unresolved: list[Incident]) -> set[int]:
+        """Ranks that only an earlier analyzer has heard, and that no open diagnosis speaks for."""
+        if len(self._job.ranks) >= len(self._processes):
+            return set()
+        # A stored diagnosis of silence knows the hosts, and one death is followed by others that it does not list.
+        if any((one.about_silence and one.recalled) or one.diagnosis.cause == "exited" for one in unresolved):
+            return set()
+        hangs = (one for one in unresolved if not (one.slow or one.about_silence or one.diagnosis.severity == "info"))
+        return (self._processes.keys() - self._job.ranks.keys()).difference(*(one.involved for one in hangs))
+
     def _record(self, finding: Finding, incident: Incident | None, now: float, unix_s: float) -> Incident:
         new = self._describe(finding, now, unix_s)
         if incident is None and (namesake := self._incidents.get(new.id)) and namesake.open:
@@ -75,19 +130,20 @@ class Ledger:
             new = self._describe(replace(finding, anchor=f"{finding.anchor}:{finding.named[:1]}"), now, unix_s)
         incident = incident or self._incidents.get(new.id)
         if incident is None:
-            incident = self._incidents[new.id] = Incident(self._job, new, now, now, now)
+            incident = self._incidents[new.id] = Incident(self._job, _traced(new, finding, []), now, now, now)
             return incident
         old = incident.diagnosis
         if old.resolution == "job_ended":
             return incident
-        new = _with_stacks(new, old)
-        new = new.model_copy(update={"id": old.id, "started_at": old.started_at, "detected_at": old.detected_at})
+        new = _continued(new, old)
         if (new.verdict(), new.stacks()) != (old.verdict(), old.stacks()) or now - incident.renewed_at >= _REFRESH_S:
-            incident.diagnosis, incident.renewed_at = new, now
+            incident.diagnosis, incident.renewed_at = _traced(new, finding, old.waits), now
         return incident
 
     def _describe(self, finding: Finding, now: float, unix_s: float) -> Diagnosis:
-        origin = repr((self._job.key, self._job.attempt, self._launch, finding.anchor))
+        # Not the attempt's number, which only the database knows.
+        first = self._processes.get(0) or self._processes.get(min(self._processes, default=0), self._job.attempt)
+        origin = repr((self._job.key, first, self._launch, finding.anchor))
         return Diagnosis(
             id=hashlib.blake2b(origin.encode(), digest_size=8).hexdigest(),
             job=self._job.key,
@@ -114,13 +170,29 @@ class Ledger:
         )
 
     def _name(self, number: int, finding: Finding) -> NamedRank:
-        rank = self._job.ranks.get(number) or self._job.latecomers.get(number) or Rank(number)
+        rank = self._job.ranks.get(number) or self._job.latecomers.get(number) or unheard(number)
         uuid, index, pci = rank.gpu or (None, None, None)
         stack = list(rank.examination.stack) if rank.examination and finding.slowdown is None else None
         nic, host, pid = finding.nics.get(number), rank.host, rank.pid
         return NamedRank(
             rank=number, host=host, pid=pid, gpu=uuid, gpu_index=index, pci=pci, nic=nic, stack=stack or None
         )
+
+
+def _traced(diagnosis: Diagnosis, finding: Finding, earlier: list[Waiting]) -> Diagnosis:
+    """Ranks that have since been killed wait for nobody, but did."""
+    waits = [Waiting.of(hop) for hop in finding.trace()]
+    return diagnosis.model_copy(update={"waits": waits or (earlier if finding.waiting else [])})
+
+
+def _continued(new: Diagnosis, old: Diagnosis) -> Diagnosis:
+    origin = {"id": old.id, "started_at": old.started_at, "detected_at": old.detected_at}
+    return _with_stacks(new, old).model_copy(update=origin)
+
+
+def _may_come_of_lag(finding: Finding, now: float, *, ended: bool) -> bool:
+    """A batch that is still waiting may tell of an earlier death."""
+    return finding.about_silence or (finding.cause == "exited" and not ended and now - finding.since < _LONGEST_LAG_S)
 
 
 def _with_stacks(new: Diagnosis, old: Diagnosis) -> Diagnosis:
@@ -136,7 +208,4 @@ def _with_stacks(new: Diagnosis, old: Diagnosis) -> Diagnosis:
 
 
 def _resolve(incident: Incident, resolution: str, unix_s: float) -> None:
-    at = moment(unix_s)
-    incident.diagnosis = incident.diagnosis.model_copy(
-        update={"state": "resolved", "resolution": resolution, "resolved_at": at, "updated_at": at}
-    )
+    incident.diagnosis = resolve(incident.diagnosis, resolution, unix_s)

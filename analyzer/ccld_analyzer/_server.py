@@ -1,26 +1,29 @@
-"""The analyzer as a service: gRPC, HTTP and the review of every job, on one event loop in a thread of its own."""
+"""The analyzer as a service: gRPC and the review of every job on one event loop in a thread, and HTTP on another."""
 
 import asyncio
 import concurrent.futures
-import contextlib
-import logging
+import resource
+import select
 import socket
 import threading
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import grpc
-import uvicorn
 
-from ccld_proto.v1.telemetry_pb2_grpc import add_AnalyzerServicer_to_server
-
+from ._access import OPEN, Access
 from ._analyzer import Analyzer
-from .ingest._grpc import SERVER_OPTIONS, Service
-from .store._store import Changes, Store, StoreError
-from .web._app import make_app
+from ._reviews import Reviews
+from .ingest._grpc import MOST_CALLS, Service, server_options
+from .store._store import Store
 
-_log = logging.getLogger("ccld.analyzer")
+if TYPE_CHECKING:
+    from ._webhook import Webhook
+    from .web._http import Http
 
-REVIEW_EVERY_S = 0.5
+# One for each agent and each watcher, and some over, so that those past the limits can be told why.
+MOST_CONNECTIONS = 2 * MOST_CALLS + 1024
+# For HTTP and the database, which agents must not leave without any.
+_SPARE_DESCRIPTORS = 1024
 
 
 class Address(NamedTuple):
@@ -35,84 +38,138 @@ class CannotListen(Exception):
     pass
 
 
-class Server:
-    """Serves from when it is made until it is closed. Port 0 takes a free port."""
+def room_for_connections() -> int:
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return min(MOST_CONNECTIONS, max(descriptors - _SPARE_DESCRIPTORS, descriptors // 2))
 
-    def __init__(self, grpc_address: Address, http_address: Address, store: Store) -> None:
-        self._store = store
-        self._analyzer = Analyzer()
-        self._analyzer.restore(store)
-        self._store_failing = False
+
+class Server:
+    """Serves from when it is made until it is closed. Port 0 takes a free port, and no address means no HTTP."""
+
+    def __init__(
+        self,
+        grpc_address: Address,
+        http_address: Address | None,
+        store: Store,
+        keep_days: float = 30,
+        access: Access = OPEN,
+        *,
+        webhook: "Webhook | None" = None,
+        public_url: str | None = None,
+        http_on_demand: bool = False,
+    ) -> None:
+        self._analyzer, self._webhook = Analyzer(), webhook
+        if webhook is not None:
+            self._analyzer.announce = webhook.post
+        self._reviews = Reviews(self._analyzer, store, keep_days)
+        self._reviewed = asyncio.Condition()
+        self._service = Service(self._analyzer, self._reviewed, access.agents)
         self._closing = threading.Event()
-        if grpc_address.port:
-            _listen(grpc_address).close()  # gRPC would log a page of its own, and not say why it failed
-        self._http_socket = _listen(http_address)
-        self.http_address = Address(http_address.host, self._http_socket.getsockname()[1])
+        check_free(grpc_address)  # gRPC would log a page of its own, and not say why it failed
+        self._http: Http | None = None
+        self.http_address = http_address and self._open_http(http_address, access, http_on_demand)
+        self.page_url = self._analyzer.page_url = public_url or _page_url(self.http_address, access)
         listening: concurrent.futures.Future[int] = concurrent.futures.Future()
-        self._thread = threading.Thread(
-            target=lambda: asyncio.run(self._serve(grpc_address, listening)), name="ccld-analyzer", daemon=True
-        )
+
+        def serve() -> None:
+            with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(self._reviews.idleness)) as runner:
+                runner.run(self._serve(grpc_address, access, listening))
+
+        self._thread = threading.Thread(target=serve, name="ccld-analyzer", daemon=True)
         self._thread.start()
+        if listening.exception():
+            self.close()
         self.grpc_address = Address(grpc_address.host, listening.result())
 
     @property
     def running(self) -> bool:
-        return self._thread.is_alive()
+        return self._thread.is_alive() and (self._http is None or self._http.thread.is_alive())
+
+    @property
+    def reviewing(self) -> bool:
+        return not self._service.stuck_s
 
     def close(self) -> None:
         self._closing.set()
+        if self._http is not None:
+            self._http.stop()
+            self._http.thread.join(2)
         self._thread.join(10)
+        if self._webhook is not None:
+            self._webhook.close()
 
-    async def _serve(self, address: Address, listening: concurrent.futures.Future[int]) -> None:
-        reviewed = asyncio.Condition()
+    def _open_http(self, address: Address, access: Access, on_demand: bool) -> Address:
+        """FastAPI takes half a second of a core to load, which `ccld run` spends only if somebody opens its page."""
+        listener = _listen(address)
+
+        def await_reader() -> None:
+            callers = select.poll()
+            callers.register(listener, select.POLLIN)
+            while not self._closing.is_set():
+                if callers.poll(1000):
+                    return self._serve_http(listener, access)
+            listener.close()
+
+        if on_demand:
+            threading.Thread(target=await_reader, name="ccld-http", daemon=True).start()
+        else:
+            self._serve_http(listener, access)
+        return Address(address.host, listener.getsockname()[1])
+
+    def _serve_http(self, listener: socket.socket, access: Access) -> None:
+        from .web._app import make_app
+        from .web._delivery_metrics import DeliveryMetrics
+        from .web._http import Http
+
+        records = self._reviews.records
+        app = make_app(
+            self._analyzer, self._service, records, access.readers, [DeliveryMetrics(records, self._webhook)]
+        )
+        self._http = Http(app, listener, access)
+
+    async def _serve(self, address: Address, access: Access, listening: concurrent.futures.Future[int]) -> None:
         try:
-            agents = grpc.aio.server(options=SERVER_OPTIONS)
-            add_AnalyzerServicer_to_server(Service(self._analyzer, reviewed), agents)
-            port = agents.add_insecure_port(str(address))
+            agents = grpc.aio.server(
+                handlers=[self._service.handlers()], options=server_options(room_for_connections())
+            )
+            if access.tls is None:
+                port = agents.add_insecure_port(str(address))
+            else:
+                identity, ca = (access.tls.key, access.tls.certificate), access.agents.ca
+                port = agents.add_secure_port(str(address), grpc.ssl_server_credentials([identity], ca, ca is not None))
             await agents.start()
-            app = make_app(self._analyzer, self._store)
         except Exception as error:
             listening.set_exception(CannotListen(f"{address} ({error})"))
             return
-        web = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1))
-        serving = asyncio.create_task(web.serve([self._http_socket]))
+        following = asyncio.create_task(self._service.follow_reviews())
         listening.set_result(port)
-        saving = asyncio.create_task(self._save())
-        while not self._closing.is_set():
-            self._analyzer.review()
-            if saving.done():
-                saving = asyncio.create_task(self._save())
-            # Watchers normally hear only what is stored, but a database that hangs must not keep a verdict from them.
-            await asyncio.wait([saving], timeout=REVIEW_EVERY_S)
-            async with reviewed:
-                reviewed.notify_all()
-            await asyncio.to_thread(self._closing.wait, REVIEW_EVERY_S)
-        web.should_exit = True
+        await self._reviews.run(self._reviewed, self._closing)
+        following.cancel()
         await agents.stop(0)
-        await saving
-        self._analyzer.review()
-        await self._save()
-        with contextlib.suppress(Exception):
-            await serving
+        # gRPC logs a traceback for each call that is still winding up when the loop closes.
+        if calls := [task for task in asyncio.all_tasks() if task is not asyncio.current_task()]:
+            await asyncio.wait(calls, timeout=1)
+        await self._reviews.finish()
 
-    async def _save(self) -> None:
-        changes, self._analyzer.unsaved = self._analyzer.unsaved, Changes()
-        if not changes.jobs and not changes.diagnoses:
-            return
-        try:
-            await asyncio.to_thread(self._store.save, changes)
-            self._store_failing = False
-        except StoreError as error:
-            if not self._store_failing:
-                _log.warning("The database failed: %s. Diagnosis goes on, and is saved when it is back.", error)
-            self._store_failing = True
-            newer = self._analyzer.unsaved
-            self._analyzer.unsaved = Changes(changes.jobs | newer.jobs, changes.diagnoses | newer.diagnoses)
+
+def _page_url(address: Address | None, access: Access) -> str:
+    if address is None:
+        return ""
+    everywhere = not address.host.strip("0.:")
+    named = address._replace(host=socket.gethostname()) if everywhere else address
+    return f"{'https' if access.tls else 'http'}://{named}/"
+
+
+def check_free(address: Address) -> None:
+    if address.port:
+        _listen(address).close()
 
 
 def _listen(address: Address) -> socket.socket:
     try:
         family, _, _, _, resolved = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(resolved, family=family)
+    except UnicodeError as error:
+        raise CannotListen(f"{address} (that is no host's name)") from error
     except OSError as error:
         raise CannotListen(f"{address} ({(error.strerror or str(error)).partition(' (')[0]})") from error

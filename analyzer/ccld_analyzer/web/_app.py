@@ -1,83 +1,80 @@
-"""The HTTP routes. Lists come from the store, so whatever they show survives the analyzer."""
+"""The HTTP routes. They run beside the analyzer's thread, and read only its records, snapshots and counters."""
 
+from collections.abc import Iterable
 from importlib.metadata import version
-from typing import Annotated, Literal
+from typing import Literal
 
-from fastapi import FastAPI, HTTPException, Query, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi import APIRouter, FastAPI, HTTPException, Request, Response, Security
+from fastapi.responses import JSONResponse, PlainTextResponse
+from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
-from pydantic import BaseModel
+from prometheus_client.registry import Collector
+from pydantic import BaseModel, Field
 
+from .._access import Door
 from .._analyzer import Analyzer
-from .._report import Diagnosis, JobSummary
-from ..store._store import Store, StoreError
+from .._records import Records
+from ..ingest._grpc import Service
+from ..store._store import StoreError
 from ._metrics import Metrics
-
-Limit = Annotated[int, Query(ge=1, le=1000, description="The most items to return.")]
-Cursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,18}$", description="The previous page's `next`.")]
-Key = Annotated[str | None, Query(max_length=200, pattern=r"^[^\x00]*$")]
-AttemptNumber = Annotated[int | None, Query(ge=0, lt=2**31)]
-
-
-class JobPage(BaseModel):
-    jobs: list[JobSummary]
-    next: str | None
+from ._page_routes import page_routes
+from ._parameters import KeepKeysQuoted, problem
+from ._plan_routes import plan_routes
+from ._rank_routes import rank_routes
+from ._record_routes import record_routes
 
 
-class DiagnosisPage(BaseModel):
-    diagnoses: list[Diagnosis]
-    next: str | None
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
 
 
-def make_app(analyzer: Analyzer, store: Store) -> FastAPI:
-    app = FastAPI(title="ccld", version=version("ccld"), redoc_url=None)
+class Readiness(BaseModel):
+    status: Literal["ready"] = "ready"
+    database: Literal["ok", "behind"] = Field(description="diagnosis goes on while it is behind")
+
+
+def make_app(
+    analyzer: Analyzer, service: Service, records: Records, door: Door, collectors: Iterable[Collector] = ()
+) -> FastAPI:
+    app = FastAPI(title="ccld", version=version("ccld"), redoc_url=None, swagger_ui_oauth2_redirect_url=None)
+    app.add_middleware(KeepKeysQuoted)
+    # Only for the schema, and the button in /docs. The gate does the checking.
+    guarded = APIRouter(
+        dependencies=[Security(HTTPBearer(auto_error=False))] if door.token else [],
+        responses=problem(401, "No readers' token.") | problem(403, "No reader's certificate."),
+    )
     registry = CollectorRegistry()
-    registry.register(Metrics(analyzer))
+    for collector in (Metrics(analyzer, service), *collectors):
+        registry.register(collector)
     ProcessCollector(registry=registry)
 
     @app.exception_handler(StoreError)
     async def store_failed(_: Request, error: StoreError) -> JSONResponse:
         return JSONResponse({"detail": f"The database failed: {error}"}, 503)
 
-    @app.get("/healthz")
-    async def health() -> dict[str, str]:
-        """Answers while the analyzer's event loop does."""
-        return {"status": "ok"}
+    @app.get("/healthz", responses=problem(503, "Reviews have stopped."))
+    async def health() -> Health:  # not in the pool of threads, which a database that hangs can fill
+        """Whether jobs are being reviewed."""
+        if gap_s := service.stuck_s:
+            raise HTTPException(503, f"No job has been reviewed for {gap_s:.0f} s.")
+        return Health()
 
-    @app.get("/metrics", response_class=Response)
-    async def metrics() -> Response:  # on the event loop, which owns the analyzer's memory
+    @app.get("/readyz", responses=problem(503, "It is starting, or reviews have stopped."))
+    async def readiness() -> Readiness:
+        """Whether agents can connect, and jobs are being reviewed."""
+        if not analyzer.reviews:  # they begin once gRPC listens
+            raise HTTPException(503, "The analyzer is starting.")
+        await health()
+        return Readiness(database="behind" if records.behind else "ok")
+
+    @guarded.get("/metrics", response_class=PlainTextResponse)
+    def metrics() -> Response:
         """Prometheus's text format."""
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/v1/jobs")
-    def jobs(
-        job: Key = None,
-        state: Literal["running", "silent", "ended"] | None = None,
-        limit: Limit = 100,
-        cursor: Cursor = None,
-    ) -> JobPage:
-        """One item for each attempt, newest first."""
-        items, after = store.jobs({"job": job, "state": state}, limit, int(cursor) if cursor else None)
-        return JobPage(jobs=items, next=str(after) if after else None)
-
-    @app.get("/v1/diagnoses")
-    def diagnoses(
-        job: Key = None,
-        attempt: AttemptNumber = None,
-        state: Literal["open", "resolved"] | None = None,
-        limit: Limit = 100,
-        cursor: Cursor = None,
-    ) -> DiagnosisPage:
-        """Open and resolved diagnoses, newest first."""
-        where = {"job": job, "attempt": attempt, "state": state}
-        items, after = store.diagnoses(where, limit, int(cursor) if cursor else None)
-        return DiagnosisPage(diagnoses=items, next=str(after) if after else None)
-
-    @app.get("/v1/diagnoses/{id}")
-    def diagnosis(id: str) -> Diagnosis:
-        items, _ = store.diagnoses({"id": id.replace("\0", "?")}, 1, None)
-        if not items:
-            raise HTTPException(404, "No diagnosis has that id.")
-        return items[0]
-
+    guarded.include_router(record_routes(records))
+    guarded.include_router(rank_routes(analyzer, records))
+    guarded.include_router(plan_routes(analyzer, records))
+    app.include_router(guarded)
+    app.include_router(page_routes())
     return app

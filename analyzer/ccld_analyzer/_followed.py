@@ -1,0 +1,148 @@
+"""An attempt as the analyzer follows it: what has been concluded, what of that is saved, and what may be shown."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ._ledger import Ledger
+from ._report import Diagnosis, JobSummary
+from ._resolutions import reopen
+from ._roster import Recorder
+from .ingest._attempts import Attempt
+from .state._job import Job
+from .store._claims import Grant
+
+# Agents try again every few seconds. When no more of a job's ranks have been heard for this long, no more will be.
+_GATHERED_AFTER_S = 8.0
+# Of one attempt, while the database is away. The oldest that is resolved goes first.
+MOST_UNSAVED_DIAGNOSES = 512
+
+
+@dataclass(eq=False)
+class Followed:
+    attempt: Attempt
+    ledger: Ledger
+    summary: JobSummary = field(default_factory=JobSummary)
+    recorder: Recorder = field(default_factory=Recorder)
+    ended_at: float | None = None  # moves on while its dead ranks are still reported
+    over_since: float | None = None
+    stop: bool = False
+    broken: bool = False
+    claimed: bool = False  # the database has given it its number, and takes this analyzer's word on it
+    was_claimed: bool = False
+    unstorable: bool = False
+    saved: JobSummary | None = None
+    saved_processes: int = 0
+    unsaved: dict[str, Diagnosis] = field(default_factory=dict)
+    # A diagnosis is shown once it is saved, so that it outlives the analyzer, or once the database has failed.
+    shown: dict[str, Diagnosis] = field(default_factory=dict)
+    shown_stop: bool = False
+    gathering: bool = False  # it ran before this analyzer heard it, and its agents are still connecting
+    _announced: dict[str, Diagnosis] = field(default_factory=dict)  # by this analyzer or an earlier one
+    _heard_alive: bool = False
+    _ranks_heard: int = 0
+    _grew_at: float = -math.inf
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the database lacks more than its counters."""
+        if self.unstorable:
+            return False
+        if not self.claimed or self.saved is None or self.unsaved:
+            return True
+        if self.summary is self.saved:
+            return False
+        counters = {"operations": self.saved.operations, "dropped_records": self.saved.dropped_records}
+        return self.summary.model_copy(update={} if self.summary.ended_at else counters) != self.saved
+
+    def gather(self, now: float, listening_since: float) -> None:
+        attempt, heard = self.attempt, len(self.attempt.job.ranks)
+        if heard > self._ranks_heard:
+            self._ranks_heard, self._grew_at = heard, now
+        self._heard_alive = self._heard_alive or not attempt.job.rank_table.gone.all()
+        known = len(attempt.processes)
+        expected = max(attempt.job.world_size or 0, known) if attempt.born_at < listening_since else known
+        self.gathering = heard < expected and now - self._grew_at < _GATHERED_AFTER_S and not attempt.closed
+
+    def note(self, changed: list[Diagnosis]) -> None:
+        self.unsaved.update((diagnosis.id, diagnosis) for diagnosis in changed)
+        if (excess := len(self.unsaved) - MOST_UNSAVED_DIAGNOSES) > 0:
+            for old in sorted(self.unsaved.values(), key=lambda diagnosis: diagnosis.state == "open")[:excess]:
+                del self.unsaved[old.id]
+
+    def show(self, *, unsaved_too: bool) -> list[Diagnosis]:
+        """Brings `shown` up to date, and returns it."""
+        if not (self.shown or self.unsaved):
+            return []
+        if unsaved_too or self.unstorable:
+            self.shown |= self.unsaved
+        held = self._only_unsaved() + self.ledger.diagnoses
+        self.shown = {one.id: self.shown[one.id] for one in held if one.id in self.shown}
+        self.shown_stop |= self.stop and self.unsaved.keys() <= self.shown.keys()
+        return list(self.shown.values())
+
+    def news(self) -> Iterator[tuple[str, Diagnosis]]:
+        """The events that what is shown has had since the last call."""
+        announced, self._announced = self._announced, dict(self.shown)
+        for id, shown in self.shown.items():
+            earlier = announced.get(id)
+            if earlier is shown or (earlier and (earlier.verdict(), earlier.remedy) == (shown.verdict(), shown.remedy)):
+                continue
+            if earlier is None or (earlier.state, shown.state) == ("resolved", "open"):
+                yield "opened", shown
+            elif earlier.state == shown.state:
+                yield "updated", shown
+            if shown.state == "resolved" and (earlier is None or earlier.state == "open"):
+                yield "resolved", shown
+
+    def close(self, unix_s: float) -> None:
+        """Lets go of its ranks. What is left recognises its processes, and answers `ccld run`."""
+        job = self.attempt.job
+        self.attempt.job = Job(job.key, job.attempt, job.world_size, local_world_size=job.local_world_size)
+        self.attempt.closed, self.gathering = True, False
+        self.note(self.ledger.close(self.attempt.job, unix_s))
+        job.dissolve()
+
+    def adopt(self, grant: Grant, now: float, unix_s: float) -> None:
+        """Takes on the attempt's number, and what was stored of it before this analyzer heard it."""
+        attempt, stored, past = self.attempt, grant.summary, grant.diagnoses
+        attempt.job.attempt = grant.number
+        self.summary = self.summary.model_copy(update={"attempt": grant.number})
+        self.saved = stored
+        lives = not attempt.job.rank_table.gone.all()
+        over = stored is not None and stored.state == "ended" and not (lives or self.was_claimed)
+        dropped: set[str] = set()
+        if stored is not None and not self.was_claimed:
+            self.summary = stored if over else _continued(self.summary, stored)
+            if not (over or attempt.closed) and self.summary.ended_at:  # it ends with its diagnoses, at the next review
+                self.summary = self.summary.model_copy(update={"state": "running", "ended_at": None})
+            self.ended_at = now if over or attempt.closed else None
+            self.over_since = (self.over_since or now) if self.ended_at else None
+            self.ledger.rhythm.recall(grant.patience_s, now)
+            # What was found without the attempt's past is found again with it.
+            dropped = set() if attempt.closed else self.unsaved.keys() - self.shown.keys()
+            dropped |= self.ledger.outranked_by(past)
+            if over and not self._heard_alive:  # its dead ranks tell less than the analyzer that saw them die
+                dropped, self.unsaved = {one.id for one in self.ledger.diagnoses}, {}
+        older = [one.model_copy(update={"attempt": grant.number}) for one in self._only_unsaved()]
+        self.ledger.adopt([reopen(one) for one in past] if lives else past, dropped, now)
+        if over or attempt.closed:
+            self.close(unix_s)
+        in_store, diagnoses = {one.id: one for one in past}, older + self.ledger.diagnoses
+        self.unsaved = {one.id: one for one in diagnoses if in_store.get(one.id) != one}
+        self.shown = {one.id: one for one in diagnoses if one.id in in_store or one.id in self.shown}
+        self._announced = in_store | self._announced
+        self.claimed = self.was_claimed = True
+
+    def _only_unsaved(self) -> list[Diagnosis]:
+        """Those that the ledger has let go of."""
+        held = {diagnosis.id for diagnosis in self.ledger.diagnoses}
+        return [diagnosis for diagnosis in self.unsaved.values() if diagnosis.id not in held]
+
+
+def _continued(summary: JobSummary, stored: JobSummary) -> JobSummary:
+    totals = ("ranks_seen", "operations", "dropped_records")
+    return summary.model_copy(
+        update={name: max(getattr(summary, name), getattr(stored, name)) for name in totals}
+        | {"started_at": stored.started_at, "blind_spots": summary.blind_spots or stored.blind_spots}
+    )

@@ -1,0 +1,97 @@
+"""The lists that REST serves. Any thread may call them.
+
+They come from the database. While that is behind, what the analyzer holds comes first, and then whatever else can be
+read.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import TypeVar
+
+from ._report import Diagnosis, Host, JobSummary
+from ._saving import Saver
+from .store._hosts import HostFilter
+from .store._store import Store, StoreError
+
+_Item = TypeVar("_Item", JobSummary, Diagnosis)
+# Cursors from here on count items in memory. Those below are the database's.
+_IN_MEMORY = 10**17
+
+
+class Records:
+    def __init__(self, store: Store, saver: Saver) -> None:
+        self._store, self._saver = store, saver
+
+    @property
+    def behind(self) -> bool:
+        return self._saver.behind
+
+    def hosts(self, wanted: HostFilter, limit: int, skipped: int | None) -> tuple[list[Host], int | None]:
+        """It fails without the database. A list from memory alone would clear hosts that are to be drained."""
+        return self._store.hosts(wanted, limit, skipped, self._saver.unsaved)
+
+    def jobs(
+        self, where: Mapping[str, object], limit: int, before: int | None, *, certain: bool = False
+    ) -> tuple[list[JobSummary], int | None]:
+        """With `certain` it fails rather than answer that there is none, when only the database could tell."""
+
+        def when(job: JobSummary) -> float:
+            if where.get("state") == "ended":  # one that ends between two pages then moves no other
+                return job.ended_at.timestamp() if job.ended_at else math.inf
+            return job.started_at.timestamp() if job.started_at else 0
+
+        def held() -> list[JobSummary]:
+            return sorted((summary for summary, _ in self._saver.held), key=when)
+
+        return self._list(self._store.jobs, held, lambda one: (one.job, one.attempt), where, limit, before, certain)
+
+    def diagnoses(
+        self, where: Mapping[str, object], limit: int, before: int | None, *, certain: bool = False
+    ) -> tuple[list[Diagnosis], int | None]:
+        def held() -> list[Diagnosis]:
+            return sorted((one for _, shown in self._saver.held for one in shown), key=lambda one: one.detected_at)
+
+        return self._list(self._store.diagnoses, held, lambda one: one.id, where, limit, before, certain)
+
+    def _list(
+        self,
+        read: Callable[[Mapping[str, object], int, int | None], tuple[list[_Item], int | None]],
+        held: Callable[[], list[_Item]],
+        key: Callable[[_Item], Hashable],
+        where: Mapping[str, object],
+        limit: int,
+        before: int | None,
+        certain: bool,
+    ) -> tuple[list[_Item], int | None]:
+        in_database = before is not None and before < _IN_MEMORY
+        failure = None
+        if not self._saver.behind and (before is None or in_database):
+            try:
+                return read(where, limit, before)
+            except StoreError as error:
+                failure = error
+        items = held()
+        end = 0 if in_database else len(items) if before is None else min(before - _IN_MEMORY, len(items))
+        places = [place for place in reversed(range(end)) if _matches(items[place], where)][:limit]
+        page = [items[place] for place in places]
+        if len(page) == limit:
+            return page, _IN_MEMORY + places[-1]
+        newer, cursor = set(map(key, items)), before if in_database else None
+        while failure is None:
+            try:
+                older, cursor = read(where, limit - len(page), cursor)
+            except StoreError as error:
+                failure = error
+            else:
+                page += (item for item in older if key(item) not in newer)
+                if page or cursor is None:
+                    return page, cursor
+        if in_database or (certain and not page):  # an empty answer would be a false one
+            raise failure
+        return page, None
+
+
+def _matches(item: JobSummary | Diagnosis, where: Mapping[str, object]) -> bool:
+    wanted = (("kind" if name == "class" else name, value) for name, value in where.items() if value is not None)
+    hosts = item.convicted_hosts if isinstance(item, Diagnosis) else set
+    return all(value in hosts() if name == "host" else getattr(item, name) == value for name, value in wanted)

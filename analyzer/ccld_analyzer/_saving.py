@@ -1,0 +1,187 @@
+"""Brings the database up to date with the analyzer's memory, and never makes the analyzer wait for it.
+
+Calls to the store run on other threads, one at a time. All else here runs on the analyzer's, between two of them.
+"""
+
+import concurrent.futures
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, TypeVar
+
+from ._analyzer import Analyzer
+from ._backlog import Backlog
+from ._followed import Followed
+from ._report import Diagnosis, JobSummary
+from .state._ranks import STALE_AFTER_S
+from .store._background import in_background
+from .store._claims import Claim, Denial, Grant
+from .store._errors import Outage
+from .store._hosts import Unsaved
+from .store._store import Changes, Store, StoredJob, StoreError
+from .store._upkeep import BATCH, LEASE_S
+
+_log = logging.getLogger("ccld.analyzer")
+
+_Result = TypeVar("_Result")
+Call = concurrent.futures.Future[Any]
+_Steps = Generator[Call, None, _Result]
+
+# A verdict waits this long for the database. A longer wait than the second is worth a line in the log.
+BEHIND_AFTER_S, _HUNG_AFTER_S = 2.0, 10.0
+_RETRY_S = 1.0
+# Writing an attempt's counters also renews its lease. With many attempts it is done less often.
+_COUNTERS_EVERY_S, _COUNTERS_A_SECOND = 3.0, 250
+_UPKEEP_EVERY_S = 5.0
+
+
+class Saver:
+    def __init__(self, analyzer: Analyzer, store: Store, keep_days: float) -> None:
+        self._analyzer, self._store, self._keep_days = analyzer, store, keep_days
+        self._backlog = Backlog()
+        analyzer.save_later = self._backlog.add
+        # While the database is behind, all that the analyzer holds. Any thread may read it.
+        self.held: list[tuple[JobSummary, list[Diagnosis]]] = []
+        self.unsaved = Unsaved()  # of those diagnoses, the ones that it lacks
+        self.behind = False
+        self._round: Iterator[Call] | None = None
+        self._call: Call | None = None
+        self._called_at = self._counters_at = self._upkeep_at = self._retry_at = -math.inf
+        self._healthy_since = math.inf
+        self._said: set[bool] = set()  # of this failure: whether it was an outage
+
+    def begin(self, *, last: bool = False) -> None:
+        """Starts a round of saving, unless one is under way."""
+        now = time.monotonic()
+        if self._round is None and (last or now >= self._retry_at):
+            self._round = self._save(now, last)
+
+    def advance(self) -> Call | None:
+        """Goes as far as it can without waiting, and returns the call that the round then waits for."""
+        while self._round is not None and (self._call is None or self._call.done()):
+            try:
+                self._call, self._called_at = next(self._round), time.monotonic()
+            except StopIteration:
+                if self._said:
+                    _log.info("The database is back, and up to date.")
+                self._round, self._call, self.behind, self._said = None, None, False, set()
+                self._healthy_since = min(self._healthy_since, time.monotonic())
+            except Exception as error:  # whatever it is, diagnosis goes on
+                self._round, self._call, self._retry_at = None, None, time.monotonic() + _RETRY_S
+                self._fail(error)
+        waited_s = time.monotonic() - self._called_at if self._round else 0.0
+        self.behind |= waited_s > BEHIND_AFTER_S
+        if waited_s > _HUNG_AFTER_S:
+            self._fail(Outage(f"it has not answered for {_HUNG_AFTER_S:.0f} s"))
+        self._show()
+        return self._call
+
+    def flush(self, patience_s: float, *, last: bool = False) -> bool:
+        """Blocks until all is saved, or for this long. Returns whether it is."""
+        deadline = time.monotonic() + patience_s
+        for is_fresh in (False, True):  # a round that is under way began before the latest review
+            if is_fresh:
+                self.begin(last=last)
+            while call := self.advance():
+                if concurrent.futures.wait([call], deadline - time.monotonic()).not_done:
+                    return False
+        return not self.behind
+
+    def _show(self) -> None:
+        waiting = [*self._backlog, *self._analyzer.followed] if self.behind else []
+        self.unsaved = Unsaved(
+            newer=[diagnosis for one in waiting if one.claimed for diagnosis in one.unsaved.values()],
+            provisional=[diagnosis for one in waiting if not one.claimed for diagnosis in one.unsaved.values()],
+        )
+        self._analyzer.show(unsaved_too=self.behind)
+        forgotten = [(one.summary, one.show(unsaved_too=True)) for one in self._backlog] if self.behind else []
+        self.held = forgotten + self._analyzer.summaries()
+
+    def _fail(self, error: Exception) -> None:
+        self.behind, self._healthy_since = True, math.inf
+        if (is_outage := isinstance(error, Outage)) not in self._said:
+            self._said.add(is_outage)
+            _log.warning(
+                "The database failed: %s. Diagnosis goes on, and is saved when it is back.",
+                error,
+                exc_info=None if isinstance(error, StoreError) else error,
+            )
+
+    def _save(self, now: float, last: bool) -> _Steps[None]:
+        everything = [*self._backlog, *self._analyzer.followed]
+        every_s = max(_COUNTERS_EVERY_S, len(everything) / _COUNTERS_A_SECOND)
+        renew = last or self.behind or now - self._counters_at >= every_s
+        if self.behind:  # this shows whether it is back even if there is nothing to save, and may free a full disk
+            yield from _wait_for(lambda: self._store.expire(self._keep_days))
+        due = [one for one in everything if one.is_due or (renew and one.claimed and one.summary.ended_at is None)]
+        for start in range(0, len(due), BATCH):
+            yield from self._claim([one for one in due[start : start + BATCH] if not one.claimed], last)
+            yield from self._write([one for one in due[start : start + BATCH] if one.claimed])
+        self._counters_at = now if renew else self._counters_at
+        self._backlog.prune()
+        if now >= self._upkeep_at and not last:
+            more = yield from _wait_for(lambda: self._store.expire(self._keep_days))
+            self._upkeep_at = now if more else now + _UPKEEP_EVERY_S
+            self._analyzer.inherited = yield from _wait_for(self._store.inherit)
+            if now - self._healthy_since >= LEASE_S:
+                for diagnosis in (yield from _wait_for(self._store.sweep)):
+                    self._analyzer.announce("resolved", diagnosis)
+
+    def _claim(self, unclaimed: list[Followed], last: bool) -> _Steps[None]:
+        if not unclaimed:
+            return
+        taken = defaultdict(set)
+        for followed in self._analyzer.followed:
+            if followed.claimed:
+                taken[followed.attempt.job.key].add(followed.attempt.job.attempt)
+        claims = []
+        for followed in unclaimed:
+            attempt, gathering = followed.attempt, followed.gathering and not last
+            others = frozenset(taken[attempt.job.key])
+            processes = dict(attempt.processes)
+            claims.append(Claim(followed.summary, attempt.launch, processes, attempt.heard_at, gathering, others))
+        answers = yield from _wait_for(lambda: self._store.claim(claims))
+        now, unix_s, granted = time.monotonic(), time.time(), set()
+        for followed, claim, answer in zip(unclaimed, claims, answers, strict=True):
+            if isinstance(answer, Grant):
+                self._analyzer.attempts.recall(followed.attempt, answer.processes)
+                followed.adopt(answer, now, unix_s)
+                followed.saved_processes = len(answer.processes or claim.processes)
+                granted.add((followed.summary.job, answer.number))
+            elif answer is None:
+                followed.unstorable = True
+            elif answer is Denial.THEIRS and now - followed.attempt.heard_at > STALE_AFTER_S:
+                self._analyzer.forget(followed)
+                self._backlog.discard(followed)
+        inherited = self._analyzer.inherited
+        self._analyzer.inherited = [pair for pair in inherited if (pair[0].job, pair[0].attempt) not in granted]
+
+    def _write(self, claimed: list[Followed]) -> _Steps[None]:
+        if not claimed:
+            return
+        changes, written = Changes(), []
+        for followed in claimed:
+            attempt = followed.attempt
+            grown = len(attempt.processes) != followed.saved_processes
+            key = attempt.job.key, attempt.job.attempt
+            processes = dict(attempt.processes) if grown else None
+            changes.jobs[key] = job = StoredJob(followed.summary, processes, followed.ledger.rhythm.patience_s)
+            changes.diagnoses |= followed.unsaved
+            written.append((followed, key, job, dict(followed.unsaved)))
+        lost = yield from _wait_for(lambda: self._store.save(changes))
+        for followed, key, job, diagnoses in written:
+            if key in lost:
+                followed.claimed = False
+                continue
+            followed.saved = job.summary
+            followed.saved_processes = len(job.processes) if job.processes else followed.saved_processes
+            followed.shown |= diagnoses
+            followed.unsaved = {name: one for name, one in followed.unsaved.items() if diagnoses.get(name) is not one}
+
+
+def _wait_for(call: Callable[[], _Result]) -> _Steps[_Result]:
+    future = in_background(call)
+    yield future
+    return future.result()

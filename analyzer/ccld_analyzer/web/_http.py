@@ -1,0 +1,73 @@
+"""HTTP on a thread and a loop of its own, since a review of a large job holds the analyzer's for a long time."""
+
+import asyncio
+import logging
+import socket
+import ssl
+import threading
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from .._access import Access
+from .._peer_log import Seldom
+from ._gate import CERTIFIED, Gate
+
+# Past this many connections a request gets 503, and past twice as many a connection is closed unread.
+MOST_READERS = 256
+# For a request to arrive and be answered. uvicorn would wait for ever for one that is sent slowly.
+LONGEST_EXCHANGE_S = 30.0
+_LARGEST_HEAD_BYTES = 16 << 10
+
+logging.getLogger("uvicorn.error").addFilter(Seldom())  # it warns of every malformed request
+
+
+class Http:
+    def __init__(self, app: ASGIApp, listener: socket.socket, access: Access) -> None:
+        config = uvicorn.Config(
+            Gate(app, access.readers),
+            http=_Connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            limit_concurrency=MOST_READERS,
+            h11_max_incomplete_event_size=_LARGEST_HEAD_BYTES,
+            timeout_graceful_shutdown=1,
+        )
+        config.load()
+        if access.tls is not None:
+            config.ssl = access.tls.context
+            if access.readers.ca is not None:
+                config.ssl.load_verify_locations(cadata=access.readers.ca.decode())
+                config.ssl.verify_mode = ssl.CERT_OPTIONAL  # /healthz needs none, and the gate asks for the rest
+                config.ssl.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # the CA may be an intermediate
+        self._server = uvicorn.Server(config)
+        self.thread = threading.Thread(
+            target=lambda: asyncio.run(self._server.serve([listener])), name="ccld-http", daemon=True
+        )
+        self.thread.start()
+
+    def stop(self) -> None:
+        self._server.should_exit = True
+
+
+class _Connection(H11Protocol):
+    _deadline: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = {CERTIFIED: bool(transport.get_extra_info("peercert"))}
+        patience_s = LONGEST_EXCHANGE_S if len(self.connections) <= 2 * MOST_READERS else 0
+        self._deadline = self.loop.call_later(patience_s, transport.abort)
+
+    def on_response_complete(self) -> None:
+        self._deadline.cancel()
+        self._deadline = self.loop.call_later(LONGEST_EXCHANGE_S, self.transport.abort)
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()
+        super().connection_lost(exc)

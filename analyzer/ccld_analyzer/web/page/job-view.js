@@ -1,0 +1,128 @@
+// One attempt of a job: its diagnoses, and its ranks over time and now.
+
+import { Failure, get, list, now, optional } from "./api.js";
+import { h } from "./dom.js";
+import { loadHeat } from "./heat-data.js";
+import { heatSection } from "./heat-section.js";
+import { rankCount } from "./jobs-view.js";
+import { facts, name, panel, section, table, trail } from "./parts.js";
+import { loadPlans, plansSection } from "./plans-section.js";
+import { loadRanks, ranksSection } from "./ranks-table.js";
+import { jobLink } from "./routes.js";
+import { allClear, byUrgency, card, isFault, isOpen } from "./verdicts.js";
+import { between, number, time } from "./words.js";
+
+const ATTEMPTS_SHOWN = 20;
+const PAST_SHOWN = 3;
+// As in the analyzer. Asking for an older job's ranks would only be refused.
+const RANKS_KEPT_MS = 15 * 60_000;
+
+export async function load({ name: key, options }) {
+  // A browser drops such a part from a path, however it is encoded.
+  const path = /^\.\.?$/.test(key) ? null : `v1/jobs/${encodeURIComponent(key)}`;
+  const attempts = await list("jobs", { job: key }, ATTEMPTS_SHOWN);
+  const job = await (path ? get(path, { attempt: options.attempt }) : fromLists(key, options.attempt));
+  const forgotten = job.ended_at && now() - Date.parse(job.ended_at) > RANKS_KEPT_MS;
+  if (!path || forgotten) {
+    const missing = path
+      ? "An ended job's ranks are kept for 15 minutes."
+      : "A browser cannot ask for this key's ranks.";
+    return { job, attempts, heat: { missing } };
+  }
+  const [heat, ranks] = await Promise.all([
+    optional(loadHeat(path, job, options)),
+    optional(loadRanks(path, job, options)),
+  ]);
+  return { job, attempts, heat, ranks, plans: await optional(loadPlans(path, job, ranks)) };
+}
+
+async function fromLists(key, attempt) {
+  const { items } = await list("jobs", { job: key });
+  const job = items.find((one) => String(one.attempt) === attempt) ?? items[0];
+  if (!job) throw new Failure(404, "No job has that key.");
+  return { ...job, diagnoses: (await get("v1/diagnoses", { job: key, attempt: job.attempt })).diagnoses };
+}
+
+export const diagnoses = ({ job }) => job.diagnoses;
+export const title = ({ job }) => job.name || job.job;
+
+export function render({ job, attempts, heat, ranks, plans }, { options }) {
+  const all = byUrgency(job.diagnoses);
+  // What a job ended of is as much its story as what is open.
+  const current = all.filter((one) => isOpen(one) || one.resolution === "job_ended");
+  const past = all.filter((one) => !current.includes(one)).map((one) => card(one));
+  const latest = attempts.items[0];
+  return [
+    trail(),
+    h("div.heading.top", h("h1", name(job.name || job.job), h(`span.chip.${job.state}`, job.state)), about(job)),
+    latest?.attempt > job.attempt &&
+      h(
+        "p.reminder",
+        "This job has been restarted. ",
+        h("a", { href: jobLink(job.job, latest.attempt) }, `See attempt ${latest.attempt}`),
+        ".",
+      ),
+    h(
+      "section.faults",
+      h("h2.unseen", "Diagnoses"),
+      !current.some(isFault) && calm(job),
+      current.map((one) => card(one)),
+    ),
+    job.blind_spots.length > 0 &&
+      panel(
+        "What ccld cannot see of this job",
+        h(
+          "ul.evidence",
+          job.blind_spots.map((line) => h("li", line)),
+        ),
+      ),
+    plans && plansSection(plans, job),
+    heatSection(heat, job, options, plans?.plans?.length > 0),
+    past.length > 0 &&
+      section(
+        "Earlier diagnoses",
+        past.slice(0, PAST_SHOWN),
+        past.length > PAST_SHOWN &&
+          h("details", h("summary", `${past.length - PAST_SHOWN} more`), past.slice(PAST_SHOWN)),
+      ),
+    attempts.items.length > 1 &&
+      section(
+        "Attempts",
+        table(attemptColumns(job), attempts.items, (one) => one.attempt),
+      ),
+    ranks && !heat.missing && ranksSection(ranks, job, options),
+  ];
+}
+
+function calm(job) {
+  if (job.state === "running") return allClear("No fault is open");
+  const silent = ["No agent reports this job", ", so ccld cannot tell how it is."];
+  return h("p.reminder", job.state === "ended" ? "No fault was open when it ended." : silent);
+}
+
+function about(job) {
+  return facts([
+    ["Key", job.name && job.name !== job.job && name(job.job)],
+    ["Attempt", job.attempt > 0 && job.attempt],
+    ["User", job.user && name(job.user)],
+    ["Ranks", rankCount(job)],
+    ["Started", time(job.started_at)],
+    [job.ended_at ? "Ran for" : "Age", job.started_at && between(job.started_at, job.ended_at)],
+    ["Operations", number(job.operations)],
+    ["Dropped records", job.dropped_records > 0 && number(job.dropped_records)],
+  ]);
+}
+
+function attemptColumns(shown) {
+  const which = ({ job, attempt }) =>
+    attempt === shown.attempt
+      ? h("b", `${attempt} (shown)`)
+      : h("a", { href: jobLink(job, attempt) }, `Attempt ${attempt}`);
+  return [
+    { title: "Attempt", cell: which },
+    { title: "State", cell: (one) => one.state },
+    { title: "Ranks", look: "figure wide", cell: rankCount },
+    { title: "Started", look: "figure", cell: (one) => time(one.started_at) },
+    { title: "Ended", look: "figure", cell: (one) => time(one.ended_at) },
+  ];
+}

@@ -1,0 +1,133 @@
+// Shows the view that the address names, and keeps it up to date.
+
+import { Failure, get, now } from "./api.js";
+import * as diagnosisView from "./diagnosis-view.js";
+import { h, patch } from "./dom.js";
+import { showFreshness } from "./freshness.js";
+import * as hostsView from "./hosts-view.js";
+import * as jobView from "./job-view.js";
+import * as jobsView from "./jobs-view.js";
+import { currentRoute } from "./routes.js";
+import { takeTokenFromAddress, tokenForm } from "./token.js";
+
+// The analyzer renews what it shows of ranks this often.
+const REFRESH_MS = 2000;
+// An analyzer that answers slowly is asked less often: the page also rests this many times as long as it waited.
+const REST = 3;
+const LONGEST_REST_MS = 10_000;
+const TYPING_MS = 250;
+const MOST_REMEMBERED = 100;
+
+const main = document.querySelector("main");
+// The last answers, by subject. An analyzer may end with its job, just when somebody wants to read the stack.
+const remembered = new Map();
+let timer;
+let round = 0;
+let shown = {}; // which job, diagnosis or list is on the screen, its title, and when the analyzer gave it
+
+function viewOf({ view, name }) {
+  if (view === "jobs") return name ? jobView : jobsView;
+  if (view === "diagnoses" && name) return diagnosisView;
+  if (view === "hosts") return hostsView;
+  throw new Failure(404, "The page has no such address.");
+}
+
+const subjectOf = ({ view, name = "", options }) => JSON.stringify([view, name, options?.attempt]);
+
+async function refresh() {
+  takeTokenFromAddress();
+  const [mine, route, began] = [cancel(), currentRoute(), performance.now()];
+  const [loaded, health] = await Promise.allSettled([load(route), get("healthz")]);
+  if (mine !== round) return;
+  if (loaded.reason?.status === 401) return askForToken();
+  const restMs = Math.min(REFRESH_MS + REST * (performance.now() - began), LONGEST_REST_MS);
+  if (!document.hidden) timer = setTimeout(refresh, restMs);
+  markSection(route);
+  try {
+    if (loaded.reason) throw loaded.reason;
+    showView(route, loaded.value);
+    if (health.reason?.status === 503) showFreshness("stuck", shown, health.reason.message);
+    else showFreshness(document.hidden ? "paused" : "live", shown);
+  } catch (error) {
+    showFailure(route, error);
+  }
+}
+
+/** Whatever was asked before this will be ignored. */
+function cancel() {
+  clearTimeout(timer);
+  return ++round;
+}
+
+async function load(route) {
+  const view = viewOf(route);
+  const data = await view.load(route);
+  const asOf = { there: now(), here: Date.now() };
+  const diagnoses = (view.diagnoses?.(data) ?? []).map((one) => [{ view: "diagnoses", name: one.id }, one]);
+  for (const [where, what] of [...diagnoses.reverse(), [route, data]]) {
+    remembered.delete(subjectOf(where));
+    remembered.set(subjectOf(where), { data: what, asOf });
+  }
+  for (const subject of [...remembered.keys()].slice(0, -MOST_REMEMBERED)) remembered.delete(subject);
+  return { data, asOf };
+}
+
+/** Nothing more is asked until there is one, since the analyzer logs each refusal. */
+function askForToken() {
+  show({ subject: "token", title: "Sign in" }, [tokenForm(refresh)]);
+  main.querySelector("input").focus();
+  showFreshness("locked", shown);
+}
+
+function showView(route, { data, asOf }) {
+  const view = viewOf(route);
+  show({ subject: subjectOf(route), title: view.title(data, route), asOf }, view.render(data, route));
+}
+
+function showFailure(route, error) {
+  if (error.status >= 400 && error.status < 500) {
+    const title = error.status === 404 ? "Not found" : "The analyzer refused";
+    const why = error.message || `Its status was ${error.status}.`;
+    show({ subject: "refusal", title }, [
+      h("section.panel", h("h1", title), h("p", why), h("a", { href: "#/" }, "All jobs")),
+    ]);
+    return showFreshness("live", shown);
+  }
+  const ours = !(error instanceof Failure);
+  const earlier = !ours && remembered.get(subjectOf(route));
+  if (earlier) showView(route, earlier);
+  else if (shown.subject !== subjectOf(route)) show({ subject: "nothing", title: "No answer" }, []);
+  if (!ours) return showFreshness(error.status ? "failing" : "gone", shown, error.message);
+  showFreshness("failing", shown, `The page could not read its answer (${error}). Try reloading.`);
+  reportError(error);
+}
+
+function show(what, content) {
+  const moved = shown.subject !== undefined && what.subject !== shown.subject;
+  if (moved) main.replaceChildren();
+  patch(main, content);
+  if (moved) {
+    scrollTo(0, 0);
+    main.focus({ preventScroll: true });
+  }
+  shown = what;
+}
+
+function markSection({ view }) {
+  for (const link of document.querySelectorAll("[data-section]")) {
+    link.setAttribute("aria-current", (link.dataset.section === "hosts") === (view === "hosts"));
+  }
+}
+
+addEventListener("hashchange", refresh);
+addEventListener("amended", () => {
+  cancel();
+  timer = setTimeout(refresh, TYPING_MS);
+});
+document.addEventListener("visibilitychange", () => {
+  if (shown.subject === "token") return;
+  if (!document.hidden) return refresh();
+  cancel();
+  showFreshness("paused", shown);
+});
+refresh();

@@ -1,0 +1,70 @@
+// Pieces that several views are built of.
+
+import { h } from "./dom.js";
+import { amend, changed, hostLink } from "./routes.js";
+
+export const section = (title, ...content) => h("section", { key: title }, h("h2", title), content);
+export const panel = (title, ...content) => h("section.panel", { key: title }, h("h2", title), content);
+export const note = (...content) => h("p.quiet", content);
+
+/** In its own direction, so that a name in Arabic or Hebrew does not reorder the line around it. */
+export const name = (text) => h("bdi", text);
+export const host = (text) => (text ? h("a.host", { href: hostLink(text) }, name(text)) : "an unknown host");
+
+export const trail = (...steps) => h("nav.trail", { "aria-label": "Path" }, h("a", { href: "#/" }, "Jobs"), steps);
+
+/** Pairs of a term and its value. Those without a value are left out. */
+export function facts(pairs) {
+  const known = pairs.filter(([, value]) => (value ?? false) !== false);
+  return h(
+    "dl.facts",
+    known.map(([term, value]) => h("div", { key: term }, h("dt", term), h("dd", value))),
+  );
+}
+
+/** A column has a `title`, a `cell` for an item, and a `look`: "figure" aligns right, and "wide" is not for phones. */
+export function table(columns, items, key) {
+  const cell = (tag, { look, hint }, content) => h(tag, { class: look, title: tag === "th" && hint }, content);
+  const row = (item) =>
+    h(
+      "tr",
+      { key: key(item) },
+      columns.map((column) => cell("td", column, column.cell(item))),
+    );
+  const head = h(
+    "tr",
+    columns.map((column) => cell("th", column, column.title)),
+  );
+  return h("div.sheet", h("table", h("thead", head), h("tbody", items.map(row))));
+}
+
+export function pager(cursor, next, [back, on]) {
+  return h(
+    "div.controls.pager",
+    cursor && h("a.button", { key: "back", href: changed({ cursor: null }) }, back),
+    next && h("a.button", { key: "on", href: changed({ cursor: next }) }, on),
+  );
+}
+
+/** A box that sets one option of the address as it is typed in. */
+export function filter(option, options, label, attributes = {}) {
+  return h("input", {
+    key: option,
+    type: "search",
+    value: options[option] ?? "",
+    placeholder: label,
+    "aria-label": label,
+    maxlength: 200,
+    autocapitalize: "off",
+    oninput: (event) => amend({ [option]: event.target.value, cursor: null }),
+    ...attributes,
+  });
+}
+
+/** Links that set one option, given as pairs of a value and its words. The first is the default. */
+export function choice(option, options, label, values, also = {}) {
+  const chosen = options[option] ?? values[0][0];
+  const one = ([value, words]) =>
+    h("a", { href: changed({ [option]: value, ...also }), "aria-current": value === chosen && "true" }, words);
+  return h("nav.choice", { "aria-label": label }, values.map(one));
+}

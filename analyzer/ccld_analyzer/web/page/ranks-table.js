@@ -1,0 +1,102 @@
+// A job's ranks as they stand now. Those that an open diagnosis names come first.
+
+import { get } from "./api.js";
+import { h } from "./dom.js";
+import { filter, name, note, pager, table } from "./parts.js";
+import { amend } from "./routes.js";
+import { isFault, isOpen, sides, severityOf } from "./verdicts.js";
+import { duration, number, percent } from "./words.js";
+
+const RANKS_A_PAGE = 32;
+const PINNED = 8;
+const STILL = ["waiting", "idle", "stopped"];
+const STATES = ["running", ...STILL, "silent", "exited"];
+
+const openFaults = (job) => job.diagnoses.filter((one) => isOpen(one) && isFault(one));
+
+export async function loadRanks(path, job, { find = "", state, cursor, first }) {
+  const ask = (where) => get(`${path}/ranks`, { attempt: job.attempt, ...where });
+  const sought = find.trim();
+  const where = { [/^\d+$/.test(sought) ? "rank" : "host"]: sought, state };
+  const filtered = Boolean(sought || state);
+  const roles =
+    filtered || cursor
+      ? []
+      : new Set(
+          openFaults(job)
+            .flatMap(sides)
+            .map((side) => side.role),
+        );
+  const pages = await Promise.all([
+    ...[...roles].sort().map((role) => ask({ role, limit: PINNED })),
+    // This route's cursor is a rank's number, which lets the table start where the heat map does.
+    ask({ ...where, limit: RANKS_A_PAGE, cursor: cursor ?? (filtered ? null : first) }),
+  ]);
+  const each = new Map(pages.flatMap((page) => page.ranks).map((rank) => [rank.rank, rank]));
+  return { ranks: [...each.values()], next: pages.at(-1).next };
+}
+
+export function ranksSection({ ranks = [], next, missing }, job, options) {
+  const columns = [rankColumn(job), ...COLUMNS].filter((column) => ranks.some((rank) => column.cell(rank) !== null));
+  const state = h(
+    "select",
+    { "aria-label": "State", onchange: (event) => amend({ state: event.target.value, cursor: null }) },
+    h("option", { value: "" }, "Any state"),
+    STATES.map((one) => h("option", { selected: one === options.state }, one)),
+  );
+  return h(
+    "section.ranks",
+    h(
+      "div.heading",
+      h("h2", "Ranks"),
+      h("div.controls", filter("find", options, "A rank, or a host's whole name"), state),
+    ),
+    ranks.length ? table(columns, ranks, (rank) => rank.rank) : note(missing ?? "No rank matches."),
+    pager(options.cursor, next, ["First", "Next"]),
+  );
+}
+
+/** Not by the `role` that REST gives, which also calls the rank that writes a checkpoint a culprit. */
+export function rankColumn(job) {
+  const chips = new Map();
+  for (const diagnosis of openFaults(job)) {
+    for (const { role, named } of sides(diagnosis)) {
+      const look = role === "culprit" ? severityOf(diagnosis) : "suspect";
+      for (const { rank } of named) if (role === "culprit" || !chips.has(rank)) chips.set(rank, [look, role]);
+    }
+  }
+  const chip = ([look, role]) => h(`span.chip.${look}`, role);
+  return { title: "Rank", cell: ({ rank }) => [h("b", rank), " ", chips.has(rank) && chip(chips.get(rank))] };
+}
+
+const known = (value, show) => (value === null ? null : show(value));
+
+const COLUMNS = [
+  { title: "Host", cell: (rank) => known(rank.host, name) },
+  { title: "State", cell: (rank) => h("span.key", h(`i.swatch.${rank.state}`), rank.state) },
+  {
+    title: "GPU",
+    look: "figure wide",
+    cell: (rank) => known(rank.gpu_index, (index) => h("span", { title: rank.gpu }, index)),
+  },
+  { title: "pid", look: "figure wide", cell: (rank) => rank.pid },
+  {
+    title: "Computing",
+    look: "figure",
+    hint: "The share of its recent time with no operation running",
+    cell: (rank) => known(rank.compute_ratio, percent),
+  },
+  {
+    title: "Quiet for",
+    look: "figure wide",
+    cell: (rank) => (STILL.includes(rank.state) ? duration(rank.quiet_seconds) : null),
+  },
+  { title: "Step time", look: "figure wide", cell: (rank) => known(rank.step_seconds, (s) => `${s.toPrecision(3)} s`) },
+  { title: "Steps", look: "figure wide", cell: (rank) => number(rank.steps) },
+  { title: "Operations", look: "figure wide", cell: (rank) => number(rank.operations) },
+  {
+    title: "Dropped",
+    look: "figure wide",
+    cell: (rank) => (rank.dropped_records ? number(rank.dropped_records) : null),
+  },
+];
