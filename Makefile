@@ -6,18 +6,21 @@ PROTOS := $(wildcard proto/ccld_proto/v1/*.proto)
 BIN := .venv/bin
 protoc = $(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
 
-.PHONY: demo test lint proto install-check gpu-check
+.PHONY: demo test lint proto dashboards install-check gpu-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/ccld demo
 
+# Tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
 test: .venv/installed
+	$(BIN)/python -m compileall -q proto probe analyzer trainer cli tests
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy tools/dashboards
 	$(BIN)/lint-imports --no-cache
 	$(CC) -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Wextra -Werror -fPIC -shared $(filter %.c,$(NATIVE)) -o /dev/null
 	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && $(call protoc,"$$fresh") && \
@@ -27,6 +30,9 @@ lint: .venv/installed
 
 proto: .venv/installed
 	$(call protoc,proto)
+
+dashboards: .venv/installed
+	$(BIN)/python tools/dashboards deploy/grafana/dashboards
 
 install-check: .venv/installed
 	PYTHON=$(PYTHON) bash tests/install_check.sh

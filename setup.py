@@ -1,15 +1,30 @@
-"""Builds the probe's C library. It is loaded by NCCL and ctypes, never imported, so it suits every Python."""
+"""Builds the probe's C library, and packs deploy/.
 
+The library is loaded by NCCL and ctypes, never imported, so it suits every Python.
+"""
+
+import shutil
 from glob import glob
+from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 
 class BuildPlainLibrary(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
         return fullname.replace(".", "/") + ".so"
+
+
+class BuildWithDeployFiles(build_py):
+    def run(self) -> None:
+        super().run()
+        if not self.editable_mode:
+            packed = Path(self.build_lib, "ccld", "deploy")
+            shutil.rmtree(packed, ignore_errors=True)
+            shutil.copytree("deploy", packed, ignore=shutil.ignore_patterns("__pycache__"))
 
 
 class WheelForAnyPython(bdist_wheel):
@@ -30,5 +45,5 @@ setup(
             extra_link_args=["-pthread", "-Wl,-z,nodelete", "-Wl,-z,now", "-Wl,-z,defs", "-Wl,-soname,libccld.so"],
         )
     ],
-    cmdclass={"build_ext": BuildPlainLibrary, "bdist_wheel": WheelForAnyPython},
+    cmdclass={"build_ext": BuildPlainLibrary, "build_py": BuildWithDeployFiles, "bdist_wheel": WheelForAnyPython},
 )

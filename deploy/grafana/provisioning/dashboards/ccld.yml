@@ -1,0 +1,8 @@
+apiVersion: 1
+
+providers:
+  - name: ccld
+    folder: ccld
+    type: file
+    options:
+      path: /var/lib/grafana/dashboards/ccld

@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Turns ccld's probe on for `enroot start`, whose container inherits no variable. A hook that fails stops the container.
+
+prolog=/etc/ccld/task-prolog
+
+# TaskProlog sees to a pyxis container. What is set here would override the job's own PYTHONPATH.
+[ -z "${PYXIS_RUNTIME_PATH-}" ] || exit 0
+
+add_variables() {
+  local theirs name
+  mapfile -t theirs < <(grep -E '^(PYTHONPATH|NCCL_PROFILER_PLUGIN|NCCL_ALLGATHERV_ENABLE|CCLD_RING_DIR)=' "$ENROOT_ENVIRON")
+  env -i "${theirs[@]}" "$prolog" | sed -n 's/^export //p'
+  # The job keeps its name. Slurm's own variables stay out, since programs take them as a sign that srun launched them.
+  for name in CCLD_JOB CCLD_HANG_AFTER CCLD_DETAIL; do
+    [ -z "${!name-}" ] || grep -q "^$name=" "$ENROOT_ENVIRON" || printf '%s=%s\n' "$name" "${!name}"
+  done
+  if [ -z "${CCLD_JOB-}" ] && [ -n "${SLURM_JOB_ID-}" ] && ! grep -q -E '^(CCLD_JOB|SLURM_JOB_ID)=' "$ENROOT_ENVIRON"; then
+    echo "CCLD_JOB=slurm-$SLURM_JOB_ID.${SLURM_STEP_ID-batch}"
+  fi
+}
+
+{ added=$(add_variables) && printf '%s\n' "$added" >>"$ENROOT_ENVIRON"; } 2>/dev/null || :
+exit 0
