@@ -1,10 +1,12 @@
 """Parses option values, wherever they come from: the command line, a CCLD_* variable or the TOML file."""
 
 import codecs
+import contextlib
 import difflib
 import math
 import re
 import tomllib
+import urllib.parse
 from collections.abc import Collection
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from ._errors import BadInput
 
 LONGEST_JOB_NAME_BYTES = 200
 _LARGEST_FILE_BYTES = 1 << 20
+_MOST_DAYS = 36500  # a century, which dates can still be counted back over
 
 
 def split_address(text: str) -> tuple[str, int]:
@@ -28,6 +31,15 @@ def address(text: str) -> str:
     return text
 
 
+def url(text: str) -> str:
+    """The message does not repeat it, since it may hold a secret."""
+    with contextlib.suppress(ValueError):
+        parts = urllib.parse.urlsplit(text)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and re.fullmatch(r"[!-~]+", text):
+            return text
+    raise typer.BadParameter("that is not an address such as https://host/path. Percent-encode spaces and non-ASCII.")
+
+
 def seconds(text: str | float) -> float:
     try:
         if 0 < float(text) < math.inf:
@@ -35,6 +47,20 @@ def seconds(text: str | float) -> float:
     except ValueError:
         pass
     raise typer.BadParameter(f"{text!r} is not a positive number of seconds, such as 300.")
+
+
+def delay(text: str | float) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise typer.BadParameter(f"{text!r} is not a number of seconds from 0, such as 20.")
+
+
+def days(text: str | float) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= _MOST_DAYS:
+            return float(text)
+    raise typer.BadParameter(f"{text!r} is not a positive number of days up to {_MOST_DAYS}, such as 30.")
 
 
 def job_name(text: str) -> str:

@@ -3,10 +3,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ccld_probe.agent._credentials import NO_CREDENTIALS, Credentials
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
     analyzer: str | None = None  # None embeds one
+    credentials: Credentials = NO_CREDENTIALS
     job: str | None = None
     report: Path | None = None
     hang_after_s: float | None = None

@@ -80,6 +80,15 @@ def recovery(diagnosis: dict[str, Any]) -> Text:
     return Text.assemble("ccld: ", ("RECOVERED", "bold green"), what)
 
 
+def table(rows: list[tuple[str, ...]]) -> Text:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return Text("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+
+
+def page(url: str) -> Text:
+    return Text(f"ccld: status page: {plain(url)}")
+
+
 def headline(diagnosis: dict[str, Any]) -> str:
     named, state = _culprits(diagnosis), (diagnosis["resolution"] or "open").replace("_", " ")
     return plain(f"{_kind(diagnosis)}{f' rank {named}' if named else ''} ({state})")

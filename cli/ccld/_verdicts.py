@@ -3,13 +3,18 @@
 import contextlib
 import logging
 import threading
+import time
+import urllib.parse
 from collections.abc import Callable
 from typing import Any
 
 import grpc
 
 from ccld_analyzer._report import Diagnosis, Report
-from ccld_probe.agent._uplink import RETRY_S, open_channel
+from ccld_probe.agent._backoff import Backoff
+from ccld_probe.agent._complaints import refusal
+from ccld_probe.agent._credentials import Credentials
+from ccld_probe.agent._uplink import open_channel
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
 
@@ -22,7 +27,9 @@ _LAST_ANSWER_S = 3.0
 
 
 class Verdicts:
-    def __init__(self, options: RunOptions, run: str, analyzer: str, stop: Callable[[Report], None]) -> None:
+    def __init__(
+        self, options: RunOptions, run: str, analyzer: str, credentials: Credentials, stop: Callable[[Report], None]
+    ) -> None:
         self._options, self._run, self._stop = options, run, stop
         self._report = Report(job=options.job, name=options.job)
         # Kept here as well, because the analyzer forgets attempts that ended long ago.
@@ -31,7 +38,8 @@ class Verdicts:
         self._closed = threading.Event()
         self._file = ReportFile(options.report) if options.report else None
         self._write_report()
-        self._channel = open_channel(analyzer)
+        self._address, self._metadata = analyzer, credentials.metadata
+        self._channel = open_channel(analyzer, credentials)
         self._analyzer = AnalyzerStub(self._channel)
         self._call: Any = None
         self._calling = threading.Lock()
@@ -51,21 +59,29 @@ class Verdicts:
         if ask_once_more:
             with contextlib.suppress(grpc.RpcError):
                 request = wire.WatchRequest(run=self._run, once=True)
-                for verdicts in self._analyzer.Watch(request, timeout=_LAST_ANSWER_S, wait_for_ready=True):
+                for verdicts in self._analyzer.Watch(
+                    request, timeout=_LAST_ANSWER_S, wait_for_ready=True, metadata=self._metadata
+                ):
                     self._take(verdicts)
         self._channel.close()
 
     def _follow(self) -> None:
         request = wire.WatchRequest(run=self._run, stop_on_hang=self._options.stop_on_hang)
+        backoff = Backoff()
         while True:
             with self._calling:
                 if self._closed.is_set():
                     return
-                self._call = self._analyzer.Watch(request, wait_for_ready=True)
-            with contextlib.suppress(grpc.RpcError):
+                self._call = self._analyzer.Watch(request, wait_for_ready=True, metadata=self._metadata)
+            began = time.monotonic()
+            try:
                 for verdicts in self._call:
                     self._take(verdicts)
-            self._closed.wait(RETRY_S)
+            except grpc.RpcError as error:
+                # Of any other failure, the agent's own stream has the same to tell.
+                if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+                    self._warn_once("refused", refusal(self._address, error.code(), error.details()) or "")
+            self._closed.wait(backoff.wait_s(time.monotonic() - began))
 
     def _take(self, verdicts: wire.Verdicts) -> None:
         if not verdicts.report:
@@ -74,6 +90,10 @@ class Verdicts:
         news = [(self._diagnoses.get(diagnosis.id), diagnosis) for diagnosis in reversed(self._report.diagnoses)]
         self._diagnoses.update((diagnosis.id, diagnosis) for _, diagnosis in news)
         self._write_report()
+        if verdicts.page_url and self._options.analyzer and "page" not in self._said:
+            self._said.add("page")
+            job = urllib.parse.quote(self._report.job or "", safe="")
+            _terminal.show(_terminal.page(f"{verdicts.page_url}#/jobs/{job}"))
         for earlier, diagnosis in news:
             if earlier is None or earlier.verdict() != diagnosis.verdict():
                 self._tell(earlier, diagnosis)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -11,9 +12,11 @@ from pathlib import Path
 import psutil
 
 from ccld_analyzer._report import Report
+from ccld_probe.agent._credentials import Credentials
 from ccld_probe.agent._location import is_served, off_switch
 from ccld_probe.agent._service import READ_EVERY_S, Agent, node_name
 
+from . import _terminal
 from ._environment import PROBE
 from ._evidence import save_evidence
 from ._run_options import RunOptions
@@ -31,20 +34,27 @@ def watch(
     stopping: Callable[[], AbstractContextManager[None]],
     ended: threading.Event,
 ) -> None:
-    began, server, analyzer = time.monotonic(), None, options.analyzer
+    began, server, analyzer, credentials = time.monotonic(), None, options.analyzer, options.credentials
     if analyzer is None:
+        from ccld_analyzer._access import Access, Door
         from ccld_analyzer._server import Address, Server
         from ccld_analyzer.store._store import Store
 
-        server = Server(Address("127.0.0.1", 0), Address("127.0.0.1", 0), Store("sqlite://"))
+        credentials = Credentials(token=os.urandom(32).hex())  # any user of the node can reach loopback
+        for name in ("ccld.analyzer.readers", "uvicorn"):  # a stray request is no matter for the job's log
+            logging.getLogger(name).setLevel(logging.ERROR)
+        anywhere, access = Address("127.0.0.1", 0), Access(Door(credentials.token), Door(os.urandom(16).hex()))
+        server = Server(anywhere, anywhere, Store("sqlite://"), access=access, http_on_demand=True)
         analyzer = str(server.grpc_address)
-    agent = Agent(directory, analyzer, options.host or node_name(), run)
+        if not ended.is_set():
+            _terminal.show(_terminal.page(f"{server.page_url}#token={access.readers.token}"))
+    agent = Agent(directory, analyzer, options.host or node_name(), run, credentials)
 
     def save_and_stop(report: Report) -> None:
         with stopping():
             save_evidence(report, options.report.parent if options.report else Path(), directory, run)
 
-    verdicts = Verdicts(options, run, analyzer, save_and_stop)
+    verdicts = Verdicts(options, run, analyzer, credentials, save_and_stop)
     if switch := off_switch(directory):
         _log.warning("%s turns the probe off on this node, so its ranks run unwatched.", switch)
     was_served = warned = unhooked = False

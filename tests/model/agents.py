@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 
+from ccld._simulation._hardware import FALLEN_OFF_THE_BUS
+from ccld._simulation._layout import RANKS_PER_HOST
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from .programs import RECEIVE, SEND
 
-RANKS_PER_HOST = 8
 _PENDING_SENT = 128
 _CALLS_SENT = 16
-_FALLEN_OFF_THE_BUS = 79
 _ENDS = {
     "killed": {"signal": 9},
     "raised": {"ending": wire.ENDING_EXCEPTION, "exception": "ValueError: bad sample", "exit_code": 1},
@@ -113,7 +113,7 @@ class Agent:
             if rank in lost:
                 seen.lost_at = seen.lost_at or now
                 health.events.add(
-                    kind=wire.GPU_EVENT_KIND_XID, value=_FALLEN_OFF_THE_BUS, age_ns=_ns(now - seen.lost_at)
+                    kind=wire.GPU_EVENT_KIND_XID, value=FALLEN_OFF_THE_BUS, age_ns=_ns(now - seen.lost_at)
                 )
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from . import programs
+from ccld._simulation._programs import INT32, REDUCE, REDUCE_SCATTER
+
 from .programs import COMPUTE, STEP, STEPS, TAIL, Launch
 
 STALLS = ("stalled", "device_stalled")
@@ -34,9 +35,9 @@ def spoil(program, fault):
     elif fault.kind in MISMATCHES:
         (call,) = launch.calls
         change = {
-            "op_mismatch": {"function": programs.REDUCE_SCATTER if call.peer < 0 else programs.REDUCE},
+            "op_mismatch": {"function": REDUCE_SCATTER if call.peer < 0 else REDUCE},
             "size_mismatch": {"bytes": call.bytes * 2},
-            "dtype_mismatch": {"dtype": programs.INT32},
+            "dtype_mismatch": {"dtype": INT32},
             "root_mismatch": {"peer": 1},
         }
         program[fault.place] = replace(launch, calls=(call._replace(**change[fault.kind]),))

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ccld._simulation import _layout
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -68,19 +70,20 @@ def communicators(layout):
             for rank, role in zip(ranks, their_roles or [name] * len(ranks), strict=True):
                 roles[rank][role] = made[-1]
 
-    everyone, width = range(layout.size), layout.tensor * layout.data
-    make("world", everyone)
-    for replica in range(layout.data):
-        make("model", [rank for rank in everyone if layout.replica(rank) == replica])
-    for rank in everyone:
-        if rank % layout.tensor == 0:
-            for name in ["tensor", "experts"][: 1 + layout.experts]:
-                make(name, range(rank, rank + layout.tensor))
-        if layout.replica(rank) == 0:
-            for name in ("data", "shards"):
-                make(name, range(rank, rank + width, layout.tensor))
-        if layout.schedule != "early" and rank < width:
-            make("pipeline", everyone[rank::width])
+    arrangement, width = _layout.Layout(layout.pipeline, layout.data, layout.tensor), layout.tensor * layout.data
+    for group in ("world", "model"):
+        for ranks in arrangement.members(group).tolist():
+            make(group, ranks)
+    names = {
+        "tensor": ["tensor", "experts"][: 1 + layout.experts],
+        "data": ["data", "shards"],
+        "pipeline": ["pipeline"] * (layout.schedule != "early"),
+    }
+    by_first = {group: {ranks[0]: ranks for ranks in arrangement.members(group).tolist()} for group in names}
+    for rank in range(layout.size):
+        for group, firsts in by_first.items():
+            for name in names[group]:
+                make(name, firsts.get(rank, ()))
         # NCCL runs a communicator's operations in order, so a receive that is posted early needs one to itself.
         if layout.schedule == "early" and rank + width < layout.size:
             make("forward", [rank, rank + width], ["send forward", "receive forward"])

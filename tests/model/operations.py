@@ -3,6 +3,8 @@
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
+from ccld._simulation._calls import hash_term
+
 from .programs import SEND, Call
 
 DEFERRED, ASYNCHRONOUS = 32, 64
@@ -62,7 +64,7 @@ class Member:
             self.posted[call.peer, call.function] += 1
             return Operation(self, call, self.posted[call.peer, call.function])
         self.calls.append(call)
-        self.hashes.append(((self.hashes[-1] if self.hashes else 0) + _hash_term(call, len(self.calls))) % 2**64)
+        self.hashes.append(((self.hashes[-1] if self.hashes else 0) + hash_term(call, len(self.calls))) % 2**64)
         return Operation(self, call, len(self.calls))
 
     def start(self, operation):
@@ -76,11 +78,3 @@ class Member:
         self.finished += 1
         if operation.call.collective:
             self.completed = operation.sequence
-
-
-def _hash_term(call, number):
-    term = 0x63636C64
-    for word in (number, call.peer % 2**32 << 16 | call.dtype << 8 | call.function, call.bytes):
-        term = (term ^ word) * 0x9E3779B97F4A7C15 % 2**64
-        term ^= term >> 32
-    return term

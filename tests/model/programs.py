@@ -1,28 +1,17 @@
 """What a rank's host does: a few training steps in the manner of Megatron. Ranks of one stage share a program."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+
+from ccld._simulation._programs import ALL_GATHER, ALL_REDUCE, BFLOAT16, BROADCAST, Call
+from ccld_probe.agent._ring_format import FUNCTION_RECV as RECEIVE
+from ccld_probe.agent._ring_format import FUNCTION_SEND as SEND
 
 from .layout import communicators
 
 STEPS = 4
-# The ring's codes.
-ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, REDUCE, SEND, RECEIVE = 1, 2, 3, 4, 5, 10, 11
-INT32, FLOAT32, BFLOAT16 = 3, 8, 10
 
 # A kernel; the host's wait for its GPU; and two marks, after the last backward pass and after the optimizer.
 COMPUTE, SYNC, TAIL, STEP = "compute", "sync", "tail", "step"
-
-
-class Call(NamedTuple):
-    function: int
-    bytes: int
-    dtype: int = FLOAT32
-    peer: int = -1
-
-    @property
-    def collective(self):
-        return self.function not in (SEND, RECEIVE)
 
 
 @dataclass(frozen=True)

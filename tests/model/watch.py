@@ -1,10 +1,11 @@
 """An analyzer that hears from a cluster's agents once a second, by a made-up clock."""
 
+from ccld._simulation._layout import RANKS_PER_HOST
 from ccld_analyzer._ledger import Ledger
 from ccld_analyzer.ingest._attempts import Attempts
-from ccld_analyzer.ingest._batches import apply_batch
+from ccld_analyzer.ingest._batches import Inbox
 
-from .agents import RANKS_PER_HOST, Agent
+from .agents import Agent
 
 _UNIX_OFFSET_S = 1.8e9
 
@@ -16,6 +17,7 @@ class Watch:
         self._agents = [Agent(cluster.ranks[first : first + RANKS_PER_HOST], self.now - 1) for first in hosts]
         rng.shuffle(self._agents)
         self._attempts, self._ledger = Attempts(), None
+        self._inbox = Inbox(self._attempts)
 
     def second(self, instructions=0):
         """Hosts report in turn while the job moves on. Yields the diagnoses part way through, and at the end."""
@@ -23,11 +25,12 @@ class Watch:
         for agent in self._agents:
             self._cluster.run(instructions / len(self._agents))
             self.now += 1 / len(self._agents)
-            apply_batch(self._attempts, agent.batch(self.now), self.now)
+            self._inbox.take(agent.batch(self.now), self.now)
             if agent in reviews:
                 yield self._review()
 
     def _review(self):
+        self._inbox.settle(self.now)
         (attempt,) = self._attempts
         self._ledger = self._ledger or Ledger(attempt.job, attempt.launch)
         self._ledger.review(self.now, self.now + _UNIX_OFFSET_S, ended=False)

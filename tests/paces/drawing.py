@@ -4,7 +4,8 @@ import math
 import random
 from dataclasses import replace
 
-from .layout import RANKS_PER_HOST
+from ccld._simulation._layout import RANKS_PER_HOST
+
 from .scenario import Fault, Noise, Scenario
 from .truth import FAULTS
 

@@ -6,14 +6,15 @@ from itertools import compress
 
 import numpy as np
 
+from ccld._simulation._layout import RANKS_PER_HOST
+from ccld._simulation._timeline import runs
 from ccld_analyzer.state._hardware import Gpu, Hardware
-from ccld_analyzer.state._job import Communicator, Exchanges, Job, Rank
+from ccld_analyzer.state._job import Job
+from ccld_analyzer.state._members import peer_keys
 from ccld_analyzer.state._vitals import Pace, Usage
 
-from .hardware import Gpus, Links
-from .layout import RANKS_PER_HOST
+from .hardware import Gpus, Links, readings
 from .sampling import Sampler, strides, totals
-from .timeline import runs
 
 _GROUPS = ("data", "tensor", "model", "pipeline")  # a rank's number for a communicator is its place here
 _REPORT_EVERY_S = 1.0
@@ -35,24 +36,35 @@ def _job(scenario):
     for number in range(scenario.ranks):
         host, index = divmod(number, RANKS_PER_HOST)
         gpu = Gpu(f"GPU-{number:08x}", index, f"0000:{0x10 + index:x}:00.0") if scenario.gpu_clock else None
-        hardware = job.ranks[number - 1].hardware if index else Hardware()
-        job.ranks[number] = Rank(number, f"node{host}", 1000 + number, gpu, hardware=hardware, progress=0)
+        rank = job.add_rank(number, f"node{host}", 1000 + number, gpu)
+        rank.hardware, rank.progress = job.ranks[number - 1].hardware if index else Hardware(eventful=False), 0
     return job
 
 
 def _communicators(job, scenario, group):
     made = []
     for place, ranks in enumerate(scenario.layout.members(group).tolist()):
-        made.append(Communicator(len(job.communicators) + 1, len(ranks), f"{group}_{place}", scenario.gpu_clock))
+        name = f"{group}_{place}"
+        made.append(job.add_communicator(len(job.communicators) + 1, len(ranks), name, scenario.gpu_clock))
         for local_rank, rank in enumerate(ranks):
             job.join(job.ranks[rank], _GROUPS.index(group), made[-1], local_rank)
     return made
 
 
+def _member_rows(communicators):
+    return slice(communicators[0].members[0].row, communicators[-1].members[0].row + communicators[-1].size)
+
+
+def _neighbour_keys(job, members, stages):
+    rows = np.arange(members.start, members.stop).repeat(2)
+    peers = job.member_table.local_rank[rows] + np.tile([-1, 1], len(rows) // 2)
+    return peer_keys(rows, peers)[(peers >= 0) & (peers < stages)]
+
+
 def _origins_ns(scenario):
     origins_ns = np.random.default_rng([scenario.seed, 6]).integers(_CLOCKS_APART_NS, size=scenario.ranks)
     by_host = origins_ns[np.arange(scenario.ranks) // RANKS_PER_HOST]
-    return (_GPU_EPOCH_NS + origins_ns if scenario.gpu_clock else by_host).astype(np.uint64)
+    return (_GPU_EPOCH_NS + origins_ns if scenario.gpu_clock else by_host).astype(np.int64)
 
 
 class _Feed:
@@ -61,11 +73,13 @@ class _Feed:
         layout, origins_ns = scenario.layout, _origins_ns(scenario)
         used = (layout.data > 1, layout.tensor > 1, scenario.norm, layout.stages > 1)
         groups = {group: _communicators(self.job, scenario, group) for group in compress(_GROUPS, used)}
-        self._members = {g: [m for one in groups[g] for m in one.members.values()] for g in groups}
+        self._members = {g: _member_rows(groups[g]) for g in groups}
         self._samplers = {g: Sampler(groups[g], layout.members(g), origins_ns) for g in groups if g != "pipeline"}
         self._gpus, self._links = Gpus(scenario, self.job), Links(scenario, self.job, _GROUPS.index("data"))
         stages = np.arange(scenario.ranks) // (layout.data * layout.tensor)
         self._neighbours = (stages > 0).astype(int) + (stages < layout.stages - 1)
+        if "pipeline" in groups:
+            self.job.member_table.peers.insert(_neighbour_keys(self.job, self._members["pipeline"], layout.stages))
         self._now = self._due_at = 0.0
         self._steps, self._counts = 0, Counter()
         self._totals = np.zeros((5, scenario.ranks))
@@ -97,35 +111,39 @@ class _Feed:
         self._counts["pipeline"] += count * steps.exchanges
         for group, operations in steps.groups.items():
             self._counts[group] += count * len(operations.sizes)
-            self._samplers[group].send(ended - 1, self._now, self._scenario.optimizer)
+            self._samplers[group].send(self.job, ended - 1, self._now, self._scenario.optimizer)
         if "data" in steps.groups:
             self._links.carry(count * int(steps.groups["data"].sizes.sum()), steps.spell.faulty)
 
     def _report(self, spell, stepping):
         now, steps, scenario = self._now, self._steps, self._scenario
         collectives = self._counts.total() - self._counts["pipeline"]
-        counts = (collectives + 2 * self._counts["pipeline"] * self._neighbours).tolist()
-        beside = self._counts["data"] * (scenario.stages == 1)
-        rows = zip(self.job.ranks.values(), counts, *self._totals.tolist(), strict=True)
-        for rank, operations, idle_s, operation_s, gap_s, collection_s, run_queue_s in rows:
-            rank.heard_at, rank.operations, rank.progress = now, operations, operations
-            rank.vitals.usage.append(Usage(now, collection_s, run_queue_s))
-            if stepping:
-                rank.steps, rank.stepped_at = steps, now
-                overlapping = operations if scenario.gpu_clock else beside
-                rank.vitals.paces.append(Pace(now, steps, now, idle_s, operation_s, gap_s, operations, overlapping))
+        ranks, rows = self.job.rank_table, np.arange(scenario.ranks)
+        operations = collectives + 2 * self._counts["pipeline"] * self._neighbours
+        ranks.heard_at[:], ranks.operations[:], ranks.progress[:] = now, operations, operations
+        idle_s, operation_s, gap_s, collection_s, run_queue_s = self._totals
+        ranks.usage.append(rows, readings(len(rows), Usage(now, collection_s, run_queue_s)))
+        if stepping:
+            ranks.steps[:], ranks.stepped_at[:] = steps, now
+            overlapping = operations if scenario.gpu_clock else self._counts["data"] * (scenario.stages == 1)
+            pace = Pace(now, steps, now, idle_s, operation_s, gap_s, operations, overlapping)
+            ranks.paces.append(rows, readings(len(rows), pace))
         self._report_members()
         self._gpus.report(now, spell.faulty)
         self._links.report(now)
 
     def _report_members(self):
+        table = self.job.member_table
         for group in self._samplers:
-            count = self._counts[group]
-            for member in self._members[group]:
-                member.timed = member.calls = member.settled_call = count
-                member.submitted = member.started = member.completed = count
-        exchanges, stages = Exchanges(*[self._counts["pipeline"]] * 4), range(self._scenario.stages)
-        peers = [{peer: exchanges for peer in (stage - 1, stage + 1) if peer in stages} for stage in stages]
-        for member in self._members.get("pipeline", ()):
-            member.peers, member.exchanged_at = peers[member.local_rank], self._now
-            member.timed = 2 * exchanges.sends * len(member.peers)
+            for counts in (
+                table.timed,
+                table.calls,
+                table.settled_call,
+                table.submitted,
+                table.started,
+                table.completed,
+            ):
+                counts[self._members[group]] = self._counts[group]
+        if members := self._members.get("pipeline"):
+            table.peers.counts[:], table.exchanged_at[members] = self._counts["pipeline"], self._now
+            table.timed[members] = 2 * self._counts["pipeline"] * self._neighbours[table.rank[members]]

@@ -1,21 +1,25 @@
 """What NVML says of the GPUs, and NCCL's network steps of the links between hosts."""
 
-from collections import deque
-
 import numpy as np
 
+from ccld._simulation._layout import RANKS_PER_HOST
+from ccld._simulation._timeline import NETWORK_BYTES_A_SECOND
 from ccld_analyzer.state._hardware import GpuHealth
-from ccld_analyzer.state._vitals import Flow, Neighbour, Sent
-
-from .layout import RANKS_PER_HOST
-from .timeline import NETWORK_BYTES_A_SECOND
+from ccld_analyzer.state._vitals import Neighbour, Sent
 
 _MAX_MHZ, _LOADED_MHZ, _CLOCK_SPREAD, _PCIE_WIDTH = 1980, 1755, 0.01, 16
 _SOFTWARE_POWER_CAP = 0x4
 _THROTTLES = (0x20, 0x8 | 0x40, 0x8 | 0x80)  # heat by software, heat by hardware, the power brake
 _READ_EVERY_S = 30.0
 _LINK_SPREAD = 0.03
-_KEPT_UP_S = 3.0  # as in ingest
+
+
+def readings(count, fields):
+    """So many rows, from fields that are columns or single values."""
+    rows = np.empty((count, len(fields)))
+    for place, field in enumerate(fields):
+        rows[:, place] = field
+    return rows
 
 
 class Gpus:
@@ -47,15 +51,14 @@ class Links:
         fault, successors = scenario.fault, scenario.layout.successors()
         crossing = successors // RANKS_PER_HOST != np.arange(scenario.ranks) // RANKS_PER_HOST
         senders = np.flatnonzero(crossing & scenario.flows)
-        self._flows = [Flow() for _ in senders]
-        for sender, flow in zip(senders.tolist(), self._flows, strict=True):
+        self._flows = job.flow_table
+        for sender in senders.tolist():
             peer = job.ranks[int(successors[sender])].members[number].local_rank
-            job.ranks[sender].vitals.flows[Neighbour(number, peer)] = flow
+            self._flows.open(job.ranks[sender], Neighbour(number, peer), 0.0)
         slow = np.isin(senders, fault.ranks) | (np.isin(successors[senders], fault.ranks) & fault.both_ways)
         self._slowness = np.where(slow & (fault.kind != "nvlink"), fault.link_factor, 1.0)
         self._rates = NETWORK_BYTES_A_SECOND * self._rng.lognormal(0, _LINK_SPREAD, len(senders))
-        self._bytes, self._busy_s, self._best = 0, np.zeros(len(senders)), np.zeros(len(senders))
-        self._earlier = deque()
+        self._bytes, self._busy_s = 0, np.zeros(len(senders))
 
     def carry(self, size, faulty):
         noise = self._rng.lognormal(0, self._scenario.noise.transfer_jitter, len(self._flows))
@@ -63,13 +66,5 @@ class Links:
         self._busy_s = self._busy_s + size / self._rates * noise * (self._slowness if faulty else 1)
 
     def report(self, now):
-        earlier = self._earlier
-        earlier.append((now, self._bytes, self._busy_s))
-        while len(earlier) > 1 and now - earlier[1][0] >= _KEPT_UP_S:
-            earlier.popleft()
-        then, size, busy_s = earlier[0]
-        if now - then >= _KEPT_UP_S and self._bytes > size:
-            self._best = np.maximum(self._best, (self._bytes - size) / (self._busy_s - busy_s))
-        for flow, busy_s, best in zip(self._flows, self._busy_s.tolist(), self._best.tolist(), strict=True):
-            flow.readings.append(Sent(now, now, self._bytes, busy_s, 0.0))
-            flow.best_rate = best
+        if count := len(self._flows):
+            self._flows.read(np.arange(count), readings(count, Sent(now, now, self._bytes, self._busy_s, 0.0)))

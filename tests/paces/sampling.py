@@ -4,7 +4,10 @@ import math
 
 import numpy as np
 
-from ccld_analyzer.state._history import Point, Timing
+from ccld_analyzer.state._history import Timing
+from ccld_analyzer.state._operations import function_code
+from ccld_analyzer.state._points import Points
+from ccld_analyzer.state._settling import add_points
 from ccld_probe.agent._sampling import TIMINGS_PER_READ
 
 
@@ -20,40 +23,40 @@ def strides(steps, count: int) -> dict[str, int]:
 
 class Sampler:
     def __init__(self, communicators, members, origins_ns):
-        self._histories = [communicator.history for communicator in communicators]
-        self._members, self._origins_ns = members, origins_ns[members]
-        self._sequence = self._bytes = 0
+        self._communicators = np.array([communicator.row for communicator in communicators])
+        self._members, self._origins_ns = members, origins_ns
+        self._sequence = 0
         self._busy_s = np.zeros(members.size)
-        self._heads, self._steps, self._tables, self._sent = [], np.empty(0), None, 0
+        self._sequences, self._steps, self._tables, self._sent = None, np.empty(0), None, 0
 
     def load(self, operations, stride, clock_s, idle_s, numbers):
         """Takes a run of steps, given the clock, each rank's idle time and the step's number as each began."""
-        count, each, moved = len(clock_s), len(operations.sizes), operations.sizes.cumsum()
+        count, each = len(clock_s), len(operations.sizes)
         sequences = np.arange((self._sequence // stride + 1) * stride, self._sequence + count * each + 1, stride)
         steps, places = np.divmod(sequences - self._sequence - 1, each)
         busy_s = totals(self._busy_s, operations.busy[:count])
         clock, busy, idle, duration = np.broadcast_arrays(*operations.at(steps, places))
-        table = np.empty((len(steps), self._members.size, len(Timing._fields)), np.uint64)
-        for column, within, before in ((0, clock, clock_s[:, None]), (1, busy, busy_s), (2, idle, idle_s)):
-            table[:, :, column] = (within.reshape(table.shape[:2]) + before[steps]) * 1e9
-        table[:, :, 3] = (self._bytes + steps * moved[-1] + moved[places])[:, None]
-        table[:, :, 4], table[:, :, 5] = numbers[steps, None], duration.reshape(table.shape[:2]) * 1e9
-        self._tables = table.take(self._members, axis=1)
-        self._tables[..., 0] += self._origins_ns
-        functions = [operations.functions[place] for place in places.tolist()]
-        self._heads = list(zip(sequences.tolist(), functions, operations.sizes[places].tolist(), strict=True))
-        self._steps, self._sent, self._busy_s = steps, 0, busy_s[-1]
-        self._sequence, self._bytes = self._sequence + count * each, self._bytes + count * int(moved[-1])
+        table = np.empty((len(Timing._fields), len(steps), self._members.size), np.int64)
+        timing = Timing(*table)
+        for field, within, before in zip(timing, (clock, busy, idle), (clock_s[:, None], busy_s, idle_s), strict=False):
+            field[:] = (within.reshape(field.shape) + before[steps]) * 1e9
+        timing.clock_ns[:] += self._origins_ns
+        timing.step[:], timing.duration_ns[:] = numbers[steps, None], duration.reshape(table.shape[1:]) * 1e9
+        functions = np.array([function_code(operations.functions[place]) for place in places.tolist()])
+        timing.function[:], timing.size[:] = functions[:, None], operations.sizes[places, None]
+        # By field, local rank, communicator and point.
+        self._tables = table.take(self._members, axis=2).transpose(0, 3, 2, 1)
+        self._sequences, self._steps, self._sent, self._busy_s = sequences, steps, 0, busy_s[-1]
+        self._sequence += count * each
 
-    def send(self, step, now, stepping):
+    def send(self, job, step, now, stepping):
         """All up to the end of that step of the run."""
-        last = int(np.searchsorted(self._steps, step, "right"))
-        for (sequence, function, size), tables in zip(
-            self._heads[self._sent : last], self._tables[self._sent : last], strict=True
-        ):
-            for history, timings in zip(self._histories, tables, strict=True):
-                history.add_point(Point(sequence, function, size, now, timings), stepping)
-        self._sent = last
+        first, self._sent = self._sent, int(self._steps.searchsorted(step, "right"))
+        if count := self._sent - first:
+            values = self._tables[..., first : self._sent].reshape(*self._tables.shape[:2], -1)
+            sequences = np.concatenate([self._sequences[first : self._sent]] * len(self._communicators))
+            points = Points(self._communicators.repeat(count), sequences, values)
+            add_points(job, points, now, stepping)
 
 
 def totals(before, by_step):

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from .episodes import Spell
-from .timeline import Timeline
+from ccld._simulation._episodes import Spell
+from ccld._simulation._timeline import Timeline
 
 # The cost is a mean over this many steps, or over fewer of a large job, whose slowest rank varies less.
 _COST_STEPS, _LEAST_COST_STEPS, _COST_RANK_STEPS = 400, 16, 32_768

@@ -4,6 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ._episodes import Spell
+from ._layout import Array
+from ._scenario import Scenario
+
 FORWARD_SHARE = 1 / 3
 # Of a step. The lead is what comes before its first operation: the previous step's optimizer, and the loader.
 _LEAD_SHARE, _COMPUTE_SHARE = 0.04, 0.9
@@ -17,14 +21,14 @@ _SLOWER_THROUGHOUT = ("straggler", "slow_host", "throttled", "mixed", "heavy_sta
 class Work(NamedTuple):
     """Seconds by step and rank."""
 
-    lead: np.ndarray
-    compute: np.ndarray
-    collection: np.ndarray  # part of the lead
-    run_queue: np.ndarray
+    lead: Array
+    compute: Array
+    collection: Array  # part of the lead
+    run_queue: Array
 
 
 class Workers:
-    def __init__(self, scenario, rng):
+    def __init__(self, scenario: Scenario, rng: np.random.Generator) -> None:
         self._scenario, self._rng, self._steps = scenario, rng, 0
         layout, spread = scenario.layout, scenario.noise.spread
         # Stages are never cut quite evenly.
@@ -36,7 +40,7 @@ class Workers:
         )
         self._compute_s = scenario.step_s * (_COMPUTE_SHARE - transfers) * (1 - bubble)
 
-    def work(self, spell, count: int) -> Work:
+    def work(self, spell: Spell, count: int) -> Work:
         scenario, rng, noise = self._scenario, self._rng, self._scenario.noise
         shape = count, *scenario.layout
         pace = self._lasting * spell.crawl * spell.batch * rng.lognormal(0, noise.jitter, shape)
@@ -51,14 +55,14 @@ class Workers:
         self._steps += count
         return work
 
-    def _hiccups_s(self, shape):
+    def _hiccups_s(self, shape: tuple[int, ...]) -> Array:
         rng, scenario, hiccups_s = self._rng, self._scenario, np.zeros(shape)
         count = rng.poisson(scenario.noise.hiccups * shape[0])
         lengths_s = (1 + rng.pareto(_HICCUP_TAIL, count)) * _HICCUP_SHARE * scenario.step_s
         hiccups_s.flat[rng.integers(hiccups_s.size, size=count)] = np.minimum(lengths_s, _LONGEST_HICCUP_S)
         return hiccups_s
 
-    def _spoil(self, work):
+    def _spoil(self, work: Work) -> None:
         fault, layout, (lead, compute, collection, run_queue) = self._scenario.fault, self._scenario.layout, work
         factors, excess = layout.where(fault.ranks, fault.factor), fault.factor - 1
         if fault.kind in _SLOWER_THROUGHOUT:
@@ -76,12 +80,12 @@ class Workers:
         elif fault.kind == "uneven":
             compute *= self._mean_one(excess, (len(lead), 1, layout.data, 1))
 
-    def _mean_one(self, sigma, shape):
+    def _mean_one(self, sigma: float, shape: tuple[int, ...]) -> Array:
         return self._rng.lognormal(-(sigma**2) / 2, sigma, shape)
 
 
-def link_factors(scenario, spell, group: str) -> np.ndarray:
-    """By rank, how many times longer a transfer through it takes. Tensor parallelism never leaves the host."""
+def link_factors(scenario: Scenario, spell: Spell, group: str) -> Array:
+    """By rank, how many times longer a transfer through it takes. Tensor parallelism seldom leaves the host."""
     fault = scenario.fault
-    slowed = spell.faulty and (group != "tensor" or fault.kind == "nvlink")
+    slowed = spell.faulty and (group != "tensor" or fault.kind == "nvlink" or fault.tensor_too)
     return scenario.layout.where(fault.ranks if slowed else (), fault.link_factor)

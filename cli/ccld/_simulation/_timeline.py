@@ -10,15 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import schedules
-from .episodes import Episodes, Spell
-from .layout import REPLICAS, SHARDS, STAGES
-from .work import FORWARD_SHARE, Work, Workers, link_factors
+from . import _schedules as schedules
+from ._episodes import Episodes, Spell
+from ._layout import REPLICAS, SHARDS, STAGES, Array
+from ._scenario import Scenario
+from ._schedules import Collectives, Passes
+from ._work import FORWARD_SHARE, Work, Workers, link_factors
 
 NETWORK_BYTES_A_SECOND, _NVLINK_BYTES_A_SECOND = 25e9, 200e9
-_LATENCY_S, _SCALAR_BYTES = 30e-6, 4
-_HOPS_SHARE = 0.01  # of a step, in a stage's sends
-_SPIKE_CHANCE, _SPIKE_TAIL = 0.01, 2.0
+LATENCY_S, _SCALAR_BYTES = 30e-6, 4
+HOPS_SHARE = 0.01  # of a step, in a stage's sends
+_SPIKE_TAIL = 2.0
 _FIRST_BUCKET = 0.1  # DDP keeps it small
 # Steps times operations times ranks in one run, which should fit in the processor's cache.
 _MOST_VALUES, _MOST_STEPS = 200_000, 256
@@ -28,31 +30,33 @@ class Operations(NamedTuple):
     """One group's collectives in each step."""
 
     functions: list[str]
-    sizes: np.ndarray
-    busy: np.ndarray  # by step and rank
+    sizes: Array
+    busy: Array  # by step and rank
     # From steps and places in them, to each rank's clock, busy and idle time in the step so far, and the duration.
-    at: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, ...]]
+    at: Callable[[Array, Array], tuple[Array, ...]]
 
 
 class Steps(NamedTuple):
     spell: Spell
-    seconds: np.ndarray
+    seconds: Array
     work: Work
-    idle: np.ndarray
-    longest_operation: np.ndarray
-    longest_gap: np.ndarray
+    idle: Array
+    longest_operation: Array
+    longest_gap: Array
     groups: dict[str, Operations]
     exchanges: int  # a stage's sends to each neighbour in a step
+    began: Array  # when a rank's passes began, with those of its tensor-parallel partners
+    done: Array  # and when they ended
 
 
 class _Shards(NamedTuple):
     """What tensor-parallel partners take together, since they keep in step."""
 
-    lead: np.ndarray
-    compute: np.ndarray
+    lead: Array
+    compute: Array
 
 
-def runs(scenario) -> Iterator[tuple[Steps, int]]:
+def runs(scenario: Scenario) -> Iterator[tuple[Steps, int]]:
     """Without end, each with how many of its steps happen before the spell is over."""
     episodes = Episodes(scenario, np.random.default_rng([scenario.seed, 1]))
     timeline, now = Timeline(scenario), 0.0
@@ -66,7 +70,7 @@ def runs(scenario) -> Iterator[tuple[Steps, int]]:
 
 
 class Timeline:
-    def __init__(self, scenario):
+    def __init__(self, scenario: Scenario) -> None:
         self._scenario, self._rng = scenario, np.random.default_rng([scenario.seed, 2])
         self._workers = Workers(scenario, np.random.default_rng([scenario.seed, 3]))
 
@@ -88,7 +92,7 @@ class Timeline:
             groups["data"], idle = _data(functions, sizes, collectives, gaps, durations, work, shards, passes)
             done, finished, longest = collectives.done, collectives.end[:, -1], np.maximum(longest, durations.max(1))
         norm = scenario.norm and spell.training
-        seconds = finished.max((STAGES, REPLICAS, SHARDS), keepdims=True) + _LATENCY_S * norm
+        seconds = finished.max((STAGES, REPLICAS, SHARDS), keepdims=True) + LATENCY_S * norm
         early = np.broadcast_to(seconds - finished, idle.shape)
         if norm:
             groups["model"] = _norm(seconds, early, idle)
@@ -100,22 +104,23 @@ class Timeline:
             )
             longest_gap = work.lead + work.compute / self._count(spell)
         exchanges = scenario.microbatches * (scenario.stages > 1)
-        return Steps(spell, seconds.ravel(), work, idle, np.maximum(longest, early), longest_gap, groups, exchanges)
+        longest = np.maximum(longest, early)
+        return Steps(spell, seconds.ravel(), work, idle, longest, longest_gap, groups, exchanges, shards.lead, done)
 
-    def _noisy(self, seconds, shape):
+    def _noisy(self, seconds: Array, shape: tuple[int, ...]) -> Array:
         sigma, rng = self._scenario.noise.transfer_jitter, self._rng
-        spikes = (rng.random(shape) < _SPIKE_CHANCE * bool(sigma)) * rng.pareto(_SPIKE_TAIL, shape)
+        spikes = (rng.random(shape) < self._scenario.noise.spikes * bool(sigma)) * rng.pareto(_SPIKE_TAIL, shape)
         return seconds * (rng.lognormal(0, sigma, shape) + spikes)
 
-    def _count(self, spell):
+    def _count(self, spell: Spell) -> int:
         return max(self._scenario.tensor_operations // (1 if spell.training else 2), 1)
 
-    def _tensor_size(self, spell):
+    def _tensor_size(self, spell: Spell) -> int:
         scenario = self._scenario
         seconds = scenario.step_s * scenario.tensor_share * spell.batch / scenario.tensor_operations
         return round(seconds * _NVLINK_BYTES_A_SECOND)
 
-    def _shards(self, spell, work):
+    def _shards(self, spell: Spell, work: Work) -> _Shards:
         if self._scenario.tensor == 1:
             return _Shards(work.lead, work.compute)
         lead, compute = work.lead.max(SHARDS, keepdims=True), work.compute.max(SHARDS, keepdims=True)
@@ -123,15 +128,15 @@ class Timeline:
         transfers_s = self._count(spell) * self._tensor_size(spell) / _NVLINK_BYTES_A_SECOND * slowness
         return _Shards(lead, compute + self._noisy(transfers_s, compute.shape))
 
-    def _passes(self, spell, shards):
+    def _passes(self, spell: Spell, shards: _Shards) -> Passes:
         scenario = self._scenario
         if scenario.stages == 1:
-            return schedules.Passes(shards.lead + shards.compute, *np.zeros((2, *shards.lead.shape)))
+            return Passes(shards.lead + shards.compute, *np.zeros((2, *shards.lead.shape)))
         slowness = link_factors(scenario, spell, "pipeline").max(SHARDS, keepdims=True)
-        hop_s = scenario.step_s * _HOPS_SHARE * spell.batch / scenario.microbatches / 2 * slowness
+        hop_s = scenario.step_s * HOPS_SHARE * spell.batch / scenario.microbatches / 2 * slowness
         return schedules.pipeline(*shards, self._noisy(hop_s, shards.lead.shape), scenario.microbatches)
 
-    def _data_operations(self, spell):
+    def _data_operations(self, spell: Spell) -> tuple[list[str], Array]:
         scenario = self._scenario
         step_bytes = scenario.step_s * scenario.data_share * NETWORK_BYTES_A_SECOND
         if scenario.layers:
@@ -142,10 +147,10 @@ class Timeline:
         shares = np.array([_FIRST_BUCKET, *[1.0] * (scenario.buckets - 1)])
         return ["all_reduce"] * scenario.buckets, (step_bytes * shares / shares.sum()).astype(np.int64)
 
-    def _collectives(self, spell, shards, passes, sizes):
+    def _collectives(self, spell: Spell, shards: _Shards, passes: Passes, sizes: Array) -> Collectives:
         scenario, count = self._scenario, len(shards.lead)
         slowness = link_factors(scenario, spell, "data").max(REPLICAS, keepdims=True)
-        usual_s = _LATENCY_S + sizes.reshape(-1, 1, 1, 1) / NETWORK_BYTES_A_SECOND * slowness
+        usual_s = LATENCY_S + sizes.reshape(-1, 1, 1, 1) / NETWORK_BYTES_A_SECOND * slowness
         transfers = self._noisy(usual_s, (count, *usual_s.shape))
         if scenario.stages > 1:
             return schedules.in_turn(passes.done[:, None], transfers, passes.done)
@@ -158,10 +163,12 @@ class Timeline:
         shares *= shards.compute[:, None] / shares.sum(axis=1, keepdims=True)
         return schedules.layers(shards.lead, shares, transfers, scenario.layers)
 
-    def _tensor(self, spell, work, shards, done, idle, carried):
+    def _tensor(
+        self, spell: Spell, work: Work, shards: _Shards, done: Array, idle: Array, carried: Array
+    ) -> Operations:
         count, first_wait, waits = self._count(spell), shards.lead - work.lead, shards.compute - work.compute
 
-        def at(steps, places):
+        def at(steps: Array, places: Array) -> tuple[Array, ...]:
             shares = ((places + 1) / count).reshape(-1, 1, 1, 1)
             own_lead, lead = work.lead[steps], shards.lead[steps]
             each = self._noisy(waits[steps] / count, lead.shape)
@@ -173,28 +180,37 @@ class Timeline:
         return Operations(["all_reduce"] * count, sizes, first_wait + waits + carried, at)
 
 
-def _gaps_and_durations(collectives):
+def _gaps_and_durations(collectives: Collectives) -> tuple[Array, Array]:
     freed = np.concatenate([np.zeros_like(collectives.end[:, :1]), collectives.end[:, :-1]], axis=1)
     gaps = np.maximum(collectives.ready - freed, 0)
     return gaps, collectives.end - freed - gaps
 
 
-def _data(functions, sizes, collectives, gaps, durations, work, shards, passes):
+def _data(
+    functions: list[str],
+    sizes: Array,
+    collectives: Collectives,
+    gaps: Array,
+    durations: Array,
+    work: Work,
+    shards: _Shards,
+    passes: Passes,
+) -> tuple[Operations, Array]:
     """Also each step's idle time: that of the gaps, less what the other groups' operations fill."""
     outside, working = gaps.cumsum(axis=1), work.compute / shards.compute
 
-    def idle(steps, outside):
+    def idle(steps: Array, outside: Array) -> Array:
         return work.lead[steps] + (outside - shards.lead[steps] - passes.waited[steps]) * working[steps]
 
-    def at(steps, places):
+    def at(steps: Array, places: Array) -> tuple[Array, ...]:
         end, so_far = collectives.end[steps, places], outside[steps, places]
         return end, end - so_far, idle(steps, so_far), durations[steps, places]
 
     return Operations(functions, sizes, collectives.end[:, -1] - outside[:, -1], at), idle(slice(None), outside[:, -1])
 
 
-def _norm(seconds, early, idle):
-    def at(steps, _):
+def _norm(seconds: Array, early: Array, idle: Array) -> Operations:
+    def at(steps: Array, _: Array) -> tuple[Array, ...]:
         return seconds[steps], early[steps], idle[steps], early[steps]
 
     return Operations(["all_reduce"], np.array([_SCALAR_BYTES]), early, at)

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ._layout import Array
+from ._scenario import Scenario
+
 _BURST_S, _CRAWL = (1.0, 3.0), (1.5, 3.0)
 _PAUSE_S, _CHECKPOINT_S, _COMPILATION_S = (1.0, 8.0), (2.0, 20.0), (1.0, 8.0)
 _EVALUATION_STEPS, _LONGEST_EVALUATION_S = (5, 60), 60.0
@@ -20,12 +23,12 @@ class Spell(NamedTuple):
     faulty: bool = False
     training: bool = True
     batch: float = 1.0  # against the first
-    crawl: np.ndarray | float = 1.0  # how many times longer each rank works
-    stall_s: np.ndarray | float = 0.0  # before its first step
+    crawl: Array | float = 1.0  # how many times longer each rank works
+    stall_s: Array | float = 0.0  # before its first step
 
 
 class Episodes:
-    def __init__(self, scenario, rng):
+    def __init__(self, scenario: Scenario, rng: np.random.Generator) -> None:
         self._scenario, self._rng, noise = scenario, rng, scenario.noise
         self._periods_s = {
             self._burst: noise.burst_every_s,
@@ -38,7 +41,7 @@ class Episodes:
         self._batch, self._current = 1.0, self._warm_up() if noise.warm_up else Spell(0.0)
 
     def spell(self, now: float) -> Spell:
-        event = min(self._due_s, key=self._due_s.get)
+        event = min(self._due_s, key=self._due_s.__getitem__)
         if now >= self._current.until_s and now >= self._due_s[event]:
             self._current = event(now)
             self._due_s[event] = now + self._periods_s[event] * self._rng.uniform(0.5, 1.5)
@@ -49,14 +52,14 @@ class Episodes:
             return spell._replace(batch=self._batch, until_s=min(spell.until_s, onset_s))
         return spell._replace(batch=self._batch, faulty=True)
 
-    def _everybody(self, seconds, sigma):
+    def _everybody(self, seconds: float, sigma: float) -> Array:
         return seconds * self._rng.lognormal(0, sigma, self._scenario.layout)
 
-    def _warm_up(self):
+    def _warm_up(self) -> Spell:
         stall_s = self._everybody(self._rng.uniform(*_COMPILATION_S), _UNEVEN_COMPILATION)
         return Spell(stall_s.max() + _WARM_STEPS * self._scenario.step_s, crawl=_COLD, stall_s=stall_s)
 
-    def _burst(self, now):
+    def _burst(self, now: float) -> Spell:
         rng, layout = self._rng, self._scenario.layout
         rank, seconds = int(rng.integers(layout.size)), rng.uniform(*_BURST_S)
         ranks = layout.host_of(rank) if rng.random() < 0.5 else [rank]
@@ -64,18 +67,18 @@ class Episodes:
             return Spell(now, stall_s=layout.where(ranks, seconds, 0.0))
         return Spell(now + seconds, crawl=layout.where(ranks, rng.uniform(*_CRAWL)))
 
-    def _pause(self, now):
+    def _pause(self, now: float) -> Spell:
         return Spell(now, stall_s=self._everybody(self._rng.uniform(*_PAUSE_S), _UNEVEN_PAUSE))
 
-    def _evaluate(self, now):
+    def _evaluate(self, now: float) -> Spell:
         seconds = min(self._scenario.step_s * self._rng.uniform(*_EVALUATION_STEPS), _LONGEST_EVALUATION_S)
         if self._rng.random() < 0.5:
             return Spell(now + seconds, training=False)
         return Spell(now, stall_s=self._everybody(seconds, _UNEVEN_PAUSE))  # with no collectives
 
-    def _checkpoint(self, now):
+    def _checkpoint(self, now: float) -> Spell:
         return Spell(now, stall_s=self._scenario.layout.where([0], self._rng.uniform(*_CHECKPOINT_S), 0.0))
 
-    def _rebatch(self, now):
+    def _rebatch(self, now: float) -> Spell:
         self._batch = float(self._rng.choice([batch for batch in _BATCHES if batch != self._batch]))
         return Spell(now)

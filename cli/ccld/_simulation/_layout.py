@@ -1,13 +1,25 @@
 """Where ranks sit. Arrays over ranks have a layout's shape, and flatten into the order of their numbers."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
+
+# numpy's stubs lose the type of most arithmetic, so this only says what is meant.
+Array = Any
 
 RANKS_PER_HOST = 8
 STAGES, REPLICAS, SHARDS = -3, -2, -1
 # The axes along which each group's communicators run.
-_AXES = {"tensor": (SHARDS,), "data": (REPLICAS,), "pipeline": (STAGES,), "model": (STAGES, SHARDS)}
+_AXES = {
+    "tensor": (SHARDS,),
+    "data": (REPLICAS,),
+    "pipeline": (STAGES,),
+    "model": (STAGES, SHARDS),
+    "stage": (REPLICAS, SHARDS),
+    "world": (STAGES, REPLICAS, SHARDS),
+}
 
 
 class Layout(NamedTuple):
@@ -20,16 +32,16 @@ class Layout(NamedTuple):
         return self.stages * self.data * self.tensor
 
     @property
-    def numbers(self) -> np.ndarray:
+    def numbers(self) -> Array:
         return np.arange(self.size).reshape(self)
 
-    def members(self, group: str) -> np.ndarray:
+    def members(self, group: str) -> Array:
         """Ranks, by communicator and local rank."""
         axes = _AXES[group]
         moved = np.moveaxis(self.numbers, axes, range(-len(axes), 0))
-        return moved.reshape(-1, np.prod([self[axis] for axis in axes]))
+        return moved.reshape(-1, math.prod(self[axis] for axis in axes))
 
-    def successors(self) -> np.ndarray:
+    def successors(self) -> Array:
         """By rank, the next in its data-parallel ring between hosts. NCCL gives each GPU's NIC a ring of its own."""
         return np.roll(self.numbers, -max(RANKS_PER_HOST // self.tensor, 1), REPLICAS).ravel()
 
@@ -37,7 +49,7 @@ class Layout(NamedTuple):
         first = rank - rank % RANKS_PER_HOST
         return range(first, min(first + RANKS_PER_HOST, self.size))
 
-    def where(self, ranks, value: float, otherwise: float = 1.0) -> np.ndarray:
+    def where(self, ranks: Iterable[int], value: float, otherwise: float = 1.0) -> Array:
         values = np.full(self.size, otherwise)
         values[list(ranks)] = value
         return values.reshape(self)

@@ -8,31 +8,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .layout import REPLICAS, STAGES
-from .work import FORWARD_SHARE
+from ._layout import REPLICAS, STAGES, Array
+from ._work import FORWARD_SHARE
 
 
 class Collectives(NamedTuple):
     """Those of the data-parallel communicators."""
 
-    ready: np.ndarray
-    end: np.ndarray
-    done: np.ndarray  # when the rank had computed all of the step
+    ready: Array
+    end: Array
+    done: Array  # when the rank had computed all of the step
 
 
 class Passes(NamedTuple):
-    done: np.ndarray
-    waited: np.ndarray  # in sends and receives
-    longest_wait: np.ndarray
+    done: Array
+    waited: Array  # in sends and receives
+    longest_wait: Array
 
 
-def in_turn(ready, transfers, done) -> Collectives:
+def in_turn(ready: Array, transfers: Array, done: Array) -> Collectives:
     moved = transfers.cumsum(axis=1)
     held = np.maximum.accumulate(ready.max(REPLICAS, keepdims=True) - (moved - transfers), axis=1)
     return Collectives(ready, moved + held, done)
 
 
-def buckets(lead, compute, transfers) -> Collectives:
+def buckets(lead: Array, compute: Array, transfers: Array) -> Collectives:
     """DDP reduces each bucket as the backward pass fills it, and only the step's end waits for them."""
     shares = np.linspace(FORWARD_SHARE, 1, transfers.shape[1] + 1)[1:].reshape(-1, 1, 1, 1)
     return in_turn(lead[:, None] + compute[:, None] * shares, transfers, lead + compute)
@@ -43,12 +43,12 @@ def layer_functions(layers: int, training: bool) -> list[str]:
     return ["all_gather"] * layers + backward * training
 
 
-def layers(lead, passes, transfers, forward: int) -> Collectives:
+def layers(lead: Array, passes: Array, transfers: Array, forward: int) -> Collectives:
     """FSDP gathers the next layer as it begins one, and scatters a layer's gradients when it has them."""
     ready, end = np.empty(np.broadcast_shapes(transfers.shape, lead[:, None].shape)), np.zeros_like(transfers)
     places = iter(range(transfers.shape[1]))
 
-    def collective(at):
+    def collective(at: Array) -> Array:
         place = next(places)
         ready[:, place] = at
         end[:, place] = np.maximum(at.max(REPLICAS, keepdims=True), end[:, place - 1]) + transfers[:, place]
@@ -65,7 +65,7 @@ def layers(lead, passes, transfers, forward: int) -> Collectives:
     return Collectives(ready, end, done)
 
 
-def pipeline(lead, compute, hop, microbatches: int) -> Passes:
+def pipeline(lead: Array, compute: Array, hop: Array, microbatches: int) -> Passes:
     """Roughly 1F1B: one microbatch goes through every stage and back, and the slowest stage paces the others."""
     each = compute / microbatches + 2 * hop
     whole, earlier = each.sum(STAGES, keepdims=True), each.cumsum(STAGES) - each

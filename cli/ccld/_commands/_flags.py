@@ -1,0 +1,56 @@
+"""Options that several commands have."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from ccld_probe.agent._location import DEFAULT_DIRECTORY
+
+from .. import _options
+
+# The keys of the TOML file.
+_CONFIGURABLE = (
+    *("analyzer", "db", "grpc", "hang_after", "host", "http", "insecure", "job", "on_hang", "report"),
+    *("ring_dir", "url", "keep_days", "ranks", "fault", "culprit", "after", "seconds", "seed"),
+    *("metrics", "webhook", "public_url", "days"),
+    *("agent_token_file", "reader_token_file", "token_file"),
+    *("tls_cert", "tls_key", "agent_ca", "reader_ca", "tls_ca", "client_cert", "client_key"),
+)
+
+
+def _load_config(context: typer.Context, path: Path | None) -> None:
+    if path is not None:
+        context.default_map = dict(_options.read_config(path, _CONFIGURABLE))
+
+
+def address(variable: str, meaning: str) -> Any:
+    return Option(envvar=variable, parser=_options.address, metavar="HOST:PORT", help=meaning)
+
+
+def file(variable: str, meaning: str) -> Any:
+    return Option(envvar=variable, metavar="FILE", help=meaning)
+
+
+Config = Annotated[
+    Path | None,
+    Option(envvar="CCLD_CONFIG", metavar="FILE", is_eager=True, callback=_load_config, help="A TOML file of options."),
+]
+RingDir = Annotated[
+    Path | None,
+    Option(envvar="CCLD_RING_DIR", metavar="DIR", help=f"Where ranks keep their rings. Usually {DEFAULT_DIRECTORY}."),
+]
+Job = Annotated[
+    str | None, Option(envvar="CCLD_JOB", parser=_options.job_name, metavar="NAME", help="The job's key and name.")
+]
+Host = Annotated[
+    str | None,
+    Option(
+        envvar="CCLD_HOST", metavar="NAME", help="This node's name in verdicts, if the scheduler has another for it."
+    ),
+]
+AgentToken = Annotated[Path | None, file("CCLD_AGENT_TOKEN_FILE", "The token that agents show to the analyzer.")]
+TlsCa = Annotated[Path | None, file("CCLD_TLS_CA", "Use TLS, and trust an analyzer that this CA has signed.")]
+ClientCert = Annotated[Path | None, file("CCLD_CLIENT_CERT", "The certificate to show, for mutual TLS.")]
+ClientKey = Annotated[Path | None, file("CCLD_CLIENT_KEY", "That certificate's private key.")]

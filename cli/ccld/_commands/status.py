@@ -1,0 +1,54 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from .. import _options
+from .._errors import BadInput
+from ._flags import ClientCert, ClientKey, Config, TlsCa, file
+
+app = typer.Typer()
+
+
+@app.command(
+    "status",
+    epilog="\b\nExample:\n  ccld status --url http://head-node:7771 slurm-8841.0\n"
+    '  sbatch --exclude="$(ccld status --exclude)" train.sbatch',
+)
+def _status(
+    key: Annotated[str | None, Argument(metavar="[JOB]", help="Show this job, with its past diagnoses.")] = None,
+    url: Annotated[str, Option(envvar="CCLD_URL", help="The analyzer's HTTP address.")] = "http://127.0.0.1:7771",
+    token_file: Annotated[Path | None, file("CCLD_TOKEN_FILE", "The readers' token.")] = None,
+    tls_ca: TlsCa = None,
+    client_cert: ClientCert = None,
+    client_key: ClientKey = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    hosts: Annotated[bool, Option("--hosts", help="List the hosts that have been convicted, and not jobs.")] = False,
+    exclude: Annotated[
+        bool, Option("--exclude", help="Print only the hosts that are to be drained, as a list for Slurm's --exclude.")
+    ] = False,
+    days: Annotated[
+        float,
+        Option(
+            envvar="CCLD_DAYS", parser=_options.days, metavar="DAYS", help="How far back --hosts and --exclude look."
+        ),
+    ] = 7,
+    config: Config = None,
+) -> None:
+    """Show jobs and their diagnoses, from a running analyzer."""
+    from .._api import Api
+    from .._hosts import print_exclude_list, print_hosts
+    from .._status import status
+
+    if key is not None and (hosts or exclude):
+        raise BadInput("--hosts and --exclude are about all jobs. Leave JOB out.")
+    if exclude and (hosts or as_json):
+        raise BadInput("--exclude prints a bare list for Slurm. For a table or JSON, give --hosts instead.")
+    api = Api(url, token_file, tls_ca, client_cert, client_key)
+    if exclude:
+        print_exclude_list(api, days)
+    elif hosts:
+        print_hosts(api, days, as_json=as_json)
+    else:
+        status(api, key, as_json=as_json)

@@ -1,0 +1,43 @@
+"""`ccld status --hosts` and `--exclude`."""
+
+import json
+import logging
+import re
+import sys
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from rich.text import Text
+
+from . import _terminal
+from ._api import Api
+
+_log = logging.getLogger("ccld")
+# The list goes into commands, and Slurm would expand brackets, or read a name with a slash as a file's.
+_NODE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+
+
+def print_exclude_list(api: Api, days: float) -> None:
+    names = sorted({host["host"] for host in _convicted(api, days, remedy="drain_host")})
+    for name in names:
+        if not _NODE_NAME.fullmatch(name):
+            _log.warning("%r is to be drained, but is left out, since it is no name of a node.", name)
+    print(",".join(filter(_NODE_NAME.fullmatch, names)))
+
+
+def print_hosts(api: Api, days: float, *, as_json: bool) -> None:
+    hosts = _convicted(api, days)
+    if as_json:
+        print(json.dumps({"hosts": hosts}, indent=1))
+        return
+    rows: list[tuple[str, ...]] = [("HOST", "REMEDY", "JOBS", "CONVICTIONS", "OPEN", "LAST", "FOR")]
+    for host in hosts:
+        causes = ", ".join(dict.fromkeys(f"{one['class']}/{one['cause']}" for one in host["latest"]))
+        cells = (host[name] for name in ("host", "remedy", "jobs", "convictions", "open", "last_convicted_at"))
+        rows.append(tuple(map(_terminal.plain, (*cells, causes))))
+    nothing = Text(f"No host has been convicted in the last {days:g} day{'s' * (days != 1)}.")
+    _terminal.show(_terminal.table(rows) if hosts else nothing, sys.stdout)
+
+
+def _convicted(api: Api, days: float, **filters: Any) -> list[dict[str, Any]]:
+    return api.items("hosts", since=(datetime.now(UTC) - timedelta(days)).isoformat(), **filters)

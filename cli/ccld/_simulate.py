@@ -1,0 +1,188 @@
+"""`ccld simulate`: a simulated cluster that reports to an analyzer in real time."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import math
+import random
+import resource
+import signal
+import time
+from datetime import UTC, datetime
+
+from ccld_probe.agent._credentials import Credentials
+
+from ._errors import BadInput
+from ._simulation._agents import Agents
+from ._simulation._cluster import Cluster
+from ._simulation._faults import CAUSES, Injection
+from ._simulation._layout import RANKS_PER_HOST
+from ._simulation._streams import Streams, check_analyzer
+from ._terminal import plain
+
+_log = logging.getLogger("ccld.simulate")
+
+# Beyond this, one process has neither the time nor the ports.
+_MOST_RANKS = 131_072
+_SPARE_DESCRIPTORS = 64
+# The agents that are due are read together, so often.
+_TICK_S = 0.05
+# The cluster's time passes no further in one tick: the rest is lost, as when this process lacks a core.
+_LONGEST_TICK_S = 1.0
+_LOST_WORTH_A_WARNING_S = 1.0
+# The job starts after so long even if some streams have not been accepted.
+_CONNECTING_S = 30.0
+# How long the job's end may take to reach an analyzer that is there, and one that is away.
+_ENDING_S, _ENDING_UNHEARD_S = 20.0, 3.0
+
+
+def simulate(
+    analyzer: str,
+    ranks: int,
+    *,
+    fault: str | None,
+    culprit: int | None,
+    after_s: float,
+    seconds: float | None,
+    seed: int,
+    job: str | None,
+    credentials: Credentials,
+) -> int:
+    if not 2 <= ranks <= _MOST_RANKS:
+        raise BadInput(f"a job of {ranks} cannot be simulated. Give --ranks a number from 2 to {_MOST_RANKS}.")
+    if seed < 0:
+        raise BadInput(f"the seed {seed} is negative. Give --seed a number from 0.")
+    injection = _injection(ranks, fault, culprit, after_s, seed)
+    if injection and seconds is not None and after_s >= seconds:
+        raise BadInput(
+            f"the job would end after {seconds:g} s, before its fault at {after_s:g} s. "
+            "Give a longer --seconds or a shorter --after."
+        )
+    _allow_descriptors(math.ceil(ranks / RANKS_PER_HOST) + _SPARE_DESCRIPTORS)
+
+    async def run() -> None:
+        stopping = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        await check_analyzer(analyzer, credentials)
+        agents = Agents(Cluster(ranks, seed, injection), job)
+        _describe(agents)
+        await _Run(agents, Streams(analyzer, credentials, agents), stopping).until(seconds or math.inf)
+
+    asyncio.run(run())
+    return 0
+
+
+def _injection(ranks: int, fault: str | None, culprit: int | None, after_s: float, seed: int) -> Injection | None:
+    if fault is None:
+        if culprit is not None:
+            raise BadInput("a healthy job has no culprit. Add --fault, or leave out --culprit.")
+        return None
+    kind, slash, cause = fault.partition("/")
+    if kind not in CAUSES:
+        raise BadInput(f"{kind!r} is no class of fault. Give --fault one of {', '.join(CAUSES)}.")
+    if slash and cause not in CAUSES[kind]:
+        raise BadInput(f"{kind} has no simulated cause {cause!r}. Choose one of {', '.join(CAUSES[kind])}.")
+    if culprit is not None and not 0 <= culprit < ranks:
+        raise BadInput(f"the job has no rank {culprit}. Give --culprit a number from 0 to {ranks - 1}.")
+    if not 0 <= after_s < math.inf:
+        raise BadInput(f"a fault cannot begin after {after_s:g} s. Give --after a number from 0.")
+    if kind == "hardware_fault" and cause in ("link", "host") and ranks <= RANKS_PER_HOST:
+        raise BadInput(f"{fault} needs a second host. Give --ranks a number above {RANKS_PER_HOST}.")
+    culprit = random.Random(seed).randrange(ranks) if culprit is None else culprit
+    return Injection(kind, cause or CAUSES[kind][0], culprit, after_s)
+
+
+def _allow_descriptors(needed: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < needed:
+        raise BadInput(f"so many streams need {needed} open files, and {hard} are allowed. Raise `ulimit -Hn`.")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
+
+
+def _say(line: str) -> None:
+    """A closed pipe is no reason to leave the job without an end."""
+    with contextlib.suppress(OSError):
+        print(line, flush=True)
+
+
+def _describe(agents: Agents) -> None:
+    layout, injection, hosts = agents.cluster.layout, agents.cluster.injection, len(agents.hosts)
+    _say(
+        f"Job {plain(agents.job)}: {layout.size} ranks on {hosts} host{'s' * (hosts > 1)}, "
+        f"tensor {layout.tensor} x data {layout.data} x pipeline {layout.stages}."
+    )
+    _say(f"Fault: {_fault(agents.cluster)}, after {injection.after_s:g} s." if injection else "Fault: none.")
+
+
+def _fault(cluster: Cluster) -> str:
+    assert cluster.injection is not None
+    ranks = cluster.injection.ranks(cluster.layout)
+    return f"{cluster.injection.name} on " + (f"ranks {ranks[0]}-{ranks[-1]}" if ranks[1:] else f"rank {ranks[0]}")
+
+
+class _Run:
+    """The cluster's clock, which starts once the analyzer has accepted every stream."""
+
+    def __init__(self, agents: Agents, streams: Streams, stopping: asyncio.Event) -> None:
+        self._agents, self._streams, self._stopping = agents, streams, stopping
+        self._now = self._lost_s = self._began = 0.0
+        self._warn_at_s, self._struck, self._away = _LOST_WORTH_A_WARNING_S, False, False
+
+    async def until(self, seconds: float) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(self._streams.keep(host)) for host in self._agents.hosts]
+                until = time.monotonic() + _CONNECTING_S
+                while self._streams.accepted < len(tasks) and time.monotonic() < until and not self._stopping.is_set():
+                    await asyncio.sleep(_TICK_S)
+                if not self._stopping.is_set():
+                    await self._train(seconds)
+                    await self._end(tasks)
+                for task in tasks:
+                    task.cancel()
+        except* BadInput as refusals:
+            raise refusals.exceptions[0] from None
+
+    async def _train(self, seconds: float) -> None:
+        gc.freeze()  # or each full collection would walk all the ranks' details and all the streams
+        self._began = time.monotonic()
+        while not self._stopping.is_set() and time.monotonic() - self._began < seconds:
+            await self._tick()
+            if not (self._streams.accepted or self._away):
+                _log.warning("the analyzer has gone. The job goes on, and its agents keep calling.")
+            self._away = not self._streams.accepted
+
+    async def _end(self, tasks: list[asyncio.Task[None]]) -> None:
+        """A second signal cuts this short."""
+        self._stopping.clear()
+        self._agents.cluster.end(self._now)
+        ended = time.monotonic()
+        while not all(task.done() for task in tasks):
+            patience_s = _ENDING_S if self._streams.accepted else _ENDING_UNHEARD_S
+            if self._stopping.is_set() or time.monotonic() - ended > patience_s:
+                _log.warning("the analyzer has not heard of the job's end from every host.")
+                return
+            await self._tick()
+        agents = self._agents
+        _say(
+            f"The job ended after {agents.cluster.ends_s:.1f} s. Its agents made {agents.reports} reports, "
+            f"and put off {agents.put_off} because the one before had not left."
+        )
+
+    async def _tick(self) -> None:
+        spent_s = time.monotonic() - self._began - self._lost_s - self._now
+        # However late it is, the streams need time to send what the last tick made.
+        await asyncio.sleep(max(_TICK_S - spent_s, min(spent_s, _LONGEST_TICK_S) / 2))
+        elapsed_s, unix_s, cluster = time.monotonic() - self._began, time.time(), self._agents.cluster
+        self._now = min(elapsed_s - self._lost_s, self._now + _LONGEST_TICK_S)
+        self._lost_s = elapsed_s - self._now
+        if self._lost_s >= self._warn_at_s:
+            self._warn_at_s = 4 * self._lost_s
+            _log.warning("cannot keep up with real time, and has lost %.1f s. Simulate fewer ranks.", self._lost_s)
+        for host, batches in self._agents.batches(self._now, self._streams.backed_up):
+            self._streams.send(host, batches)
+        if not self._struck and cluster.onset_s <= min(self._now, cluster.ends_s):
+            self._struck, onset = True, datetime.fromtimestamp(unix_s - (self._now - cluster.onset_s), UTC)
+            _say(f"Onset at {onset.isoformat(timespec='milliseconds')}: {_fault(cluster)}.")

@@ -1,0 +1,137 @@
+"""How each hang begins, and where every rank then comes to rest."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ._calls import OddCall
+from ._faults import Injection
+from ._groups import GRADIENTS, PIPELINE, STAGE, TENSOR, USED, WORLD, Groups
+from ._jobs import LEAST_REPLICAS
+from ._layout import Array, Layout
+from ._links import Links
+from ._programs import (
+    ALL_GATHER,
+    BFLOAT16,
+    COUNTERS,
+    FLOAT32,
+    FROM_NEXT,
+    FROM_PREVIOUS,
+    TO_NEXT,
+    TO_PREVIOUS,
+    Call,
+    Programs,
+)
+from ._steps import Step
+
+
+class Limits(NamedTuple):
+    """By rank, how many of a step's kernels it will ever complete, start and submit."""
+
+    completed: Array
+    started: Array
+    submitted: Array
+
+
+class Hang:
+    """What becomes of the job's last step."""
+
+    def __init__(
+        self, injection: Injection, step: Step, programs: Programs, roles: Array, groups: Groups, links: Links
+    ) -> None:
+        self.programs, self.roles = programs, roles.copy()
+        self.odd: OddCall | None = None
+        self.cut_off = injection.culprit if injection.cause == "link" else None  # its NIC carries nothing
+        self._culprit, self._groups = injection.culprit, groups
+        self.limits = Limits(*np.tile(programs.lengths[roles], (3, 1)))
+        if injection.cause == "deadlock":
+            self._swap()
+        elif injection.kind == "inconsistent":
+            self._mismatch(injection.cause, step)
+        elif injection.cause in ("link", "unknown"):
+            crossing = links.touching(self._culprit).any(axis=0)
+            self._hold(next((group for group in (GRADIENTS, TENSOR) if crossing[group]), WORLD), 1)
+        else:
+            self._stop(injection, step)
+        self.limits = _spread(self.programs, self.roles, groups, self.limits)
+
+    def _stop(self, injection: Injection, step: Step) -> None:
+        ranks = list(injection.ranks(step.layout))
+        places = 0 if injection.cause == "all_stalled" else self._places(ranks, TENSOR, self._layer(step))
+        # A host goes on submitting to a GPU that has stopped.
+        for limit in self.limits[: 2 if injection.cause in ("device_stalled", "gpu") else 3]:
+            limit[ranks] = places
+
+    def _mismatch(self, cause: str, step: Step) -> None:
+        group, count = (TENSOR, self._layer(step)) if _votes_by_tensor(step.layout) else (GRADIENTS, 1)
+        role = self.roles[self._culprit]
+        if cause == "root_mismatch":
+            group, count = WORLD, int(self.programs.each_step[role, WORLD])
+        usual = self.programs.kernels[role][self.programs.place_of(role, group, count)][group]
+        number = step.number * int(self.programs.each_step[role, group]) + count
+        self.odd = OddCall(self._culprit, group, number, _odd_call(cause, usual))
+        self._hold(group, count)
+
+    def _swap(self) -> None:
+        """The culprit goes to the world before its stage."""
+        role = self.roles[self._culprit]
+        kernels, place = list(self.programs.kernels[role]), self.programs.place_of(role, STAGE, 1)
+        kernels[place : place + 2] = kernels[place + 1], kernels[place]
+        self.roles[self._culprit], self.limits.completed[self._culprit] = len(self.programs.kernels), place
+        self.programs = Programs([*self.programs.kernels, kernels])
+
+    def _hold(self, group: int, count: int) -> None:
+        """That operation of the culprit's communicator never completes."""
+        members = self._groups.of(self._culprit, group)
+        self.limits.completed[members] = self._places(members, group, count)
+
+    def _places(self, ranks: Array, group: int, count: int) -> Array:
+        by_role = [self.programs.place_of(role, group, count) for role in range(len(self.programs.kernels))]
+        return np.array(by_role)[self.roles[ranks]]
+
+    def _layer(self, step: Step) -> int:
+        """Any of the step's tensor-parallel collectives, and always the same in one job."""
+        rng = np.random.default_rng([step.seed, 7])
+        return int(rng.integers(2, self.programs.each_step[0, TENSOR]))
+
+
+def _votes_by_tensor(layout: Layout) -> bool:
+    return layout.tensor >= LEAST_REPLICAS or layout.data < LEAST_REPLICAS
+
+
+def _odd_call(cause: str, usual: Call) -> Call:
+    wider = usual.dtype == BFLOAT16
+    return {
+        "op_mismatch": usual._replace(function=ALL_GATHER),
+        "size_mismatch": usual._replace(bytes=usual.bytes // 2),
+        "dtype_mismatch": usual._replace(
+            dtype=FLOAT32 if wider else BFLOAT16, bytes=usual.bytes * 2 if wider else usual.bytes // 2
+        ),
+        "root_mismatch": usual._replace(peer=usual.peer + 1),
+    }[cause]
+
+
+def _spread(programs: Programs, roles: Array, groups: Groups, limits: Limits) -> Limits:
+    """A kernel completes only if all its other ranks start theirs. The step ends in the world, so nobody leaves it."""
+    completed, by_role = limits.completed, [np.flatnonzero(roles == role) for role in range(len(programs.lengths))]
+    while True:
+        started = np.minimum(limits.started, completed + 1)
+        matched, lowered = _matched(groups, programs.counts[roles, started]), completed.copy()
+        for counts, ranks in zip(programs.counts, by_role, strict=True):
+            for counter in np.flatnonzero(counts[-1]):
+                reach = np.searchsorted(counts[:, counter], matched[ranks, counter], "right") - 1
+                lowered[ranks] = np.minimum(lowered[ranks], reach)
+        if (lowered == completed).all():
+            return Limits(completed, started, limits.submitted)
+        completed = lowered
+
+
+def _matched(groups: Groups, started: Array) -> Array:
+    """By rank and counter, how many operations all of their ranks have started."""
+    matched = np.zeros((len(started), COUNTERS), np.int64)
+    for group, members in enumerate(groups.members[:USED]):
+        matched[members, group] = started[members, group].min(axis=1, keepdims=True)
+    earlier, later = groups.members[PIPELINE][:, :-1], groups.members[PIPELINE][:, 1:]
+    for here, there in ((TO_NEXT, FROM_PREVIOUS), (FROM_NEXT, TO_PREVIOUS)):
+        matched[earlier, here] = matched[later, there] = np.minimum(started[earlier, here], started[later, there])
+    return matched

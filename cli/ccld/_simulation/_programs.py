@@ -1,0 +1,122 @@
+"""The kernels of one step, in the order in which each rank runs them. Each blocks the next.
+
+A rank's place is the number of the step's kernels that lie behind it. Its counters are its collectives in each used
+group, and then its sends and receives.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ccld_probe.agent._ring_format import FUNCTION_RECV, FUNCTION_SEND
+from ccld_proto.v1._tables import OPERATION
+
+from ._groups import DATA, EMBEDDING, GRADIENTS, MODEL, PIPELINE, STAGE, TENSOR, USED, WORLD
+from ._layout import Array
+from ._scenario import Scenario
+from ._timeline import HOPS_SHARE, NETWORK_BYTES_A_SECOND, Steps
+
+# The ring's codes.
+ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, REDUCE = 1, 2, 3, 4, 5
+INT32, FLOAT16, FLOAT32, BFLOAT16 = 3, 7, 8, 10
+
+TO_NEXT, FROM_NEXT, TO_PREVIOUS, FROM_PREVIOUS = range(USED, USED + 4)
+COUNTERS = USED + 4
+
+
+class Call(NamedTuple):
+    function: int
+    bytes: int
+    dtype: int = FLOAT32
+    peer: int = -1
+
+    @property
+    def collective(self) -> bool:
+        return self.function not in (FUNCTION_SEND, FUNCTION_RECV)
+
+
+# A collective, or a send and a receive that NCCL runs together; each by its counter.
+Kernel = dict[int, Call]
+
+# What follows the gradient's norm. None of them takes much more than its latency.
+TAIL = (
+    (EMBEDDING, Call(ALL_REDUCE, 1 << 18, BFLOAT16)),
+    (DATA, Call(ALL_REDUCE, 8)),  # the loss
+    (STAGE, Call(ALL_REDUCE, 4096)),  # the scales of FP8
+    (WORLD, Call(ALL_REDUCE, 12)),  # timers
+    (WORLD, Call(BROADCAST, 4, INT32, peer=0)),  # whether to save or stop
+)
+
+
+class Programs:
+    """Tables by role. A role is a stage of the pipeline, or after those, a rank that goes its own way."""
+
+    def __init__(self, kernels: Sequence[Sequence[Kernel]]) -> None:
+        self.kernels = kernels
+        self.lengths = np.array([len(program) for program in kernels])
+        flat = [
+            (role, place, counter, *call)
+            for role, program in enumerate(kernels)
+            for place, kernel in enumerate(program)
+            for counter, call in kernel.items()
+        ]
+        roles, places, self.counters, *fields = np.array(flat).T
+        made = np.zeros((len(kernels), self.lengths.max() + 1, COUNTERS), np.int64)
+        made[roles, places + 1, self.counters] = 1
+        # By role and place: each counter, and the first of `operations` that is still to come.
+        self.counts = made.cumsum(axis=1)
+        self.each_step = self.counts[:, -1]
+        self.firsts = self.counts.sum(axis=2) + np.searchsorted(roles, np.arange(len(kernels)))[:, None]
+        self.operations = np.zeros(len(flat), OPERATION)
+        for name, column in zip(Call._fields, fields, strict=True):
+            self.operations[name] = column
+        self.operations["communicator"] = np.where(self.counters < USED, self.counters, PIPELINE) + 1
+        self.operations["sequence"] = self.counts[roles, places + 1, self.counters]
+        self.places = places
+
+    def place_of(self, role: int, counter: int, count: int) -> int:
+        """The place at which a counter's operation of that number, from 1, is next."""
+        return int(np.searchsorted(self.counts[role, :, counter], count)) - 1
+
+    def totals(self, step: int, roles: Array, places: Array) -> Array:
+        """By rank and counter, since the job began."""
+        return self.counts[roles, places] + step * self.each_step[roles]
+
+
+def stage_programs(scenario: Scenario, steps: Steps) -> list[list[Kernel]]:
+    """The sizes are those by which these steps were timed."""
+    sizes = {group: operations.sizes.tolist() for group, operations in steps.groups.items()}
+    layer = {TENSOR: Call(ALL_REDUCE, sizes["tensor"][0], BFLOAT16)}
+    one_pass = [layer] * (scenario.tensor_operations // scenario.microbatches // 2)
+    buckets = [{GRADIENTS: Call(ALL_REDUCE, size)} for size in sizes.get("data", ())]
+    norm = {MODEL: Call(ALL_REDUCE, sizes["model"][0])}
+    programs = []
+    for stage in range(scenario.stages):
+        skipped = {EMBEDDING: scenario.stages == 1 or 0 < stage < scenario.stages - 1, DATA: scenario.data == 1}
+        tail = [{group: call} for group, call in TAIL if not skipped.get(group)]
+        programs.append([*filter(None, _passes(scenario, stage, one_pass)), *buckets, norm, *tail])
+    return programs
+
+
+def _passes(scenario: Scenario, stage: int, one_pass: list[Kernel]) -> Iterator[Kernel]:
+    """Megatron's 1F1B. A kernel is empty where it would need a stage before the first or after the last."""
+    size = round(scenario.step_s * HOPS_SHARE / scenario.microbatches / 2 * NETWORK_BYTES_A_SECOND)
+
+    def exchange(*counters: int) -> Kernel:
+        peers = {counter: stage + (1 if counter in (TO_NEXT, FROM_NEXT) else -1) for counter in counters}
+        return {
+            counter: Call(FUNCTION_SEND if counter in (TO_NEXT, TO_PREVIOUS) else FUNCTION_RECV, size, BFLOAT16, peer)
+            for counter, peer in peers.items()
+            if 0 <= peer < scenario.stages
+        }
+
+    warm_up = scenario.stages - 1 - stage
+    for _ in range(warm_up):
+        yield from (exchange(FROM_PREVIOUS), *one_pass, exchange(TO_NEXT))
+    yield exchange(FROM_PREVIOUS)
+    for left in reversed(range(scenario.microbatches - warm_up)):
+        yield from (*one_pass, exchange(TO_NEXT, FROM_NEXT), *one_pass)
+        yield exchange(TO_PREVIOUS, FROM_PREVIOUS) if left else exchange(TO_PREVIOUS)
+    for _ in range(warm_up):
+        yield from (exchange(FROM_NEXT), *one_pass, exchange(TO_PREVIOUS))

@@ -1,0 +1,55 @@
+"""What ranks at rest show. Each table comes with whose its rows are, among those ranks."""
+
+import numpy as np
+
+from ccld_probe.agent._node import CALLS_SENT_PER_COMMUNICATOR
+from ccld_proto.v1._tables import Rows
+
+from ._cluster import Cluster, Places
+from ._groups import USED
+from ._layout import Array
+from ._links import GROUP_OF
+from ._samples import between
+
+# A Link of the protocol, and its rank.
+_LINK = np.dtype([(name, "i8") for name in ("rank", "communicator", "peer", "sending", "posted", "moved", "done")])
+# NCCL offers so many steps at once. On a dead link, half of them get as far as the network.
+_STEPS = 8
+
+
+def pending(cluster: Cluster, ranks: Array, places: Places) -> tuple[Rows, Array]:
+    """A host is never so far ahead that an agent would leave some out."""
+    programs, roles = cluster.programs, cluster.roles[ranks]
+    owners, chosen = between(programs.firsts[roles, places.completed] - 1, programs.firsts[roles, places.submitted] - 1)
+    rows, counters = programs.operations.take(chosen), programs.counters[chosen]
+    earlier = cluster.steps[-1].number * programs.each_step[roles[owners], counters]
+    rows["sequence"] += earlier.astype(np.uint64)
+    rows["call"] = rows["sequence"] * (counters < USED)
+    rows["started"] = programs.places[chosen] < places.started[owners]
+    cluster.calls.spoil(ranks[owners], rows)
+    return rows, owners
+
+
+def last_calls(cluster: Cluster, ranks: Array, places: Places) -> tuple[Rows, Array]:
+    """Those around the last that completed, and the last of all."""
+    settled, made = (cluster.totals(ranks, place)[:, :USED] for place in (places.completed, places.submitted))
+    first, half = made - CALLS_SENT_PER_COMMUNICATOR, CALLS_SENT_PER_COMMUNICATOR // 2
+    after, last = np.stack([settled - half, first], axis=2), np.stack([np.minimum(settled + half, first), made], axis=2)
+    stretches, numbers = between(np.maximum(after, 0).ravel(), last.ravel())
+    owners = stretches // (2 * USED)
+    return cluster.calls.rows(ranks[owners], stretches // 2 - owners * USED, numbers), owners
+
+
+def links(cluster: Cluster, ranks: Array, places: Places) -> tuple[Rows, Array]:
+    """NCCL's steps to and from other hosts, on one channel."""
+    done, posted = (cluster.totals(ranks, place) * _STEPS for place in (places.completed, places.started))
+    ends = np.stack([cluster.links.senders[ranks], cluster.links.receivers[ranks]], axis=2)
+    owners, counters, sending = np.nonzero((ends >= 0) & (posted > 0)[:, :, None])
+    rows, peers, groups = np.zeros(len(owners), _LINK), ends[owners, counters, sending], GROUP_OF[counters]
+    rows["communicator"], rows["peer"], rows["sending"] = groups + 1, cluster.groups.local_rank[peers, groups], sending
+    rows["posted"], rows["done"] = posted[owners, counters], done[owners, counters]
+    rows["moved"] = rows["done"]
+    if cluster.hang and (cut_off := cluster.hang.cut_off) is not None:
+        dead = (ranks[owners] == cut_off) | (peers == cut_off)
+        rows["moved"] += (rows["posted"] - rows["done"]) // 2 * dead * sending
+    return rows, owners
