@@ -1,0 +1,93 @@
+"""Attention within each of the samples that one rank holds whole, in memory that is linear in their length."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from ccld_dcp._costs import Mask
+
+# The queries that go through one kernel under a window. Fewer leave the device idle; more compute masked pairs.
+_LEAST_BLOCK, _MOST_BLOCK = 128, 1024
+_ALIGNMENT = 16  # of a mask's rows, for CUDA's kernels; PyTorch checks their stride, but not where they start
+_MOST_SEQUENCES = 65_535  # in one of CUDA's kernels
+
+
+def attend_packed(
+    tensors: Sequence[torch.Tensor], grids: Sequence[tuple[int, ...]], mask: Mask, dropout: float, scale: float | None
+) -> torch.Tensor:
+    """Query, key, value and result are (tokens, heads, width), with the samples end to end."""
+    runs = [(len(list(alike)), *grid) for grid, alike in itertools.groupby(grids)]
+    # One split, since the gradient of each separate slice would be as large as the whole.
+    pieces = zip(*(tensor.split([math.prod(run) for run in runs]) for tensor in tensors), strict=True)
+    results = []
+    for run, piece in zip(runs, pieces, strict=True):
+        shape, along = ((run[0], math.prod(run[1:])), 1) if mask.axis is None else (run, mask.axis + 1)
+        lines = [tensor.unflatten(0, shape).movedim(along, -3) for tensor in piece]
+        query, key, value = (line.flatten(0, -4).transpose(1, 2) for line in lines)
+        result = _attend(query, key, value, mask, dropout, scale)
+        results.append(result.transpose(1, 2).unflatten(0, lines[0].shape[:-3]).movedim(-3, along).flatten(0, -3))
+    return torch.cat(results)
+
+
+def _attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Mask, dropout: float, scale: float | None
+) -> torch.Tensor:
+    """All are (sequences, heads, length, width)."""
+    if len(query) > _MOST_SEQUENCES:
+        parts = zip(*(tensor.split(_MOST_SEQUENCES) for tensor in (query, key, value)), strict=True)
+        return torch.cat([_attend(queries, keys, values, mask, dropout, scale) for queries, keys, values in parts])
+    length = query.shape[2]
+    reach = min(length, mask.window or length) - 1
+    # The CPU has no fused kernel for these, and would keep every pair's weight.
+    unfused = query.device.type == "cpu" and (dropout > 0 or query.shape[3] != value.shape[3])
+    if reach == length - 1 and not (unfused and length > _LEAST_BLOCK):
+        return scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=mask.causal, scale=scale)
+
+    block = _LEAST_BLOCK if unfused else min(max(_aligned(reach), _LEAST_BLOCK), _MOST_BLOCK)
+    behind, ahead = _aligned(reach), 0 if mask.causal else reach
+    band = _band(min(block, length), reach, ahead, query)
+    starts = range(0, length, block)
+    seen = [range(max(0, start - behind), min(length, start + block + ahead)) for start in starts]
+    kernel = functools.partial(scaled_dot_product_attention, dropout_p=dropout, scale=scale)
+    if unfused:
+        kernel = functools.partial(checkpoint, kernel, use_reentrant=False)
+    near = (_Slices.apply(tensor, seen) for tensor in (key, value))  # type: ignore[no-untyped-call]
+    blocks = zip(starts, seen, query.split(block, 2), *near, strict=True)
+    results = [
+        kernel(queries, keys, values, band[: queries.shape[2]].narrow(1, span.start - start + behind, len(span)))
+        for start, span, queries, keys, values in blocks
+    ]
+    return torch.cat(results, dim=2)
+
+
+def _band(rows: int, reach: int, ahead: int, like: torch.Tensor) -> torch.Tensor:
+    """What is added to the scores of a block of queries, against the keys from `_aligned(reach)` before it."""
+    behind = _aligned(reach)
+    allowed = like.new_ones(rows, _aligned(behind + rows + ahead), dtype=torch.bool)
+    return like.new_full(allowed.shape, -math.inf).masked_fill_(allowed.triu_(behind - reach).tril_(behind + ahead), 0)
+
+
+def _aligned(count: int) -> int:
+    return -(-count // _ALIGNMENT) * _ALIGNMENT
+
+
+class _Slices(torch.autograd.Function):
+    """Overlapping stretches of a sequence, whose gradients are summed into one tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, spans: list[range]) -> Any:
+        ctx.shape, ctx.spans = tensor.shape, spans
+        return tuple(tensor.narrow(2, span.start, len(span)) for span in spans)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        whole = gradients[0].new_zeros(ctx.shape)
+        for span, gradient in zip(ctx.spans, gradients, strict=True):
+            whole.narrow(2, span.start, len(span)).add_(gradient)
+        return whole, None

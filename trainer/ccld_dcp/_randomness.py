@@ -1,0 +1,41 @@
+"""Random streams that depend on the place in the data alone, and leave the user's own streams where they were."""
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+
+def digest(*parts: object) -> int:
+    """64 bits, the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+
+
+@contextlib.contextmanager
+def kept(device: torch.device | None = None) -> Iterator[None]:
+    """Afterwards, the generators of torch, numpy and Python stand where they stood."""
+    states = [(generator, generator.get_state()) for generator in generators(device)]
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+
+
+def reseed(*place: object, device: torch.device | None = None) -> None:
+    seed = digest(*place)
+    for generator in generators(device):
+        generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed([seed >> 32, seed & 0xFFFF_FFFF])
+
+
+def generators(device: torch.device | None) -> list[torch.Generator]:
+    on_gpu = [torch.cuda.default_generators[device.index]] if device and device.type == "cuda" else []
+    return [torch.default_generator, *on_gpu]
