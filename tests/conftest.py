@@ -1,9 +1,15 @@
 import contextlib
+import gc
+import os
+import sys
 
 import pytest
 
+import analyzers
 import nccl_rig
 import network
+import postgres
+from ccld._main import main
 from lab import Cluster, Lab
 
 # Most tests only wait, and can run side by side. These files keep both cores busy, so `make test` gives each lane to
@@ -13,6 +19,16 @@ LANES = {
     "test_hook.py": "imports",
     "test_hook_harm.py": "imports",
     "test_command_line.py": "imports",
+    "test_dcp_examples.py": "trainer",
+    "test_dcp_gradients.py": "trainer",
+    "test_dcp_hugging_face.py": "trainer",
+    "test_page.py": "page",  # or each worker would start a browser
+    # These share a PostgreSQL server, which each worker would have to make for itself.
+    "test_store.py": "postgres",
+    "test_hosts.py": "postgres",
+    "test_saving.py": "postgres",
+    "test_outages.py": "postgres",
+    "test_recovery.py": "postgres",
 }
 
 
@@ -24,10 +40,30 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(lane))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection in a simulation would walk every module and test
+
+
 @pytest.fixture
 def lab(tmp_path):
     with contextlib.closing(Lab(tmp_path)) as lab:
         yield lab
+
+
+@pytest.fixture
+def ccld(monkeypatch, capsys, tmp_path):
+    """The command, in this process. It returns the status, and what was printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setattr("ccld._terminal.log_to_stderr", lambda level: None)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["ccld", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return call
 
 
 @pytest.fixture(scope="session")
@@ -56,3 +92,35 @@ def rig(tmp_path_factory):
     if reason := nccl_rig.unavailable():
         pytest.skip(reason)
     return nccl_rig.build(tmp_path_factory.mktemp("rig"))
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    """A test that stops it starts it again."""
+    if reason := postgres.unavailable():
+        (pytest.fail if os.environ.get("REQUIRE_POSTGRES") else pytest.skip)(reason)
+    with contextlib.closing(postgres.Postgres()) as server:
+        yield server.start()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request, tmp_path):
+    """The URL of an empty one."""
+    if request.param == "sqlite":
+        yield f"sqlite:///{tmp_path}/ccld.db"
+    else:
+        server = request.getfixturevalue("postgres_server")
+        yield (url := server.new_database())
+        server.drop(url)
+
+
+@pytest.fixture
+def sqlite(tmp_path):
+    return f"sqlite:///{tmp_path}/ccld.db"
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Starts an analyzer in this process, on a database's URL."""
+    with analyzers.starting(monkeypatch) as start:
+        yield start

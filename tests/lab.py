@@ -46,11 +46,11 @@ rank, size = comm.rank, comm.size
 """
 
 
-def wait_for(condition, describe=lambda: ""):
+def wait_for(condition, describe=lambda: "", every_s=0.05):
     deadline = time.monotonic() + TIMEOUT_S
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting\n{describe()}"
-        time.sleep(0.05)
+        time.sleep(every_s)
     return result
 
 
@@ -112,8 +112,8 @@ class _Logged:
 
     @property
     def said(self):
-        """The first line of each thing that ccld wrote."""
-        return re.findall(r"ccld: .*", self.err)
+        """The first line of each thing that ccld wrote, but for the address of its page."""
+        return re.findall(r"ccld: (?!status page: ).*", self.err)
 
     def finish(self, status=0):
         assert self.wait(TIMEOUT_S) == status, self.out + self.err
@@ -178,14 +178,13 @@ class Fork(_Logged):
 
 
 class Analyzer:
-    def __init__(self, lab):
-        self._lab = lab
+    def __init__(self, lab, database=None):
+        self._lab, self._database = lab, database or f"sqlite:///{lab.folder}/ccld.db"
         self.grpc, self.url = f"127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
 
     def start(self, ccld=CCLD):
-        database = f"sqlite:///{self._lab.folder}/ccld.db"
         self.process = self._lab.start(
-            [*ccld, "analyzer", "--grpc", self.grpc, "--http", self.url[7:], "--db", database]
+            [*ccld, "analyzer", "--grpc", self.grpc, "--http", self.url[7:], "--db", self._database]
         )
         self.process.until("Analyzer ready")
         return self
@@ -250,8 +249,8 @@ class Lab:
         path.write_text("\n".join(map(textwrap.dedent, parts)))
         return path
 
-    def analyzer(self):
-        return Analyzer(self).start()
+    def analyzer(self, database=None):
+        return Analyzer(self, database).start()
 
     def agent(self, analyzer, rings=None, host="node-a", **variables):
         agent = self.ccld(

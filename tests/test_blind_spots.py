@@ -4,7 +4,7 @@ from signal import SIGABRT
 
 import pytest
 
-from ccld_analyzer.state._job import Condition
+from ccld_analyzer.state._members import Condition
 from ccld_analyzer.state._operations import Operation, Trait
 from scenes import Scene, waiting_for
 
@@ -53,5 +53,6 @@ def test_a_lead_in_replays_is_a_wait_only_where_it_must_be(others, function, sus
     for number, member in scene.world.items():
         member.condition = others if number else Condition.CAPTURED
         member.submitted = member.started = member.completed = 5 + (number == 0)
-        member.last_calls[1] = Operation(function, call=1, traits=Trait.CAPTURED)
+        member.calls = member.settled_call = 100
+        scene.call(member, Operation(function, call=1, traits=Trait.CAPTURED))
     assert scene.verdicts() == [("not_entered/unknown", [], suspects)] * bool(suspects)

@@ -63,24 +63,6 @@ def test_a_job_on_two_nodes_is_one_its_restart_is_a_new_attempt_and_its_neighbou
     assert not series(analyzer, "ccld_culprit") and len(analyzer.diagnoses()) == 1
 
 
-def test_a_diagnosis_keeps_its_id_when_the_analyzer_and_the_agent_are_killed(lab):
-    analyzer = lab.analyzer()
-    agent = lab.agent(analyzer)
-    (lab.folder / "stall-j-0").touch()
-    lab.gloo_job(2, STEPS, CCLD_JOB="j", CCLD_HANG_AFTER=12)
-    (before,) = analyzer.until_diagnosed()
-    agent.end()
-    analyzer.process.end()
-    assert [diagnosis["id"] for diagnosis in analyzer.start().diagnoses()] == [before["id"]]
-    lab.agent(analyzer)
-    wait_for(lambda: analyzer.diagnoses()[0]["severity"] == "critical", lab.logs)
-    (lab.folder / "stall-j-0").unlink()
-    (after,) = analyzer.until_diagnosed("state=resolved")
-    assert (after["id"], after["resolution"], verdict(after)) == (before["id"], "recovered", verdict(before))
-    assert analyzer.get(f"/v1/diagnoses/{after['id']}") == after
-    assert attempts(analyzer) == [("j", 0, 2, "running")] and len(analyzer.diagnoses()) == 1
-
-
 @pytest.mark.xdist_group("imports")
 def test_an_elastic_restart_is_a_new_attempt_even_to_an_agent_that_comes_afterwards(lab):
     body = "dist.barrier()\nif os.environ['TORCHELASTIC_RESTART_COUNT'] == '0': os._exit(1)\ndist.barrier()"

@@ -1,30 +1,15 @@
 """Help, options and the errors that bad ones get."""
 
 import socket
-import sys
 
 import pytest
 
-from ccld._main import main
 from lab import free_port
 
 
-@pytest.fixture
-def ccld(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    monkeypatch.setattr("ccld._terminal.log_to_stderr", lambda level: None)
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["ccld", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return call
-
-
-@pytest.mark.parametrize("command", ["run", "analyzer", "agent", "env", "status", "demo"])
+@pytest.mark.parametrize(
+    "command", ["run", "analyzer", "agent", "env", "status", "diagnose", "deploy", "simulate", "demo"]
+)
 def test_each_command_has_help_with_an_example(ccld, command):
     status, out, _ = ccld(command, "--help")
     assert status == 0 and f"ccld {command}" in out.partition("Example:")[2]
@@ -61,6 +46,29 @@ def test_the_version_is_printed(ccld):
 def test_bad_input_gets_one_line_that_names_the_cause(lab, arguments, cause):
     (line,) = lab.ccld(*arguments.split()).finish(2).err.splitlines()
     assert cause in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("analyzer --keep-days 0", "positive number of days"),
+        ("analyzer --http 0.0.0.0:7771", "--reader-token-file"),
+        ("agent --analyzer 127.0.0.1:1 --client-cert agent.crt", "--client-key"),
+        ("agent --analyzer 127.0.0.1:1 --client-cert agent.crt --client-key agent.key", "--tls-ca"),
+        ("run --analyzer 127.0.0.1:1 --agent-token-file missing.token -- true", "missing.token"),
+        ("simulate --analyzer 127.0.0.1:1 --ranks 8 --tls-ca missing.crt", "missing.crt"),
+        ("simulate --analyzer 127.0.0.1:1 --ranks 8 --after -1", "seconds"),
+        ("analyzer --webhook file:///etc/passwd", "not an address"),
+        ("analyzer --public-url http://head:port", "not an address"),
+        ("status --exclude --json", "--hosts"),
+        ("status --hosts job", "Leave JOB out"),
+        ("status --token-file missing.token", "missing.token"),
+    ],
+)
+def test_a_bad_option_is_refused_before_anything_starts(ccld, arguments, cause):
+    status, _, err = ccld(*arguments.split())
+    (line,) = err.splitlines()
+    assert status == 2 and cause in line
 
 
 def test_a_port_or_a_ring_directory_that_is_taken_is_refused(lab):

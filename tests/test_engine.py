@@ -5,9 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ccld_analyzer._ledger import Ledger
-from ccld_analyzer.state._job import Condition, Ending, Liveness, Pause
+from ccld_analyzer.state._members import Condition
 from ccld_analyzer.state._operations import Trait
-from scenes import NOW, Scene, waiting_for
+from ccld_analyzer.state._ranks import Ending, Liveness, Pause
+from scenes import NOW, Scene, paused, waiting_for
 
 STALLED, EXITED = "not_entered/stalled", "not_entered/exited"
 
@@ -45,10 +46,10 @@ def test_a_short_wait_or_one_for_a_rank_that_is_moving_is_no_stall():
 def test_long_steps_raise_the_limit_and_a_slow_start_does_not():
     scene = waiting_for([2])
     for rank in scene.ranks.values():
-        rank.pauses.extend(map(Pause, [60, 60, 1, 1, 1]))
+        paused(rank, map(Pause, [60, 60, 1, 1, 1]))
     assert scene.verdicts()
     for rank in scene.ranks.values():
-        rank.pauses.extend(map(Pause, [60, 1, 1, 1]))
+        paused(rank, map(Pause, [60, 1, 1, 1]))
     assert not scene.verdicts()
 
 

@@ -7,12 +7,12 @@ import pytest
 
 from ccld_analyzer._ledger import Ledger
 from ccld_analyzer.diagnosis._engine import assess
-from ccld_analyzer.state._agreement import Agreement
 from ccld_analyzer.state._answers import Examination, StuckConnection, Survey
 from ccld_analyzer.state._hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth, Hardware, Port
-from ccld_analyzer.state._job import Condition, Ending, Liveness, Pause
+from ccld_analyzer.state._members import Condition
 from ccld_analyzer.state._operations import Operation, Trait
-from scenes import NOW, Scene, diagnose, waiting_for
+from ccld_analyzer.state._ranks import Ending, Liveness, Pause
+from scenes import NOW, Scene, diagnose, paused, waiting_for
 
 STALLED, BUSY, EXITED = "not_entered/stalled", "not_entered/busy", "not_entered/exited"
 DEADLOCK, LINK = "inconsistent/deadlock", "hardware_fault/link"
@@ -64,7 +64,7 @@ def test_time_that_nobody_watched_does_not_count_towards_a_stop():
 def test_one_long_step_sets_the_rhythm_until_the_job_steps_faster():
     scene = waiting_for([2], quiet_s=50)
     for rank in scene.ranks.values():
-        rank.pauses.extend([Pause(60, 7), *[Pause(1, 7)] * 5])
+        paused(rank, [Pause(60, 7), *[Pause(1, 7)] * 5])
         rank.steps = 8
     assert not scene.verdicts()
     for rank in scene.ranks.values():
@@ -75,7 +75,7 @@ def test_one_long_step_sets_the_rhythm_until_the_job_steps_faster():
 def test_a_checkpoint_after_quick_steps_is_no_rhythm():
     scene = waiting_for([2])
     for rank in scene.ranks.values():
-        rank.pauses.extend([Pause(1, 20), Pause(1, 40), Pause(60, 50)])
+        paused(rank, [Pause(1, 20), Pause(1, 40), Pause(60, 50)])
         rank.steps = 50
     assert scene.verdicts()
 
@@ -97,12 +97,9 @@ def test_two_ranks_that_hold_the_gil_are_named_though_their_last_operation_looks
 
 
 def starting(size, missing, quiet_s=8):
-    scene = Scene(size, quiet_s)
-    scene.job.communicators.clear()
-    for number in range(size):
-        rank = scene.ranks.pop(number) if number in missing else scene.ranks[number]
+    scene = Scene(size, quiet_s, missing=missing)
+    for rank in scene.ranks.values():
         rank.joining, rank.joins = True, 1
-        rank.members.clear()
     return scene
 
 
@@ -197,10 +194,11 @@ def test_a_watchdogs_abort_does_not_convict_the_rank_that_waited():
 
 def test_a_rank_that_gloo_aborted_is_not_blamed_before_its_peers_calls_are_known():
     scene = waiting_for([], 3, quiet_s=0.5)
-    scene.world[2].pending = [replace(scene.world[2].pending[0], traits=Trait.FAILED)]
+    scene.hold(scene.world[2], [replace(scene.world[2].pending[0], traits=Trait.FAILED)])
     scene.kill([1], ago_s=1.0, signal=SIGABRT)
     scene.kill([2], ago_s=0.5, exception="RuntimeError")
-    scene.ranks[0].resting, scene.world[0].pending, scene.world[0].last_calls = False, [], {}
+    scene.hold(scene.world[0], [])
+    scene.ranks[0].resting, scene.ranks[0].call_rows = False, b""
     assert scene.verdicts() == []
     scene.ranks[0].resting = True
     assert scene.verdicts() == [(EXITED, [1], [])]
@@ -250,6 +248,15 @@ def test_a_port_that_the_job_ran_on_without_is_only_noted():
     assert "Port mlx5_1:1 on node1 was active, and is DOWN." in only(scene).evidence
 
 
+def test_a_port_that_is_down_convicts_its_host_and_none_of_the_ranks_that_may_share_it():
+    scene = waiting_for([])
+    scene.ranks[2].hardware = scene.ranks[3].hardware = Hardware(ports=[Port("mlx5_1:1", "DOWN", NOW - 8)])
+    assert scene.verdicts() == [(LINK, [], [2, 3])]
+    (diagnosis,) = Ledger(scene.job, "").review(NOW, 1e9, ended=False)
+    assert (diagnosis.remedy, diagnosis.convicted_hosts()) == ("drain_host", {"node1"})
+    assert "Nothing shows which of these ranks use a port that is down." in diagnosis.evidence
+
+
 def stuck(pairs, size=6):
     """Two ranks on each host."""
     scene = waiting_for([], size)
@@ -257,7 +264,7 @@ def stuck(pairs, size=6):
         peers = [peer for sender, peer in pairs if sender == number]
         connections = [StuckConnection(f"10.0.0.{number // 2}", f"10.0.0.{peer // 2}", peer, 99, 3) for peer in peers]
         rank.answers_requests = True
-        rank.survey = Survey(NOW, 4, 4, {}, {f"10.0.0.{number // 2}": frozenset([number])}, tuple(connections))
+        rank.survey = Survey(NOW, 4, 4, dict, {f"10.0.0.{number // 2}": frozenset([number])}.copy, tuple(connections))
     return scene
 
 
@@ -291,24 +298,20 @@ def test_only_a_fresh_fault_of_the_hardware_convicts_a_gpu(event, cause):
 
 
 def test_each_stretch_of_hashes_is_judged_by_itself():
-    agreement = Agreement()
-    found = [
-        [agreement.mark(call, member, value, 3, NOW) for member, value in enumerate(hashes)][-1]
-        for call, hashes in ((8, (5, 5, 5)), (16, (9, 7, 9)), (24, (10, 8, 10)), (32, (2**64 - 1, 9, 11)))
-    ]
-    assert [one and (one.after, one.last, one.sides) for one in found] == [
-        None,
-        (8, 16, [[0, 2], [1]]),
-        None,
-        (24, 32, [[0], [1, 2]]),
-    ]
+    scene = Scene(3)
+    for call, hashes in ((8, (5, 5, 5)), (16, (9, 7, 9)), (24, (10, 8, 10)), (32, (-(2**63), 9, 11))):
+        for member, value in enumerate(hashes):
+            scene.mark(scene.world[member], call, value)
+    found = [(one.after, one.last, one.sides) for one in scene.world[0].communicator.divergences]
+    assert found == [(8, 16, [[0, 2], [1]]), (24, 32, [[0], [1, 2]])]
 
 
 def test_an_old_slip_is_kept_and_does_not_hide_a_later_stall():
     scene = Scene(3)
-    agreement = scene.world[0].communicator.agreement
     for member in range(3):
-        divergence = agreement.mark(1, member, 1 + (member == 1), 3, NOW - 100)
+        scene.mark(scene.world[member], 1, 1 + (member == 1))
+    (divergence,) = scene.world[0].communicator.divergences
+    divergence.found_at = NOW - 100
     for member, dtype in ((0, "float32"), (1, "int32")):
         divergence.learn(member, [Operation("all_reduce", dtype, call=1)], answer=True)
     for _ in range(2):
@@ -367,3 +370,20 @@ def test_missing_telemetry_becomes_a_lost_host_and_is_over_when_the_job_is_seen_
         (missing.id, "host", "open"),
         (missing.id, "host", "resolved"),
     ]
+
+
+def test_a_deadlock_in_each_of_many_pairs_gives_a_few_diagnoses_that_count_the_rest():
+    scene = Scene(40)
+    for rank in range(40):
+        scene.transfer(rank, "send", rank ^ 1)
+    findings = diagnose(scene.job, NOW)
+    assert [one.suspects for one in findings] == [(first, first + 1) for first in range(0, 32, 2)]
+    assert all("4 more like this" in one.evidence[-1] for one in findings)
+
+
+def test_a_large_job_that_shows_only_calls_is_still_asked_for_those_that_all_have_made():
+    scene = Scene(1030, gpu=True)
+    for rank, member in scene.world.items():
+        member.condition, member.calls = Condition.CALLS_ONLY, 100 if rank == 5 else 40
+    member.communicator.compared = 32
+    assert {(rank, last) for rank, _, _, last in assess(scene.job, NOW).wishes.calls} == {(n, 40) for n in range(1030)}

@@ -1,12 +1,14 @@
 """Each kind of hang, on real processes, through a real agent and analyzer."""
 
 import re
+from itertools import takewhile
 
 import psutil
 import pytest
 
 import network
 from faults.catalogue import FAULTS
+from faults.dumped import check_dumps
 from faults.layouts import ddp, flat, grid
 from faults.trial import PATIENCE_S, SETTLE_S, Case, Trial
 from faults.watch import Watch, ranks
@@ -68,7 +70,7 @@ def diagnose(lab, cluster):
         fault = case.fault
         if fault.needs == "network" and (reason := network.unavailable()):
             pytest.skip(reason)
-        trial = Trial(case, lab, cluster, **variables).run()
+        trial = Trial(case, lab, cluster, recorded=not case.launched, **variables).run()
         assert trial.right and not trial.innocent, f"{trial}\n{lab.logs()}"
         for diagnosis in trial.watch.latest:
             assert fault.severity in (None, diagnosis["severity"]), str(trial)
@@ -100,6 +102,7 @@ def culprits(diagnoses):
 
 
 def check_stack(stack, function):
+    stack = list(takewhile(lambda line: not line.startswith("Thread "), stack))  # the other one writes the dump
     assert all(re.fullmatch(r"\S+ \(.+:\d+\)", frame) for frame in stack), stack
     functions = [frame.split()[0] for frame in stack]
     assert function in functions and functions.index(function) <= functions.index("<module>"), stack
@@ -115,7 +118,9 @@ def goes_on(lab, cluster, trial):
 
 @pytest.mark.parametrize("case", [in_lane(case) for case in CASES])
 def test_the_verdict_is_right_for_a_rank_that(diagnose, case):
-    diagnose(case)
+    trial = diagnose(case)
+    if not case.launched:
+        check_dumps(trial)
 
 
 @pytest.mark.parametrize(
@@ -131,14 +136,40 @@ def test_a_checkpoint_is_busy_and_then_recovered(diagnose, case):
     assert seen == {(trial.watch.latest[0]["id"], "busy", "info")}, str(trial)
 
 
+def test_a_rank_that_raised_and_is_slow_to_exit_is_stalled_only_until_it_has(lab, cluster):
+    body = """
+        import atexit
+        @atexit.register
+        def linger():
+            while rank == 1 and not os.path.exists("go"): time.sleep(0.05)
+        try:
+            for step in range(20):
+                if (rank, step) == (1, 10):
+                    raise KeyError("bad sample")
+                dist.all_reduce(torch.ones(4))
+        finally:
+            dist.destroy_process_group()
+    """
+    lab.gloo_job(3, body, **(variables := cluster.admit()))
+    watch = Watch(lambda: cluster.analyzer.diagnoses(f"job={variables['CCLD_JOB']}"))
+    assert watch.until(bool, PATIENCE_S) and verdict(watch.latest[0]) == ("not_entered/stalled", [1], []), str(watch)
+    (lab.folder / "go").touch()
+    assert watch.until(lambda found: "Rank 1 died of KeyError." in found[0]["evidence"], PATIENCE_S), str(watch)
+    assert verdict(watch.latest[0]) == ("not_entered/exited", [1], [])
+    assert len({diagnosis["id"] for diagnosis in watch.ever}) == 1
+
+
 def test_a_skipped_backward_pass_is_found_at_the_first_operation_that_differs(diagnose):
-    (diagnosis,) = diagnose(Case("skips_a_backward_pass", flat(4), 2)).watch.latest
+    trial = diagnose(Case("skips_a_backward_pass", flat(4), 2))
     # Three rounds of 8 all-reduces and a barrier are 27 calls, and the culprit comes to the last a call early.
-    assert re.search(r"\b26\b", diagnosis["summary"]) and diagnosis["communicator"] == "default_pg", diagnosis
+    for (diagnosis,) in (trial.watch.latest, check_dumps(trial)):
+        assert re.search(r"\b26\b", diagnosis["summary"]) and diagnosis["communicator"] == "default_pg", diagnosis
 
 
 def test_one_wrong_dtype_is_found_in_a_job_that_goes_on(diagnose, lab, cluster):
-    assert goes_on(lab, cluster, diagnose(Case("has_int32_once", ddp(4), 1)))
+    trial = diagnose(Case("has_int32_once", ddp(4), 1))
+    assert goes_on(lab, cluster, trial)
+    check_dumps(trial)
 
 
 def test_a_silent_agent_blames_nobody_while_the_job_goes_on(diagnose, lab, cluster):

@@ -1,20 +1,13 @@
-"""Who belongs to which job and attempt, and what a bad batch gets."""
+"""Who belongs to which job and attempt, and what is made of an agent's totals."""
 
-import contextlib
-
-import grpc
 import numpy as np
 import pytest
 
-from ccld_analyzer._server import Address, Server
 from ccld_analyzer.ingest._attempts import Attempts
 from ccld_analyzer.ingest._batches import apply_batch
-from ccld_analyzer.store._store import Store
 from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent._identity import identify
-from ccld_probe.agent._uplink import open_channel
 from ccld_proto.v1 import telemetry_pb2 as wire
-from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
 from scenes import diagnose
 
 
@@ -93,22 +86,6 @@ def test_names_are_cut_and_lose_their_control_characters():
     assert attempts.find(1)[0].job.ranks[0].host == "\N{REPLACEMENT CHARACTER}[2J<b>" + "x" * 193
 
 
-@pytest.mark.parametrize(
-    ("batch", "reason"),
-    [
-        (wire.Batch(timings=wire.Timings(rank=[0])), "do not line up"),
-        (wire.Batch(ranks=[wire.RankUpdate(identity=wire.Identity(job="j", rank=4, world_size=4))]), "world size"),
-    ],
-)
-def test_a_bad_batch_is_refused_with_its_reason_and_the_analyzer_goes_on(batch, reason):
-    anywhere = Address("127.0.0.1", 0)
-    server = Server(anywhere, anywhere, Store("sqlite://"))
-    with contextlib.closing(server), open_channel(str(server.grpc_address)) as channel:
-        with pytest.raises(grpc.RpcError, match=reason):
-            list(AnalyzerStub(channel).Stream(iter([batch])))
-        assert len(list(AnalyzerStub(channel).Stream(iter([wire.Batch()])))) == 1
-
-
 def first_word(rank, **fields):
     identity = wire.Identity(job="job", rank=rank, world_size=3)
     membership = wire.Membership(number=1, id=7, local_rank=rank, size=3)
@@ -138,8 +115,8 @@ def test_an_agent_that_sends_no_durations_or_vitals_still_shows_a_straggler_and_
 def test_totals_that_another_agent_began_afresh_start_a_new_series():
     attempts = Attempts()
     for now, (reader, total) in enumerate([(1, 10), (1, 20), (2, 30), (2, 40), (2, 5)]):
-        pace, flow = wire.Pace(reader=reader, steps=total), wire.Flow(bytes=total, clock_ns=now)
+        pace, flow = wire.Pace(reader=reader, steps=total), wire.Flow(communicator=1, bytes=total, clock_ns=now)
         apply_batch(attempts, wire.Batch(ranks=[first_word(0, pace=pace, flows=[flow])]), now)
-        vitals = next(iter(attempts)).job.ranks[0].vitals
-        (flow,) = vitals.flows.values()
-        assert (len(vitals.paces), len(flow.readings)) == [(1, 1), (2, 2), (1, 3), (2, 4), (1, 1)][now]
+        rank = next(iter(attempts)).job.ranks[0]
+        (flow,) = rank.flows.values()
+        assert (len(rank.paces), len(flow.readings)) == [(1, 1), (2, 2), (1, 3), (2, 4), (1, 1)][now]

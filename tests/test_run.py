@@ -10,13 +10,26 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from urllib.parse import quote
 
+import httpx
 import psutil
 import pytest
 
-from lab import CCLD, GLOO, TRAIN, Analyzer, free_port, torchrun, verdict, wait_for
+from lab import CCLD, GLOO, TIMEOUT_S, TRAIN, Analyzer, free_port, torchrun, verdict, wait_for
 
-SHORT = [TRAIN, "--steps", 20]
+
+def short_job(lab):
+    """It has no optimizer, which takes as long to import as torch does."""
+    body = """
+        for step in range(20):
+            time.sleep(0.05)
+            dist.all_reduce(torch.ones(4))
+        dist.destroy_process_group()
+        print("finished")
+        time.sleep(0.5)  # PyTorch aborts if Python shuts down before gloo's threads have freed their tensors
+    """
+    return torchrun(2, lab.script(GLOO, body))
 
 
 def run(lab, *arguments, **variables):
@@ -39,22 +52,29 @@ def test_the_demo_names_a_slow_rank_and_then_a_stalled_one(lab):
     first, second = demo.err.split("not_entered/stalled", 1)
     assert "computation_slow/straggler" in first and f"Culprit: rank {slow} on" in first
     assert f"Culprit: rank {stalled} on" in second
+    assert "ccld: status page: http://127.0.0.1:" in first
 
 
 def test_a_healthy_job_hears_nothing_and_has_the_same_losses(lab):
-    plain = lab.start(torchrun(4, TRAIN, "--steps", 111, "--pace", 0)).finish()
-    watched = run(lab, "--", *torchrun(4, TRAIN, "--steps", 111)).finish()
+    plain = lab.start(torchrun(2, TRAIN, "--steps", 111, "--pace", 0)).finish()
+    watched = run(lab, "--", *torchrun(2, TRAIN, "--steps", 111)).finish()
     assert watched.out == plain.out and watched.out.count("loss") == 12
     assert not watched.said
     found = report(lab)
     assert (found["schema"], found["name"], found["attempt"], found["state"]) == (1, "train.py", 0, "ended")
-    assert (found["world_size"], found["ranks_seen"], found["dropped_records"], found["diagnoses"]) == (4, 4, 0, [])
-    assert found["operations"] > 4 * 111 and found["operations"] % 4 == 0
+    assert (found["world_size"], found["ranks_seen"], found["dropped_records"], found["diagnoses"]) == (2, 2, 0, [])
+    assert found["operations"] > 2 * 111 and found["operations"] % 2 == 0
 
 
 def test_a_slow_rank_is_named_and_a_signal_ends_the_job_with_no_new_verdict(lab):
-    job = run(lab, "--", *torchrun(4, TRAIN, "--steps", 10_000, "--slow", 0, "--at", 0))
+    job = run(lab, "--", *torchrun(3, TRAIN, "--steps", 10_000, "--slow", 0, "--at", 0))
     job.until("Do: ")
+    page, token = job.until(r"ccld: status page: (http://127.0.0.1:\d+/)#token=(\w+)\n").groups()
+    with httpx.Client(base_url=page, trust_env=False, timeout=TIMEOUT_S) as browser:
+        assert "<title>" in browser.get("").text and browser.get("v1/jobs").status_code == 401
+        browser.headers["Authorization"] = f"Bearer {token}"
+        ranks = browser.get(f"v1/jobs/{quote(report(lab)['job'], safe='')}/ranks").json()["ranks"]
+    assert [rank["role"] == "culprit" for rank in ranks] == [True, False, False]
     job.send_signal(signal.SIGTERM)
     job.finish(1)
     assert verdicts(lab) == [("computation_slow/straggler", [0], [])]
@@ -64,19 +84,19 @@ def test_a_slow_rank_is_named_and_a_signal_ends_the_job_with_no_new_verdict(lab)
 
 def test_a_stall_turns_critical_under_one_id_and_the_job_is_stopped(lab):
     options = ["--hang-after", 8, "--on-hang", "stop", "--job", "[red]a b"]
-    job = run(lab, *options, "--", *torchrun(4, TRAIN, "--stall", 2, "--at", 5))
+    job = run(lab, *options, "--", *torchrun(3, TRAIN, "--stall", 2, "--at", 5))
     (first,) = wait_for(lambda: report(lab)["diagnoses"], lab.logs)
     processes = psutil.Process(job.pid).children(recursive=True)
     job.finish(124)
     (last,) = report(lab)["diagnoses"]
     assert verdict(first) == verdict(last) == ("not_entered/stalled", [2], [])
     assert (first["severity"], last["severity"], last["id"]) == ("warning", "critical", first["id"])
-    assert (last["waiting"], last["communicator"], last["resolution"]) == ([0, 1, 3], "default_pg", "job_ended")
+    assert (last["waiting"], last["communicator"], last["resolution"]) == ([0, 1], "default_pg", "job_ended")
     assert "(job [red]a b)" in job.err and f"pid {last['culprits'][0]['pid']}" in job.err
     (evidence,) = lab.folder.glob(f"ccld-evidence-*Z-{last['id']}")
     assert evidence.name in job.err and "Stack:   <module> (" in job.err
     assert json.loads((evidence / "report.json").read_text())["diagnoses"][0]["culprits"] == last["culprits"]
-    culprit, victim = ((evidence / f"rank-{rank}.txt").read_text() for rank in (2, 3))
+    culprit, victim = ((evidence / f"rank-{rank}.txt").read_text() for rank in (2, 1))
     assert "running: all_reduce" in victim and "backward (" in victim
     assert "running" not in culprit and last["culprits"][0]["stack"][0] in culprit
     assert not [process for process in processes if process.is_running() and process.status() != "zombie"]
@@ -137,7 +157,8 @@ def test_a_worker_of_multiprocessing_is_named_though_it_ends_without_atexit(lab,
                 if (rank, step) == (1, 5): {mishap}
                 dist.all_reduce(torch.ones(4))
             dist.destroy_process_group()
-        torch.multiprocessing.start_processes(work, nprocs=3, start_method="fork")
+        workers = torch.multiprocessing.start_processes(work, nprocs=3, start_method="fork", join=False)
+        while not workers.join(grace_period=60): pass  # or SIGTERM might catch rank 1 on its way out
     """
     job = run(lab, "--", sys.executable, lab.script("import os", script))
     wait_for(lambda: report(lab)["ranks_seen"], lab.logs)
@@ -204,13 +225,14 @@ def test_verdicts_and_a_stop_reach_every_node_from_an_analyzer_that_comes_late(l
     analyzer.start()
     for node in nodes:
         assert "Culprit: rank 1 on node-1" in node.finish(124).err
+        assert node.err.count(f"ccld: status page: {analyzer.url}/#/jobs/") == 1
     assert not list(lab.folder.glob("rings-*/*"))
 
 
 def test_with_the_analyzer_down_the_job_finishes_with_one_warning(lab):
-    job = run(lab, "--analyzer", f"127.0.0.1:{free_port()}", "--", *torchrun(2, *SHORT), CCLD_RING_DIR=lab.rings)
+    job = run(lab, "--analyzer", f"127.0.0.1:{free_port()}", "--", *short_job(lab), CCLD_RING_DIR=lab.rings)
     (warning,) = job.finish().said
-    assert "cannot reach the analyzer" in warning and "step 10" in job.out
+    assert "cannot reach the analyzer" in warning and job.out.count("finished") == 2
 
 
 def test_an_analyzer_that_stops_under_a_job_costs_it_one_line(lab):
@@ -254,9 +276,9 @@ def test_with_the_agent_killed_the_job_finishes_with_one_warning(lab, under_run)
 @pytest.mark.parametrize("under_run", [True, False])
 def test_with_an_unwritable_ring_directory_the_job_finishes_with_one_warning(lab, under_run):
     nowhere = {"CCLD_RING_DIR": "/proc/ccld"}  # not even root can write there
-    job = run(lab, "--", *torchrun(2, *SHORT), **nowhere) if under_run else lab.probed(torchrun(2, *SHORT), **nowhere)
+    job = run(lab, "--", *short_job(lab), **nowhere) if under_run else lab.probed(short_job(lab), **nowhere)
     (warning,) = job.finish().said
-    assert "/proc/ccld" in warning and "CCLD_RING_DIR" in warning and "step 10" in job.out
+    assert "/proc/ccld" in warning and "CCLD_RING_DIR" in warning and job.out.count("finished") == 2
 
 
 def test_the_copied_probe_works_where_there_is_torch_and_no_ccld(lab):

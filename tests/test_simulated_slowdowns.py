@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ccld_analyzer.state._vitals import growth
+from ccld_analyzer.state._vitals import growths
 from paces import FAULTS, Fault, Noise, Scenario, draw, judge, run, watch
 
 MOST_RANKS = 48
@@ -49,8 +49,12 @@ def ended(scenario, seconds=10):
     return job
 
 
+def growth(series, row):
+    return series.make(growths(series, np.array([row]), 5)[0])
+
+
 def paces(job):
-    return [growth(rank.vitals.paces, 5) for rank in job.ranks.values()]
+    return [growth(job.rank_table.paces, rank.row) for rank in job.ranks.values()]
 
 
 def test_the_true_cost_is_what_arithmetic_gives():
@@ -73,7 +77,8 @@ def test_a_straggler_costs_what_the_truth_says_and_is_idle_longest(shape):
 def test_with_one_communicator_a_rank_is_either_busy_or_idle(shape):
     (communicator,) = ended(replace(SHAPES[shape], noise=Noise(jitter=0.05, hiccups=0.2))).communicators.values()
     history = communicator.history
-    assert len(history.stretches) > 10 and np.allclose(history.busy + history.idle, history.elapsed, atol=1e-4)
+    assert len(history.stretches) > 10
+    assert np.allclose(history.busy[:] + history.idle[:], history.elapsed[:], atol=1e-4)
 
 
 def test_only_the_capped_link_is_slow():
@@ -81,12 +86,12 @@ def test_only_the_capped_link_is_slow():
     slow = {
         (rank.number, neighbour.peer)
         for rank in job.ranks.values()
-        for neighbour, flow in rank.vitals.flows.items()
-        if (sent := growth(flow.readings, 5)).bytes / sent.busy_s < flow.best_rate / 3
+        for neighbour, flow in rank.flows.items()
+        if (sent := growth(job.flow_table.readings, flow.row)).bytes / sent.busy_s < flow.best_rate / 3
     }
     assert slow == {(9, 17), (1, 9)}
 
 
 def test_a_seed_gives_one_job():
-    first, second = (ended(draw(3, "gc", MOST_RANKS)).ranks[0].vitals for _ in range(2))
-    assert (first.paces, first.usage) == (second.paces, second.usage)
+    first, second = (ended(draw(3, "gc", MOST_RANKS)).ranks[0] for _ in range(2))
+    assert first.paces and (first.paces[:], first.usage[:]) == (second.paces[:], second.usage[:])

@@ -107,9 +107,10 @@ def test_ranks_whose_work_is_drawn_for_many_steps_at_once_are_not_convicted_in_t
 def test_ranks_that_all_wait_for_a_core_from_the_start_are_named_if_they_are_pinned_together(cores, expected):
     scene = Scene(2)
     scene.train([scene.world], paced(), 100)
-    for vitals in (rank.vitals for rank in scene.ranks.values()):
-        vitals.usage.extend(Usage(NOW - 10 + second, 0.0, second / 2) for second in range(11))
-        vitals.pinned_cores = cores
+    for rank in scene.ranks.values():
+        for second in range(11):
+            rank.usage.append(Usage(NOW - 10 + second, 0.0, second / 2))
+        rank.pinned_cores = cores
     assert scene.verdicts() == expected
 
 
@@ -155,6 +156,21 @@ def test_a_straggler_is_one_diagnosis_until_it_recovers_and_another_if_it_return
         assert [diagnosis.state for diagnosis in ledger.diagnoses] == states
 
 
+def test_more_stragglers_than_one_review_weighs_are_all_named_and_all_recover():
+    scene, slow = Scene(128), list(range(3, 128, 3))
+    ledger, step = Ledger(scene.job, "launch"), 0
+    for pace, seconds, state in ((paced(), 6, None), (paced(slow), 14, "open"), (paced(), 30, "resolved")):
+        for _ in range(seconds):
+            scene.now += 1
+            scene.train([scene.world], lambda rank, at, pace=pace: 5 * pace(rank, at), 2, step)
+            step += 2
+            for rank in scene.ranks.values():
+                rank.operations, rank.heard_at = step, scene.now
+            ledger.review(scene.now, 1e9, ended=False)
+        assert [diagnosis.state for diagnosis in ledger.diagnoses] == [state] * bool(state)
+        assert state != "open" or [culprit.rank for culprit in ledger.diagnoses[0].culprits] == slow
+
+
 LASTING = {
     "under fsdp": Scenario(layers=30, fault=Fault("straggler", (3,), 20, factor=1.15)),
     "in the loader under fsdp": Scenario(layers=30, fault=Fault("loader", (3,), 20, factor=1.1)),
@@ -187,10 +203,10 @@ def test_overlap_does_not_magnify_lateness(overlap):
 def test_overlap_convicts_nobody_when_an_agent_restarts_or_is_too_old_to_report_it(forgets):
     ledger = None
     for now, job in run(Scenario(buckets=24, fault=Fault("straggler", (5,), factor=1.015)), 60):
-        for vitals in (rank.vitals for rank in job.ranks.values()):
-            vitals.pace_reader = forgets == "once"
+        for rank in job.ranks.values():
+            rank.pace_reader = forgets == "once"
             if forgets == "always" or 30 < now < 32:
-                vitals.paces.clear()
+                rank.paces.clear()
         ledger = ledger or Ledger(job, "launch")
         ledger.review(now, 1e9, ended=False)
         assert not any(diagnosis.culprits for diagnosis in ledger.diagnoses)

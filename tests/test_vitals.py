@@ -129,7 +129,7 @@ def test_a_send_in_flight_counts_even_by_the_clock_of_another_time_namespace():
         links["bytes"] += 1
         links["wire_ns"], links["wire_since_ns"] = wire_s * second, since_s * second
         (flow,) = flows.read(links, communicators(1), now_s * second)
-        return flow.busy_ns / flow.channels / second
+        return flow["busy_ns"] / flow["channels"] / second
 
     assert [busy_s(101, 0, 7), busy_s(102, 0, 7), busy_s(104, 0, 7), busy_s(105, 4, 0)] == [0, 1, 3, 4]
 
@@ -137,14 +137,14 @@ def test_a_send_in_flight_counts_even_by_the_clock_of_another_time_namespace():
 def test_a_duration_leaves_out_the_time_in_the_queue_across_reads():
     records = finishes(communicator=[1, 2, 1, 1], start_ns=[10, 15, 11, 12], end_ns=[20, 40, 25, 24])
     predecessors = Predecessors()
-    rows = _sampling.timings(records[:2], predecessors) + _sampling.timings(records[2:], predecessors)
-    assert [row[-1] for row in rows] == [10, 25, 5, 0]
+    rows = [*_sampling.timings(records[:2], predecessors), *_sampling.timings(records[2:], predecessors)]
+    assert [row["duration_ns"] for row in rows] == [10, 25, 5, 0]
 
 
 @pytest.mark.parametrize("counts", [(22,), (11, 11), (11, 3000), (3, 3, 3000)])
 def test_a_communicator_with_few_operations_is_sent_whole(counts):
     parts = [finishes(communicator=number, sequence=np.arange(count) + 1) for number, count in enumerate(counts)]
-    sent = Counter(row[0] for row in _sampling.timings(np.concatenate(parts), Predecessors()))
+    sent = Counter(_sampling.timings(np.concatenate(parts), Predecessors())["communicator"].tolist())
     assert sent[0] == counts[0] and len(sent) == len(counts) and sent.total() <= _sampling.TIMINGS_PER_READ
 
 

@@ -71,10 +71,11 @@ class Case:
 class Trial:
     """Starts the job. Closing `lab` ends it."""
 
-    def __init__(self, case, lab, cluster, **variables):
+    def __init__(self, case, lab, cluster, *, recorded=False, **variables):
         self.case, self.lab = case, lab
         self._analyzer = cluster.analyzer
-        script = lab.script(prelude(case.layout, case.faulty, case.fault.prologue), case.fault.script)
+        prologue = "from faults.recorder import stand_by; stand_by()\n" * recorded + case.fault.prologue
+        script = lab.script(prelude(case.layout, case.faulty, prologue), case.fault.script)
         if case.launched:
             self._launch(script, variables)
         else:

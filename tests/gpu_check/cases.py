@@ -1,4 +1,4 @@
-"""The cases. Each runs its jobs from job.py, and yields a row for each thing that it checks."""
+"""The cases. Each runs its jobs from job.py or trainer_job.py, and yields a row for each thing that it checks."""
 
 import contextlib
 import statistics
@@ -10,6 +10,9 @@ from runs import Bench, Diagnosis, OutOfTime, Run
 # Over seconds, a GPU's clock and the host's differ only by how far the host runs ahead.
 _CLOCKS_DIFFER_BY = 0.1
 _LEVELS = ("no probe", "off", "calls", "kernels", "links")
+# A GPU's kernels for attention round differently under each mask and shape.
+_GRADIENT_ERROR = 1e-4
+_PLANNED_TIME_ERROR = 0.25
 _GPU_ROUNDS, _CPU_ROUNDS = 3, 2
 
 
@@ -185,6 +188,26 @@ def fallback(bench: Bench) -> Iterator[Row]:
     yield _counted_once(run)
 
 
+def trainer(bench: Bench) -> Iterator[Row]:
+    run = bench.run("alone", "trainer-alone", program="trainer_job.py", ranks=1, probed=False)
+    yield _ends(run, "one rank trains under a memory limit")
+    for result in run.results:
+        steps = sorted(result["steps"], key=lambda step: step["tokens"])
+        layers, peaks, errors = ([step[name] for step in steps] for name in ("recomputed", "peak", "error"))
+        yield _row("profiling leaves weights and random state alone", result["untouched"], "bit for bit")
+        yield _row("longer samples recompute more layers", 0 == layers[0] < layers[1] < layers[2], layers)
+        seen = ", ".join(f"{peak / result['room']:.0%}" for peak in peaks) + " of the room"
+        yield _row("passes stay within the limit, and use it", result["room"] / 2 < max(peaks) <= result["room"], seen)
+        yield _row("gradients are those without recomputation", max(errors) < _GRADIENT_ERROR, f"{max(errors):.1e}")
+        off = [step["seconds"] / step["planned_s"] - 1 for step in steps]
+        seen = ", ".join(f"{error:+.0%}" for error in off)
+        yield _row("passes take the planned time", max(map(abs, off)) < _PLANNED_TIME_ERROR, seen)
+    run = bench.run("shared", "trainer-shared", program="trainer_job.py", probed=False)
+    yield _ends(run, "two ranks share long samples")
+    for how, error in run.results[0].items() if run.results else ():
+        yield _row(f"{how}: gradients are those of one process", error < _GRADIENT_ERROR, f"{error:.1e}")
+
+
 def step_time(bench: Bench) -> Iterator[Row]:
     rounds: list[dict[str, float]] = []
     try:
@@ -215,5 +238,5 @@ def step_time(bench: Bench) -> Iterator[Row]:
 
 CASES = {
     case.__name__.replace("_", "-"): case
-    for case in (healthy, stalled, mismatched, late, all_to_all, graph, fallback, step_time)
+    for case in (healthy, stalled, mismatched, late, all_to_all, graph, fallback, trainer, step_time)
 }

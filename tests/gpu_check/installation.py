@@ -55,7 +55,7 @@ def install() -> None:
 def _sources() -> list[Path]:
     packages = _PROJECT["tool"]["setuptools"]["packages"]["find"]["where"]
     files = [ROOT / name for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE")]
-    files += [file for package in packages for file in (ROOT / package).rglob("*")]
+    files += [file for folder in (*packages, "deploy") for file in (ROOT / folder).rglob("*")]
     return sorted(file for file in files if file.is_file() and file.suffix not in (".so", ".pyc"))
 
 

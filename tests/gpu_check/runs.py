@@ -97,6 +97,7 @@ class Bench:
         script: str,
         name: str,
         *,
+        program: str = "job.py",
         ranks: int = 2,
         probed: bool = True,
         awaited: Callable[[Diagnosis], bool] = lambda _: False,
@@ -113,7 +114,7 @@ class Bench:
         environment |= _SETTINGS | self.settings | settings | {"WORLD_SIZE": str(ranks)}
         environment["PATH"] = os.pathsep.join([str(SITE / "bin"), *os.get_exec_path()])  # for py-spy
         device = "cuda" if self.machine.gpu else "cpu"
-        command = [sys.executable, _HERE / "launch.py", sys.executable, _HERE / "job.py", script, device]
+        command = [sys.executable, _HERE / "launch.py", sys.executable, _HERE / program, script, device]
         with (
             tempfile.TemporaryDirectory(prefix="gpu-check-", dir="/dev/shm") as rings,
             open(folder / "run.log", "wb") as log,

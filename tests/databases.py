@@ -1,0 +1,26 @@
+"""A test's own way into a database, past the store."""
+
+import contextlib
+import sqlite3
+
+import psycopg
+import sqlalchemy
+
+from lab import TESTS
+
+
+def sql(url, statement):
+    with sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool).begin() as connection:
+        result = connection.execute(sqlalchemy.text(statement))
+        return result.all() if result.returns_rows else None
+
+
+def load_released(url):
+    """What the release with migration 0001 wrote: an ended attempt and a hung one, each with a diagnosis."""
+    dump = (TESTS / "released" / f"database-0001.{url.partition(':')[0]}.sql").read_text()
+    if url.startswith("sqlite"):
+        with contextlib.closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as connection:
+            connection.executescript(dump)
+    else:
+        with psycopg.connect(url) as connection:
+            connection.execute(dump)

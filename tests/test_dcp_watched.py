@@ -1,0 +1,43 @@
+"""A real DCP job under `ccld run`, which is never told whether a rank is slow."""
+
+import json
+
+import httpx
+import pytest
+
+from lab import TESTS, TIMEOUT_S, torchrun, verdict, wait_for
+
+pytestmark = pytest.mark.xdist_group("launchers")
+# More than the rules that know no plans need to call its work uneven.
+STEPS = 60
+
+
+def watched(lab, *options):
+    job = torchrun(2, TESTS / "dcp_paced.py", "--max-parallel-size", 1, *options)
+    return lab.ccld("run", "--job", "dcp", "--report", lab.folder / "report.json", "--", *job)
+
+
+def verdicts(lab):
+    return [verdict(diagnosis) for diagnosis in json.loads((lab.folder / "report.json").read_text())["diagnoses"]]
+
+
+def test_very_uneven_lengths_raise_no_alarm(lab):
+    job = watched(lab, "--steps", STEPS)
+    page, token = job.until(r"ccld: status page: (\S+)#token=(\w+)\n").groups()
+    headers = {"Authorization": f"Bearer {token}"}
+    with httpx.Client(base_url=page, headers=headers, trust_env=False, timeout=TIMEOUT_S) as reader:
+
+        def plans():
+            found = reader.get("v1/jobs/dcp/plans?state=measured").json().get("plans", [])
+            return len(found) >= 40 and found
+
+        planned_s = {(plan["step"], plan["rank"]): plan["planned_seconds"] for plan in wait_for(plans, lab.logs, 0.5)}
+    assert any(seconds > 3 * planned_s[step, 1 - rank] for (step, rank), seconds in planned_s.items())
+    job.finish()
+    assert verdicts(lab) == job.said == []
+
+
+def test_a_rank_that_is_a_fifth_slower_is_named(lab):
+    job = watched(lab, "--slow", 1, "--at", 0)
+    job.until(r"for\s+the\s+work\s+planned")
+    assert verdicts(lab) == [("computation_slow/straggler", [1], [])]
