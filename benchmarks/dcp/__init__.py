@@ -1,0 +1,1 @@
+"""What DCP is measured against, and a simulator that executes any of their plans."""
