@@ -14,6 +14,7 @@ import resource
 import subprocess
 import sys
 import tarfile
+import tempfile
 import zipfile
 
 import pytest
@@ -213,9 +214,9 @@ def test_missing_endless_and_oversized_input_is_refused(ccld, tmp_path, monkeypa
 
     assert "there is no file in" in refused(tmp_path) and "No such file" in refused(tmp_path / "absent")
     assert "it is binary" in refused("/dev/zero") and "it is empty" in refused("-")
-    with open(tmp_path / "huge", "wb") as file:
-        file.truncate(_files.LARGEST_INPUT + 1)
-    assert "it is over 16 GiB" in refused(tmp_path)
+    with tempfile.NamedTemporaryFile(dir=tmp_path) as huge:
+        huge.truncate(_files.LARGEST_INPUT + 1)
+        assert "it is over 16 GiB" in refused(tmp_path)
     nested = b"text"
     for _ in range(9):
         nested = gzip.compress(nested)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import time
 
 import numpy as np
@@ -110,7 +111,10 @@ def test_no_forged_or_resized_ring_raises_or_costs_another_job_its_batch(lab, fo
         assert not [record for record in caplog.records if record.exc_info]
         judged.append(len(list(attempts)))
 
-    check()
+    try:
+        check()
+    finally:
+        shutil.rmtree(folder)  # a sparse terabyte would choke whatever copies the temporary folder
     assert sum(count > 2 for count in judged) > len(judged) / 2  # most forgeries were believed, not passed over
 
 
