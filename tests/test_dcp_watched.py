@@ -1,5 +1,6 @@
 """A real DCP job under `ccld run`, which is never told whether a rank is slow."""
 
+import collections
 import json
 
 import httpx
@@ -27,12 +28,15 @@ def test_very_uneven_lengths_raise_no_alarm(lab):
     headers = {"Authorization": f"Bearer {token}"}
     with httpx.Client(base_url=page, headers=headers, trust_env=False, timeout=TIMEOUT_S) as reader:
 
-        def plans():
-            found = reader.get("v1/jobs/dcp/plans?state=measured").json().get("plans", [])
-            return len(found) >= 40 and found
+        def whole_steps():
+            planned_s = collections.defaultdict(list)
+            for plan in reader.get("v1/jobs/dcp/plans?state=measured").json().get("plans", []):
+                planned_s[plan["step"]].append(plan["planned_seconds"])
+            whole = [both for both in planned_s.values() if len(both) == 2]  # one rank may be a step ahead
+            return len(whole) >= 20 and whole
 
-        planned_s = {(plan["step"], plan["rank"]): plan["planned_seconds"] for plan in wait_for(plans, lab.logs, 0.5)}
-    assert any(seconds > 3 * planned_s[step, 1 - rank] for (step, rank), seconds in planned_s.items())
+        steps = wait_for(whole_steps, lab.logs, 0.5)
+    assert any(max(both) > 3 * min(both) for both in steps)
     job.finish()
     assert verdicts(lab) == job.said == []
 
