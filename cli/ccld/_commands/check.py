@@ -1,0 +1,42 @@
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from ccld_probe.agent._location import DEFAULT_DIRECTORY
+
+from .. import _terminal
+from ._flags import AgentToken, ClientCert, ClientKey, Config, Host, RingDir, TlsCa, address
+
+app = typer.Typer()
+
+
+@app.command("check", epilog="\b\nExample:\n  ccld check\n  ccld check --passive --json --analyzer head-node:7770")
+def _check(
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    passive: Annotated[
+        bool, Option("--passive", envvar="CCLD_PASSIVE", help="Launch nothing: no CUDA context, and no kernel.")
+    ] = False,
+    ring_dir: RingDir = None,
+    analyzer: Annotated[str | None, address("CCLD_ANALYZER", "The analyzer's --grpc address, to try it.")] = None,
+    host: Host = None,
+    agent_token_file: AgentToken = None,
+    tls_ca: TlsCa = None,
+    client_cert: ClientCert = None,
+    client_key: ClientKey = None,
+    config: Config = None,
+) -> None:
+    """Test this node's set-up before a job. Exits with 1 if a check fails."""
+    from ccld_probe.agent._credentials import NO_CREDENTIALS
+
+    from .._secrets import agent_credentials
+
+    files = agent_token_file, tls_ca, client_cert, client_key
+    credentials = agent_credentials(*files) if analyzer else NO_CREDENTIALS
+    _terminal.silence_grpc()
+    from .._check._checks import check_node
+    from .._check._output import print_outcome
+
+    outcome = check_node(ring_dir or DEFAULT_DIRECTORY, analyzer, credentials, passive=passive)
+    print_outcome(outcome, host, as_json=as_json)
+    raise typer.Exit(0 if outcome.ok else 1)
