@@ -24,7 +24,7 @@ _APPLICATION_XIDS = (13, 31, 43, 45)
 # An event that came longer than this before the rank stopped is one that the rank survived.
 _LEADS_BY_S = 10.0
 # NVML's reasons that mean a sick GPU: hardware slowdown, thermal slowdown of both kinds, and the power brake.
-_SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80
+SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80
 
 
 def find_failed_gpus(case: Case) -> list[Finding]:
@@ -51,13 +51,13 @@ def host_notes(case: Case, rank: Rank) -> Iterator[str]:
             yield f"NVML does not answer for {gpu}."
         for event in health.events[-LINES_OF_EVIDENCE:]:
             if event.kind is GpuEventKind.LOST or (health is own and (event.undated or _is_recent(rank, event))):
-                yield f"{gpu}: {_spelled(event)}{', perhaps long ago' if event.undated else ''}."
+                yield f"{gpu}: {spelled(event)}{', perhaps long ago' if event.undated else ''}."
     if rank.hardware and any(member.communicator.gpu_clock for member in rank.members.values()):
         for collector, error in rank.hardware.errors.items():
             yield f"The {collector} collector on {rank.host} says: {error.rstrip('.')}."
-    if own and own.throttle_reasons & _SLOWDOWNS:
+    if own and own.throttle_reasons & SLOWDOWNS:
         yield f"Its GPU is throttled by heat or power, to {own.sm_mhz} of {own.max_sm_mhz} MHz."
-    if own and 0 < own.pcie_width < own.max_pcie_width:
+    if own and is_narrow(own):
         yield f"Its GPU's PCIe link is x{own.pcie_width}, of x{own.max_pcie_width}."
 
 
@@ -79,12 +79,16 @@ def _faults(case: Case, rank: Rank) -> Iterator[GpuEvent]:
         if event.kind is GpuEventKind.LOST or (event.kind, event.value) == (GpuEventKind.XID, FALLEN_XID):
             if event.at >= rank.born_at - _LEADS_BY_S:
                 yield event
-        elif broken and not event.undated and _is_recent(rank, event) and _is_of_hardware(event):
+        elif broken and not event.undated and _is_recent(rank, event) and is_of_hardware(event):
             yield event
 
 
-def _is_of_hardware(event: GpuEvent) -> bool:
+def is_of_hardware(event: GpuEvent) -> bool:
     return event.kind is not GpuEventKind.XID or event.value in HARDWARE_XIDS
+
+
+def is_narrow(health: GpuHealth) -> bool:
+    return 0 < health.pcie_width < health.max_pcie_width
 
 
 def _is_recent(rank: Rank, event: GpuEvent) -> bool:
@@ -95,7 +99,7 @@ def _is_about_nvlink(event: GpuEvent) -> bool:
     return event.kind is GpuEventKind.NVLINK_DOWN or (event.kind, event.value) == (GpuEventKind.XID, 74)
 
 
-def _spelled(event: GpuEvent) -> str:
+def spelled(event: GpuEvent) -> str:
     if event.kind is GpuEventKind.XID:
         meaning = "which points at the application" if event.value in _APPLICATION_XIDS else ""
         return ", ".join(filter(None, [f"Xid {event.value}", HARDWARE_XIDS.get(event.value, meaning)]))
@@ -106,7 +110,7 @@ def _spelled(event: GpuEvent) -> str:
     }[event.kind]
 
 
-def _identified(gpu: Gpu) -> str:
+def identified(gpu: Gpu) -> str:
     """A log may give only the address."""
     return f"GPU{f' {gpu.number}' * (gpu.number >= 0)} ({f'{gpu.uuid}, ' * bool(gpu.uuid)}PCI {gpu.pci})"
 
@@ -114,9 +118,9 @@ def _identified(gpu: Gpu) -> str:
 def _finding(case: Case, faults: dict[Rank, list[GpuEvent]]) -> Finding:
     ranks = sorted(faults, key=lambda rank: rank.number)
     scene = case.scene(ranks, {wait for rank in ranks for wait in case.lacking(rank) or case.holding(rank)})
-    first, what = ranks[0], _spelled(faults[ranks[0]][0])
+    first, what = ranks[0], spelled(faults[ranks[0]][0])
     lines = [
-        f"Rank {rank.number}'s {_identified(rank.gpu)}: {_spelled(event)}."
+        f"Rank {rank.number}'s {identified(rank.gpu)}: {spelled(event)}."
         for rank in ranks
         for event in faults[rank]
         if rank.gpu

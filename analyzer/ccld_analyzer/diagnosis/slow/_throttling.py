@@ -8,6 +8,7 @@ import numpy as np
 from ...state._hardware import GpuHealth
 from ...state._job import Job
 from ...state._ranks import Rank
+from .._gpus import SLOWDOWNS
 from ._statistics import sample
 
 # NVML's clock event reasons. The first two are settings, and a busy GPU sits at its power cap; the rest are faults.
@@ -19,9 +20,8 @@ _REASONS = {
     0x40: "a hardware thermal slowdown",
     0x80: "a power brake",
 }
-_FAULTS = 0x8 | 0x20 | 0x40 | 0x80
 # Under one power cap, healthy GPUs' clocks differ by a few percent.
-_LEAST_DROP, _CLEAR_DROP = 0.04, 0.1
+LEAST_DROP, _CLEAR_DROP = 0.04, 0.1
 _GPUS_CONSULTED = 256
 
 
@@ -37,19 +37,23 @@ def find_throttling(job: Job, slower: dict[Rank, float]) -> dict[Rank, Throttlin
     return {rank: found for rank, share in slower.items() if (found := _throttling(rank, share, clocks))}
 
 
+def spelled_reasons(mask: int) -> str:
+    return " and ".join(text for bit, text in _REASONS.items() if mask & bit)
+
+
 def _throttling(rank: Rank, slower: float, clocks_mhz: dict[Rank, int]) -> Throttling | None:
     """The drop of its clock must explain a fair part of the share by which it is `slower`."""
     own = _health(rank)
-    if own is None or not (reasons := [text for bit, text in _REASONS.items() if own.throttle_reasons & bit]):
+    if own is None or not (reasons := spelled_reasons(own.throttle_reasons)):
         return None
     others = sorted(mhz for other, mhz in clocks_mhz.items() if other is not rank)
-    faulty = bool(own.throttle_reasons & _FAULTS)
+    faulty = bool(own.throttle_reasons & SLOWDOWNS)
     # Half of the others may be throttled too.
     usual = others[math.ceil(0.75 * (len(others) - 1))] if others else own.max_sm_mhz * faulty
-    if not usual or 1 - own.sm_mhz / usual < max(_LEAST_DROP, min(slower / 4, _CLEAR_DROP)):
+    if not usual or 1 - own.sm_mhz / usual < max(LEAST_DROP, min(slower / 4, _CLEAR_DROP)):
         return None
     against = f"the job's other GPUs run at {usual} MHz" if others else f"it can run at {usual} MHz"
-    held = f"is held at {own.sm_mhz} MHz by {' and '.join(reasons)}"
+    held = f"is held at {own.sm_mhz} MHz by {reasons}"
     return Throttling(f"GPU {own.gpu.number} of rank {rank.number} {held}; {against}.", faulty)
 
 

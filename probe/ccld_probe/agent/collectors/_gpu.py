@@ -59,6 +59,10 @@ class Gpu:
         """It has listed its processes, or is not about to."""
         return self._looked or bool(self.bytes_by_pid or self._poller.unresponsive_ns())
 
+    @property
+    def looks(self) -> int:
+        return self._poller.looks
+
     def health(self) -> wire.GpuHealth:
         xids = self._xids.latest_ns if self._xids else {}
         events = [_Event(at_ns, wire.GPU_EVENT_KIND_XID, xid) for xid, at_ns in xids.items()]

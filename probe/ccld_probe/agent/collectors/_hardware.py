@@ -18,7 +18,7 @@ class Hardware:
     """No method blocks: drivers are asked on daemon threads, because they hang on the very device that has failed."""
 
     def __init__(self) -> None:
-        sysfs = Path(os.environ.get("CCLD_SYSFS") or "/sys")
+        self.sysfs = sysfs = Path(os.environ.get("CCLD_SYSFS") or "/sys")
         self._closed = threading.Event()
         self._nvml = Nvml(sysfs, self._closed)
         self._infiniband = Infiniband(sysfs, self._closed)
@@ -26,6 +26,16 @@ class Hardware:
     @property
     def gpus_by_pid(self) -> Mapping[int, wire.Gpu]:
         return self._nvml.gpus_by_pid()
+
+    @property
+    def gpus_in_use(self) -> list[int]:
+        """The indices of those that have a compute process."""
+        return self._nvml.in_use()
+
+    @property
+    def looks(self) -> int:
+        """How often the slowest device has been read."""
+        return min(self._nvml.looks(), self._infiniband.looks())
 
     def working(self) -> dict[str, bool]:
         nvml = {"nvml": not any(self._nvml.troubles())} if self._nvml.expected else {}

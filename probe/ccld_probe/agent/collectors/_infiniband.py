@@ -24,7 +24,7 @@ _BURST_GAP_NS = 10_000_000_000
 _REMOVED_KEPT_NS = 3600 * 1_000_000_000
 _REMOVED = "REMOVED"
 # In ACTIVE_DEFER the link is retraining, and has not yet been given up.
-_UP = ("ACTIVE", "ACTIVE_DEFER")
+UP = ("ACTIVE", "ACTIVE_DEFER")
 # Not those that grow under congestion, with a slow receiver, or when a job is torn down.
 _ERROR_COUNTERS = (
     "counters/link_downed",
@@ -58,6 +58,9 @@ class Infiniband:
 
     def ports(self) -> list[wire.Port]:
         return [port.health() for port in self._ports.values() if port.state.word and not port.forgotten]
+
+    def looks(self) -> int:
+        return min([self._poller.looks, *(port.poller.looks for port in self._ports.values() if not port.forgotten)])
 
     def troubles(self) -> list[str]:
         return [self._poller.trouble(), *(port.poller.trouble() for port in self._ports.values())]
@@ -106,11 +109,11 @@ class _Port:
         if not word:
             raise ValueError("its state is empty")
         now_ns = time.monotonic_ns()
-        down_at_ns = (self.state.down_at_ns or now_ns) if self._seen_up and word not in _UP else None
+        down_at_ns = (self.state.down_at_ns or now_ns) if self._seen_up and word not in UP else None
         if word == _REMOVED and (down_at_ns is None or now_ns - down_at_ns > _REMOVED_KEPT_NS):
             self.forgotten = True
             return None
-        self._seen_up |= word in _UP
+        self._seen_up |= word in UP
         self.state = _State(word, down_at_ns)
         if self._seen_up:
             if self._looks_since_up % _LOOKS_PER_COUNT == 0:

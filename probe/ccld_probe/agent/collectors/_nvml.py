@@ -53,6 +53,12 @@ class Nvml:
                 main[pid] = used[0][1]
         return main
 
+    def in_use(self) -> list[int]:
+        return [gpu.name.index for gpu in self._gpus if gpu.bytes_by_pid]
+
+    def looks(self) -> int:
+        return min([self._poller.looks, *(gpu.looks for gpu in self._gpus)])
+
     def troubles(self) -> list[str]:
         return [self._poller.trouble(), *(gpu.trouble() for gpu in self._gpus)]
 

@@ -23,6 +23,7 @@ class Poller:
 
     def __init__(self, name: str, closed: threading.Event) -> None:
         self.name = name
+        self.looks = 0  # that have ended, well or not
         self._closed = closed
         self._asked_at_ns: int | None = None
         self._failure = ""
@@ -59,6 +60,7 @@ class Poller:
                     _log.debug("%s: %s", self.name, error)
                 self._failure, failures = str(error) or type(error).__name__, failures + 1
                 rest_s = _rest_after_s(failures)
+            self.looks += 1
 
 
 def _rest_after_s(failures: int) -> float:
