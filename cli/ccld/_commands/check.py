@@ -30,10 +30,12 @@ def _check(
     from ccld_probe.agent._credentials import NO_CREDENTIALS
 
     from .._secrets import agent_credentials
+    from .._services import keep_numpy_on_one_core
 
     files = agent_token_file, tls_ca, client_cert, client_key
     credentials = agent_credentials(*files) if analyzer else NO_CREDENTIALS
     _terminal.silence_grpc()
+    keep_numpy_on_one_core()
     from .._check._checks import check_node
     from .._check._output import print_outcome
 

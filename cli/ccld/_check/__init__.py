@@ -1,0 +1,1 @@
+"""`ccld check`: a module for each thing that is tested."""

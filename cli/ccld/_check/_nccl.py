@@ -1,0 +1,80 @@
+"""NCCL's version, what ccld can see on it, and whether it would get the plugin."""
+
+import os
+from pathlib import Path
+
+from .._environment import PROBE
+from ._child import Answer, ask
+from ._result import Result, failed, ok, skipped, together, warning
+
+Version = tuple[int, ...]
+
+_LIBRARY = "libccld.so"
+# NCCL's library has hundreds of megabytes, which may be on a cold network disk.
+_LOADING_S = 20.0
+# The first release to ask for each, newest first. A release that finds none of its own takes an older one.
+_INTERFACES = {"ncclProfiler_v6": (2, 29), "ncclProfiler_v5": (2, 28), "ncclProfiler_v4": (2, 27)}
+_OLDEST, _FIRST_WITH_CALLS, _FIRST_WITH_ALLGATHERV, _NEWEST_TRIED = (2, 27), (2, 28), (2, 29), (2, 32)
+_CALLS_ONLY = "ccld sees PyTorch's calls but not their timing, and so no slow rank or link"
+
+
+def check_nccl(torch: Answer) -> tuple[Result, Version | None]:
+    if "nccl" in torch.facts and not torch.facts["nccl_path"]:
+        version, origin = tuple(torch.facts["nccl"]), "built into PyTorch"
+    else:
+        facts, mishap = ask("libnccl", _LOADING_S, torch.facts.get("nccl_path"))
+        if mishap:
+            cure = "Reinstall NCCL, or take that copy off LD_LIBRARY_PATH."
+            return failed(f"Loading {facts.get('path', 'NCCL')} {mishap}.", cure), None
+        if "version" not in facts:
+            return skipped("There is no NCCL in PyTorch, on the loader's path or in a wheel."), None
+        version = tuple(facts["version"])
+        origin = "from a wheel" if "/" in facts["path"] else "on the loader's path"
+        if "version" in torch.facts:
+            origin = "loaded by PyTorch" if "nccl" in torch.facts else f"{origin}; PyTorch does not use it"
+    return _sight(version, f"NCCL {'.'.join(map(str, version))} ({origin})"), version
+
+
+def _sight(version: Version, nccl: str) -> Result:
+    if version < _OLDEST:
+        cure = "Use NCCL 2.27 or later, which comes with PyTorch 2.8 or later."
+        return warning(f"{nccl} is too old for the plugin. {_CALLS_ONLY}.", cure)
+    if version < _FIRST_WITH_CALLS:
+        return ok(f"{nccl}: ccld sees kernels and network steps, and calls only in the order that NCCL runs them.")
+    if version[:2] > _NEWEST_TRIED:
+        cure = "Upgrade ccld, or try a short job under `ccld run` with NCCL_DEBUG=INFO."
+        return warning(f"{nccl} is newer than any that this ccld was tried on.", cure)
+    return ok(f"{nccl}: ccld sees calls, kernels and network steps.")
+
+
+def check_plugin(version: Version | None) -> Result:
+    setting = os.environ.get("NCCL_PROFILER_PLUGIN", "")
+    ours = Path(setting).name == _LIBRARY
+    # A bare name is that of the copy which the hook loads.
+    path = setting if ours and "/" in setting else str(PROBE / _LIBRARY)
+    results = [_load(path, version)]
+    if setting and not ours:
+        seen = f"NCCL loads one profiler, and NCCL_PROFILER_PLUGIN is {setting}. {_CALLS_ONLY}."
+        results.append(warning(seen, "Unset NCCL_PROFILER_PLUGIN."))
+    # With neither variable, `ccld run` or `ccld env` will set both.
+    elif os.environ.get("NCCL_ALLGATHERV_ENABLE", "" if ours else "0") != "0" and (
+        version is None or version >= _FIRST_WITH_ALLGATHERV
+    ):
+        seen = "NCCL_ALLGATHERV_ENABLE is not 0, so from NCCL 2.29 the plugin records only calls."
+        results.append(warning(seen, "Set NCCL_ALLGATHERV_ENABLE=0 on all of a job's ranks, as `ccld env` does."))
+    return together(results)
+
+
+def _load(path: str, version: Version | None) -> Result:
+    asked = [symbol for symbol, since in _INTERFACES.items() if version is None or version >= since]
+    facts, mishap = ask("plugin", _LOADING_S, path, asked)
+    cure = "Reinstall ccld." if Path(path).parent == PROBE else f"Run `ccld env --install {Path(path).parent}`."
+    if mishap:
+        return failed(f"Loading {path} {mishap}.", cure)
+    if not asked:
+        return skipped(f"{path} loads, but this NCCL would refuse it.")
+    if not facts.get("symbols"):
+        return failed(f"{path} has no {asked[0]} of ccld's.", cure)
+    if version is None:
+        return ok(f"{path} loads, with {', '.join(facts['symbols'])}.")
+    return ok(f"{path} loads, with the {facts['symbols'][0]} that this NCCL takes.")

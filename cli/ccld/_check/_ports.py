@@ -1,0 +1,52 @@
+"""The health of InfiniBand and RoCE ports."""
+
+import math
+import os
+
+from ccld_analyzer.state._hardware import Port
+from ccld_probe.agent.collectors._infiniband import UP
+
+from ._result import Result, counted, failed, ok, skipped, together, warning
+from ._survey import Survey
+
+_CABLE = (
+    "Check the cable, the switch's port and the subnet manager; `ibstat` shows more. If the port is unused, "
+    "leave it out with NCCL_IB_HCA, or all of them with NCCL_IB_DISABLE=1."
+)
+
+
+def check_ports(survey: Survey) -> Result:
+    if survey.mishap:
+        return skipped("They were to be read by the same process as the GPUs.")
+    if os.environ.get("NCCL_IB_DISABLE") == "1":
+        return skipped("NCCL_IB_DISABLE=1, so NCCL uses no InfiniBand or RoCE port.")
+    choice, results = os.environ.get("NCCL_IB_HCA", ""), []
+    ports = [port for port in survey.hardware.ports if _is_chosen(port, choice)]
+    active = [port for port in ports if port.state in UP]
+    # A port that was never seen active may be unused, unless it is asked for by name or there is no other.
+    needed = not active or bool(choice and not choice.startswith("^"))
+    for port in ports:
+        if port not in active:
+            judged = failed if needed or port.down_at > -math.inf else warning
+            results.append(judged(f"Port {port.name} is {port.state}.", _CABLE))
+        elif port.errors:
+            errors = ", ".join(f"{name} +{count}" for name, count in port.errors)
+            results.append(warning(f"Port {port.name} is counting errors: {errors}.", "Check its cable."))
+    if error := survey.hardware.errors.get("infiniband"):
+        results.append(failed(f"A port cannot be read ({error}).", "See what `dmesg` says of the adapter, or reboot."))
+    if active:
+        results.append(ok(f"{counted(len(active), 'active port')}: {', '.join(port.name for port in active)}."))
+    if results:
+        return together(results)
+    if survey.hardware.ports:
+        return warning(f"NCCL_IB_HCA={choice} chooses none of this node's ports.", "Give it names that `ibstat` lists.")
+    return skipped("This node has no InfiniBand or RoCE port.")
+
+
+def _is_chosen(port: Port, choice: str) -> bool:
+    """As NCCL reads NCCL_IB_HCA: `^` to exclude, `=` for whole names, and then devices, each perhaps with a port."""
+    exact = choice.removeprefix("^").startswith("=")
+    entries = [(*entry.split(":"), "")[:2] for entry in choice.lstrip("^=").split(",") if entry]
+    device, _, number = port.name.rpartition(":")
+    listed = any((device == name if exact else device.startswith(name)) and at in ("", number) for name, at in entries)
+    return not entries or listed != choice.startswith("^")

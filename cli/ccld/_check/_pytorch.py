@@ -1,0 +1,68 @@
+"""PyTorch's version, the hook in it, and the cost of a launch."""
+
+import os
+import re
+import sys
+
+from .._environment import PROBE
+from ._child import Answer, ask
+from ._result import Launch, Result, failed, ok, skipped, together, warning
+
+# The first import on a fresh node reads gigabytes from a cold disk.
+LIMIT_S = 90.0
+# Before this, the hook takes gloo's blocking calls for asynchronous ones.
+_OLDEST = 2, 8
+
+
+def ask_pytorch(free_gpus: list[str] | None, *, launching: bool) -> Answer:
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(PROBE / "site")]))
+    return ask("pytorch", LIMIT_S, launching, free_gpus, PYTHONPATH=path)
+
+
+def check_pytorch(torch: Answer, *, off: bool) -> Result:
+    if "version" not in torch.facts:
+        if torch.mishap:
+            return failed(f"`import torch` {torch.mishap}.", f"Try it in {sys.executable}, and reinstall PyTorch.")
+        return skipped(f"{sys.executable} has no PyTorch. To check a job's, install ccld beside it.")
+    version, cuda = torch.facts["version"], torch.facts["cuda"]
+    name = f"PyTorch {version}, {f'for CUDA {cuda}' if cuda else 'without CUDA'}"
+    if not torch.facts["distributed"]:
+        return warning(f"{name}, has no torch.distributed.", "Install a build that has it.")
+    if off:
+        return ok(f"{name}. The hook is turned off.")
+    if not torch.facts["hooked"]:
+        disabled = os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1"
+        cure = "Unset TORCH_DEVICE_BACKEND_AUTOLOAD." if disabled else "Use PyTorch 2.8 or later, or reinstall ccld."
+        return warning(f"{name}, does not load the hook. ccld sees no gloo operation, group name or step.", cure)
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
+        return warning(f"{name}, loads the hook, but its slow ranks are harder to name.", "Use PyTorch 2.8 or later.")
+    return ok(f"{name}, loads the hook: ccld sees its calls, groups and steps.")
+
+
+def measured_launch(torch: Answer) -> Launch | None:
+    return Launch(torch.facts["device"], *torch.facts["launch_us"]) if "launch_us" in torch.facts else None
+
+
+def check_launch(torch: Answer, gpus: int, free_gpus: list[str] | None, *, passive: bool) -> Result:
+    if passive:
+        return skipped("--passive launches nothing.")
+    if "version" not in torch.facts:
+        return skipped("It takes PyTorch.")
+    if (launch := measured_launch(torch)) is None:
+        return failed(
+            f"Launching on {torch.facts.get('device', 'the GPU')} {torch.mishap or 'gave no answer'}.",
+            "See what `nvidia-smi` and `dmesg` say, and that this PyTorch is built for this GPU and driver.",
+        )
+    costs = f"{launch.sequential_us:g} us a launch with one synchronization, {launch.synchronized_us:g} with one each"
+    if launch.device != "cpu":
+        results = [ok(f"{launch.device} ({torch.facts['device_name']}): {costs}.")]
+        if os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
+            results.append(warning("CUDA_LAUNCH_BLOCKING=1 synchronizes every launch.", "Unset CUDA_LAUNCH_BLOCKING."))
+        return together(results)
+    results = [ok(f"CPU: {costs}.")]
+    if gpus and free_gpus is not None:
+        results.append(ok("A GPU that is in use or has failed is left alone."))
+    elif gpus and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        cure = "Install a PyTorch that is built for a CUDA which this driver supports."
+        results.append(warning("PyTorch can use none of this node's GPUs.", cure))
+    return together(results)

@@ -1,0 +1,102 @@
+"""Whether ranks can make their rings, under the conditions of native/ring_file.c, and whether an agent reads them."""
+
+import errno
+import fcntl
+import mmap
+import os
+import re
+import resource
+import stat
+import tempfile
+from pathlib import Path
+
+from ccld_probe.agent._location import is_served, open_directory
+from ccld_probe.agent._ring_format import SIZE
+
+from ._result import Result, counted, failed, ok, skipped, together, warning
+
+# The writer leaves this much to NCCL and to data loaders.
+SPARED_BYTES = 16 << 20
+_ELSEWHERE = "set CCLD_RING_DIR to a writable directory in memory"
+_CURES: dict[int | None, str] = {
+    errno.ENOSPC: "Remove files there",
+    errno.EDQUOT: "Remove files there",
+    errno.EROFS: "Mount it read-write",
+    errno.EACCES: "Have its owner run `chmod 1777` on it",
+    errno.ENOTDIR: "Move the file that is in its way",
+}
+_IN_MEMORY = "tmpfs", "ramfs", "devtmpfs"
+
+
+def check_rings(directory: Path, ranks: int) -> Result:
+    """It makes no directory, and its trial ring has no name that an agent could find."""
+    place = next(path for path in (directory, *directory.absolute().parents) if os.path.lexists(path))
+    if resource.getrlimit(resource.RLIMIT_FSIZE)[0] in range(SIZE):
+        return failed(f"The limit on a file's size is below a ring's {_mib(SIZE)}.", "Raise it with `ulimit -f`.")
+    try:
+        if place == directory:
+            os.close(open_directory(directory))
+        space = os.statvfs(place)
+        free_bytes = space.f_bavail * space.f_frsize
+        room = max(free_bytes - SPARED_BYTES, 0) // SIZE if space.f_blocks else None
+        if room is not None and room < ranks and place.is_dir() and not space.f_flag & os.ST_RDONLY:
+            return _full(directory, free_bytes, room, ranks)
+        _try_a_ring(place)
+        doubts = _doubts(directory, place)
+    except OSError as error:
+        cure = _CURES.get(error.errno, "Put a directory with mode 1777 in its place")
+        where = directory if place == directory else f"{directory}, under {place}"
+        return failed(f"No ring can be written in {where} ({error.strerror}).", f"{cure}, or {_ELSEWHERE}.")
+    state = "is writable" if place == directory else "can be made"
+    state += f", with room for {counted(room, 'ring')}" if room else ""
+    return together(doubts or [ok(f"{directory} {state}.")])
+
+
+def check_agent(directory: Path, *, expected: bool) -> Result:
+    if is_served(directory):
+        return ok(f"An agent serves {directory}.")
+    if not expected:
+        return skipped(f"No agent serves {directory}. `ccld run` brings its own.")
+    return warning(
+        f"No agent serves {directory}, so only jobs under `ccld run` are watched.",
+        "Start `ccld agent` on this node, or `systemctl start ccld-agent`.",
+    )
+
+
+def _full(directory: Path, free_bytes: int, room: int, ranks: int) -> Result:
+    state = f"has room for only {room} of this node's {ranks} ranks" if room else "is full"
+    return failed(
+        f"{directory} {state}: {_mib(free_bytes)} are free. A ring takes {_mib(SIZE)}, and must leave "
+        f"{_mib(SPARED_BYTES)}.",
+        f"Free {_mib(ranks * SIZE + SPARED_BYTES - free_bytes)} there or enlarge it, or {_ELSEWHERE}.",
+    )
+
+
+def _try_a_ring(place: Path) -> None:
+    with tempfile.TemporaryFile(dir=place, prefix=".ccld-check-") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.posix_fallocate(file.fileno(), 0, SIZE)
+        mmap.mmap(file.fileno(), SIZE).close()
+
+
+def _doubts(directory: Path, place: Path) -> list[Result]:
+    status, doubts = place.stat(), []
+    if place == directory and not os.geteuid() and not status.st_mode & stat.S_IWOTH:
+        # Root writes anywhere, which says nothing of the users whose jobs it checks for.
+        judged = warning if status.st_mode & (stat.S_IWUSR | stat.S_IWGRP) else failed
+        seen = f"{directory} has mode {stat.S_IMODE(status.st_mode):o}, so it is not writable for other users' jobs."
+        doubts.append(judged(seen, f"Run `chmod 1777 {directory}`."))
+    if place not in (directory, directory.absolute().parent):
+        seen = f"{directory.parent} does not exist. An agent or `ccld run` would make it, but a rank does not."
+        doubts.append(warning(seen, f"Start the agent first, or run `mkdir -p -m 1777 {directory}`."))
+    # 31 26 0:27 / /dev/shm rw,nosuid,nodev shared:3 - tmpfs tmpfs rw
+    mount = rf"^\d+ \d+ {os.major(status.st_dev)}:{os.minor(status.st_dev)} .* - (\S+)"
+    found = re.search(mount, Path("/proc/self/mountinfo").read_text(errors="replace"), re.MULTILINE)
+    if found and found[1] not in _IN_MEMORY:
+        seen = f"{directory} is on {found[1]}, where a rank can wait for its ring to be written out."
+        doubts.append(warning(seen, "Set CCLD_RING_DIR to a directory in memory, such as /dev/shm/ccld."))
+    return doubts
+
+
+def _mib(size_bytes: int) -> str:
+    return f"{size_bytes / 2**20:.1f}".removesuffix(".0") + " MiB"
