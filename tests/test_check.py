@@ -223,7 +223,7 @@ def test_unwritable_ring_directories(tmp_path):
     (tmp_path / "file").touch()
     (tmp_path / "link").symlink_to("nowhere")
     (tmp_path / "closed").mkdir(0o555)
-    for name in ("file", "file/rings", "link", "closed", "/proc/rings"):
+    for name in ("file", "file/rings", "link", "closed", "/proc/rings", "long" * 99):
         assert check_rings(tmp_path / name, 1).status == "failed", name
     assert "does not exist" in said(check_rings(tmp_path / "no/parent", 1))
 

@@ -1,5 +1,6 @@
 """Whether ranks can make their rings, under the conditions of native/ring_file.c, and whether an agent reads them."""
 
+import contextlib
 import errno
 import fcntl
 import mmap
@@ -23,6 +24,7 @@ _CURES: dict[int | None, str] = {
     errno.EDQUOT: "Remove files there",
     errno.EROFS: "Mount it read-write",
     errno.EACCES: "Have its owner run `chmod 1777` on it",
+    errno.ENAMETOOLONG: "Shorten its name",
     errno.ENOTDIR: "Move the file that is in its way",
 }
 _IN_MEMORY = "tmpfs", "ramfs", "devtmpfs"
@@ -30,11 +32,11 @@ _IN_MEMORY = "tmpfs", "ramfs", "devtmpfs"
 
 def check_rings(directory: Path, ranks: int) -> Result:
     """It makes no directory, and its trial ring has no name that an agent could find."""
-    place = next(path for path in (directory, *directory.absolute().parents) if os.path.lexists(path))
+    place = next(path for path in (directory, *directory.parents) if os.path.lexists(path))
     if resource.getrlimit(resource.RLIMIT_FSIZE)[0] in range(SIZE):
         return failed(f"The limit on a file's size is below a ring's {_mib(SIZE)}.", "Raise it with `ulimit -f`.")
     try:
-        if place == directory:
+        with contextlib.suppress(FileNotFoundError):
             os.close(open_directory(directory))
         space = os.statvfs(place)
         free_bytes = space.f_bavail * space.f_frsize
@@ -86,7 +88,7 @@ def _doubts(directory: Path, place: Path) -> list[Result]:
         judged = warning if status.st_mode & (stat.S_IWUSR | stat.S_IWGRP) else failed
         seen = f"{directory} has mode {stat.S_IMODE(status.st_mode):o}, so it is not writable for other users' jobs."
         doubts.append(judged(seen, f"Run `chmod 1777 {directory}`."))
-    if place not in (directory, directory.absolute().parent):
+    if place not in (directory, directory.parent):
         seen = f"{directory.parent} does not exist. An agent or `ccld run` would make it, but a rank does not."
         doubts.append(warning(seen, f"Start the agent first, or run `mkdir -p -m 1777 {directory}`."))
     # 31 26 0:27 / /dev/shm rw,nosuid,nodev shared:3 - tmpfs tmpfs rw

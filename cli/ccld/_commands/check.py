@@ -39,6 +39,6 @@ def _check(
     from .._check._checks import check_node
     from .._check._output import print_outcome
 
-    outcome = check_node(ring_dir or DEFAULT_DIRECTORY, analyzer, credentials, passive=passive)
+    outcome = check_node((ring_dir or DEFAULT_DIRECTORY).absolute(), analyzer, credentials, passive=passive)
     print_outcome(outcome, host, as_json=as_json)
     raise typer.Exit(0 if outcome.ok else 1)
