@@ -1,10 +1,14 @@
 """The cases. Each runs its jobs from job.py or trainer_job.py, and yields a row for each thing that it checks."""
 
 import contextlib
+import json
 import statistics
+import subprocess
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from installation import CCLD
 from runs import Bench, Diagnosis, OutOfTime, Run
 
 # Over seconds, a GPU's clock and the host's differ only by how far the host runs ahead.
@@ -208,6 +212,22 @@ def trainer(bench: Bench) -> Iterator[Row]:
         yield _row(f"{how}: gradients are those of one process", error < _GRADIENT_ERROR, f"{error:.1e}")
 
 
+def check(bench: Bench) -> Iterator[Row]:
+    if bench.is_late():
+        raise OutOfTime
+    command = [*CCLD, "check", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=bench.deadline - time.monotonic())
+    (bench.logs / "check.log").write_text(done.stdout + done.stderr)
+    report = json.loads(done.stdout)
+    found = {each["name"]: each for each in report["checks"]}
+    for name in ("pytorch", "plugin", *(("nccl", "gpus") if bench.machine.gpu else ())):
+        yield _row(f"`ccld check` passes {name}", found[name]["status"] == "ok", found[name]["seen"])
+    launch = report["launch"] or {"device": ""}
+    on_gpu = launch["device"].startswith("cuda") and launch["sequential_us"] < launch["synchronized_us"]
+    claim = "a launch on the GPU costs more with its own synchronization"
+    yield _row(claim, on_gpu, found["launch"]["seen"]) if bench.machine.gpu else _skipped(claim)
+
+
 def step_time(bench: Bench) -> Iterator[Row]:
     rounds: list[dict[str, float]] = []
     try:
@@ -238,5 +258,5 @@ def step_time(bench: Bench) -> Iterator[Row]:
 
 CASES = {
     case.__name__.replace("_", "-"): case
-    for case in (healthy, stalled, mismatched, late, all_to_all, graph, fallback, trainer, step_time)
+    for case in (healthy, stalled, mismatched, late, all_to_all, graph, fallback, trainer, check, step_time)
 }
