@@ -15,7 +15,7 @@ import torch
 from torch import cuda
 from torch.distributed import ProcessGroup, Work
 
-from . import _devices, _dispatch, _futures, _groups, _library, _waits
+from . import _devices, _dispatch, _futures, _groups, _library, _overlap, _waits
 from ._groups import BATCH, COLLECTIVE
 from ._library import ASYNC, CAPTURED, DEFERRED, FAILED, NO_PEER, OVERLAPPING, UNEVEN, UNOBSERVABLE
 from ._signals import raised_by_handler
@@ -160,6 +160,8 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
     def on_gloo(keys: Any, arguments: tuple[Any, ...], keywords: Any, number: int, call: tuple[int, ...]) -> Any:
         _futures.collect()
         _waits.let_go()
+        overlapping = bool(call[2] & OVERLAPPING)
+        _overlap.end(overlapping=overlapping)
         # Recorded first, because gloo's thread aborts the process on a size mismatch before the call returns.
         ticket = _library.begin(number, *call)
         try:
@@ -178,6 +180,7 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
             if not isinstance(error, (AttributeError, TypeError)) or raised_by_handler(error):
                 raise
             _library.lose_sight(error)
+        _overlap.begin(overlapping=overlapping)
         return result
 
     def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:

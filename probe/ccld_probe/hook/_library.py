@@ -34,6 +34,7 @@ leave = _declare("leave", None, c_uint32, c_int, c_int, c_int, c_int, c_uint64, 
 discount = _declare("discount", None, c_uint64)
 begin = _declare("begin", c_uint64, c_uint32, c_int, c_int, c_int, c_int, c_uint64)
 wait = _declare("wait", None, c_uint64)
+overlapped = _declare("overlapped", None, c_uint64)
 received_from = _declare("received_from", None, c_uint64, c_int)
 end = _declare("end", None, c_uint64, c_int)
 retract = _declare("retract", None, c_uint64)

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.distributed import Work
 
-from . import _dispatch, _futures, _library
+from . import _dispatch, _futures, _library, _overlap
 
 # By the id of a Work: the reference that ends the operation if the Work is dropped, its ticket, and "from any source".
 _unwaited: dict[int, tuple[Any, int, bool]] = {}
@@ -70,15 +70,23 @@ def watch() -> None:
     def wait(self: Any, *arguments: Any, **keywords: Any) -> Any:
         if posted := _futures.posted.get(id(self)):
             _library.wait(posted)
-        if id(self) not in _unwaited:
-            return original(self, *arguments, **keywords)
-        return _timed(self, lambda: original(self, *arguments, **keywords))
+        _overlap.end()
+        if id(self) in _unwaited:
+            result = _timed(self, lambda: original(self, *arguments, **keywords))
+        else:
+            result = original(self, *arguments, **keywords)
+        _overlap.begin()
+        return result
 
     def wait_tensor(keys: Any, tensor: torch.Tensor) -> Any:
         work, awaited = getattr(_latest, "operation", None) or (None, ())
-        if not any(torch._C._is_alias_of(tensor, other) for other in awaited):  # type: ignore[attr-defined]
-            return overload.redispatch(keys & _dispatch.LATER_KEYS, tensor)
-        return _timed(work, lambda: overload.redispatch(keys & _dispatch.LATER_KEYS, tensor))
+        _overlap.end()
+        if any(torch._C._is_alias_of(tensor, other) for other in awaited):  # type: ignore[attr-defined]
+            result = _timed(work, lambda: overload.redispatch(keys & _dispatch.LATER_KEYS, tensor))
+        else:
+            result = overload.redispatch(keys & _dispatch.LATER_KEYS, tensor)
+        _overlap.begin()
+        return result
 
     _dispatch.hide_from_dynamo(wait)
     Work.wait = wait  # type: ignore[method-assign]

@@ -149,6 +149,13 @@ EXPORT void ccld_wait(uint64_t ticket) {
   operation_occupy(ring, operation, host_ns());
 }
 
+/* The rank has waited for no operation since then, by CLOCK_MONOTONIC. 0 says only that such times are being noted. */
+EXPORT void ccld_overlapped(uint64_t since_ns) {
+  struct ring *ring = LOAD(the_ring);
+  uint64_t now = host_ns();
+  if (ring) operations_overlapped(ring, since_ns ? since_ns : now, now);
+}
+
 /* A receive from any source counts for its peer once that is known. */
 EXPORT void ccld_received_from(uint64_t ticket, int source) {
   struct ring *ring = LOAD(the_ring);

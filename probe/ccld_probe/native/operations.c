@@ -212,6 +212,10 @@ void operation_retract(struct ring *ring, uint64_t ticket, uint64_t end_ns) {
   atomic_fetch_add(&ring->header.transitions, 1);
 }
 
+void operations_overlapped(struct ring *ring, uint64_t start_ns, uint64_t end_ns) {
+  append(ring, &(struct record){.signature.kind = RECORD_OVERLAP, .start_ns = start_ns, .end_ns = end_ns});
+}
+
 void operations_close(struct ring *ring, uint32_t number) {
   struct communicator *communicator = communicator_find(ring, number);
   if (!communicator) return;

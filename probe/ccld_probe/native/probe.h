@@ -123,6 +123,7 @@ void operation_occupy(struct ring *ring, struct operation *operation, uint64_t s
 void operation_finish(struct ring *ring, uint64_t ticket, uint64_t end_ns, uint8_t flags);
 /* Takes back the latest operation, which the backend refused and so never numbered. */
 void operation_retract(struct ring *ring, uint64_t ticket, uint64_t end_ns);
+void operations_overlapped(struct ring *ring, uint64_t start_ns, uint64_t end_ns);
 /* Logs a communicator's unfinished operations as failed, and closes it. */
 void operations_close(struct ring *ring, uint32_t communicator);
 

@@ -23,7 +23,7 @@ typedef _Atomic uint64_t shared_u64;
 enum detail { DETAIL_OFF, DETAIL_CALLS, DETAIL_KERNELS, DETAIL_LINKS };
 enum clock { CLOCK_OF_HOST, CLOCK_OF_GPU };
 enum identity_source { IDENTITY_NONE, IDENTITY_NCCL, IDENTITY_TORCH };
-enum record_kind { RECORD_CALL = 1, RECORD_FINISH };
+enum record_kind { RECORD_CALL = 1, RECORD_FINISH, RECORD_OVERLAP };
 enum direction { DIRECTION_SEND, DIRECTION_RECV };
 
 enum ending {
@@ -215,7 +215,8 @@ struct link {
 };
 
 /* A call or a finished operation. `check` covers the record's index and every other field, so a record that is
- * half written, or left from an earlier lap, is never mistaken for this one. */
+ * half written, or left from an earlier lap, is never mistaken for this one.
+ * An overlap has only `start_ns` and `end_ns`, by the host's clock: between them the rank waited for no operation. */
 struct record {
   uint64_t check;
   struct signature signature;
