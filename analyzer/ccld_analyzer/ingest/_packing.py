@@ -29,9 +29,8 @@ def pack(batch: wire.Batch) -> dict[str, bytes]:
         "flows": rows(layout.FLOW, ((rank, [f for f in one.flows if not f.address]) for rank, one in updates)),
         "pending": rows(layout.OPERATION, ((rank, still.pending) for rank, still in stills)),
         "calls": rows(layout.OPERATION, ((rank, still.calls) for rank, still in stills)),
-        "plans": np.empty(0, layout.PLAN),
     }
-    return {name: table.tobytes() for name, table in tables.items()}
+    return {name: tables[name].tobytes() if name in tables else b"" for name in layout.LAYOUTS}
 
 
 def rows(kind: np.dtype[Any], by_rank: Iterable[tuple[int, Sequence[Any]]]) -> Rows:

@@ -14,6 +14,8 @@ Rows = NDArray[Any]
 JOINING, CALLING, INCOMPLETE, FINISHED, LET_DOWN = 1, 2, 4, 8, 16
 STANDSTILL, UNCONFIRMED = 32, 64
 HAS_EXIT_CODE, HAS_RUN_QUEUE = 128, 256
+# A period's flags: the rank steps an optimizer, and it may have computed during operations without that being seen.
+STEPPING, OVERLAP_UNSEEN = 1, 2
 
 
 def _layout(wide: str, narrow: str) -> np.dtype[Any]:
@@ -50,6 +52,19 @@ PLAN = _layout(
     "planned_s:f4 measured_s:f4 elapsed_s:f4 opening_s:f4 optimizer_steps:u4 parallel_size:u2 passes:u2 "
     "recomputed_layers:u2 layers:u2 rank:u2 spare:u2",
 )
+# Where a rank's time went, between the ends of two operations and by their clock. A batch has at most one period of a
+# rank. `idle_s` had no operation running, and in `hidden_s` one ran while the rank computed.
+PERIOD = _layout("start_ns end_ns", "idle_s:f4 hidden_s:f4 steps:u4 rank:u2 flags:u2")
+# That period's operations of one `kind`: the function's code times 256, plus the size in quarters of an octave. For
+# `exposed_s` of their `duration_s` the rank waited. `chained` of them came with no computation since the call before,
+# after `launch_s` in all, and had `chained_s` of that wait.
+TOTAL = _layout(
+    "",
+    "operations:f4 bytes:f4 duration_s:f4 exposed_s:f4 chained:f4 chained_s:f4 launch_s:f4 communicator:u4 kind:u2 "
+    "rank:u2 unused:u4",
+)
+# One of that period's collectives, chosen so that the other members send it too.
+SAMPLE = _layout("sequence", "duration_s:f4 exposed_s:f4 communicator:u4 kind:u2 rank:u2")
 
 # By the field of Tables.
 LAYOUTS = {
@@ -63,4 +78,7 @@ LAYOUTS = {
     "pending": OPERATION,
     "calls": OPERATION,
     "plans": PLAN,
+    "periods": PERIOD,
+    "totals": TOTAL,
+    "samples": SAMPLE,
 }

@@ -77,7 +77,7 @@ class Batch(_message.Message):
     def __init__(self, host: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankUpdate, _Mapping]]] = ..., positions: _Optional[_Union[Positions, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., marks: _Optional[_Union[Marks, _Mapping]] = ..., answers_requests: _Optional[bool] = ..., examinations: _Optional[_Iterable[_Union[Examination, _Mapping]]] = ..., surveys: _Optional[_Iterable[_Union[Survey, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., latecomers: _Optional[_Iterable[_Union[Latecomer, _Mapping]]] = ..., hardware: _Optional[_Union[Hardware, _Mapping]] = ..., leaving: _Optional[bool] = ..., tables: _Optional[_Union[Tables, _Mapping]] = ..., stream_age_ns: _Optional[int] = ...) -> None: ...
 
 class Tables(_message.Message):
-    __slots__ = ("ranks", "positions", "timings", "marks", "paces", "peers", "flows", "pending", "calls", "plans")
+    __slots__ = ("ranks", "positions", "timings", "marks", "paces", "peers", "flows", "pending", "calls", "plans", "periods", "totals", "samples")
     RANKS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
@@ -88,6 +88,9 @@ class Tables(_message.Message):
     PENDING_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
     PLANS_FIELD_NUMBER: _ClassVar[int]
+    PERIODS_FIELD_NUMBER: _ClassVar[int]
+    TOTALS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
     ranks: bytes
     positions: bytes
     timings: bytes
@@ -98,7 +101,10 @@ class Tables(_message.Message):
     pending: bytes
     calls: bytes
     plans: bytes
-    def __init__(self, ranks: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., timings: _Optional[bytes] = ..., marks: _Optional[bytes] = ..., paces: _Optional[bytes] = ..., peers: _Optional[bytes] = ..., flows: _Optional[bytes] = ..., pending: _Optional[bytes] = ..., calls: _Optional[bytes] = ..., plans: _Optional[bytes] = ...) -> None: ...
+    periods: bytes
+    totals: bytes
+    samples: bytes
+    def __init__(self, ranks: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., timings: _Optional[bytes] = ..., marks: _Optional[bytes] = ..., paces: _Optional[bytes] = ..., peers: _Optional[bytes] = ..., flows: _Optional[bytes] = ..., pending: _Optional[bytes] = ..., calls: _Optional[bytes] = ..., plans: _Optional[bytes] = ..., periods: _Optional[bytes] = ..., totals: _Optional[bytes] = ..., samples: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("examine", "survey", "calls", "searches", "farewell", "says_farewell", "takes_tables", "shedding", "refusal")
