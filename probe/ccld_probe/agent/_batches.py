@@ -82,6 +82,8 @@ class Encoder:
             rows["plans"] = self._plans.news(node.plans)
         if not shedding:
             rows.update(timings=node.timings, flows=node.flows, paces=self._paces.news(node.paces))
+            if len(node.periods):
+                rows.update(periods=node.periods, totals=node.totals, samples=node.samples)
         if np.count_nonzero(resting):
             rows.update(self._standstills(node, resting))
         batches = self._divide(withdrawn, places, updates, rows)

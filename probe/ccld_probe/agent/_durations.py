@@ -39,6 +39,14 @@ def timed(records: Rows) -> Rows:
     return records.compress((records["kind"] == layout.RECORD_FINISH) & (records["flags"] & layout.UNTIMED == 0))
 
 
+def on_main_clock(records: Rows, communicators: Rows) -> tuple[bool, Rows]:
+    """Whether that is the GPU's, as for any rank with timed operations there; and the records on it."""
+    by_gpu = communicators["clock"] != 0
+    on_gpu = bool(communicators["timed"][by_gpu].any())
+    on_clock = layout.belong(records, communicators["number"][by_gpu == on_gpu])
+    return on_gpu, records if on_clock.all() else records.compress(on_clock)
+
+
 def durations_ns(records: Rows, predecessor_end_ns: Rows) -> Rows:
     return growth(np.maximum(records["start_ns"], predecessor_end_ns), records["end_ns"])
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ccld_proto.v1 import telemetry_pb2 as wire
-from ccld_proto.v1._tables import PLAN, Rows
+from ccld_proto.v1._tables import PERIOD, PLAN, SAMPLE, TOTAL, Rows
 
 # More peers than this in one communicator is an all-to-all, whose counts are of use only once it has stopped.
 PEERS_SENT_ON_THE_MOVE = 8
@@ -63,3 +63,7 @@ class Node:
     tcp_flows: Mapping[int, Sequence[wire.Flow]] = field(default_factory=dict)
     # Part of the whole state: each rank's latest, oldest first.
     plans: Rows = field(default_factory=lambda: np.empty(0, PLAN))
+    # Since the previous Node: at most one period of each rank, with its totals and samples.
+    periods: Rows = field(default_factory=lambda: np.empty(0, PERIOD))
+    totals: Rows = field(default_factory=lambda: np.empty(0, TOTAL))
+    samples: Rows = field(default_factory=lambda: np.empty(0, SAMPLE))

@@ -7,7 +7,7 @@ import numpy as np
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from . import _ring_format as layout
-from ._durations import Predecessors, durations_ns, growth
+from ._durations import Predecessors, durations_ns, growth, on_main_clock
 from ._ring_format import Rows
 
 # What is known of a step, or of one operation in it. Two parts combine by the larger of the first four, and by the sum
@@ -22,14 +22,11 @@ class Pace:
 
     def add(self, records: Rows, communicators: Rows, *, after_loss: bool) -> None:
         """Takes `timed` records. `after_loss`: some were dropped just before these."""
-        by_gpu = communicators["clock"] != 0
-        on_gpu = bool(communicators["timed"][by_gpu].any())
+        on_gpu, records = on_main_clock(records, communicators)
         if on_gpu != self._on_gpu:
             self._start_afresh(on_gpu=on_gpu)
         elif after_loss:
             self._lose_track()
-        on_clock = layout.belong(records, communicators["number"][by_gpu == on_gpu])
-        records = records if on_clock.all() else records.compress(on_clock)
         if len(records):
             self._count(self._by_step(self._parts(records)))
 

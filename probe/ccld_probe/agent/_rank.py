@@ -20,6 +20,7 @@ from ._identity import identify
 from ._link_flows import NO_FLOWS, LinkFlows
 from ._node import CALLS_SENT_PER_COMMUNICATOR, PENDING_SENT, Details
 from ._pace import Pace
+from ._periods import Periods
 from ._plans import Plans
 from ._ring import LARGEST_COMMUNICATOR, Ring
 from ._ring_format import Rows
@@ -53,7 +54,7 @@ class Rank:
         self.peers: Rows = np.empty(0, layout.PEER)
         self.timings: Rows = np.empty(0, tables.TIMING)
         self.marks: Rows = np.empty(0, tables.MARK)
-        self.pace, self.plans = Pace(), Plans()
+        self.pace, self.plans, self.periods = Pace(), Plans(), Periods()
         self.run_queue_ns: int | None = None
         self.pinned_cores = 0
         self.link_flows: Rows = NO_FLOWS
@@ -108,10 +109,12 @@ class Rank:
             finished = timed(records)
             self.timings = _buffered(self.timings, _sampling.timings(finished, self._predecessors))
             self.pace.add(finished, self.communicators, after_loss=after_loss)
+            self.periods.add(records, finished, self.communicators, self.ring.dropped - self._paced_dropped)
             self._paced_dropped = self.ring.dropped
             self.marks = _buffered(self.marks, _sampling.marks(self.calls.add(records), self.communicators))
             surplus = len(self._tail) + len(records) - _TAIL_RECORDS
             self._tail = layout.joined(self._tail[max(surplus, 0) :], records[-_TAIL_RECORDS:])
+        self.periods.close(now, self.identity.world_size if self.identity else 0, last_time=self.dead)
         if self.communicators["clock"].any():
             self.link_flows = self._links.read(self.ring.links(), self.communicators, time.monotonic_ns())
         if self.at_rest:

@@ -13,6 +13,7 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 
 from . import _ring_format as layout
 from ._node import Node, Standstill
+from ._periods import Period
 from ._rank import Rank
 from ._ring_format import Rows
 
@@ -21,7 +22,7 @@ _PACE_TOTALS = [field.name for field in wire.Pace.DESCRIPTOR.fields]
 
 
 def snapshot(found: Sequence[Rank], gpus: Mapping[int, wire.Gpu], buried: Collection[int] = ()) -> Node:
-    """It takes the ranks' timings, marks and flows away from them."""
+    """It takes the ranks' timings, marks, flows and periods away from them."""
     # Of a ring and its copy, the one that is being written stands.
     present = {rank.process: rank for rank in sorted(found, key=lambda rank: not rank.dead) if rank.identity}
     ranks = sorted(present.values(), key=lambda rank: int(rank.header["opened_ns"]))
@@ -44,9 +45,13 @@ def snapshot(found: Sequence[Rank], gpus: Mapping[int, wire.Gpu], buried: Collec
         standstill=functools.partial(_standstill, ranks),
         tcp_flows={place: rank.tcp_flows for place, rank in live.items() if rank.tcp_flows},
         plans=_table(tables.PLAN, {place: rank.plans.rows for place, rank in live.items()}),
+        periods=_table(tables.PERIOD, {place: rank.periods.latest.row for place, rank in live.items()}),
+        totals=_table(tables.TOTAL, {place: rank.periods.latest.totals for place, rank in live.items()}),
+        samples=_table(tables.SAMPLE, {place: rank.periods.latest.samples for place, rank in live.items()}),
     )
     for rank in live.values():
         rank.timings, rank.marks, rank.link_flows = rank.timings[:0], rank.marks[:0], rank.link_flows[:0]
+        rank.periods.latest = Period()
     return node
 
 
