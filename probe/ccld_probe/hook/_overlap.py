@@ -10,7 +10,10 @@ import time
 
 import torch
 
-from . import _futures, _library
+from . import _futures
+
+# By name, so that a rank which starts across an upgrade fails here, as the hook loads, and not in a collective.
+from ._library import overlapped
 
 _IN_SCRIPT = -1
 _current_pass = torch._C._current_graph_task_id
@@ -22,7 +25,7 @@ def end(*, overlapping: bool = False) -> None:
     global _since_ns
     since_ns, _since_ns = _since_ns if _since_ns and _pass == _current_pass() else 0, 0
     if since_ns or overlapping:
-        _library.overlapped(since_ns)
+        overlapped(since_ns)
 
 
 def begin(*, overlapping: bool = False) -> None:
