@@ -5,7 +5,10 @@ from datetime import UTC, datetime
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from ._model import Model
+from ._time_report import TimeReport
 
 if TYPE_CHECKING:
     from .diagnosis._finding import Hop
@@ -17,11 +20,7 @@ def moment(unix_s: float) -> datetime:
     return datetime.fromtimestamp(int(unix_s), UTC)
 
 
-class _Model(BaseModel):
-    model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True, extra="allow")
-
-
-class NamedRank(_Model):
+class NamedRank(Model):
     rank: int | None
     host: str | None = None
     pid: int | None = None
@@ -32,7 +31,7 @@ class NamedRank(_Model):
     stack: list[str] | None = None
 
 
-class RankSet(_Model):
+class RankSet(Model):
     count: int
     spans: list[tuple[int, int]] = Field(description=f"first and last of each run of ranks; at most {_MOST_SPANS}")
 
@@ -42,7 +41,7 @@ class RankSet(_Model):
         return cls(count=len(ordered), spans=[(run[0], run[-1]) for run in islice(runs, _MOST_SPANS)])
 
 
-class Waiting(_Model):
+class Waiting(Model):
     depth: int = Field(description="0: a named rank is in it; 1: it waits for a named rank; 2: for one of those; ...")
     ranks: RankSet
     operation: str | None = Field(description="one of the operations; null for all waits that were not followed")
@@ -55,7 +54,7 @@ class Waiting(_Model):
         return cls(depth=hop.depth, ranks=ranks, operation=hop.operation, operations=hop.operations, awaited=awaited)
 
 
-class Diagnosis(_Model):
+class Diagnosis(Model):
     id: str
     job: str
     attempt: int
@@ -104,7 +103,7 @@ class Diagnosis(_Model):
         return [named.rank for named in self.culprits + self.suspects if named.stack]
 
 
-class JobSummary(_Model):
+class JobSummary(Model):
     version: int = Field(default=1, validation_alias="schema", serialization_alias="schema")
     job: str | None = None
     name: str | None = None
@@ -118,13 +117,14 @@ class JobSummary(_Model):
     state: str | None = Field(default=None, description="running, silent (no agent reports it) or ended")
     started_at: datetime | None = None
     ended_at: datetime | None = None
+    time: TimeReport | None = Field(default=None, description="where its time went, once it has ended")
 
 
 class Report(JobSummary):
-    diagnoses: list[Diagnosis] = []
+    diagnoses: list[Diagnosis] = Field(default=[])
 
 
-class Conviction(_Model):
+class Conviction(Model):
     id: str
     job: str
     attempt: int
@@ -134,7 +134,7 @@ class Conviction(_Model):
     detected_at: datetime
 
 
-class Host(_Model):
+class Host(Model):
     host: str
     convictions: int
     jobs: int = Field(description="the different jobs in which it was convicted")
