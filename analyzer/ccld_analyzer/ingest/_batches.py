@@ -18,8 +18,8 @@ from ._waves import Parcel, apply_wave, contained
 # Past these, what is held is applied at once. numpy is no faster on more of one job, and needs room to work in.
 _BYTES_HELD_FOR_JOB, _MOST_HELD_BYTES, _MOST_WAVES = 8 << 20, 64 << 20, 4
 _WIDTHS = {name: kind.itemsize for name, kind in layout.LAYOUTS.items()}
-# Only the slow rules need these.
-_DETAIL = dict.fromkeys(("timings", "paces", "flows"), b"")
+# Only the slow rules and the report on time need these.
+_DETAIL = dict.fromkeys(("timings", "paces", "flows", "periods", "totals", "samples"), b"")
 
 
 @dataclass

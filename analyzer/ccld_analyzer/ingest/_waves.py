@@ -10,11 +10,11 @@ from ccld_proto.v1 import _tables as layout
 from ccld_proto.v1._tables import Rows
 
 from .._peer_log import peer_log
-from ..state._columns import Column
+from ..state._columns import Column, marked
 from ..state._job import Job
 from ..state._operations import PENDING
 from ..state._standstills import come_to_rest
-from . import _calls, _plans, _positions, _progress, _vitals
+from . import _calls, _periods, _plans, _positions, _progress, _vitals
 from ._attempts import Attempt, Attempts
 
 
@@ -88,6 +88,8 @@ def _apply(attempt: Attempt, tables: Mapping[str, _Table], rows: Column, heard: 
         members, table = _members(job, rows, tables[name])
         if len(members):
             add(job, members, table.rows)
+    if len(tables["periods"].rows):
+        _apply_periods(job, tables, rows, at)
     if (still := told["flags"] & layout.STANDSTILL != 0).any():
         resting = np.full(len(rows), -1)
         resting[places[still]] = rows[places[still]]
@@ -98,6 +100,15 @@ def _apply(attempt: Attempt, tables: Mapping[str, _Table], rows: Column, heard: 
         members, calls = _members(job, rows, calls)
         if len(members):
             _calls.apply_calls(job, members, calls.rows)
+
+
+def _apply_periods(job: Job, tables: Mapping[str, _Table], rows: Column, at: Column) -> None:
+    places, told = tables["periods"]
+    new = marked(places[_periods.apply_periods(job, rows[places], told, at[places].max().item())], len(rows))
+    for name, apply in (("totals", _periods.apply_totals), ("samples", _periods.apply_samples)):
+        members, table = _members(job, rows, tables[name].where(new[tables[name].places]))
+        if len(members):
+            apply(job, members, table.rows)
 
 
 def _members(job: Job, rows: Column, table: _Table) -> tuple[Column, _Table]:

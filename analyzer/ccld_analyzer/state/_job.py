@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ._accounts import Accounts
 from ._agreement import FirstSeen
 from ._columns import Column
 from ._hardware import Gpu
@@ -41,7 +42,7 @@ class Job:
         self.latecomers: dict[int, Rank] = {}  # processes that are to be ranks, and have no ring yet
         self.communicators: dict[int, Communicator] = {}
         self.rank_table, self.member_table, self.communicator_table = Ranks(), Members(), Communicators()
-        self.flow_table, self.plans = Flows(), Plans()
+        self.flow_table, self.plans, self.accounts = Flows(), Plans(), Accounts()
         self.timings, self.marks = Awaited(_AWAITED_TIMINGS), Awaited(_AWAITED_MARKS, keep_round=True)
         self.first_seen = FirstSeen()
         self._hosts: dict[str | None, int] = {}
@@ -115,7 +116,7 @@ class Job:
         if not self._emptied:
             return
         table, rows, self._emptied = self.communicator_table, np.array(self._emptied), []
-        for awaiting in (self.timings, self.marks, self.first_seen):
+        for awaiting in (self.timings, self.marks, self.first_seen, self.accounts):
             awaiting.forget(rows)
         for size, cohort in table.cohorts.items():
             cohort.release(np.flatnonzero(np.isin(cohort.communicator, rows[table.size[rows] == size])))

@@ -105,6 +105,7 @@ class Communicators(Table):
     rooted = column(np.int64)  # the last call that is known to have had a root
     diverged = column(bool)
     sampled = column(np.int64)  # the last operation whose timing all members have reported
+    accounted = column(np.int64)  # the last that all members have sampled for the accounts
     history = column(np.int32, -1)  # its row in the cohort of its size
 
     def __init__(self) -> None:

@@ -36,6 +36,9 @@ def settle(job: Job, now: float) -> None:
         by_rank = np.append(now - job.rank_table.stepped_at < STEPPING_S, False)
         stepping = table.over(np.logical_or, by_rank.take(job.member_table.rank))
         add_points(job, points, now, stepping[points.communicators])
+    for points in job.accounts.samples.complete(table.accounted, table.size, table.present):
+        kinds, durations_s, exposed_s = points.values
+        job.accounts.add_least(points.communicators, kinds[0].astype(int), durations_s.min(0), exposed_s.min(0))
 
 
 def add_points(job: Job, points: Points, now: float, stepping: Column | bool) -> None:
