@@ -13,6 +13,7 @@ from ._drag import KEY, LASTING_S, Drag
 from ._faults import describe
 from ._gaps import find_long_gaps
 from ._lateness import Lateness, find_late_ranks
+from ._launches import find_launch_overhead
 from ._overruns import find_overruns
 from ._own_past import find_slowed_stages
 from ._slow_links import find_slow_links
@@ -48,7 +49,7 @@ def find_slowdowns(job: Job, now: float, memory: Memory) -> list[Finding]:
         findings += describe(view, stragglers, drag)
     if findings:
         return findings
-    kinds = [find_collections(view, collecting)]
+    kinds = [find_collections(view, collecting), find_launch_overhead(view)]
     if not view.planned:
         kinds += find_turns(view), uneven_ranks(view, loaded) or find_heavy_stage(view)
     return sorted(filter(None, kinds), key=lambda finding: _precedence(finding, memory))[-1:]
