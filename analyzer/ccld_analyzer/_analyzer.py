@@ -13,7 +13,9 @@ from ._followed import Followed
 from ._ledger import Ledger
 from ._load import SHEDDING, Load
 from ._report import Diagnosis, JobSummary, Report, moment
-from ._roster import Recorder, Roster
+from ._roster import MOMENT_S, Recorder, Roster
+from ._time_report import TimeReport
+from ._time_sheet import TimeSheet, time_sheet
 from .diagnosis._blind_spots import blind_spots
 from .ingest._attempts import Attempt, Attempts
 from .ingest._batches import Inbox
@@ -55,6 +57,7 @@ class Analyzer:
     _departed: list[Followed] = field(default_factory=list)  # forgotten early, and kept only for their rosters
     _summaries: list[tuple[JobSummary, list[Diagnosis]]] = field(default_factory=list)
     _rosters: dict[tuple[str, int], Roster] = field(default_factory=dict)
+    _time_sheets: dict[tuple[str, int], TimeSheet] = field(default_factory=dict)
     _reviewed_at: float = math.inf
     _deaf_until: float = -math.inf
 
@@ -107,11 +110,13 @@ class Analyzer:
             own.append((followed.summary, shown))
         self._summaries = [pair for pair in self.inherited if pair[0].job not in replaced] + own
         # Until the database has numbered it, a new attempt goes by 0, which may be an earlier one's number.
-        self._rosters = {
-            (followed.attempt.job.key, followed.attempt.job.attempt): roster
+        numbered = [
+            ((followed.attempt.job.key, followed.attempt.job.attempt), followed)
             for followed in (*self._departed, *self._followed.values())
-            if (roster := followed.recorder.roster) and (followed.claimed or followed.unstorable or unsaved_too)
-        }
+            if followed.claimed or followed.unstorable or unsaved_too
+        ]
+        self._rosters = {key: roster for key, followed in numbered if (roster := followed.recorder.roster)}
+        self._time_sheets = {key: sheet for key, followed in numbered if (sheet := followed.time_sheet)}
 
     def forget(self, followed: Followed) -> None:
         if self._followed.pop(followed.attempt, None):
@@ -126,6 +131,10 @@ class Analyzer:
         """By job and attempt. Any thread may call it."""
         return self._rosters
 
+    def time_sheets(self) -> dict[tuple[str, int], TimeSheet]:
+        """By job and attempt. Any thread may call it."""
+        return self._time_sheets
+
     def verdicts(self, run: str) -> tuple[Report | None, bool, int]:
         """The report on a run's latest attempt with the diagnoses of them all, whether to stop, and unseen ranks."""
         attempts = sorted((a for a in self._followed if run in a.runs), key=lambda attempt: attempt.born_at)
@@ -135,6 +144,10 @@ class Analyzer:
         latest, followed = attempts[-1], self._followed[attempts[-1]]
         report = Report(**dict(followed.summary), diagnoses=diagnoses[::-1])
         return report, any(self._followed[attempt].shown_stop for attempt in attempts), _ranks_elsewhere(latest)
+
+    def time_so_far(self, attempt: Attempt) -> TimeReport | None:
+        followed = self._followed.get(attempt)
+        return followed.time_sheet.report(followed.summary) if followed and followed.time_sheet else None
 
     def _review(self, attempt: Attempt, followed: Followed, now: float, unix_s: float) -> None:
         followed.gather(now, self.listening_since)
@@ -148,6 +161,8 @@ class Analyzer:
         with _contained(followed):
             followed.recorder.note(attempt.job, now, unix_s, ended=ended, deaf=now < self._deaf_until)
         summary = _summarize(attempt, followed.summary, ended, now, unix_s, shedding=self.load.shedding)
+        with _contained(followed):
+            summary = _with_time(followed, summary, now, unix_s)
         if summary != followed.summary:
             followed.summary = summary
 
@@ -219,6 +234,16 @@ def _summarize(
         started_at=earlier.started_at or moment(max(unix_s - (now - attempt.born_at), 0)),
         ended_at=(earlier.ended_at or moment(unix_s)) if ended else None,
     )
+
+
+def _with_time(followed: Followed, summary: JobSummary, now: float, unix_s: float) -> JobSummary:
+    """Renews the attempt's time sheet. Its last report is stored with it."""
+    sheet, diagnoses = followed.time_sheet, followed.ledger.diagnoses
+    if summary.ended_at and followed.summary.time and (sheet is None or sheet.diagnoses == diagnoses):
+        return summary.model_copy(update={"time": followed.summary.time})
+    if summary.ended_at or sheet is None or abs(unix_s - sheet.unix_s) >= MOMENT_S or sheet.diagnoses != diagnoses:
+        sheet = followed.time_sheet = time_sheet(followed.attempt.job, diagnoses, now, unix_s)
+    return summary.model_copy(update={"time": sheet.report(summary)}) if summary.ended_at else summary
 
 
 def _ranks_elsewhere(attempt: Attempt) -> int:

@@ -9,7 +9,7 @@ _log = logging.getLogger("ccld.analyzer")
 
 MOST_BYTES = 128 << 20
 # Roughly, of Python's objects.
-_ATTEMPT_BYTES, _DIAGNOSIS_BYTES, _PROCESS_BYTES, _WAITING_BYTES = 4096, 8192, 100, 40
+_ATTEMPT_BYTES, _DIAGNOSIS_BYTES, _PROCESS_BYTES, _WAITING_BYTES, _TIME_ROW_BYTES = 4096, 8192, 100, 40, 1024
 
 
 class Backlog:
@@ -46,4 +46,6 @@ class Backlog:
 def _size(followed: Followed) -> int:
     diagnoses = {one.id: one for one in followed.ledger.diagnoses} | followed.unsaved
     held = sum(_DIAGNOSIS_BYTES + _WAITING_BYTES * len(one.waiting) for one in diagnoses.values())
+    if time := followed.summary.time:
+        held += _TIME_ROW_BYTES * (2 + len(time.fixes) + len(time.bandwidths))
     return _ATTEMPT_BYTES + _PROCESS_BYTES * len(followed.attempt.processes) + held

@@ -8,6 +8,7 @@ from ._ledger import Ledger
 from ._report import Diagnosis, JobSummary
 from ._resolutions import reopen
 from ._roster import Recorder
+from ._time_sheet import TimeSheet
 from .ingest._attempts import Attempt
 from .state._job import Job
 from .store._claims import Grant
@@ -24,6 +25,7 @@ class Followed:
     ledger: Ledger
     summary: JobSummary = field(default_factory=JobSummary)
     recorder: Recorder = field(default_factory=Recorder)
+    time_sheet: TimeSheet | None = None  # until it is closed
     ended_at: float | None = None  # moves on while its dead ranks are still reported
     over_since: float | None = None
     stop: bool = False
@@ -99,7 +101,7 @@ class Followed:
         """Lets go of its ranks. What is left recognises its processes, and answers `ccld run`."""
         job = self.attempt.job
         self.attempt.job = Job(job.key, job.attempt, job.world_size, local_world_size=job.local_world_size)
-        self.attempt.closed, self.gathering = True, False
+        self.attempt.closed, self.gathering, self.time_sheet = True, False, None
         self.note(self.ledger.close(self.attempt.job, unix_s))
         job.dissolve()
 

@@ -146,7 +146,7 @@ class Service:
                 if request.once:
                     if not self._watchers.review_now():
                         await self._next_review()
-                    await context.write(self._watchers.news(request.run).message)
+                    await context.write(self._watchers.last_news(request.run).message)
                     return
                 while True:
                     await context.write(watcher.news.message)

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -70,7 +70,16 @@ class Watchers:
             del self._by_run[watcher.run]
 
     def news(self, run: str) -> News:
-        return self._news_of(run, tuple(attempt for attempt in self._analyzer.attempts if run in attempt.runs))
+        return self._news_of(run, self._attempts_of(run))
+
+    def last_news(self, run: str) -> News:
+        """It says where the time went, even if the job goes on for a moment on other nodes."""
+        attempts = self._attempts_of(run)
+        news = self._news_of(run, attempts)
+        if news.report and not news.report.time:
+            so_far = self._analyzer.time_so_far(max(attempts, key=lambda attempt: attempt.born_at))
+            news = self._news[attempts] = replace(news, report=news.report.model_copy(update={"time": so_far}))
+        return news
 
     def review_now(self) -> bool:
         """Returns False if there is no time for one."""
@@ -95,6 +104,9 @@ class Watchers:
                 if watcher.news.gist is not news.gist and watcher.news.gist != news.gist:
                     watcher.changed.set()
                 watcher.news = news
+
+    def _attempts_of(self, run: str) -> tuple[Attempt, ...]:
+        return tuple(attempt for attempt in self._analyzer.attempts if run in attempt.runs)
 
     def _news_of(self, run: str, attempts: tuple[Attempt, ...]) -> News:
         if (news := self._news.get(attempts)) is None:

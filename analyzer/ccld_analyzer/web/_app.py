@@ -22,6 +22,7 @@ from ._parameters import KeepKeysQuoted, problem
 from ._plan_routes import plan_routes
 from ._rank_routes import rank_routes
 from ._record_routes import record_routes
+from ._time_routes import time_routes
 
 
 class Health(BaseModel):
@@ -75,6 +76,7 @@ def make_app(
     guarded.include_router(record_routes(records))
     guarded.include_router(rank_routes(analyzer, records))
     guarded.include_router(plan_routes(analyzer, records))
+    guarded.include_router(time_routes(analyzer, records))
     app.include_router(guarded)
     app.include_router(page_routes())
     return app

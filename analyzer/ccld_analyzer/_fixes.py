@@ -1,0 +1,109 @@
+"""What is worth fixing. No fix gains more than its part's share of the whole, and only a diagnosis names a rank."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ._report import Diagnosis
+from ._time_report import Fix
+from .diagnosis._units import amount
+from .diagnosis.slow._launches import Fusion
+from .diagnosis.slow._split import Split
+
+# Less than this share of step time is lost in the noise of measuring it.
+_LEAST_GAIN = 0.02
+# Waiting is laid to a slow rank, and not to uneven work, if one rank's steady excess explains so much of it.
+_STEADY = 0.6
+_HOSTS_NAMED = 3
+_BALANCE = (
+    "Even out the work of a step. Where sequence lengths differ, pack or bucket samples by length, or let ccld_dcp "
+    "choose each batch's parallelism."
+)
+
+
+def rank_fixes(split: Split | None, fusion: Fusion | None, diagnoses: list[Diagnosis], *, planned: bool) -> list[Fix]:
+    """`planned`: a trainer balances the job's work already."""
+    standing = [one for one in diagnoses if one.slowdown and one.resolution != "recovered"]
+    fixes = [fix for one in standing for fix in _of_diagnosis(one, split)]
+    if split:
+        fixes += _of_split(split, fusion, fixes, {one.cause: one for one in standing}, planned=planned)
+    worthwhile = (fix.model_copy(update={"gain": round(fix.gain, 3)}) for fix in fixes if fix.gain >= _LEAST_GAIN)
+    return sorted(worthwhile, key=lambda fix: (not fix.proven, -fix.gain))
+
+
+def _of_diagnosis(diagnosis: Diagnosis, split: Split | None) -> Iterator[Fix]:
+    def fix(name: str, gain: float, summary: str) -> Fix:
+        ranks = [named.rank for named in diagnosis.culprits if named.rank is not None]
+        return Fix(
+            fix=name,
+            gain=gain,
+            proven=True,
+            ranks=ranks,
+            diagnosis=diagnosis.id,
+            summary=summary,
+            action=diagnosis.action,
+        )
+
+    whole, who = diagnosis.slowdown or 0, _whom(diagnosis)
+    if diagnosis.kind == "mixed_slow":
+        late = min(_steady_excess(split), whole) if split else whole / 2
+        yield fix("replace_straggler", late, f"Replace or speed up the straggler ({who})")
+        yield fix("mend_link", whole - late, f"Mend the slow link ({who})")
+    elif diagnosis.cause in ("straggler", "throttled"):
+        yield fix("replace_straggler", whole, f"Replace or speed up the straggler ({who})")
+    elif diagnosis.cause in ("link", "unknown"):
+        yield fix("mend_link", whole, f"Mend the slow link ({who})")
+    elif diagnosis.cause == "cpu_contention":
+        yield fix("add_cores", whole, f"Give the ranks more cores ({who})")
+    elif diagnosis.cause == "gc":
+        yield fix("schedule_gc", whole, "Collect garbage on all ranks at once")
+    elif diagnosis.cause == "workload_imbalance" and (diagnosis.suspects or not (split and split.sees_overlap)):
+        yield fix(
+            "balance_work", whole, f"Balance the work ({who})" if diagnosis.suspects else "Balance the work with DCP"
+        )
+
+
+def _of_split(
+    split: Split, fusion: Fusion | None, diagnosed: list[Fix], by_cause: dict[str, Diagnosis], *, planned: bool
+) -> Iterator[Fix]:
+    """For the time that those fixes leave."""
+
+    def fix(name: str, gain: float, summary: str, action: str, cause: str = "") -> Fix:
+        diagnosis = by_cause[cause].id if cause in by_cause else None
+        proven = split.sees_overlap or diagnosis is not None
+        return Fix(fix=name, gain=gain, proven=proven, diagnosis=diagnosis, summary=summary, action=action)
+
+    clock_s, ranks = split.clock_s, np.count_nonzero(split.ranks.clock_s)
+    # A culprit does not wait for itself.
+    late = sum(one.gain * (1 - len(one.ranks) / ranks) for one in diagnosed if one.fix != "mend_link")
+    slow_links = sum(one.gain for one in diagnosed if one.fix == "mend_link")
+    waiting = (split.waiting_s - split.staged_s) / clock_s - late
+    if not (planned or any(one.fix == "balance_work" for one in diagnosed)):
+        steady = 0 if late or split.staged_s or "workload_imbalance" in by_cause else _steady_excess(split)
+        if steady >= _STEADY * waiting > 0:
+            action = "The evidence convicts no rank, so drain nothing. Compare the ranks on the job's page."
+            yield fix("replace_straggler", min(steady, 2 * waiting), "Find out why some ranks are always late", action)
+        else:
+            yield fix("balance_work", waiting, "Balance the work with DCP", _BALANCE, "workload_imbalance")
+    if fusion and fusion.operations >= 1:
+        summary = f"Fuse {amount(fusion.operations)} small collectives a {fusion.unit}, most in {fusion.communicator}"
+        yield fix("fuse_collectives", fusion.gain, summary, fusion.action, "launch_overhead")
+    transfer = min(split.transfer_s - split.undivided_s, split.computation_s - split.hidden_s) / clock_s
+    action = "Start each transfer as soon as its data is ready: smaller buckets in DDP, prefetching, or async_op=True."
+    yield fix("overlap_transfers", transfer - slow_links, "Overlap transfers with computation", action)
+
+
+def _steady_excess(split: Split) -> float:
+    """By what share of the time the rank that computes longest does so for longer than a typical one."""
+    clock_s, idle_s, hidden_s = (part[split.ranks.clock_s > 0] for part in split.ranks[:3])
+    shares = np.sort((idle_s + hidden_s) / clock_s)
+    return float(shares[-1] - shares[(len(shares) - 1) // 2])
+
+
+def _whom(diagnosis: Diagnosis) -> str:
+    if not (named := diagnosis.culprits or diagnosis.suspects):
+        return f"under {diagnosis.communicator or 'the job'}; no rank is named"
+    hosts = sorted({rank.host for rank in named if rank.host})
+    where = f" on {', '.join(hosts) if len(hosts) <= _HOSTS_NAMED else f'{len(hosts)} hosts'}" if hosts else ""
+    ranks = f"rank {named[0].rank}" if len(named) == 1 else f"{len(named)} ranks"
+    return f"{'' if diagnosis.culprits else 'suspected: '}{ranks}{where}"

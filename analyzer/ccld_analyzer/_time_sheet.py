@@ -1,0 +1,163 @@
+"""An attempt's time as readers see it. Any thread may make a report from a TimeSheet."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ._fixes import rank_fixes
+from ._report import Diagnosis, JobSummary
+from ._time_report import Bandwidth, Parts, TimeReport
+from .diagnosis.slow._launches import Fusion, fusion
+from .diagnosis.slow._split import Kinds, Split, split_time
+from .state._columns import Column, run_starts
+from .state._job import Job
+from .state._operations import function_name
+
+# Rows of bandwidth that can be asked for, and those in a report that is stored or sent to `ccld run`.
+MOST_BANDWIDTHS, BANDWIDTHS_STORED = 1000, 32
+# A share of time that is worth a note.
+_NOTABLE = 0.02
+_HANGS = ("not_entered", "inconsistent", "hardware_fault")
+
+
+@dataclass(frozen=True)
+class TimeSheet:
+    unix_s: float
+    diagnoses: list[Diagnosis]
+    split: Split | None = None
+    fusion: Fusion | None = None
+    listed: tuple[tuple[int, str, int], ...] = ()  # a place among the kinds, with its communicator's label and size
+    not_computing_s: float = 0.0
+    untimed: bool = False  # it has lately had operations whose time cannot be seen
+    planned: bool = False
+
+    def report(
+        self, job: JobSummary, bandwidths: int = BANDWIDTHS_STORED, communicator: str | None = None
+    ) -> TimeReport:
+        ranks, until = (
+            max(job.world_size or 0, job.ranks_seen),
+            job.ended_at.timestamp() if job.ended_at else self.unix_s,
+        )
+        began = job.started_at.timestamp() if job.started_at else until
+        report = TimeReport(
+            fixes=rank_fixes(self.split, self.fusion, self.diagnoses, planned=self.planned),
+            gpu_hours=_figure(ranks * max(until - began, 0) / 3600),
+            lost_gpu_hours=_figure(ranks * _lost_s(self.diagnoses, began, until) / 3600),
+            not_computing_gpu_hours=_figure(self.not_computing_s / 3600),
+            notes=list(self._notes(job)),
+        )
+        if not (split := self.split):
+            return report
+        parts = split.computation_s, split.waiting_s, split.transfer_s, split.launch_s
+        step_s, cost_s = split.step_s, float(split.kinds.cost_s.sum())
+
+        def scaled(whole: float) -> Parts:
+            return Parts(
+                **{name: _figure(s / split.clock_s * whole) for name, s in zip(Parts.model_fields, parts, strict=True)}
+            )
+
+        wanted = [row for row in self.listed if communicator in (None, row[1])]
+        known = {
+            "seconds": round(split.span_s, 1),
+            "steps": step_s and round(split.span_s / step_s),
+            "step_seconds": step_s and _figure(step_s),
+            "shares": scaled(1),
+            "step_parts": scaled(step_s) if step_s else None,
+            "hidden_share": round(split.hidden_s / cost_s, 3) if split.sees_overlap and cost_s else None,
+            "bandwidths": [_bandwidth(split.kinds, step_s, *row) for row in wanted[:bandwidths]],
+            "more_bandwidths": max(len(wanted if communicator else split.kinds.rates) - bandwidths, 0),
+        }
+        return report.model_copy(update=known)
+
+    def _notes(self, job: JobSummary) -> Iterator[str]:
+        if not (split := self.split):
+            if self.untimed:
+                yield "ccld cannot see when this job's operations start and end, so its time cannot be split."
+            else:
+                yield "No whole step has been timed. That takes a few steps, and agents of this release or a later one."
+            return
+        if (heard := np.count_nonzero(split.ranks.clock_s)) < (job.world_size or 0):
+            yield f"The split is of {heard:,} of the job's {job.world_size:,} ranks."
+        if not split.sees_overlap:
+            yield (
+                "ccld cannot see whether these ranks compute during their operations, as it never can on a GPU. "
+                "Operations count in full, so the share of computation is a lower bound, and the others are upper ones."
+            )
+        if self.untimed:
+            yield "Some operations cannot be timed, and count as computation. The job's blind spots say which."
+        if split.staged_s >= _NOTABLE * split.clock_s:
+            share = split.staged_s / split.waiting_s
+            yield f"Of the waiting, {share:.0%} is in sends and receives, and includes their transfer."
+        if split.undivided_s >= _NOTABLE * split.clock_s:
+            yield (
+                f"{split.undivided_s / split.clock_s:.0%} of the time is in operations that not all members have "
+                "reported. It counts as their own cost, though it may be waiting."
+            )
+
+
+def time_sheet(job: Job, diagnoses: list[Diagnosis], now: float, unix_s: float) -> TimeSheet:
+    split, members = split_time(job), job.member_table
+    since = job.accounts.begun_at(job.accounts.pages) if split else -math.inf
+    untimed = bool(((members.unseen_at > since) & (job.communicator_table.size[members.communicator] > 1)).any())
+    if split is None:
+        return TimeSheet(unix_s, diagnoses, untimed=untimed)
+    table, communicators = job.communicator_table, split.kinds.communicators
+    places = _costliest(split.kinds, table.size[communicators])
+    owners = table.at(communicators[places])
+    return TimeSheet(
+        unix_s,
+        diagnoses,
+        split,
+        fusion(job, split),
+        tuple((place, one.label, one.size) for place, one in zip(places.tolist(), owners, strict=True)),
+        job.accounts.not_computing_s,
+        untimed,
+        job.plans.are_followed(job.rank_table, now),
+    )
+
+
+def _costliest(kinds: Kinds, members: Column) -> Column:
+    """A large job has thousands of like communicators, so the costliest of each shape comes before any second."""
+    shapes = (members << 8 | kinds.functions) << 8 | np.rint(np.log2(kinds.bytes + 1)).astype(np.int64)
+    order = np.lexsort((-kinds.cost_s, shapes))
+    places = np.arange(len(order))
+    turns = places - np.maximum.accumulate(places * run_starts(shapes[order]))
+    return np.asarray(order[np.lexsort((-kinds.cost_s[order], turns))[:MOST_BANDWIDTHS]])
+
+
+def _bandwidth(kinds: Kinds, step_s: float | None, place: int, label: str, ranks: int) -> Bandwidth:
+    kind = Kinds._make(column.item(place) for column in kinds)
+    timed, moved = kind.each_s > 0, kind.each_s > 0 and kind.bytes > 0
+    return Bandwidth(
+        communicator=label,
+        ranks=ranks,
+        operation=function_name(int(kind.functions)),
+        bytes=int(float(f"{kind.bytes:.7g}")),
+        per_second=_figure(kind.rates),
+        per_step=_figure(kind.rates * step_s) if step_s else None,
+        seconds=_figure(kind.each_s) if timed else None,
+        fixed_seconds=_figure(kind.fixed_s) if timed and not math.isnan(kind.fixed_s) else None,
+        algorithm_bytes_per_second=_figure(kind.bytes / kind.each_s) if moved else None,
+        bus_bytes_per_second=_figure(kind.bus_bytes / kind.each_s) if moved else None,
+    )
+
+
+def _lost_s(diagnoses: list[Diagnosis], began: float, until: float) -> float:
+    """A hang takes all of its time, and a slowdown its share. Of those at one moment, only the worst counts."""
+    losses = []
+    for one in diagnoses:
+        holds_up = one.kind in _HANGS and (one.waiting or one.cause in ("all_stalled", "deadlock", "link", "unknown"))
+        ended = one.resolved_at.timestamp() if one.resolved_at else until
+        losses.append((one.started_at.timestamp(), ended, 1 if holds_up else one.slowdown or 0))
+    moments = sorted({min(max(at, began), until) for loss in losses for at in loss[:2]})
+    return sum(
+        (end - start) * max((share for first, last, share in losses if first <= start and end <= last), default=0)
+        for start, end in itertools.pairwise(moments)
+    )
+
+
+def _figure(value: float | Column) -> float:
+    return float(f"{value:.4g}")
