@@ -8,7 +8,8 @@ from lab import free_port
 
 
 @pytest.mark.parametrize(
-    "command", ["run", "analyzer", "agent", "env", "status", "diagnose", "deploy", "simulate", "demo"]
+    "command",
+    ["run", "analyzer", "agent", "env", "check", "status", "report", "diagnose", "deploy", "simulate", "demo"],
 )
 def test_each_command_has_help_with_an_example(ccld, command):
     status, out, _ = ccld(command, "--help")

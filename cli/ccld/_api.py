@@ -15,7 +15,11 @@ from ._secrets import check_pair, load_identity, read_certificates, read_token
 
 _TIMEOUT_S = 10.0
 _MOST_ITEMS = 10_000
-_CURES = {401: "--token-file", 403: "--client-cert and --token-file"}
+_CURES = {
+    401: "--token-file",
+    403: "--client-cert and --token-file",
+    404: "--url, and that the analyzer is no older than this command",
+}
 
 
 class Api:
@@ -48,15 +52,22 @@ class Api:
         items: list[dict[str, Any]] = []
         query = {**filters, "limit": str(min(most, 1000))}
         while True:
-            page = self._get(kind, query)
+            page = self.get(kind, kind, query)
             items += page[kind]
             if not page.get("next") or not page[kind] or len(items) >= most:
                 return items
             query["cursor"] = page["next"]
 
-    def _get(self, kind: str, query: dict[str, str]) -> dict[str, Any]:
+    def attempts(self, job: str) -> list[dict[str, Any]]:
+        """Newest first."""
+        if not (attempts := self.items("jobs", job=job)):
+            raise BadInput(f"the analyzer at {self.url} knows no job {job!r}. `ccld status` lists those that it knows.")
+        return attempts
+
+    def get(self, route: str, kind: str, query: dict[str, str]) -> dict[str, Any]:
+        """`kind` is a list that the answer must have."""
         try:
-            request = urllib.request.Request(f"{self.url}/v1/{kind}?{urllib.parse.urlencode(query, errors='replace')}")
+            request = urllib.request.Request(f"{self.url}/v1/{route}?{urllib.parse.urlencode(query, errors='replace')}")
             if self._token:
                 request.add_unredirected_header("Authorization", f"Bearer {self._token}")
             with self._opener.open(request, timeout=_TIMEOUT_S) as response:

@@ -9,11 +9,11 @@ import typer
 from typer import Option
 
 from . import _terminal
-from ._commands import agent, analyzer, check, demo, deploy, diagnose, env, run, simulate, status
+from ._commands import agent, analyzer, check, demo, deploy, diagnose, env, report, run, simulate, status
 from ._errors import BadInput
 
 _app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for _command in (run, analyzer, agent, env, check, status, diagnose, deploy, simulate, demo):
+for _command in (run, analyzer, agent, env, check, status, report, diagnose, deploy, simulate, demo):
     _app.add_typer(_command.app)
 
 

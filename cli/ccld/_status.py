@@ -8,7 +8,6 @@ from rich.text import Text
 
 from . import _terminal
 from ._api import Api
-from ._errors import BadInput
 
 # Everything that is running or open is shown, and this much of the past.
 _PAST_SHOWN = 20
@@ -22,9 +21,7 @@ def status(api: Api, job: str | None, *, as_json: bool) -> None:
         ended = api.items("jobs", _PAST_SHOWN, state="ended")
         jobs, diagnoses = current + ended, api.items("diagnoses", state="open") + _resolved(api, ended)
     else:
-        jobs, diagnoses = api.items("jobs", job=job), api.items("diagnoses", job=job)
-        if not jobs:
-            raise BadInput(f"the analyzer at {api.url} knows no job {job!r}. `ccld status` lists those that it knows.")
+        jobs, diagnoses = api.attempts(job), api.items("diagnoses", job=job)
     if as_json:
         print(json.dumps({"jobs": jobs, "diagnoses": diagnoses}, indent=1))
         return

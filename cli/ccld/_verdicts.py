@@ -21,6 +21,7 @@ from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
 from . import _terminal
 from ._report_file import ReportFile
 from ._run_options import RunOptions
+from ._time_text import closing_summary
 
 _log = logging.getLogger("ccld")
 _LAST_ANSWER_S = 3.0
@@ -64,6 +65,8 @@ class Verdicts:
                 ):
                     self._take(verdicts)
         self._channel.close()
+        if (spent := self._report.time) and spent.shares:
+            _terminal.show(closing_summary(self._report.job or "", spent.model_dump()))
 
     def _follow(self) -> None:
         request = wire.WatchRequest(run=self._run, stop_on_hang=self._options.stop_on_hang)

@@ -14,7 +14,7 @@ from .. import _options
 _CONFIGURABLE = (
     *("analyzer", "db", "grpc", "hang_after", "host", "http", "insecure", "job", "on_hang", "report"),
     *("ring_dir", "url", "keep_days", "ranks", "fault", "culprit", "after", "seconds", "seed"),
-    *("metrics", "webhook", "public_url", "days"),
+    *("metrics", "webhook", "public_url", "days", "passive"),
     *("agent_token_file", "reader_token_file", "token_file"),
     *("tls_cert", "tls_key", "agent_ca", "reader_ca", "tls_ca", "client_cert", "client_key"),
 )
@@ -54,3 +54,7 @@ AgentToken = Annotated[Path | None, file("CCLD_AGENT_TOKEN_FILE", "The token tha
 TlsCa = Annotated[Path | None, file("CCLD_TLS_CA", "Use TLS, and trust an analyzer that this CA has signed.")]
 ClientCert = Annotated[Path | None, file("CCLD_CLIENT_CERT", "The certificate to show, for mutual TLS.")]
 ClientKey = Annotated[Path | None, file("CCLD_CLIENT_KEY", "That certificate's private key.")]
+Url = Annotated[str, Option(envvar="CCLD_URL", help="The analyzer's HTTP address.")]
+DEFAULT_URL = "http://127.0.0.1:7771"
+ReaderToken = Annotated[Path | None, file("CCLD_TOKEN_FILE", "The readers' token.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -6,7 +5,7 @@ from typer import Argument, Option
 
 from .. import _options
 from .._errors import BadInput
-from ._flags import ClientCert, ClientKey, Config, TlsCa, file
+from ._flags import DEFAULT_URL, ClientCert, ClientKey, Config, Json, ReaderToken, TlsCa, Url
 
 app = typer.Typer()
 
@@ -18,12 +17,12 @@ app = typer.Typer()
 )
 def _status(
     key: Annotated[str | None, Argument(metavar="[JOB]", help="Show this job, with its past diagnoses.")] = None,
-    url: Annotated[str, Option(envvar="CCLD_URL", help="The analyzer's HTTP address.")] = "http://127.0.0.1:7771",
-    token_file: Annotated[Path | None, file("CCLD_TOKEN_FILE", "The readers' token.")] = None,
+    url: Url = DEFAULT_URL,
+    token_file: ReaderToken = None,
     tls_ca: TlsCa = None,
     client_cert: ClientCert = None,
     client_key: ClientKey = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
     hosts: Annotated[bool, Option("--hosts", help="List the hosts that have been convicted, and not jobs.")] = False,
     exclude: Annotated[
         bool, Option("--exclude", help="Print only the hosts that are to be drained, as a list for Slurm's --exclude.")
