@@ -83,6 +83,11 @@ def test_each_fault_gets_its_verdict_and_the_end_adds_none(fault):
     check_fault(fault, ranks, 13 * seed % ranks, seed)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_lost_host_stays_lost_whichever_agent_reports_first_at_the_end(seed):
+    check_fault("hardware_fault/host", 32, 9, seed)
+
+
 @pytest.mark.parametrize("ranks", [2, 12, 29])
 @pytest.mark.parametrize("fault", ["not_entered/stalled", "computation_slow/straggler"])
 def test_awkward_sizes_have_the_same_verdicts(fault, ranks):

@@ -88,6 +88,8 @@ class Incident:
         if paired and old.culprits:
             goes_on = finding.cause == old.cause or (finding.cause == "exited" and self._was_only_slow_to_exit())
             return not (goes_on and self.named.issubset(finding.culprits))
+        if paired and (old.cause, finding.cause) == ("host", "telemetry_missing"):
+            return any(rank.dead for rank in self._ranks(old.waiting))  # they wait no longer, but never got through
         if finding.cause == "exited":
             # A silent host's agent may come back and say who died there.
             learns_more = paired and old.cause in ("exited", "host")

@@ -89,9 +89,10 @@ class Agents:
         # A silent agent is back for the job's end, or the analyzer would wait for it for an hour.
         injection = cluster.struck(now, "host", *["telemetry_missing"] * (now < cluster.ends_s))
         silent = injection.culprit // RANKS_PER_HOST if injection else None
+        others_have_ended = now >= cluster.ends_s + READ_EVERY_S
         for number, reading in self._read(due, now):
             host = self._hosts[number]
-            if host.stream and number == silent and now >= cluster.ends_s and not host.stream.withdrawn:
+            if host.stream and number == silent and others_have_ended and not host.stream.withdrawn:
                 host.stream.withdrawn = True  # of a lost host's ranks, nobody learns how they ended
                 lost = [wire.RankUpdate(process=one, withdrawn=True) for one in reading.node.ranks["process"].tolist()]
                 yield number, [wire.Batch(host=host.name, ranks=lost)]
