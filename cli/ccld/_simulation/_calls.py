@@ -76,6 +76,9 @@ class Calls:
             hashes[parted] += np.uint64(hash_term(odd.call, odd.number)) - usual
         return hashes
 
+    def in_a_step(self, group: int) -> Rows:
+        return self._rows[self._firsts[group] : self._firsts[group] + self.each_step[group]]
+
     def describe(self, group: int, number: int) -> tuple[int, int, int]:
         """A call's function and size, and the group's bytes up to it."""
         step, within = divmod(number - 1, int(self.each_step[group]))

@@ -22,6 +22,7 @@ from ._groups import GROUPS, PIPELINE, TENSOR, USED
 from ._identities import Launch
 from ._layout import RANKS_PER_HOST, Array
 from ._links import GROUP_OF, LINK_SPREAD
+from ._periods import Periods
 from ._programs import COUNTERS, FROM_NEXT, FROM_PREVIOUS, TO_NEXT, TO_PREVIOUS
 from ._samples import Samples
 from ._timeline import LATENCY_S, NETWORK_BYTES_A_SECOND
@@ -37,6 +38,7 @@ class Reading(NamedTuple):
 class Readings:
     def __init__(self, cluster: Cluster, launch: Launch) -> None:
         self._cluster, self._launch, self._samples = cluster, launch, Samples(cluster)
+        self._periods = Periods(cluster)
         size, programs = cluster.layout.size, cluster.programs
         self._rng = np.random.default_rng([cluster.scenario.seed, 5])
         # By rank, as of its latest read.
@@ -67,6 +69,7 @@ class Readings:
             split(self._samples.timings(ranks, self._completed[ranks], completed)),
             split(self._samples.marks(ranks, self._submitted[ranks], submitted)),
             split(self._flows(ranks, completed, now)),
+            *map(split, self._periods.take(ranks)),
             strict=True,
         )
         self._completed[ranks], self._submitted[ranks] = completed, submitted
@@ -84,10 +87,11 @@ class Readings:
             return at_rest(_standstills.links)[index]
 
         for index, host in enumerate(hosts.tolist()):
-            positions, peers, paces, timings, marks, flows = next(parts)
+            positions, peers, paces, timings, marks, flows, *period = next(parts)
             own = states[index * RANKS_PER_HOST : (index + 1) * RANKS_PER_HOST]
             rest = functools.partial(standstill, index)
             node = Node(int(now * 1e9), own, details[host], positions, peers, paces, timings, marks, flows, rest)
+            node.periods, node.totals, node.samples = period
             yield Reading(node, functools.partial(links, index))
 
     def _states(self, ranks: Array, places: Places, totals: tuple[Array, ...], now: float) -> Rows:

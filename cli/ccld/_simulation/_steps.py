@@ -37,8 +37,8 @@ class Step:
         self.after: Totals = Totals(*(total + self._own(one) for total, one in zip(self.before, own, strict=True)))
         self.collections: Array = (before.collections if before else 0) + (self._own(run.work.collection) > 0)
         timed = {group: run.groups[name] for group, name in _TIMED.items() if name in run.groups}
-        self._busy_before: dict[int, Array] = before._busy_after if before else dict.fromkeys(timed, 0.0)
-        self._busy_after: dict[int, Array] = {g: self._busy_before[g] + self._own(timed[g].busy) for g in timed}
+        self.busy_before: dict[int, Array] = before._busy_after if before else dict.fromkeys(timed, 0.0)
+        self._busy_after: dict[int, Array] = {g: self.busy_before[g] + self._own(timed[g].busy) for g in timed}
         self._points: dict[tuple[int, int], Array] = {}
         self.launching_s = self.began_s + self._own(run.work.lead)
         buckets = range(len(timed[GRADIENTS].sizes)) if GRADIENTS in timed else ()
@@ -74,7 +74,7 @@ class Step:
     def _timed(self, group: int, place: int) -> tuple[Array, ...]:
         within = self.run.groups[_TIMED[group]].at(np.array([self._index]), np.array([place]))
         clock, busy, idle, duration = (self._flat(column[0]) for column in within)
-        return self.began_s + clock, self._busy_before[group] + busy, self.before.idle + idle, duration
+        return self.began_s + clock, self.busy_before[group] + busy, self.before.idle + idle, duration
 
     def _in_tail(self, group: int, place: int) -> tuple[Array, ...]:
         turns = [turn for turn, (other, _) in enumerate(TAIL, start=1) if other == group]
