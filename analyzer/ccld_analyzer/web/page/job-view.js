@@ -1,4 +1,4 @@
-// One attempt of a job: its diagnoses, and its ranks over time and now.
+// One attempt of a job: its diagnoses, its ranks over time and now, and where its time goes.
 
 import { Failure, get, list, now, optional } from "./api.js";
 import { h } from "./dom.js";
@@ -9,6 +9,7 @@ import { facts, name, panel, section, table, trail } from "./parts.js";
 import { loadPlans, plansSection } from "./plans-section.js";
 import { loadRanks, ranksSection } from "./ranks-table.js";
 import { jobLink } from "./routes.js";
+import { timeSection } from "./time-section.js";
 import { allClear, byUrgency, card, isFault, isOpen } from "./verdicts.js";
 import { between, number, time } from "./words.js";
 
@@ -27,13 +28,14 @@ export async function load({ name: key, options }) {
     const missing = path
       ? "An ended job's ranks are kept for 15 minutes."
       : "A browser cannot ask for this key's ranks.";
-    return { job, attempts, heat: { missing } };
+    return { job, attempts, heat: { missing }, spent: job.time };
   }
-  const [heat, ranks] = await Promise.all([
+  const [heat, ranks, spent] = await Promise.all([
     optional(loadHeat(path, job, options)),
     optional(loadRanks(path, job, options)),
+    optional(get(`${path}/report`, { attempt: job.attempt })),
   ]);
-  return { job, attempts, heat, ranks, plans: await optional(loadPlans(path, job, ranks)) };
+  return { job, attempts, heat, ranks, spent, plans: await optional(loadPlans(path, job, ranks)) };
 }
 
 async function fromLists(key, attempt) {
@@ -46,7 +48,7 @@ async function fromLists(key, attempt) {
 export const diagnoses = ({ job }) => job.diagnoses;
 export const title = ({ job }) => job.name || job.job;
 
-export function render({ job, attempts, heat, ranks, plans }, { options }) {
+export function render({ job, attempts, heat, ranks, spent, plans }, { options }) {
   const all = byUrgency(job.diagnoses);
   // What a job ended of is as much its story as what is open.
   const current = all.filter((one) => isOpen(one) || one.resolution === "job_ended");
@@ -78,6 +80,7 @@ export function render({ job, attempts, heat, ranks, plans }, { options }) {
       ),
     plans && plansSection(plans, job),
     heatSection(heat, job, options, plans?.plans?.length > 0),
+    timeSection(spent),
     past.length > 0 &&
       section(
         "Earlier diagnoses",

@@ -5,14 +5,12 @@ import { h } from "./dom.js";
 import { table } from "./parts.js";
 import { rankColumn } from "./ranks-table.js";
 import { isFault, isOpen } from "./verdicts.js";
-import { count, number, percent } from "./words.js";
+import { count, number, percent, shortTime } from "./words.js";
 
 const RANKS_SHOWN = 16;
 const STEPS_SHOWN = 32;
 // Healthy ranks' paces differ by this much.
 const LEVEL = 0.04;
-
-const seconds = (value) => (value < 1 ? `${Math.round(value * 1000)} ms` : `${value.toPrecision(3)} s`);
 
 export async function loadPlans(path, job, { ranks = [] }) {
   const shown = ranks.slice(0, RANKS_SHOWN);
@@ -65,8 +63,8 @@ function columns(job, steps, latest, plans) {
       hint: "Its recent time for the work planned, beside the other ranks'",
       cell: (row) => h(convicted.has(row.rank) ? "b" : "span", pace(row.plan_ratio)),
     },
-    figure("Planned", "wide", "By the trainer's cost model", (plan) => seconds(plan.planned_seconds)),
-    figure("Measured", "wide", "Without exchanges or waits", (plan) => seconds(plan.measured_seconds)),
+    figure("Planned", "wide", "By the trainer's cost model", (plan) => shortTime(plan.planned_seconds)),
+    figure("Measured", "wide", "Without exchanges or waits", (plan) => shortTime(plan.measured_seconds)),
     figure("Tokens", "wide", null, (plan) => number(plan.tokens)),
     figure("Parallel size", "wide", "The most ranks that it shares a sample with", (plan) => plan.parallel_size),
     figure("Passes", "wide", "Over which it accumulates gradients", (plan) => plan.passes),
@@ -115,7 +113,7 @@ function bar({ step, planned_seconds: planned, measured_seconds: measured, expec
     part.style.height = `${(100 * value) / (longest || 1)}%`;
     return part;
   });
-  const title = `Step ${number(step)}: planned ${seconds(planned)}, measured ${seconds(measured)}`;
+  const title = `Step ${number(step)}: planned ${shortTime(planned)}, measured ${shortTime(measured)}`;
   return h("span", { title }, parts);
 }
 

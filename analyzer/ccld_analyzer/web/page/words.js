@@ -22,6 +22,11 @@ export function duration(seconds) {
   return `${Math.round(whole / 86400)} days`;
 }
 
+export function shortTime(seconds) {
+  const [unit, scale] = seconds >= 0.9995 ? ["s", 1] : seconds >= 0.0009995 ? ["ms", 1e3] : ["µs", 1e6];
+  return `${Number((seconds * scale).toPrecision(3))} ${unit}`;
+}
+
 export const between = (from, to) => duration(((to ? Date.parse(to) : now()) - Date.parse(from)) / 1000);
 
 /** In the reader's time zone, with UTC on hover. */

@@ -1,0 +1,115 @@
+// Where a job's time goes, and what is worth fixing.
+
+import { h } from "./dom.js";
+import { facts, name, note, table } from "./parts.js";
+import { diagnosisLink } from "./routes.js";
+import { prose } from "./verdicts.js";
+import { count, duration, number, percent, shortTime } from "./words.js";
+
+const PARTS = {
+  computation: "Computation",
+  waiting: "Waiting for late ranks",
+  transfer: "Transfer",
+  launch_overhead: "Launch overhead",
+};
+const SIZES = ["B", "KiB", "MiB", "GiB"];
+
+const amount = (value) =>
+  value.toLocaleString("en-US", value < 100 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 });
+const known = (value, show) => (value === null ? "–" : show(value));
+
+export function timeSection(report) {
+  if (!report?.fixes || !(report.shares || report.fixes.length || report.lost_gpu_hours)) return null;
+  return h(
+    "section.time",
+    h("div.heading", h("h2", "Where the time goes"), report.shares && h("span.quiet.help", span(report))),
+    h(
+      "div.panel.column",
+      report.shares && [h("time-bar", { model: report.shares }), legend(report)],
+      report.fixes.length > 0 && h("ol.fixes", report.fixes.map(fix)),
+      totals(report),
+      report.notes.map((line) => h("p.quiet.help", line)),
+    ),
+    report.bandwidths.length > 0 &&
+      h(
+        "details",
+        h("summary", "Bandwidth by communicator and size"),
+        table(columns(report), report.bandwidths, (row) => `${row.communicator} ${row.first_rank} ${row.operation}`),
+        report.more_bandwidths > 0 && note(`${number(report.more_bandwidths)} more are left out.`),
+      ),
+  );
+}
+
+function span({ seconds, steps, step_seconds: step }) {
+  return `The last ${duration(seconds)}${step ? `: ${count(steps, "step")} of ${shortTime(step)}` : ""}`;
+}
+
+function legend({ shares, step_parts: parts }) {
+  const key = ([part, words]) => {
+    const inStep = parts && h("span.quiet", shortTime(parts[part]));
+    return h("span.key", h(`i.swatch.${part}`), words, h("b", percent(shares[part])), inStep);
+  };
+  return h("div.legend", Object.entries(PARTS).map(key));
+}
+
+function fix({ summary, gain, proven, action, diagnosis }) {
+  return h(
+    "li",
+    h("b", diagnosis ? h("a", { href: diagnosisLink(diagnosis) }, summary) : summary),
+    `: saves at most ${percent(gain)}${proven ? "" : ", unless it is hidden already"}.`,
+    h("p.quiet", prose(action)),
+  );
+}
+
+function totals(report) {
+  return facts([
+    ["GPU-hours so far", amount(report.gpu_hours)],
+    ["Lost to diagnosed faults", amount(report.lost_gpu_hours)],
+    ["Not computing, at most", report.shares && amount(report.not_computing_gpu_hours)],
+    ["Communication hidden behind computation", report.hidden_share !== null && percent(report.hidden_share)],
+  ]);
+}
+
+function size(bytes) {
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), SIZES.length - 1);
+  return `${amount(bytes / 1024 ** power)} ${SIZES[power]}`;
+}
+
+function columns({ step_seconds: step }) {
+  const unit = step ? "step" : "second";
+  const figure = (title, look, hint, cell) => ({ title, look: `figure ${look}`, hint, cell });
+  const rate = (field) => (row) => known(row[field], (value) => amount(value / 1e9));
+  return [
+    { title: "Communicator", cell: (row) => name(row.communicator) },
+    figure("Ranks", "wide", null, (row) => number(row.ranks)),
+    figure("First", "wide", "Its lowest rank", (row) => known(row.first_rank, String)),
+    { title: "Operation", cell: (row) => row.operation },
+    figure("Size", "", null, (row) => size(row.bytes)),
+    figure(`Per ${unit}`, "wide", null, (row) => known(row[`per_${unit}`], amount)),
+    figure("Time", "wide", "On the last rank to come", (row) => known(row.seconds, shortTime)),
+    figure("Fixed", "wide", "The part that its bytes do not explain", (row) => known(row.fixed_seconds, shortTime)),
+    figure("Algorithm GB/s", "wide", "Size over time", rate("algorithm_bytes_per_second")),
+    figure("Bus GB/s", "", "As nccl-tests defines it", rate("bus_bytes_per_second")),
+  ];
+}
+
+/** An element of its own, since the page's security policy lets only a script set a width. */
+class TimeBar extends HTMLElement {
+  #model;
+
+  get model() {
+    return this.#model;
+  }
+
+  set model(shares) {
+    this.#model = shares;
+    const piece = ([part, words]) => {
+      const element = h(`i.swatch.${part}`, { title: `${words}: ${percent(shares[part])}` });
+      element.style.width = `${100 * shares[part]}%`;
+      return element;
+    };
+    this.replaceChildren(...Object.entries(PARTS).map(piece));
+  }
+}
+
+customElements.define("time-bar", TimeBar);
