@@ -1,0 +1,113 @@
+"""A real DDP job that wastes time in one way, and can apply any fix that a report names. `fixes.py` runs it."""
+
+import argparse
+import json
+import math
+import random
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import ccld_dcp as dcp
+from dcp_models import Tiny, samples, seeded, train
+
+SLOW_RANK, SLOWER = 1, 1.5
+TINY_TENSORS = 300
+SAMPLES_A_RANK, MEDIAN, SIGMA, LONGEST = 2, 200, 0.9, 1500  # of the log-normal lengths
+PACED_TOKEN_S, JITTER = 0.0003, 0.05
+
+
+class Model(nn.Module):
+    """If `paced`, a sleep for each token stands for the computation of a model that is too large for this machine."""
+
+    def __init__(self, paced):
+        super().__init__()
+        self.inner = seeded(
+            Tiny, heads=2 if paced else 16, key_heads=2, masks=[{"is_causal": True}] * (1 if paced else 4)
+        )
+        self.paced, self._chance = paced, random.Random()
+
+    def forward(self, input_ids, **inputs):
+        if self.paced:
+            time.sleep(input_ids.numel() * PACED_TOKEN_S * self._chance.uniform(1 - JITTER, 1 + JITTER))
+        return self.inner(input_ids, **inputs)
+
+
+def attend(*tensors, **mask):
+    return torch.nn.functional.scaled_dot_product_attention(*tensors, **mask)
+
+
+def plain_steps(model, dataset, slower):
+    """Each rank takes its own samples, one pass each. Yields the seconds that it computed before the reduction."""
+    rank, size, computed_s = dist.get_rank(), dist.get_world_size(), 0.0
+
+    def on_first_gradient(_):
+        nonlocal computed_s
+        # As a slower processor would: the extra time is spent on the core, unless the job is paced.
+        until = began + (time.perf_counter() - began) * slower
+        while (left_s := until - time.perf_counter()) > 0:
+            time.sleep(left_s) if model.module.paced else None
+        computed_s += time.perf_counter() - began
+
+    model.module.inner.embedding.weight.register_hook(on_first_gradient)  # the last that a backward pass comes to
+    for first in range(0, len(dataset), SAMPLES_A_RANK * size):
+        computed_s = 0.0
+        for place, sample in enumerate(dataset[first + rank :: size][:SAMPLES_A_RANK], 1):
+            model.require_backward_grad_sync, began = place == SAMPLES_A_RANK, time.perf_counter()
+            ids, labels = sample["input_ids"][None], sample["labels"][None]
+            model(ids, labels=labels, position_ids=torch.arange(ids.numel())[None], attend=attend).backward()
+        yield computed_s
+
+
+def planned_steps(model, dataset, tokens_per_step):
+    run = dcp.prepare(model, max_tokens_per_rank=tokens_per_step * 2, cache_dir="profiles")
+    for step in run.steps(dataset, tokens_per_step=tokens_per_step):
+        train(model, step)
+        yield math.nan
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("waste", choices=["straggler", "tiny", "uneven"])
+    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--paced", action="store_true")
+    parser.add_argument("--fix", type=json.loads, default={"fix": None, "ranks": []}, help="as a report gives it")
+    options = parser.parse_args()
+    fix = options.fix["fix"]
+
+    dist.init_process_group("gloo")
+    rank, count = dist.get_rank(), options.steps * SAMPLES_A_RANK * dist.get_world_size()
+    chance, sigma = random.Random(options.seed), SIGMA * (options.waste == "uneven")
+    lengths = [min(max(round(chance.lognormvariate(math.log(MEDIAN), sigma)), 8), LONGEST) for _ in range(count)]
+    dataset, model = samples(lengths), nn.parallel.DistributedDataParallel(Model(options.paced))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-5)
+    statistics = [torch.zeros(16) for _ in range(TINY_TENSORS * (options.waste == "tiny"))]
+    replaced = fix == "replace_straggler" and SLOW_RANK in options.fix["ranks"]
+    slower = SLOWER if (options.waste, rank) == ("straggler", SLOW_RANK) and not replaced else 1
+    if fix == "balance_work":
+        steps = planned_steps(model, dataset, sum(lengths) // options.steps)
+    else:
+        steps = plain_steps(model, dataset, slower)
+
+    log = []
+    for computed_s in steps:
+        if fix == "fuse_collectives" and statistics:
+            dist.all_reduce(flat := torch.cat(statistics))
+            torch._foreach_copy_(statistics, flat.split(16))
+        else:
+            for tensor in statistics:
+                dist.all_reduce(tensor)
+        optimizer.step()
+        optimizer.zero_grad()
+        log.append((time.monotonic(), computed_s))
+    Path(f"steps-{rank}.json").write_text(json.dumps(log))
+    dist.destroy_process_group()
+    time.sleep(0.5)  # PyTorch aborts if Python shuts down before gloo's threads have freed their tensors
+
+
+if __name__ == "__main__":
+    main()
