@@ -77,7 +77,8 @@ def _of_split(
     # A culprit does not wait for itself.
     late = sum(one.gain * (1 - len(one.ranks) / ranks) for one in diagnosed if one.fix != "mend_link")
     slow_links = sum(one.gain for one in diagnosed if one.fix == "mend_link")
-    waiting = (split.waiting_s - split.staged_s) / clock_s - late
+    # A slow link's cost is transfer to its own communicator's ranks, and waiting to the rest.
+    waiting = (split.waiting_s - split.staged_s) / clock_s - late - slow_links
     if not (planned or any(one.fix == "balance_work" for one in diagnosed)):
         steady = 0 if late or split.staged_s or "workload_imbalance" in by_cause else _steady_excess(split)
         if steady >= _STEADY * waiting > 0:

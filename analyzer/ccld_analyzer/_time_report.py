@@ -17,6 +17,7 @@ class Parts(Model):
 class Bandwidth(Model):
     communicator: str
     ranks: int
+    first_rank: int | None = Field(description="the lowest of them that is known, since communicators share names")
     operation: str
     bytes: int = Field(description="the whole buffer, as nccl-tests counts it; a mean, where sizes are within 19%")
     per_second: float = Field(description="operations on each rank")

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,15 @@ from .state._operations import function_name
 MOST_BANDWIDTHS, BANDWIDTHS_STORED = 1000, 32
 # A share of time that is worth a note.
 _NOTABLE = 0.02
+_UNKNOWN = 2**62
 _HANGS = ("not_entered", "inconsistent", "hardware_fault")
+
+
+class _Listed(NamedTuple):
+    place: int  # among the split's kinds
+    communicator: str
+    ranks: int
+    first_rank: int
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,7 @@ class TimeSheet:
     diagnoses: list[Diagnosis]
     split: Split | None = None
     fusion: Fusion | None = None
-    listed: tuple[tuple[int, str, int], ...] = ()  # a place among the kinds, with its communicator's label and size
+    listed: tuple[_Listed, ...] = ()
     not_computing_s: float = 0.0
     untimed: bool = False  # it has lately had operations whose time cannot be seen
     planned: bool = False
@@ -42,11 +51,15 @@ class TimeSheet:
             job.ended_at.timestamp() if job.ended_at else self.unix_s,
         )
         began = job.started_at.timestamp() if job.started_at else until
+        lost_s = ranks * _lost_s(self.diagnoses, began, until)
+        # A hang is in no period until the job goes on.
+        hangs = [one for one in self.diagnoses if one.slowdown is None and one.resolution != "recovered"]
+        not_computing_s = max(self.not_computing_s + ranks * _lost_s(hangs, began, until), lost_s)
         report = TimeReport(
             fixes=rank_fixes(self.split, self.fusion, self.diagnoses, planned=self.planned),
             gpu_hours=_figure(ranks * max(until - began, 0) / 3600),
-            lost_gpu_hours=_figure(ranks * _lost_s(self.diagnoses, began, until) / 3600),
-            not_computing_gpu_hours=_figure(self.not_computing_s / 3600),
+            lost_gpu_hours=_figure(lost_s / 3600),
+            not_computing_gpu_hours=_figure(not_computing_s / 3600),
             notes=list(self._notes(job)),
         )
         if not (split := self.split):
@@ -59,7 +72,7 @@ class TimeSheet:
                 **{name: _figure(s / split.clock_s * whole) for name, s in zip(Parts.model_fields, parts, strict=True)}
             )
 
-        wanted = [row for row in self.listed if communicator in (None, row[1])]
+        wanted = [row for row in self.listed if communicator in (None, row.communicator)]
         known = {
             "seconds": round(split.span_s, 1),
             "steps": step_s and round(split.span_s / step_s),
@@ -67,7 +80,7 @@ class TimeSheet:
             "shares": scaled(1),
             "step_parts": scaled(step_s) if step_s else None,
             "hidden_share": round(split.hidden_s / cost_s, 3) if split.sees_overlap and cost_s else None,
-            "bandwidths": [_bandwidth(split.kinds, step_s, *row) for row in wanted[:bandwidths]],
+            "bandwidths": [_bandwidth(split.kinds, row) for row in wanted[:bandwidths]],
             "more_bandwidths": max(len(wanted if communicator else split.kinds.rates) - bandwidths, 0),
         }
         return report.model_copy(update=known)
@@ -106,13 +119,15 @@ def time_sheet(job: Job, diagnoses: list[Diagnosis], now: float, unix_s: float) 
         return TimeSheet(unix_s, diagnoses, untimed=untimed)
     table, communicators = job.communicator_table, split.kinds.communicators
     places = _costliest(split.kinds, table.size[communicators])
-    owners = table.at(communicators[places])
+    owners = communicators[places]
+    firsts = table.over(np.minimum, np.append(job.rank_table.number, _UNKNOWN).take(members.rank))[owners]
+    listed = zip(places.tolist(), table.at(owners), firsts.tolist(), strict=True)
     return TimeSheet(
         unix_s,
         diagnoses,
         split,
         fusion(job, split),
-        tuple((place, one.label, one.size) for place, one in zip(places.tolist(), owners, strict=True)),
+        tuple(_Listed(place, one.label, one.size, first) for place, one, first in listed),
         job.accounts.not_computing_s,
         untimed,
         job.plans.are_followed(job.rank_table, now),
@@ -128,16 +143,17 @@ def _costliest(kinds: Kinds, members: Column) -> Column:
     return np.asarray(order[np.lexsort((-kinds.cost_s[order], turns))[:MOST_BANDWIDTHS]])
 
 
-def _bandwidth(kinds: Kinds, step_s: float | None, place: int, label: str, ranks: int) -> Bandwidth:
-    kind = Kinds._make(column.item(place) for column in kinds)
+def _bandwidth(kinds: Kinds, row: _Listed) -> Bandwidth:
+    kind = Kinds._make(column.item(row.place) for column in kinds)
     timed, moved = kind.each_s > 0, kind.each_s > 0 and kind.bytes > 0
     return Bandwidth(
-        communicator=label,
-        ranks=ranks,
+        communicator=row.communicator,
+        ranks=row.ranks,
+        first_rank=None if row.first_rank == _UNKNOWN else row.first_rank,
         operation=function_name(int(kind.functions)),
         bytes=int(float(f"{kind.bytes:.7g}")),
         per_second=_figure(kind.rates),
-        per_step=_figure(kind.rates * step_s) if step_s else None,
+        per_step=None if math.isnan(kind.per_step) else _figure(kind.per_step),
         seconds=_figure(kind.each_s) if timed else None,
         fixed_seconds=_figure(kind.fixed_s) if timed and not math.isnan(kind.fixed_s) else None,
         algorithm_bytes_per_second=_figure(kind.bytes / kind.each_s) if moved else None,

@@ -88,12 +88,14 @@ def _bandwidths(report: dict[str, Any]) -> Iterator[Text]:
     if not report["bandwidths"]:
         return
     rate = "per_step" if report["step_seconds"] else "per_second"
-    heads = "COMMUNICATOR", "RANKS", "OPERATION", "SIZE", rate.upper().replace("_", " "), "TIME", "FIXED"
+    heads = "COMMUNICATOR", "RANKS", "FIRST", "OPERATION", "SIZE", rate.upper().replace("_", " "), "TIME", "FIXED"
     rows: list[tuple[str, ...]] = [(*heads, "ALGBW GB/s", "BUSBW GB/s")]
     for row in report["bandwidths"]:
         times = (duration(row[name]) if row[name] is not None else "-" for name in ("seconds", "fixed_seconds"))
         rates = (row[f"{name}_bytes_per_second"] for name in ("algorithm", "bus"))
-        cells = row["communicator"], row["ranks"], row["operation"], size(row["bytes"]), amount(row[rate]), *times
+        count = "-" if row[rate] is None else amount(row[rate])
+        members = row["ranks"], "-" if row["first_rank"] is None else row["first_rank"]
+        cells = row["communicator"], *members, row["operation"], size(row["bytes"]), count, *times
         rows.append((*map(plain, cells), *("-" if one is None else amount(one / 1e9) for one in rates)))
     more = f"\nand {report['more_bandwidths']:,} more; see --communicator and --json" * bool(report["more_bandwidths"])
     yield table(rows) + more

@@ -40,7 +40,8 @@ class Kinds(NamedTuple):
     bus_bytes: Column
     each_s: Column  # NaN if no operation was sampled by all members
     fixed_s: Column  # the part of `each_s` that its bytes do not explain; NaN where that cannot be told
-    rates: Column  # operations a second, on each member
+    per_step: Column  # operations on each member; NaN with no steps
+    rates: Column  # the same in a second
     fusable: Column  # of those, as is the next
     chained: Column
     saving_s: Column  # by fusing them
@@ -147,6 +148,7 @@ def _kinds(job: Job, ranks: RankSums, keys: Column, sums: KindSums, exposed_s: C
         bus_bytes=bus_bytes,
         each_s=np.where(sampled, each_s, np.nan),
         fixed_s=fixed_s,
+        per_step=sums.operations / np.where(steps > 0, steps, np.nan),
         rates=rates,
         fusable=shares * rates,
         chained=np.minimum(sums.chained / clock_s, shares * rates),
