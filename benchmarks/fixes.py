@@ -1,5 +1,6 @@
 """Runs three wasteful jobs under `ccld run`, applies the first fix of each one's report, and measures the gain.
 
+The uneven one also runs with a larger model, since DCP's exchanges cost a short step more than a long one.
 Each runs on 2 ranks that really compute, and on 4 whose passes are paced by sleeps, since they outnumber the cores.
 Run it with: .venv/bin/python benchmarks/fixes.py
 """
@@ -9,6 +10,7 @@ import contextlib
 import json
 import sys
 import tempfile
+from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,37 +21,43 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from lab import Lab, torchrun
 
 JOB = Path(__file__).with_name("wasteful_job.py")
-# For about half a minute of each.
-STEPS = {"straggler": 200, "tiny": 70, "uneven": 130}
 WAYS = {"computing": (2, []), "paced": (4, ["--paced"])}
+# The job's options, and its steps in each way: about the half minute that a report covers.
+JOBS = {
+    "straggler": (["straggler"], {"computing": 170, "paced": 140}),
+    "tiny": (["tiny"], {"computing": 55, "paced": 18}),
+    "uneven": (["uneven"], {"computing": 90, "paced": 85}),
+    "uneven-large": (["uneven", "--large"], {"computing": 22, "paced": 22}),
+}
 _LONGEST_S = 600
 
 
 class Run(NamedTuple):
     report: dict
-    ends: np.ndarray  # of each step, on rank 0
+    ends: np.ndarray  # of start-up and of each step, on rank 0
     computed_s: np.ndarray  # in each step, as the mean of the ranks' own stopwatches
 
     @property
     def seconds(self) -> float:
-        """Of the whole epoch. The first step, which makes connections and profiles, is counted as a usual one."""
-        return (self.ends[-1] - self.ends[0]) * len(self.ends) / (len(self.ends) - 1)
+        """Of the whole epoch."""
+        return self.ends[-1] - self.ends[0]
 
 
 def run(waste: str, way: str, seed: int, fix: dict | None = None) -> Run:
-    size, options = WAYS[way]
-    options = [waste, "--steps", STEPS[waste], "--seed", seed, *options, *(["--fix", json.dumps(fix)] if fix else [])]
+    (size, pacing), (options, steps) = WAYS[way], JOBS[waste]
+    options = [*options, *pacing, "--steps", steps[way], "--seed", seed, *(["--fix", json.dumps(fix)] if fix else [])]
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Lab(Path(folder))) as lab:
         report = lab.folder / "report.json"
         job = lab.ccld("run", "--report", report, "--", *torchrun(size, JOB, *options))
         assert job.wait(_LONGEST_S) == 0, lab.logs()
         logs = np.array([json.loads((lab.folder / f"steps-{rank}.json").read_text()) for rank in range(size)])
-        return Run(json.loads(report.read_text())["time"], logs[0, :, 0], logs[..., 1].mean(axis=0))
+        return Run(json.loads(report.read_text()), logs[0, :, 0], logs[..., 1].mean(axis=0))
 
 
 def trial(waste: str, way: str, seed: int) -> str:
     before = run(waste, way, seed)
-    report, fix = before.report, before.report["fixes"][0]
+    report = before.report["time"]
+    fix = report["fixes"][0]
     gain = 1 - run(waste, way, seed, fix).seconds / before.seconds
     # The report is of the last whole steps, and the job's last is not whole until another begins.
     steps = min(report["steps"], len(before.ends) - 2)
@@ -59,19 +67,29 @@ def trial(waste: str, way: str, seed: int) -> str:
         *(waste, way, seed, fix["fix"], f"{fix['gain']:.1%}", f"{gain:.1%}", f"{gain / fix['gain'] - 1:+.0%}"),
         " + ".join(f"{1000 * seconds:.1f}" for seconds in parts.values()),
         *(f"{1000 * step_s:.1f}", f"{sum(parts.values()) / step_s - 1:+.1%}", f"{1000 * computed_s:.1f}"),
+        told_after(before.report),
     )
     return "| " + " | ".join(map(str, cells)) + " |"
 
 
+def told_after(report: dict) -> str:
+    """From the start of the job's processes, to the second."""
+    began = datetime.fromisoformat(report["started_at"])
+    return ", ".join(
+        f"{one['cause']} {(datetime.fromisoformat(one['detected_at']) - began).seconds} s"
+        for one in report["diagnoses"]
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--wastes", nargs="+", choices=STEPS, default=list(STEPS))
+    parser.add_argument("--wastes", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     options = parser.parse_args()
     print(
         "| Job | Ranks | Seed | First fix | Predicted | Measured | Off by | Parts, ms | Step by its own clock, ms | "
-        "Off by | Its passes, ms |\n" + "|---" * 11 + "|"
+        "Off by | Its passes, ms | Diagnosed |\n" + "|---" * 12 + "|"
     )
     for seed in options.seeds:
         for waste in options.wastes:

@@ -17,22 +17,22 @@ from dcp_models import Tiny, samples, seeded, train
 SLOW_RANK, SLOWER = 1, 1.5
 TINY_TENSORS = 300
 SAMPLES_A_RANK, MEDIAN, SIGMA, LONGEST = 2, 200, 0.9, 1500  # of the log-normal lengths
-PACED_TOKEN_S, JITTER = 0.0003, 0.05
+HEADS, LARGE_HEADS = 16, 56
+TOKEN_S, LARGE_TOKEN_S, JITTER = 0.0003, 0.0012, 0.05  # if it is paced
 
 
 class Model(nn.Module):
     """If `paced`, a sleep for each token stands for the computation of a model that is too large for this machine."""
 
-    def __init__(self, paced):
+    def __init__(self, paced, large):
         super().__init__()
-        self.inner = seeded(
-            Tiny, heads=2 if paced else 16, key_heads=2, masks=[{"is_causal": True}] * (1 if paced else 4)
-        )
-        self.paced, self._chance = paced, random.Random()
+        heads, layers = (2, 1) if paced else (LARGE_HEADS if large else HEADS, 4)
+        self.inner = seeded(Tiny, heads=heads, key_heads=2, masks=[{"is_causal": True}] * layers)
+        self.paced, self._token_s, self._chance = paced, LARGE_TOKEN_S if large else TOKEN_S, random.Random()
 
     def forward(self, input_ids, **inputs):
         if self.paced:
-            time.sleep(input_ids.numel() * PACED_TOKEN_S * self._chance.uniform(1 - JITTER, 1 + JITTER))
+            time.sleep(input_ids.numel() * self._token_s * self._chance.uniform(1 - JITTER, 1 + JITTER))
         return self.inner(input_ids, **inputs)
 
 
@@ -40,7 +40,7 @@ def attend(*tensors, **mask):
     return torch.nn.functional.scaled_dot_product_attention(*tensors, **mask)
 
 
-def plain_steps(model, dataset, slower):
+def plain_steps(model, dataset, slower, begin):
     """Each rank takes its own samples, one pass each. Yields the seconds that it computed before the reduction."""
     rank, size, computed_s = dist.get_rank(), dist.get_world_size(), 0.0
 
@@ -53,6 +53,7 @@ def plain_steps(model, dataset, slower):
         computed_s += time.perf_counter() - began
 
     model.module.inner.embedding.weight.register_hook(on_first_gradient)  # the last that a backward pass comes to
+    begin()
     for first in range(0, len(dataset), SAMPLES_A_RANK * size):
         computed_s = 0.0
         for place, sample in enumerate(dataset[first + rank :: size][:SAMPLES_A_RANK], 1):
@@ -62,9 +63,11 @@ def plain_steps(model, dataset, slower):
         yield computed_s
 
 
-def planned_steps(model, dataset, tokens_per_step):
+def planned_steps(model, dataset, tokens_per_step, begin):
     run = dcp.prepare(model, max_tokens_per_rank=tokens_per_step * 2, cache_dir="profiles")
-    for step in run.steps(dataset, tokens_per_step=tokens_per_step):
+    for number, step in enumerate(run.steps(dataset, tokens_per_step=tokens_per_step)):
+        if not number:  # the profile is over, which is made once and kept
+            begin()
         train(model, step)
         yield math.nan
 
@@ -75,6 +78,7 @@ def main():
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--paced", action="store_true")
+    parser.add_argument("--large", action="store_true", help="a model whose steps take about four times as long")
     parser.add_argument("--fix", type=json.loads, default={"fix": None, "ranks": []}, help="as a report gives it")
     options = parser.parse_args()
     fix = options.fix["fix"]
@@ -83,17 +87,20 @@ def main():
     rank, count = dist.get_rank(), options.steps * SAMPLES_A_RANK * dist.get_world_size()
     chance, sigma = random.Random(options.seed), SIGMA * (options.waste == "uneven")
     lengths = [min(max(round(chance.lognormvariate(math.log(MEDIAN), sigma)), 8), LONGEST) for _ in range(count)]
-    dataset, model = samples(lengths), nn.parallel.DistributedDataParallel(Model(options.paced))
+    dataset, model = samples(lengths), nn.parallel.DistributedDataParallel(Model(options.paced, options.large))
     optimizer = torch.optim.SGD(model.parameters(), 1e-5)
     statistics = [torch.zeros(16) for _ in range(TINY_TENSORS * (options.waste == "tiny"))]
     replaced = fix == "replace_straggler" and SLOW_RANK in options.fix["ranks"]
     slower = SLOWER if (options.waste, rank) == ("straggler", SLOW_RANK) and not replaced else 1
-    if fix == "balance_work":
-        steps = planned_steps(model, dataset, sum(lengths) // options.steps)
-    else:
-        steps = plain_steps(model, dataset, slower)
-
     log = []
+
+    def begin():
+        log.append((time.monotonic(), math.nan))
+
+    if fix == "balance_work":
+        steps = planned_steps(model, dataset, sum(lengths) // options.steps, begin)
+    else:
+        steps = plain_steps(model, dataset, slower, begin)
     for computed_s in steps:
         if fix == "fuse_collectives" and statistics:
             dist.all_reduce(flat := torch.cat(statistics))

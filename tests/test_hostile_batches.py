@@ -17,6 +17,9 @@ from ccld._simulation._agents import Agents
 from ccld._simulation._cluster import Cluster
 from ccld._simulation._faults import Injection
 from ccld_analyzer._ledger import Ledger
+from ccld_analyzer._report import JobSummary
+from ccld_analyzer._time_report import TimeReport
+from ccld_analyzer._time_sheet import time_sheet
 from ccld_analyzer.ingest import _limits
 from ccld_analyzer.ingest._attempts import Attempts
 from ccld_analyzer.ingest._batches import Inbox, apply_batch
@@ -120,6 +123,8 @@ def test_a_spoilt_stream_raises_nothing_and_harms_no_other_job(caplog, monkeypat
         inbox.settle(now)
         for attempt in attempts:
             ledgers.setdefault(attempt, Ledger(attempt.job, attempt.launch)).review(now, 1e9, ended=attempt.over)
+            report = time_sheet(attempt.job, ledgers[attempt].diagnoses, now, 1e9).report(JobSummary())
+            assert TimeReport.model_validate_json(report.model_dump_json()) == report  # so every figure is a number
         downlinks.ask((attempt, ledger.wishes) for attempt, ledger in ledgers.items())
     assert not caplog.text
     found = {attempt.job.key: [one.model_dump() for one in ledger.diagnoses] for attempt, ledger in ledgers.items()}

@@ -16,6 +16,7 @@ from ccld_analyzer.store._store import Changes, Store
 from lab import wait_for
 from scenes import a_diagnosis
 from served import batch, get, serving, stub, with_plans
+from timed import Call, TimedJob
 
 TOKEN = "a+b/c=0123456789abcdef"
 ODD = "<img src=x onerror=alert(1)>\"'`/ranks?a=%2F#&\x1b[2J\u202eend"
@@ -232,6 +233,26 @@ def test_plans_are_drawn_and_only_a_convicted_ranks_overrun_is_a_warning(tab):
             expect(page.locator(".plans tbody tr").filter(has_text=words)).to_contain_text("512231 of 4")
             assert (page.locator("plan-bars span").count(), page.locator(".convicted").count()) == (3 * 32, warnings)
         assert page.locator(".convicted .beyond").last.bounding_box()["height"] > 3
+        page.goto("about:blank")
+    assert tab.complaints == []
+
+
+def test_where_the_time_goes_is_drawn_with_its_fixes_and_bandwidths(tab):
+    page, job = tab.page, TimedJob(lambda step: [Call(0.075, 0.025, 50 * 10**6)], 2, group=ODD)
+    tab.complaints.clear()
+    with serving() as server:
+        with stub(server) as analyzer:
+            list(analyzer.Stream(job.second() for _ in range(6)))
+        wait_for(lambda: get(server, "/v1/jobs/job/report").json().get("shares"))
+        page.goto(f"http://{server.http_address}/#/jobs/job")
+        expect(page.locator(".time .legend")).to_contain_text("Computation75%75 ms")
+        widths = [page.locator(f"time-bar .{part}").bounding_box()["width"] for part in ("computation", "transfer")]
+        assert widths[0] == pytest.approx(3 * widths[1], rel=0.01)
+        expect(page.locator(".fixes li")).to_contain_text("Overlap transfers with computation: saves at most 25%.")
+        page.get_by_text("Bandwidth by communicator and size").click()
+        expect(page.locator(".time tbody td")).to_have_text(
+            [ODD_SHOWN, "2", "0", "all_reduce", "47.7 MiB", "1", "25 ms", "\N{EN DASH}", "2", "2"]
+        )
         page.goto("about:blank")
     assert tab.complaints == []
 

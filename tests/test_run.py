@@ -55,7 +55,7 @@ def test_the_demo_names_a_slow_rank_and_then_a_stalled_one(lab):
     assert "ccld: status page: http://127.0.0.1:" in first
 
 
-def test_a_healthy_job_hears_nothing_and_has_the_same_losses(lab):
+def test_a_healthy_job_hears_no_verdict_and_has_the_same_losses(lab):
     plain = lab.start(torchrun(2, TRAIN, "--steps", 111, "--pace", 0)).finish()
     watched = run(lab, "--", *torchrun(2, TRAIN, "--steps", 111)).finish()
     assert watched.out == plain.out and watched.out.count("loss") == 12
@@ -64,6 +64,8 @@ def test_a_healthy_job_hears_nothing_and_has_the_same_losses(lab):
     assert (found["schema"], found["name"], found["attempt"], found["state"]) == (1, "train.py", 0, "ended")
     assert (found["world_size"], found["ranks_seen"], found["dropped_records"], found["diagnoses"]) == (2, 2, 0, [])
     assert found["operations"] > 2 * 111 and found["operations"] % 2 == 0
+    computation = found["time"]["shares"]["computation"]
+    assert watched.err.count("ccld: where the time went") == 1 and f"computation {computation:.0%}, " in watched.err
 
 
 def test_a_slow_rank_is_named_and_a_signal_ends_the_job_with_no_new_verdict(lab):

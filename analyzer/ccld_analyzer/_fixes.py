@@ -9,6 +9,7 @@ from ._time_report import Fix
 from .diagnosis._units import amount
 from .diagnosis.slow._launches import Fusion
 from .diagnosis.slow._split import Split
+from .state._columns import Column
 
 # Less than this share of step time is lost in the noise of measuring it.
 _LEAST_GAIN = 0.02
@@ -17,7 +18,7 @@ _STEADY = 0.6
 _HOSTS_NAMED = 3
 _BALANCE = (
     "Even out the work of a step. Where sequence lengths differ, pack or bucket samples by length, or let ccld_dcp "
-    "choose each batch's parallelism."
+    "choose each batch's parallelism. Its exchanges take some of the gain back, the more so the shorter a step is."
 )
 
 
@@ -32,8 +33,9 @@ def rank_fixes(split: Split | None, fusion: Fusion | None, diagnoses: list[Diagn
 
 
 def _of_diagnosis(diagnosis: Diagnosis, split: Split | None) -> Iterator[Fix]:
+    ranks = [named.rank for named in diagnosis.culprits if named.rank is not None]
+
     def fix(name: str, gain: float, summary: str) -> Fix:
-        ranks = [named.rank for named in diagnosis.culprits if named.rank is not None]
         return Fix(
             fix=name,
             gain=gain,
@@ -50,7 +52,9 @@ def _of_diagnosis(diagnosis: Diagnosis, split: Split | None) -> Iterator[Fix]:
         yield fix("replace_straggler", late, f"Replace or speed up the straggler ({who})")
         yield fix("mend_link", whole - late, f"Mend the slow link ({who})")
     elif diagnosis.cause in ("straggler", "throttled"):
-        yield fix("replace_straggler", whole, f"Replace or speed up the straggler ({who})")
+        # Under overlap a diagnosis gives only the cost that it can prove, and the split may see the rest.
+        seen = _excess_of(ranks, split) if split and split.sees_overlap and not split.staged_s else 0
+        yield fix("replace_straggler", max(whole, seen), f"Replace or speed up the straggler ({who})")
     elif diagnosis.cause in ("link", "unknown"):
         yield fix("mend_link", whole, f"Mend the slow link ({who})")
     elif diagnosis.cause == "cpu_contention":
@@ -96,9 +100,20 @@ def _of_split(
 
 def _steady_excess(split: Split) -> float:
     """By what share of the time the rank that computes longest does so for longer than a typical one."""
-    clock_s, idle_s, hidden_s = (part[split.ranks.clock_s > 0] for part in split.ranks[:3])
-    shares = np.sort((idle_s + hidden_s) / clock_s)
+    shares = np.sort(_computing(split))
     return float(shares[-1] - shares[(len(shares) - 1) // 2])
+
+
+def _excess_of(ranks: list[int], split: Split) -> float:
+    """By what share of the time the slowest of these computes for longer than the slowest of the others."""
+    shares, named = _computing(split), np.isin(split.numbers[split.ranks.clock_s > 0], ranks)
+    return float(shares[named].max(initial=0) - shares[~named].max()) if not named.all() else 0
+
+
+def _computing(split: Split) -> Column:
+    """The share of its time, for each rank that has been heard."""
+    clock_s, idle_s, hidden_s = (part[split.ranks.clock_s > 0] for part in split.ranks[:3])
+    return np.asarray((idle_s + hidden_s) / clock_s)
 
 
 def _whom(diagnosis: Diagnosis) -> str:

@@ -11,7 +11,10 @@ from ._ring_format import Rows
 
 # A gap up to this long is the next call being made, and no computation. Python takes some 20 µs over a call to NCCL,
 # and several times that where gloo's threads share its cores.
-_LAUNCH_GAP_S = {True: 50e-6, False: 150e-6}  # by whether it is on a GPU
+_GPU_GAP_S, _HOST_GAP_S = 50e-6, 150e-6
+# A small operation that is slow on the host waits for cores, and then so does the call. So there the gap may also be
+# this share of the mean operation of its kind, up to a limit.
+_SMALL_BYTES, _CROWDED_SHARE, _CROWDED_GAP_S = 32 << 10, 0.25, 1e-3
 # Of a rank in a period. Those that took longest go.
 MOST_KINDS = 128
 # For a whole job, and the bounds for each rank and for each kind.
@@ -42,7 +45,12 @@ def by_kind(operations: Operations, world_size: int, *, on_gpu: bool) -> tuple[R
     records, weights, seconds, exposed_s, gaps_s = operations
     codes = kind_codes(records["function"], records["bytes"], records["flags"])
     keys, which = np.unique(records["communicator"].astype(np.int64) << 16 | codes, return_inverse=True)
-    chained = gaps_s <= _LAUNCH_GAP_S[on_gpu]
+    counts = np.bincount(which)
+    if on_gpu:
+        chained = gaps_s <= _GPU_GAP_S
+    else:
+        crowded_s = (_CROWDED_SHARE * np.bincount(which, seconds) / counts).clip(_HOST_GAP_S, _CROWDED_GAP_S)
+        chained = gaps_s <= np.where(records["bytes"] <= _SMALL_BYTES, crowded_s[which], _HOST_GAP_S)
     totals = np.zeros(len(keys), tables.TOTAL)
     totals["communicator"], totals["kind"] = keys >> 16, keys & 0xFFFF
     for name, values in (
@@ -56,7 +64,7 @@ def by_kind(operations: Operations, world_size: int, *, on_gpu: bool) -> tuple[R
     ):
         totals[name] = np.bincount(which, weights * values).clip(0, 1e30)
     wanted = samples_of_a_kind(world_size, len(keys))
-    chosen = _sampled(records, wanted / np.bincount(which)[which])[-2 * max(_MOST_SAMPLES, MOST_KINDS) :]
+    chosen = _sampled(records, wanted / counts[which])[-2 * max(_MOST_SAMPLES, MOST_KINDS) :]
     samples = np.zeros(len(chosen), tables.SAMPLE)
     samples["sequence"], samples["communicator"] = records["sequence"][chosen], records["communicator"][chosen]
     samples["kind"], samples["duration_s"], samples["exposed_s"] = codes[chosen], seconds[chosen], exposed_s[chosen]

@@ -50,6 +50,7 @@ class Kinds(NamedTuple):
 
 class Split(NamedTuple):
     ranks: RankSums
+    numbers: Column  # of those ranks
     kinds: Kinds
     computation_s: float
     waiting_s: float
@@ -94,6 +95,7 @@ def split_time(job: Job, pages: range = range(PAGES)) -> Split | None:
     saving_s = kinds.saving_s * min(launch_s / max(kinds.saving_s.sum(), 1e-9), 1)
     return Split(
         ranks,
+        job.rank_table.number.copy(),
         kinds._replace(saving_s=saving_s),
         computation_s=float(free_s - gaps_s),
         waiting_s=float(waiting_s),
@@ -128,7 +130,7 @@ def _kinds(job: Job, ranks: RankSums, keys: Column, sums: KindSums, exposed_s: C
     each_s = np.where(sampled, sums.least_s / np.maximum(sums.samples, 1), sums.duration_s / sums.operations)
     # With no samples, the time of an operation that follows computation may be all waiting.
     small = (sizes <= _SMALL_BYTES[on_gpu]) & (sampled | (2 * sums.chained >= sums.operations))
-    fixed_s = _fixed_costs(communicators, bus_bytes, each_s, small, 1 / _ASSUMED_RATE[on_gpu])
+    fixed_s = _fixed_costs(communicators, bus_bytes, each_s, small, sums.samples, 1 / _ASSUMED_RATE[on_gpu])
     fixed_exposed_s = exposed_s * np.nan_to_num(fixed_s) / np.maximum(each_s, 1e-12)
 
     def of_members(by_rank: Column) -> Column:
@@ -159,9 +161,11 @@ def _kinds(job: Job, ranks: RankSums, keys: Column, sums: KindSums, exposed_s: C
     return kinds, fixed_exposed_s
 
 
-def _fixed_costs(communicators: Column, sizes: Column, each_s: Column, small: Column, assumed_s: Column) -> Column:
-    """By the line through each communicator's smallest and largest operations. `assumed_s` is for a byte."""
-    order = np.lexsort((sizes, communicators))
+def _fixed_costs(
+    communicators: Column, sizes: Column, each_s: Column, small: Column, samples: Column, assumed_s: Column
+) -> Column:
+    """By the line through each communicator's best known small kind and its largest. `assumed_s` is for a byte."""
+    order = np.lexsort((np.where(small, -samples, sizes), communicators))
     starts = run_starts(communicators[order])
     which = np.empty(len(order), np.intp)
     which[order] = starts.cumsum() - 1
