@@ -12,7 +12,6 @@ import sys
 import tempfile
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -32,42 +31,31 @@ JOBS = {
 _LONGEST_S = 600
 
 
-class Run(NamedTuple):
-    report: dict
-    ends: np.ndarray  # of start-up and of each step, on rank 0
-    computed_s: np.ndarray  # in each step, as the mean of the ranks' own stopwatches
-
-    @property
-    def seconds(self) -> float:
-        """Of the whole epoch."""
-        return self.ends[-1] - self.ends[0]
-
-
-def run(waste: str, way: str, seed: int, fix: dict | None = None) -> Run:
+def run(waste: str, way: str, seed: int, fix: dict | None = None) -> tuple[dict, dict[str, np.ndarray]]:
+    """ccld's report; and for each step of each epoch, its seconds and those of its passes, by the ranks' own clocks."""
     (size, pacing), (options, steps) = WAYS[way], JOBS[waste]
     options = [*options, *pacing, "--steps", steps[way], "--seed", seed, *(["--fix", json.dumps(fix)] if fix else [])]
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Lab(Path(folder))) as lab:
         report = lab.folder / "report.json"
         job = lab.ccld("run", "--report", report, "--", *torchrun(size, JOB, *options))
         assert job.wait(_LONGEST_S) == 0, lab.logs()
-        logs = np.array([json.loads((lab.folder / f"steps-{rank}.json").read_text()) for rank in range(size)])
-        return Run(json.loads(report.read_text()), logs[0, :, 0], logs[..., 1].mean(axis=0))
+        logs = [json.loads((lab.folder / f"steps-{rank}.json").read_text()) for rank in range(size)]
+        return json.loads(report.read_text()), {name: np.mean([log[name] for log in logs], axis=0) for name in logs[0]}
 
 
 def trial(waste: str, way: str, seed: int) -> str:
-    before = run(waste, way, seed)
-    report = before.report["time"]
-    fix = report["fixes"][0]
-    gain = 1 - run(waste, way, seed, fix).seconds / before.seconds
+    report, alone = run(waste, way, seed)
+    fix, parts = report["time"]["fixes"][0], report["time"]["step_parts"]
+    # Both take steps in turn in one job, since a shared machine's speed drifts from one run to the next.
+    seconds = {name: steps[:, 0].sum() for name, steps in run(waste, way, seed, fix)[1].items()}
+    gain = 1 - seconds["fixed"] / seconds["as_it_is"]
     # The report is of the last whole steps, and the job's last is not whole until another begins.
-    steps = min(report["steps"], len(before.ends) - 2)
-    step_s, computed_s = (before.ends[-2] - before.ends[-2 - steps]) / steps, before.computed_s[-1 - steps : -1].mean()
-    parts = report["step_parts"]
+    step_s, computed_s = alone["as_it_is"][-1 - report["time"]["steps"] : -1].mean(axis=0)
     cells = (
         *(waste, way, seed, fix["fix"], f"{fix['gain']:.1%}", f"{gain:.1%}", f"{gain / fix['gain'] - 1:+.0%}"),
         " + ".join(f"{1000 * seconds:.1f}" for seconds in parts.values()),
         *(f"{1000 * step_s:.1f}", f"{sum(parts.values()) / step_s - 1:+.1%}", f"{1000 * computed_s:.1f}"),
-        told_after(before.report),
+        told_after(report),
     )
     return "| " + " | ".join(map(str, cells)) + " |"
 

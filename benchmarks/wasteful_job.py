@@ -40,8 +40,8 @@ def attend(*tensors, **mask):
     return torch.nn.functional.scaled_dot_product_attention(*tensors, **mask)
 
 
-def plain_steps(model, dataset, slower, begin):
-    """Each rank takes its own samples, one pass each. Yields the seconds that it computed before the reduction."""
+def plain_steps(model, dataset, slower):
+    """Each rank takes its own samples, one pass each. Yields as `epoch` does."""
     rank, size, computed_s = dist.get_rank(), dist.get_world_size(), 0.0
 
     def on_first_gradient(_):
@@ -53,7 +53,7 @@ def plain_steps(model, dataset, slower, begin):
         computed_s += time.perf_counter() - began
 
     model.module.inner.embedding.weight.register_hook(on_first_gradient)  # the last that a backward pass comes to
-    begin()
+    yield math.nan
     for first in range(0, len(dataset), SAMPLES_A_RANK * size):
         computed_s = 0.0
         for place, sample in enumerate(dataset[first + rank :: size][:SAMPLES_A_RANK], 1):
@@ -63,44 +63,30 @@ def plain_steps(model, dataset, slower, begin):
         yield computed_s
 
 
-def planned_steps(model, dataset, tokens_per_step, begin):
+def planned_steps(model, dataset, tokens_per_step):
     run = dcp.prepare(model, max_tokens_per_rank=tokens_per_step * 2, cache_dir="profiles")
     for number, step in enumerate(run.steps(dataset, tokens_per_step=tokens_per_step)):
         if not number:  # the profile is over, which is made once and kept
-            begin()
+            yield math.nan
         train(model, step)
         yield math.nan
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("waste", choices=["straggler", "tiny", "uneven"])
-    parser.add_argument("--steps", type=int, required=True)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--paced", action="store_true")
-    parser.add_argument("--large", action="store_true", help="a model whose steps take about four times as long")
-    parser.add_argument("--fix", type=json.loads, default={"fix": None, "ranks": []}, help="as a report gives it")
-    options = parser.parse_args()
-    fix = options.fix["fix"]
-
-    dist.init_process_group("gloo")
-    rank, count = dist.get_rank(), options.steps * SAMPLES_A_RANK * dist.get_world_size()
+def epoch(options, fix, ranks=()):
+    """Yields once when it is ready, and after each step the seconds that this rank computed."""
+    count = options.steps * SAMPLES_A_RANK * dist.get_world_size()
     chance, sigma = random.Random(options.seed), SIGMA * (options.waste == "uneven")
     lengths = [min(max(round(chance.lognormvariate(math.log(MEDIAN), sigma)), 8), LONGEST) for _ in range(count)]
     dataset, model = samples(lengths), nn.parallel.DistributedDataParallel(Model(options.paced, options.large))
     optimizer = torch.optim.SGD(model.parameters(), 1e-5)
     statistics = [torch.zeros(16) for _ in range(TINY_TENSORS * (options.waste == "tiny"))]
-    replaced = fix == "replace_straggler" and SLOW_RANK in options.fix["ranks"]
-    slower = SLOWER if (options.waste, rank) == ("straggler", SLOW_RANK) and not replaced else 1
-    log = []
-
-    def begin():
-        log.append((time.monotonic(), math.nan))
-
+    replaced = fix == "replace_straggler" and SLOW_RANK in ranks
+    slower = SLOWER if (options.waste, dist.get_rank()) == ("straggler", SLOW_RANK) and not replaced else 1
     if fix == "balance_work":
-        steps = planned_steps(model, dataset, sum(lengths) // options.steps, begin)
+        steps = planned_steps(model, dataset, sum(lengths) // options.steps)
     else:
-        steps = plain_steps(model, dataset, slower, begin)
+        steps = plain_steps(model, dataset, slower)
+    yield next(steps)
     for computed_s in steps:
         if fix == "fuse_collectives" and statistics:
             dist.all_reduce(flat := torch.cat(statistics))
@@ -110,8 +96,37 @@ def main():
                 dist.all_reduce(tensor)
         optimizer.step()
         optimizer.zero_grad()
-        log.append((time.monotonic(), computed_s))
-    Path(f"steps-{rank}.json").write_text(json.dumps(log))
+        yield computed_s
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("waste", choices=["straggler", "tiny", "uneven"])
+    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--paced", action="store_true")
+    parser.add_argument("--large", action="store_true", help="a model whose steps take about four times as long")
+    parser.add_argument("--fix", type=json.loads, help="as a report gives it; a copy with it takes steps in turn")
+    options = parser.parse_args()
+
+    dist.init_process_group("gloo")
+    epochs = {"as_it_is": epoch(options, None)}
+    if options.fix:
+        epochs["fixed"] = epoch(options, options.fix["fix"], options.fix["ranks"])
+    log = {name: [] for name in epochs}
+    for steps in epochs.values():
+        next(steps)
+    dist.barrier()
+    began = time.monotonic()
+    while epochs:
+        for name, steps in list(epochs.items()):
+            if (computed_s := next(steps, None)) is None:
+                del epochs[name]
+            else:
+                ended = time.monotonic()
+                log[name].append((ended - began, computed_s))
+                began = ended
+    Path(f"steps-{dist.get_rank()}.json").write_text(json.dumps(log))
     dist.destroy_process_group()
     time.sleep(0.5)  # PyTorch aborts if Python shuts down before gloo's threads have freed their tensors
 

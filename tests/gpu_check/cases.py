@@ -122,6 +122,15 @@ def _links(rings: list[_Ring], gradient_bytes: int) -> Row:
     return _row("link counters add up", sent == received[::-1] and min(sent) >= gradient_bytes and not unfinished, seen)
 
 
+def _split(run: Run) -> Row:
+    spent = run.report.get("time") or {}
+    rates = [row["bus_bytes_per_second"] or 0 for row in spent.get("bandwidths", ())]
+    seen = (
+        f"steps of {spent.get('step_seconds')} s: {spent.get('shares')}; up to {max(rates, default=0) / 1e9:.3g} GB/s"
+    )
+    return _row("its time is split", spent.get("step_seconds") and spent["shares"]["computation"] and any(rates), seen)
+
+
 def healthy(bench: Bench) -> Iterator[Row]:
     bare = bench.run("healthy", "healthy-bare", probed=False)
     yield _ends(bare, "it runs without the probe")
@@ -134,6 +143,7 @@ def healthy(bench: Bench) -> Iterator[Row]:
     seen = f"{len(losses[0])} steps, from {losses[0][0]:.6f} to {losses[0][-1]:.6f}"
     yield _row("losses are those without the probe, bit for bit", losses == bare_losses, seen)
     yield _counted_once(run)
+    yield _split(run)
     rings, on_gpu = _rings(run), bool(bench.machine.gpu)
     names = [sorted(name.partition(b"\0")[0].decode() for name in ring.communicators["name"]) for ring in rings]
     yield _row("groups have PyTorch's names", names == [["default_pg", "metrics"]] * 2, names)
