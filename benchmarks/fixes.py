@@ -1,6 +1,6 @@
 """Runs three wasteful jobs under `ccld run`, applies the first fix of each one's report, and measures the gain.
 
-The uneven one also runs with a larger model, since DCP's exchanges cost a short step more than a long one.
+The uneven one has three forms, since what DCP's own work costs depends on the step's length and its samples.
 Each runs on 2 ranks that really compute, and on 4 whose passes are paced by sleeps, since they outnumber the cores.
 Run it with: .venv/bin/python benchmarks/fixes.py
 """
@@ -27,6 +27,7 @@ JOBS = {
     "tiny": (["tiny"], {"computing": 55, "paced": 18}),
     "uneven": (["uneven"], {"computing": 90, "paced": 85}),
     "uneven-large": (["uneven", "--large"], {"computing": 22, "paced": 22}),
+    "uneven-buckets": (["uneven", "--buckets"], {"computing": 28, "paced": 26}),
 }
 _LONGEST_S = 600
 

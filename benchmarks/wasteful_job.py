@@ -16,7 +16,8 @@ from dcp_models import Tiny, samples, seeded, train
 
 SLOW_RANK, SLOWER = 1, 1.5
 TINY_TENSORS = 300
-SAMPLES_A_RANK, MEDIAN, SIGMA, LONGEST = 2, 200, 0.9, 1500  # of the log-normal lengths
+SAMPLES_A_RANK, IN_A_BUCKET = 2, 6
+MEDIAN, SIGMA, LONGEST = 200, 0.9, 1500  # of the log-normal lengths
 HEADS, LARGE_HEADS = 16, 56
 TOKEN_S, LARGE_TOKEN_S, JITTER = 0.0003, 0.0012, 0.05  # if it is paced
 
@@ -40,7 +41,7 @@ def attend(*tensors, **mask):
     return torch.nn.functional.scaled_dot_product_attention(*tensors, **mask)
 
 
-def plain_steps(model, dataset, slower):
+def plain_steps(model, dataset, each, slower):
     """Each rank takes its own samples, one pass each. Yields as `epoch` does."""
     rank, size, computed_s = dist.get_rank(), dist.get_world_size(), 0.0
 
@@ -54,10 +55,10 @@ def plain_steps(model, dataset, slower):
 
     model.module.inner.embedding.weight.register_hook(on_first_gradient)  # the last that a backward pass comes to
     yield math.nan
-    for first in range(0, len(dataset), SAMPLES_A_RANK * size):
+    for first in range(0, len(dataset), each * size):
         computed_s = 0.0
-        for place, sample in enumerate(dataset[first + rank :: size][:SAMPLES_A_RANK], 1):
-            model.require_backward_grad_sync, began = place == SAMPLES_A_RANK, time.perf_counter()
+        for place, sample in enumerate(dataset[first + rank :: size][:each], 1):
+            model.require_backward_grad_sync, began = place == each, time.perf_counter()
             ids, labels = sample["input_ids"][None], sample["labels"][None]
             model(ids, labels=labels, position_ids=torch.arange(ids.numel())[None], attend=attend).backward()
         yield computed_s
@@ -72,11 +73,20 @@ def planned_steps(model, dataset, tokens_per_step):
         yield math.nan
 
 
+def drawn_lengths(options, each):
+    """In the order in which the ranks take them."""
+    chance, sigma, lengths = random.Random(options.seed), SIGMA * (options.waste == "uneven"), []
+    for turn in range(options.steps * each):
+        if not (options.buckets and turn % each):
+            drawn = [chance.lognormvariate(math.log(MEDIAN), sigma) for _ in range(dist.get_world_size())]
+        lengths += [min(max(round(length), 8), LONGEST) for length in drawn]
+    return lengths
+
+
 def epoch(options, fix, ranks=()):
     """Yields once when it is ready, and after each step the seconds that this rank computed."""
-    count = options.steps * SAMPLES_A_RANK * dist.get_world_size()
-    chance, sigma = random.Random(options.seed), SIGMA * (options.waste == "uneven")
-    lengths = [min(max(round(chance.lognormvariate(math.log(MEDIAN), sigma)), 8), LONGEST) for _ in range(count)]
+    each = IN_A_BUCKET if options.buckets else SAMPLES_A_RANK
+    lengths = drawn_lengths(options, each)
     dataset, model = samples(lengths), nn.parallel.DistributedDataParallel(Model(options.paced, options.large))
     optimizer = torch.optim.SGD(model.parameters(), 1e-5)
     statistics = [torch.zeros(16) for _ in range(TINY_TENSORS * (options.waste == "tiny"))]
@@ -85,7 +95,7 @@ def epoch(options, fix, ranks=()):
     if fix == "balance_work":
         steps = planned_steps(model, dataset, sum(lengths) // options.steps)
     else:
-        steps = plain_steps(model, dataset, slower)
+        steps = plain_steps(model, dataset, each, slower)
     yield next(steps)
     for computed_s in steps:
         if fix == "fuse_collectives" and statistics:
@@ -106,6 +116,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--paced", action="store_true")
     parser.add_argument("--large", action="store_true", help="a model whose steps take about four times as long")
+    parser.add_argument("--buckets", action="store_true", help="in a step, a rank has more samples, of one length")
     parser.add_argument("--fix", type=json.loads, help="as a report gives it; a copy with it takes steps in turn")
     options = parser.parse_args()
 
