@@ -11,12 +11,12 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 
 from ._followed import Followed
 from ._ledger import Ledger
-from ._load import SHEDDING, Load
-from ._report import Diagnosis, JobSummary, Report, moment
-from ._roster import MOMENT_S, Recorder, Roster
+from ._load import Load
+from ._report import Diagnosis, JobSummary, Report
+from ._roster import Recorder, Roster
+from ._summaries import summarize, with_time
 from ._time_report import TimeReport
-from ._time_sheet import TimeSheet, time_sheet
-from .diagnosis._blind_spots import blind_spots
+from ._time_sheet import TimeSheet
 from .ingest._attempts import Attempt, Attempts
 from .ingest._batches import Inbox
 from .ingest._requests import Downlinks
@@ -34,7 +34,6 @@ MOST_ENDED_JOBS = 4096
 _MOST_ENDED_RANKS = 65_536
 # When a review is later than this, the analyzer was the one that was silent, and batches are still on their way.
 _LONGEST_DELAY_S = 1.5
-_LARGEST_COUNT = 2**63 - 1
 
 
 @dataclass
@@ -160,9 +159,9 @@ class Analyzer:
                 self._diagnose(attempt, followed, ended, now, unix_s)
         with _contained(followed):
             followed.recorder.note(attempt.job, now, unix_s, ended=ended, deaf=now < self._deaf_until)
-        summary = _summarize(attempt, followed.summary, ended, now, unix_s, shedding=self.load.shedding)
+        summary = summarize(attempt, followed.summary, ended, now, unix_s, shedding=self.load.shedding)
         with _contained(followed):
-            summary = _with_time(followed, summary, now, unix_s)
+            summary = with_time(followed, summary, now, unix_s)
         if summary != followed.summary:
             followed.summary = summary
 
@@ -211,39 +210,6 @@ def _contained(followed: Followed) -> Iterator[None]:
         if not followed.broken:
             _log.exception("Job %s could not be reviewed. Please report this as a bug.", followed.attempt.job.key)
         followed.broken = True
-
-
-def _summarize(
-    attempt: Attempt, earlier: JobSummary, ended: bool, now: float, unix_s: float, *, shedding: bool
-) -> JobSummary:
-    job, ranks = attempt.job, attempt.job.rank_table
-    heard = (~ranks.gone & ~ranks.silent(now)).any()
-    spots = blind_spots(job) or [spot for spot in earlier.blind_spots if spot != SHEDDING]
-    return JobSummary(
-        job=job.key,
-        name=attempt.name or None,
-        attempt=job.attempt,
-        user=attempt.user or None,
-        world_size=job.world_size,
-        ranks_seen=len(attempt.processes),
-        # Just after a restart, only some of the ranks have been heard from again.
-        operations=min(max(sum(ranks.operations.tolist()), earlier.operations), _LARGEST_COUNT),
-        dropped_records=min(max(sum(ranks.dropped_records.tolist()), earlier.dropped_records), _LARGEST_COUNT),
-        blind_spots=spots + [SHEDDING] * shedding,
-        state="ended" if ended else "running" if heard else "silent",
-        started_at=earlier.started_at or moment(max(unix_s - (now - attempt.born_at), 0)),
-        ended_at=(earlier.ended_at or moment(unix_s)) if ended else None,
-    )
-
-
-def _with_time(followed: Followed, summary: JobSummary, now: float, unix_s: float) -> JobSummary:
-    """Renews the attempt's time sheet. Its last report is stored with it."""
-    sheet, diagnoses = followed.time_sheet, followed.ledger.diagnoses
-    if summary.ended_at and followed.summary.time and (sheet is None or sheet.diagnoses == diagnoses):
-        return summary.model_copy(update={"time": followed.summary.time})
-    if summary.ended_at or sheet is None or abs(unix_s - sheet.unix_s) >= MOMENT_S or sheet.diagnoses != diagnoses:
-        sheet = followed.time_sheet = time_sheet(followed.attempt.job, diagnoses, now, unix_s)
-    return summary.model_copy(update={"time": sheet.report(summary)}) if summary.ended_at else summary
 
 
 def _ranks_elsewhere(attempt: Attempt) -> int:

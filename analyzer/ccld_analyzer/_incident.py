@@ -11,7 +11,6 @@ from ._report import Diagnosis
 from .diagnosis._finding import CAUSES_OF_SILENCE, Finding
 from .state._columns import Column
 from .state._job import Job
-from .state._members import Condition
 from .state._ranks import Ending, Rank
 
 _HELD_UP_S = 2.0
@@ -125,7 +124,7 @@ class Incident:
             rank.ending is Ending.EXCEPTION
             and not rank.signal
             and rank.liveness_at - rank.quiet_s < self.opened_at
-            and all(Condition.CLOSED in member.condition for member in rank.members.values())
+            and rank.has_closed_all
             for rank in self._ranks(self.named)
         )
 

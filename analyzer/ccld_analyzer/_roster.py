@@ -10,9 +10,9 @@ import numpy as np
 
 from ._plan_sheet import PlanSheet, plan_sheet
 from .state._columns import Column
+from .state._compute_ratios import recent_ratios
 from .state._hardware import Gpu
 from .state._job import Job
-from .state._spent import recent_spending
 
 MOMENT_S = 2.0
 # A timeline has so many columns: of one moment each, or of 15.
@@ -88,7 +88,7 @@ class Recorder:
         ranks, states = job.rank_table, _states(job, now)
         if deaf:
             states[states == RankState.SILENT] = RankState.UNHEARD
-        step_s, ratios = recent_spending(job, now)
+        step_s, ratios = recent_ratios(job, now)
         ratios[states != RankState.RUNNING] = np.nan
         levels = np.where(np.isnan(ratios), NO_RATIO, np.rint(ratios * RATIO_STEPS))
         moment = max(moment, self._moment + 1)  # its end has a column of its own

@@ -13,7 +13,7 @@ from pathlib import Path
 from ccld_probe.agent._location import DEFAULT_DIRECTORY, is_served, make_directory, take_directory
 
 from . import _terminal
-from ._command import Command
+from ._child import Command
 from ._environment import PROBE, nccl_variables, with_probes
 from ._errors import BadInput
 from ._run_options import RunOptions

@@ -7,7 +7,6 @@ from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV, Signals
 import numpy as np
 
 from ..state._columns import Column
-from ..state._members import Condition
 from ..state._ranks import Ending, Rank
 from ._case import LINES_OF_EVIDENCE, Case
 from ._finding import Finding, have, listed, located, numbers
@@ -219,5 +218,4 @@ def _fate(rank: Rank) -> str:
 
 
 def _had_closed(rank: Rank) -> bool:
-    members = rank.members.values()
-    return _was_told_to_end(rank) and bool(members) and all(Condition.CLOSED in member.condition for member in members)
+    return _was_told_to_end(rank) and bool(rank.members) and rank.has_closed_all

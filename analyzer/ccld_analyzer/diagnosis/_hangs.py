@@ -9,20 +9,20 @@ from ..state._wishes import Wishes
 from ._blind_spots import blind_spots
 from ._case import Case
 from ._chains import trace
+from ._dead_links import find_dead_links
 from ._deadlocks import find_deadlocks
 from ._deaths import find_deaths, find_missed_dead
 from ._extra_calls import find_extra_calls
 from ._finding import Finding
 from ._gpus import find_failed_gpus, host_notes
 from ._graph import Graph
+from ._graph_builder import wait_graph
 from ._idle_jobs import find_stalled_job
 from ._late import find_late_ranks, find_unclear_ranks
-from ._links import find_dead_links
 from ._mismatches import find_mismatches
 from ._patience import patience_s
 from ._silence import find_lost_hosts
 from ._standstills import find_stuck_operations
-from ._waits import wait_graph
 
 # These can each find a fault of their own in a job that has several.
 _ROOT_CAUSES = (

@@ -104,7 +104,7 @@ def _hides_operations(member: Member) -> bool:
     if Condition.CAPTURED in member.condition:
         return True
     if Condition.CALLS_ONLY in member.condition:  # whatever has been seen to finish since was not on the GPU
-        return bool(member.unseen) and Condition.CLOSED not in member.condition
+        return bool(member.unseen) and not member.closed
     # NCCL has left a kernel unreported, as from 2.31 it does most symmetric ones of a group.
     return any(one.collective and not one.started and one.sequence < member.completed for one in member.pending)
 
@@ -113,7 +113,7 @@ def has_left(case: Case, rank: Rank) -> bool:
     """It closed a communicator, and the operation that it never entered failed on the others."""
     lacking = case.graph.lacking(rank)
     failed = case.graph.waits.communicator[lacking[case.graph.waits.failures[lacking] > 0]].tolist()
-    closed = (member for member in rank.members.values() if Condition.CLOSED in member.condition)
+    closed = (member for member in rank.members.values() if member.closed)
     return bool(failed) and not rank.failed and any(member.communicator.row in failed for member in closed)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from ..state._members import Member
 from ..state._ranks import Rank
 from ._case import LINES_OF_EVIDENCE, Case
+from ._dead_links import lacking_nobody, port_notes, routes
 from ._finding import Finding, listed, located, numbers
-from ._links import lacking_nobody, port_notes, routes
 from ._wait import Wait
 
 

@@ -60,12 +60,12 @@ def _add_links(state: State, errors: list[LinkError]) -> None:
         if error.trouble is LinkTrouble.RETRIES_EXCEEDED:
             peer = end(error.peer_rank, error.peer_host or error.peer_address)
             if peer is not (sender := end(error.rank, error.host or "")):
-                state.job.broken_links.append(BrokenLink(sender, peer, quoted(error.line), error.device))
+                state.job.broken_links.append(BrokenLink(sender, peer, log_says(error.line), error.device))
     for error in errors:
         if error.trouble is LinkTrouble.PORT_DOWN and error.host:
             for rank in (rank for rank in state.job.ranks.values() if rank.host == error.host):
                 rank.hardware = Hardware(ports=[Port(error.device or "?", "down", rank.moved_at)])
 
 
-def quoted(line: str) -> str:
+def log_says(line: str) -> str:
     return f"A log says: {line.strip()}"

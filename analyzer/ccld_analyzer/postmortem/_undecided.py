@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 from ..diagnosis._case import LINES_OF_EVIDENCE
 from ..diagnosis._finding import Finding, listed
-from ..diagnosis._waits import wait_graph
+from ..diagnosis._graph_builder import wait_graph
 from ..state._ranks import unheard
 from ._evidence import LinkTrouble
-from ._hardware import quoted
+from ._hardware import log_says
 from ._state import NOW, UNNAMED, State
 
 # In a job that is larger than this, to suspect most of the ranks is no answer.
@@ -87,7 +87,7 @@ def _signs(state: State) -> Iterator[str]:
     if silent := [process.rank for process in evidence.processes.values() if process.unresponsive]:
         yield f"NCCL's RAS could not reach {spelled(silent)}."
     # Connections also close at the end of a healthy job.
-    yield from (quoted(one.line) for one in evidence.link_errors if one.trouble is not LinkTrouble.CLOSED_BY_PEER)
+    yield from (log_says(one.line) for one in evidence.link_errors if one.trouble is not LinkTrouble.CLOSED_BY_PEER)
 
 
 def _suspects(state: State, doubted: set[int]) -> tuple[set[int], list[str]]:

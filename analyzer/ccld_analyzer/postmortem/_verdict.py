@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..diagnosis._engine import assess
 from ..diagnosis._finding import Finding
 from ._evidence import Evidence, LinkTrouble, Xid
-from ._hardware import MOST_EVENTS, add_hardware, quoted
+from ._hardware import MOST_EVENTS, add_hardware, log_says
 from ._state import NOW, State
 from ._undecided import advice, spelled, undecided
 from ._xids import Doubt, doubt, suspected_gpus
@@ -111,7 +111,7 @@ def _worded(state: State, finding: Finding, on_xids: list[str]) -> Finding:
     named = [evidence.processes[rank] for rank in finding.named[:_NOTES] if rank in evidence.processes]
     notes = [remark for process in named for remark in process.remarks[:_NOTES]]
     if finding.kind != "undetermined":
-        notes += [quoted(one.death.line) for one in named if one.rank in state.dead and one.death and one.death.line]
+        notes += [log_says(one.death.line) for one in named if one.rank in state.dead and one.death and one.death.line]
     if finding.cause == "stalled" and (undumped := [process.rank for process in named if not process.dumped]):
         notes.append(f"With no dump of {spelled(undumped)}, a wait in a group that no file mentions would not be seen.")
     notes += on_xids

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._columns import Column, Table, column, run_starts
-from ._kinds import Kinds
 from ._points import Points, growth
 from ._series import Readings, Series
+from ._usual_times import Kinds
 
 # A stretch is at least this long, and in a job that steps an optimizer at least one step: within a step, uneven work
 # looks just like a slow rank.

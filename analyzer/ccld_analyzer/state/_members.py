@@ -166,6 +166,10 @@ class Member:
         self.local_rank, self.number = local_rank, number
 
     @property
+    def closed(self) -> bool:
+        return Condition.CLOSED in self.condition
+
+    @property
     def pending(self) -> list[Operation]:
         """Known only while the rank rests."""
         if not (self.rank.resting and self.table.has_pending.item(self.row)):

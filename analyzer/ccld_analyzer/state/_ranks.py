@@ -210,6 +210,11 @@ class Rank:
         return (self.dead and self.let_down) or (self.resting and self.table.failing.item(self.row))
 
     @property
+    def has_closed_all(self) -> bool:
+        """Of its communicators."""
+        return all(member.closed for member in self.members.values())
+
+    @property
     def running(self) -> list[Operation]:
         """Its operations that have started, and that it has not put off waiting for."""
         rows = np.frombuffer(self.active_rows if self.resting else b"", PENDING)

@@ -11,8 +11,8 @@ import numpy as np
 
 from ...state._columns import Column, marked, run_starts
 from ...state._history import Stretch
-from ...state._kinds import size_of
 from ...state._ranks import Rank
+from ...state._usual_times import size_of
 from .._case import LINES_OF_EVIDENCE
 from .._connectivity import components
 from .._finding import listed

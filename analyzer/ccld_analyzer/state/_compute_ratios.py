@@ -13,7 +13,7 @@ _STRETCHES = 4
 _FRESH_S = 5.0
 
 
-def recent_spending(job: Job, now: float) -> tuple[Column, Column]:
+def recent_ratios(job: Job, now: float) -> tuple[Column, Column]:
     """By rank's row, or NaN: the length of a step, and the share of its time with no operation running."""
     paces, rows = job.rank_table.paces, np.arange(len(job.rank_table))
     grown = dict(zip(Pace._fields, growths(paces, rows, _SPAN_S).T, strict=True))

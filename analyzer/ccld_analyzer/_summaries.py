@@ -1,0 +1,44 @@
+"""What is served and stored of an attempt itself, beside its diagnoses."""
+
+from ._followed import Followed
+from ._load import SHEDDING
+from ._report import JobSummary, moment
+from ._roster import MOMENT_S
+from ._time_sheet import time_sheet
+from .diagnosis._blind_spots import blind_spots
+from .ingest._attempts import Attempt
+
+_LARGEST_COUNT = 2**63 - 1
+
+
+def summarize(
+    attempt: Attempt, earlier: JobSummary, ended: bool, now: float, unix_s: float, *, shedding: bool
+) -> JobSummary:
+    job, ranks = attempt.job, attempt.job.rank_table
+    heard = (~ranks.gone & ~ranks.silent(now)).any()
+    spots = blind_spots(job) or [spot for spot in earlier.blind_spots if spot != SHEDDING]
+    return JobSummary(
+        job=job.key,
+        name=attempt.name or None,
+        attempt=job.attempt,
+        user=attempt.user or None,
+        world_size=job.world_size,
+        ranks_seen=len(attempt.processes),
+        # Just after a restart, only some of the ranks have been heard from again.
+        operations=min(max(sum(ranks.operations.tolist()), earlier.operations), _LARGEST_COUNT),
+        dropped_records=min(max(sum(ranks.dropped_records.tolist()), earlier.dropped_records), _LARGEST_COUNT),
+        blind_spots=spots + [SHEDDING] * shedding,
+        state="ended" if ended else "running" if heard else "silent",
+        started_at=earlier.started_at or moment(max(unix_s - (now - attempt.born_at), 0)),
+        ended_at=(earlier.ended_at or moment(unix_s)) if ended else None,
+    )
+
+
+def with_time(followed: Followed, summary: JobSummary, now: float, unix_s: float) -> JobSummary:
+    """Renews the attempt's time sheet. Its last report is stored with it."""
+    sheet, diagnoses = followed.time_sheet, followed.ledger.diagnoses
+    if summary.ended_at and followed.summary.time and (sheet is None or sheet.diagnoses == diagnoses):
+        return summary.model_copy(update={"time": followed.summary.time})
+    if summary.ended_at or sheet is None or abs(unix_s - sheet.unix_s) >= MOMENT_S or sheet.diagnoses != diagnoses:
+        sheet = followed.time_sheet = time_sheet(followed.attempt.job, diagnoses, now, unix_s)
+    return summary.model_copy(update={"time": sheet.report(summary)}) if summary.ended_at else summary
