@@ -13,7 +13,7 @@ from ccld_analyzer._analyzer import Analyzer
 from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent import _sampling
 from ccld_probe.agent._batches import Encoder
-from ccld_probe.agent._durations import Predecessors
+from ccld_probe.agent._durations import OwnTimes, Predecessors
 from ccld_probe.agent._link_flows import LinkFlows
 from ccld_probe.agent._pace import Pace
 from ccld_probe.agent._rings import Rings
@@ -40,6 +40,17 @@ class Node:
         (batch,) = self._encoder.batches(ranks, {})
         numbers = {rank.process: rank.identity.rank for rank in ranks if rank.identity}
         return batch, {numbers[update.process]: update for update in batch.ranks}
+
+
+class Paced(Pace):
+    """Fed as a rank's is."""
+
+    def __init__(self):
+        super().__init__()
+        self._own_times = OwnTimes()
+
+    def add(self, records, communicators, *, after_loss):
+        super().add(self._own_times.of(records, communicators, after_loss=after_loss), after_loss=after_loss)
 
 
 def finishes(**columns):
@@ -173,14 +184,14 @@ def pace_of(steps, reader, overlapping=0):
 
 @pytest.mark.parametrize("reads", [1, 3, 20])
 def test_pace_is_the_same_however_the_records_are_read(reads):
-    pace = Pace()
+    pace = Paced()
     for part in np.array_split(steps_of_100_ns(10), reads):
         pace.add(part, communicators(0, 0), after_loss=False)
     assert pace.totals == pace_of(8, pace.totals.reader)
 
 
 def test_pace_skips_steps_with_dropped_records_and_starts_afresh_on_another_clock():
-    pace, records = Pace(), steps_of_100_ns(20)
+    pace, records = Paced(), steps_of_100_ns(20)
     pace.add(records[:7], communicators(0, 0), after_loss=False)
     pace.add(records[11:20], communicators(0, 0), after_loss=True)
     reader = pace.totals.reader

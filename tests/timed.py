@@ -8,6 +8,7 @@ from analyzers import batch
 from ccld_analyzer.ingest._packing import pack
 from ccld_analyzer.state._operations import function_code
 from ccld_probe.agent import _ring_format as layout
+from ccld_probe.agent._durations import OwnTimes
 from ccld_probe.agent._periods import Period, Periods
 from ccld_proto.v1 import telemetry_pb2 as wire
 
@@ -26,7 +27,7 @@ class TimedJob:
 
     def __init__(self, calls, size=4, *, name="job", optimizer=True, on_gpu=False, group="world"):
         self.name, self.size, self.calls, self._optimizer, self._group = name, size, calls, optimizer, group
-        self._periods = [Periods() for _ in range(size)]
+        self._periods, self._own_times = ([make() for _ in range(size)] for make in (Periods, OwnTimes))
         self._communicators = np.zeros(1, layout.COMMUNICATOR)
         self._communicators["number"], self._communicators["clock"], self._communicators["timed"] = 1, on_gpu, 1
         self._now_s, self._ended_s, self._step, self._count = 0, 0.0, 0, 0
@@ -42,7 +43,8 @@ class TimedJob:
         told = batch(self.name, state, ranks=range(self.size), size=self.size, operations=self._now_s)
         made = []
         for rank, (periods, records) in enumerate(zip(self._periods, map(kept, read), strict=True)):
-            periods.add(records, records, self._communicators, over - len(records))
+            timed = self._own_times[rank].of(records, self._communicators, after_loss=over > len(records))
+            periods.add(records, timed, over - len(records))
             periods.close(self._now_s, self.size, last_time=state == "dead")
             for table in periods.latest:
                 table["rank"] = rank

@@ -1,5 +1,7 @@
 """How long each operation took by itself, without the time that it queued behind another in its communicator."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from . import _ring_format as layout
@@ -32,6 +34,29 @@ class Predecessors:
         padded = [np.concatenate([_ZERO, *parts]) for parts in zip(earlier, columns, strict=True)]
         self._numbers, self._latest = numbers[last], [column[1:][last] for column in padded]
         return [column[places[known:]] for column in padded]
+
+
+class Timed(NamedTuple):
+    """One read's operations on the rank's main clock."""
+
+    on_gpu: bool
+    records: Rows
+    own_ns: Rows
+
+
+class OwnTimes:
+    def __init__(self) -> None:
+        self._on_gpu, self._predecessors = False, Predecessors()
+
+    def of(self, records: Rows, communicators: Rows, *, after_loss: bool) -> Timed:
+        """Takes `timed` records. `after_loss`: some were dropped just before these."""
+        on_gpu, records = on_main_clock(records, communicators)
+        if after_loss or on_gpu != self._on_gpu:
+            self._on_gpu, self._predecessors = on_gpu, Predecessors()
+        ended_ns, was_busy_ns = self._predecessors.of(records["communicator"], records["end_ns"], records["busy_ns"])
+        # A deferred operation keeps its communicator busy only while it is waited for; any other does throughout.
+        own_ns = np.minimum(durations_ns(records, ended_ns), growth(was_busy_ns, records["busy_ns"]))
+        return Timed(on_gpu, records, own_ns)
 
 
 def timed(records: Rows) -> Rows:

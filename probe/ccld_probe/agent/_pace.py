@@ -7,7 +7,7 @@ import numpy as np
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from . import _ring_format as layout
-from ._durations import Predecessors, durations_ns, growth, on_main_clock
+from ._durations import Timed, growth
 from ._ring_format import Rows
 
 # What is known of a step, or of one operation in it. Two parts combine by the larger of the first four, and by the sum
@@ -20,15 +20,15 @@ class Pace:
     def __init__(self) -> None:
         self._start_afresh(on_gpu=False)
 
-    def add(self, records: Rows, communicators: Rows, *, after_loss: bool) -> None:
-        """Takes `timed` records. `after_loss`: some were dropped just before these."""
-        on_gpu, records = on_main_clock(records, communicators)
+    def add(self, timed: Timed, *, after_loss: bool) -> None:
+        """`after_loss`: some records were dropped just before these."""
+        on_gpu, records, own_ns = timed
         if on_gpu != self._on_gpu:
             self._start_afresh(on_gpu=on_gpu)
         elif after_loss:
             self._lose_track()
         if len(records):
-            self._count(self._by_step(self._parts(records)))
+            self._count(self._by_step(self._parts(records, own_ns)))
 
     def _start_afresh(self, *, on_gpu: bool) -> None:
         self._on_gpu = on_gpu
@@ -36,24 +36,20 @@ class Pace:
         self._lose_track()
 
     def _lose_track(self) -> None:
-        self._predecessors = Predecessors()
         self._idle_ns = np.zeros(1, np.uint64)
         # The step under way, and the end of the one before it. Each holds one value, or none while that is unknown.
         self._open: Rows = np.empty((len(_PARTS), 0), np.uint64)
         self._began_ns: Rows = np.empty(0, np.uint64)
 
-    def _parts(self, records: Rows) -> Rows:
+    def _parts(self, records: Rows, own_ns: Rows) -> Rows:
         """A row for each of _PARTS. The step under way has the first column, and each operation one after it."""
-        ended_ns, was_busy_ns = self._predecessors.of(records["communicator"], records["end_ns"], records["busy_ns"])
         idle_ns = np.maximum.accumulate(np.concatenate([self._idle_ns, records["idle_ns"]]))
         self._idle_ns, gaps_ns = idle_ns[-1:].copy(), idle_ns[1:] - idle_ns[:-1]
-        # A deferred operation keeps its communicator busy only while it is waited for; any other does throughout.
-        longest_ns = np.minimum(durations_ns(records, ended_ns), growth(was_busy_ns, records["busy_ns"]))
         overlapping = self._on_gpu or records["flags"] & (layout.ASYNC | layout.OVERLAPPING) != 0
         opened = self._open.shape[1]
         parts = np.empty((len(_PARTS), opened + len(records)), np.uint64)
         parts[:, :opened] = self._open
-        for row, part in enumerate((records["step"], records["end_ns"], longest_ns, gaps_ns, gaps_ns, 1, overlapping)):
+        for row, part in enumerate((records["step"], records["end_ns"], own_ns, gaps_ns, gaps_ns, 1, overlapping)):
             parts[row, opened:] = part
         return parts
 

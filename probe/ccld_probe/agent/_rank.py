@@ -14,7 +14,7 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from . import _proc, _sampling
 from . import _ring_format as layout
 from ._calls import Calls
-from ._durations import Predecessors, timed
+from ._durations import OwnTimes, Predecessors, timed
 from ._exits import Exit, Exits
 from ._identity import identify
 from ._link_flows import NO_FLOWS, LinkFlows
@@ -55,6 +55,7 @@ class Rank:
         self.timings: Rows = np.empty(0, tables.TIMING)
         self.marks: Rows = np.empty(0, tables.MARK)
         self.pace, self.plans, self.periods = Pace(), Plans(), Periods()
+        self._own_times = OwnTimes()
         self.run_queue_ns: int | None = None
         self.pinned_cores = 0
         self.link_flows: Rows = NO_FLOWS
@@ -108,8 +109,9 @@ class Rank:
         if len(records):
             finished = timed(records)
             self.timings = _buffered(self.timings, _sampling.timings(finished, self._predecessors))
-            self.pace.add(finished, self.communicators, after_loss=after_loss)
-            self.periods.add(records, finished, self.communicators, self.ring.dropped - self._paced_dropped)
+            own_times = self._own_times.of(finished, self.communicators, after_loss=after_loss)
+            self.pace.add(own_times, after_loss=after_loss)
+            self.periods.add(records, own_times, self.ring.dropped - self._paced_dropped)
             self._paced_dropped = self.ring.dropped
             self.marks = _buffered(self.marks, _sampling.marks(self.calls.add(records), self.communicators))
             surplus = len(self._tail) + len(records) - _TAIL_RECORDS
