@@ -188,7 +188,14 @@ def test_a_port_that_is_down_fails_only_if_it_is_needed(node, tmp_path):
     ports.add("mlx5_1:1", "DOWN")
     found = _survey.survey()
     assert said(check_ports(found)) == "warning: Port mlx5_1:1 is DOWN. 1 active port: mlx5_0:1."
-    choices = {"mlx5": "failed", "=mlx5_0:1": "ok", "^mlx5_1": "ok", "^=mlx5_0": "failed", "=mlx5": "warning"}
+    choices = {
+        "mlx5": "warning",
+        "mlx5_0,mlx5_1": "failed",
+        "=mlx5_0:1": "ok",
+        "^mlx5_1": "ok",
+        "^=mlx5_0": "failed",
+        "=mlx5": "warning",
+    }
     for choice, status in choices.items():
         node(NCCL_IB_HCA=choice)
         assert check_ports(found).status == status, choice

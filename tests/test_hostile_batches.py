@@ -123,7 +123,9 @@ def test_a_spoilt_stream_raises_nothing_and_harms_no_other_job(caplog, monkeypat
         inbox.settle(now)
         for attempt in attempts:
             ledgers.setdefault(attempt, Ledger(attempt.job, attempt.launch)).review(now, 1e9, ended=attempt.over)
-            report = time_sheet(attempt.job, ledgers[attempt].diagnoses, now, 1e9).report(JobSummary())
+            report = time_sheet(attempt.job, ledgers[attempt].diagnoses, ledgers[attempt].costs_s, now, 1e9).report(
+                JobSummary()
+            )
             assert TimeReport.model_validate_json(report.model_dump_json()) == report  # so every figure is a number
         downlinks.ask((attempt, ledger.wishes) for attempt, ledger in ledgers.items())
     assert not caplog.text

@@ -98,6 +98,8 @@ def test_an_ended_jobs_report_outlasts_its_analyzer(sqlite):
     with served.serving(store=Store(sqlite)) as server:
         assert report_of(server, "over").json() == before and before["step_seconds"] == 0.1712
         assert report_of(server, "over", "limit=1").json()["more_bandwidths"] == 1
+        assert served.get(server, "/v1/jobs/over").json()["time"]["step_seconds"] == 0.1712
+        assert [job["time"] for job in served.get(server, "/v1/jobs").json()["jobs"]] == [None]
 
 
 STEPS = """

@@ -26,7 +26,7 @@ def watch(analyzer, job, seconds=12, copies=1, **options):
     for _ in range(seconds):
         analyzer.hear(*[job.second(**options)] * copies, save=False)
     (followed,) = analyzer.analyzer.followed
-    sheet = time_sheet(followed.attempt.job, followed.ledger.diagnoses, analyzer.clock.now, 0)
+    sheet = time_sheet(followed.attempt.job, followed.ledger.diagnoses, {}, analyzer.clock.now, 0)
     return sheet.report(followed.summary)
 
 
@@ -89,12 +89,42 @@ def test_a_rank_that_is_always_late_is_not_named_without_a_diagnosis(analyzer):
     assert "drain nothing" in report.fixes[0].action
 
 
+def test_one_pause_is_neither_a_late_rank_nor_uneven_work(analyzer):
+    report = watch(analyzer, TimedJob(lambda step: [Call([0.1 + 4 * (step == 150), 0.1, 0.1, 0.1], 0.001)]), 28)
+    assert report.shares.waiting > 0.1 and report.fixes == [] and "at one time" in report.notes[0]
+
+
+def test_the_fixes_of_two_faults_lay_neither_to_the_other_ones_rank(analyzer):
+    watch(analyzer, TimedJob(lambda step: [Call([0.1, 0.1, 0.2, 0.1], 0.05, 10 * MB)]), 4)
+    (followed,) = analyzer.analyzer.followed
+    both = a_diagnosis(
+        kind="mixed_slow", cause="straggler", culprits=[NamedRank(rank=0), NamedRank(rank=2)], slowdown=0.55
+    )
+    late, link = time_sheet(followed.attempt.job, [both], {}, analyzer.clock.now, 0).report(followed.summary).fixes[:2]
+    assert [(fix.fix, fix.gain, fix.ranks) for fix in (late, link)] == [
+        ("replace_straggler", 0.4, []),
+        ("mend_link", 0.15, []),
+    ]
+    assert "rank" not in late.summary + link.summary and late.action.startswith(both.summary)
+
+
+def test_small_operations_on_a_slow_network_are_transfer_if_a_smaller_one_is_fast(analyzer):
+    calls = [Call(0.001, 30e-6, 4), *[Call(0.001, 530e-6, MB)] * 64]
+    report = watch(analyzer, TimedJob(lambda step: calls, on_gpu=True), 22)
+    assert milliseconds(report)[2:] == pytest.approx([32, 1.95], rel=0.01) and found(analyzer) == []
+
+
+def test_steps_of_minutes_are_whole(analyzer):
+    report = watch(analyzer, TimedJob(lambda step: [Call(130, 0.1, 100 * MB)], 2), 530)
+    assert (report.step_seconds, report.bandwidths[0].per_step) == (130.1, 1)
+
+
 def test_a_straggler_gains_what_the_split_sees_if_its_diagnosis_can_prove_less(analyzer):
     watch(analyzer, TimedJob(lambda step: [Call([0.1, 0.12, 0.199, 0.1], 0.001)]), 4)
     (followed,) = analyzer.analyzer.followed
     slow = {"kind": "computation_slow", "cause": "straggler", "culprits": [NamedRank(rank=2)]}
     for proved, gain in ((0.2, 0.395), (0.6, 0.6)):
-        sheet = time_sheet(followed.attempt.job, [a_diagnosis(**slow, slowdown=proved)], analyzer.clock.now, 0)
+        sheet = time_sheet(followed.attempt.job, [a_diagnosis(**slow, slowdown=proved)], {}, analyzer.clock.now, 0)
         first = sheet.report(followed.summary).fixes[0]
         assert (first.fix, first.ranks, first.gain) == ("replace_straggler", [2], gain)
 
@@ -139,9 +169,21 @@ def test_launch_overhead_is_told_within_30_s_and_ends_once_it_is_fused(analyzer,
     assert diagnosis.summary.startswith(f"{299 + on_gpu} small collectives a step could be fused")
     assert diagnosis.slowdown == pytest.approx(299 * 0.22 / 167.2, abs=0.01) == report.fixes[0].gain
     assert (report.fixes[0].fix, report.fixes[0].diagnosis) == ("fuse_collectives", diagnosis.id)
+    assert report.fixes[0].proven != on_gpu == ("hides them already" in diagnosis.evidence[-1])
     job.calls = lambda step: [Call(0.1, 0.0012, MB), TINY]
     watch(analyzer, job, 50)
     assert [one.resolution for one in found(analyzer)] == ["recovered"]
+
+
+def test_two_spells_of_launch_overhead_are_two_diagnoses_that_cost_only_their_own_time(analyzer):
+    analyzer.clock.time = lambda: 1.7e9 + analyzer.clock.now
+    job = TimedJob(None, 2)
+    for tiny, seconds in ((300, 30), (0, 90), (300, 30)):
+        job.calls = lambda step, tiny=tiny: [Call(0.1, 0.0012, MB), *[TINY] * tiny]
+        watch(analyzer, job, seconds)
+    assert [one.state for one in found(analyzer)] == ["resolved", "open"]
+    (followed,) = analyzer.analyzer.followed
+    assert 3600 * followed.time_sheet.report(followed.summary).lost_gpu_hours == pytest.approx(2 * 60 * 0.39, rel=0.2)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +202,7 @@ def test_other_operations_are_no_launch_overhead(analyzer, calls):
 def simulated(fault, seconds=25):
     watched = Streaming(Cluster(48, 1, fault and Injection(*fault.split("/"), 21, after_s=1)))
     *_, diagnoses = watched.run(seconds)
-    return time_sheet(watched.attempt.job, diagnoses, watched.clock, 0).report(JobSummary())
+    return time_sheet(watched.attempt.job, diagnoses, {}, watched.clock, 0).report(JobSummary())
 
 
 def test_a_simulated_fault_is_the_first_fix_and_is_not_counted_again_as_uneven_work():

@@ -1,4 +1,4 @@
-"""What is worth fixing. No fix gains more than its part's share of the whole, and only a diagnosis names a rank."""
+"""What is worth fixing. No fix gains more than the time that it shortens, and only a diagnosis names a rank."""
 
 from collections.abc import Iterator
 
@@ -22,12 +22,14 @@ _BALANCE = (
 )
 
 
-def rank_fixes(split: Split | None, fusion: Fusion | None, diagnoses: list[Diagnosis], *, planned: bool) -> list[Fix]:
-    """`planned`: a trainer balances the job's work already."""
+def rank_fixes(
+    split: Split | None, fusion: Fusion | None, diagnoses: list[Diagnosis], paused_s: float, *, planned: bool
+) -> list[Fix]:
+    """`paused_s` of the waiting came all at once. `planned`: a trainer balances the job's work already."""
     standing = [one for one in diagnoses if one.slowdown and one.resolution != "recovered"]
     fixes = [fix for one in standing for fix in _of_diagnosis(one, split)]
     if split:
-        fixes += _of_split(split, fusion, fixes, {one.cause: one for one in standing}, planned=planned)
+        fixes += _of_split(split, fusion, fixes, {one.cause: one for one in standing}, paused_s, planned=planned)
     worthwhile = (fix.model_copy(update={"gain": round(fix.gain, 3)}) for fix in fixes if fix.gain >= _LEAST_GAIN)
     return sorted(worthwhile, key=lambda fix: (not fix.proven, -fix.gain))
 
@@ -49,8 +51,10 @@ def _of_diagnosis(diagnosis: Diagnosis, split: Split | None) -> Iterator[Fix]:
     whole, who = diagnosis.slowdown or 0, _whom(diagnosis)
     if diagnosis.kind == "mixed_slow":
         late = min(_steady_excess(split), whole) if split else whole / 2
-        yield fix("replace_straggler", late, f"Replace or speed up the straggler ({who})")
-        yield fix("mend_link", whole - late, f"Mend the slow link ({who})")
+        # Its culprits are those of two faults, and only its text says which rank has which.
+        told = {"ranks": [], "action": f"{diagnosis.summary} {diagnosis.action}"}
+        yield fix("replace_straggler", late, "Replace or speed up the straggler").model_copy(update=told)
+        yield fix("mend_link", whole - late, "Mend the slow link").model_copy(update=told)
     elif diagnosis.cause in ("straggler", "throttled"):
         # Under overlap a diagnosis gives only the cost that it can prove, and the split may see the rest.
         seen = _excess_of(ranks, split) if split and split.sees_overlap and not split.staged_s else 0
@@ -68,23 +72,29 @@ def _of_diagnosis(diagnosis: Diagnosis, split: Split | None) -> Iterator[Fix]:
 
 
 def _of_split(
-    split: Split, fusion: Fusion | None, diagnosed: list[Fix], by_cause: dict[str, Diagnosis], *, planned: bool
+    split: Split,
+    fusion: Fusion | None,
+    diagnosed: list[Fix],
+    by_cause: dict[str, Diagnosis],
+    paused_s: float,
+    *,
+    planned: bool,
 ) -> Iterator[Fix]:
     """For the time that those fixes leave."""
 
     def fix(name: str, gain: float, summary: str, action: str, cause: str = "") -> Fix:
         diagnosis = by_cause[cause].id if cause in by_cause else None
-        proven = split.sees_overlap or diagnosis is not None
-        return Fix(fix=name, gain=gain, proven=proven, diagnosis=diagnosis, summary=summary, action=action)
+        return Fix(fix=name, gain=gain, proven=split.sees_overlap, diagnosis=diagnosis, summary=summary, action=action)
 
     clock_s, ranks = split.clock_s, np.count_nonzero(split.ranks.clock_s)
     # A culprit does not wait for itself.
     late = sum(one.gain * (1 - len(one.ranks) / ranks) for one in diagnosed if one.fix != "mend_link")
     slow_links = sum(one.gain for one in diagnosed if one.fix == "mend_link")
     # A slow link's cost is transfer to its own communicator's ranks, and waiting to the rest.
-    waiting = (split.waiting_s - split.staged_s) / clock_s - late - slow_links
+    waiting = (split.waiting_s - split.staged_s - paused_s) / clock_s - late - slow_links
     if not (planned or any(one.fix == "balance_work" for one in diagnosed)):
-        steady = 0 if late or split.staged_s or "workload_imbalance" in by_cause else _steady_excess(split)
+        unsteady = late or paused_s or split.staged_s or "workload_imbalance" in by_cause
+        steady = 0 if unsteady else _steady_excess(split)
         if steady >= _STEADY * waiting > 0:
             action = "The evidence convicts no rank, so drain nothing. Compare the ranks on the job's page."
             yield fix("replace_straggler", min(steady, 2 * waiting), "Find out why some ranks are always late", action)

@@ -17,6 +17,8 @@ _HELD_UP_S = 2.0
 _STEPS_TO_RELEARN = 32
 # A stored diagnosis is renewed every 5 s, and its times are whole seconds.
 _SAME_WAIT_S = 7.0
+# A slowdown that was not found for longer than this had gone meanwhile.
+_LONGEST_CHARGED_S = 5.0
 
 
 @dataclass(eq=False)
@@ -27,6 +29,8 @@ class Incident:
     renewed_at: float
     opened_at: float = -math.inf
     memory: Mapping[Hashable, Any] = field(default_factory=dict)
+    cost_s: float | None = None  # of a slowdown so far, to each rank
+    _charged_at: float = 0.0
     _moves: tuple[int, int] | None = None
 
     @property
@@ -57,6 +61,14 @@ class Incident:
 
     def confirm(self) -> None:
         self._moves = self._count_moves()
+
+    def charge(self, share: float, unix_s: float) -> None:
+        """For the time since it was last found, or at first since it began."""
+        if self.cost_s is None:
+            self.cost_s = share * max(unix_s - self.diagnosis.started_at.timestamp(), 0)
+        else:
+            self.cost_s += share * min(max(unix_s - self._charged_at, 0), _LONGEST_CHARGED_S)
+        self._charged_at = unix_s
 
     def goes_on_from(self, stored: Diagnosis) -> bool:
         """Whether this is the stored incident, found again under another id while the database was away."""

@@ -40,6 +40,11 @@ class Ledger:
     def diagnoses(self) -> list[Diagnosis]:
         return [incident.diagnosis for incident in self._incidents.values()]
 
+    @property
+    def costs_s(self) -> dict[str, float]:
+        """Of the slowdowns that this analyzer has found, by id."""
+        return {key: one.cost_s for key, one in self._incidents.items() if one.cost_s is not None}
+
     def adopt(self, stored: list[Diagnosis], unshown: Container[str], now: float) -> None:
         """Takes in the attempt's stored diagnoses. One that was found again meanwhile goes on under its stored id."""
         own = {key: incident for key, incident in self._incidents.items() if key not in unshown}
@@ -96,6 +101,8 @@ class Ledger:
                 incident.may_resolve_at = now + (_SLOWDOWN_OVER_S if finding.culprits else _RESUME_S) * incident.slow
                 incident.memory = finding.memory
                 incident.confirm()
+                if finding.slowdown is not None and incident.open:
+                    incident.charge(finding.slowdown, unix_s)
         # Uneven work is not looked for beside a fault that slows the job, so nothing says that it has ended.
         masked = any(finding.slowdown is not None and finding.severity != "info" for finding in findings)
         for incident in unconfirmed:

@@ -117,7 +117,7 @@ class JobSummary(Model):
     state: str | None = Field(default=None, description="running, silent (no agent reports it) or ended")
     started_at: datetime | None = None
     ended_at: datetime | None = None
-    time: TimeReport | None = Field(default=None, description="where its time went, once it has ended")
+    time: TimeReport | None = Field(default=None, description="where its time went, once it has ended; null in lists")
 
 
 class Report(JobSummary):

@@ -40,5 +40,5 @@ def with_time(followed: Followed, summary: JobSummary, now: float, unix_s: float
     if summary.ended_at and followed.summary.time and (sheet is None or sheet.diagnoses == diagnoses):
         return summary.model_copy(update={"time": followed.summary.time})
     if summary.ended_at or sheet is None or abs(unix_s - sheet.unix_s) >= MOMENT_S or sheet.diagnoses != diagnoses:
-        sheet = followed.time_sheet = time_sheet(followed.attempt.job, diagnoses, now, unix_s)
+        sheet = followed.time_sheet = time_sheet(followed.attempt.job, diagnoses, followed.ledger.costs_s, now, unix_s)
     return summary.model_copy(update={"time": sheet.report(summary)}) if summary.ended_at else summary

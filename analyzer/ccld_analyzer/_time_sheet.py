@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ from .state._operations import function_name
 MOST_BANDWIDTHS, BANDWIDTHS_STORED = 1000, 32
 # A share of time that is worth a note.
 _NOTABLE = 0.02
+# Waiting is taken for a pause if so much of it came at once.
+_AT_ONCE = 0.7
 _UNKNOWN = 2**62
 _HANGS = ("not_entered", "inconsistent", "hardware_fault")
 
@@ -42,6 +44,8 @@ class TimeSheet:
     not_computing_s: float = 0.0
     untimed: bool = False  # it has lately had operations whose time cannot be seen
     planned: bool = False
+    paused_s: float = 0.0  # of the split's waiting
+    costs_s: Mapping[str, float] = field(default_factory=dict)  # what slowdowns have cost a rank so far, by id
 
     def report(
         self, job: JobSummary, bandwidths: int = BANDWIDTHS_STORED, communicator: str | None = None
@@ -51,12 +55,12 @@ class TimeSheet:
             job.ended_at.timestamp() if job.ended_at else self.unix_s,
         )
         began = job.started_at.timestamp() if job.started_at else until
-        lost_s = ranks * _lost_s(self.diagnoses, began, until)
+        lost_s = ranks * _lost_s(self.diagnoses, self.costs_s, began, until)
         # A hang is in no period until the job goes on.
         hangs = [one for one in self.diagnoses if one.slowdown is None and one.resolution != "recovered"]
-        not_computing_s = max(self.not_computing_s + ranks * _lost_s(hangs, began, until), lost_s)
+        not_computing_s = max(self.not_computing_s + ranks * _lost_s(hangs, {}, began, until), lost_s)
         report = TimeReport(
-            fixes=rank_fixes(self.split, self.fusion, self.diagnoses, planned=self.planned),
+            fixes=rank_fixes(self.split, self.fusion, self.diagnoses, self.paused_s, planned=self.planned),
             gpu_hours=_figure(ranks * max(until - began, 0) / 3600),
             lost_gpu_hours=_figure(lost_s / 3600),
             not_computing_gpu_hours=_figure(not_computing_s / 3600),
@@ -101,6 +105,8 @@ class TimeSheet:
             )
         if self.untimed:
             yield "Some operations cannot be timed, and count as computation. The job's blind spots say which."
+        if self.paused_s >= _NOTABLE * split.clock_s:
+            yield "Most of the waiting came at one time, as for a checkpoint, so it is not laid to uneven work."
         if split.staged_s >= _NOTABLE * split.clock_s:
             share = split.staged_s / split.waiting_s
             yield f"Of the waiting, {share:.0%} is in sends and receives, and includes their transfer."
@@ -111,17 +117,20 @@ class TimeSheet:
             )
 
 
-def time_sheet(job: Job, diagnoses: list[Diagnosis], now: float, unix_s: float) -> TimeSheet:
+def time_sheet(
+    job: Job, diagnoses: list[Diagnosis], costs_s: Mapping[str, float], now: float, unix_s: float
+) -> TimeSheet:
     split, members = split_time(job), job.member_table
     since = job.accounts.begun_at(job.accounts.pages) if split else -math.inf
     untimed = bool(((members.unseen_at > since) & (job.communicator_table.size[members.communicator] > 1)).any())
     if split is None:
-        return TimeSheet(unix_s, diagnoses, untimed=untimed)
+        return TimeSheet(unix_s, diagnoses, untimed=untimed, costs_s=costs_s)
     table, communicators = job.communicator_table, split.kinds.communicators
     places = _costliest(split.kinds, table.size[communicators])
     owners = communicators[places]
     firsts = table.over(np.minimum, np.append(job.rank_table.number, _UNKNOWN).take(members.rank))[owners]
     listed = zip(places.tolist(), table.at(owners), firsts.tolist(), strict=True)
+    burst_s = min(job.accounts.burst_s(), split.waiting_s)
     return TimeSheet(
         unix_s,
         diagnoses,
@@ -131,6 +140,8 @@ def time_sheet(job: Job, diagnoses: list[Diagnosis], now: float, unix_s: float) 
         job.accounts.not_computing_s,
         untimed,
         job.plans.are_followed(job.rank_table, now),
+        paused_s=burst_s if burst_s >= _AT_ONCE * split.waiting_s else 0,
+        costs_s=costs_s,
     )
 
 
@@ -161,13 +172,14 @@ def _bandwidth(kinds: Kinds, row: _Listed) -> Bandwidth:
     )
 
 
-def _lost_s(diagnoses: list[Diagnosis], began: float, until: float) -> float:
-    """A hang takes all of its time, and a slowdown its share. Of those at one moment, only the worst counts."""
+def _lost_s(diagnoses: list[Diagnosis], costs_s: Mapping[str, float], began: float, until: float) -> float:
+    """A hang takes all of its time, and a slowdown its mean share. Of those at one moment, only the worst counts."""
     losses = []
     for one in diagnoses:
         holds_up = one.kind in _HANGS and (one.waiting or one.cause in ("all_stalled", "deadlock", "link", "unknown"))
-        ended = one.resolved_at.timestamp() if one.resolved_at else until
-        losses.append((one.started_at.timestamp(), ended, 1 if holds_up else one.slowdown or 0))
+        started, ended = one.started_at.timestamp(), one.resolved_at.timestamp() if one.resolved_at else until
+        share = min(costs_s[one.id] / max(ended - started, 1), 1) if one.id in costs_s else one.slowdown or 0
+        losses.append((started, ended, 1 if holds_up else share))
     moments = sorted({min(max(at, began), until) for loss in losses for at in loss[:2]})
     return sum(
         (end - start) * max((share for first, last, share in losses if first <= start and end <= last), default=0)

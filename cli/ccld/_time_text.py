@@ -81,7 +81,8 @@ def _gain(fix: dict[str, Any]) -> str:
 
 def _lost(report: dict[str, Any]) -> str:
     lost, whole, other = (amount(report[f"{name}gpu_hours"]) for name in ("lost_", "", "not_computing_"))
-    return f"{lost} of {whole} GPU-hours to diagnosed faults. In all, at most {other} went on anything but computation."
+    seen = f" In all, ccld has seen {other} go on anything but computation." * bool(report["shares"])
+    return f"{lost} of {whole} GPU-hours to diagnosed faults.{seen}"
 
 
 def _bandwidths(report: dict[str, Any]) -> Iterator[Text]:

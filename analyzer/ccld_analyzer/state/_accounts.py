@@ -115,6 +115,15 @@ class Accounts:
         self.samples.forget(communicators)
         self._kinds.remove(np.isin(self._kinds.key >> KIND_BITS, communicators))
 
+    def burst_s(self) -> float:
+        """By how long ranks waited more in their worst page than at the rate of their others."""
+        sums = RankSums._make(self._ranks.sums.transpose(2, 0, 1))
+        waited_s = sums.clock_s - sums.idle_s - sums.hidden_s
+        worst = np.arange(len(waited_s)), waited_s.argmax(axis=1)
+        others_s = sums.clock_s.sum(axis=1) - sums.clock_s[worst]
+        usual = (waited_s.sum(axis=1) - waited_s[worst]) / np.maximum(others_s, 1e-9)
+        return float((waited_s[worst] - usual * sums.clock_s[worst])[others_s >= 2 * PAGE_S].sum())
+
     def read(self, ranks: int, pages: range = range(PAGES)) -> tuple[RankSums, Column, KindSums]:
         """By rank's row; and the keys of the kinds, with their sums. Pages count back from the newest."""
         places = [(self._page - back) % PAGES for back in pages]

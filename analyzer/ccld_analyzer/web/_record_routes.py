@@ -62,7 +62,13 @@ def record_routes(records: Records) -> APIRouter:
     ) -> Response:
         """One item for each attempt, newest first. With `state=ended`, the last to end is first."""
         where = {"job": job, "name": name, "user": user, "state": state}
-        return page("jobs", partial(records.jobs, where), limit, cursor)
+
+        def fetch(count: int, before: int | None) -> tuple[list[JobSummary], int | None]:
+            found, following = records.jobs(where, count, before)
+            # A report on time would make each item 40 times as long, and pages as much shorter.
+            return [one.model_copy(update={"time": None}) if one.time else one for one in found], following
+
+        return page("jobs", fetch, limit, cursor)
 
     @routes.get("/v1/jobs/{job}", response_model=Report, responses=NO_JOB)
     def job(job: JobKey, attempt: WhichAttempt = None) -> Response:

@@ -37,7 +37,7 @@ def time_routes(analyzer: Analyzer, records: Records) -> APIRouter:
             found = sheet.report(summary, limit, communicator)
         elif stored := summary.time:
             rows = [row for row in stored.bandwidths if communicator in (None, row.communicator)]
-            more = stored.more_bandwidths + len(rows[limit:])
+            more = len(rows[limit:]) + (0 if communicator else stored.more_bandwidths)
             found = stored.model_copy(update={"bandwidths": rows[:limit], "more_bandwidths": more})
         else:
             diagnoses, _ = records.diagnoses({"job": job, "attempt": summary.attempt}, _DIAGNOSES_COUNTED, None)

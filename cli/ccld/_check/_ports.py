@@ -23,10 +23,10 @@ def check_ports(survey: Survey) -> Result:
     choice, results = os.environ.get("NCCL_IB_HCA", ""), []
     ports = [port for port in survey.hardware.ports if _is_chosen(port, choice)]
     active = [port for port in ports if port.state in UP]
-    # A port that was never seen active may be unused, unless it is asked for by name or there is no other.
-    needed = not active or bool(choice and not choice.startswith("^"))
     for port in ports:
         if port not in active:
+            # One that was never seen active may be unused, unless it is asked for by its whole name or is the last.
+            needed = not active or (choice[:1] not in ("", "^") and _is_chosen(port, f"={choice}"))
             judged = failed if needed or port.down_at > -math.inf else warning
             results.append(judged(f"Port {port.name} is {port.state}.", _CABLE))
         elif port.errors:

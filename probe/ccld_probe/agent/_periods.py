@@ -14,7 +14,7 @@ from ._ring_format import Rows
 # A period is due this often, and less often in a large job, so that the analyzer has few more rows from it.
 _SHORTEST_S, _LONGEST_S, _RANKS_A_SECOND = 2.0, 12.0, 256
 # Past either, a period ends within its step. The first takes 2 MB.
-_MOST_HELD, _LONGEST_STEP_NS = 32768, 120 * 10**9
+_MOST_HELD, _LONGEST_STEP_NS = 32768, 1800 * 10**9
 _OVERLAPS_KEPT = 2 * _MOST_HELD
 
 

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...state._accounts import PAGE_S
 from ...state._job import Job
 from ...state._operations import function_name
 from ...state._ranks import STALE_AFTER_S
@@ -66,11 +65,11 @@ def find_launch_overhead(view: View) -> Finding | None:
         return None
     if not (found := _worth_telling(job, split, 0.5 if known else 1.0)):
         return None
-    if not (known or ((before := split_time(job, _BEFORE)) and _worth_telling(job, before, 1.0))):
+    if (since := known[0] if known else _onset(job, found)) is None:
         return None
     kinds, place = split.kinds, found.place
     communicator = job.communicator_table.views[kinds.communicators[place]]
-    since, anchor = known or (job.accounts.begun_at(_BEFORE.stop) - PAGE_S / 2, f"{communicator.id:x}:launches")
+    anchor = known[1] if known else f"{communicator.id:x}:{job.rank_table.operations.max()}:launches"
     many, each_s = f"{amount(found.operations)} small collectives a {found.unit}", split.step_s or 1
     step = f" of {duration(each_s)}" if split.step_s else ""
     fixed_s = kinds.saving_s[place] / split.span_s / len(communicator.members) / kinds.fusable[place]
@@ -92,6 +91,7 @@ def find_launch_overhead(view: View) -> Finding | None:
             f"has a fixed cost of {duration(fixed_s)}, and its bytes take about {duration(bytes_s)}.",
             f"That comes to {duration(found.gain * each_s)} in each {found.unit}{step}.",
             f"{amount(found.chained)} of them follow the one before with no computation between.",
+            *["ccld cannot see whether computation hides them already."] * (not split.sees_overlap),
         ),
         path=(
             "Is a rank late, or a link slow? No.",
@@ -100,6 +100,13 @@ def find_launch_overhead(view: View) -> Finding | None:
         ),
         action=f"{found.action} Drain nothing.",
     )
+
+
+def _onset(job: Job, found: Fusion) -> float | None:
+    """None unless the earlier pages show it too. The less they do, the later in them it began."""
+    if not ((split := split_time(job, _BEFORE)) and (before := _worth_telling(job, split, 1.0))):
+        return None
+    return job.accounts.begun_at(_NOW.stop) - split.span_s * min(before.gain / found.gain, 1)
 
 
 def _worth_telling(job: Job, split: Split, ease: float) -> Fusion | None:

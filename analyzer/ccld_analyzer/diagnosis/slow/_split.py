@@ -18,6 +18,8 @@ from ...state._operations import function_code, is_transfer
 _SMALL_BYTES, _ASSUMED_RATE = np.array([32 << 10, 1 << 20]), np.array([1e9, 25e9])
 # A larger one shows it if it has so many times the bytes of the smallest.
 _LEAST_SPREAD = 8
+# A smaller operation that is faster shows that bytes cost more than that, though never so many times more.
+_SLOWEST = 50
 # Members leave an operation at different moments, so in a chain of them each costs more than its shortest member's
 # time. Beyond so many times that, it is some member that computes in between.
 _MOST_IN_CHAIN = 3
@@ -130,7 +132,9 @@ def _kinds(job: Job, ranks: RankSums, keys: Column, sums: KindSums, exposed_s: C
     each_s = np.where(sampled, sums.least_s / np.maximum(sums.samples, 1), sums.duration_s / sums.operations)
     # With no samples, the time of an operation that follows computation may be all waiting.
     small = (sizes <= _SMALL_BYTES[on_gpu]) & (sampled | (2 * sums.chained >= sums.operations))
-    fixed_s = _fixed_costs(communicators, bus_bytes, each_s, small, sums.samples, 1 / _ASSUMED_RATE[on_gpu])
+    assumed_s = 1 / _ASSUMED_RATE[on_gpu]
+    fixed_s = _fixed_costs(communicators, bus_bytes, each_s, small, sums.samples, assumed_s)
+    fixed_s = np.minimum(fixed_s, np.maximum(_fastest(keys, each_s), each_s - _SLOWEST * assumed_s * bus_bytes))
     fixed_exposed_s = exposed_s * np.nan_to_num(fixed_s) / np.maximum(each_s, 1e-12)
 
     def of_members(by_rank: Column) -> Column:
@@ -159,6 +163,12 @@ def _kinds(job: Job, ranks: RankSums, keys: Column, sums: KindSums, exposed_s: C
         + sums.operations * (sums.least_s - sums.least_exposed_s).clip(0) / np.maximum(sums.samples, 1),
     )
     return kinds, fixed_exposed_s
+
+
+def _fastest(keys: Column, each_s: Column) -> Column:
+    """For each kind, the least time of its function in its communicator. The keys are in order."""
+    starts = run_starts(keys >> SIZE_BITS)
+    return np.asarray(np.minimum.reduceat(each_s, np.flatnonzero(starts))[starts.cumsum() - 1])
 
 
 def _fixed_costs(

@@ -65,7 +65,7 @@ function totals(report) {
   return facts([
     ["GPU-hours so far", amount(report.gpu_hours)],
     ["Lost to diagnosed faults", amount(report.lost_gpu_hours)],
-    ["Not computing, at most", report.shares && amount(report.not_computing_gpu_hours)],
+    ["Seen not computing", report.shares && amount(report.not_computing_gpu_hours)],
     ["Communication hidden behind computation", report.hidden_share !== null && percent(report.hidden_share)],
   ]);
 }
