@@ -130,7 +130,7 @@ def test_any_other_end_is_passed_on(submit, status):
     assert submit(f"exit {status}") == (status, "", [])
 
 
-@pytest.mark.parametrize("end", ["exit 137", "exec >&- 2>&-; until [ -s told ]; do sleep 0.2; done"])
+@pytest.mark.parametrize("end", ["exit 137", "exec >&- 2>&-; while [ -e told -a ! -s told ]; do sleep 0.2; done"])
 def test_a_node_that_is_killed_or_stuck_does_not_hide_the_stop(submit, end):
     assert submit(f'mkdir "$evidence"; {end}')[::2] == (124, ["requeue 7"])
 
