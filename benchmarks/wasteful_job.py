@@ -64,8 +64,13 @@ def plain_steps(model, dataset, each, slower):
         yield computed_s
 
 
-def planned_steps(model, dataset, tokens_per_step):
+def planned_steps(model, dataset, tokens, steps):
+    """As many steps as the plain epoch has, so that the mean batch is the same."""
+    tokens_per_step = tokens // steps
     run = dcp.prepare(model, max_tokens_per_rank=tokens_per_step * 2, cache_dir="profiles")
+    # It is a limit, which whole samples seldom fill.
+    while (more := len(run.steps(dataset, tokens_per_step=tokens_per_step)) / steps) > 1:
+        tokens_per_step = math.ceil(tokens_per_step * math.sqrt(more))
     for number, step in enumerate(run.steps(dataset, tokens_per_step=tokens_per_step)):
         if not number:  # the profile is over, which is made once and kept
             yield math.nan
@@ -93,7 +98,7 @@ def epoch(options, fix, ranks=()):
     replaced = fix == "replace_straggler" and SLOW_RANK in ranks
     slower = SLOWER if (options.waste, dist.get_rank()) == ("straggler", SLOW_RANK) and not replaced else 1
     if fix == "balance_work":
-        steps = planned_steps(model, dataset, sum(lengths) // options.steps)
+        steps = planned_steps(model, dataset, sum(lengths), options.steps)
     else:
         steps = plain_steps(model, dataset, each, slower)
     yield next(steps)
