@@ -91,7 +91,18 @@ def test_a_rank_that_is_always_late_is_not_named_without_a_diagnosis(analyzer):
 
 def test_one_pause_is_neither_a_late_rank_nor_uneven_work(analyzer):
     report = watch(analyzer, TimedJob(lambda step: [Call([0.1 + 4 * (step == 150), 0.1, 0.1, 0.1], 0.001)]), 28)
-    assert report.shares.waiting > 0.1 and report.fixes == [] and "at one time" in report.notes[0]
+    assert report.shares.waiting > 0.1 and report.fixes == [] and "a pause" in report.notes[0]
+
+
+@pytest.mark.parametrize(("ended_ago_s", "fixes"), [(2, []), (60, ["replace_straggler"])])
+def test_waiting_for_a_straggler_that_has_just_recovered_needs_no_fix(analyzer, ended_ago_s, fixes):
+    watch(analyzer, TimedJob(lambda step: [Call([0.1, 0.1, 0.2, 0.1], 0.001)]), 8)
+    (followed,) = analyzer.analyzer.followed
+    over = a_diagnosis(
+        kind="computation_slow", slowdown=0.5, resolution="recovered", resolved_at=moment(1000 - ended_ago_s)
+    )
+    sheet = time_sheet(followed.attempt.job, [over], {}, analyzer.clock.now, 1000)
+    assert [fix.fix for fix in sheet.report(followed.summary).fixes] == fixes
 
 
 def test_the_fixes_of_two_faults_lay_neither_to_the_other_ones_rank(analyzer):

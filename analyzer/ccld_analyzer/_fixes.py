@@ -25,7 +25,7 @@ _BALANCE = (
 def rank_fixes(
     split: Split | None, fusion: Fusion | None, diagnoses: list[Diagnosis], paused_s: float, *, planned: bool
 ) -> list[Fix]:
-    """`paused_s` of the waiting came all at once. `planned`: a trainer balances the job's work already."""
+    """`paused_s` of the waiting has passed. `planned`: a trainer balances the job's work already."""
     standing = [one for one in diagnoses if one.slowdown and one.resolution != "recovered"]
     fixes = [fix for one in standing for fix in _of_diagnosis(one, split)]
     if split:

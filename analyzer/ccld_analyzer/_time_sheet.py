@@ -106,7 +106,7 @@ class TimeSheet:
         if self.untimed:
             yield "Some operations cannot be timed, and count as computation. The job's blind spots say which."
         if self.paused_s >= _NOTABLE * split.clock_s:
-            yield "Most of the waiting came at one time, as for a checkpoint, so it is not laid to uneven work."
+            yield "The waiting is not laid to uneven work, since this time had a pause, or a fault that has ended."
         if split.staged_s >= _NOTABLE * split.clock_s:
             share = split.staged_s / split.waiting_s
             yield f"Of the waiting, {share:.0%} is in sends and receives, and includes their transfer."
@@ -130,7 +130,6 @@ def time_sheet(
     owners = communicators[places]
     firsts = table.over(np.minimum, np.append(job.rank_table.number, _UNKNOWN).take(members.rank))[owners]
     listed = zip(places.tolist(), table.at(owners), firsts.tolist(), strict=True)
-    burst_s = min(job.accounts.burst_s(), split.waiting_s)
     return TimeSheet(
         unix_s,
         diagnoses,
@@ -140,9 +139,18 @@ def time_sheet(
         job.accounts.not_computing_s,
         untimed,
         job.plans.are_followed(job.rank_table, now),
-        paused_s=burst_s if burst_s >= _AT_ONCE * split.waiting_s else 0,
+        paused_s=_paused_s(job, split, diagnoses, unix_s - (now - since)),
         costs_s=costs_s,
     )
+
+
+def _paused_s(job: Job, split: Split, diagnoses: list[Diagnosis], began: float) -> float:
+    """The waiting that says nothing of the steps to come."""
+    ends = (one.resolved_at for one in diagnoses if one.resolution == "recovered" and one.severity != "info")
+    if any(end and end.timestamp() > began for end in ends):
+        return split.waiting_s
+    burst_s = min(job.accounts.burst_s(), split.waiting_s)
+    return burst_s if burst_s >= _AT_ONCE * split.waiting_s else 0
 
 
 def _costliest(kinds: Kinds, members: Column) -> Column:
