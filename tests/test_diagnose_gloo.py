@@ -13,6 +13,7 @@ from lab import GLOO, Lab
 
 SIZE, CULPRIT, KEPT = 4, 3, 40
 JOB = f"""
+    import pickle
     from datetime import timedelta
     from faults.recorder import dump
     from faults.training import meet
@@ -26,9 +27,13 @@ JOB = f"""
             dist.all_reduce(torch.ones(3), group=pair)
         dist.all_reduce(torch.ones(4))
 
+    def until_marked():  # gloo's thread marks an operation after it has woken the caller
+        while not all(one["retired"] for one in pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"]):
+            time.sleep(0.01)
+
     def settled(name):
         meet(name)
-        time.sleep(0.05)  # gloo's thread marks an operation after it has woken the caller
+        until_marked()
         dump(name + "/{{}}")
 
     pair = dist.new_group([0, 1])
@@ -46,6 +51,7 @@ JOB = f"""
             dist.all_reduce(torch.ones(4))
     finally:
         if rank != {CULPRIT}:
+            until_marked()
             dump("timeout/{{}}")
         meet("over")
         if rank == {CULPRIT}:
