@@ -23,6 +23,11 @@ class RankSums(NamedTuple):
     unseen_s: Column  # the part of `clock_s` in which that could not be seen
     steps: Column
 
+    @property
+    def waited_s(self) -> Column:
+        """In operations, with no computation beside them."""
+        return np.asarray(self.clock_s - self.idle_s - self.hidden_s)
+
 
 class KindSums(NamedTuple):
     operations: Column
@@ -92,7 +97,7 @@ class Accounts:
             self._kinds.remove(self._kinds.sums[..., 0].sum(axis=1) == 0)
         self._ranks.sums[ranks, self._page] += np.array(sums).T
         self.heard_at = now
-        self.not_computing_s += float((sums.clock_s - sums.idle_s - sums.hidden_s).sum())
+        self.not_computing_s += float(sums.waited_s.sum())
 
     def add_totals(self, communicators: Column, kinds: Column, totals: Column) -> None:
         """`totals` has a row for each of the first fields of KindSums."""
@@ -118,7 +123,7 @@ class Accounts:
     def burst_s(self) -> float:
         """By how long ranks waited more in their worst page than at the rate of their others."""
         sums = RankSums._make(self._ranks.sums.transpose(2, 0, 1))
-        waited_s = sums.clock_s - sums.idle_s - sums.hidden_s
+        waited_s = sums.waited_s
         worst = np.arange(len(waited_s)), waited_s.argmax(axis=1)
         others_s = sums.clock_s.sum(axis=1) - sums.clock_s[worst]
         usual = (waited_s.sum(axis=1) - waited_s[worst]) / np.maximum(others_s, 1e-9)
