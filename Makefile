@@ -4,7 +4,9 @@ WORKERS ?= 5
 NATIVE := $(wildcard probe/ccld_probe/native/*.[ch])
 PROTOS := $(wildcard proto/ccld_proto/v1/*.proto)
 BIN := .venv/bin
-protoc = $(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
+# Generated code needs a protobuf and a grpcio as new as its generator, so the generator is old and lives apart.
+GENERATOR := grpcio-tools==1.62.3
+protoc = .venv-proto/bin/python -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
 
 .PHONY: demo test test-stand-in lint proto dashboards install-check gpu-check
 
@@ -20,7 +22,7 @@ test: .venv/installed
 test-stand-in: .venv/installed
 	$(BIN)/python -m pytest -m stand_in
 
-lint: .venv/installed
+lint: .venv/installed .venv-proto/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -32,7 +34,7 @@ lint: .venv/installed
 		cmp "$$fresh/$$file" "proto/$$file" || { echo 'The generated code is out of date: run `make proto`.'; exit 1; }; \
 	done
 
-proto: .venv/installed
+proto: .venv-proto/installed
 	$(call protoc,proto)
 
 dashboards: .venv/installed
@@ -54,4 +56,9 @@ gpu-check:
 .venv-demo/installed: pyproject.toml setup.py $(NATIVE)
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/python -m pip install --quiet --editable . torch==2.13.0
+	touch $@
+
+.venv-proto/installed: Makefile
+	$(PYTHON) -m venv .venv-proto
+	.venv-proto/bin/python -m pip install --quiet $(GENERATOR)
 	touch $@

@@ -2,8 +2,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -89,7 +88,7 @@ class Batch(_message.Message):
     leaving: bool
     tables: Tables
     stream_age_ns: int
-    def __init__(self, host: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankUpdate, _Mapping]]] = ..., positions: _Optional[_Union[Positions, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., marks: _Optional[_Union[Marks, _Mapping]] = ..., answers_requests: _Optional[bool] = ..., examinations: _Optional[_Iterable[_Union[Examination, _Mapping]]] = ..., surveys: _Optional[_Iterable[_Union[Survey, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., latecomers: _Optional[_Iterable[_Union[Latecomer, _Mapping]]] = ..., hardware: _Optional[_Union[Hardware, _Mapping]] = ..., leaving: _Optional[bool] = ..., tables: _Optional[_Union[Tables, _Mapping]] = ..., stream_age_ns: _Optional[int] = ...) -> None: ...
+    def __init__(self, host: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankUpdate, _Mapping]]] = ..., positions: _Optional[_Union[Positions, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., marks: _Optional[_Union[Marks, _Mapping]] = ..., answers_requests: bool = ..., examinations: _Optional[_Iterable[_Union[Examination, _Mapping]]] = ..., surveys: _Optional[_Iterable[_Union[Survey, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., latecomers: _Optional[_Iterable[_Union[Latecomer, _Mapping]]] = ..., hardware: _Optional[_Union[Hardware, _Mapping]] = ..., leaving: bool = ..., tables: _Optional[_Union[Tables, _Mapping]] = ..., stream_age_ns: _Optional[int] = ...) -> None: ...
 
 class Tables(_message.Message):
     __slots__ = ("ranks", "positions", "timings", "marks", "paces", "peers", "flows", "pending", "calls", "plans", "periods", "totals", "samples")
@@ -141,7 +140,7 @@ class Request(_message.Message):
     takes_tables: bool
     shedding: bool
     refusal: str
-    def __init__(self, examine: _Optional[_Iterable[int]] = ..., survey: _Optional[_Iterable[int]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., searches: _Optional[_Iterable[_Union[Search, _Mapping]]] = ..., farewell: _Optional[bool] = ..., says_farewell: _Optional[bool] = ..., takes_tables: _Optional[bool] = ..., shedding: _Optional[bool] = ..., refusal: _Optional[str] = ...) -> None: ...
+    def __init__(self, examine: _Optional[_Iterable[int]] = ..., survey: _Optional[_Iterable[int]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., searches: _Optional[_Iterable[_Union[Search, _Mapping]]] = ..., farewell: bool = ..., says_farewell: bool = ..., takes_tables: bool = ..., shedding: bool = ..., refusal: _Optional[str] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("run", "stop_on_hang", "once")
@@ -151,7 +150,7 @@ class WatchRequest(_message.Message):
     run: str
     stop_on_hang: bool
     once: bool
-    def __init__(self, run: _Optional[str] = ..., stop_on_hang: _Optional[bool] = ..., once: _Optional[bool] = ...) -> None: ...
+    def __init__(self, run: _Optional[str] = ..., stop_on_hang: bool = ..., once: bool = ...) -> None: ...
 
 class Verdicts(_message.Message):
     __slots__ = ("report", "stop", "ranks_elsewhere", "page_url")
@@ -163,7 +162,7 @@ class Verdicts(_message.Message):
     stop: bool
     ranks_elsewhere: int
     page_url: str
-    def __init__(self, report: _Optional[str] = ..., stop: _Optional[bool] = ..., ranks_elsewhere: _Optional[int] = ..., page_url: _Optional[str] = ...) -> None: ...
+    def __init__(self, report: _Optional[str] = ..., stop: bool = ..., ranks_elsewhere: _Optional[int] = ..., page_url: _Optional[str] = ...) -> None: ...
 
 class RankUpdate(_message.Message):
     __slots__ = ("process", "identity", "liveness", "progress", "quiet_ns", "operations", "reading", "steps", "collections", "collection_ns", "joins", "joining", "calling", "incomplete", "ending", "exception", "liveness_ns", "memberships", "forgotten", "standstill", "peers", "withdrawn", "signal", "exit_code", "joining_with", "finished", "let_down", "run_queue_ns", "pace", "flows", "pinned_cores")
@@ -229,7 +228,7 @@ class RankUpdate(_message.Message):
     pace: Pace
     flows: _containers.RepeatedCompositeFieldContainer[Flow]
     pinned_cores: int
-    def __init__(self, process: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., liveness: _Optional[_Union[Liveness, str]] = ..., progress: _Optional[int] = ..., quiet_ns: _Optional[int] = ..., operations: _Optional[int] = ..., reading: _Optional[_Union[Reading, _Mapping]] = ..., steps: _Optional[int] = ..., collections: _Optional[int] = ..., collection_ns: _Optional[int] = ..., joins: _Optional[int] = ..., joining: _Optional[bool] = ..., calling: _Optional[bool] = ..., incomplete: _Optional[bool] = ..., ending: _Optional[_Union[Ending, str]] = ..., exception: _Optional[str] = ..., liveness_ns: _Optional[int] = ..., memberships: _Optional[_Iterable[_Union[Membership, _Mapping]]] = ..., forgotten: _Optional[_Iterable[int]] = ..., standstill: _Optional[_Union[Standstill, _Mapping]] = ..., peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., withdrawn: _Optional[bool] = ..., signal: _Optional[int] = ..., exit_code: _Optional[int] = ..., joining_with: _Optional[_Iterable[_Union[RankRange, _Mapping]]] = ..., finished: _Optional[bool] = ..., let_down: _Optional[bool] = ..., run_queue_ns: _Optional[int] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., flows: _Optional[_Iterable[_Union[Flow, _Mapping]]] = ..., pinned_cores: _Optional[int] = ...) -> None: ...
+    def __init__(self, process: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., liveness: _Optional[_Union[Liveness, str]] = ..., progress: _Optional[int] = ..., quiet_ns: _Optional[int] = ..., operations: _Optional[int] = ..., reading: _Optional[_Union[Reading, _Mapping]] = ..., steps: _Optional[int] = ..., collections: _Optional[int] = ..., collection_ns: _Optional[int] = ..., joins: _Optional[int] = ..., joining: bool = ..., calling: bool = ..., incomplete: bool = ..., ending: _Optional[_Union[Ending, str]] = ..., exception: _Optional[str] = ..., liveness_ns: _Optional[int] = ..., memberships: _Optional[_Iterable[_Union[Membership, _Mapping]]] = ..., forgotten: _Optional[_Iterable[int]] = ..., standstill: _Optional[_Union[Standstill, _Mapping]] = ..., peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., withdrawn: bool = ..., signal: _Optional[int] = ..., exit_code: _Optional[int] = ..., joining_with: _Optional[_Iterable[_Union[RankRange, _Mapping]]] = ..., finished: bool = ..., let_down: bool = ..., run_queue_ns: _Optional[int] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., flows: _Optional[_Iterable[_Union[Flow, _Mapping]]] = ..., pinned_cores: _Optional[int] = ...) -> None: ...
 
 class Pace(_message.Message):
     __slots__ = ("reader", "steps", "clock_ns", "idle_ns", "longest_operation_ns", "longest_gap_ns", "operations", "overlapping")
@@ -329,7 +328,7 @@ class Identity(_message.Message):
     local_world_size: int
     meeting: int
     one_host: bool
-    def __init__(self, job: _Optional[str] = ..., launch: _Optional[str] = ..., name: _Optional[str] = ..., user: _Optional[str] = ..., run: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., pid: _Optional[int] = ..., hang_after_s: _Optional[float] = ..., age_ns: _Optional[int] = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., local_world_size: _Optional[int] = ..., meeting: _Optional[int] = ..., one_host: _Optional[bool] = ...) -> None: ...
+    def __init__(self, job: _Optional[str] = ..., launch: _Optional[str] = ..., name: _Optional[str] = ..., user: _Optional[str] = ..., run: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., pid: _Optional[int] = ..., hang_after_s: _Optional[float] = ..., age_ns: _Optional[int] = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., local_world_size: _Optional[int] = ..., meeting: _Optional[int] = ..., one_host: bool = ...) -> None: ...
 
 class Gpu(_message.Message):
     __slots__ = ("uuid", "index", "pci")
@@ -355,7 +354,7 @@ class Membership(_message.Message):
     size: int
     name: str
     gpu_clock: bool
-    def __init__(self, number: _Optional[int] = ..., id: _Optional[int] = ..., local_rank: _Optional[int] = ..., size: _Optional[int] = ..., name: _Optional[str] = ..., gpu_clock: _Optional[bool] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., id: _Optional[int] = ..., local_rank: _Optional[int] = ..., size: _Optional[int] = ..., name: _Optional[str] = ..., gpu_clock: bool = ...) -> None: ...
 
 class Positions(_message.Message):
     __slots__ = ("rank", "communicator", "flags", "calls", "settled_call", "submitted", "started", "completed", "timed", "untimed")
@@ -427,7 +426,7 @@ class Standstill(_message.Message):
     pending: _containers.RepeatedCompositeFieldContainer[Operation]
     calls: _containers.RepeatedCompositeFieldContainer[Operation]
     unconfirmed: bool
-    def __init__(self, pending: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., unconfirmed: _Optional[bool] = ...) -> None: ...
+    def __init__(self, pending: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., unconfirmed: bool = ...) -> None: ...
 
 class Operation(_message.Message):
     __slots__ = ("communicator", "function", "dtype", "flags", "peer", "bytes", "call", "sequence", "started", "hash")
@@ -451,7 +450,7 @@ class Operation(_message.Message):
     sequence: int
     started: bool
     hash: int
-    def __init__(self, communicator: _Optional[int] = ..., function: _Optional[int] = ..., dtype: _Optional[int] = ..., flags: _Optional[int] = ..., peer: _Optional[int] = ..., bytes: _Optional[int] = ..., call: _Optional[int] = ..., sequence: _Optional[int] = ..., started: _Optional[bool] = ..., hash: _Optional[int] = ...) -> None: ...
+    def __init__(self, communicator: _Optional[int] = ..., function: _Optional[int] = ..., dtype: _Optional[int] = ..., flags: _Optional[int] = ..., peer: _Optional[int] = ..., bytes: _Optional[int] = ..., call: _Optional[int] = ..., sequence: _Optional[int] = ..., started: bool = ..., hash: _Optional[int] = ...) -> None: ...
 
 class Peer(_message.Message):
     __slots__ = ("communicator", "peer", "sends", "receives", "sends_started", "receives_started")
@@ -499,7 +498,7 @@ class Examination(_message.Message):
     stack: _containers.RepeatedScalarFieldContainer[str]
     obstacle: str
     in_kernel: bool
-    def __init__(self, process: _Optional[int] = ..., watched_ns: _Optional[int] = ..., work: _Optional[str] = ..., work_age_ns: _Optional[int] = ..., stack: _Optional[_Iterable[str]] = ..., obstacle: _Optional[str] = ..., in_kernel: _Optional[bool] = ...) -> None: ...
+    def __init__(self, process: _Optional[int] = ..., watched_ns: _Optional[int] = ..., work: _Optional[str] = ..., work_age_ns: _Optional[int] = ..., stack: _Optional[_Iterable[str]] = ..., obstacle: _Optional[str] = ..., in_kernel: bool = ...) -> None: ...
 
 class Survey(_message.Message):
     __slots__ = ("process", "watched_ns", "still_ns", "links", "sockets", "gpu_use", "gpu_use_ns", "gpu_readable")
@@ -519,7 +518,7 @@ class Survey(_message.Message):
     gpu_use: GpuUse
     gpu_use_ns: int
     gpu_readable: bool
-    def __init__(self, process: _Optional[int] = ..., watched_ns: _Optional[int] = ..., still_ns: _Optional[int] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., sockets: _Optional[_Union[Sockets, _Mapping]] = ..., gpu_use: _Optional[_Union[GpuUse, str]] = ..., gpu_use_ns: _Optional[int] = ..., gpu_readable: _Optional[bool] = ...) -> None: ...
+    def __init__(self, process: _Optional[int] = ..., watched_ns: _Optional[int] = ..., still_ns: _Optional[int] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., sockets: _Optional[_Union[Sockets, _Mapping]] = ..., gpu_use: _Optional[_Union[GpuUse, str]] = ..., gpu_use_ns: _Optional[int] = ..., gpu_readable: bool = ...) -> None: ...
 
 class Link(_message.Message):
     __slots__ = ("communicator", "peer", "channel", "sending", "posted", "moved", "done", "peer_wait")
@@ -539,7 +538,7 @@ class Link(_message.Message):
     moved: int
     done: int
     peer_wait: bool
-    def __init__(self, communicator: _Optional[int] = ..., peer: _Optional[int] = ..., channel: _Optional[int] = ..., sending: _Optional[bool] = ..., posted: _Optional[int] = ..., moved: _Optional[int] = ..., done: _Optional[int] = ..., peer_wait: _Optional[bool] = ...) -> None: ...
+    def __init__(self, communicator: _Optional[int] = ..., peer: _Optional[int] = ..., channel: _Optional[int] = ..., sending: bool = ..., posted: _Optional[int] = ..., moved: _Optional[int] = ..., done: _Optional[int] = ..., peer_wait: bool = ...) -> None: ...
 
 class Sockets(_message.Message):
     __slots__ = ("local", "stuck")
@@ -595,7 +594,7 @@ class Latecomer(_message.Message):
     pid: int
     stopped: bool
     examination: Examination
-    def __init__(self, meeting: _Optional[int] = ..., rank: _Optional[int] = ..., pid: _Optional[int] = ..., stopped: _Optional[bool] = ..., examination: _Optional[_Union[Examination, _Mapping]] = ...) -> None: ...
+    def __init__(self, meeting: _Optional[int] = ..., rank: _Optional[int] = ..., pid: _Optional[int] = ..., stopped: bool = ..., examination: _Optional[_Union[Examination, _Mapping]] = ...) -> None: ...
 
 class Hardware(_message.Message):
     __slots__ = ("gpus", "ports", "collectors")
@@ -637,7 +636,7 @@ class GpuEvent(_message.Message):
     value: int
     age_ns: int
     undated: bool
-    def __init__(self, kind: _Optional[_Union[GpuEventKind, str]] = ..., value: _Optional[int] = ..., age_ns: _Optional[int] = ..., undated: _Optional[bool] = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[GpuEventKind, str]] = ..., value: _Optional[int] = ..., age_ns: _Optional[int] = ..., undated: bool = ...) -> None: ...
 
 class Port(_message.Message):
     __slots__ = ("name", "state", "down_ns", "errors", "errors_age_ns")
