@@ -182,3 +182,17 @@ def test_the_ranks_of_a_job_that_lost_a_host_are_kept_as_long_as_any(start, monk
     assert running.jobs() == [("j", 0, "ended")] and not running.analyzer.followed
     assert list(running.after(700).analyzer.rosters()) == kept
     assert not running.after(200).analyzer.rosters()
+
+
+def test_a_stop_is_withdrawn_when_the_job_moves_again_but_not_when_another_node_has_killed_its_ranks(start):
+    running = start("sqlite://")
+    running.analyzer.stopping_runs.add("j")
+
+    def stops(*batches):
+        return running.hear(*batches).analyzer.verdicts("j")[1]
+
+    assert stops(batch("j", "hung", quiet_s=400))
+    assert not stops(batch("j", operations=9))
+    assert stops(batch("j", "hung", operations=9, quiet_s=400))
+    assert stops(batch("j", "dead", ranks=[0, 2], operations=9))
+    assert stops(batch("j", "dead", operations=9))

@@ -38,6 +38,7 @@ _LONGEST_DELAY_S = 1.5
 
 @dataclass
 class Analyzer:
+    private: bool = False  # it is inside one `ccld run`, and advises only that run's user
     attempts: Attempts = field(default_factory=Attempts)
     stopping_runs: set[str] = field(default_factory=set)  # runs that asked for their job to be stopped if it hangs
     batches: int = 0
@@ -172,6 +173,7 @@ class Analyzer:
         if followed.ledger.wishes.calls:  # a mismatch in the job's last moments is still being looked up
             followed.ended_at = None
         followed.note(changed)
+        followed.stop &= followed.ledger.stop_stands
         followed.stop |= followed.ledger.should_stop and not attempt.runs.isdisjoint(self.stopping_runs)
 
     def _retire(self, now: float, unix_s: float) -> None:

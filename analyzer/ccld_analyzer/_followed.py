@@ -80,7 +80,7 @@ class Followed:
             self.shown |= self.unsaved
         held = self._only_unsaved() + self.ledger.diagnoses
         self.shown = {one.id: self.shown[one.id] for one in held if one.id in self.shown}
-        self.shown_stop |= self.stop and self.unsaved.keys() <= self.shown.keys()
+        self.shown_stop = self.stop and (self.shown_stop or self.unsaved.keys() <= self.shown.keys())
         return list(self.shown.values())
 
     def news(self) -> Iterator[tuple[str, Diagnosis]]:

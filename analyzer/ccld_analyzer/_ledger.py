@@ -33,6 +33,7 @@ class Ledger:
         self._job, self._launch, self._processes = job, launch, {} if processes is None else processes
         self._incidents: dict[str, Incident] = {}
         self.should_stop = self._ended = False
+        self._stopped_for: list[Incident] = []  # the critical incidents when `should_stop` was last true
         self.rhythm = Rhythm()
         self.wishes = Wishes()
 
@@ -44,6 +45,11 @@ class Ledger:
     def costs_s(self) -> dict[str, float]:
         """Of the slowdowns that this analyzer has found, by id."""
         return {key: one.cost_s for key, one in self._incidents.items() if one.cost_s is not None}
+
+    @property
+    def stop_stands(self) -> bool:
+        """Tell whether a stop that was given still holds. Ranks that one node has killed do not end it for the rest."""
+        return self.should_stop or any(one.diagnosis.resolution != "recovered" for one in self._stopped_for)
 
     def adopt(self, stored: list[Diagnosis], unshown: Container[str], now: float) -> None:
         """Takes in the attempt's stored diagnoses. One that was found again meanwhile goes on under its stored id."""
@@ -115,10 +121,19 @@ class Ledger:
         for incident in self._incidents.values():
             if ended and incident.open and not wishes.calls:
                 _resolve(incident, "job_ended", unix_s)
+        self._note_reasons_to_stop(now)
         changed = [diagnosis for diagnosis in self.diagnoses if before.get(diagnosis.id) is not diagnosis]
         for old in [key for key, incident in self._incidents.items() if not incident.open][:-_MOST_RESOLVED]:
             del self._incidents[old]
         return changed
+
+    def _note_reasons_to_stop(self, now: float) -> None:
+        ranks = self._job.rank_table
+        if self.should_stop:
+            critical = (one for one in self._incidents.values() if one.diagnosis.severity == "critical")
+            self._stopped_for = [one for one in critical if not one.slow and one.diagnosis.resolution != "recovered"]
+        elif not (ranks.gone | ranks.failed | ranks.silent(now)).any():  # all ranks are heard, and show no such hang
+            self._stopped_for = []
 
     def _unaccounted_for(self, unresolved: list[Incident]) -> set[int]:
         """Ranks that only an earlier analyzer has heard, and that no open diagnosis speaks for."""
