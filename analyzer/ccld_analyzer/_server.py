@@ -44,7 +44,10 @@ def room_for_connections() -> int:
 
 
 class Server:
-    """Serves from when it is made until it is closed. Port 0 takes a free port, and no address means no HTTP."""
+    """Serves from when it is made until it is closed. Port 0 takes a free port, and no address means no HTTP.
+
+    A `private` server is the one inside a `ccld run`, which advises only its own user.
+    """
 
     def __init__(
         self,
@@ -56,9 +59,9 @@ class Server:
         *,
         webhook: "Webhook | None" = None,
         public_url: str | None = None,
-        http_on_demand: bool = False,
+        private: bool = False,
     ) -> None:
-        self._analyzer, self._webhook = Analyzer(), webhook
+        self._analyzer, self._webhook = Analyzer(private=private), webhook
         if webhook is not None:
             self._analyzer.announce = webhook.post
         self._reviews = Reviews(self._analyzer, store, keep_days)
@@ -67,7 +70,7 @@ class Server:
         self._closing = threading.Event()
         check_free(grpc_address)  # gRPC would log a page of its own, and not say why it failed
         self._http: Http | None = None
-        self.http_address = http_address and self._open_http(http_address, access, http_on_demand)
+        self.http_address = http_address and self._open_http(http_address, access, on_demand=private)
         self.page_url = self._analyzer.page_url = public_url or _page_url(self.http_address, access)
         listening: concurrent.futures.Future[int] = concurrent.futures.Future()
 
