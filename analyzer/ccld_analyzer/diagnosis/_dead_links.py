@@ -13,7 +13,7 @@ from ..state._members import Member
 from ..state._ranks import Rank
 from ._case import LINES_OF_EVIDENCE, Case
 from ._connectivity import clusters, common_ends
-from ._finding import Finding, listed, located, numbers
+from ._finding import Finding, hosts_of, listed, located, numbers
 from ._wait import Wait
 
 # A port that went down longer than this before the wait began may be one that the job does not need.
@@ -146,11 +146,13 @@ def _finding(case: Case, links: list[BrokenLink], named: set[Rank], convicted: b
     where = f"The link of {located(ranks).replace('R', 'r', 1)}" if drain else f"A link between {listed(ranks)}"
     unsure = ["Nothing shows which of these ranks use a port that is down."] if drain and not convicted else []
     pairs = {frozenset((link.sender, link.receiver)): link.evidence for link in links}
+    by_tcp = any(all(link.addresses) for link in links)  # NCCL's steps, which come from rings, have no addresses
     return Finding(
         kind="hardware_fault",
         cause="link",
         severity=scene.severity,
         remedy="drain_host" if drain else "investigate",
+        seen_by_agents=hosts_of(rank for rank in ranks if by_tcp or _port_down(rank)),
         culprits=numbers(ranks) if convicted else (),
         suspects=() if convicted else numbers(ranks),
         nics=nics,

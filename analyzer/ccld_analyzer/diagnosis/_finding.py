@@ -37,6 +37,9 @@ class Finding:
     communicator: str | None = None
     slowdown: float | None = None
     nics: Mapping[int, str] = field(default_factory=dict)  # by rank
+    # The named hosts whose fault an agent read from NVML or the kernel, and not from a ring.
+    seen_by_agents: frozenset[str] = frozenset()
+    witness: str | None = None  # the tenant whose job it is, if it convicts a host's hardware
     hung: bool = False  # live ranks are stuck in it, by fresh telemetry
     memory: Mapping[Hashable, Any] = field(default_factory=dict)  # handed back to the rules while it stays open
     # Worked out on demand, in the same review, since most reviews only confirm a diagnosis.
@@ -67,6 +70,10 @@ def first_of(findings: list[Finding], count: int) -> list[Finding]:
 
 def numbers(ranks: Iterable[Rank]) -> tuple[int, ...]:
     return tuple(sorted({rank.number for rank in ranks}))
+
+
+def hosts_of(ranks: Iterable[Rank]) -> frozenset[str]:
+    return frozenset(rank.host for rank in ranks if rank.host)
 
 
 def listed(ranks: Iterable[Rank]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ..state._hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth
 from ..state._ranks import Rank
 from ._case import LINES_OF_EVIDENCE, Case
-from ._finding import Finding, listed, located, numbers
+from ._finding import Finding, hosts_of, listed, located, numbers
 
 FALLEN_XID = 79
 # It only announces that the recovery action has changed, perhaps to none.
@@ -178,6 +178,7 @@ def _finding(case: Case, faults: dict[Rank, list[GpuEvent]]) -> Finding:
         cause="gpu",
         severity="critical",
         remedy="drain_host",
+        seen_by_agents=hosts_of(ranks),
         culprits=numbers(ranks),
         summary=f"{located(ranks)}: the GPU has failed ({what}); {scene.victims}.",
         evidence=(*list(dict.fromkeys(lines))[:LINES_OF_EVIDENCE], *scene.holders),

@@ -74,7 +74,7 @@ def _stuck_operation(case: Case, waits: list[Wait]) -> Finding:
             suspects=() if alone else numbers(named),
             summary=f"{located(idle)}: the GPU has stopped inside {scene.title}; {scene.victims}.",
             path=scene.path(ends, f"Does a GPU have its input, and produce nothing? Yes: that of {listed(idle)}."),
-            action="NVML reports no fault. Check `dmesg` and `nvidia-smi -q` there, and drain the host if it recurs.",
+            action="NVML reports no fault. Check `dmesg` and `nvidia-smi -q` there, and test the GPU if it recurs.",
             **scene.fields(evidence=evidence, waiting=numbers(set(scene.waiting) - set(named))),
         )
     # An older agent cannot say whether data is moving.

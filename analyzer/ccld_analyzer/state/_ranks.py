@@ -130,7 +130,7 @@ _STOPPED, _DEAD, _WITHDRAWN = int(Liveness.STOPPED), int(Liveness.DEAD), int(Liv
 class Rank:
     __slots__ = (
         *("table", "row", "number", "host", "pid", "gpu", "born_at", "ending", "exception", "signal", "exit_code"),
-        *("joining_with", "readings", "examination", "survey", "hardware", "members", "flows"),
+        *("tenant", "host_root", "joining_with", "readings", "examination", "survey", "hardware", "members", "flows"),
         *("pending_rows", "active_rows", "call_rows"),
     )
     heard_at = Cell[float]()
@@ -167,6 +167,7 @@ class Rank:
     ) -> None:
         self.table, self.row, self.number, self.host, self.pid, self.gpu = table, row, number, host, pid, gpu
         self.born_at = 0.0
+        self.tenant, self.host_root = "", False  # whose process it is, by its agent; empty where unknown
         self.ending, self.exception = Ending.ABRUPT, ""
         self.signal = 0  # the one that killed it, where known
         self.exit_code: int | None = None

@@ -11,12 +11,15 @@ from ...state._columns import Column
 from ...state._members import Communicator
 from ...state._ranks import Rank
 from .._case import LINES_OF_EVIDENCE
-from .._finding import Finding, listed, located, numbers, stack_command
+from .._finding import Finding, hosts_of, listed, located, numbers, stack_command
 from . import _tree
 from ._drag import KEY, Drag
 from ._lateness import Lateness, Overrun
+from ._rates import TCP
 from ._throttling import find_throttling
 from ._view import View, rows_of, seconds_an_operation
+
+_THEN_DRAIN = " If the rate stays low, drain it."
 
 
 class _Wording(NamedTuple):
@@ -66,6 +69,7 @@ def _by_cause(view: View, late: list[Lateness]) -> list[Finding]:
                 finding,
                 cause="throttled",
                 remedy="drain_host" if faulty else "investigate",
+                seen_by_agents=hosts_of(held),
                 summary=f"{finding.summary} {texts[0]}",
                 evidence=(*texts[1:], *finding.evidence),
                 path=(*finding.path, "Is its GPU held below the others' clocks? Yes."),
@@ -176,7 +180,7 @@ def _slow_transfers(view: View, drag: Drag) -> Finding:
     under = f"under {label or 'the job'}"
     if drag.culprits:
         subject = f"The link of {located(drag.culprits).replace('R', 'r', 1)}"
-        action = f"Check the NIC, cable and switch port of {_hosts(drag.culprits)}. If the rate stays low, drain it."
+        action = f"Check the NIC, cable and switch port of {_hosts(drag.culprits)}.{_THEN_DRAIN}"
     elif named and drag.measured:
         subject = f"A link between {listed(named)}"
         action = f"Test the path between the suspects, on {_hosts(named)}, and each one's path to a third host."
@@ -192,6 +196,7 @@ def _slow_transfers(view: View, drag: Drag) -> Finding:
         cause="link" if drag.culprits or (named and drag.measured) else "unknown",
         severity="warning",
         remedy="drain_host" if drag.measured and drag.culprits else "investigate",
+        seen_by_agents=hosts_of(drag.culprits if drag.medium == TCP else ()),
         anchor=drag.anchor,
         since=drag.since,
         culprits=numbers(drag.culprits),
@@ -228,7 +233,7 @@ def _both(late: Finding, link: Finding) -> Finding:
         summary=f"{late.summary} {link.summary}",
         evidence=(late.evidence[0], *link.evidence, *late.evidence[1:]),
         path=(*late.path, *link.path),
-        action=f"{link.action} Also, {late.action[0].lower()}{late.action[1:]}",
+        action=f"{link.action.removesuffix(_THEN_DRAIN)} Also, {late.action[0].lower()}{late.action[1:]}",
     )
 
 

@@ -23,7 +23,7 @@ _READINGS_QUOTED = 5
 _LEAST_BUSY_S = 0.005  # the kernel counts in ticks
 _FEWEST_READINGS = 5
 _CLOCK_S = Sent._fields.index("clock_s")
-_TCP = 0  # as a medium. NCCL's are by the communicator's size, and by whether the ends are on different hosts.
+TCP = 0  # as a medium. NCCL's are by the communicator's size, and by whether the ends are on different hosts.
 
 
 class Link(NamedTuple):
@@ -63,7 +63,7 @@ class Links(NamedTuple):
     def places(self, view: View) -> Column:
         """A row for the senders, and one for the receivers."""
         flows = view.job.flow_table
-        if self.medium == _TCP:
+        if self.medium == TCP:
             return np.asarray(flows.address[np.array([self.flows, flows.opposites(self.flows)])])
         ends = np.array([flows.rank[self.flows], self.receivers])
         return view.job.rank_table.host[ends] if self.medium & 1 else ends
@@ -76,7 +76,7 @@ class Links(NamedTuple):
         parts = self.flows, self.receivers, self.places(view).T, self.traffic, self.busy
         for row, receiver, (here, there), traffic, busy in zip(*(part.tolist() for part in parts), strict=True):
             flow, sender = job.flow_table.views[row], ranks[job.flow_table.rank[row]]
-            shared = None if self.medium == _TCP else job.member_table.communicator[flow.member]
+            shared = None if self.medium == TCP else job.member_table.communicator[flow.member]
             communicator = None if shared is None else job.communicator_table.views[shared]
             yield Link(sender, ranks[receiver], (here, there), self.medium, flow, communicator, traffic, busy)
 
@@ -95,7 +95,7 @@ def like_links(view: View) -> Iterator[Links]:
 
 def with_receivers_ready(view: View, links: Links) -> Links:
     """On sockets, NCCL's send also waits for a receiver that has not come. That time is not the link's."""
-    inside = 1.0 if links.medium == _TCP else _times_inside(view, _receiving(view, links.flows))
+    inside = 1.0 if links.medium == TCP else _times_inside(view, _receiving(view, links.flows))
     return links._replace(busy=np.maximum(np.minimum(links.busy, inside), 1e-4))
 
 
@@ -149,7 +149,7 @@ def _media(view: View) -> Iterator[Links]:
     # Only between the job's own ranks: a connection to a file server is no link of theirs.
     tcp = (~by_nccl).nonzero()[0]
     tcp = tcp[table.opposites(flows[tcp]) >= 0]
-    connections = Links(_TCP, flows[tcp], table.rank[table.opposites(flows[tcp])], traffic[tcp], busy[tcp])
+    connections = Links(TCP, flows[tcp], table.rank[table.opposites(flows[tcp])], traffic[tcp], busy[tcp])
     yield connections
     members = _receiving(view, flows[by_nccl])
     steps = Links(-1, flows[by_nccl], job.member_table.rank[members], traffic[by_nccl], busy[by_nccl])
