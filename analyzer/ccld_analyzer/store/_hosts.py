@@ -97,3 +97,10 @@ def _latest(
         fields = {name: row[name] for name in ("id", "job", "attempt", "class", "cause", "remedy")}
         latest[row["host"]].append(Conviction.model_validate(fields | {"detected_at": moment(row["detected_at"])}))
     return latest
+
+
+def witnesses(connection: sa.Connection, since: float) -> list[tuple[str, str]]:
+    """Lists pairs of a host and a tenant whose job convicts its hardware now, or has done so since then."""
+    every = tables.convictions.c
+    counted = every.witness.is_not(None), (every.detected_at >= since) | (every.state == "open")
+    return list(connection.execute(sa.select(every.host, every.witness).where(*counted).distinct()).tuples())
