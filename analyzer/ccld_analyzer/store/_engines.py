@@ -11,6 +11,7 @@ import pydantic_core
 import sqlalchemy as sa
 
 from ._errors import StoreError
+from ._files import close_files_to_others, create_closed
 
 # libpq's names. The URL's own values win. A host that has vanished is noticed within about 15 s.
 _LIBPQ = {
@@ -45,7 +46,9 @@ def make_engine(text: str) -> sa.Engine:
             "it is not an SQLAlchemy URL such as sqlite:////var/lib/ccld/ccld.db or postgresql://USER@HOST/DATABASE"
         ) from error
     if engine.name == "sqlite" and not is_in_memory(url):
-        sa.event.listen(engine, "connect", lambda connection, _: _choose_journal(connection, url.database or ""))
+        if "uri" not in url.query:
+            sa.event.listen(engine, "do_connect", lambda *_: create_closed(Path(url.database or "")))
+        sa.event.listen(engine, "connect", lambda connection, _: _prepare(connection))
     return engine
 
 
@@ -68,9 +71,14 @@ def _json(value: object) -> str:
     return text if text.isascii() else json.dumps(json.loads(text))
 
 
-def _choose_journal(connection: sqlite3.Connection, path: str) -> None:
+def _prepare(connection: sqlite3.Connection) -> None:
+    _, _, path = connection.execute("PRAGMA database_list").fetchone()
+    close_files_to_others(file := Path(path).resolve())
+    _choose_journal(connection, file)
+
+
+def _choose_journal(connection: sqlite3.Connection, file: Path) -> None:
     """With a write-ahead log, reads never wait for a write. Without, they wait for its commit."""
-    file = Path(path).resolve()
     mounts = [mount for mount in psutil.disk_partitions(all=True) if file.is_relative_to(mount.mountpoint)]
     mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     journal = "WAL" if mount and mount.fstype in _LOCAL_FILE_SYSTEMS else "DELETE"
