@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # More than there are cores, since most tests wait. tests/conftest.py keeps those that do not apart.
 WORKERS ?= 5
+# Where `make install` puts ccld.
+PREFIX ?= $(if $(filter 0,$(shell id -u)),/usr/local,$(HOME)/.local)
 NATIVE := $(wildcard probe/ccld_probe/native/*.[ch])
 PROTOS := $(wildcard proto/ccld_proto/v1/*.proto)
 BIN := .venv/bin
@@ -8,10 +10,17 @@ BIN := .venv/bin
 GENERATOR := grpcio-tools==1.62.3
 protoc = .venv-proto/bin/python -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
 
-.PHONY: demo test test-stand-in lint proto dashboards install-check gpu-check
+.PHONY: demo install test test-stand-in lint proto dashboards install-check floors-check gpu-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/ccld demo
+
+# In an environment of its own, so that no package of a training environment changes. -I keeps PYTHONPATH from pip.
+install:
+	$(PYTHON) -I -m venv "$(PREFIX)/lib/ccld"
+	"$(PREFIX)/lib/ccld/bin/python" -I -m pip install --quiet .
+	mkdir -p "$(PREFIX)/bin" && ln -sf ../lib/ccld/bin/ccld "$(PREFIX)/bin/ccld"
+	@[ "$$(command -v ccld)" -ef "$(PREFIX)/bin/ccld" ] || echo 'To use this ccld, run: export PATH="$(PREFIX)/bin:$$PATH"'
 
 # Tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
 test: .venv/installed
@@ -42,6 +51,9 @@ dashboards: .venv/installed
 
 install-check: .venv/installed
 	PYTHON=$(PYTHON) bash tests/install_check.sh
+
+floors-check: .venv/installed
+	PYTHON=$(PYTHON) bash tests/floors_check.sh
 
 # PYTHON is the one with a CUDA build of PyTorch. ARGS=questions runs the second half; ARGS=--help lists all.
 gpu-check:

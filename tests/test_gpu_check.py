@@ -29,7 +29,7 @@ def installation(tmp_path, monkeypatch):
     return module
 
 
-def test_the_wheels_leave_out_numpy_and_scipy_and_may_not_exceed_40_mib(installation, monkeypatch):
+def test_the_wheels_leave_out_numpy_and_may_not_exceed_40_mib(installation, monkeypatch):
     asked, sizes = [], [40 << 20, 41 << 20]
 
     def download(*arguments):
@@ -41,7 +41,7 @@ def test_the_wheels_leave_out_numpy_and_scipy_and_may_not_exceed_40_mib(installa
     monkeypatch.setattr(installation, "_pip", download)
     assert installation.prepare("3.12") == 0
     names = {argument.partition(">=")[0] for argument in asked}
-    assert names & {"numpy", "scipy", "grpcio", "protobuf"} == {"grpcio", "protobuf"}
+    assert names & {"numpy", "grpcio", "protobuf"} == {"grpcio", "protobuf"}
     with pytest.raises(installation.CannotRun, match=r"41\.0 MiB, and at most 40"):
         installation.prepare("3.12")
 
@@ -58,20 +58,20 @@ def offline(installation, monkeypatch):
     return installation
 
 
-def test_this_pythons_numpy_and_scipy_work_without_its_other_packages(offline):
+def test_this_pythons_numpy_works_without_its_other_packages(offline):
     offline.install()
-    assert sorted(link.name for link in offline.BORROWED.iterdir()) == ["numpy", "scipy"]
-    command = [sys.executable, "-S", "-c", "import scipy.linalg; print(scipy.linalg.det([[2.0]]))"]
+    assert sorted(link.name for link in offline.BORROWED.iterdir()) == ["numpy"]
+    command = [sys.executable, "-S", "-c", "import numpy; print(numpy.linalg.det([[2.0]]))"]
     assert subprocess.check_output(command, env={"PYTHONPATH": str(offline.BORROWED)}, text=True) == "2.0\n"
 
 
 @pytest.mark.parametrize(
-    ("scipy", "reason"),
-    [("raise ImportError('gone')", r"cannot import them \(ImportError: gone\)"), ("__version__ = '1.9.3'", "1.9.3")],
+    ("numpy", "reason"),
+    [("raise ImportError('gone')", r"cannot import it \(ImportError: gone\)"), ("__version__ = '1.9.3'", "1.9.3")],
 )
-def test_with_no_usable_scipy_and_no_index_the_check_says_what_it_needs(offline, tmp_path, monkeypatch, scipy, reason):
-    (tmp_path / "scipy").mkdir()
-    (tmp_path / "scipy/__init__.py").write_text(scipy)
+def test_with_no_usable_numpy_and_no_index_the_check_says_what_it_needs(offline, tmp_path, monkeypatch, numpy, reason):
+    (tmp_path / "numpy").mkdir()
+    (tmp_path / "numpy/__init__.py").write_text(numpy)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with pytest.raises(offline.CannotRun, match=f"needs numpy>=.* and scipy>=.*{reason}, and no index has them"):
+    with pytest.raises(offline.CannotRun, match=f"needs numpy>=.*{reason}, and no index has it"):
         offline.install()

@@ -16,7 +16,7 @@ from machine import CannotRun
 ROOT = Path(__file__).resolve().parents[2]
 FOLDER = ROOT / "build/gpu-check"
 WHEELS, SITE = FOLDER / "wheels", FOLDER / "site"
-# Links to this Python's numpy and scipy. Its whole folder of packages could shadow ours in a namespace, such as google.
+# Links to this Python's numpy. Its whole folder of packages could shadow ours in a namespace, such as google.
 BORROWED = FOLDER / "borrowed"
 _PATH = [str(SITE), str(BORROWED)]
 # Not through PYTHONPATH, where the ranks would find ccld's packages in place of their own.
@@ -30,8 +30,8 @@ _IMPORT_S = 60
 # With the working tree, the wheels must fit in the 64 MiB that can be copied to a GPU machine.
 _MOST_WHEELS_MIB = 40
 _REQUIREMENTS = {re.split(r"[^\w-]", line)[0]: line for line in _PROJECT["project"]["dependencies"]}
-# These two take 49 MiB, and GPU images have them.
-_LARGE = {name: _REQUIREMENTS[name] for name in ("numpy", "scipy")}
+# GPU images have it, and the other wheels nearly fill the limit.
+_LARGE = {name: _REQUIREMENTS[name] for name in ("numpy",)}
 _SMALL = [line for name, line in _REQUIREMENTS.items() if name not in _LARGE]
 _INDEX = ["--retries=1"]
 _ASK_PACKAGES = """
@@ -74,23 +74,23 @@ def install() -> None:
         if lack and (complaint := _pip_install(*_INDEX, *_LARGE.values())):
             raise CannotRun(
                 f"ccld needs {' and '.join(_LARGE.values())}, which the prepared wheels leave out. {lack}, and no "
-                f"index has them:\n{complaint}\nInstall them, or choose another Python with PYTHON=."
+                f"index has it:\n{complaint}\nInstall it, or choose another Python with PYTHON=."
             )
         stamp.touch()
     sys.path.insert(0, str(SITE))
 
 
 def _borrow() -> str:
-    """Links this Python's numpy and scipy into BORROWED. Returns why it cannot, or nothing."""
+    """Links this Python's numpy into BORROWED. Returns why it cannot, or nothing."""
     shutil.rmtree(BORROWED, ignore_errors=True)
     command = [sys.executable, "-c", _ASK_PACKAGES, *_LARGE]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=_IMPORT_S)
     except subprocess.TimeoutExpired:
-        return f"{sys.executable} does not import them in {_IMPORT_S} s"
+        return f"{sys.executable} does not import it in {_IMPORT_S} s"
     if done.returncode:
         reason = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
-        return f"{sys.executable} cannot import them ({reason})"
+        return f"{sys.executable} cannot import it ({reason})"
     found = json.loads(done.stdout.splitlines()[-1])
     for name, (version, _) in found.items():
         if _release(version) < _release(_LARGE[name]):

@@ -1,36 +1,48 @@
 """Questions about a graph whose nodes are numbered from 0, and whose edges are given as two columns."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-from scipy.sparse import csgraph, csr_array
 
 from ..state._columns import Column, marked
 
 _Node = TypeVar("_Node", bound=Hashable)
+# Most graphs of waits are wide and shallow, so a few passes over all edges settle them. A long chain would take a pass
+# for each link, so what is left after this many is searched node by node.
+_MOST_PASSES = 8
 
 
 def components(nodes: int, starts: Column, ends: Column, *, strong: bool = False) -> Column:
-    """A label for each node, equal where they are connected, or with `strong` where each leads to the other."""
+    """Label each node. Labels are equal where nodes are connected, or with `strong` where each leads to the other."""
     if not len(starts):
         return np.arange(nodes)
-    matrix = _matrix(nodes, starts, ends)
-    return np.asarray(csgraph.connected_components(matrix, connection="strong" if strong else "weak")[1])
+    starts, ends = starts.astype(np.intp), ends.astype(np.intp)
+    roots = _strong_roots(nodes, starts, ends) if strong else _weak_roots(nodes, starts, ends)
+    return np.asarray(np.cumsum(roots == np.arange(nodes))[roots] - 1)
 
 
 def reached(nodes: int, starts: Column, ends: Column, sources: Column) -> Column:
-    """Whether each node is one of `sources`, or one of them leads to it."""
-    matrix = _matrix(nodes + 1, np.append(starts, np.full(len(sources), nodes)), np.append(ends, sources))
-    return marked(csgraph.breadth_first_order(matrix, nodes, return_predecessors=False), nodes + 1)[:nodes]
+    """Say of each node whether it is one of `sources`, or one of them leads to it."""
+    seen = marked(sources, nodes)
+    for _ in range(_MOST_PASSES):
+        followed = seen[starts]
+        if not followed.any():
+            return seen
+        seen[ends[followed]] = True
+        left = ~seen[ends]
+        starts, ends = starts[left], ends[left]
+    found = _search(_successors(nodes, starts, ends), starts[seen[starts]].tolist())
+    seen[list(found)] = True
+    return seen
 
 
 def shortest_cycle(edges: Sequence[tuple[_Node, _Node]], through: Sequence[tuple[_Node, _Node]]) -> list[_Node]:
-    """Of those that pass through one of some edges. Every edge lies on a cycle."""
+    """Find the shortest cycle that passes through one of the edges in `through`. Every edge must lie on a cycle."""
     numbers, starts, ends = _numbered(edges)
-    nodes, matrix, cycles = list(numbers), _matrix(len(numbers), starts, ends), []
+    nodes, successors, cycles = list(numbers), _successors(len(numbers), starts, ends), []
     for first, second in through:
-        before, cycle = csgraph.breadth_first_order(matrix, numbers[second])[1], [numbers[first]]
+        before, cycle = _search(successors, [numbers[second]]), [numbers[first]]
         while cycle[-1] != numbers[second]:
             cycle.append(before[cycle[-1]])
         cycles.append([nodes[number] for number in reversed(cycle)])
@@ -56,5 +68,74 @@ def _numbered(edges: Sequence[tuple[_Node, _Node]]) -> tuple[dict[_Node, int], C
     return numbers, ends[::2], ends[1::2]
 
 
-def _matrix(nodes: int, starts: Column, ends: Column) -> Any:
-    return csr_array((np.ones(len(starts)), (starts.astype(np.int32), ends.astype(np.int32))), (nodes, nodes))
+def _weak_roots(nodes: int, starts: Column, ends: Column) -> Column:
+    """Find each node's root, the lowest node of its part. In each round, a root joins the lowest root beside it."""
+    roots = np.arange(nodes)
+    while (apart := starts != ends).any():
+        starts, ends = starts[apart], ends[apart]
+        np.minimum.at(roots, np.maximum(starts, ends), np.minimum(starts, ends))
+        while ((above := roots[roots]) != roots).any():
+            roots = above
+        starts, ends = roots[starts], roots[ends]
+    return roots
+
+
+def _strong_roots(nodes: int, starts: Column, ends: Column) -> Column:
+    """Find each node's root, which is the same node for all that lead to each other."""
+    roots = np.arange(nodes)
+    for _ in range(_MOST_PASSES):
+        # An edge is on no cycle unless one edge leads to it, and one leads on from it.
+        kept = marked(ends, nodes)[starts] & marked(starts, nodes)[ends]
+        starts, ends = starts[kept], ends[kept]
+        if not len(starts):
+            return roots
+    # A deadlock is mostly one large part, which holds the busiest node.
+    hub = np.bincount(starts).argmax(keepdims=True)
+    large = reached(nodes, starts, ends, hub) & reached(nodes, ends, starts, hub)
+    roots[large] = hub
+    kept = ~large[starts] & ~large[ends]
+    if kept.any():
+        found = _kosaraju(nodes, starts[kept], ends[kept])
+        roots[list(found)] = list(found.values())
+    return roots
+
+
+def _kosaraju(nodes: int, starts: Column, ends: Column) -> dict[int, int]:
+    """Find the root of each node that has an edge, by Kosaraju's two searches."""
+    (onward, bounds), seen, finished = _successors(nodes, starts, ends), set(), []
+    stack = starts.tolist()
+    while stack:
+        node = stack.pop()
+        if node < 0:  # all that it leads to has been searched
+            finished.append(~node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append(~node)
+            stack += onward[bounds[node] : bounds[node + 1]]
+    back, bounds = _successors(nodes, ends, starts)
+    roots: dict[int, int] = {}
+    for root in reversed(finished):
+        stack = [root]
+        while stack:
+            if (node := stack.pop()) not in roots:
+                roots[node] = root
+                stack += back[bounds[node] : bounds[node + 1]]
+    return roots
+
+
+def _successors(nodes: int, starts: Column, ends: Column) -> tuple[list[int], list[int]]:
+    """Sort the edges' ends by their starts. Those of node n lie between the nth bound and the next."""
+    bounds = np.append(0, np.bincount(starts, minlength=nodes).cumsum())
+    return ends[np.lexsort((ends, starts))].tolist(), bounds.tolist()
+
+
+def _search(successors: tuple[list[int], list[int]], sources: list[int]) -> dict[int, int]:
+    """Search breadth first, and map each node that is found to the one before it."""
+    (onward, bounds), before = successors, {source: source for source in sources}
+    queue = list(before)
+    for node in queue:
+        for successor in onward[bounds[node] : bounds[node + 1]]:
+            if successor not in before:
+                before[successor] = node
+                queue.append(successor)
+    return before
