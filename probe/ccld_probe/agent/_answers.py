@@ -1,5 +1,6 @@
 """What the analyzer has asked for. Stacks, link counters and old calls stay on the node until it does."""
 
+import time
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
@@ -7,10 +8,11 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 
 from . import _proc
 from ._examination import Examination
-from ._latecomers import Latecomers
+from ._latecomers import Latecomers, Place
 from ._rank import Rank
 from ._surveys import Surveys
 from ._unpacking import messages
+from ._wanted import Wanted
 from .collectors._hardware import Hardware
 
 # About 1 MB. The rest is answered in the next batch.
@@ -22,14 +24,24 @@ _BATCH_BYTES = 4 << 20
 
 
 class Answers:
-    """One for each stream, like the encoder."""
-
     def __init__(self, directory: Path, hardware: Hardware | None = None) -> None:
         self._examinations: dict[Hashable, Examination] = {}
         self._surveys = Surveys(hardware)
         self._latecomers = Latecomers(directory)
         self._answered: set[tuple[int, int, int, int]] = set()
         self._pids: frozenset[int] = frozenset()
+        # A rank is wanted with its progress, so that one which moves is no longer watched for an earlier stream.
+        self._to_examine, self._to_survey = Wanted[tuple[int, int]](), Wanted[tuple[int, int]]()
+        self._to_search = Wanted[Place]()
+
+    def change_stream(self, hardware: Hardware | None, *, connected: bool) -> None:
+        """Go on watching the same ranks, and tell the next stream everything again."""
+        for wanted in (self._to_examine, self._to_survey, self._to_search):
+            wanted.change_stream(time.monotonic(), connected=connected)
+        self._answered.clear()
+        self._surveys.change_stream(hardware)
+        for examination in self._examinations.values():
+            examination.tell_stack_again()
 
     def add(self, batches: list[wire.Batch], request: wire.Request, ranks: Sequence[Rank]) -> None:
         room = _BATCH_BYTES
@@ -41,13 +53,25 @@ class Answers:
             batches[-1].MergeFrom(answer)
             room -= size
 
+    def watch(self, request: wire.Request, ranks: Sequence[Rank]) -> None:
+        """Do what `add` does, with no analyzer to answer."""
+        self.add([wire.Batch()], request, ranks)
+
     def close(self) -> None:
+        self._to_search = Wanted()
         self.add([], wire.Request(), [])
 
     def _answers(self, request: wire.Request, ranks: Sequence[Rank]) -> Iterator[wire.Batch]:
         known = {rank.process: rank for rank in ranks if rank.identity is not None}
         resting = {process: rank for process, rank in known.items() if rank.at_rest and not rank.dead}
-        late = self._latecomers.processes(frozenset((s.meeting, rank) for s in request.searches for rank in s.ranks))
+        now = time.monotonic()
+
+        def chosen(wanted: Wanted[tuple[int, int]], asked: Sequence[int]) -> list[Rank]:
+            subjects = wanted.update(((one, resting[one].progress) for one in resting.keys() & asked), now)
+            return [rank for process, rank in resting.items() if (process, rank.progress) in subjects]
+
+        sought = ((search.meeting, rank) for search in request.searches for rank in search.ranks)
+        late = self._latecomers.processes(frozenset(self._to_search.update(sought, now)))
         self._pids = frozenset([*(rank.pid for rank in ranks if not rank.dead), *(one.pid for one in late.values())])
         earlier, self._examinations = self._examinations, {}
 
@@ -57,8 +81,8 @@ class Answers:
             )
             return self._examinations[key]
 
-        for process in resting.keys() & request.examine:
-            rank = resting[process]
+        for rank in chosen(self._to_examine, request.examine):
+            process = rank.process
             # A writer that could not be described is not known to be the ring's owner's.
             examination = examine((process, rank.progress, rank.writer), rank.pid if rank.writer else 0, rank.writer)
             yield wire.Batch(examinations=[examination.report(process)])
@@ -71,7 +95,7 @@ class Answers:
                 yield answer
         for examination in earlier.values():
             examination.close()
-        for survey in self._surveys.report([resting[process] for process in resting.keys() & request.survey]):
+        for survey in self._surveys.report(chosen(self._to_survey, request.survey)):
             yield wire.Batch(surveys=[survey])
         yield from self._calls(request, known)
 

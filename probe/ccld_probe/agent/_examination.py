@@ -50,6 +50,9 @@ class Examination:
     def close(self) -> None:
         self._closed.set()
 
+    def tell_stack_again(self) -> None:
+        self._stack_told = []
+
     def report(self, process: int = 0) -> wire.Examination:
         (work, worked_at), stack = self._work, self._stack
         told, self._stack_told = self._stack_told, stack

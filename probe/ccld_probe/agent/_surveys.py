@@ -44,6 +44,12 @@ class Surveys:
         self._reader: threading.Thread | None = None
         self._read_at = 0.0
 
+    def change_stream(self, hardware: Hardware | None) -> None:
+        """Tell links and sockets again, though they have not changed."""
+        self._hardware = hardware
+        for subject in self._subjects.values():
+            subject.told = None
+
     def report(self, ranks: Sequence[Rank]) -> Iterator[wire.Survey]:
         now = time.monotonic()
         keys = [(rank.process, rank.progress) for rank in ranks]
