@@ -15,9 +15,9 @@ def sql(url, statement):
         return result.all() if result.returns_rows else None
 
 
-def load_released(url):
-    """What the release with migration 0001 wrote: an ended attempt and a hung one, each with a diagnosis."""
-    dump = (TESTS / "released" / f"database-0001.{url.partition(':')[0]}.sql").read_text()
+def load_released(url, migration="0001"):
+    """What the release with this migration wrote: an ended attempt and a hung one, each with a diagnosis."""
+    dump = (TESTS / "released" / f"database-{migration}.{url.partition(':')[0]}.sql").read_text()
     if url.startswith("sqlite"):
         with contextlib.closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as connection:
             connection.executescript(dump)

@@ -10,6 +10,7 @@ from analyzers import away, batch, killed, warnings
 from ccld_analyzer import _backlog
 from ccld_analyzer.store import _database, _owners, _store
 from ccld_analyzer.store._hosts import HostFilter
+from ccld_analyzer.store._tables import metadata
 from databases import sql
 from lab import TIMEOUT_S
 
@@ -107,7 +108,7 @@ def test_a_full_disk_hides_neither_the_past_nor_the_present(tmp_path, start, cap
 
 def test_a_database_that_was_emptied_gets_the_running_jobs_again(database, start):
     running = start(database).hear(batch("j", "hung"))
-    for table in ("alembic_version", "jobs", "processes", "diagnoses", "convictions"):
+    for table in ("alembic_version", *metadata.tables):
         sql(database, f"DROP TABLE {table}")
     running.hear(batch("j", "hung"), seconds=6)
     assert sql(database, "SELECT id FROM diagnoses") == [tuple(running.metrics())]

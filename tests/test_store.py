@@ -23,18 +23,26 @@ from scenes import a_diagnosis
 from served import get, serving
 
 
-def test_a_released_database_opens_whole_with_the_tables_that_the_code_uses(database):
+@pytest.mark.parametrize(
+    ("migration", "processes_at"), [("0001", ("processes", "jobs")), ("0004", ("by_rank", "processes"))]
+)
+def test_a_released_database_opens_whole_with_the_tables_that_the_code_uses(database, migration, processes_at):
     def column(name, table):
         return sorted(
             (json.loads(text) for (text,) in sql(database, f"SELECT CAST({name} AS TEXT) FROM {table}")), key=str
         )
 
-    load_released(database)
-    jobs, diagnoses, processes = column("body", "jobs"), column("body", "diagnoses"), column("processes", "jobs")
+    load_released(database, migration)
+    jobs, diagnoses, processes = column("body", "jobs"), column("body", "diagnoses"), column(*processes_at)
     with contextlib.closing(Store(database)) as store:
         for (listed, _), stored in ((store.jobs({}, 9, None), jobs), (store.diagnoses({}, 9, None), diagnoses)):
             assert [item.attempt for item in listed] == [1, 0]
-            assert sorted((item.model_dump(mode="json", exclude_unset=True) for item in listed), key=str) == stored
+            bodies = (item.model_dump(mode="json", exclude_unset=True, exclude={"last_heard_at"}) for item in listed)
+            assert sorted(bodies, key=str) == stored
+        (unended,), _ = store.jobs({"state": "running"}, 9, None)
+        assert [(unended.last_heard_at,)] == [
+            (moment(at),) for (at,) in sql(database, "SELECT written_at FROM jobs WHERE state = 'running'")
+        ]
         (host,), _ = store.hosts(HostFilter(), 9, None)
         assert (host.host, host.convictions, host.open) == (diagnoses[0]["culprits"][0]["host"], 2, 1)
         assert store.diagnoses({"cause": diagnoses[0]["cause"], "remedy": diagnoses[0]["remedy"]}, 9, None)[0]
@@ -122,7 +130,7 @@ def test_diagnoses_are_paged_newest_first_and_filtered(database):
     assert [[one["id"] for one in page["diagnoses"]] for page in pages] == [["4", "3"], ["2", "1"], ["0"], ["3", "1"]]
     assert " ".join(pages[0]["diagnoses"][0]) == (
         "id job attempt class cause severity remedy state resolution started_at detected_at updated_at resolved_at "
-        "culprits suspects waiting communicator slowdown summary evidence path action waits"
+        "culprits suspects waiting communicator slowdown summary evidence path action waits witness"
     )
     assert pages[0]["diagnoses"][0]["detected_at"] == "2001-09-09T01:46:40Z"
 

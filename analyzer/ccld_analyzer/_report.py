@@ -78,6 +78,9 @@ class Diagnosis(Model):
     path: list[str]
     action: str
     waits: list[Waiting] = Field(default=[], description="who waits for whom in a hang, nearest the named ranks first")
+    witness: str | None = Field(
+        default=None, description="whose job convicted a host's hardware, as `user:UID` or `namespace:NAME`"
+    )
 
     def verdict(self) -> tuple[object, ...]:
         """What must change for a person to be told again."""
@@ -98,6 +101,10 @@ class Diagnosis(Model):
         healed = self.resolution == "recovered" and self.cause != "gpu"
         return "investigate" if healed and self.remedy == "drain_host" else self.remedy
 
+    def lasting_witness(self) -> str | None:
+        """Return the tenant whose word can confirm another's. A fault that has passed confirms nothing."""
+        return None if self.resolution == "recovered" else self.witness
+
     def stacks(self) -> list[int | None]:
         """The named ranks whose stacks have come."""
         return [named.rank for named in self.culprits + self.suspects if named.stack]
@@ -117,6 +124,7 @@ class JobSummary(Model):
     state: str | None = Field(default=None, description="running, silent (no agent reports it) or ended")
     started_at: datetime | None = None
     ended_at: datetime | None = None
+    last_heard_at: datetime | None = Field(default=None, description="when a rank was last known to be alive")
     time: TimeReport | None = Field(default=None, description="where its time went, once it has ended; null in lists")
 
 

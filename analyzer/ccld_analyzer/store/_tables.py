@@ -8,6 +8,7 @@ from sqlalchemy import (
     Double,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     String,
     Table,
@@ -35,8 +36,12 @@ jobs = Table(
     Column("patience_s", Double, nullable=False, server_default="0"),  # as learned from the job's rhythm
     Column("name", Text),
     Column("user", Text),
+    Column("kept_from_s", Double),  # the reading of `clock` when it was first seen to have ended
+    Column("gathered_s", Double, nullable=False, server_default="0"),  # for which analyzers have heard no new rank
+    Column("receiver", String(64)),  # of its events, as in `events`
     UniqueConstraint("job", "attempt", name="jobs_by_key"),
     Index("jobs_by_state", "state", "written_at"),
+    Index("jobs_by_age", "state", "kept_from_s"),
 )
 
 # Apart from `jobs`, because SQLite writes a whole row to change any of it.
@@ -46,6 +51,7 @@ processes = Table(
     Column("job", String(200), primary_key=True),
     Column("attempt", Integer, primary_key=True, autoincrement=False),
     Column("by_rank", JSON, nullable=False),
+    Column("births", JSON),  # by rank, in the Unix seconds of the attempt's other times
 )
 
 diagnoses = Table(
@@ -78,6 +84,34 @@ convictions = Table(
     Column("cause", Text, nullable=False),
     Column("remedy", Text, nullable=False),
     Column("detected_at", Double, nullable=False),  # in Unix seconds
+    Column("witness", Text),  # the tenant whose job it was, if that can confirm another's conviction
     Index("convictions_by_host", "host", "detected_at"),
     Index("convictions_by_job", "job", "attempt"),
 )
+
+# The webhook's events that have not been delivered, oldest first.
+events = Table(
+    "events",
+    metadata,
+    Column("position", _ROW, primary_key=True),
+    Column("id", String(64), nullable=False),
+    Column("diagnosis", String(64), nullable=False),
+    Column("receiver", String(64), nullable=False),  # a hash of the webhook's URL
+    Column("sender", Text),  # the analyzer that is to post it, if any
+    Column("made_at", Double, nullable=False),  # in Unix seconds
+    Column("body", LargeBinary, nullable=False),
+    UniqueConstraint("id", name="events_by_id"),
+    Index("events_by_diagnosis", "diagnosis"),
+    Index("events_by_sender", "sender", "receiver", "made_at"),
+)
+
+# The analyzers that have events, and when each last showed that it lives, in Unix seconds.
+senders = Table(
+    "senders",
+    metadata,
+    Column("sender", Text, primary_key=True),
+    Column("renewed_at", Double, nullable=False),
+)
+
+# One row: for how long analyzers have run on this database. No step of a wall clock changes it.
+clock = Table("clock", metadata, Column("running_s", Double, nullable=False))
