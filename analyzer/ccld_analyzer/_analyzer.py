@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
+from ._drain_rule import Witnesses
 from ._followed import Followed
 from ._ledger import Ledger
 from ._load import Load
@@ -46,6 +47,7 @@ class Analyzer:
     downlinks: Downlinks = field(default_factory=Downlinks)
     round_s: float = 0.5  # from one review to the next, as planned
     load: Load = field(default_factory=Load)
+    witnesses: Witnesses = field(default_factory=Witnesses)
     # Those who keep a database set these four. Attempts that began before `listening_since` are heard bit by bit.
     listening_since: float = -math.inf
     inherited: list[tuple[JobSummary, list[Diagnosis]]] = field(default_factory=list)  # not heard since a restart
@@ -168,11 +170,17 @@ class Analyzer:
 
     def _diagnose(self, attempt: Attempt, followed: Followed, ended: bool, now: float, unix_s: float) -> None:
         changed = followed.ledger.review(
-            now, unix_s, ended=ended, deaf=now < self._deaf_until, shedding=self.load.shedding
+            now,
+            unix_s,
+            ended=ended,
+            deaf=now < self._deaf_until,
+            shedding=self.load.shedding,
+            witnesses=None if self.private else self.witnesses,
         )
         if followed.ledger.wishes.calls:  # a mismatch in the job's last moments is still being looked up
             followed.ended_at = None
         followed.note(changed)
+        self.witnesses.note(changed, now)
         followed.stop &= followed.ledger.stop_stands
         followed.stop |= followed.ledger.should_stop and not attempt.runs.isdisjoint(self.stopping_runs)
 

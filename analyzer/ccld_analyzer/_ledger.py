@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
+from ._drain_rule import Witnesses, apply_drain_rule
 from ._incident import Incident, pair
 from ._report import Diagnosis, NamedRank, Waiting, moment
 from ._resolutions import resolve
@@ -81,11 +82,19 @@ class Ledger:
         return [incident.diagnosis for incident in unresolved]
 
     def review(
-        self, now: float, unix_s: float, *, ended: bool, deaf: bool = False, shedding: bool = False
+        self,
+        now: float,
+        unix_s: float,
+        *,
+        ended: bool,
+        deaf: bool = False,
+        shedding: bool = False,
+        witnesses: Witnesses | None = None,
     ) -> list[Diagnosis]:
         """Diagnoses the job, and returns the diagnoses that changed.
 
         When `deaf`, agents only seem to be silent. When `shedding`, they send nothing that would show a slowdown.
+        With `witnesses`, a drain is advised only on evidence that no single user can forge.
         """
         before = {incident.diagnosis.id: incident.diagnosis for incident in self._incidents.values()}
         unconfirmed = [incident for incident in self._incidents.values() if incident.open]
@@ -95,6 +104,8 @@ class Ledger:
             findings += find_unheard(self._job, self._unaccounted_for(unconfirmed), now)
         self._ended = ended  # dead ranks may be reported again, and their last slowdown is no new one
         findings = [finding for finding in findings if not (deaf and _may_come_of_lag(finding, now, ended=ended))]
+        if witnesses is not None:
+            findings = [apply_drain_rule(finding, self._job, witnesses) for finding in findings]
         self.wishes = Wishes(calls=wishes.calls) if ended else wishes
         self.should_stop = any(finding.hung and finding.severity == "critical" for finding in findings)
         self.rhythm.measure(self._job, now)
@@ -158,7 +169,8 @@ class Ledger:
         if old.resolution == "job_ended":
             return incident
         new = _continued(new, old)
-        if (new.verdict(), new.stacks()) != (old.verdict(), old.stacks()) or now - incident.renewed_at >= _REFRESH_S:
+        changed = (new.verdict(), new.remedy, new.stacks()) != (old.verdict(), old.remedy, old.stacks())
+        if changed or now - incident.renewed_at >= _REFRESH_S:
             incident.diagnosis, incident.renewed_at = _traced(new, finding, old.waits), now
         return incident
 
@@ -189,6 +201,7 @@ class Ledger:
             evidence=list(finding.evidence),
             path=list(finding.path),
             action=finding.action,
+            witness=finding.witness,
         )
 
     def _name(self, number: int, finding: Finding) -> NamedRank:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from ._analyzer import Analyzer
 from ._backlog import Backlog
+from ._drain_rule import CONFIRMS_FOR_S
 from ._followed import Followed
 from ._report import Diagnosis, JobSummary
 from .state._ranks import STALE_AFTER_S
@@ -115,6 +116,8 @@ class Saver:
         renew = last or self.behind or now - self._counters_at >= every_s
         if self.behind:  # this shows whether it is back even if there is nothing to save, and may free a full disk
             yield from _wait_for(lambda: self._store.expire(self._keep_days))
+        if now >= self._upkeep_at and not last:  # first, so that the first verdict after a restart has them
+            self._analyzer.witnesses.recall((yield from _wait_for(lambda: self._store.witnesses(CONFIRMS_FOR_S))))
         due = [one for one in everything if one.is_due or (renew and one.claimed and one.summary.ended_at is None)]
         for start in range(0, len(due), BATCH):
             yield from self._claim([one for one in due[start : start + BATCH] if not one.claimed], last)

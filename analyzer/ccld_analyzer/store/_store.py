@@ -19,7 +19,7 @@ from ._background import in_background
 from ._database import Database
 from ._errors import BadRow, Outage
 from ._errors import StoreError as StoreError
-from ._hosts import HostFilter, Unsaved, ranked, with_unsaved
+from ._hosts import HostFilter, Unsaved, ranked, with_unsaved, witnesses
 from ._owners import new_owner
 
 _log = logging.getLogger("ccld.analyzer")
@@ -123,6 +123,10 @@ class Store:
         convictions = with_unsaved(unsaved or Unsaved())
         found = self._read(lambda it: ranked(it, convictions, wanted, limit + 1, skipped or 0))
         return found[:limit], (skipped or 0) + limit if len(found) > limit else None
+
+    def witnesses(self, within_s: float) -> list[tuple[str, str]]:
+        """List each host with each tenant whose job convicts its hardware now, or did so this lately."""
+        return self._database.write(lambda it, now: witnesses(it, now - within_s), alone=False)
 
     def _save(self, changes: Changes) -> set[rows.Key]:
         def write(connection: sa.Connection, now: float) -> set[rows.Key]:
