@@ -3,6 +3,7 @@
 import math
 
 from ccld_proto.v1 import telemetry_pb2 as wire
+from ccld_proto.v1._runs import claimed_run
 
 from ..state._hardware import Hardware
 from ..state._job import Job
@@ -59,6 +60,8 @@ def _find_rank(
         attempt, rank = _admit(attempts, attempt, number, update, host, now, sent_at)
     rank.hardware = attempts.hosts.get(host) or attempts.hosts.setdefault(host, Hardware(eventful=False))
     rank.pid = identity.pid or rank.pid
+    if identity.tenant:  # an agent that finds it dead cannot tell
+        rank.tenant, rank.host_root = plain(identity.tenant), identity.host_root
     if identity.HasField("gpu"):
         rank.gpu = _answers.gpu(identity.gpu)
     attempt.name, attempt.user = attempt.name or plain(identity.name), attempt.user or plain(identity.user)
@@ -67,9 +70,9 @@ def _find_rank(
     attempt.meeting = identity.meeting or attempt.meeting
     if 0 < identity.hang_after_s < math.inf:
         attempt.job.hang_after_s = identity.hang_after_s
-    run = plain(identity.run)
+    run = claimed_run(plain(identity.run))
     is_new = run and run not in attempt.runs and len(attempt.runs) < _RUNS_KEPT
-    # Any user can read a run's name in a ring. A job that copied it could have the run stopped.
+    # The first user to name a run keeps it. Another's job that named it could have the run stopped.
     if is_new and not any(run in other.runs and other.user != attempt.user for other in attempts):
         attempt.runs.add(run)
     return attempt, rank

@@ -38,6 +38,8 @@ class Launch:
             launch=self._token,
             name=self.job,
             user="simulator",
+            tenant="user:0",
+            host_root=True,  # the simulator plays the agents too, so its hardware faults lead to a drain
             rank=rank,
             world_size=len(self.processes),
             local_world_size=on_host,

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ccld_proto.v1._runs import claimed_run
 from ccld_proto.v1.telemetry_pb2 import Identity
 
 from . import _ring_format as layout
@@ -47,7 +48,7 @@ def identify(header: Any, owner: int) -> tuple[int, Identity] | None:
         launch=_digest(launch).hex(),
         name=name[:_LONGEST_NAME],
         user=_user(owner),
-        run=environment.get("CCLD_RUN", "")[:_LONGEST_NAME],
+        run=claimed_run(environment.get("CCLD_RUN", "")[:_LONGEST_NAME]),
         rank=rank,
         world_size=world_size,
         local_world_size=local_size if local_size <= LARGEST_COMMUNICATOR else 0,

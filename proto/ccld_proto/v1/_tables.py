@@ -16,6 +16,8 @@ STANDSTILL, UNCONFIRMED = 32, 64
 HAS_EXIT_CODE, HAS_RUN_QUEUE = 128, 256
 # Its GPU may wait for other ranks in kernels that are not NCCL's; and PyTorch's watchdog has given up on an operation.
 BYPASSES, TIMED_OUT = 512, 1024
+# Its agent is part of the job, and is paused with it; and it has gone on after a pause, `liveness_ns` ago if it lives.
+OWN_AGENT, RESUMED = 2048, 4096
 # A period's flags: the rank steps an optimizer, and it may have computed during operations without that being seen.
 STEPPING, OVERLAP_UNSEEN = 1, 2
 

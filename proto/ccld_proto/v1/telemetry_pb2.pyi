@@ -59,7 +59,7 @@ GPU_EVENT_KIND_RECOVERY_ACTION: GpuEventKind
 GPU_EVENT_KIND_RESET_REQUIRED: GpuEventKind
 
 class Batch(_message.Message):
-    __slots__ = ("host", "ranks", "positions", "timings", "marks", "answers_requests", "examinations", "surveys", "calls", "latecomers", "hardware", "leaving", "tables", "stream_age_ns")
+    __slots__ = ("host", "ranks", "positions", "timings", "marks", "answers_requests", "examinations", "surveys", "calls", "latecomers", "hardware", "leaving", "tables", "stream_age_ns", "receipt")
     HOST_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
@@ -74,6 +74,7 @@ class Batch(_message.Message):
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     STREAM_AGE_NS_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
     host: str
     ranks: _containers.RepeatedCompositeFieldContainer[RankUpdate]
     positions: Positions
@@ -88,7 +89,8 @@ class Batch(_message.Message):
     leaving: bool
     tables: Tables
     stream_age_ns: int
-    def __init__(self, host: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankUpdate, _Mapping]]] = ..., positions: _Optional[_Union[Positions, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., marks: _Optional[_Union[Marks, _Mapping]] = ..., answers_requests: bool = ..., examinations: _Optional[_Iterable[_Union[Examination, _Mapping]]] = ..., surveys: _Optional[_Iterable[_Union[Survey, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., latecomers: _Optional[_Iterable[_Union[Latecomer, _Mapping]]] = ..., hardware: _Optional[_Union[Hardware, _Mapping]] = ..., leaving: bool = ..., tables: _Optional[_Union[Tables, _Mapping]] = ..., stream_age_ns: _Optional[int] = ...) -> None: ...
+    receipt: int
+    def __init__(self, host: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankUpdate, _Mapping]]] = ..., positions: _Optional[_Union[Positions, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., marks: _Optional[_Union[Marks, _Mapping]] = ..., answers_requests: bool = ..., examinations: _Optional[_Iterable[_Union[Examination, _Mapping]]] = ..., surveys: _Optional[_Iterable[_Union[Survey, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., latecomers: _Optional[_Iterable[_Union[Latecomer, _Mapping]]] = ..., hardware: _Optional[_Union[Hardware, _Mapping]] = ..., leaving: bool = ..., tables: _Optional[_Union[Tables, _Mapping]] = ..., stream_age_ns: _Optional[int] = ..., receipt: _Optional[int] = ...) -> None: ...
 
 class Tables(_message.Message):
     __slots__ = ("ranks", "positions", "timings", "marks", "paces", "peers", "flows", "pending", "calls", "plans", "periods", "totals", "samples")
@@ -121,7 +123,7 @@ class Tables(_message.Message):
     def __init__(self, ranks: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., timings: _Optional[bytes] = ..., marks: _Optional[bytes] = ..., paces: _Optional[bytes] = ..., peers: _Optional[bytes] = ..., flows: _Optional[bytes] = ..., pending: _Optional[bytes] = ..., calls: _Optional[bytes] = ..., plans: _Optional[bytes] = ..., periods: _Optional[bytes] = ..., totals: _Optional[bytes] = ..., samples: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("examine", "survey", "calls", "searches", "farewell", "says_farewell", "takes_tables", "shedding", "refusal")
+    __slots__ = ("examine", "survey", "calls", "searches", "farewell", "says_farewell", "takes_tables", "shedding", "refusal", "receipt")
     EXAMINE_FIELD_NUMBER: _ClassVar[int]
     SURVEY_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
@@ -131,6 +133,7 @@ class Request(_message.Message):
     TAKES_TABLES_FIELD_NUMBER: _ClassVar[int]
     SHEDDING_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
     examine: _containers.RepeatedScalarFieldContainer[int]
     survey: _containers.RepeatedScalarFieldContainer[int]
     calls: _containers.RepeatedCompositeFieldContainer[Calls]
@@ -140,7 +143,8 @@ class Request(_message.Message):
     takes_tables: bool
     shedding: bool
     refusal: str
-    def __init__(self, examine: _Optional[_Iterable[int]] = ..., survey: _Optional[_Iterable[int]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., searches: _Optional[_Iterable[_Union[Search, _Mapping]]] = ..., farewell: bool = ..., says_farewell: bool = ..., takes_tables: bool = ..., shedding: bool = ..., refusal: _Optional[str] = ...) -> None: ...
+    receipt: int
+    def __init__(self, examine: _Optional[_Iterable[int]] = ..., survey: _Optional[_Iterable[int]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., searches: _Optional[_Iterable[_Union[Search, _Mapping]]] = ..., farewell: bool = ..., says_farewell: bool = ..., takes_tables: bool = ..., shedding: bool = ..., refusal: _Optional[str] = ..., receipt: _Optional[int] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("run", "stop_on_hang", "once")
@@ -299,7 +303,7 @@ class Reading(_message.Message):
     def __init__(self, first: _Optional[int] = ..., end: _Optional[int] = ..., dropped: _Optional[int] = ...) -> None: ...
 
 class Identity(_message.Message):
-    __slots__ = ("job", "launch", "name", "user", "run", "rank", "world_size", "pid", "hang_after_s", "age_ns", "gpu", "local_world_size", "meeting", "one_host")
+    __slots__ = ("job", "launch", "name", "user", "run", "rank", "world_size", "pid", "hang_after_s", "age_ns", "gpu", "local_world_size", "meeting", "one_host", "tenant", "host_root")
     JOB_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -314,6 +318,8 @@ class Identity(_message.Message):
     LOCAL_WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     MEETING_FIELD_NUMBER: _ClassVar[int]
     ONE_HOST_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    HOST_ROOT_FIELD_NUMBER: _ClassVar[int]
     job: str
     launch: str
     name: str
@@ -328,7 +334,9 @@ class Identity(_message.Message):
     local_world_size: int
     meeting: int
     one_host: bool
-    def __init__(self, job: _Optional[str] = ..., launch: _Optional[str] = ..., name: _Optional[str] = ..., user: _Optional[str] = ..., run: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., pid: _Optional[int] = ..., hang_after_s: _Optional[float] = ..., age_ns: _Optional[int] = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., local_world_size: _Optional[int] = ..., meeting: _Optional[int] = ..., one_host: bool = ...) -> None: ...
+    tenant: str
+    host_root: bool
+    def __init__(self, job: _Optional[str] = ..., launch: _Optional[str] = ..., name: _Optional[str] = ..., user: _Optional[str] = ..., run: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., pid: _Optional[int] = ..., hang_after_s: _Optional[float] = ..., age_ns: _Optional[int] = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., local_world_size: _Optional[int] = ..., meeting: _Optional[int] = ..., one_host: bool = ..., tenant: _Optional[str] = ..., host_root: bool = ...) -> None: ...
 
 class Gpu(_message.Message):
     __slots__ = ("uuid", "index", "pci")
