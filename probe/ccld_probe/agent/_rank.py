@@ -16,9 +16,11 @@ from . import _ring_format as layout
 from ._calls import Calls
 from ._durations import OwnTimes, Predecessors, timed
 from ._exits import Exit, Exits
+from ._freezer import is_frozen
 from ._identity import identify
 from ._link_flows import NO_FLOWS, LinkFlows
 from ._node import CALLS_SENT_PER_COMMUNICATOR, PENDING_SENT, Details
+from ._origin import Origin, find_origin
 from ._pace import Pace
 from ._periods import Periods
 from ._plans import Plans
@@ -30,14 +32,20 @@ from ._unpacking import messages
 _BUFFERED_ROWS = 256
 # Time between two reads counts as a wait only up to this: the agent may have been suspended together with the job.
 _LONGEST_GAP_S = 2.0
+# An agent that is part of the job looks four times a second. After a gap this long, it was paused with the job.
+_PAUSED_GAP_S = 3.0
 # Long enough that a job in full flow sends no standstills.
 REST_AFTER_S = 0.45
 _TAIL_RECORDS = 2048
 
 
 class Rank:
-    def __init__(self, ring: Ring, now: float, exits: Exits | None = None) -> None:
-        self.ring, self._exits = ring, exits
+    def __init__(self, ring: Ring, now: float, exits: Exits | None = None, *, own_agent: bool = False) -> None:
+        """`own_agent`: the agent belongs to the rank's `ccld run`, so what pauses the job may pause the agent too."""
+        self.ring, self._exits, self.own_agent = ring, exits, own_agent
+        self.resumed = False  # it has gone on after a pause, at `liveness_at` if it lives
+        self._spans_pause = False  # the next records may
+        self._origin = Origin()
         self.exit: Exit | None = None
         self.calls = Calls()
         self.header = ring.first_header
@@ -113,7 +121,10 @@ class Rank:
         self.plans.read(
             self.header, records[:0] if self._excerpted else records, self.communicators, after_loss=after_loss
         )
-        if len(records):
+        if self._spans_pause:
+            self._spans_pause = False
+            self._forget_times(records)
+        elif len(records):
             finished = timed(records)
             self.timings = _buffered(self.timings, _sampling.timings(finished, self._predecessors))
             if self._excerpted:
@@ -122,6 +133,7 @@ class Rank:
             self.pace.add(own_times, after_loss=after_loss)
             self.periods.add(records, own_times, self.ring.dropped - self._paced_dropped)
             self._paced_dropped = self.ring.dropped
+        if len(records):
             self.marks = _buffered(self.marks, _sampling.marks(self.calls.add(records), self.communicators))
             surplus = len(self._tail) + len(records) - _TAIL_RECORDS
             self._tail = layout.joined(self._tail[max(surplus, 0) :], records[-_TAIL_RECORDS:])
@@ -145,9 +157,9 @@ class Rank:
         self._details_of = self.header
         rows = layout.tuples(self.communicators, "number", "id", "rank", "size", "clock", "name")
         exception = layout.text(self.header["exception"])
-        source = self.identity, self.pid, gpu, rows, exception, bytes(self.header["joining_with"])
+        source = self.identity, self.pid, self._origin, gpu, rows, exception, bytes(self.header["joining_with"])
         if self._details is None or self._details[0] != source:
-            identity = wire.Identity(pid=self.pid, gpu=gpu)
+            identity = wire.Identity(pid=self.pid, gpu=gpu, **self._origin._asdict())
             identity.MergeFrom(self.identity or wire.Identity())
             self._memberships = {row: self._memberships.get(row) or _membership(*row) for row in rows}
             memberships, opened_ns = list(self._memberships.values()), int(self.header["opened_ns"])
@@ -193,9 +205,27 @@ class Rank:
     def _note_progress(self, header: Any, now: float) -> None:
         gap_s, self.read_at = now - self.read_at, now
         self.moved_at = min(self.moved_at + max(gap_s - _LONGEST_GAP_S, 0), now)
+        if self.own_agent and gap_s > _PAUSED_GAP_S:
+            self._resume(now)
         progress = sum(int(header[counter]) for counter in ("records", "tickets", "transitions")) % 2**64
         if progress != self.progress:
             self.progress, self.moved_at = progress, now
+
+    def _resume(self, now: float) -> None:
+        """Starts its waits afresh, since a job that was paused has not been waiting."""
+        self.moved_at, self.resumed, self._spans_pause = now, True, True
+        if not self.dead:
+            self.liveness_at = now
+
+    def _forget_times(self, records: Rows) -> None:
+        """Leaves these records, and the step under way, out of all timing."""
+        self.timings, self.periods, self._predecessors = self.timings[:0], Periods(), Predecessors()
+        self.pace.add(self._own_times.of(timed(records[:0]), self.communicators, after_loss=True), after_loss=True)
+
+    def _is_stopped(self, pid: int, stat: _proc.Stat, now: float) -> bool:
+        # Reading a process's cgroups takes a lock of the whole kernel, so a rank on the move is not asked about.
+        still = self.liveness != wire.LIVENESS_ALIVE or now - self.moved_at >= REST_AFTER_S
+        return stat.stopped or (still and is_frozen(pid))
 
     def _read_liveness(self, now: float) -> None:
         writer, since = self.ring.writer(), now
@@ -204,6 +234,7 @@ class Rank:
             self.writer = None
         elif self.writer is None or self.writer[:2] != (writer, stat.start_ticks):
             self.writer = _proc.describe(writer)
+            self._origin = find_origin(self.writer) if self.writer and not self.foreign else Origin()
         if self.foreign:
             writer, stat = 0, None
         self.run_queue_ns = _proc.run_queue_ns(writer) if writer else None
@@ -219,10 +250,10 @@ class Rank:
             self.pid = writer
             if self._exits and writer and not self.exit:
                 self.exit = self._exits.watch(writer)
-            liveness = wire.LIVENESS_STOPPED if stat and stat.stopped else wire.LIVENESS_ALIVE
+            liveness = wire.LIVENESS_STOPPED if stat and self._is_stopped(writer, stat, now) else wire.LIVENESS_ALIVE
         if liveness != self.liveness:
             if self.liveness == wire.LIVENESS_STOPPED and liveness == wire.LIVENESS_ALIVE:
-                self.moved_at = now  # a job that was suspended has not been waiting
+                self._resume(now)
             self.liveness, self.liveness_at = liveness, since
 
     def _read_identity(self, now: float) -> None:

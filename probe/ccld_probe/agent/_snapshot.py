@@ -69,6 +69,8 @@ def _row(rank: Rank) -> tuple[int, ...]:
         | tables.STANDSTILL * rank.at_rest
         | tables.BYPASSES * bool(header["notes"] & layout.NOTE_BYPASS)
         | tables.TIMED_OUT * bool(header["notes"] & layout.NOTE_TIMED_OUT)
+        | tables.OWN_AGENT * rank.own_agent
+        | tables.RESUMED * rank.resumed
         | tables.HAS_EXIT_CODE * (exit_code is not None)
         | tables.HAS_RUN_QUEUE * (rank.run_queue_ns is not None)
     )

@@ -1,0 +1,53 @@
+"""Whether a process's cgroup is frozen, as by `docker pause`. Its state in /proc then shows only a sleep."""
+
+import contextlib
+import functools
+import re
+import time
+from pathlib import Path, PurePosixPath
+
+from . import _proc
+
+_MOUNTS_KEPT_S = 10.0
+# By the file system's type: the file that tells, and what it says in a frozen cgroup or below one.
+_SIGNS = {"cgroup": ("freezer.state", (b"FROZEN", b"FREEZING")), "cgroup2": ("cgroup.events", (b"frozen 1",))}
+
+
+def is_frozen(pid: int) -> bool:
+    try:
+        memberships = Path(f"/proc/{pid}/cgroup").read_text(errors="surrogateescape")
+        mounts = _mounts(int(time.monotonic() / _MOUNTS_KEPT_S))
+    except OSError:
+        return False
+    for controllers, path in re.findall(r"^[0-9]+:([^:\n]*):(.*)$", memberships, re.M):
+        kind = "cgroup2" if not controllers else "cgroup" if "freezer" in controllers.split(",") else None
+        if kind and _says_frozen(kind, PurePosixPath(path), mounts):
+            return True
+    return False
+
+
+def _says_frozen(kind: str, cgroup: PurePosixPath, mounts: list[tuple[str, str, str]]) -> bool:
+    name, signs = _SIGNS[kind]
+    for its_kind, root, place in mounts:
+        # Both paths start from the agent's own cgroup namespace, and lead out of it by `..`.
+        if its_kind == kind and cgroup.is_relative_to(root) and ".." not in (below := cgroup.relative_to(root)).parts:
+            with contextlib.suppress(OSError):  # the root cgroup has no such file, and a mount may be covered
+                state = _proc.read_line(f"{place}/{below}/{name}")
+                return any(sign in state for sign in signs)
+    return False
+
+
+@functools.lru_cache(1)
+def _mounts(period: int) -> list[tuple[str, str, str]]:
+    """Lists the mounts of hierarchies that can freeze: each one's type, the cgroup at its top, and where it is."""
+    found = []
+    for line in Path("/proc/self/mountinfo").read_text(errors="surrogateescape").split("\n")[:-1]:
+        fields = line.split(" ")
+        kind, options = fields[-3], fields[-1].split(",")
+        if kind == "cgroup2" or (kind == "cgroup" and "freezer" in options):
+            found.append((kind, _unescaped(fields[3]), _unescaped(fields[4])))
+    return found
+
+
+def _unescaped(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), path)
