@@ -195,7 +195,7 @@ def _state(case: Case, rank: Rank, cause: str) -> str:
     if cause == "busy":
         return "is making other calls" if joined else f"{quiet}, but processes of the job are still starting"
     if cause == "frozen":
-        return "is stopped by a signal or a debugger"
+        return "is stopped by a signal, a debugger or its cgroup's freezer"
     use = case.gpu_use(rank, 0)
     if cause == "device_stalled" and not rank.unstarted:
         return f"{quiet}, and its GPU is busy with a kernel that is not NCCL's"
@@ -239,7 +239,7 @@ def _action(rank: Rank, cause: str) -> str:
         return f"Look in the launcher's log for why rank {rank.number} is slow to start, or has died."
     return {
         "busy": "Nothing, if that work is expected. A checkpoint can be sharded, or written in the background.",
-        "frozen": f"Resume it with `kill -CONT {rank.pid or 'PID'}` on {host}, and find what stopped it.",
+        "frozen": f"Resume it with `kill -CONT {rank.pid or 'PID'}` on {host} or thaw its cgroup, and find the cause.",
         "stalled": f"{look} to see where it is stuck. The waiting ranks are not at fault.",
         "never_joined": f"{look} to see what keeps it from joining. The waiting ranks are not at fault.",
         "device_stalled": f"Look for a kernel that does not return: `nvidia-smi` and `dmesg` on {host}.",

@@ -14,6 +14,7 @@ from ._attempts import Attempt
 
 _READINGS_KEPT = 64
 _LARGEST_COUNT = 2**62
+_IN_TRANSIT_S = 1.0  # the previous batch may have taken so long to come
 LIVENESS = np.full(256, int(Liveness.ALIVE), np.int8)
 LIVENESS[[wire.LIVENESS_STOPPED, wire.LIVENESS_DEAD]] = Liveness.STOPPED, Liveness.DEAD
 _ENDINGS: dict[int, Ending] = {
@@ -46,8 +47,14 @@ def apply_progress(attempt: Attempt, rows: Column, told: Rows, at: Column, sent_
     progress, liveness, quiet_s = counts(told["progress"]), LIVENESS[told["liveness"]], told["quiet_ns"] / 1e9
     moved, dead = progress != ranks.progress[rows], liveness == int(Liveness.DEAD)
     _set_off(ranks, rows[moved], dead[moved])
+    # Its agent may have been paused too, and then tells of the pause only once it is over.
+    resumed = (flags & layout.RESUMED != 0) & (told["liveness_ns"] / 1e9 <= at - ranks.heard_at[rows] + _IN_TRANSIT_S)
+    resumed = (resumed | ranks.stopped[rows]) & (liveness == int(Liveness.ALIVE))
+    ranks.resumed_at[rows[resumed]], ranks.own_agent[rows] = at[resumed], flags & layout.OWN_AGENT
     # A restarted agent counts from nothing again.
-    ranks.quiet_s[rows] = np.where(moved | ranks.stopped[rows], quiet_s, np.maximum(quiet_s, ranks.quiet_s[rows]))
+    ranks.quiet_s[rows] = np.where(
+        moved | resumed | ranks.stopped[rows], quiet_s, np.maximum(quiet_s, ranks.quiet_s[rows])
+    )
     # An agent that did not see it die may have spoken first.
     dated = (liveness != ranks.liveness[rows]) | (dead & ((told["signal"] > 0) | (flags & layout.HAS_EXIT_CODE > 0)))
     ranks.liveness_at[rows[dated]] = (sent_at - told["liveness_ns"] / 1e9)[dated]
@@ -68,7 +75,7 @@ def apply_progress(attempt: Attempt, rows: Column, told: Rows, at: Column, sent_
 
 
 def _set_off(ranks: Ranks, rows: Column, dead: Column) -> None:
-    paused = rows[(ranks.progress[rows] >= 0) & ~ranks.joining[rows]]
+    paused = rows[(ranks.progress[rows] >= 0) & ~ranks.joining[rows] & ~ranks.stopped[rows]]
     ranks.pauses.append(paused, np.array([ranks.quiet_s[paused] + 1, ranks.steps[paused]]).T)
     rested = ranks.resting[rows]
     for rank, died in zip(ranks.at(rows[rested]), dead[rested].tolist(), strict=True):

@@ -92,6 +92,11 @@ class Cohort(Table):
         self.communicator[rows], self._began[rows], self._sums[rows], self.stretches.count[rows] = -1, 0, 0, 0
         self.kinds.forget(rows)
 
+    def abandon_stretches(self) -> None:
+        """Drops the stretches under way. The next point of each communicator begins another."""
+        self._began[:] = 0
+        self.kinds.discard(np.arange(len(self)))
+
     def recent(self, rows: Column, most: int) -> Column:
         """For each row, where its last stretches are, newest first, in a column whose rings are laid end to end."""
         return np.asarray(self.stretches.places(rows, most) + (rows * MOST_STRETCHES)[:, None])

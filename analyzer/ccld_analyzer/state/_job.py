@@ -10,6 +10,7 @@ from ._agreement import FirstSeen
 from ._columns import Column
 from ._hardware import Gpu
 from ._members import Communicator, Communicators, Member, Members
+from ._pause import LastPause
 from ._plans import Plans
 from ._points import Awaited
 from ._ranks import NUMBERS_INDEXED, Rank, Ranks
@@ -44,7 +45,7 @@ class Job:
         self.rank_table, self.member_table, self.communicator_table = Ranks(), Members(), Communicators()
         self.flow_table, self.plans, self.accounts = Flows(), Plans(), Accounts()
         self.timings, self.marks = Awaited(_AWAITED_TIMINGS), Awaited(_AWAITED_MARKS, keep_round=True)
-        self.first_seen = FirstSeen()
+        self.first_seen, self.pause = FirstSeen(), LastPause()
         self._hosts: dict[str | None, int] = {}
         self._vacated: list[int] = []  # members' rows
         self._emptied: list[int] = []  # communicators'

@@ -75,6 +75,10 @@ class Plans(Table):
             self._compared[places[due]] = numbers[due]
             self.cells["expected_s"][rows, places[due, None]] = self.overruns.add(rows, steps.take(due, axis=0), now)
 
+    def pass_over_steps(self) -> None:
+        """Leaves the steps that have been planned so far out of the comparison of ranks."""
+        self._compared[:] = self.cells["step"].max(axis=0, initial=-1)
+
     def are_followed(self, ranks: Ranks, now: float) -> bool:
         """The job's work is uneven by design. After its last plan, it takes a while for that to leave the histories."""
         if not len(self):

@@ -78,6 +78,8 @@ class Ranks(Table):
     steps = column(np.int64)
     stepped_at = column(np.float64, -math.inf)
     answers_requests = column(bool)  # its agent does
+    own_agent = column(bool)  # its agent is part of the job, and may be paused with it
+    resumed_at = column(np.float64, -math.inf)  # when it was last heard to go on after a pause
     pinned_cores = column(np.int64)  # that it may run on, if fewer than its host has
     pace_reader = column(np.int64)
     # The stretch of its ring that the latest agent has read, and the records lost there; and those lost in all.

@@ -25,6 +25,9 @@ def add_marks(job: Job, members: Column, calls: Column, hashes: Column) -> None:
 
 def settle(job: Job, now: float) -> None:
     job.sweep()
+    job.pause.note(job.rank_table, now)
+    if spoiled := job.pause.spoils_timing(now):
+        _forget_times_under_way(job)
     job.plans.settle(job.rank_table, now)
     table = job.communicator_table
     _note_leads(job, now)
@@ -36,10 +39,20 @@ def settle(job: Job, now: float) -> None:
         # Of the members, only one may still be stepping. Row -1 stands for a member that is not known.
         by_rank = np.append(now - job.rank_table.stepped_at < STEPPING_S, False)
         stepping = table.over(np.logical_or, by_rank.take(job.member_table.rank))
-        add_points(job, points, now, stepping[points.communicators])
+        if not spoiled:
+            add_points(job, points, now, stepping[points.communicators])
     for points in job.accounts.samples.complete(table.accounted, table.size, table.present):
         kinds, durations_s, exposed_s = points.values
         job.accounts.add_least(points.communicators, kinds[0].astype(int), durations_s.min(0), exposed_s.min(0))
+
+
+def _forget_times_under_way(job: Job) -> None:
+    """Keeps a pause out of every comparison of times. Closed stretches stay, and running totals start afresh."""
+    for cohort in job.communicator_table.cohorts.values():
+        cohort.abandon_stretches()
+    for series in (job.rank_table.paces, job.rank_table.usage, job.flow_table.readings):
+        series.count[:] = 0
+    job.plans.pass_over_steps()
 
 
 def _note_leads(job: Job, now: float) -> None:

@@ -103,4 +103,5 @@ def witnesses(connection: sa.Connection, since: float) -> list[tuple[str, str]]:
     """Lists pairs of a host and a tenant whose job convicts its hardware now, or has done so since then."""
     every = tables.convictions.c
     counted = every.witness.is_not(None), (every.detected_at >= since) | (every.state == "open")
-    return list(connection.execute(sa.select(every.host, every.witness).where(*counted).distinct()).tuples())
+    pairs = connection.execute(sa.select(every.host, every.witness).where(*counted).distinct())
+    return [(host, tenant) for host, tenant in pairs]
