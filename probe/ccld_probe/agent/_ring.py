@@ -46,6 +46,13 @@ def lock_holder(file: int) -> int | None:
     return None if kind == fcntl.F_UNLCK else max(int(pid), 0)
 
 
+def _log_length(header: Any) -> int:
+    length = int(header["log_records"]) if header["version"] == layout.SHORT_VERSION else layout.RECORD_COUNT
+    if length not in layout.LOG_LENGTHS:
+        raise BadRing("the length of its log is impossible")
+    return length
+
+
 class Ring:
     def __init__(self, path: Path, directory: int | None = None) -> None:
         self._file = open_regular(path, directory)
@@ -58,15 +65,22 @@ class Ring:
                 raise UnfinishedRing
             self.owner, self.file = status.st_uid, (status.st_dev, status.st_ino)
             self.first_header = self.header()
-            self.first_record = max(0, int(self.first_header["records"]) - layout.RECORD_COUNT)
+            self._log_length = _log_length(self.first_header)
+            self.first_record = max(0, int(self.first_header["records"]) - self._log_length)
         except BaseException:
             os.close(self._file)
             raise
         self.next_record = self._earlier_head = self.first_record
         self.dropped = 0
+        self.closed = False
 
     def close(self) -> None:
-        os.close(self._file)
+        if not self.closed:
+            os.close(self._file)
+            self._file, self.closed = -1, True
+
+    def is_unlinked(self) -> bool:
+        return not os.fstat(self._file).st_nlink
 
     def writer(self) -> int | None:
         return lock_holder(self._file)
@@ -75,8 +89,8 @@ class Ring:
         header = self._read(layout.HEADER, 0, 1)[0]
         if header["magic"] != layout.MAGIC:
             raise BadRing("it does not begin like a ring")
-        if header["version"] != layout.VERSION:
-            raise BadRing(f"it has version {header['version']}, and this agent reads {layout.VERSION}: upgrade ccld")
+        if (version := header["version"]) not in (layout.VERSION, layout.SHORT_VERSION):
+            raise BadRing(f"it has version {version}, and this agent reads up to {layout.SHORT_VERSION}: upgrade ccld")
         if header["records"] > _MOST_RECORDS:
             raise BadRing("its count of records is impossible")
         return header
@@ -111,12 +125,12 @@ class Ring:
         head = int(header["records"])
         if head < self.next_record:
             raise BadRing("its count of records went backwards")
-        first = max(self.next_record, head - layout.RECORD_COUNT)
+        first = max(self.next_record, head - self._log_length)
         records = self._read_log(first, head - first)
         whole = layout.whole_records(records, first)
         if not last_time and not whole.all():
             # A record that is not whole is either overwritten or still being written. The latter gets one more call.
-            overwritten_below = int(self.header()["records"]) - layout.RECORD_COUNT
+            overwritten_below = int(self.header()["records"]) - self._log_length
             fresh = first + np.arange(len(records)) >= max(self._earlier_head, overwritten_below)
             unwritten = np.flatnonzero(fresh & ~whole)
             if len(unwritten):
@@ -127,9 +141,9 @@ class Ring:
         return records.compress(whole) if broken else records
 
     def _read_log(self, first: int, count: int) -> Rows:
-        place = first % layout.RECORD_COUNT
+        place = first % self._log_length
         records = np.empty(count, layout.RECORD)
-        data, before_wrap = records.view(np.uint8).data, (layout.RECORD_COUNT - place) * records.itemsize
+        data, before_wrap = records.view(np.uint8).data, (self._log_length - place) * records.itemsize
         for part, offset in ((data[:before_wrap], place * records.itemsize), (data[before_wrap:], 0)):
             if part and os.preadv(self._file, [part], layout.RECORDS_AT + offset) < len(part):
                 raise BadRing("it is cut short")

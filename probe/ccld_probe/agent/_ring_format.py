@@ -1,4 +1,4 @@
-"""Version 1 of the ring file, as native/ring_format.h lays it out.
+"""Versions 1 and 2 of the ring file, as native/ring_format.h lays it out.
 
 Choose rows with `take` or `compress`, and join them with `joined`. An index in brackets, `copy` and `concatenate` move
 them field by field, which takes some twenty times as long.
@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 Rows = NDArray[Any]
 
 MAGIC = int.from_bytes(b"CCLDRING", "little")
-VERSION = 1
+VERSION, SHORT_VERSION = 1, 2
 
 IDENTITY_NCCL, IDENTITY_TORCH = 1, 2
+ENDING_NONE, ENDING_EXIT, ENDING_EXIT_WITH_HANDLER = 0, 1, 4
 DEPARTURE_ORDERLY, DEPARTURE_LET_DOWN = 1, 2
 RECORD_CALL, RECORD_FINISH, RECORD_OVERLAP, RECORD_EXCERPT = 1, 2, 3, 4
 NOTE_BYPASS, NOTE_TIMED_OUT, NOTE_UNCONFIRMED = 1, 2, 4
@@ -37,8 +38,8 @@ HEADER = _layout(
     "identity_generation:u4 identity_source:u4 rank:i4 world_size:i4 rendezvous:S248 "
     "records:u8 tickets:u8 transitions:u8 operations:u8 steps:u8 collections:u8 collection_ns:u8 "
     "communicators:u4 communicators_lost:u4 joins:u4 joining:u4 calling:u4 ending:u4 "
-    "occupancy:V48 exception:S64 joining_with:S256 departure:u4 notes:u4 plans:u8 plan_log:V3072 spare:V240 "
-    "environment:S4096"
+    "occupancy:V48 exception:S64 joining_with:S256 departure:u4 notes:u4 plans:u8 plan_log:V3072 "
+    "log_records:u4 spare:V236 environment:S4096"
 )
 PLAN = _layout(
     "check:u8 step:u8 tokens:u8 planned_s:f4 measured_s:f4 elapsed_s:f4 optimizer_steps:u4 parallel_size:u2 passes:u2 "
@@ -69,6 +70,7 @@ _CALL_IN_RECORD = np.dtype(
 
 COMMUNICATOR_COUNT, OPERATION_COUNT, PEER_COUNT, LINK_COUNT, RECORD_COUNT = 512, 2048, 2048, 2048, 16384
 PLAN_COUNT = 64
+LOG_LENGTHS = 512, 1024, 2048, 4096, 8192, RECORD_COUNT
 COMMUNICATORS_AT = HEADER.itemsize
 OPERATIONS_AT = COMMUNICATORS_AT + COMMUNICATOR_COUNT * COMMUNICATOR.itemsize
 PEERS_AT = OPERATIONS_AT + OPERATION_COUNT * OPERATION.itemsize

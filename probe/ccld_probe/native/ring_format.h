@@ -1,4 +1,4 @@
-/* The ring file, version 1. agent/_ring_format.py restates it and docs/ring.md explains it.
+/* The ring file, versions 1 and 2. agent/_ring_format.py restates it and docs/ring.md explains it.
  * Released layouts never change: a new field takes spare bytes, and anything else is a new version. */
 #ifndef CCLD_RING_FORMAT_H
 #define CCLD_RING_FORMAT_H
@@ -12,11 +12,13 @@ typedef _Atomic uint64_t shared_u64;
 
 #define RING_MAGIC UINT64_C(0x474e4952444c4343) /* "CCLDRING" */
 #define RING_VERSION 1
+#define SHORT_RING_VERSION 2 /* the same, but the file ends after `log_records` records */
 #define RING_COMMUNICATORS 512
 #define RING_OPERATIONS 2048
 #define RING_PEERS 2048
 #define RING_LINKS 2048
 #define RING_RECORDS 16384
+#define FEWEST_RECORDS 512
 #define RING_PLANS 64
 #define NAME_BYTES 64
 
@@ -142,7 +144,8 @@ struct header {
   shared_u32 notes;
   shared_u64 plans; /* written to the next, ever */
   shared_u64 plan_log[RING_PLANS][PLAN_WORDS];
-  char spare[240];
+  uint32_t log_records; /* a power of two; read only in version 2 */
+  char spare[236];
 
   char environment[4096]; /* NAME=value, each ended by a zero byte */
 };
@@ -254,6 +257,8 @@ struct ring {
   struct link links[RING_LINKS];
   shared_u64 log[RING_RECORDS][RECORD_WORDS];
 };
+
+#define RING_BYTES(records) (offsetof(struct ring, log) + (records) * sizeof(struct record))
 
 _Static_assert(sizeof(struct header) == 8192, "header");
 _Static_assert(offsetof(struct header, records) == 320, "header");
