@@ -18,6 +18,7 @@ from ccld_probe.agent import _uplink
 from ccld_probe.agent._backoff import STEADY_AFTER_S, Backoff
 from ccld_probe.agent._uplink import Uplink
 from ccld_proto.v1 import telemetry_pb2 as wire
+from ccld_proto.v1._runs import run_digest
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
 from lab import TIMEOUT_S, wait_for
 from served import batch, held, serving, stub
@@ -104,7 +105,7 @@ def test_a_run_that_has_reconnected_is_still_stopped_when_its_old_call_ends():
     watchers = Watchers(analyzer)
     for watcher, left in zip(
         [watchers.open(wire.WatchRequest(run="run", stop_on_hang=True)) for _ in range(2)],
-        [{"run"}, set()],
+        [{run_digest("run")}, set()],
         strict=True,
     ):
         watchers.close(watcher)

@@ -26,6 +26,7 @@ from ccld_analyzer.ingest._batches import Inbox, apply_batch
 from ccld_analyzer.ingest._requests import Downlinks
 from ccld_proto.v1 import _tables as layout
 from ccld_proto.v1 import telemetry_pb2 as wire
+from ccld_proto.v1._runs import run_digest
 from lab import verdict, wait_for
 
 EXAMPLES = int(os.environ.get("CCLD_TEST_EXAMPLES", "40"))
@@ -179,4 +180,4 @@ def test_a_job_that_copies_another_users_run_is_not_that_runs():
     copy.ranks[0].identity.MergeFrom(wire.Identity(run="first-0", user="other"))
     for batch in (served.batch("first"), copy):
         apply_batch(attempts, batch, 0)
-    assert [attempt.job.key for attempt in attempts if "first-0" in attempt.runs] == ["first"]
+    assert [attempt.job.key for attempt in attempts if run_digest("first-0") in attempt.runs] == ["first"]

@@ -20,6 +20,7 @@ from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent._identity import meetings
 from ccld_probe.agent._rings import DEAD_RING_KEPT_S, Rings
 from ccld_proto.v1 import telemetry_pb2 as wire
+from ccld_proto.v1._runs import run_digest
 from ring_files import ALICE, MALLORY, change, copy_ring, lock
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make files and processes of other users")
@@ -203,7 +204,8 @@ def test_another_users_copy_joins_neither_the_job_nor_its_run(folder, rings):
     rings.read(0)
     copy_ring(folder / "copy.ring", MALLORY, variables)
     real, copy = (rank.identity for rank in rings.read(1))
-    assert (real.run, copy.run) == ("token", "") and real.launch != copy.launch and real.meeting != copy.meeting
+    assert (real.run, copy.run) == (run_digest("token"), "")
+    assert real.launch != copy.launch and real.meeting != copy.meeting
     with contextlib.closing(Rings(folder, "token")) as own:
         assert [rank.ring.owner for rank in own.read(0)] == [0]
 
@@ -275,7 +277,7 @@ def test_a_user_can_neither_keep_roots_agent_out_nor_own_its_directory(lab, fold
 def test_every_file_that_nobody_holds_is_removed_after_ten_minutes(lab, folder, run):
     for held in ("", "held-"):
         copy_ring(folder / f"{held}whole.ring", pid=len(held))
-        copy_ring(folder / f"{held}newer.ring", version=2)
+        copy_ring(folder / f"{held}newer.ring", version=3)
         os.truncate(copy_ring(folder / f"{held}cut.ring"), 9000)
         (folder / f"{held}unfinished.ring").touch()
     os.mkfifo(folder / "pipe.ring")
@@ -320,3 +322,4 @@ def test_an_unprivileged_agent_reads_a_ring_once_it_may_and_leaves_what_it_canno
         assert owners(2) == [ALICE, MALLORY]
         assert [owners(now) for now in (700, 1400, 2100)] == [[], [], []]
     assert names(folder) == ["private"] and len(caplog.messages) == 1
+    assert "closed to all but its owner and root. Run `ccld agent` as root" in caplog.text

@@ -27,12 +27,18 @@ class Downlink:
             request = wire.Request(calls=request.calls, farewell=True)
         elif self.request.refusal:
             request.refusal = self.request.refusal
+        request.receipt = self.request.receipt
         if request != self.request:
             self.request = request
             self.changed.set()
 
     def bid_farewell(self) -> None:
         self.ask(wire.Request(calls=self.request.calls, farewell=True))
+
+    def confirm(self, receipt: int) -> None:
+        if receipt > self.request.receipt:
+            self.request.receipt = receipt
+            self.changed.set()
 
     def refuse(self, why: str) -> None:
         if why != self.request.refusal:
@@ -62,6 +68,7 @@ class Downlinks:
                 self._by_process[process] = others
 
     def heard(self, downlink: Downlink, batch: wire.Batch) -> None:
+        downlink.confirm(batch.receipt)
         for update in batch.ranks:
             if update.HasField("identity") and update.process not in downlink.processes:
                 downlink.processes.add(update.process)

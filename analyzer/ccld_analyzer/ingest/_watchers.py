@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ccld_proto.v1 import telemetry_pb2 as wire
+from ccld_proto.v1._runs import run_digest
 
 from .._report import Report
 from ._attempts import Attempt
@@ -39,7 +40,7 @@ class News:
 class Watcher:
     """Only the latest news matters, so none queues."""
 
-    run: str
+    run: str  # the digest of its token
     stop_on_hang: bool
     news: News
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -54,10 +55,11 @@ class Watchers:
         self._extra_review_at = -math.inf
 
     def open(self, request: wire.WatchRequest) -> Watcher:
-        watcher = Watcher(request.run, request.stop_on_hang, self.news(request.run))
-        self._by_run.setdefault(request.run, []).append(watcher)
+        run = run_digest(request.run)  # also if it looks like a digest, since knowing one must open nothing
+        watcher = Watcher(run, request.stop_on_hang, self.news(run))
+        self._by_run.setdefault(run, []).append(watcher)
         if request.stop_on_hang:
-            self._analyzer.stopping_runs.add(request.run)
+            self._analyzer.stopping_runs.add(run)
         return watcher
 
     def close(self, watcher: Watcher) -> None:
@@ -72,8 +74,9 @@ class Watchers:
     def news(self, run: str) -> News:
         return self._news_of(run, self._attempts_of(run))
 
-    def last_news(self, run: str) -> News:
+    def last_news(self, token: str) -> News:
         """It says where the time went, even if the job goes on for a moment on other nodes."""
+        run = run_digest(token)
         attempts = self._attempts_of(run)
         news = self._news_of(run, attempts)
         if news.report and not news.report.time:

@@ -12,12 +12,10 @@ import tempfile
 from pathlib import Path
 
 from ccld_probe.agent._location import is_served, open_directory
-from ccld_probe.agent._ring_format import SIZE
+from ccld_probe.agent._ring_space import OWN_SHARE, SPARED_BYTES, ring_bytes, room_for_rings
 
 from ._result import Result, counted, failed, ok, skipped, together, warning
 
-# The writer leaves this much to NCCL and to data loaders.
-SPARED_BYTES = 16 << 20
 _ELSEWHERE = "set CCLD_RING_DIR to a writable directory in memory"
 _CURES: dict[int | None, str] = {
     errno.ENOSPC: "Remove files there",
@@ -33,17 +31,16 @@ _IN_MEMORY = "tmpfs", "ramfs", "devtmpfs"
 def check_rings(directory: Path, ranks: int) -> Result:
     """It makes no directory, and its trial ring has no name that an agent could find."""
     place = next(path for path in (directory, *directory.parents) if os.path.lexists(path))
-    if resource.getrlimit(resource.RLIMIT_FSIZE)[0] in range(SIZE):
-        return failed(f"The limit on a file's size is below a ring's {_mib(SIZE)}.", "Raise it with `ulimit -f`.")
     try:
         with contextlib.suppress(FileNotFoundError):
             os.close(open_directory(directory))
         space = os.statvfs(place)
-        free_bytes = space.f_bavail * space.f_frsize
-        room = max(free_bytes - SPARED_BYTES, 0) // SIZE if space.f_blocks else None
+        size, room = ring_bytes(space), room_for_rings(directory, space)
+        if resource.getrlimit(resource.RLIMIT_FSIZE)[0] in range(size):
+            return failed(f"The limit on a file's size is below a ring's {_mib(size)}.", "Raise it with `ulimit -f`.")
         if room is not None and room < ranks and place.is_dir() and not space.f_flag & os.ST_RDONLY:
-            return _full(directory, free_bytes, room, ranks)
-        _try_a_ring(place)
+            return _full(directory, space, room, ranks)
+        _try_a_ring(place, size)
         doubts = _doubts(directory, place)
     except OSError as error:
         cure = _CURES.get(error.errno, "Put a directory with mode 1777 in its place")
@@ -60,25 +57,26 @@ def check_agent(directory: Path, *, expected: bool) -> Result:
     if not expected:
         return skipped(f"No agent serves {directory}. `ccld run` brings its own.")
     return warning(
-        f"No agent serves {directory}, so only jobs under `ccld run` are watched.",
-        "Start `ccld agent` on this node, or `systemctl start ccld-agent`.",
+        f"No agent of root's or this user's serves {directory}, so only jobs under `ccld run` are watched.",
+        "Start `ccld agent` as root on this node, or `systemctl start ccld-agent`.",
     )
 
 
-def _full(directory: Path, free_bytes: int, room: int, ranks: int) -> Result:
+def _full(directory: Path, space: os.statvfs_result, room: int, ranks: int) -> Result:
     state = f"has room for only {room} of this node's {ranks} ranks" if room else "is full"
     return failed(
-        f"{directory} {state}: {_mib(free_bytes)} are free. A ring takes {_mib(SIZE)}, and must leave "
-        f"{_mib(SPARED_BYTES)}.",
-        f"Free {_mib(ranks * SIZE + SPARED_BYTES - free_bytes)} there or enlarge it, or {_ELSEWHERE}.",
+        f"{directory} {state}: {_mib(space.f_bavail * space.f_frsize)} of {_mib(space.f_blocks * space.f_frsize)} are "
+        f"free. A ring takes {_mib(ring_bytes(space))}. Rings take at most 1/{OWN_SHARE} of a file system, and leave "
+        f"{_mib(SPARED_BYTES)} free.",
+        f"Free space there or enlarge it, or {_ELSEWHERE}.",
     )
 
 
-def _try_a_ring(place: Path) -> None:
+def _try_a_ring(place: Path, size: int) -> None:
     with tempfile.TemporaryFile(dir=place, prefix=".ccld-check-") as file:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        os.posix_fallocate(file.fileno(), 0, SIZE)
-        mmap.mmap(file.fileno(), SIZE).close()
+        os.posix_fallocate(file.fileno(), 0, size)
+        mmap.mmap(file.fileno(), size).close()
 
 
 def _doubts(directory: Path, place: Path) -> list[Result]:

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import logging
 import os
 import re
@@ -17,6 +18,8 @@ _log = logging.getLogger("ccld.agent")
 DEFAULT_DIRECTORY = Path("/dev/shm/ccld")
 # Probes and `ccld run` hold the lock for an instant, to see whether anybody else does.
 _LOCK_PATIENCE_S = 1.0
+# Reading /proc/locks holds up every file lock on the node for a moment, and `ccld run` asks once a second.
+_HOLDERS_KNOWN_FOR_S = 30.0
 
 
 class DirectoryTaken(Exception):
@@ -78,31 +81,42 @@ def take_directory(path: Path) -> int:
             fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return directory
         time.sleep(0.02)
-    if not os.geteuid() and _is_locked_by_users(directory):
+    if not os.geteuid() and _is_locked_by_strangers(_name_in_locks(directory)):
         _log.warning("another user's process has the lock on %s. This agent serves it all the same.", path)
         return directory
     os.close(directory)
     raise DirectoryTaken(path)
 
 
-def _is_locked_by_users(directory: int) -> bool:
-    """And not by root. Anybody can lock the directory, which must not keep root's agent from starting."""
-    status, holders = os.fstat(directory), []
-    file = f"{os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino}"
+def _name_in_locks(directory: int) -> str:
+    status = os.fstat(directory)
+    return f"{os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino}"
+
+
+@functools.lru_cache(16)
+def _was_locked_by_strangers(file: str, _period: float) -> bool:
+    return _is_locked_by_strangers(file)
+
+
+def _is_locked_by_strangers(file: str) -> bool:
+    """Return whether only others than root and this user hold the lock. They cannot read this user's rings."""
+    holders = []
     with contextlib.suppress(OSError):
         # 1: FLOCK  ADVISORY  WRITE 2560 00:1a:7 0 EOF
         holders = re.findall(rf": FLOCK +\w+ +\w+ (\d+) {file} ", Path("/proc/locks").read_text())
     processes = [_proc.describe(int(pid)) for pid in holders]
-    return bool(processes) and not any(process and process.user == 0 for process in processes)
+    # A holder that is out of sight, as from a container, is taken for the node's agent.
+    return bool(processes) and all(process and process.user not in _trusted_users() for process in processes)
 
 
 def is_served(path: Path) -> bool:
+    """Return whether the directory has an agent that can read this user's rings."""
     with contextlib.suppress(OSError):
         directory = open_directory(path)
         try:
             fcntl.flock(directory, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            return True
+            return not _was_locked_by_strangers(_name_in_locks(directory), time.monotonic() // _HOLDERS_KNOWN_FOR_S)
         finally:
             os.close(directory)
     return False

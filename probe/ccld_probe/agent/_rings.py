@@ -5,9 +5,13 @@ import logging
 import os
 import time
 from collections import Counter, defaultdict
+from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
 
+from ccld_proto.v1._runs import run_digest
+
+from . import _ring_format as layout
 from ._directory import Directory, Entry
 from ._exits import Exits
 from ._rank import Rank
@@ -20,6 +24,8 @@ _log = logging.getLogger("ccld.agent")
 MOST_RINGS = 512
 # Long enough for an analyzer that was down when a job died to come back and learn why.
 DEAD_RING_KEPT_S = 600.0
+# A second agent, such as that of a `ccld run` which is still starting, has this long to open a short job's ring.
+CLEAN_RING_KEPT_S = 3.0
 # What one user's files may cost, so that they cannot delay another's. Eight busy ranks take a tenth of this time.
 _OPENED_PER_LOOK = 128
 _CPU_PER_READ_S = 0.2
@@ -50,13 +56,16 @@ class Rings:
     def __init__(
         self, path: Path, run: str | None = None, exits: Exits | None = None, tally: Tally | None = None
     ) -> None:
-        self.path, self._run, self._exits, self._tally = path, run, exits, tally or Tally()
+        self.path, self._exits, self._tally = path, exits, tally or Tally()
+        self._run = None if run is None else run_digest(run)
         self._directory = Directory(path)
         self._ranks: dict[Entry, Rank] = {}  # the longest unread first
         self._strays: dict[Entry, _Stray] = {}
         self._warned_at: list[float] = []
         self._warned_of_user = False
         self._unlisted = False
+        self._saw_ranks = False
+        self._unreadable: Exception | None = None
         # `ccld run` may have only one read in which to find its ranks, so its own user's files are not rationed.
         self._favoured = None if run is None else os.geteuid()
 
@@ -77,6 +86,7 @@ class Rings:
         self._disown_runs(now)
         self._limit_rows(now)
         self._count(now)
+        self._saw_ranks |= bool(self._ranks)
         return list(self._ranks.values())
 
     def glance(self, now: float) -> bool:
@@ -88,10 +98,23 @@ class Rings:
                 news |= not rank.skipped and rank.glance(now)
         return news
 
+    def remove_clean(self, delivered: Set[int], now: float) -> None:
+        """Remove the files of these processes if they exited cleanly. The ranks stay, for an analyzer that restarts."""
+        for entry, rank in self._ranks.items():
+            due = rank.process in delivered and not rank.ring.closed and now - rank.found_at >= CLEAN_RING_KEPT_S
+            if due and _exited_cleanly(rank):
+                self._directory.remove(entry, rank.ring.file)
+                _free_if_unlinked(rank)
+
+    def warn_if_shut_out(self) -> None:
+        """Tell a `ccld run` that saw no rank about rings that it could not open, which may have been its own."""
+        if self._run is not None and self._unreadable and not self._saw_ranks:
+            _log.warning("no rank was seen, and a ring in %s could not be read: %s.", self.path, self._unreadable)
+
     def close(self, *, remove_dead: bool = False) -> None:
         while self._ranks:
             entry, rank = self._ranks.popitem()
-            if remove_dead and rank.dead and rank.identity is not None:
+            if remove_dead and rank.dead and rank.identity is not None and not rank.ring.closed:
                 self._directory.remove(entry, rank.ring.file)
             rank.ring.close()
         self._directory.close()
@@ -101,6 +124,7 @@ class Rings:
         passed, dropped = rank.ring.next_record, rank.ring.dropped
         try:
             rank.read(now)
+            _free_if_unlinked(rank)
         except (BadRing, OSError) as error:
             self._pass_over(entry, now, error)
         except Exception as error:
@@ -114,14 +138,14 @@ class Rings:
                 self._remove(entry, now)
 
     def _count(self, began_at: float) -> None:
-        tally, dead = self._tally, sum(rank.dead for rank in self._ranks.values())
-        tally.live_rings, tally.dead_rings = len(self._ranks) - dead, dead
+        tally, deaths = self._tally, [rank.dead for rank in self._ranks.values() if not rank.ring.closed]
+        tally.live_rings, tally.dead_rings = deaths.count(False), deaths.count(True)
         tally.refused_rings = sum(stray.warned for stray in self._strays.values())
         tally.read_at = time.monotonic()
         tally.reads, tally.read_s = tally.reads + 1, tally.read_s + tally.read_at - began_at
 
     def _disown_runs(self, now: float) -> None:
-        """Any user can read a run's token in its rings. One who copies it must not get that run stopped."""
+        """Leave a run to the first user who names it. Another user's job must not get that run stopped."""
         named = [(entry, rank, rank.identity) for entry, rank in self._ranks.items() if rank.identity is not None]
         claims: dict[str, dict[int, tuple[bool, float]]] = defaultdict(dict)
         for _, rank, identity in named:
@@ -180,8 +204,13 @@ class Rings:
                 self._pass_over(entry, now, for_good=False)
             except UnfinishedRing:
                 self._pass_over(entry, now, for_good=False)
+            except PermissionError:
+                self._unreadable = OSError(
+                    "a ring is closed to all but its owner and root. Run `ccld agent` as root, with CAP_DAC_READ_SEARCH"
+                )
+                self._pass_over(entry, now, self._unreadable, for_good=False)
             except (BadRing, OSError) as error:
-                # A ring is private for an instant after it is made, and the agent may be short of descriptors.
+                # The agent may be short of descriptors.
                 self._pass_over(entry, now, error, for_good=isinstance(error, BadRing))
         if stray is not None:
             stray.look_at = now + min((now - stray.found_at) / 2, _STRAY_LOOK_EVERY_S)
@@ -194,9 +223,10 @@ class Rings:
     def _admit(self, entry: Entry, now: float) -> bool:
         ring = self._directory.open(entry)
         try:
-            # Anybody may have given a ring a second name.
-            if all(ring.file != rank.ring.file for rank in self._ranks.values()) and self._make_room(ring.owner, now):
-                self._ranks[entry] = Rank(ring, now, self._exits)
+            # Anybody may have given a ring a second name. A closed one's inode may be a new file's by now.
+            is_new = all(rank.ring.closed or ring.file != rank.ring.file for rank in self._ranks.values())
+            if is_new and self._make_room(ring.owner, now):
+                self._ranks[entry] = Rank(ring, now, self._exits, own_agent=self._run is not None)
                 self._strays.pop(entry, None)
         finally:
             if entry not in self._ranks:
@@ -212,7 +242,8 @@ class Rings:
         theirs = {entry: rank for entry, rank in self._ranks.items() if rank.ring.owner == largest}
         crowded = OSError(f"the directory has more than {MOST_RINGS} rings, and this one's user has the most")
         if dead := [entry for entry, rank in theirs.items() if rank.dead]:
-            self._remove(min(dead, key=lambda entry: theirs[entry].liveness_at), now)
+            least = min(dead, key=lambda entry: (not _exited_cleanly(theirs[entry]), theirs[entry].liveness_at))
+            self._remove(least, now)
         elif largest != owner:
             self._pass_over(max(theirs, key=lambda entry: theirs[entry].found_at), now, crowded, for_good=False)
         else:
@@ -220,7 +251,8 @@ class Rings:
         return True
 
     def _remove(self, entry: Entry, now: float) -> None:
-        self._directory.remove(entry, self._ranks[entry].ring.file)
+        if not (ring := self._ranks[entry].ring).closed:
+            self._directory.remove(entry, ring.file)
         self._pass_over(entry, now)
 
     def _pass_over(self, entry: Entry, now: float, error: Exception | None = None, *, for_good: bool = True) -> None:
@@ -241,3 +273,18 @@ class Rings:
             self._warned_at.append(now)
             last = " No more such warnings for now." if len(self._warned_at) == _WARNINGS_PER_HOUR else ""
             _log.warning("Not reading %r: %s.%s", str(path), getattr(error, "strerror", None) or error, last)
+
+
+def _exited_cleanly(rank: Rank) -> bool:
+    """A rank that ends by `os._exit` notes no ending, but may have destroyed its world in good order."""
+    ending, departure = int(rank.header["ending"]), int(rank.header["departure"])
+    exited = ending in (layout.ENDING_EXIT, layout.ENDING_EXIT_WITH_HANDLER)
+    left = ending == layout.ENDING_NONE and departure == layout.DEPARTURE_ORDERLY
+    failed = rank.header["exception"] or departure == layout.DEPARTURE_LET_DOWN or (rank.exit and rank.exit.status)
+    return rank.dead and (exited or left) and not failed
+
+
+def _free_if_unlinked(rank: Rank) -> None:
+    """An open file keeps its memory, also after a new rank has removed it to make room. A dead one has been read."""
+    if rank.dead and not rank.ring.closed and rank.ring.is_unlinked():
+        rank.ring.close()

@@ -12,6 +12,7 @@ from ._answers import Answers
 from ._batches import Encoder
 from ._credentials import NO_CREDENTIALS, Credentials
 from ._exits import Exits
+from ._receipts import Receipts
 from ._rings import Rings
 from ._tally import Tally
 from ._tcp_flows import TcpFlows
@@ -48,6 +49,7 @@ class Agent:
         self._stream: Stream | None = None
         self._encoder, self._answers = Encoder(host), Answers(directory)
         self._request = wire.Request()
+        self._receipts = Receipts()
 
     def report(self, patience_s: float = 0, *, leaving: bool = False) -> None:
         """Rings are read even while the analyzer is away, so that a wait is timed from its beginning."""
@@ -59,14 +61,18 @@ class Agent:
         self.tally.collectors = {"rings": self._rings.listed, "tcp": self._tcp_flows.works, **hardware}
         self.tally.connected = stream is not None
         if stream is not self._stream:
-            self._answers.close()
-            self._stream, self._answers = stream, Answers(self._rings.path, self._hardware)
+            if self._stream is not None:  # its last request may not have been acted on yet
+                self._answers.watch(self._stream.request, ranks)
+            self._answers.change_stream(self._hardware, connected=stream is not None)
+            self._stream, self._receipts = stream, Receipts()
             if stream is not None:
                 self.tally.streams += 1
                 self._encoder = Encoder(self._host, takes_tables=stream.takes_tables, earlier=self._encoder)
         if stream is None:
+            self._answers.watch(wire.Request(), ranks)
             return
         self._request = stream.request
+        self._rings.remove_clean(self._receipts.confirmed(self._request), time.monotonic())
         self._tcp_flows.update(ranks)
         # Nothing queues behind a slow analyzer: the next batch has all that this one would have had.
         if patience_s or stream.outbox.empty():
@@ -76,6 +82,7 @@ class Agent:
                 self._encoder.add_hardware(batches, self._hardware.snapshot(), time.monotonic())
             self._answers.add(batches, self._request, ranks)
             batches[-1].leaving = leaving
+            self._receipts.ask(batches[-1], self._encoder.buried)
             stream.send(batches)
             self.tally.batches += len(batches)
         else:
@@ -86,6 +93,8 @@ class Agent:
         for _ in range(round(READ_EVERY_S / GLANCE_EVERY_S) - 1):
             if stopping.wait(GLANCE_EVERY_S) or self._rings.glance(time.monotonic()):
                 return
+            if self._uplink.stream() is not self._stream:
+                return
             if self._stream is not None and self._stream.request is not self._request:
                 return
         stopping.wait(GLANCE_EVERY_S)
@@ -95,7 +104,7 @@ class Agent:
         self._uplink.stream()
 
     def finish(self, *, remove_dead: bool = False) -> bool:
-        """Reads once more, and returns whether the analyzer has it all."""
+        """Reads once more, and returns whether the analyzer has it all. Only then does `remove_dead` apply."""
         self.report(_FAREWELL_S, leaving=True)
         # A job's last second may hold a mismatch, whose calls only this agent has.
         if self._stream is not None and self._stream.farewell.wait(_FAREWELL_S) and self._stream.request.calls:
@@ -106,5 +115,7 @@ class Agent:
         for part in (self._answers, self._tcp_flows, self._hardware, self._exits):
             if part is not None:
                 part.close()
-        self._rings.close(remove_dead=remove_dead)
+        if remove_dead:  # no other agent reads this directory
+            self._rings.warn_if_shut_out()
+        self._rings.close(remove_dead=remove_dead and delivered)
         return delivered

@@ -106,6 +106,8 @@ class Uplink:
             with contextlib.closing(open_channel(self.address, self._credentials)) as channel:
                 lasted_s = self._follow(stream, channel)
             if self._stream is not None:
+                if not self._refusals:  # the analyzer has gone away, and may be back in a moment
+                    backoff = Backoff()
                 self._accepted.clear()
                 self._down_since, self._stream = time.monotonic(), None
             stream.outbox.put(None)

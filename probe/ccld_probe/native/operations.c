@@ -16,7 +16,7 @@ void record_append(struct ring *ring, const struct record *record) {
   memcpy(words, record, sizeof words);
   uint64_t index = ADD(ring->header.records, 1) - 1;
   words[0] = checksum(index, words + 1, RECORD_WORDS - 1);
-  copy_words(ring->log[index % RING_RECORDS], words, sizeof words);
+  copy_words(ring->log[index & log_mask], words, sizeof words);
 }
 
 void occupancy_change(struct occupancy *occupancy, uint64_t at_ns, int change) {

@@ -4,6 +4,8 @@
 #define CCLD_PROBE_H
 
 #include <stdbool.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <time.h>
 
 #include "ring_format.h"
@@ -52,13 +54,33 @@ static inline uint64_t checksum(uint64_t index, const uint64_t *words, size_t co
 
 /* Null until the ring is open, if it cannot be opened, and in a forked child. */
 extern struct ring *_Atomic the_ring;
+/* The log's length less one. Set before the ring is open, and kept out of the file, which its owner can change. */
+extern uint32_t log_mask;
 /* Opens the ring on first use and says who this process is. Locks and makes system calls. */
 struct ring *ring_open(enum identity_source source, int rank, int world_size, const char *rendezvous);
 /* Makes a system call. */
 void note_exit(struct ring *ring);
 
+/* ring_space.c */
+
+/* In place of an errno value: live rings, or other users', take all that rings may. */
+#define SHARE_USED_UP (-1)
+uint32_t records_that_fit(const struct statvfs *space);
+/* Removes dead rings until `file`, which has its size but no pages yet, fits. Returns 0, an errno value or
+ * SHARE_USED_UP. Allocates and makes system calls. */
+int make_room(const char *directory, int file, const struct statvfs *space);
+
+/* sha256.c */
+
+#define SHA256_HEX_BYTES 65
+void sha256_hex(const char *text, char hex[SHA256_HEX_BYTES]);
+
 /* surroundings.c: all make system calls. */
 
+/* As fstatat. It follows no symbolic link at the path's end, and an empty path means `directory` itself. */
+int status_of(int directory, const char *path, struct stat *status);
+/* In seconds of the wall clock. */
+time_t process_began_s(void);
 const char *ring_directory(void);
 enum detail chosen_detail(void);
 void describe_process(struct header *header);

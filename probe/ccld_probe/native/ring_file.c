@@ -15,10 +15,8 @@
 
 #include "nccl_plugin.h"
 
-/* NCCL and data loaders need the same tmpfs, so rings never take its last part. */
-#define SPARED_BYTES (UINT64_C(16) << 20)
-
 struct ring *_Atomic the_ring;
+uint32_t log_mask;
 static atomic_bool forked;
 static bool tried;
 static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
@@ -33,28 +31,29 @@ static void leave_ring_to_parent(void) {
   descriptor = -1;
 }
 
-/* Returns 0 or an errno value. */
-static int check_room(const char *directory) {
-  struct statvfs space;
-  struct rlimit limit;
-  if (statvfs(directory, &space)) return errno;
-  if (space.f_blocks && (uint64_t)space.f_bavail * space.f_frsize < sizeof(struct ring) + SPARED_BYTES) return ENOSPC;
-  /* Growing a file past this limit raises SIGXFSZ, which would end the job. */
-  if (!getrlimit(RLIMIT_FSIZE, &limit) && limit.rlim_cur < sizeof(struct ring)) return EFBIG;
-  return 0;
+/* Root's rank, as in a container, may write in the closed directory of a user's `ccld run`, which must read the ring.
+ * The directory then keeps other users out. */
+static mode_t mode_in(const char *directory) {
+  struct stat place;
+  bool anothers = !status_of(AT_FDCWD, directory, &place) && S_ISDIR(place.st_mode) && place.st_uid != geteuid();
+  return anothers && !(place.st_mode & (S_IRWXG | S_IRWXO)) ? 0644 : 0600;
 }
 
-static int map_locked(struct ring **ring) {
+/* Returns 0, an errno value or SHARE_USED_UP. */
+static int map_locked(const char *directory, const struct statvfs *space, struct ring **ring) {
   struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
-  if (fcntl(descriptor, F_SETLK, &lock) || fchmod(descriptor, 0644)) return errno;
+  size_t bytes = RING_BYTES(log_mask + 1);
+  if (fcntl(descriptor, F_SETLK, &lock) || fchmod(descriptor, mode_in(directory))) return errno;
+  if (ftruncate(descriptor, (off_t)bytes)) return errno;
+  int error = make_room(directory, descriptor, space);
+  if (error) return error;
   /* Reserve every page now: touching a hole in a full tmpfs raises SIGBUS. */
-  int error;
-  do error = posix_fallocate(descriptor, 0, sizeof **ring);
+  do error = posix_fallocate(descriptor, 0, (off_t)bytes);
   while (error == EINTR);
   if (error) return error;
-  void *memory = mmap(NULL, sizeof **ring, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, descriptor, 0);
+  void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, descriptor, 0);
   if (memory == MAP_FAILED) return errno;
-  madvise(memory, sizeof **ring, MADV_DONTFORK);
+  madvise(memory, bytes, MADV_DONTFORK);
   *ring = memory;
   return 0;
 }
@@ -62,13 +61,17 @@ static int map_locked(struct ring **ring) {
 static int create(const char *directory, struct ring **ring) {
   if (!mkdir(directory, 0700)) chmod(directory, 01777);
   else if (errno != EEXIST) return errno;
-  int error = check_room(directory);
-  if (error) return error;
+  struct statvfs space;
+  struct rlimit limit;
+  if (statvfs(directory, &space)) return errno;
+  log_mask = records_that_fit(&space) - 1;
+  /* Growing a file past this limit raises SIGXFSZ, which would end the job. */
+  if (!getrlimit(RLIMIT_FSIZE, &limit) && limit.rlim_cur < RING_BYTES(log_mask + 1)) return EFBIG;
   /* Containers share pids, and so may share all of the name but the random part. */
   if (snprintf(path, sizeof path, "%s/%d-XXXXXX.ring", directory, getpid()) >= PATH_MAX) return ENAMETOOLONG;
   descriptor = mkostemps(path, strlen(".ring"), O_CLOEXEC);
   if (descriptor < 0) return errno;
-  error = map_locked(ring);
+  int error = map_locked(directory, &space, ring);
   if (error) {
     unlink(path);
     close(descriptor);
@@ -95,12 +98,15 @@ static struct ring *first_open(void) {
   if (detail == DETAIL_OFF) return NULL;
   int error = pthread_atfork(NULL, NULL, leave_ring_to_parent);
   if (!error) error = create(ring_directory(), &ring);
-  if (error) {
+  if (error == SHARE_USED_UP)
+    warn_once("rings have used up their share of the file system of %s, so some ranks run unwatched. Enlarge it, or "
+              "set CCLD_RING_DIR to a larger directory in memory.", ring_directory());
+  else if (error)
     warn_once("cannot make a ring in %s (%s), so this job runs unwatched. Set CCLD_RING_DIR to a writable directory "
               "in memory.", ring_directory(), strerror(error));
-    return NULL;
-  }
-  ring->header.version = RING_VERSION;
+  if (error) return NULL;
+  ring->header.log_records = log_mask + 1;
+  ring->header.version = ring->header.log_records == RING_RECORDS ? RING_VERSION : SHORT_RING_VERSION;
   ring->header.detail = detail;
   describe_process(&ring->header);
   return ring;
@@ -129,7 +135,8 @@ bool ring_give_back(uint64_t device) {
   struct ring *ring = LOAD(the_ring);
   /* Other threads may be writing, so the addresses stay valid. The descriptor stays too, or we would seem to have died. */
   bool given = ring && device_of(descriptor, "") == device &&
-               mmap(ring, sizeof *ring, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED;
+               mmap(ring, RING_BYTES(log_mask + 1), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1,
+                    0) != MAP_FAILED;
   if (given) {
     STORE(the_ring, NULL);
     mark_as_unwatched();

@@ -18,11 +18,12 @@
 #include "nccl_plugin.h"
 
 #define LONGEST_VALUE 200
+#define DIGEST_MARK "sha256:"
 #define DEFAULT_RING_DIRECTORY "/dev/shm/ccld"
 
 /* The agent works out the job and the rank from these. Nothing else leaves the process: it may hold secrets. */
 static const char *const COPIED[] = {
-    "CCLD_RUN", "CCLD_JOB", "CCLD_HANG_AFTER", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT",
+    "CCLD_JOB", "CCLD_HANG_AFTER", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT",
     "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_JOB_NAME", "SLURM_RESTART_COUNT", "SLURM_PROCID",
     "SLURM_NTASKS", "PBS_JOBID", "LSB_JOBID", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMI_RANK", "PMI_SIZE",
     "PMIX_NAMESPACE", "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE",
@@ -37,10 +38,15 @@ const char *ring_directory(void) {
   return *setting("CCLD_RING_DIR") ? setting("CCLD_RING_DIR") : DEFAULT_RING_DIRECTORY;
 }
 
-/* -1 if there is no such file. The call is made by its number, since a new glibc's lstat does not exist in an old one. */
+/* The call is made by its number, since a new glibc's fstatat does not exist in an old one. */
+int status_of(int directory, const char *path, struct stat *status) {
+  return (int)syscall(SYS_newfstatat, directory, path, status, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH);
+}
+
+/* -1 if there is no such file. */
 static int64_t owner_of(const char *path) {
   struct stat status;
-  return syscall(SYS_newfstatat, AT_FDCWD, path, &status, AT_SYMLINK_NOFOLLOW) ? -1 : (int64_t)status.st_uid;
+  return status_of(AT_FDCWD, path, &status) ? -1 : (int64_t)status.st_uid;
 }
 
 /* Every user can write in a ring directory, and must not be able to blind the others' jobs. In a user namespace root
@@ -116,6 +122,12 @@ static uint64_t start_ticks(void) {
   return number_after(field);
 }
 
+time_t process_began_s(void) {
+  struct timespec since_boot;
+  clock_gettime(CLOCK_BOOTTIME, &since_boot);
+  return time(NULL) - since_boot.tv_sec + (time_t)(start_ticks() / (uint64_t)sysconf(_SC_CLK_TCK)) - 1;
+}
+
 /* A namespace's link reads as in pid:[4026531836]. */
 static uint64_t namespace_inode(const char *path) {
   char link[64] = "";
@@ -138,6 +150,14 @@ static size_t append_setting(struct header *header, size_t used, const char *nam
   return used + (size_t)snprintf(header->environment + used, room, "%s=%.*s", name, LONGEST_VALUE, value) + 1;
 }
 
+/* The token reads the run's report and stops its job, so the ring gets only its digest: see ccld_proto/v1/_runs.py. */
+static size_t append_run(struct header *header, size_t used) {
+  char digest[sizeof DIGEST_MARK + SHA256_HEX_BYTES] = DIGEST_MARK;
+  if (!*setting("CCLD_RUN")) return used;
+  sha256_hex(setting("CCLD_RUN"), digest + strlen(DIGEST_MARK));
+  return append_setting(header, used, "CCLD_RUN", digest);
+}
+
 void describe_process(struct header *header) {
   char arguments[2048];
   struct timespec now;
@@ -148,6 +168,7 @@ void describe_process(struct header *header) {
   header->net_namespace = namespace_inode("/proc/self/ns/net");
   header->start_ticks = start_ticks();
   size_t used = append_setting(header, 0, "program", program_name(arguments, sizeof arguments));
+  used = append_run(header, used);
   for (size_t i = 0; i < sizeof COPIED / sizeof *COPIED; i++)
     used = append_setting(header, used, COPIED[i], setting(COPIED[i]));
 }

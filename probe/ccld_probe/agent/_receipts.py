@@ -1,0 +1,24 @@
+"""Which deaths the analyzer has confirmed. A batch that was only sent may still be lost with its stream."""
+
+from collections.abc import Set
+
+from ccld_proto.v1 import telemetry_pb2 as wire
+
+
+class Receipts:
+    """One for each stream. A released analyzer gives no receipts, and so confirms nothing."""
+
+    def __init__(self) -> None:
+        self._latest = 0
+        self._numbers: dict[int, int] = {}  # by process, the receipt that covers its death
+
+    def ask(self, batch: wire.Batch, buried: Set[int]) -> None:
+        """Ask for a receipt if a death is new. `batch` is a report's last, and `buried` every death told so far."""
+        if buried - self._numbers.keys():
+            self._latest = batch.receipt = self._latest + 1
+        self._numbers = {process: self._numbers.get(process, self._latest) for process in buried}
+
+    def confirmed(self, request: wire.Request) -> set[int]:
+        """Return the processes whose deaths the analyzer has. One that turns ranks away does not say which."""
+        receipt = 0 if request.refusal else request.receipt
+        return {process for process, number in self._numbers.items() if number <= receipt}
