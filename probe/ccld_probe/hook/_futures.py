@@ -1,4 +1,4 @@
-"""Learns when gloo's asynchronous collectives end, from a thread for each communicator that waits for them in turn.
+"""Learns when gloo's asynchronous collectives end, from a few threads that wait for them in turn.
 
 A callback would make gloo's thread take the GIL. That deadlocks against a thread that destroys the group while it holds
 the GIL, and aborts the process if it comes while the interpreter shuts down.
@@ -17,7 +17,7 @@ from typing import Any
 
 from torch.distributed import Work
 
-from . import _library
+from . import _library, _threads
 from ._signals import raised_by_handler
 
 # A wait cannot be interrupted, so the process's exit may have to sit one out.
@@ -27,57 +27,81 @@ _MAY_WAIT = os.environ.get("TORCH_SHOW_CPP_STACKTRACES", "0") == "0"
 # Without a wait, an end is seen late by at most this share of the operation's time, within these bounds.
 _POLL_SHARE = 0.02
 _POLL_S = 0.001, 0.05
+# Each waits for one communicator. With more than these in use at once, a follower polls several.
+_MOST_FOLLOWERS = 4
+# Longer than a follower's longest poll.
+_LET_GO_S = 0.25
 _wait = Work.wait  # torch's own: the one that _waits puts in its place speaks for the script
+
+# The ticket, the future, the Work, and whether a follower may wait for it.
+_Operation = tuple[int, Any, Any, bool]
 
 
 class _Follower(threading.Thread):
     def __init__(self) -> None:
         super().__init__(name="ccld-hook", daemon=True)
-        # Oldest first: the ticket, the future, the Work, and whether this thread may wait for it.
-        self.operations: deque[tuple[int, Any, Any, bool]] = deque()
+        self.lanes: dict[int, deque[_Operation]] = {}  # by communicator, oldest first
         self.wake: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe to use from a signal's handler
         self.dismissed = False
+        self.awake = False  # so it may still hold a Work that has left its lane
 
     def run(self) -> None:
         try:
             while not self.dismissed:
-                if self._see_oldest_out():
+                self.awake = True
+                if self._see_one_out():
                     with _collecting:
                         self.collect()
                 else:
+                    self.awake = False
                     self.wake.get()
         except Exception as error:
             _library.lose_sight(error)
+        finally:
+            self.awake = False
+
+    def busy_lanes(self) -> list[deque[_Operation]]:
+        return list(filter(None, list(self.lanes.values())))
 
     def collect(self) -> None:
-        while self.operations and self.operations[0][1].done():
-            _end(*self.operations.popleft()[:3])
+        for lane in self.busy_lanes():
+            while lane and lane[0][1].done():
+                _end(*lane.popleft()[:3])
 
     def dismiss(self) -> None:
         self.dismissed = True
         self.wake.put(None)
 
-    def _see_oldest_out(self) -> bool:
-        try:
-            _, future, work, may_wait = self.operations[0]
-        except IndexError:
-            return False
+    def _see_one_out(self) -> bool:
+        """Return True once some lane's oldest operation is done, and False if there is none."""
         since = time.monotonic()
-        while not (self.dismissed or future.done()):
-            if may_wait:
+        while oldest := self._oldest():
+            if self.dismissed or any(future.done() for _, future, _, _ in oldest):
+                return True
+            _, future, work, may_wait = oldest[0]
+            if may_wait and len(oldest) == 1:
                 with contextlib.suppress(Exception):  # the future has the operation's error too
                     _wait(work, _LONGEST_WAIT)
-            if not future.done():
-                time.sleep(min(max(_POLL_SHARE * (time.monotonic() - since), _POLL_S[0]), _POLL_S[1]))
-        return True
+            if future.done():
+                return True
+            time.sleep(min(max(_POLL_SHARE * (time.monotonic() - since), _POLL_S[0]), _POLL_S[1]))
+        return False
+
+    def _oldest(self) -> list[_Operation]:
+        oldest = []
+        for lane in self.busy_lanes():
+            with contextlib.suppress(IndexError):  # another thread has just emptied it
+                oldest.append(lane[0])
+        return oldest
 
 
-_followers: dict[int, _Follower] = {}  # by communicator
+_followers: list[_Follower] = []
 # By its id, the ticket of each Work that the script posted. Held here until it ends, the Work is the very object that
 # torch hands to the script.
 posted: dict[int, int] = {}
 _collecting = threading.Lock()
 _stopping = False
+_short_of_threads = False  # until the next group is made
 
 
 def follow(boxed: Any, ticket: int, communicator: int, *, by_script: bool, on_host: bool) -> None:
@@ -86,18 +110,37 @@ def follow(boxed: Any, ticket: int, communicator: int, *, by_script: bool, on_ho
         future = work.get_future()
     except RuntimeError:
         future = None
-    follower = None if future is None or _stopping else _followers.get(communicator) or _start_follower(communicator)
+    follower = None if future is None or _stopping else _follower_for(communicator)
     if follower is None:
         _library.end(ticket, _library.UNOBSERVABLE)
         return
     if by_script:
         posted[id(work)] = ticket
     # For a device's tensors, a wait would hold up the job's stream.
-    follower.operations.append((ticket, future, work, on_host and _MAY_WAIT))
+    follower.lanes.setdefault(communicator, deque()).append((ticket, future, work, on_host and _MAY_WAIT))
     follower.wake.put(None)
 
 
-def _start_follower(communicator: int) -> _Follower | None:
+def _follower_for(communicator: int) -> _Follower | None:
+    """Choose the one that has this communicator's operations, else one with none. Else start one, or share one."""
+    followers = list(_followers)
+    for follower in followers:
+        if follower.lanes.get(communicator):
+            return follower
+    least_busy = min(followers, key=lambda follower: len(follower.busy_lanes()), default=None)
+    if least_busy and (len(followers) >= _MOST_FOLLOWERS or not least_busy.busy_lanes()):
+        return least_busy
+    return _start_follower() or least_busy
+
+
+def _start_follower() -> _Follower | None:
+    global _short_of_threads
+    if _short_of_threads or _threads.are_scarce():
+        if not (_short_of_threads or _followers):
+            consequence = "so ccld starts none, and does not see when gloo's asynchronous collectives end."
+            _library.warn(f"{_threads.SCARCE}, {consequence}".encode())
+        _short_of_threads = True
+        return None
     follower = _Follower()
     try:
         follower.start()
@@ -105,24 +148,49 @@ def _start_follower(communicator: int) -> _Follower | None:
         if raised_by_handler(error):
             raise
         return None
-    _followers[communicator] = follower
+    _followers.append(follower)
     return follower
+
+
+def yield_threads() -> None:
+    """Before a group is made, end the followers that have nothing to do if the group may need their threads."""
+    global _short_of_threads
+    _short_of_threads = False
+    if _followers and _threads.are_scarce():
+        collect()
+        for follower in [follower for follower in _followers if not follower.busy_lanes()]:
+            _followers.remove(follower)
+            follower.dismiss()
+            follower.join(_LET_GO_S)
 
 
 def collect() -> None:
     """Ends the operations that are done, for a caller that may have kept the GIL from the followers."""
-    for follower in list(_followers.values()):
+    for follower in list(_followers):
         # The lock's holder may be this very thread, under a signal's handler.
-        if follower.operations and not _collecting.locked():
+        if any(follower.lanes.values()) and not _collecting.locked():
             with _collecting:
                 follower.collect()
 
 
+def let_go() -> None:
+    """Before a group is destroyed, drop every finished Work, since each keeps its group's sockets and one thread.
+
+    If a follower dropped the last one, the job would make its next group while this one was still being closed.
+    """
+    deadline = time.monotonic() + _LET_GO_S
+    collect()
+    for follower in list(_followers):
+        while follower.awake and time.monotonic() < deadline:
+            lanes = [list(lane) for lane in follower.busy_lanes()]
+            if any(lane and not lane[0][1].done() for lane in lanes):
+                break  # it is waiting for that one
+            time.sleep(_POLL_S[0] / 10)
+
+
 def forget(communicator: int) -> None:
-    follower = _followers.pop(communicator, None)
-    if follower is not None:
-        follower.dismiss()
-        for ticket, future, work, _ in list(follower.operations):
+    for follower in list(_followers):
+        for ticket, future, work, _ in list(follower.lanes.pop(communicator, ())):
             if future.done():
                 _end(ticket, future, work)
             else:

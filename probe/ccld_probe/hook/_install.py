@@ -25,7 +25,8 @@ def install() -> None:
     c10d = torch.distributed.distributed_c10d
     # new_group reaches the second of these through the module, so every alias of new_group is covered.
     for name, wrap in (("init_process_group", _making_world), ("_new_group_with_tag", _making_group),
-                       ("split_group", _making_group), ("destroy_process_group", _destroying)):  # fmt: skip
+                       ("split_group", _making_group), ("destroy_process_group", _destroying),
+                       ("_abort_process_group", _aborting)):  # fmt: skip
         original = getattr(c10d, name, None)
         if original is not None:
             wrapped = wrap(original)
@@ -46,6 +47,7 @@ def _guarded(action: Callable[..., None], *arguments: Any) -> None:
 def _making_group(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        _guarded(_yield_threads)
         _guarded(_note_members, arguments[0] if arguments else keywords.get("ranks"))
         _library.joining(1)
         try:
@@ -60,6 +62,13 @@ def _making_group(original: Callable[..., Any]) -> Callable[..., Any]:
             _library.joining_with(b"")
 
     return wrapped
+
+
+def _yield_threads() -> None:
+    if _watching:
+        from . import _futures
+
+        _futures.yield_threads()
 
 
 def _note_members(ranks: Any) -> None:
@@ -101,12 +110,31 @@ def _destroying(original: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
+def _aborting(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        _guarded(_let_works_go)
+        return original(*arguments, **keywords)
+
+    return wrapped
+
+
+def _let_works_go() -> None:
+    """A Work that the hook holds would keep a destroyed group's sockets, threads and memory."""
+    if _watching:
+        from . import _futures, _stream_waits, _waits
+
+        _futures.let_go()
+        _waits.let_go()
+        _stream_waits.let_all_go()
+
+
 def _note_destruction(group: Any) -> None:
     if _watching:
-        from . import _completions, _endings, _stream_waits
+        from . import _completions, _endings
 
         _completions.set_off()
-        _stream_waits.let_all_go()
+        _let_works_go()
         if group is None or group is torch.distributed.group.WORLD:
             _endings.note_destruction()
 

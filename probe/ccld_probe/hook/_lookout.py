@@ -6,7 +6,7 @@ import atexit
 import os
 import threading
 
-from . import _bypass, _completions, _groups, _library, _sampling, _stream_waits
+from . import _bypass, _completions, _groups, _library, _sampling, _stream_waits, _threads
 
 # An agent takes a rank for resting after about twice this.
 _LOOK_EVERY_S = 0.25
@@ -17,7 +17,10 @@ _thread: threading.Thread | None = None
 
 def start() -> None:
     global _thread
-    if _thread is None:
+    if _thread is None and _threads.are_scarce():
+        _library.group_lost()  # its waits go unseen, so it must not be convicted
+        _library.warn(f"{_threads.SCARCE}, so ccld starts none, and this job is only partly watched.".encode())
+    elif _thread is None:
         _thread = threading.Thread(target=_look_out, name="ccld-lookout", daemon=True)
         atexit.register(_stop, os.getpid())
         _thread.start()
