@@ -1,4 +1,4 @@
-"""Copies of a released ring to tamper with, and processes of any user that lock them."""
+"""Copies of a released ring to tamper with, processes of any user that lock them, and a script that writes one."""
 
 import functools
 import lzma
@@ -11,6 +11,15 @@ from ccld_probe.agent import _ring_format as layout
 from lab import TESTS
 
 ALICE, MALLORY = 60001, 60002
+WRITER = """
+import os, sys, time
+from ccld_probe.hook import _library as ring
+assert ring.open_ring(0, 1, b"test") == (os.environ.get("EXPECT") != "no ring")
+world = ring.group_open(7, 0, 1, b"world")
+def all_reduce(times=1, group=world):
+    for _ in range(times):
+        ring.end(ring.begin(group, 1, 8, 0, -1, 64), 0)
+"""
 # It opens the files as root, so no folder need be open to others.
 _LOCKER = """
 import fcntl, os, signal, sys

@@ -20,16 +20,7 @@ from ccld_probe.agent._rings import DEAD_RING_KEPT_S, Rings
 from ccld_proto.v1 import telemetry_pb2 as wire
 from lab import wait_for
 from native import build
-
-WRITER = """
-import os, sys, time
-from ccld_probe.hook import _library as ring
-assert ring.open_ring(0, 1, b"test") == (os.environ.get("EXPECT") != "no ring")
-world = ring.group_open(7, 0, 1, b"world")
-def all_reduce(times=1, group=world):
-    for _ in range(times):
-        ring.end(ring.begin(group, 1, 8, 0, -1, 64), 0)
-"""
+from ring_files import WRITER
 
 
 def write(lab, body, **variables):

@@ -1,0 +1,55 @@
+"""An agent removes the ring of a clean exit once the analyzer has confirmed it, and no sooner."""
+
+import contextlib
+import signal
+import sys
+
+import pytest
+
+from ccld_probe.agent import _rings
+from ccld_probe.agent._service import Agent
+from lab import TIMEOUT_S, Analyzer, wait_for
+from ring_files import WRITER
+
+ENDINGS = {
+    "exit": "",
+    "orderly": "ring.departure(ring.ORDERLY); os._exit(0)",
+    "raised": "ring.exception(b'ValueError', 0)",
+    "vanished": "os._exit(0)",
+}
+
+
+@pytest.mark.parametrize("run", [None, "token"])
+def test_a_clean_exit_is_removed_only_when_the_analyzer_has_it(lab, monkeypatch, run):
+    monkeypatch.setattr(_rings, "CLEAN_RING_KEPT_S", 0, raising=False)
+    analyzer = Analyzer(lab, "sqlite://").start()
+    agent = Agent(lab.rings, analyzer.grpc, "node", run)
+
+    def left():
+        agent.report()
+        return {name for name, pid in pids.items() if list(lab.rings.glob(f"{pid}-*.ring"))}
+
+    def ended_jobs():
+        agent.report()
+        return {job["job"] for job in analyzer.jobs() if job["state"] == "ended"}
+
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(agent.finish)
+        agent.report(TIMEOUT_S)
+        analyzer.process.send_signal(signal.SIGSTOP)  # its socket still takes batches
+        pids = {
+            name: lab.probed([sys.executable, lab.script(WRITER, body)], CCLD_JOB=name, CCLD_RUN="token").finish().pid
+            for name, body in ENDINGS.items()
+        }
+        sent = agent.tally.batches
+        wait_for(lambda: left() != set(ENDINGS) or agent.tally.batches > sent + 3)
+        assert left() == set(ENDINGS)
+
+        analyzer.process.send_signal(signal.SIGCONT)
+        wait_for(lambda: left() == {"raised", "vanished"}, lab.logs)
+        wait_for(lambda: ended_jobs() == set(ENDINGS), lab.logs, every_s=0.2)
+
+        if run is None:  # an analyzer that has forgotten everything is told again
+            analyzer.process.end()
+            analyzer.start()
+            wait_for(lambda: ended_jobs() == set(ENDINGS), lab.logs, every_s=0.2)
