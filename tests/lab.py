@@ -73,6 +73,17 @@ def free_port():
             return port
 
 
+def helper_of(run, name):
+    """The watcher or the witness of the `ccld run` with this pid."""
+
+    def find():
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(run).children()
+            return next((one for one in children if one.name() == name and one.status() != "zombie"), None)
+
+    return wait_for(find)
+
+
 def torchrun(ranks, *script):
     place = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, *place, *script]

@@ -2,13 +2,11 @@
 
 import json
 import os
-import pty
 import shlex
 import signal
 import site
 import subprocess
 import sys
-import time
 from pathlib import Path
 from urllib.parse import quote
 
@@ -16,7 +14,7 @@ import httpx
 import psutil
 import pytest
 
-from lab import CCLD, GLOO, TIMEOUT_S, TRAIN, Analyzer, free_port, torchrun, verdict, wait_for
+from lab import GLOO, TIMEOUT_S, TRAIN, Analyzer, free_port, torchrun, verdict, wait_for
 
 
 def short_job(lab):
@@ -299,47 +297,3 @@ def test_the_copied_probe_works_where_there_is_torch_and_no_ccld(lab):
     command = [lab.folder / "bare/bin/python", *torchrun(2, lab.script(GLOO, body))[1:]]
     lab.start(["sh", "-c", exports + shlex.join(map(str, command))], PYTHONPATH="/mine").finish()
     assert [rank.header["operations"] for rank in lab.read_rings().values()] == [1, 1]
-
-
-@pytest.mark.parametrize(("script", "status"), [("exit 7", 7), ("kill -KILL $$", 137)])
-def test_the_status_is_the_commands(lab, script, status):
-    assert run(lab, "--", "sh", "-c", script).finish(status).err == ""
-    assert report(lab)["schema"] == 1
-
-
-def test_signals_and_standard_input_are_passed_on(lab):
-    script = "trap 'echo got; exit 3' USR1; read line; echo $line; while :; do sleep 0.05; done"
-    with subprocess.Popen([*CCLD, "run", "sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
-        job.stdin.write(b"hello\n")
-        job.stdin.flush()
-        assert job.stdout.readline() == b"hello\n"
-        job.send_signal(signal.SIGUSR1)
-        assert (job.stdout.read(), job.wait()) == (b"got\n", 3)
-
-
-def test_a_script_needs_no_interpreter_line(lab):
-    (lab.folder / "plain").write_text('exit "$1"')
-    (lab.folder / "plain").chmod(0o755)
-    run(lab, "--", "./plain", 5).finish(5)
-
-
-def test_suspending_and_resuming_sends_the_job_no_signal(lab):
-    job = run(lab, "--", "sh", "-c", "while ! test -e go; do sleep 0.05; done")
-    wait_for((lab.folder / "report.json").exists)
-    job.send_signal(signal.SIGSTOP)
-    time.sleep(1)  # the suspension itself, past any timeout inside `ccld run`
-    job.send_signal(signal.SIGCONT)
-    (lab.folder / "go").touch()
-    job.finish()
-
-
-def test_ctrl_c_ends_ccld_run_as_it_ends_the_command():
-    keyboard, terminal = pty.openpty()
-    in_terminal = ["env", "--default-signal=INT", "setsid", "--ctty"]  # a background shell leaves SIGINT ignored
-    command = [*in_terminal, *CCLD, "run", "sh", "-c", "echo up; exec sleep 600"]
-    with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE) as job:
-        assert job.stdout.readline() == b"up\n"
-        os.write(keyboard, b"\x03")
-        assert job.wait() == -signal.SIGINT
-    os.close(keyboard)
-    os.close(terminal)

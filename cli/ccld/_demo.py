@@ -1,10 +1,13 @@
 """`ccld demo`: a real job under `ccld run`. Faults are ordered through a file that only the job reads."""
 
+import contextlib
 import importlib.util
+import json
 import os
-import queue
 import random
+import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
@@ -16,8 +19,6 @@ from rich.text import Text
 
 from . import _terminal
 from ._errors import BadInput
-from ._run import run
-from ._run_options import RunOptions
 
 _RANKS = 4
 _HEALTHY_S = 3.0
@@ -30,7 +31,7 @@ _FAULTS = (
 
 def demo() -> int:
     if importlib.util.find_spec("torch") is None:
-        raise BadInput("the demo trains a model, which needs PyTorch. Install it with `pip install torch`.")
+        raise BadInput(f"the demo needs PyTorch. Install it with `{sys.executable} -m pip install torch`.")
     with tempfile.TemporaryDirectory(prefix="ccld-demo-") as folder, socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         launch = ["--nproc-per-node", str(_RANKS), "--master-addr", "127.0.0.1", "--master-port"]
@@ -40,8 +41,11 @@ def demo() -> int:
         _say(f"Training a small Transformer on {_RANKS} processes. ccld is not told what happens next.")
         environment = {name: value for name, value in os.environ.items() if not name.startswith("CCLD_")}
         environment |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        options = RunOptions(job="demo", on_start=director.start, on_verdict=director.verdicts.put)
-        status = run([sys.executable, "-m", "torch.distributed.run", *launch], options, environment)
+        run = [sys.executable, "-m", "ccld", "run", "--job", "demo", "--report", str(director.report)]
+        with subprocess.Popen([*run, sys.executable, "-m", "torch.distributed.run", *launch], env=environment) as job:
+            signal.signal(signal.SIGTERM, lambda *_: job.terminate())
+            director.start()
+            status = job.wait()
     if status == 0 and director.named == len(_FAULTS):
         _say("Both culprits were named. To watch your own job: ccld run -- torchrun --nproc-per-node 8 train.py")
         return 0
@@ -51,7 +55,8 @@ def demo() -> int:
 class _Director(threading.Thread):
     def __init__(self, folder: Path) -> None:
         super().__init__(daemon=True)
-        self.verdicts: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self.report = folder / "report.json"
+        self._seen: set[tuple[str, str]] = set()
         self.named = 0
         self._folder = folder
         self._order("train")
@@ -77,10 +82,18 @@ class _Director(threading.Thread):
         self._order("finish")
 
     def _next_verdict(self) -> dict[str, Any] | None:
-        try:
-            return self.verdicts.get(timeout=_GIVE_UP_S)
-        except queue.Empty:
-            return None
+        """Wait for a diagnosis to open or to be resolved."""
+        deadline = time.monotonic() + _GIVE_UP_S
+        while time.monotonic() < deadline:
+            diagnoses: list[dict[str, Any]] = []
+            with contextlib.suppress(FileNotFoundError):
+                diagnoses = json.loads(self.report.read_text(encoding="utf-8"))["diagnoses"]
+            for diagnosis in reversed(diagnoses):
+                if (key := (diagnosis["id"], diagnosis["state"])) not in self._seen:
+                    self._seen.add(key)
+                    return diagnosis
+            time.sleep(0.05)
+        return None
 
     def _order(self, order: str) -> None:
         (self._folder / "next").write_text(order)

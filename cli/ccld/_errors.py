@@ -1,7 +1,4 @@
-import typer
-
-
-class BadInput(typer.TyperException):
+class BadInput(Exception):
     """Ends the command with one message, which names the cause and the cure."""
 
     exit_code = 2

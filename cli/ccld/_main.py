@@ -1,48 +1,52 @@
-"""The command line."""
+"""The entry point. It is often started in a job's environment, so it imports nothing until it has cleaned its path."""
 
-import logging
 import os
+import site
 import sys
-from typing import Annotated
-
-import typer
-from typer import Option
-
-from . import _terminal
-from ._commands import agent, analyzer, check, demo, deploy, diagnose, env, report, run, simulate, status
-from ._errors import BadInput
-
-_app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for _command in (run, analyzer, agent, env, check, status, report, diagnose, deploy, simulate, demo):
-    _app.add_typer(_command.app)
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version as installed_version
-
-        print(f"ccld {installed_version('ccld')}")
-        raise typer.Exit
-
-
-@_app.callback(epilog="\b\nExample:\n  ccld run -- torchrun --nproc-per-node 8 train.py")
-def _ccld(
-    version: Annotated[
-        bool, Option("--version", is_eager=True, callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    """Names the rank that hangs or slows a distributed training job."""
 
 
 def main() -> None:
-    _terminal.log_to_stderr(logging.WARNING)
+    _leave_users_path()
+    import logging
+
+    from . import _messages
+    from ._errors import BadInput
+
+    _messages.log_to_stderr(logging.WARNING)
     try:
-        code = _app(prog_name="ccld", standalone_mode=False)
-    except typer.TyperException as error:
-        context = getattr(error, "ctx", None)
-        hint = "" if isinstance(error, BadInput) else f" See `{context.command_path if context else 'ccld'} --help`."
-        print(f"ccld: error: {_terminal.plain(error.format_message())}{hint}", file=sys.stderr)
-        code = error.exit_code
-    except (typer.Abort, KeyboardInterrupt):
-        code = 130
-    sys.exit(code if isinstance(code, int) else os.EX_OK)
+        if sys.argv[1:2] == ["run"]:
+            from .run import start
+
+            status = start.run(sys.argv[2:])
+        elif sys.argv[1:] == ["check", "--health"]:  # a broken dependency must not fail a scheduler's check
+            from ._check._health import check_health
+
+            status = check_health()
+        else:
+            from . import _app
+
+            status = _app.call()
+    except BadInput as error:
+        print(f"ccld: error: {_messages.plain(error)}", file=sys.stderr)
+        status = error.exit_code
+    except KeyboardInterrupt:
+        status = 130
+    sys.exit(status)
+
+
+def _leave_users_path() -> None:
+    """Take PYTHONPATH's folders off this process's path, and the working directory that `python -m` puts there.
+
+    A job's own `rich.py`, or its older protobuf, would otherwise replace ours. The variable stays, for the job.
+    """
+    variable = os.environ.get("PYTHONPATH")
+    users = {os.path.abspath(folder) for folder in variable.split(os.pathsep)} if variable else set()
+    if getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "") == "ccld.__main__":
+        users.add(os.getcwd())
+    # Python lists a folder only once, so one that is also ccld's own must stay.
+    standard = os.path.dirname(os.__file__)
+    interpreters = {standard, os.path.join(standard, "lib-dynload")}
+    packages = {os.path.dirname(os.path.dirname(__file__)), *site.getsitepackages(), site.getusersitepackages()}
+    users -= interpreters | packages
+    kept = [folder for folder in sys.path if folder not in users]
+    sys.path[:] = sorted(kept, key=lambda folder: folder not in interpreters)

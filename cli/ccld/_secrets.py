@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ccld_probe.agent._credentials import Credentials
 
+from ._config import read_text
 from ._errors import BadInput
-from ._options import read_text
 
 # Well inside the 8 KiB of headers that gRPC always accepts.
 _LONGEST_TOKEN = 4096

@@ -1,7 +1,6 @@
 """Diagnoses and warnings as a person reads them. Nothing that comes from a job is ever taken as markup."""
 
 import contextlib
-import logging
 import os
 import re
 import sys
@@ -11,16 +10,15 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.text import Text
 
+from ._messages import log_to_stderr as log_to_stderr
+from ._messages import plain as plain
+
 _COLOURS = {"info": "bold blue", "warning": "bold yellow", "critical": "bold red"}
 _RANKS_SHOWN = 4
 _REASONS_SHOWN = 4
 _CALLERS_SHOWN = 3
 _LIBRARY_FRAME = re.compile(r"/lib(64)?/python3|-packages/|<frozen ")
 _HOOK_FRAME = re.compile(r"/(_kernels|_waits|_devices)\.py:|/torch/_ops\.py:")
-
-
-def plain(value: object) -> str:
-    return "".join(letter if letter.isprintable() else "?" for letter in str(value))
 
 
 def show(text: Text, file: TextIO | None = None) -> None:
@@ -113,19 +111,6 @@ def _whereabouts(rank: dict[str, Any]) -> str:
     return ", ".join(parts)
 
 
-class _Lines(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        return f"ccld: {level}{plain(record.message)}"
-
-
-def log_to_stderr(level: int) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Lines())
-    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
-    logging.getLogger("ccld").setLevel(level)
-
-
 def silence_grpc() -> None:
-    """It logs each lost connection by itself. Call this before gRPC is imported, and after the job has been started."""
+    """It logs each lost connection by itself. Call this before gRPC is imported."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")

@@ -8,21 +8,12 @@ from typer import Option
 
 from ccld_probe.agent._location import DEFAULT_DIRECTORY
 
-from .. import _options
-
-# The keys of the TOML file.
-_CONFIGURABLE = (
-    *("analyzer", "db", "grpc", "hang_after", "host", "http", "insecure", "job", "on_hang", "report"),
-    *("ring_dir", "url", "keep_days", "ranks", "fault", "culprit", "after", "seconds", "seed"),
-    *("metrics", "webhook", "public_url", "days", "passive"),
-    *("agent_token_file", "reader_token_file", "token_file"),
-    *("tls_cert", "tls_key", "agent_ca", "reader_ca", "tls_ca", "client_cert", "client_key"),
-)
+from .. import _config, _options
 
 
 def _load_config(context: typer.Context, path: Path | None) -> None:
     if path is not None:
-        context.default_map = dict(_options.read_config(path, _CONFIGURABLE))
+        context.default_map = dict(_config.read_config(path))
 
 
 def address(variable: str, meaning: str) -> Any:

@@ -33,12 +33,12 @@ class ReportFile:
         self._path = path
         self._changed = threading.Condition()
         self._unwritten: Report | None = None
-        self._warned = False
+        self._warned = self._last = False
         threading.Thread(target=self._keep_writing, name="ccld-report", daemon=True).start()
 
-    def write(self, report: Report) -> None:
+    def write(self, report: Report, *, last: bool = False) -> None:
         with self._changed:
-            self._unwritten = report
+            self._unwritten, self._last = report, last
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._unwritten is None, _PATIENCE_S)
 
@@ -54,9 +54,12 @@ class ReportFile:
                 self._changed.notify_all()
 
     def _replace(self, report: Report) -> None:
+        last = self._last
         try:
+            if last:  # and no sooner, since a job's own `mkdir` fails where the folder exists
+                self._path.parent.mkdir(parents=True, exist_ok=True)
             replace_file(self._path, as_json(report))
         except OSError as error:
-            if not self._warned:
+            if not self._warned and (last or not isinstance(error, FileNotFoundError)):
                 self._warned = True
                 _log.warning("cannot write the report to %s: %s.", self._path, error.strerror)

@@ -5,7 +5,6 @@ import logging
 import threading
 import time
 import urllib.parse
-from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -18,10 +17,11 @@ from ccld_probe.agent._uplink import open_channel
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
 
-from . import _terminal
-from ._report_file import ReportFile
-from ._run_options import RunOptions
-from ._time_text import closing_summary
+from .. import _terminal
+from .._time_text import closing_summary
+from .options import RunOptions
+from .report_file import ReportFile
+from .stopping import Stopper
 
 _log = logging.getLogger("ccld")
 _LAST_ANSWER_S = 3.0
@@ -29,9 +29,9 @@ _LAST_ANSWER_S = 3.0
 
 class Verdicts:
     def __init__(
-        self, options: RunOptions, run: str, analyzer: str, credentials: Credentials, stop: Callable[[Report], None]
+        self, options: RunOptions, run: str, analyzer: str, credentials: Credentials, stopper: Stopper
     ) -> None:
-        self._options, self._run, self._stop = options, run, stop
+        self._options, self._run, self._stopper = options, run, stopper
         self._report = Report(job=options.job, name=options.job)
         # Kept here as well, because the analyzer forgets attempts that ended long ago.
         self._diagnoses: dict[str, Diagnosis] = {}
@@ -58,18 +58,24 @@ class Verdicts:
                 self._call.cancel()
         self._thread.join(_LAST_ANSWER_S)
         if ask_once_more:
-            with contextlib.suppress(grpc.RpcError):
-                request = wire.WatchRequest(run=self._run, once=True)
-                for verdicts in self._analyzer.Watch(
-                    request, timeout=_LAST_ANSWER_S, wait_for_ready=True, metadata=self._metadata
-                ):
-                    self._take(verdicts)
+            self._take(self._ask())
         self._channel.close()
+        self._write_report(last=True)
         if (spent := self._report.time) and spent.shares:
             _terminal.show(closing_summary(self._report.job or "", spent.model_dump()))
 
+    def _ask(self) -> wire.Verdicts:
+        """Return the analyzer's verdicts as of now, or none if it does not answer."""
+        with contextlib.suppress(grpc.RpcError):
+            request = wire.WatchRequest(run=self._run, once=True)
+            answers = self._analyzer.Watch(
+                request, timeout=_LAST_ANSWER_S, wait_for_ready=True, metadata=self._metadata
+            )
+            return next(answers, wire.Verdicts())
+        return wire.Verdicts()
+
     def _follow(self) -> None:
-        request = wire.WatchRequest(run=self._run, stop_on_hang=self._options.stop_on_hang)
+        request = wire.WatchRequest(run=self._run, stop_on_hang=self._options.on_hang == "stop")
         backoff = Backoff()
         while True:
             with self._calling:
@@ -84,6 +90,7 @@ class Verdicts:
                 # Of any other failure, the agent's own stream has the same to tell.
                 if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
                     self._warn_once("refused", refusal(self._address, error.code(), error.details()) or "")
+            self._stopper.withdraw()  # the analyzer repeats a stop that still stands
             self._closed.wait(backoff.wait_s(time.monotonic() - began))
 
     def _take(self, verdicts: wire.Verdicts) -> None:
@@ -108,9 +115,10 @@ class Verdicts:
                 f"this node has {self._report.ranks_seen} of the job's {self._report.world_size} ranks. To diagnose "
                 "the whole job, start `ccld analyzer` and pass --analyzer HOST:PORT on every node.",
             )
-        if verdicts.stop and not self._closed.is_set() and "stop" not in self._said:
-            self._warn_once("stop", "stopping the job, because it cannot recover from this hang (--on-hang stop).")
-            self._stop(self._whole_report())
+        if verdicts.stop:
+            self._stopper.order(self._whole_report(), lambda: self._ask().stop)
+        else:
+            self._stopper.withdraw()
 
     def _tell(self, earlier: Diagnosis | None, diagnosis: Diagnosis) -> None:
         fields = diagnosis.model_dump(mode="json")
@@ -118,15 +126,13 @@ class Verdicts:
             _terminal.show(_terminal.verdict(fields))
         elif diagnosis.resolution == "recovered":
             _terminal.show(_terminal.recovery(fields))
-        if self._options.on_verdict is not None:
-            self._options.on_verdict(fields)
 
     def _whole_report(self) -> Report:
         return self._report.model_copy(update={"diagnoses": list(self._diagnoses.values())[::-1]})
 
-    def _write_report(self) -> None:
+    def _write_report(self, *, last: bool = False) -> None:
         if self._file is not None:
-            self._file.write(self._whole_report())
+            self._file.write(self._whole_report(), last=last)
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._said:

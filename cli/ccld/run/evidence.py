@@ -2,9 +2,11 @@
 
 import contextlib
 import logging
+import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 
 from ccld_analyzer._report import Report
@@ -15,38 +17,52 @@ from ccld_probe.agent._rank import Rank
 from ccld_probe.agent._rings import Rings
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from ._report_file import as_json, replace_file
-from ._terminal import plain
+from .._messages import plain
+from .report_file import as_json, replace_file
 
 _log = logging.getLogger("ccld")
-# The job is stopped after this long whatever has been saved: the disk may be what it hangs on.
-_PATIENCE_S = 15.0
+# For gathering, and again for saving. The job is stopped whatever has been saved: the disk may be what it hangs on.
+_PATIENCE_S = 10.0
 # Two reads this far apart tell whether a rank is at rest.
 _BETWEEN_READS_S = 0.5
 
 
-def save_evidence(report: Report, beside: Path, rings: Path, run: str) -> None:
-    # The same on every node, and another when the job is run again and hangs at the same place.
-    cause = next((one for one in report.diagnoses if one.severity == "critical"), None)
-    name = f"{cause.detected_at:%Y%m%dT%H%M%SZ}-{''.join(filter(str.isalnum, cause.id))}" if cause else run
-    folder = beside / f"ccld-evidence-{name}"
-    saver = threading.Thread(target=_save, args=(report, folder, rings, run), name="ccld-evidence", daemon=True)
-    saver.start()
-    saver.join(_PATIENCE_S)
-    if saver.is_alive():
-        _log.warning("gave up saving the evidence in %s after %.0f s.", folder, _PATIENCE_S)
+class Evidence:
+    """Gathered when it is made. Its folder tells scripts that ccld has stopped the job, so it is saved only then."""
+
+    def __init__(self, report: Report, beside: Path, rings: Path, run: str) -> None:
+        # The same on every node, and another when the job is run again and hangs at the same place.
+        cause = next((one for one in report.diagnoses if one.severity == "critical"), None)
+        found_at, name = (cause.detected_at, cause.id) if cause else (datetime.now(UTC), "")
+        self._folder = beside / f"ccld-evidence-{found_at:%Y%m%dT%H%M%SZ}-{''.join(filter(str.isalnum, name))}"
+        self._texts = {"report.json": as_json(report)}
+        _try_in_time("reading the ranks", lambda: self._texts.update(_gather(rings, run)))
+
+    def save(self) -> None:
+        _try_in_time(f"saving the evidence in {self._folder}", self._write)
+
+    def discard(self) -> None:
+        _try_in_time(f"removing {self._folder}", lambda: shutil.rmtree(self._folder, ignore_errors=True))
+
+    def _write(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)  # every node's `ccld run` adds its own ranks
+        for name, text in list(self._texts.items()):
+            replace_file(self._folder / name, text)
+        _log.warning("the report, and each rank's stack and last calls, are in %s.", self._folder)
 
 
-def _save(report: Report, folder: Path, directory: Path, run: str) -> None:
-    # Before the disk is touched: other nodes are about to end their ranks, and these will then fail.
-    texts = {"report.json": as_json(report), **_gather(directory, run)}
-    try:
-        folder.mkdir(exist_ok=True)  # every node's `ccld run` adds its own ranks
-        for name, text in texts.items():
-            replace_file(folder / name, text)
-        _log.warning("the report, and each rank's stack and last calls, are in %s.", folder)
-    except OSError as error:
-        _log.warning("cannot save the evidence in %s: %s.", folder, error.strerror)
+def _try_in_time(what: str, work: Callable[[], object]) -> None:
+    def attempt() -> None:
+        try:
+            work()
+        except Exception as error:  # the job is to be stopped all the same
+            _log.warning("%s failed: %s.", what, getattr(error, "strerror", None) or repr(error))
+
+    worker = threading.Thread(target=attempt, name="ccld-evidence", daemon=True)
+    worker.start()
+    worker.join(_PATIENCE_S)
+    if worker.is_alive():
+        _log.warning("gave up %s after %.0f s.", what, _PATIENCE_S)
 
 
 def _gather(directory: Path, run: str) -> dict[str, str]:

@@ -1,64 +1,58 @@
-"""The services beside one `ccld run`: an agent unless the node has one, an analyzer unless one is named."""
+"""The watcher's work: an agent unless the node has one, an analyzer unless one is named, and the verdicts."""
 
 import contextlib
 import logging
 import os
-import threading
+import socket
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
-from ccld_analyzer._report import Report
 from ccld_probe.agent._credentials import Credentials
 from ccld_probe.agent._location import is_served, off_switch
 from ccld_probe.agent._service import READ_EVERY_S, Agent, node_name
 
-from . import _terminal
-from ._environment import PROBE
-from ._evidence import save_evidence
-from ._run_options import RunOptions
-from ._verdicts import Verdicts
+from .. import _terminal
+from .._environment import PROBE
+from .._errors import BadInput
+from .._secrets import agent_credentials
+from . import limits
+from .options import RunOptions
+from .stopping import Stopper
+from .verdicts import Verdicts
+from .watched_job import WatchedJob
+
+if TYPE_CHECKING:
+    from ccld_analyzer._server import Server
 
 _log = logging.getLogger("ccld")
 # A command that ends sooner than this may never have meant to start a rank.
 _LONG_ENOUGH_FOR_RANKS_S = 20.0
 
 
-def watch(
-    options: RunOptions,
-    run: str,
-    directory: Path,
-    stopping: Callable[[], AbstractContextManager[None]],
-    ended: threading.Event,
-) -> None:
-    began, server, analyzer, credentials = time.monotonic(), None, options.analyzer, options.credentials
-    if analyzer is None:
-        from ccld_analyzer._access import Access, Door
-        from ccld_analyzer._server import Address, Server
-        from ccld_analyzer.store._store import Store
-
+def watch(options: RunOptions, run: str, directory: Path, pid: int, line: socket.socket) -> None:
+    began, job, server = time.monotonic(), WatchedJob(pid, line), None
+    if analyzer := options.analyzer:
+        credentials = agent_credentials(
+            options.agent_token_file, options.tls_ca, options.client_cert, options.client_key
+        )
+    else:
         credentials = Credentials(token=os.urandom(32).hex())  # any user of the node can reach loopback
-        for name in ("ccld.analyzer.readers", "uvicorn"):  # a stray request is no matter for the job's log
-            logging.getLogger(name).setLevel(logging.ERROR)
-        anywhere, access = Address("127.0.0.1", 0), Access(Door(credentials.token), Door(os.urandom(16).hex()))
-        server = Server(anywhere, anywhere, Store("sqlite://"), access=access, http_on_demand=True)
+        server, page = _start_analyzer(credentials)
         analyzer = str(server.grpc_address)
-        if not ended.is_set():
-            _terminal.show(_terminal.page(f"{server.page_url}#token={access.readers.token}"))
+        if not job.ended.is_set():
+            _terminal.show(_terminal.page(page))
     agent = Agent(directory, analyzer, options.host or node_name(), run, credentials)
-
-    def save_and_stop(report: Report) -> None:
-        with stopping():
-            save_evidence(report, options.report.parent if options.report else Path(), directory, run)
-
-    verdicts = Verdicts(options, run, analyzer, credentials, save_and_stop)
+    stopper = Stopper(job, directory, run, options.report.parent if options.report else Path())
+    verdicts = Verdicts(options, run, analyzer, credentials, stopper)
     if switch := off_switch(directory):
         _log.warning("%s turns the probe off on this node, so its ranks run unwatched.", switch)
     was_served = warned = unhooked = False
-    while not ended.is_set():
+    while not job.ended.is_set():
+        if shortage := limits.task_shortage(limits.WATCHER_TASKS):
+            raise BadInput(f"{shortage}, now that the job has grown.")
         served = server is None and is_served(directory)
         if served:
             agent.check_uplink()
@@ -68,15 +62,16 @@ def watch(
                 _log.warning("the agent for %s has gone, so `ccld run` reads this job's rings itself.", directory)
             agent.report()
         was_served = served
-        if not (unhooked or verdicts.saw_ranks) and (unhooked := _runs_torch_without_hook()):
+        if not (unhooked or verdicts.saw_ranks) and (unhooked := _runs_torch_without_hook(job)):
             _log.warning(
                 "this job runs PyTorch without ccld's hook, because its command replaced PYTHONPATH. Add to it "
                 'instead, as in PYTHONPATH="src:$PYTHONPATH".'
             )
         if served:
-            ended.wait(READ_EVERY_S)
+            job.ended.wait(READ_EVERY_S)
         else:
-            agent.rest(ended)
+            agent.rest(job.ended)
+    stopper.close()
     # Even where the node has an agent: its next read would come too late for the report.
     delivered = agent.finish(remove_dead=not is_served(directory))
     verdicts.close(ask_once_more=delivered)
@@ -90,8 +85,21 @@ def watch(
         )
 
 
-def _runs_torch_without_hook() -> bool:
-    for process in psutil.Process().children(recursive=True):
+def _start_analyzer(credentials: Credentials) -> tuple["Server", str]:
+    """Return it with the address of its page."""
+    from ccld_analyzer._access import Access, Door
+    from ccld_analyzer._server import Address, Server
+    from ccld_analyzer.store._store import Store
+
+    for name in ("ccld.analyzer.readers", "uvicorn"):  # a stray request is no matter for the job's log
+        logging.getLogger(name).setLevel(logging.ERROR)
+    anywhere, access = Address("127.0.0.1", 0), Access(Door(credentials.token), Door(os.urandom(16).hex()))
+    server = Server(anywhere, anywhere, Store("sqlite://"), access=access, private=True)
+    return server, f"{server.page_url}#token={access.readers.token}"
+
+
+def _runs_torch_without_hook(job: WatchedJob) -> bool:
+    for process in job.processes():
         with contextlib.suppress(psutil.Error, OSError):
             environment = process.environ()
             # A process that sets its own title overwrites what can be seen of its environment.

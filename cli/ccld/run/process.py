@@ -1,0 +1,145 @@
+"""Starting the job exactly as the shell would have, and forking ccld's own helpers."""
+
+import contextlib
+import ctypes
+import errno
+import os
+import resource
+import shutil
+import signal
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from .._errors import BadInput
+
+ALL_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+# Numbered as in proc(5).
+_STATE, _ARGUMENTS_START, _ARGUMENTS_END = 3, 48, 49
+
+
+class Job:
+    """The user's command, with the environment and the signal settings that this process was started with."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        self._command = command
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        self._ignores_children = signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
+        self.environment = dict(os.environ)
+        # In the C locale, Python sets LC_CTYPE as it starts. The kernel still has what it was given.
+        with contextlib.suppress(OSError):
+            entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+            self.environment.pop("LC_CTYPE", None)
+            self.environment.update(entry.split("=", 1) for entry in entries if entry.startswith("LC_CTYPE="))
+
+    def start(self, environment: Mapping[str, str]) -> int:
+        """Start it as a child, and return its pid. From here on, this process blocks every signal."""
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it was ignored, the exit status would be thrown away
+        signal.pthread_sigmask(signal.SIG_BLOCK, ALL_SIGNALS)
+        errors, to_parent = os.pipe()
+        try:
+            pid = os.fork()
+        except OSError:
+            self.replace_this_process({"CCLD_DETAIL": "off"})
+        if not pid:
+            try:
+                self.replace_this_process(environment)
+            except BadInput as error:
+                os.write(to_parent, os.fsencode(str(error)))
+            finally:
+                os._exit(BadInput.exit_code)
+        os.close(to_parent)
+        with open(errors, "rb") as pipe:
+            if message := pipe.read():
+                raise BadInput(os.fsdecode(message))
+        _let_go_of_the_jobs_files()
+        return pid
+
+    def replace_this_process(self, variables: Mapping[str, str]) -> NoReturn:
+        # Python ignores the first two as it starts, and catches the third unless that was ignored.
+        caught = [signal.SIGINT] if signal.getsignal(signal.SIGINT) != signal.SIG_IGN else []
+        for number in (signal.SIGPIPE, signal.SIGXFSZ, *caught):
+            signal.signal(number, signal.SIG_DFL)
+        if self._ignores_children:
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+        (program, *arguments), environment = self._command, {**self.environment, **variables}
+        try:
+            try:
+                os.execvpe(program, [program, *arguments], environment)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC:
+                    raise
+            # A script with no #! line, which shells and env give to sh.
+            os.execve("/bin/sh", ["/bin/sh", shutil.which(program) or program, *arguments], environment)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            raise BadInput(f"cannot run {program!r}: {reason}. Check the command after `--`.") from error
+
+
+def _let_go_of_the_jobs_files() -> None:
+    """Close all but standard error, so that the other end of a pipe sees it when the job closes its own."""
+    os.closerange(3, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    point_at_null(0, 1, *([] if sys.stderr else [2]))
+
+
+def point_at_null(*descriptors: int) -> None:
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in descriptors:
+        os.dup2(null, descriptor)
+    if null not in descriptors:
+        os.close(null)
+
+
+def fork(name: str, title: str, work: Callable[[], None]) -> int:
+    """Run `work` in a child that `ps` shows under this name and command line, and return its pid."""
+    if pid := os.fork():
+        return pid
+    try:
+        forbid_core_dump()
+        with contextlib.suppress(OSError):
+            Path("/proc/self/comm").write_text(name)
+            fields = _stat("self")
+            start, end = int(fields[_ARGUMENTS_START]), int(fields[_ARGUMENTS_END])
+            ctypes.memmove(start, os.fsencode(title)[: end - start - 1].ljust(end - start, b"\0"), end - start)
+        work()
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+def is_stopped(pid: int) -> bool:
+    try:
+        return _stat(pid)[_STATE] == b"T"
+    except (OSError, IndexError):
+        return False
+
+
+def hand_over_terminal(job: int) -> bool:
+    """Give the terminal to a job that made its own process group and now waits for it, and return whether it did.
+
+    Without ccld, that job would have led the foreground group already.
+    """
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        if os.tcgetpgrp(terminal.fileno()) == os.getpid() != (group := os.getpgid(job)):
+            pids = map(int, filter(str.isdigit, os.listdir("/proc")))
+            if any(is_stopped(pid) and os.getpgid(pid) == group for pid in pids):
+                os.tcsetpgrp(terminal.fileno(), group)
+                os.killpg(group, signal.SIGCONT)
+                return True
+    return False
+
+
+def _stat(pid: int | str) -> list[bytes]:
+    return [b"", b"", b"", *Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()]
+
+
+def forbid_core_dump() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def take_signal(number: int) -> None:
+    """Let one signal have its usual effect on this process, which otherwise blocks them all."""
+    signal.raise_signal(number)
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_UNBLOCK, {number}))

@@ -1,0 +1,67 @@
+"""Starts the job. Only a bad flag, or a command that cannot be run, keeps it from starting."""
+
+import contextlib
+import logging
+import os
+import shutil
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+from ccld_probe.agent._location import DEFAULT_DIRECTORY
+
+from .._environment import with_probes
+from . import limits, process, ring_directory, watcher
+from .options import RunOptions, read
+from .parent import Parent
+
+_log = logging.getLogger("ccld")
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run the job, and return its exit status. If the job dies of a signal, so does this process."""
+    options, problem = read(arguments)
+    job = process.Job(options.command)
+    if shortage := limits.shortage():
+        _log.warning("%s, so this job runs unwatched. Raise that limit to have it watched.", shortage)
+        job.replace_this_process({"CCLD_DETAIL": "off"})
+    private = options.ring_dir is None and options.analyzer is None
+    shared = options.ring_dir or DEFAULT_DIRECTORY
+    try:
+        directory = ring_directory.make_private() if private else ring_directory.make_shared(shared)
+    except OSError as error:
+        _log.warning(
+            "cannot write rings in %s (%s), so this job runs unwatched. Set CCLD_RING_DIR to a writable directory in "
+            "memory.",
+            shared,
+            error.strerror,
+        )
+        job.replace_this_process({"CCLD_DETAIL": "off"})
+    if problem:
+        _log.warning("%s", problem)
+    token = os.urandom(16).hex()
+    try:
+        parent = Parent(job.start(with_probes(job.environment) | _settings(options, token, directory)), options.command)
+        if private:
+            ring_directory.hold(directory)
+        parent.start_watcher(lambda line: watcher.main(options, token, directory, parent.job, line, private=private))
+        status = parent.wait()
+    finally:
+        if private:
+            shutil.rmtree(directory, ignore_errors=True)
+    if status < 0:
+        process.forbid_core_dump()  # it would replace the job's
+        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-status, signal.SIG_DFL)
+        process.take_signal(-status)
+    return status if status >= 0 else 128 - status  # a container's first process cannot kill itself
+
+
+def _settings(options: RunOptions, token: str, directory: Path) -> dict[str, str]:
+    settings = {
+        "CCLD_RUN": token,
+        "CCLD_RING_DIR": directory,
+        "CCLD_JOB": options.job,
+        "CCLD_HANG_AFTER": options.hang_after,
+    }
+    return {name: str(value) for name, value in settings.items() if value is not None}

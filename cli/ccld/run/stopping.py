@@ -1,0 +1,111 @@
+"""`--on-hang stop`. A verdict can be stale, so the rings and the analyzer are asked again before the job is ended."""
+
+import contextlib
+import logging
+import signal
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from ccld_analyzer._report import Report
+from ccld_probe.agent import _ring_format as layout
+from ccld_probe.agent._rank import Rank
+from ccld_probe.agent._rings import Rings
+from ccld_proto.v1 import telemetry_pb2 as wire
+
+from .evidence import Evidence
+from .watched_job import WatchedJob
+from .watcher import StopState
+
+_log = logging.getLogger("ccld")
+# Time to write a checkpoint or a Flight Recorder dump. A rank that is stuck in a collective may ignore SIGTERM.
+_GRACE_S = 10.0
+_RETRY_S = 2.0
+
+
+class Stopper:
+    def __init__(self, job: WatchedJob, directory: Path, run: str, beside: Path) -> None:
+        self._job, self._directory, self._run, self._beside = job, directory, run, beside
+        self._ordered: Report | None = None
+        self._thread: threading.Thread | None = None
+
+    def order(self, report: Report, still_ordered: Callable[[], bool]) -> None:
+        self._ordered = report
+        if self._thread is None and not self._job.ended.is_set():
+            self._thread = threading.Thread(target=self._follow, args=[still_ordered], name="ccld-stop", daemon=True)
+            self._thread.start()
+
+    def withdraw(self) -> None:
+        self._ordered = None
+
+    def close(self) -> None:
+        """Wait for a stop that is under way."""
+        if self._thread is not None:
+            self._thread.join()
+
+    def _follow(self, still_ordered: Callable[[], bool]) -> None:
+        while True:
+            ended, report = self._job.ended.is_set(), self._ordered
+            self._job.tell_parent(StopState.ORDERED if report else StopState.NONE)
+            if report and self._prepare(report, still_ordered):
+                if processes := self._job.processes():
+                    self._job.tell_parent(StopState.STOPPING)
+                    _end(processes)
+                return
+            if ended:
+                self._job.tell_parent(StopState.NONE)
+                return
+            self._job.ended.wait(_RETRY_S)
+
+    def _prepare(self, report: Report, still_ordered: Callable[[], bool]) -> bool:
+        """Save the evidence, and return whether the job has hung throughout."""
+        with contextlib.closing(Rings(self._directory, self._run)) as rings:
+            hang = _Hang(rings, report)
+            # This takes half a second or more, and comes first: other nodes are about to end their ranks.
+            evidence = Evidence(report, self._beside, self._directory, self._run)
+            if not (still_ordered() and hang.lasts()) or self._job.succeeded:
+                return False
+            _log.warning("stopping the job, because it cannot recover from this hang (--on-hang stop).")
+            evidence.save()
+            if hang.lasts():
+                return True
+        _log.warning("not stopping the job after all, because it is moving again.")
+        evidence.discard()
+        return False
+
+
+class _Hang:
+    """The ranks of this node that a critical hang holds up, from one look at their rings to the next."""
+
+    def __init__(self, rings: Rings, report: Report) -> None:
+        self._rings = rings
+        critical = [one for one in report.diagnoses if one.severity == "critical" and one.state == "open"]
+        self._held = {rank for one in critical for rank in one.waiting}
+        self._held |= {named.rank for one in critical for named in one.culprits if named.rank is not None}
+        self._first = {rank: (rank.progress, rank.liveness) for rank in self._live_ranks()}
+
+    def lasts(self) -> bool:
+        ranks = self._live_ranks()
+        paused = [rank for rank in ranks if rank.liveness == wire.LIVENESS_STOPPED]
+        if any(rank.identity and 0 < rank.identity.world_size <= len(paused) for rank in paused):
+            return False
+        held = [rank for rank in ranks if rank.identity and (rank.identity.rank in self._held or not self._held)]
+        # Once another node has stopped its ranks, these move too, but only to fail.
+        if any((rank.pending_rows()["flags"] & layout.FAILED).any() for rank in held):
+            return True
+        return all(self._first.get(rank) == (rank.progress, rank.liveness) for rank in held)
+
+    def _live_ranks(self) -> list[Rank]:
+        return [rank for rank in self._rings.read(time.monotonic()) if not rank.dead]
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    for numbers, patience_s in (((signal.SIGTERM, signal.SIGCONT), _GRACE_S), ((signal.SIGKILL,), 1.0)):
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                for number in numbers:
+                    process.send_signal(number)
+        _, processes = psutil.wait_procs(processes, patience_s)

@@ -1,0 +1,47 @@
+"""The job as the watcher knows it: through the parent, and by its pid if the parent is killed."""
+
+import contextlib
+import logging
+import socket
+import threading
+import time
+
+import psutil
+
+from .watcher import JOB_SUCCEEDED, StopState
+
+_log = logging.getLogger("ccld")
+_LOOK_EVERY_S = 1.0
+
+
+class WatchedJob:
+    def __init__(self, pid: int, line: socket.socket) -> None:
+        self.ended, self.succeeded = threading.Event(), False
+        self._pid, self._line = pid, line
+        self._process: psutil.Process | None = None
+        with contextlib.suppress(psutil.Error):
+            self._process = psutil.Process(pid)
+        threading.Thread(target=self._await_end, name="ccld-job", daemon=True).start()
+
+    def processes(self) -> list[psutil.Process]:
+        with contextlib.suppress(psutil.Error):
+            if self._process and self._process.is_running() and self._process.status() != psutil.STATUS_ZOMBIE:
+                return [self._process, *self._process.children(recursive=True)]
+        return []
+
+    def tell_parent(self, state: StopState) -> None:
+        with contextlib.suppress(OSError):
+            self._line.send(state.value, socket.MSG_DONTWAIT)  # the parent may be stopped, with the job
+
+    def _await_end(self) -> None:
+        told = b""
+        with contextlib.suppress(OSError):
+            told = self._line.recv(1)
+        if not told:
+            time.sleep(_LOOK_EVERY_S)  # whoever killed the parent may be about to kill the job
+            if self.processes():
+                _log.warning("`ccld run` was killed. Its job goes on as process %d, and is still watched.", self._pid)
+            while self.processes():
+                time.sleep(_LOOK_EVERY_S)
+        self.succeeded = told == JOB_SUCCEEDED
+        self.ended.set()
