@@ -1,6 +1,7 @@
 """Analyzers over a real database, in the test's own process and on a clock that the test moves."""
 
 import contextlib
+import json
 import logging
 import time
 import types
@@ -40,17 +41,39 @@ def batch(job, state="running", *, ranks=range(3), first=100, size=3, operations
     return told
 
 
+class Hook:
+    """Stands for the webhook's queue. Its receiver takes each event at once, unless it is `down`."""
+
+    def __init__(self, receiver):
+        self.receiver, self.down, self.posted, self._finished = receiver, False, [], 0
+
+    def post(self, events, before=()):
+        earlier, waiting = self.posted[: self._finished], self.posted[self._finished :]
+        self.posted = earlier + sorted(waiting + events, key=lambda event: event.id in before)
+
+    def take_finished(self):
+        finished = [] if self.down else self.posted[self._finished :]
+        self._finished += len(finished)
+        return [event.id for event in finished]
+
+    def bodies(self):
+        return [json.loads(event.body) for event in self.posted]
+
+
 class Running:
     """One analyzer, from its start."""
 
-    def __init__(self, url, clock, keep_days=30):
+    def __init__(self, url, clock, keep_days=30, receiver="hook"):
         self.clock, self.store = clock, Store(url)
         self.analyzer = Analyzer(listening_since=clock.now, may_show_unsaved=lambda: False)
-        self.events = []
-        self.analyzer.announce = lambda event, diagnosis: self.events.append((event, diagnosis.severity))
-        self.saver = Saver(self.analyzer, self.store, keep_days)
+        self.hook = Hook(receiver) if receiver else None
+        self.saver = Saver(self.analyzer, self.store, keep_days, self.hook)
         self.records = Records(self.store, self.saver)
         self.saver.flush(TIMEOUT_S)
+
+    @property
+    def events(self):
+        return [(body["event"], body["diagnosis"]["severity"]) for body in self.hook.bodies()]
 
     def hear(self, *batches, seconds=1, save=True):
         """Once a second."""
@@ -81,7 +104,7 @@ class Running:
 
 
 def age(url, seconds):
-    sql(url, f"UPDATE jobs SET written_at = written_at - {seconds}")
+    sql(url, f"UPDATE jobs SET written_at = written_at - {seconds}, kept_from_s = kept_from_s - {seconds}")
 
 
 @contextlib.contextmanager
@@ -92,7 +115,7 @@ def away():
         raise _store.Outage("it is locked")
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("claim", "save", "expire", "inherit"):
+        for name in ("claim", "save", "expire", "inherit", "take_orphans", "delete_events"):
             patch.setattr(Store, name, fail)
         yield
 

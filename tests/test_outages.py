@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-import time
 
 import pytest
 
@@ -11,6 +10,7 @@ from ccld_analyzer import _backlog
 from ccld_analyzer.store import _database, _owners, _store
 from ccld_analyzer.store._hosts import HostFilter
 from ccld_analyzer.store._tables import metadata
+from ccld_proto.v1._runs import run_digest
 from databases import sql
 from lab import TIMEOUT_S
 
@@ -30,7 +30,7 @@ def test_with_the_database_away_at_the_start_all_is_shown_and_then_saved_once(po
         pages.append(running.records.diagnoses({}, 2, pages[0][1]))
         shown = {one.job: one.id for page, _ in pages for one in page}
         assert (sorted(shown), pages[1][1], shown["j"]) == (["j", "k", "short"], None, hung)
-        assert running.analyzer.verdicts("j")[0].diagnoses[0].id == hung and hung in running.metrics()
+        assert running.analyzer.verdicts(run_digest("j"))[0].diagnoses[0].id == hung and hung in running.metrics()
     finally:
         postgres_server.start()
     running.hear(batch("j", "hung"), batch("k", "hung", first=300), seconds=2)
@@ -129,9 +129,7 @@ def test_a_database_that_can_only_be_read_hides_no_convicted_host_and_no_job_tha
         (host,), _ = running.records.hosts(HostFilter(), 9, None)
         assert (running.records.behind, host.host, host.jobs, host.open) == (True, "node", 2, 2)
         running.hear(batch("new", "dead", first=200))
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(running.clock, "time", lambda: time.time() + 5)
-            running.hear(batch("j", "dead"))
+        running.after(5).hear(batch("j", "dead"))
         assert [job.job for job in running.records.jobs({"state": "ended"}, 9, None)[0]] == ["j", "new"]
     (host,), _ = running.after(2).records.hosts(HostFilter(), 9, None)
     assert (running.records.behind, host.convictions, host.open) == (False, 2, 0)

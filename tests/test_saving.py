@@ -11,6 +11,7 @@ from analyzers import age, batch
 from ccld_analyzer import _analyzer
 from ccld_analyzer.ingest import _limits
 from ccld_analyzer.store import _owners
+from ccld_proto.v1._runs import run_digest
 from databases import load_released, sql
 
 DAY_S = 86_400
@@ -18,7 +19,7 @@ DAY_S = 86_400
 
 def test_a_diagnosis_is_shown_only_once_it_is_saved_and_a_restart_that_hears_bit_by_bit_adds_none(database, start):
     first = start(database).hear(batch("j", "hung"), save=False)
-    assert not first.metrics() and not first.analyzer.verdicts("j")[0].diagnoses
+    assert not first.metrics() and not first.analyzer.verdicts(run_digest("j"))[0].diagnoses
     (shown,) = first.hear().metrics()
 
     second = start(database).hear(batch("j", "hung", ranks=[2]), seconds=5)
@@ -151,10 +152,12 @@ def test_ranks_that_may_have_ended_long_before_a_restart_are_not_missed(sqlite, 
 def test_counters_are_written_every_few_seconds_and_processes_only_when_they_change(start):
     running, written = start("sqlite://").hear(batch("j"), seconds=2), []
     engine = running.store._database._engine
-    sqlalchemy.event.listen(engine, "before_cursor_execute", lambda *given: written.append(given[2].split()[:2]))
+    sqlalchemy.event.listen(engine, "before_cursor_execute", lambda *given: written.append(given[2]))
     for operations in range(5, 17):
         running.hear(batch("j", operations=operations))
-    assert [words for words in written if words[0] in ("UPDATE", "INSERT")] == [["UPDATE", "jobs"]] * 4
+    assert [text.split()[1] for text in written if "body=" in text or "by_rank" in text or "INSERT" in text] == [
+        "jobs"
+    ] * 4
     assert running.hear(batch("j", "dead", operations=20)).records.jobs({}, 1, None)[0][0].operations == 60
 
 
@@ -166,7 +169,7 @@ def test_an_ended_job_gives_up_its_ranks_then_its_place_and_keeps_no_live_one_ou
     running.hear(batch("live", first=200)).hear(batch("live", "dead", first=200)).after(60).hear(batch("j", "dead"))
     gc.collect()
     assert not [holder for holder in gc.get_referrers(whole) if not isinstance(holder, types.FrameType)]
-    assert running.analyzer.verdicts("j")[0].diagnoses[0].resolution == "job_ended"
+    assert running.analyzer.verdicts(run_digest("j"))[0].diagnoses[0].resolution == "job_ended"
     attempt = weakref.ref(attempt)
     running.after(900)
     gc.collect()
@@ -186,13 +189,24 @@ def test_the_ranks_of_a_job_that_lost_a_host_are_kept_as_long_as_any(start, monk
 
 def test_a_stop_is_withdrawn_when_the_job_moves_again_but_not_when_another_node_has_killed_its_ranks(start):
     running = start("sqlite://")
-    running.analyzer.stopping_runs.add("j")
+    running.analyzer.stopping_runs.add(run_digest("j"))
 
     def stops(*batches):
-        return running.hear(*batches).analyzer.verdicts("j")[1]
+        return running.hear(*batches).analyzer.verdicts(run_digest("j"))[1]
 
     assert stops(batch("j", "hung", quiet_s=400))
     assert not stops(batch("j", operations=9))
     assert stops(batch("j", "hung", operations=9, quiet_s=400))
     assert stops(batch("j", "dead", ranks=[0, 2], operations=9))
     assert stops(batch("j", "dead", operations=9))
+
+
+def test_a_critical_hang_stays_so_when_analyzer_and_agents_restart_and_time_the_wait_afresh(sqlite, start):
+    start(sqlite).hear(batch("j", "hung", quiet_s=400), seconds=2)
+    second = start(sqlite).hear(batch("j", "hung"), seconds=8)
+    assert [one.severity for one in second.diagnoses()] == ["critical"] and not second.events
+
+
+def test_a_rank_that_is_never_heard_is_missed_though_no_analyzer_lives_for_long(sqlite, start):
+    lives = [start(sqlite).hear(batch("j", "hung", ranks=[0, 2]), seconds=4).verdicts() for _ in range(4)]
+    assert (lives[0], lives[-1]) == ([], [("j", 0, "telemetry_missing", None)])

@@ -1,41 +1,23 @@
-"""The webhook against a real HTTP server. Which events there are is tested with the database, in test_saving.py."""
+"""The webhook against a real HTTP server. Which events there are is tested with the database, in test_events.py."""
 
 import contextlib
-import http.server
-import json
 import threading
-import types
 
 import pytest
 
 from ccld_analyzer import _webhook
+from ccld_analyzer._events import Event
 from ccld_analyzer._server import Server
 from ccld_analyzer._webhook import Webhook
 from ccld_analyzer.store._store import Store
 from lab import free_port, wait_for
+from receiver import receiving
 from scenes import a_diagnosis
 from served import ANYWHERE, batch, get, stub
 
 
-@contextlib.contextmanager
-def receiving(status_for=lambda body, tries: 204, port=0):
-    posts = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            posts.append(types.SimpleNamespace(path=self.path, headers=self.headers, body=body))
-            self.send_response(status_for(body, len(posts)))
-            self.send_header("Location", "/elsewhere")
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", port), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        yield f"127.0.0.1:{server.server_port}", posts
-        server.shutdown()
+def event(kind, id="one"):
+    return Event.of(kind, a_diagnosis(id=id))
 
 
 @pytest.fixture(autouse=True)
@@ -67,8 +49,8 @@ def test_a_diagnosis_is_posted_until_it_is_taken_and_a_receiver_that_hangs_holds
 def test_posts_keep_their_order_across_an_outage_and_one_that_always_fails_holds_up_no_other(caplog):
     port = free_port()
     with contextlib.closing(Webhook(f"http://127.0.0.1:{port}/secret")) as hook:
-        for id, event in [("bad", "opened"), ("good", "opened"), ("bad", "resolved"), ("good", "resolved")]:
-            hook.post(event, a_diagnosis(id=id))
+        for id, kind in [("bad", "opened"), ("good", "opened"), ("bad", "resolved"), ("good", "resolved")]:
+            hook.post([event(kind, id)])
         wait_for(lambda: hook.retries >= 2)
         with receiving(lambda body, _: 500 if body["diagnosis"]["id"] == "bad" else 200, port) as (_, posts):
             wait_for(lambda: hook.outcomes["delivered"] == 2)
@@ -80,16 +62,30 @@ def test_posts_keep_their_order_across_an_outage_and_one_that_always_fails_holds
 @pytest.mark.parametrize("status", [302, 400])
 def test_a_refusal_or_a_redirect_is_told_of_and_not_tried_again(status, caplog):
     with receiving(lambda *_: status) as (address, posts), contextlib.closing(Webhook(f"http://{address}")) as hook:
-        hook.post("opened", a_diagnosis())
+        hook.post([event("opened")])
         wait_for(lambda: hook.outcomes["refused"])
     assert len(posts) == 1 and f"refused a post with {status}" in caplog.text
+
+
+@pytest.mark.parametrize("status", [401, 404, 500, 503])
+def test_posts_of_all_diagnoses_come_in_order_after_a_receiver_was_down(status):
+    events, up = [event(kind, id) for kind in ("opened", "resolved") for id in "abc"], threading.Event()
+    failures = 3 if status == 503 else 9  # three rounds, of the first event or of each diagnosis's first
+
+    def answer(_, tries):
+        return status if up.wait() and tries <= failures else 200
+
+    with receiving(answer) as (address, posts), contextlib.closing(Webhook(f"http://{address}")) as hook:
+        hook.post(events)
+        up.set()
+        wait_for(lambda: not hook.queued)
+    assert [post.headers["Idempotency-Key"] for post in posts[failures:]] == [one.id for one in events]
 
 
 def test_posts_that_are_too_many_or_too_old_are_dropped_and_counted(monkeypatch):
     monkeypatch.setattr(_webhook, "MOST_POSTS", 2)
     with contextlib.closing(Webhook(f"http://127.0.0.1:{free_port()}")) as hook:
-        for _ in range(3):
-            hook.post("updated", a_diagnosis())
-        assert (hook.queued, hook.outcomes) == (2, {"dropped": 1})
+        hook.post(events := [event("updated") for _ in range(3)])
+        assert (hook.queued, hook.outcomes, hook.take_finished()) == (2, {"dropped": 1}, [events[0].id])
         monkeypatch.setattr(_webhook, "GIVE_UP_S", 0)
         wait_for(lambda: (hook.queued, hook.outcomes) == (0, {"dropped": 3}))

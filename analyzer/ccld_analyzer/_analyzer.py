@@ -15,7 +15,7 @@ from ._ledger import Ledger
 from ._load import Load
 from ._report import Diagnosis, JobSummary, Report
 from ._roster import Recorder, Roster
-from ._summaries import summarize, with_time
+from ._summaries import last_heard_s, summarize, with_time
 from ._time_report import TimeReport
 from ._time_sheet import TimeSheet
 from .ingest._attempts import Attempt, Attempts
@@ -53,7 +53,6 @@ class Analyzer:
     inherited: list[tuple[JobSummary, list[Diagnosis]]] = field(default_factory=list)  # not heard since a restart
     may_show_unsaved: Callable[[], bool] = lambda: True  # asked after each review
     save_later: Callable[[Followed], None] = lambda _: None  # gets an attempt that is being forgotten
-    announce: Callable[[str, Diagnosis], None] = lambda *_: None  # gets opened, updated or resolved
     page_url: str = ""  # for `ccld run` to print
     _followed: dict[Attempt, Followed] = field(default_factory=dict)
     _departed: list[Followed] = field(default_factory=list)  # forgotten early, and kept only for their rosters
@@ -88,11 +87,12 @@ class Analyzer:
         self._reviewed_at, self.reviews = now, self.reviews + 1
         for attempt in self.attempts:
             if attempt not in self._followed:
-                self._followed[attempt] = Followed(attempt, Ledger(attempt.job, attempt.launch, attempt.processes))
+                ledger = Ledger(attempt.job, attempt.launch, attempt.processes)
+                self._followed[attempt] = Followed(attempt, ledger, epoch_s=unix_s - now)
             followed = self._followed[attempt]
             if followed.ended_at is None or attempt.heard_at >= followed.ended_at:
-                self._review(attempt, followed, now, unix_s)
-        self._retire(now, unix_s)
+                self._review(attempt, followed, now, now + followed.epoch_s)
+        self._retire(now)
         wishes = [(attempt, followed.ledger.wishes) for attempt, followed in self._followed.items()]
         self.downlinks.ask(wishes, shedding=self.load.shedding)
         if self.may_show_unsaved():
@@ -103,8 +103,6 @@ class Analyzer:
         inherited_keys, replaced, own = {summary.job for summary, _ in self.inherited}, set(), []
         for followed in self._followed.values():
             shown = followed.show(unsaved_too=unsaved_too)
-            for event, diagnosis in followed.news() if shown else ():
-                self.announce(event, diagnosis)
             if (key := followed.attempt.job.key) in inherited_keys and not (followed.claimed or followed.unstorable):
                 if not shown and (followed.gathering or not unsaved_too):  # it has no verdicts of its own yet
                     continue
@@ -175,6 +173,7 @@ class Analyzer:
             ended=ended,
             deaf=now < self._deaf_until,
             shedding=self.load.shedding,
+            heard_s=last_heard_s(attempt, followed.summary, now, unix_s),
             witnesses=None if self.private else self.witnesses,
         )
         if followed.ledger.wishes.calls:  # a mismatch in the job's last moments is still being looked up
@@ -184,7 +183,7 @@ class Analyzer:
         followed.stop &= followed.ledger.stop_stands
         followed.stop |= followed.ledger.should_stop and not attempt.runs.isdisjoint(self.stopping_runs)
 
-    def _retire(self, now: float, unix_s: float) -> None:
+    def _retire(self, now: float) -> None:
         ended, ranks, departed = [], 0, []
         for followed in (*self._departed, *self._followed.values()):
             if followed.ended_at is None:
@@ -200,7 +199,7 @@ class Analyzer:
             if not followed.attempt.closed and (ended_s > ENDED_JOB_OPEN_S or not keep):
                 # A rank that was not seen to die may be heard again. The database will then say whose it is.
                 keep &= bool(followed.attempt.job.rank_table.dead.all())
-                followed.close(unix_s)
+                followed.close(now)
             if not keep and followed.attempt in self._followed:
                 self.forget(followed)
                 self.save_later(followed)

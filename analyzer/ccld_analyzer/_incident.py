@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ._report import Diagnosis
+from ._report import Diagnosis, shifted
 from .diagnosis._finding import CAUSES_OF_SILENCE, Finding
 from .state._columns import Column
 from .state._job import Job
@@ -19,6 +19,8 @@ _STEPS_TO_RELEARN = 32
 _SAME_WAIT_S = 7.0
 # A slowdown that was not found for longer than this had gone meanwhile.
 _LONGEST_CHARGED_S = 5.0
+# After a longer time with no word of the job, nothing says that an incident has lasted meanwhile.
+_LONGEST_UNHEARD_S = 10.0
 
 
 @dataclass(eq=False)
@@ -27,6 +29,7 @@ class Incident:
     diagnosis: Diagnosis
     may_resolve_at: float
     renewed_at: float
+    lasted_until_s: float  # as far as is known, in Unix seconds
     opened_at: float = -math.inf
     memory: Mapping[Hashable, Any] = field(default_factory=dict)
     cost_s: float | None = None  # of a slowdown so far, to each rank
@@ -61,6 +64,21 @@ class Incident:
 
     def confirm(self) -> None:
         self._moves = self._count_moves()
+
+    def note_time(self, heard_s: float, unix_s: float, *, found: bool) -> None:
+        """Count it as lasting until the job was last heard, if it is `found` again or has been watched all along."""
+        until_s = unix_s if self.about_silence else heard_s
+        if found or until_s - self.lasted_until_s <= _LONGEST_UNHEARD_S:
+            self.lasted_until_s = max(self.lasted_until_s, until_s)
+
+    def ended_unseen_before(self, began_s: float) -> bool:
+        """Tell whether this was a wait, and one that began at this time is another."""
+        is_wait = self.diagnosis.cause != "exited" and not (self.slow or self.about_silence)
+        return is_wait and began_s - self.lasted_until_s > _LONGEST_UNHEARD_S
+
+    def shift(self, step_s: float) -> None:
+        self.diagnosis = shifted(self.diagnosis, step_s)
+        self.lasted_until_s, self._charged_at = self.lasted_until_s + step_s, self._charged_at + step_s
 
     def charge(self, share: float, unix_s: float) -> None:
         """For the time since it was last found, or at first since it began."""

@@ -1,6 +1,7 @@
 """The life of an attempt's diagnoses: a finding lasts a moment, and a diagnosis as long as its incident."""
 
 import hashlib
+import math
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
@@ -52,8 +53,11 @@ class Ledger:
         """Tell whether a stop that was given still holds. Ranks that one node has killed do not end it for the rest."""
         return self.should_stop or any(one.diagnosis.resolution != "recovered" for one in self._stopped_for)
 
-    def adopt(self, stored: list[Diagnosis], unshown: Container[str], now: float) -> None:
-        """Takes in the attempt's stored diagnoses. One that was found again meanwhile goes on under its stored id."""
+    def adopt(self, stored: list[Diagnosis], unshown: Container[str], now: float, heard_s: float | None) -> None:
+        """Takes in the attempt's stored diagnoses. One that was found again meanwhile goes on under its stored id.
+
+        `heard_s` is when the analyzer that stored them last heard the job, if that is known.
+        """
         own = {key: incident for key, incident in self._incidents.items() if key not in unshown}
         namesakes = {old.id: own.pop(old.id) for old in stored if old.id in own}
         self._incidents = {}
@@ -62,10 +66,16 @@ class Ledger:
             if incident := namesakes.get(old.id) or (own.pop(twin) if twin else None):
                 incident.diagnosis = _continued(incident.diagnosis, old)
             relearned_at = now + _RELEARN_S * (old.slowdown is not None)
-            self._incidents[old.id] = incident or Incident(self._job, old, relearned_at, now)
+            lasted_until_s = heard_s or old.updated_at.timestamp()
+            self._incidents[old.id] = incident or Incident(self._job, old, relearned_at, now, lasted_until_s)
         self._incidents |= own
         for incident in self._incidents.values():
             incident.diagnosis = incident.diagnosis.model_copy(update={"attempt": self._job.attempt})
+
+    def shift(self, step_s: float) -> None:
+        """Move all of its Unix times by so much."""
+        for incident in self._incidents.values():
+            incident.shift(step_s)
 
     def outranked_by(self, stored: list[Diagnosis]) -> set[str]:
         """The ids under which the stored diagnosis is to be kept, and not the one that was found without it."""
@@ -89,15 +99,20 @@ class Ledger:
         ended: bool,
         deaf: bool = False,
         shedding: bool = False,
+        heard_s: float = math.inf,
         witnesses: Witnesses | None = None,
     ) -> list[Diagnosis]:
         """Diagnoses the job, and returns the diagnoses that changed.
 
         When `deaf`, agents only seem to be silent. When `shedding`, they send nothing that would show a slowdown.
+        `heard_s` is when a rank was last known to be alive, in Unix seconds. No fault is counted beyond it.
         With `witnesses`, a drain is advised only on evidence that no single user can forge.
         """
         before = {incident.diagnosis.id: incident.diagnosis for incident in self._incidents.values()}
         unconfirmed = [incident for incident in self._incidents.values() if incident.open]
+        heard_s = min(heard_s, unix_s)
+        for one in unconfirmed:
+            one.note_time(heard_s, unix_s, found=False)
         memory = {key: value for incident in unconfirmed for key, value in incident.memory.items()}
         findings, wishes, untimed = assess(self._job, now, memory, timed=not (shedding or (ended and self._ended)))
         if not (ended or any(finding.about_silence for finding in findings)):
@@ -107,19 +122,21 @@ class Ledger:
         if witnesses is not None:
             findings = [apply_drain_rule(finding, self._job, witnesses) for finding in findings]
         self.wishes = Wishes(calls=wishes.calls) if ended else wishes
-        self.should_stop = any(finding.hung and finding.severity == "critical" for finding in findings)
+        pairs = [self._bridge(*paired, now, unix_s) for paired in pair(findings, unconfirmed)]
+        self.should_stop = any(finding.hung and finding.severity == "critical" for finding, _ in pairs)
         self.rhythm.measure(self._job, now)
-        for finding, incident in pair(findings, unconfirmed):
+        for finding, incident in pairs:
             if incident is None and self.rhythm.excuses(finding, now):
                 continue
             earlier = [incident] if incident else self._incidents.values()
             if not any(one.accounts_for(finding, now, paired=one is incident) for one in earlier):
-                incident = self._record(finding, incident, now, unix_s)
+                incident = self._record(finding, incident, now, unix_s, heard_s)
+                incident.note_time(heard_s, unix_s, found=True)
                 incident.may_resolve_at = now + (_SLOWDOWN_OVER_S if finding.culprits else _RESUME_S) * incident.slow
                 incident.memory = finding.memory
                 incident.confirm()
                 if finding.slowdown is not None and incident.open:
-                    incident.charge(finding.slowdown, unix_s)
+                    incident.charge(finding.slowdown, heard_s)
         # Uneven work is not looked for beside a fault that slows the job, so nothing says that it has ended.
         masked = any(finding.slowdown is not None and finding.severity != "info" for finding in findings)
         for incident in unconfirmed:
@@ -131,12 +148,28 @@ class Ledger:
                 _resolve(incident, "recovered", unix_s)
         for incident in self._incidents.values():
             if ended and incident.open and not wishes.calls:
+                incident.lasted_until_s = min(incident.lasted_until_s, heard_s)
                 _resolve(incident, "job_ended", unix_s)
         self._note_reasons_to_stop(now)
         changed = [diagnosis for diagnosis in self.diagnoses if before.get(diagnosis.id) is not diagnosis]
         for old in [key for key, incident in self._incidents.items() if not incident.open][:-_MOST_RESOLVED]:
             del self._incidents[old]
         return changed
+
+    def _bridge(
+        self, finding: Finding, incident: Incident | None, now: float, unix_s: float
+    ) -> tuple[Finding, Incident | None]:
+        """Join a hang to its incident across a restart or an outage, after which less is known of it than before."""
+        if incident is None or not finding.hung:
+            return finding, incident
+        old, began_s = incident.diagnosis, unix_s - (now - finding.since)
+        if self._id_of(finding) == old.id or began_s <= old.detected_at.timestamp():  # the same wait
+            if (old.cause, old.severity, finding.severity) == (finding.cause, "critical", "warning"):
+                finding = replace(finding, severity="critical")
+        elif finding.cause != "exited" and incident.ended_unseen_before(began_s):
+            _resolve(incident, "recovered", unix_s)
+            return finding, None
+        return finding, incident
 
     def _note_reasons_to_stop(self, now: float) -> None:
         ranks = self._job.rank_table
@@ -156,14 +189,20 @@ class Ledger:
         hangs = (one for one in unresolved if not (one.slow or one.about_silence or one.diagnosis.severity == "info"))
         return (self._processes.keys() - self._job.ranks.keys()).difference(*(one.involved for one in hangs))
 
-    def _record(self, finding: Finding, incident: Incident | None, now: float, unix_s: float) -> Incident:
+    def _record(
+        self, finding: Finding, incident: Incident | None, now: float, unix_s: float, heard_s: float
+    ) -> Incident:
         new = self._describe(finding, now, unix_s)
         if incident is None and (namesake := self._incidents.get(new.id)) and namesake.open:
             # Two faults can hold up one operation.
             new = self._describe(replace(finding, anchor=f"{finding.anchor}:{finding.named[:1]}"), now, unix_s)
         incident = incident or self._incidents.get(new.id)
         if incident is None:
-            incident = self._incidents[new.id] = Incident(self._job, _traced(new, finding, []), now, now, now)
+            if self._job.rank_table.dead.all():  # its rings may have been delivered long after
+                new = new.model_copy(
+                    update={at: min(getattr(new, at), moment(heard_s)) for at in ("started_at", "detected_at")}
+                )
+            incident = self._incidents[new.id] = Incident(self._job, _traced(new, finding, []), now, now, heard_s, now)
             return incident
         old = incident.diagnosis
         if old.resolution == "job_ended":
@@ -174,12 +213,15 @@ class Ledger:
             incident.diagnosis, incident.renewed_at = _traced(new, finding, old.waits), now
         return incident
 
-    def _describe(self, finding: Finding, now: float, unix_s: float) -> Diagnosis:
+    def _id_of(self, finding: Finding) -> str:
         # Not the attempt's number, which only the database knows.
         first = self._processes.get(0) or self._processes.get(min(self._processes, default=0), self._job.attempt)
         origin = repr((self._job.key, first, self._launch, finding.anchor))
+        return hashlib.blake2b(origin.encode(), digest_size=8).hexdigest()
+
+    def _describe(self, finding: Finding, now: float, unix_s: float) -> Diagnosis:
         return Diagnosis(
-            id=hashlib.blake2b(origin.encode(), digest_size=8).hexdigest(),
+            id=self._id_of(finding),
             job=self._job.key,
             attempt=self._job.attempt,
             kind=finding.kind,
@@ -243,4 +285,4 @@ def _with_stacks(new: Diagnosis, old: Diagnosis) -> Diagnosis:
 
 
 def _resolve(incident: Incident, resolution: str, unix_s: float) -> None:
-    incident.diagnosis = resolve(incident.diagnosis, resolution, unix_s)
+    incident.diagnosis = resolve(incident.diagnosis, resolution, incident.lasted_until_s, unix_s)

@@ -1,9 +1,9 @@
 """The report, schema 1, as `--report` writes it and REST serves it. Later releases only add fields and values."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from itertools import groupby, islice
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from pydantic import Field
 
@@ -14,10 +14,17 @@ if TYPE_CHECKING:
     from .diagnosis._finding import Hop
 
 _MOST_SPANS = 16
+_Dated = TypeVar("_Dated", bound=Model)
 
 
 def moment(unix_s: float) -> datetime:
     return datetime.fromtimestamp(int(unix_s), UTC)
+
+
+def shifted(dated: _Dated, step_s: float) -> _Dated:
+    """Return a copy with all of its times moved by so much."""
+    step = timedelta(seconds=round(step_s))
+    return dated.model_copy(update={name: at + step for name, at in dated if isinstance(at, datetime)})
 
 
 class NamedRank(Model):

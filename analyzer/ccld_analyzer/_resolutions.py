@@ -3,11 +3,11 @@
 from ._report import Diagnosis, moment
 
 
-def resolve(diagnosis: Diagnosis, resolution: str, unix_s: float) -> Diagnosis:
-    at = moment(unix_s)
-    return diagnosis.model_copy(
-        update={"state": "resolved", "resolution": resolution, "resolved_at": at, "updated_at": at}
-    )
+def resolve(diagnosis: Diagnosis, resolution: str, lasted_until_s: float, unix_s: float) -> Diagnosis:
+    """Date the end by when the fault was last known to last, which may be long before it is resolved."""
+    resolved_at = max(moment(max(lasted_until_s, 0)), diagnosis.detected_at)
+    times = {"resolved_at": resolved_at, "updated_at": max(moment(unix_s), resolved_at, diagnosis.updated_at)}
+    return diagnosis.model_copy(update={"state": "resolved", "resolution": resolution} | times)
 
 
 def reopen(diagnosis: Diagnosis) -> Diagnosis:

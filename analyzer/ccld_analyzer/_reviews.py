@@ -1,15 +1,21 @@
 """The analyzer's round: review every job, save what has changed, and wake those who watch."""
 
 import asyncio
+import concurrent.futures
 import logging
 import threading
 import time
+from typing import TYPE_CHECKING
 
 from ._analyzer import Analyzer
 from ._load import Idleness
 from ._records import Records
 from ._saving import BEHIND_AFTER_S, Saver
-from .store._store import Store
+from .store._background import in_background
+from .store._store import Store, StoreError
+
+if TYPE_CHECKING:
+    from ._webhook import Webhook
 
 _log = logging.getLogger("ccld.analyzer")
 
@@ -19,8 +25,11 @@ _FLUSH_S = 3.0
 
 
 class Reviews:
-    def __init__(self, analyzer: Analyzer, store: Store, keep_days: float = 30.0) -> None:
-        self._analyzer, self._saver = analyzer, Saver(analyzer, store, keep_days)
+    def __init__(
+        self, analyzer: Analyzer, store: Store, keep_days: float = 30.0, webhook: "Webhook | None" = None
+    ) -> None:
+        self._analyzer, self._saver = analyzer, Saver(analyzer, store, keep_days, webhook)
+        self._store, self._webhook = store, webhook
         self.records = Records(store, self._saver)
         self.idleness = Idleness()  # for the loop that this is to run on
         self._in_round = False
@@ -52,8 +61,22 @@ class Reviews:
 
     async def finish(self) -> None:
         self._review()
-        if not self._saver.flush(_FLUSH_S, last=True):
+        saved = self._saver.flush(_FLUSH_S, last=True)
+        if self._webhook is not None:
+            self._webhook.close()
+            saved = saved and self._saver.flush(_FLUSH_S, last=True)  # or the last posts would be repeated
+        if not saved:
             _log.warning("The database is away, so what has happened since it failed is not saved.")
+        if not self._store.in_memory:
+            self._leave_store(_FLUSH_S if saved else _FLUSH_S / 3)
+
+    def _leave_store(self, patience_s: float) -> None:
+        try:
+            whole = in_background(self._store.leave).result(patience_s)
+        except (StoreError, concurrent.futures.TimeoutError):
+            whole = False
+        if not whole:
+            _log.warning("The database was not closed. If it is SQLite, copy its -wal file together with it.")
 
     async def _save(self) -> None:
         while call := self._saver.advance():

@@ -9,12 +9,13 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ._analyzer import Analyzer
 from ._backlog import Backlog
 from ._drain_rule import CONFIRMS_FOR_S
 from ._followed import Followed
+from ._outbox import Outbox
 from ._report import Diagnosis, JobSummary
 from .state._ranks import STALE_AFTER_S
 from .store._background import in_background
@@ -23,6 +24,9 @@ from .store._errors import Outage
 from .store._hosts import Unsaved
 from .store._store import Changes, Store, StoredJob, StoreError
 from .store._upkeep import BATCH, LEASE_S
+
+if TYPE_CHECKING:
+    from ._webhook import Webhook
 
 _log = logging.getLogger("ccld.analyzer")
 
@@ -39,9 +43,10 @@ _UPKEEP_EVERY_S = 5.0
 
 
 class Saver:
-    def __init__(self, analyzer: Analyzer, store: Store, keep_days: float) -> None:
+    def __init__(self, analyzer: Analyzer, store: Store, keep_days: float, webhook: "Webhook | None" = None) -> None:
         self._analyzer, self._store, self._keep_days = analyzer, store, keep_days
-        self._backlog = Backlog()
+        self._backlog, self._outbox = Backlog(), Outbox(webhook)
+        store.receiver = webhook.receiver if webhook else None
         analyzer.save_later = self._backlog.add
         # While the database is behind, all that the analyzer holds. Any thread may read it.
         self.held: list[tuple[JobSummary, list[Diagnosis]]] = []
@@ -99,6 +104,8 @@ class Saver:
         self._analyzer.show(unsaved_too=self.behind)
         forgotten = [(one.summary, one.show(unsaved_too=True)) for one in self._backlog] if self.behind else []
         self.held = forgotten + self._analyzer.summaries()
+        if unsaved := waiting or [one for one in self._analyzer.followed if one.unstorable]:
+            self._outbox.post_unstored([news for one in unsaved for news in one.news()], held_too=self.behind)
 
     def _fail(self, error: Exception) -> None:
         self.behind, self._healthy_since = True, math.inf
@@ -124,13 +131,23 @@ class Saver:
             yield from self._write([one for one in due[start : start + BATCH] if one.claimed])
         self._counters_at = now if renew else self._counters_at
         self._backlog.prune()
+        yield from self._write_events()
         if now >= self._upkeep_at and not last:
+            if now - self._healthy_since >= LEASE_S:
+                yield from _wait_for(self._store.sweep)
+            self._outbox.take_over((yield from _wait_for(self._store.take_orphans)))
             more = yield from _wait_for(lambda: self._store.expire(self._keep_days))
             self._upkeep_at = now if more else now + _UPKEEP_EVERY_S
             self._analyzer.inherited = yield from _wait_for(self._store.inherit)
-            if now - self._healthy_since >= LEASE_S:
-                for diagnosis in (yield from _wait_for(self._store.sweep)):
-                    self._analyzer.announce("resolved", diagnosis)
+
+    def _write_events(self) -> _Steps[None]:
+        """Store the events that were posted while the database was away and still wait, and delete the finished."""
+        if events := self._outbox.to_store():
+            yield from _wait_for(lambda: self._store.save(Changes(events=events)))
+            self._outbox.note_stored(events)
+        if finished := self._outbox.to_delete():
+            yield from _wait_for(lambda: self._store.delete_events(finished))
+            self._outbox.note_deleted(finished)
 
     def _claim(self, unclaimed: list[Followed], last: bool) -> _Steps[None]:
         if not unclaimed:
@@ -144,13 +161,18 @@ class Saver:
             attempt, gathering = followed.attempt, followed.gathering and not last
             others = frozenset(taken[attempt.job.key])
             processes = dict(attempt.processes)
-            claims.append(Claim(followed.summary, attempt.launch, processes, attempt.heard_at, gathering, others))
+            claims.append(
+                Claim(
+                    followed.summary, attempt.launch, processes, attempt.heard_at, gathering, others, followed.births()
+                )
+            )
         answers = yield from _wait_for(lambda: self._store.claim(claims))
-        now, unix_s, granted = time.monotonic(), time.time(), set()
+        now, granted = time.monotonic(), set()
         for followed, claim, answer in zip(unclaimed, claims, answers, strict=True):
             if isinstance(answer, Grant):
                 self._analyzer.attempts.recall(followed.attempt, answer.processes)
-                followed.adopt(answer, now, unix_s)
+                followed.adopt(answer, now)
+                self._outbox.take_over(answer.events)
                 followed.saved_processes = len(answer.processes or claim.processes)
                 granted.add((followed.summary.job, answer.number))
             elif answer is None:
@@ -169,13 +191,18 @@ class Saver:
             attempt = followed.attempt
             grown = len(attempt.processes) != followed.saved_processes
             key = attempt.job.key, attempt.job.attempt
-            processes = dict(attempt.processes) if grown else None
-            changes.jobs[key] = job = StoredJob(followed.summary, processes, followed.ledger.rhythm.patience_s)
+            processes, births = (dict(attempt.processes), followed.births()) if grown else (None, {})
+            patience_s = followed.ledger.rhythm.patience_s
+            changes.jobs[key] = job = StoredJob(followed.summary, processes, patience_s, births, followed.gathered_s)
             changes.diagnoses |= followed.unsaved
-            written.append((followed, key, job, dict(followed.unsaved)))
+            written.append((followed, key, job, dict(followed.unsaved), followed.announced))
+            self._outbox.hold(followed.news())
+        changes.events = self._outbox.to_store()
         lost = yield from _wait_for(lambda: self._store.save(changes))
-        for followed, key, job, diagnoses in written:
+        void = self._outbox.note_stored(changes.events, changes.diagnoses_of(lost))
+        for followed, key, job, diagnoses, announced in written:
             if key in lost:
+                followed.announced = followed.announced if void.isdisjoint(diagnoses) else announced
                 followed.claimed = False
                 continue
             followed.saved = job.summary

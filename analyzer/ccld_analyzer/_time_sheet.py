@@ -50,10 +50,8 @@ class TimeSheet:
     def report(
         self, job: JobSummary, bandwidths: int = BANDWIDTHS_STORED, communicator: str | None = None
     ) -> TimeReport:
-        ranks, until = (
-            max(job.world_size or 0, job.ranks_seen),
-            job.ended_at.timestamp() if job.ended_at else self.unix_s,
-        )
+        ranks, last_known = max(job.world_size or 0, job.ranks_seen), job.ended_at or job.last_heard_at
+        until = last_known.timestamp() if last_known else self.unix_s
         began = job.started_at.timestamp() if job.started_at else until
         lost_s = ranks * _lost_s(self.diagnoses, self.costs_s, began, until)
         # A hang is in no period until the job goes on.

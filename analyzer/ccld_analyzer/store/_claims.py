@@ -11,7 +11,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from .._events import Event
 from .._report import Diagnosis, JobSummary
+from . import _events as events
 from . import _rows as rows
 from . import _tables as tables
 
@@ -29,6 +31,7 @@ class Claim:
     heard_at: float  # on this analyzer's monotonic clock
     gathering: bool = False  # more of its ranks may be about to be heard
     taken: frozenset[int] = frozenset()  # the numbers of the job's other attempts that this analyzer follows
+    births: dict[int, int] = field(default_factory=dict)  # by rank, in the Unix seconds of the attempt's other times
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,9 @@ class Grant:
     processes: dict[int, int] = field(default_factory=dict)
     diagnoses: list[Diagnosis] = field(default_factory=list)
     patience_s: float = 0.0
+    births: dict[int, int] = field(default_factory=dict)
+    gathered_s: float = 0.0
+    events: list[Event] = field(default_factory=list)  # that an earlier analyzer has not delivered
 
 
 class Denial(Enum):
@@ -45,19 +51,24 @@ class Denial(Enum):
     THEIRS = auto()  # another analyzer has written it since this one last heard it
 
 
-def settle(connection: sa.Connection, now: float, owner: str, claims: list[Claim]) -> list[Grant | Denial]:
+def settle(
+    connection: sa.Connection, now: float, owner: str, receiver: str | None, claims: list[Claim]
+) -> list[Grant | Denial]:
     answers: list[Grant | Denial] = []
     granted: dict[str, set[int]] = {}
     for claim in claims:
         numbers = granted.setdefault(claim.summary.job or "", set())
-        answers.append(answer := _settle(connection, now, owner, claim, claim.taken | numbers))
+        answers.append(answer := _settle(connection, now, owner, receiver, claim, claim.taken | numbers))
         if isinstance(answer, Grant):
             numbers.add(answer.number)
     return answers
 
 
-def _settle(connection: sa.Connection, now: float, owner: str, claim: Claim, taken: frozenset[int]) -> Grant | Denial:
+def _settle(
+    connection: sa.Connection, now: float, owner: str, receiver: str | None, claim: Claim, taken: frozenset[int]
+) -> Grant | Denial:
     job, unsure = rows.storable(claim.summary.job or ""), False
+    mine: dict[str, Any] = {"owner": owner} | ({"receiver": receiver} if receiver else {})
     for row, processes in _candidates(connection, job, claim, taken):
         if not processes.items().isdisjoint(claim.processes.items()):
             heard_at = now - (time.monotonic() - claim.heard_at)
@@ -65,11 +76,14 @@ def _settle(connection: sa.Connection, now: float, owner: str, claim: Claim, tak
             if row.owner not in (owner, None) and heard_at < row.written_at <= now:
                 return Denial.THEIRS
             key = job, row.attempt
-            mine: dict[str, Any] = {"owner": owner} | ({} if row.state == "ended" else {"written_at": now})
+            mine |= {} if row.state == "ended" else {"written_at": now}
             rows.update(connection, tables.jobs, ("job", "attempt"), [rows.key_columns(key) | mine])
             (summary,) = rows.parse(JobSummary, [row.body]) or [claim.summary]
             diagnoses = rows.diagnoses_of(connection, key, resolved=_RESOLVED_RECALLED)
-            return Grant(row.attempt, summary, processes, diagnoses, row.patience_s)
+            waiting = events.take_of_attempt(connection, now, key, receiver, owner) if receiver and diagnoses else []
+            return Grant(
+                row.attempt, summary, processes, diagnoses, row.patience_s, _births(row), row.gathered_s, waiting
+            )
         unsure |= processes.keys().isdisjoint(claim.processes)
     if unsure and claim.gathering:
         return Denial.TOO_EARLY
@@ -77,10 +91,18 @@ def _settle(connection: sa.Connection, now: float, owner: str, claim: Claim, tak
     key = job, 0 if last is None else last + 1
     # It ends only together with its diagnoses: one that is stored as ended is never diagnosed again.
     summary = claim.summary.model_copy(update={"attempt": key[1], "state": "running", "ended_at": None})
-    mine = {"launch": rows.storable(claim.launch), "owner": owner, "written_at": now}
+    mine |= {"launch": rows.storable(claim.launch), "written_at": now}
     connection.execute(tables.jobs.insert(), rows.key_columns(key) | rows.job_row(summary) | mine)
-    rows.upsert(connection, tables.processes, ("job", "attempt"), rows.processes_row(key, claim.processes))
+    rows.upsert(
+        connection, tables.processes, ("job", "attempt"), rows.processes_row(key, claim.processes, claim.births)
+    )
     return Grant(key[1])
+
+
+def _births(row: Any) -> dict[int, int]:
+    with contextlib.suppress(ValueError, TypeError, AttributeError):  # it is damaged, or from an earlier release
+        return {int(rank): int(at) for rank, at in json.loads(row.births).items()}
+    return {}
 
 
 def _candidates(
@@ -90,8 +112,8 @@ def _candidates(
     text = sa.cast(processes.by_rank, sa.Text)
     sought = (f'"{claim.processes[rank]:x}"' for rank in heapq.nsmallest(_PROCESSES_SOUGHT, claim.processes))
     query = (
-        sa.select(jobs.attempt, jobs.state, jobs.owner, jobs.written_at, jobs.patience_s)
-        .add_columns(rows.body(tables.jobs), text.label("by_rank"))
+        sa.select(jobs.attempt, jobs.state, jobs.owner, jobs.written_at, jobs.patience_s, jobs.gathered_s)
+        .add_columns(rows.body(tables.jobs), text.label("by_rank"), sa.cast(processes.births, sa.Text).label("births"))
         .join_from(tables.jobs, tables.processes, (jobs.job == processes.job) & (jobs.attempt == processes.attempt))
         .where(jobs.job == job, jobs.launch == rows.storable(claim.launch))
         .where(sa.or_(jobs.state != "ended", *map(text.contains, sought)))

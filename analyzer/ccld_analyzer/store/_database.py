@@ -41,6 +41,12 @@ class Database:
     def close(self) -> None:
         self._engine.dispose()
 
+    def checkpoint(self) -> bool:
+        """Move SQLite's write-ahead log into the database's own file. Return False if a reader is in the way."""
+        if self._engine.name != "sqlite":
+            return True
+        return not self._transact(lambda it: it.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar(), GIVE_UP_S)
+
     def migrate(self) -> None:
         if not self._migrated:
             self._transact(self._upgrade, _MIGRATION_S)

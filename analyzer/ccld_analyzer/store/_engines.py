@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sqlite3
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ def make_engine(text: str) -> sa.Engine:
         engine = sa.create_engine(url, json_serializer=_json, **_options(url))
     except ImportError as error:
         cure = "run `pip install 'psycopg[binary]'`" if url.get_driver_name() == "psycopg" else "install it with pip"
-        raise StoreError(f"its driver is missing ({str(error).splitlines()[0]}): {cure}") from error
+        raise StoreError(f"its driver is missing ({str(error).splitlines()[0]}): {cure} in {sys.prefix}") from error
     except (sa.exc.ArgumentError, TypeError, ValueError) as error:
         raise StoreError(
             "it is not an SQLAlchemy URL such as sqlite:////var/lib/ccld/ccld.db or postgresql://USER@HOST/DATABASE"

@@ -37,11 +37,12 @@ def key_columns(key: Key) -> dict[str, Any]:
 
 def job_row(summary: JobSummary) -> dict[str, Any]:
     names = {"name": summary.name and storable(summary.name), "user": summary.user and storable(summary.user)}
-    return names | {"state": summary.state, "ended_at": summary.ended_at, "body": summary}
+    return names | {"state": summary.state, "ended_at": summary.ended_at, "kept_from_s": None, "body": summary}
 
 
-def processes_row(key: Key, processes: Mapping[int, int]) -> dict[str, Any]:
-    return key_columns(key) | {"by_rank": {str(rank): f"{process:x}" for rank, process in processes.items()}}
+def processes_row(key: Key, processes: Mapping[int, int], births: Mapping[int, int]) -> dict[str, Any]:
+    by_rank = {str(rank): f"{process:x}" for rank, process in processes.items()}
+    return key_columns(key) | {"by_rank": by_rank, "births": {str(rank): at for rank, at in births.items()}}
 
 
 def save_diagnosis(connection: sa.Connection, diagnosis: Diagnosis) -> None:

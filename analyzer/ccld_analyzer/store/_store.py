@@ -10,12 +10,15 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
+from .._events import Event
 from .._report import Diagnosis, Host, JobSummary, moment
 from . import _claims as claims
+from . import _events as events
 from . import _rows as rows
 from . import _tables as tables
 from . import _upkeep as upkeep
 from ._background import in_background
+from ._clocks import RunningClock, Steps
 from ._database import Database
 from ._errors import BadRow, Outage
 from ._errors import StoreError as StoreError
@@ -38,12 +41,19 @@ class StoredJob:
     summary: JobSummary
     processes: dict[int, int] | None = None  # by rank; None if they are as stored
     patience_s: float = 0.0
+    births: dict[int, int] = field(default_factory=dict)  # written with the processes
+    gathered_s: float = 0.0
 
 
 @dataclass
 class Changes:
     jobs: dict[rows.Key, StoredJob] = field(default_factory=dict)
     diagnoses: dict[str, Diagnosis] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
+
+    def diagnoses_of(self, keys: set[rows.Key]) -> set[str]:
+        """Return the ids of those that belong to these attempts."""
+        return {id for id, one in self.diagnoses.items() if (one.job, one.attempt) in keys}
 
 
 class Store:
@@ -51,6 +61,9 @@ class Store:
         """Opens and migrates the database. In an outage that is left to the first write that gets through."""
         self._database, self._owner = Database(url), new_owner()
         self.in_memory = self._database.in_memory
+        self.receiver: str | None = None  # of this analyzer's events, if it has a webhook
+        self._running, self._steps = RunningClock(), Steps(upkeep.SILENT_JOB_ENDS_S)
+        self._starting = True
         self._predecessors: list[str | None] | None = None
         self._overdue: concurrent.futures.Future[Any] | None = None
         self._has_warned = False
@@ -60,10 +73,22 @@ class Store:
     def close(self) -> None:
         self._database.close()
 
+    def leave(self) -> bool:
+        """Hand on the events that wait, and close. Return whether an SQLite database is now all in its one file."""
+        try:
+            if self.receiver:
+                self._write(lambda it, now: events.give_up(it, now, self._owner), alone=False)
+        finally:
+            whole = self._database.checkpoint()
+            self.close()
+        return whole
+
     def claim(self, wanted: list[claims.Claim]) -> list[claims.Grant | claims.Denial | None]:
         """None for an attempt that the database will never take."""
         try:
-            return [*self._database.write(lambda it, now: claims.settle(it, now, self._owner, wanted), alone=True)]
+            return [
+                *self._write(lambda it, now: claims.settle(it, now, self._owner, self.receiver, wanted), alone=True)
+            ]
         except BadRow as error:
             if len(wanted) > 1:
                 return [answer for one in wanted for answer in self.claim([one])]
@@ -93,14 +118,28 @@ class Store:
             self._predecessors = []
         return inherited
 
-    def sweep(self) -> list[Diagnosis]:
+    def sweep(self) -> None:
         """Only for an analyzer that has had the database for a whole lease, in which others could have written too."""
-        return self._database.write(upkeep.sweep, alone=True)
+        self._write(lambda it, now: upkeep.sweep(it, now, self._steps, self.receiver), alone=True)
 
     def expire(self, keep_days: float) -> bool:
         """Deletes some of the attempts that ended longer ago, and returns whether there may be more."""
-        deleted = self._database.write(lambda it, now: upkeep.expire(it, now - keep_days * 86_400), alone=True)
+        keep_s = keep_days * 86_400
+        deleted = self._write(lambda it, now: upkeep.expire(it, now, self._running.advance(it), keep_s), alone=True)
         return deleted == upkeep.BATCH
+
+    def take_orphans(self) -> list[Event]:
+        """Return the events that have no sender, which are now this analyzer's. It must call this in each lease."""
+        if not (receiver := self.receiver):
+            return []
+        taken = self._write(
+            lambda it, now: events.take_orphans(it, now, receiver, self._owner, starting=self._starting), alone=True
+        )
+        self._starting = False
+        return taken
+
+    def delete_events(self, ids: set[str]) -> None:
+        self._write(lambda it, _: events.delete(it, ids), alone=False)
 
     def jobs(self, where: Mapping[str, object], limit: int, before: int | None) -> tuple[list[JobSummary], int | None]:
         """Ended ones, if only they are asked for, come in the order of their ends."""
@@ -136,19 +175,33 @@ class Store:
             lost = {key for key in changes.jobs if (rows.storable(key[0]), key[1]) not in mine}
             kept = {key: stored for key, stored in changes.jobs.items() if key not in lost}
             changed = [
-                rows.key_columns(key) | rows.job_row(stored.summary) | {"patience_s": stored.patience_s}
+                rows.key_columns(key)
+                | rows.job_row(stored.summary)
+                | {"patience_s": stored.patience_s, "gathered_s": stored.gathered_s}
                 for key, stored in kept.items()
             ]
             rows.update(connection, tables.jobs, key_names, [row | {"written_at": now} for row in changed])
             for key, stored in kept.items():
                 if stored.processes is not None:
-                    rows.upsert(connection, tables.processes, key_names, rows.processes_row(key, stored.processes))
+                    row = rows.processes_row(key, stored.processes, stored.births)
+                    rows.upsert(connection, tables.processes, key_names, row)
             for diagnosis in changes.diagnoses.values():
                 if (diagnosis.job, diagnosis.attempt) not in lost:
                     rows.save_diagnosis(connection, diagnosis)
+            if self.receiver:
+                refused = changes.diagnoses_of(lost)
+                news = [event for event in changes.events if event.diagnosis not in refused]
+                events.add(connection, now, news, self.receiver, self._owner)
             return lost
 
-        return self._database.write(write, alone=False)
+        return self._write(write, alone=False)
+
+    def _write(self, work: Callable[[sa.Connection, float], _Result], *, alone: bool) -> _Result:
+        def timed(connection: sa.Connection, now: float) -> _Result:
+            self._steps.note(now)
+            return work(connection, now)
+
+        return self._database.write(timed, alone=alone)
 
     def _page(
         self, table: sa.Table, where: Mapping[str, object], limit: int, before: int | None
@@ -212,11 +265,15 @@ def _condition(table: sa.Table, name: str, value: object) -> sa.ColumnElement[bo
     return table.c[name] == value
 
 
-def _singly(changes: Changes) -> Iterator[tuple[str, Changes]]:
+def _singly(changes: Changes) -> Iterator[tuple[str | None, Changes]]:
     """Each diagnosis goes with its attempt, which shows whose it is."""
     for diagnosis in changes.diagnoses.values():
         key = diagnosis.job, diagnosis.attempt
         job = {key: replace(changes.jobs[key], processes=None)} if key in changes.jobs else {}
-        yield diagnosis.job, Changes(job, {diagnosis.id: diagnosis})
+        yield (
+            diagnosis.job,
+            Changes(job, {diagnosis.id: diagnosis}, [one for one in changes.events if one.diagnosis == diagnosis.id]),
+        )
     for key, stored in changes.jobs.items():
         yield key[0], Changes({key: stored})
+    yield None, Changes(events=[one for one in changes.events if one.diagnosis not in changes.diagnoses])

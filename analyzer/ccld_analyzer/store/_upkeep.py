@@ -5,10 +5,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from .._events import Event
 from .._report import Diagnosis, JobSummary, moment
 from .._resolutions import resolve
+from . import _events as events
 from . import _rows as rows
 from . import _tables as tables
+from ._clocks import Steps
 from ._owners import has_died_here
 
 SILENT_JOB_ENDS_S = 3600.0
@@ -37,38 +40,53 @@ def inherit(connection: sa.Connection, owners: Collection[str | None]) -> list[t
     ]
 
 
-def sweep(connection: sa.Connection, now: float) -> list[Diagnosis]:
-    """Returns the diagnoses that it resolves."""
-    lapsed = _select(connection, (_jobs.state == "running") & (_jobs.written_at < now - LEASE_S), BATCH)
+def sweep(connection: sa.Connection, now: float, steps: Steps, receiver: str | None) -> None:
+    """Mark the attempts that nobody writes as silent, and end those that have long been so."""
+    unended = _jobs.state.in_(_UNENDED)
+    connection.execute(tables.jobs.update().where(unended, _jobs.written_at > now + LEASE_S).values(written_at=now))
+    lapsed = _select(connection, (_jobs.state == "running") & (_jobs.written_at < steps.before(LEASE_S)), BATCH)
     _set_state(connection, lapsed, {"state": "silent"})
-    lost = _select(connection, (_jobs.state == "silent") & (_jobs.written_at < now - SILENT_JOB_ENDS_S), BATCH)
-    # With no owner, so that one which comes back writes all that it knows again.
-    _set_state(connection, lost, {"state": "ended", "ended_at": moment(now)}, owner=None, written_at=now)
-    unresolved = [one for row in lost for one in rows.diagnoses_of(connection, (row.job, row.attempt), resolved=0)]
-    resolved = [resolve(diagnosis, "job_ended", now) for diagnosis in unresolved]
-    for diagnosis in resolved:
-        rows.save_diagnosis(connection, diagnosis)
-    return resolved
+    lost = (_jobs.state == "silent") & (_jobs.written_at < steps.before(SILENT_JOB_ENDS_S))
+    for row in _select(connection, lost, BATCH):
+        _end(connection, now, row, row.receiver or receiver)
 
 
-def expire(connection: sa.Connection, ended_before: float) -> int:
-    """Returns how many attempts it deleted."""
-    old = sa.select(_jobs.job, _jobs.attempt).where(_jobs.state == "ended", _jobs.written_at < ended_before)
-    keys = [(row.job, row.attempt) for row in connection.execute(old.limit(BATCH))]
-    for table in (tables.convictions, tables.diagnoses, tables.processes, tables.jobs) if keys else ():
-        connection.execute(table.delete().where(rows.has_key(table, keys)))
+def expire(connection: sa.Connection, now: float, running_s: float, keep_s: float) -> int:
+    """Delete attempts that have been kept for long enough by the running clock, and return how many."""
+    ended = _jobs.state == "ended"
+    connection.execute(tables.jobs.update().where(ended, _jobs.kept_from_s.is_(None)).values(kept_from_s=running_s))
+    old = sa.select(_jobs.job, _jobs.attempt).where(ended, _jobs.kept_from_s < running_s - keep_s)
+    if keys := [(row.job, row.attempt) for row in connection.execute(old.limit(BATCH))]:
+        events.expire(connection, now, keys)
+        for table in (tables.convictions, tables.diagnoses, tables.processes, tables.jobs):
+            connection.execute(table.delete().where(rows.has_key(table, keys)))
     return len(keys)
 
 
+def _end(connection: sa.Connection, now: float, row: Any, receiver: str | None) -> None:
+    """End an attempt and its diagnoses as of when it was last heard."""
+    heard_at = _summary(row).last_heard_at or moment(row.written_at)
+    # With no owner, so that one which comes back writes all that it knows again.
+    _set_state(connection, [row], {"state": "ended", "ended_at": heard_at}, owner=None, written_at=now)
+    for unresolved in rows.diagnoses_of(connection, (row.job, row.attempt), resolved=0):
+        rows.save_diagnosis(connection, resolved := resolve(unresolved, "job_ended", heard_at.timestamp(), now))
+        if receiver:
+            events.add(connection, now, [Event.of("resolved", resolved)], receiver, None)
+
+
 def _select(connection: sa.Connection, condition: sa.ColumnElement[bool], limit: int | None) -> Sequence[Any]:
-    query = sa.select(_jobs.job, _jobs.attempt, rows.body(tables.jobs)).where(condition)
-    return connection.execute(query.limit(limit)).all()
+    query = sa.select(_jobs.job, _jobs.attempt, _jobs.written_at, _jobs.receiver, rows.body(tables.jobs))
+    return connection.execute(query.where(condition).limit(limit)).all()
+
+
+def _summary(row: Any) -> JobSummary:
+    (summary,) = rows.parse(JobSummary, [row.body]) or [JobSummary(job=row.job, attempt=row.attempt)]
+    return summary
 
 
 def _set_state(connection: sa.Connection, found: Sequence[Any], fields: dict[str, Any], **columns: Any) -> None:
     changed = []
     for row in found:
-        (summary,) = rows.parse(JobSummary, [row.body]) or [JobSummary(job=row.job, attempt=row.attempt)]
         key = rows.key_columns((row.job, row.attempt))
-        changed.append(key | rows.job_row(summary.model_copy(update=fields)) | columns)
+        changed.append(key | rows.job_row(_summary(row).model_copy(update=fields)) | columns)
     rows.update(connection, tables.jobs, ("job", "attempt"), changed)

@@ -8,6 +8,7 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 
 from . import _proc
 from ._examination import Examination
+from ._freezer import is_frozen
 from ._latecomers import Latecomers, Place
 from ._rank import Rank
 from ._surveys import Surveys
@@ -90,7 +91,11 @@ class Answers:
             if (stat := _proc.read_stat(one.pid)) and stat.start_ticks == one.start_ticks:
                 answer, report = wire.Batch(), examine((meeting, number, one), one.pid, one).report()
                 answer.latecomers.add(
-                    meeting=meeting, rank=number, pid=one.pid, stopped=stat.stopped, examination=report
+                    meeting=meeting,
+                    rank=number,
+                    pid=one.pid,
+                    stopped=stat.stopped or is_frozen(one.pid),
+                    examination=report,
                 )
                 yield answer
         for examination in earlier.values():
