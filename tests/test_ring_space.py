@@ -65,6 +65,10 @@ class Memory:
     def used(self):
         return shutil.disk_usage(self.path).used
 
+    def age_rings(self):
+        for path in self.path.glob("*/*.ring"):
+            os.utime(path, (0, path.stat().st_mtime - 60))
+
     def rings(self):
         return {path.name for path in self.path.glob("*/*.ring")}
 
@@ -91,14 +95,22 @@ def test_dead_rings_take_little_of_a_large_file_system(memory):
     assert 100 * MIB < shm.used() < 135 * MIB
 
 
-def test_clean_exits_make_room_before_crashes_and_live_rings_never(memory):
+def test_clean_exits_make_room_first_then_crashes_then_new_rings_and_live_rings_never(memory):
     shm = memory("64m")
     shm.jobs("live", 2).until("watched 2")
     live = shm.rings()
     shm.jobs("kill", 2).finish()
     live_and_crashed = shm.rings()
-    shm.jobs("exit", 4, ["ccld"] * 4).finish()
+    for _ in range(3):
+        shm.age_rings()
+        shm.jobs("exit", 3).finish()
     assert len(live_and_crashed) == 4 and live_and_crashed < shm.rings()
+    for path in shm.path.glob("*/*.ring"):
+        if path.name not in live_and_crashed:
+            os.utime(path, (0, time.time() + 600))  # so that no agent can have read it, however slow this test is
+    unread = shm.rings() - live_and_crashed
+    shm.jobs("exit", 2).finish()
+    assert unread < shm.rings() and shm.rings() & live_and_crashed == live
     shm.jobs("live", 8).until("watched 8")
     assert shm.rings() & live_and_crashed == live
 

@@ -26,13 +26,18 @@
 /* Any user can fill a directory with names, which must not delay a job. */
 #define MOST_NAMES 16384
 #define MOST_DEAD_RINGS 1024
+/* An agent that is running has opened every ring that is older than this. */
+#define FOUND_WITHIN_S 5
 #define PRIVATE_PREFIX "ccld-run-"
+
+/* The order in which dead rings go. Within each kind, the oldest goes first. */
+enum worth { CLEAN_EXIT, OTHER_ENDING, PERHAPS_UNREAD };
 
 struct dead_ring {
   char path[128]; /* from the ring directory */
   uint64_t bytes;
   int64_t made_ns;
-  bool clean;
+  enum worth worth;
 };
 
 struct census {
@@ -88,7 +93,9 @@ static void count_file(struct census *census, int directory, const char *folder,
   if (!bytes || status.st_ino == census->own.st_ino || census->dead_count == MOST_DEAD_RINGS) return;
   struct dead_ring *ring = &census->dead[census->dead_count];
   if ((size_t)snprintf(ring->path, sizeof ring->path, "%s/%s", folder, name) >= sizeof ring->path) return;
-  if (may_be_this_process(name, &status) || !is_dead_ring(directory, name, &ring->clean)) return;
+  bool clean;
+  if (may_be_this_process(name, &status) || !is_dead_ring(directory, name, &clean)) return;
+  ring->worth = status.st_mtime > census->own.st_mtime - FOUND_WITHIN_S ? PERHAPS_UNREAD : clean ? CLEAN_EXIT : OTHER_ENDING;
   ring->bytes = bytes;
   ring->made_ns = (int64_t)((uint64_t)status.st_mtim.tv_sec * 1000000000 + (uint64_t)status.st_mtim.tv_nsec);
   census->dead_bytes += bytes;
@@ -129,10 +136,9 @@ static void count_neighbours(struct census *census) {
   closedir(listing);
 }
 
-/* A clean exit explains least, so those go first, and within each kind the oldest. */
 static int by_worth(const void *first, const void *second) {
   const struct dead_ring *one = first, *other = second;
-  if (one->clean != other->clean) return one->clean ? -1 : 1;
+  if (one->worth != other->worth) return one->worth < other->worth ? -1 : 1;
   return (one->made_ns > other->made_ns) - (one->made_ns < other->made_ns);
 }
 
