@@ -278,3 +278,36 @@ def test_one_rank_of_4096_stands_out_and_can_be_read_after_the_analyzer_has_gone
     page.get_by_role("link", name="Exited: rank 3001").click()
     expect(page.locator(".named")).to_contain_text("rank 3001 on node-a")
     expect(page.locator("#pulse b")).to_have_text("Not live")
+
+
+def test_without_the_analyzer_an_answer_is_shown_only_at_the_address_that_asked_for_it(tab):
+    page, store = tab.page, Store("sqlite://")
+    failed = [past(host, [host], kind="hardware_fault", cause="gpu", remedy="drain_host") for host in ("a", "b", "c")]
+    with serving(store=store) as server:
+        store.save(Changes(diagnoses={one.id: one for one in failed}))
+        hosts = f"http://{server.http_address}/#/hosts"
+        for query, rows in (("", 3), ("?host=a", 1), ("?host=b", 1), ("?host=innocent", 0)):
+            page.goto(hosts + query)
+            expect(page).to_have_title(f"{query.removeprefix('?host=') or 'Hosts'} · ccld")
+            expect(page.locator("main a.host")).to_have_count(rows)
+    expect(page.locator("#pulse b")).to_have_text("Not live")
+    page.goto(hosts)
+    expect(page.locator("main a.host")).to_have_text(["a", "b", "c"])
+    for host in "ab":
+        page.goto(f"{hosts}?host={host}")
+        expect(page.locator(".command")).to_contain_text(f"NodeName={host} ")
+    page.goto(f"{hosts}?host=c")
+    expect(page.locator("main h1")).to_have_text("No answer")
+    assert not re.search("scontrol|convict", page.locator("main").inner_text())
+    page.goto("about:blank")
+
+
+def test_a_hosts_command_is_hidden_while_the_answer_for_another_is_awaited(visit):
+    page = visit("/hosts?host=gpu-7")
+    expect(page.locator(".command")).to_contain_text("NodeName=gpu-7 ")
+    page.route("**/v1/hosts?host=gpu-8*", lambda request: None)
+    with page.expect_request("**/v1/hosts?host=gpu-8*"):
+        page.get_by_label("A host's whole name").fill("gpu-8")
+    expect(page.locator(".command")).to_be_hidden()
+    page.unroute_all()  # which lets the request go on
+    expect(page.locator(".command:visible")).to_contain_text("NodeName=gpu-8 ")

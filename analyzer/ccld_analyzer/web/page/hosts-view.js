@@ -21,9 +21,9 @@ export function render({ hosts = [], next, missing }, { options }) {
     [null, "All"],
     ["drain_host", "To drain"],
   ];
-  const none = options.host
-    ? ["ccld has no such conviction of ", name(options.host), "."]
-    : "No host has been convicted.";
+  const wanted = options.host?.trim();
+  const nobody = options.remedy || options.cursor ? "No host matches." : "No host has been convicted.";
+  const none = wanted ? ["ccld has no such conviction of ", name(wanted), "."] : nobody;
   return [
     h(
       "div.heading",
@@ -41,7 +41,7 @@ export function render({ hosts = [], next, missing }, { options }) {
     ),
     hosts.length ? table(HOST_COLUMNS, hosts, (one) => one.host) : h("p.panel", missing ?? none),
     pager(options.cursor, next, ["First", "Next"]),
-    options.host && hosts.map(record),
+    wanted && hosts.map(record),
   ];
 }
 

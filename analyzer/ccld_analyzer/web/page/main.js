@@ -7,7 +7,7 @@ import { showFreshness } from "./freshness.js";
 import * as hostsView from "./hosts-view.js";
 import * as jobView from "./job-view.js";
 import * as jobsView from "./jobs-view.js";
-import { currentRoute } from "./routes.js";
+import { currentRoute, query } from "./routes.js";
 import { takeTokenFromAddress, tokenForm } from "./token.js";
 
 // The analyzer renews what it shows of ranks this often.
@@ -19,7 +19,7 @@ const TYPING_MS = 250;
 const MOST_REMEMBERED = 100;
 
 const main = document.querySelector("main");
-// The last answers, by subject. An analyzer may end with its job, just when somebody wants to read the stack.
+// The last answers, by question. An analyzer may end with its job, just when somebody wants to read the stack.
 const remembered = new Map();
 let timer;
 let round = 0;
@@ -32,7 +32,13 @@ function viewOf({ view, name }) {
   throw new Failure(404, "The page has no such address.");
 }
 
+/** Within one subject, the screen keeps its focus and scrolling, as when a filter is typed in. */
 const subjectOf = ({ view, name = "", options }) => JSON.stringify([view, name, options?.attempt]);
+
+/** An answer is good only for the very address that asked for it, with every option. */
+function questionOf({ view, name = "", options = {} }) {
+  return JSON.stringify([view, name, query(Object.fromEntries(Object.entries(options).sort()))]);
+}
 
 async function refresh() {
   takeTokenFromAddress();
@@ -56,7 +62,13 @@ async function refresh() {
 /** Whatever was asked before this will be ignored. */
 function cancel() {
   clearTimeout(timer);
+  markOutdated();
   return ++round;
+}
+
+/** Until a new address is answered, the screen still shows the old one. The style sheet then hides its commands. */
+function markOutdated() {
+  main.classList.toggle("outdated", shown.question !== questionOf(currentRoute()));
 }
 
 async function load(route) {
@@ -65,10 +77,10 @@ async function load(route) {
   const asOf = { there: now(), here: Date.now() };
   const diagnoses = (view.diagnoses?.(data) ?? []).map((one) => [{ view: "diagnoses", name: one.id }, one]);
   for (const [where, what] of [...diagnoses.reverse(), [route, data]]) {
-    remembered.delete(subjectOf(where));
-    remembered.set(subjectOf(where), { data: what, asOf });
+    remembered.delete(questionOf(where));
+    remembered.set(questionOf(where), { data: what, asOf });
   }
-  for (const subject of [...remembered.keys()].slice(0, -MOST_REMEMBERED)) remembered.delete(subject);
+  for (const question of [...remembered.keys()].slice(0, -MOST_REMEMBERED)) remembered.delete(question);
   return { data, asOf };
 }
 
@@ -81,26 +93,32 @@ function askForToken() {
 
 function showView(route, { data, asOf }) {
   const view = viewOf(route);
-  show({ subject: subjectOf(route), title: view.title(data, route), asOf }, view.render(data, route));
+  const what = { subject: subjectOf(route), question: questionOf(route), title: view.title(data, route), asOf };
+  show(what, view.render(data, route));
 }
 
 function showFailure(route, error) {
   if (error.status >= 400 && error.status < 500) {
     const title = error.status === 404 ? "Not found" : "The analyzer refused";
     const why = error.message || `Its status was ${error.status}.`;
-    show({ subject: "refusal", title }, [
-      h("section.panel", h("h1", title), h("p", why), h("a", { href: "#/" }, "All jobs")),
-    ]);
+    show({ subject: "refusal", title }, [h("section.panel", h("h1", title), h("p", why), allJobs())]);
     return showFreshness("live", shown);
   }
   const ours = !(error instanceof Failure);
-  const earlier = !ours && remembered.get(subjectOf(route));
+  const earlier = !ours && remembered.get(questionOf(route));
   if (earlier) showView(route, earlier);
-  else if (shown.subject !== subjectOf(route)) show({ subject: "nothing", title: "No answer" }, []);
+  else if (shown.question !== questionOf(route)) showNoAnswer();
   if (!ours) return showFreshness(error.status ? "failing" : "gone", shown, error.message);
   showFreshness("failing", shown, `The page could not read its answer (${error}). Try reloading.`);
   reportError(error);
 }
+
+function showNoAnswer() {
+  const [title, why] = ["No answer", "The page has no earlier answer for this address."];
+  show({ subject: "nothing", title }, [h("section.panel", h("h1", title), h("p", why), allJobs())]);
+}
+
+const allJobs = () => h("a", { href: "#/" }, "All jobs");
 
 function show(what, content) {
   const moved = shown.subject !== undefined && what.subject !== shown.subject;
@@ -111,6 +129,7 @@ function show(what, content) {
     main.focus({ preventScroll: true });
   }
   shown = what;
+  markOutdated();
 }
 
 function markSection({ view }) {
