@@ -72,8 +72,12 @@ def _maker_of_user_namespace(pid: int) -> int:
     return maker
 
 
+def _cgroups(pid: int | str) -> str:
+    return Path(f"/proc/{pid}/cgroup").read_text(errors="replace")
+
+
 def _pod(pid: int | str) -> str | None:
-    found = _POD.search(Path(f"/proc/{pid}/cgroup").read_text(errors="replace"))
+    found = _POD.search(_cgroups(pid))
     return found[1].replace("_", "-") if found else None
 
 
