@@ -16,13 +16,13 @@ from ccld._check._detail import check_detail
 from ccld._check._gpus import check_gpus, free_gpus
 from ccld._check._nccl import check_nccl, check_plugin
 from ccld._check._ports import check_ports
-from ccld._check._rings import SPARED_BYTES, check_rings
+from ccld._check._rings import check_rings
 from ccld._environment import PROBE
 from ccld_probe.agent._location import take_directory
-from ccld_probe.agent._ring_format import SIZE
 from gpus import Gpus
 from infiniband import Ports
 from lab import CCLD, free_port, wait_for
+from ring_files import lock
 
 NAMES = "pytorch nccl plugin detail ring_directory shared_memory agent stacks analyzer gpus nics launch"
 IDLE, POWER_CAP, HARDWARE_SLOWDOWN, THERMAL, POWER_BRAKE = 0x1, 0x4, 0x8, 0x40, 0x80
@@ -75,9 +75,9 @@ def gpus(node, tmp_path, library_dir):
 
 @pytest.fixture
 def tmpfs(tmp_path):
-    """With room for two rings, and for a page more."""
+    """With a share for three of the smallest rings."""
     (place := tmp_path / "tmpfs").mkdir()
-    options = f"size={2 * SIZE + SPARED_BYTES + 4096},mode=1777"
+    options = "size=19m,mode=1777"
     if subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", place], capture_output=True).returncode:
         pytest.skip("this user may not mount a tmpfs")
     yield place
@@ -226,12 +226,14 @@ def writer_makes_a_ring(directory):
     return done.returncode == 0
 
 
-def test_a_ring_directory_is_full_just_when_the_writer_finds_it_so(tmpfs, check):
-    assert said(check_rings(tmpfs, 2)) == f"ok: {tmpfs} is writable, with room for 2 rings."
-    assert said(check_rings(tmpfs, 8)).startswith(f"failed: {tmpfs} has room for only 2 of this node's 8 ranks")
+def test_a_ring_directory_is_full_just_when_the_writer_finds_it_so(lab, tmpfs, check):
+    assert said(check_rings(tmpfs, 3)) == f"ok: {tmpfs} is writable, with room for 3 rings."
+    assert said(check_rings(tmpfs, 8)).startswith(f"failed: {tmpfs} has room for only 3 of this node's 8 ranks")
     assert not list(tmpfs.iterdir())
-    for has_room in (True, True, False):
-        assert (check_rings(tmpfs, 1).status == "ok") == has_room == writer_makes_a_ring(tmpfs)
+    for _ in range(4):  # dead rings make room
+        assert check_rings(tmpfs, 3).status == "ok" and writer_makes_a_ring(tmpfs)
+    lock(lab, *tmpfs.iterdir())
+    assert not writer_makes_a_ring(tmpfs)
     checks, failures, _ = check("--ring-dir", tmpfs)
     assert failures == ["ring_directory"] and "is full" in checks["ring_directory"]["seen"]
 
@@ -345,3 +347,19 @@ def test_a_launch_that_hangs_is_ended(node, monkeypatch, tmp_path):
     torch = _pytorch.ask_pytorch(None, launching=True)
     assert said(_pytorch.check_launch(torch, 2, None, passive=False)).endswith("cuda:0 did not end in 3 s.")
     assert torch.facts["version"] == "2.13.0" and not Path("/proc", Path("pid").read_text().strip()).exists()
+
+
+def test_if_ccld_has_no_pytorch_the_jobs_python_on_the_path_is_checked(node, tmp_path, monkeypatch):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "job"], check=True)
+    (next(tmp_path.glob("job/lib/*/site-packages")) / "torch.py").write_text(CUDA_TORCH)
+    node(PYTHONPATH="", PATH=tmp_path / "job/bin")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert _pytorch.ask_pytorch(None, launching=False).facts["cuda"] == "13.0"
+
+
+def test_only_pytorch_is_imported_from_the_jobs_path(check, node, tmp_path):
+    node(CUDA_TORCH)
+    for module in ("json", "ctypes", "statistics", "pynvml"):
+        (tmp_path / f"{module}.py").write_text("raise SystemExit('the job has a module of this name')")
+    checks, failures, _ = check("--passive")
+    assert not failures and "for CUDA 13.0" in checks["pytorch"]["seen"]

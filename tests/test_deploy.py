@@ -128,6 +128,7 @@ def test_all_files_are_written_out(tmp_path):
     assert written == {path.relative_to(SOURCE) for path in SOURCE.glob("*/**/*") if "__pycache__" not in path.parts}
     assert {"systemd", "slurm", "prometheus", "grafana"} == {path.parts[0] for path in written}
     assert shlex.split(settings(tmp_path / "out/slurm/requeue.sbatch", "ccld")[0]) == [str(command)]
+    assert shlex.split(settings(tmp_path / "out/slurm/health-check", "ccld")[0]) == [str(command)]
 
 
 def test_a_new_release_replaces_only_what_was_not_edited(tmp_path, capsys):

@@ -26,6 +26,7 @@ _PLACES = {
         "systemd/tmpfiles.conf": "etc/tmpfiles.d/ccld.conf",
         "systemd/agent.toml": "etc/ccld/agent.toml",
         "slurm/task-prolog": "etc/ccld/task-prolog",
+        "slurm/health-check": "etc/ccld/health-check",
         # Even with no enroot yet: if pyxis came later, TaskProlog would fail all of its tasks.
         "slurm/enroot.fstab": "etc/enroot/mounts.d/50-ccld.fstab",
         "slurm/enroot-hook.sh": "etc/enroot/hooks.d/50-ccld.sh",
@@ -91,7 +92,7 @@ def _filled(file: Path, command: Path) -> bytes:
         values = {f"ExecStart={_USUAL_COMMAND}": command, f"RequiresMountsFor={_USUAL_HOME}": command.parents[1]}
         for usual, path in values.items():
             content = content.replace(usual.encode(), f"{usual.partition('=')[0]}={_for_systemd(path)}".encode())
-    elif file.suffix == ".sbatch":
+    elif file.parent.name == "slurm":
         content = content.replace(_USUAL_COMMAND.encode(), shlex.quote(str(command)).encode())
     return content
 

@@ -1,14 +1,18 @@
 """Asks a script in `children`, and outlives its crash or its hang."""
 
 import contextlib
+import importlib.util
 import json
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from .._environment import PROBE
 
 # With one of these and no ring, an agent could take the process for a rank that never joined.
 _RANK_VARIABLES = "RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"
@@ -18,13 +22,17 @@ _LONGEST_QUOTE = 300
 # The alarm ends a child whose parent was killed. Libraries write to standard output, so answers get it to themselves.
 # It leaves without destructors, which can block in a driver.
 _START = """
-import json, os, resource, runpy, signal, sys
-script, limit_s, arguments = json.loads(sys.argv[1])
+import sys
+sys.path[:] = filter(None, sys.path)  # not the working directory; a job's Python may be too old for -P
+import json, os, resource, runpy, signal
+script, limit_s, arguments, job_path = json.loads(sys.argv[1])
 signal.alarm(limit_s)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 answers = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
-for facts in runpy.run_path(script)["answer"](*arguments):
+answer = runpy.run_path(script)["answer"]
+sys.path[:0] = job_path  # only now, so that the job's modules cannot stand in for those that the script imports
+for facts in answer(*arguments):
     print("\\n" + json.dumps(facts), file=answers, flush=True)
 os._exit(0)
 """
@@ -39,12 +47,31 @@ def environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in _RANK_VARIABLES}
 
 
-def ask(script: str, limit_s: float, *arguments: object, **variables: str) -> Answer:
+def job_python() -> str:
+    """Choose the Python whose PyTorch and NCCL are checked: ccld's own if it has PyTorch, else the one on PATH."""
+    return sys.executable if importlib.util.find_spec("torch") else shutil.which("python3") or sys.executable
+
+
+def ask(script: str, limit_s: float, *arguments: object) -> Answer:
+    """Run a script in ccld's own environment."""
+    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+    return _ask(sys.executable, variables, [], script, limit_s, arguments)
+
+
+def ask_job(script: str, limit_s: float, *arguments: object) -> Answer:
+    """Run a script in the job's Python, with the job's PYTHONPATH and the hook."""
+    job_path = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), str(PROBE / "site")]
+    return _ask(job_python(), {"PYTHONPATH": ""}, job_path, script, limit_s, arguments)
+
+
+def _ask(
+    python: str, variables: dict[str, str], job_path: list[str], script: str, limit_s: float, arguments: object
+) -> Answer:
     path = Path(__file__).parent / "children" / f"{script}.py"
-    request = json.dumps([str(path), math.ceil(limit_s + _DYING_S), arguments])
+    request = json.dumps([str(path), math.ceil(limit_s + _DYING_S), arguments, job_path])
     try:
         child = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, request],
+            [python, "-c", _START, request],
             env=environment() | variables,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

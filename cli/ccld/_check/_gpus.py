@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ccld_analyzer.diagnosis._gpus import SLOWDOWNS, URGENT_ACTIONS, identified, is_narrow, is_of_hardware, spelled
 from ccld_analyzer.diagnosis.slow._throttling import LEAST_DROP, spelled_reasons
@@ -31,6 +32,12 @@ def check_gpus(survey: Survey) -> Result:
         in_use = sum(health.gpu.number in survey.in_use for health in sound)
         results.append(ok(f"{counted(len(sound), 'GPU')} with no fault{f', {in_use} in use' * bool(in_use)}."))
     return together(results)
+
+
+def gpu_faults(survey: Survey) -> list[str]:
+    """List the faults that NVML itself reports. A GPU that only gives no answer has none."""
+    results = [result for health in survey.hardware.gpus for result in _problems(replace(health, unresponsive=False))]
+    return [seen for result in results if result.status == "failed" for seen in result.seen]
 
 
 def free_gpus(survey: Survey) -> list[str] | None:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from .._environment import PROBE
-from ._child import Answer, ask
+from ._child import Answer, ask, ask_job
 from ._result import Result, failed, ok, skipped, together, warning
 
 Version = tuple[int, ...]
@@ -27,7 +27,7 @@ def check_nccl(torch: Answer) -> tuple[Result, Version | None]:
     if "nccl" in torch.facts and not torch.facts["nccl_path"]:
         version, origin = tuple(torch.facts["nccl"]), "built into PyTorch"
     else:
-        facts, mishap = ask("libnccl", _LOADING_S, torch.facts.get("nccl_path"))
+        facts, mishap = ask_job("libnccl", _LOADING_S, torch.facts.get("nccl_path"))
         if mishap:
             cure = "Reinstall NCCL, or take that copy off LD_LIBRARY_PATH."
             return failed(f"Loading {facts.get('path', 'NCCL')} {mishap}.", cure), None

@@ -26,8 +26,7 @@ def check_ports(survey: Survey) -> Result:
     for port in ports:
         if port not in active:
             # One that was never seen active may be unused, unless it is asked for by its whole name or is the last.
-            needed = not active or (choice[:1] not in ("", "^") and _is_chosen(port, f"={choice}"))
-            judged = failed if needed or port.down_at > -math.inf else warning
+            judged = failed if not active or _is_named(port, choice) or port.down_at > -math.inf else warning
             results.append(judged(f"Port {port.name} is {port.state}.", _CABLE))
         elif port.errors:
             errors = ", ".join(f"{name} +{count}" for name, count in port.errors)
@@ -41,6 +40,23 @@ def check_ports(survey: Survey) -> Result:
     if survey.hardware.ports:
         return warning(f"NCCL_IB_HCA={choice} chooses none of this node's ports.", "Give it names that `ibstat` lists.")
     return skipped("This node has no InfiniBand or RoCE port.")
+
+
+def port_faults(survey: Survey) -> list[str]:
+    """List the ports that are known to be in use and have no link.
+
+    Any other port may be unused. One in INIT or ARMED has a link and waits for the subnet manager, like every node.
+    """
+    if os.environ.get("NCCL_IB_DISABLE") == "1":
+        return []
+    choice = os.environ.get("NCCL_IB_HCA", "")
+    down = [port for port in survey.hardware.ports if port.state == "DOWN" and _is_chosen(port, choice)]
+    return [f"Port {port.name} is DOWN." for port in down if _is_named(port, choice) or port.down_at > -math.inf]
+
+
+def _is_named(port: Port, choice: str) -> bool:
+    """Say whether NCCL_IB_HCA asks for this port by its device's whole name."""
+    return choice.lstrip("=,")[:1] not in ("", "^") and _is_chosen(port, f"={choice}")
 
 
 def _is_chosen(port: Port, choice: str) -> bool:

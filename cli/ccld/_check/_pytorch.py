@@ -2,10 +2,8 @@
 
 import os
 import re
-import sys
 
-from .._environment import PROBE
-from ._child import Answer, ask
+from ._child import Answer, ask_job, job_python
 from ._result import Launch, Result, failed, ok, skipped, together, warning
 
 # The first import on a fresh node reads gigabytes from a cold disk.
@@ -15,15 +13,14 @@ _OLDEST = 2, 8
 
 
 def ask_pytorch(free_gpus: list[str] | None, *, launching: bool) -> Answer:
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(PROBE / "site")]))
-    return ask("pytorch", LIMIT_S, launching, free_gpus, PYTHONPATH=path)
+    return ask_job("pytorch", LIMIT_S, launching, free_gpus)
 
 
 def check_pytorch(torch: Answer, *, off: bool) -> Result:
     if "version" not in torch.facts:
         if torch.mishap:
-            return failed(f"`import torch` {torch.mishap}.", f"Try it in {sys.executable}, and reinstall PyTorch.")
-        return skipped(f"{sys.executable} has no PyTorch. To check a job's, install ccld beside it.")
+            return failed(f"`import torch` {torch.mishap}.", f"Try it in {job_python()}, and reinstall PyTorch.")
+        return skipped(f"{job_python()} has no PyTorch. To check a job's, activate its environment first.")
     version, cuda = torch.facts["version"], torch.facts["cuda"]
     name = f"PyTorch {version}, {f'for CUDA {cuda}' if cuda else 'without CUDA'}"
     if not torch.facts["distributed"]:

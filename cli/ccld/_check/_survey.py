@@ -1,8 +1,6 @@
 """The node's hardware, as an analyzer would know it from an agent."""
 
-import os
-import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ccld_analyzer.ingest._answers import apply_hardware
 from ccld_analyzer.state._hardware import Hardware
@@ -26,9 +24,13 @@ class Survey(NamedTuple):
 
 
 def survey() -> Survey:
-    hardware = Hardware()
-    facts, mishap = ask("collectors", PATIENCE_S + _START_S, PATIENCE_S, PYTHONPATH=os.pathsep.join(sys.path))
+    facts, mishap = ask("collectors", PATIENCE_S + _START_S, PATIENCE_S)
     if "snapshot" not in facts:
-        return Survey(hardware, mishap or "ended without an answer")
+        return Survey(Hardware(), mishap or "ended without an answer")
+    return survey_of(facts)
+
+
+def survey_of(facts: dict[str, Any]) -> Survey:
+    hardware = Hardware()
     apply_hardware(hardware, wire.Hardware.FromString(bytes.fromhex(facts.pop("snapshot"))), now=0.0)
     return Survey(hardware, in_use=frozenset(facts.pop("in_use")), **facts)

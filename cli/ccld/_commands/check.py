@@ -1,7 +1,8 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
+from typer.core import TyperCommand
 
 from ccld_probe.agent._location import DEFAULT_DIRECTORY
 
@@ -11,8 +12,35 @@ from ._flags import AgentToken, ClientCert, ClientKey, Config, Host, RingDir, Tl
 app = typer.Typer()
 
 
-@app.command("check", epilog="\b\nExample:\n  ccld check\n  ccld check --passive --json --analyzer head-node:7770")
+class _HealthFirst(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Handle --health before --config and the variables, so that a bad setting cannot fail a scheduler's check."""
+        return super().parse_args(ctx, [*(flag for flag in ("--help", "--health") if flag in args), *args])
+
+
+def _check_health(asked: bool) -> None:
+    if asked:
+        from .._check._health import check_health
+
+        raise typer.Exit(check_health())
+
+
+@app.command(
+    "check",
+    cls=_HealthFirst,
+    epilog="\b\nExample:\n  ccld check\n  ccld check --passive --json --analyzer head-node:7770\n  ccld check --health",
+)
 def _check(
+    health: Annotated[
+        bool,
+        Option(
+            "--health",
+            is_eager=True,
+            callback=_check_health,
+            help="For schedulers: check only the hardware, print one line, and exit with 1 only for a fault. "
+            "Other options are ignored.",
+        ),
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     passive: Annotated[
         bool, Option("--passive", envvar="CCLD_PASSIVE", help="Launch nothing: no CUDA context, and no kernel.")

@@ -11,6 +11,8 @@ from ccld_probe.agent.collectors._hardware import Hardware
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 _POLL_S = 0.02
+# Each GPU is read every 2 s.
+_SECOND_LOOK_S = 2.5
 # A GPU's ordinary reasons for its clock: it is idle, it has a clock setting, it is at its power cap.
 _ORDINARY_REASONS = 0x1 | 0x2 | 0x4
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
@@ -19,27 +21,29 @@ _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 def answer(patience_s: float) -> Iterator[dict[str, object]]:
     deadline = time.monotonic() + patience_s
     hardware = Hardware()
-    snapshot = _after(hardware, 1, deadline)
+    snapshot = _read(hardware, deadline - _SECOND_LOOK_S)
     earlier = {health.gpu.index: health.throttle_reasons for health in snapshot.gpus}
     # NVML also reports a hardware slowdown while a clock merely changes, so a reason must be there twice.
     if any(reasons & ~_ORDINARY_REASONS for reasons in earlier.values()):
-        snapshot = _after(hardware, hardware.looks + 1, deadline)
-        for health in snapshot.gpus:
-            health.throttle_reasons &= earlier.get(health.gpu.index, 0)
+        time.sleep(_SECOND_LOOK_S)
+    snapshot = _read(hardware, deadline)
+    for health in snapshot.gpus:
+        health.throttle_reasons &= earlier.get(health.gpu.index, 0)
     errors = " ".join(collector.error for collector in snapshot.collectors)
     yield {
         "snapshot": snapshot.SerializeToString().hex(),
         "in_use": hardware.gpus_in_use,
         "no_library": str(pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)) in errors,
         "no_driver": str(pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)) in errors,
-        "expected": "nvml" in hardware.working() or any(map(_is_gpu, hardware.sysfs.glob("bus/pci/devices/*"))),
     }
+    # Last, since sysfs is read on this thread, and may hang.
+    yield {"expected": "nvml" in hardware.working() or any(map(_is_gpu, hardware.sysfs.glob("bus/pci/devices/*")))}
 
 
-def _after(hardware: Hardware, looks: int, deadline: float) -> wire.Hardware:
-    """A call that is slow gets until the deadline, in whichever look it is."""
+def _read(hardware: Hardware, deadline: float) -> wire.Hardware:
+    """Wait until each device has been read and no call is overdue, or until the deadline."""
     while True:
-        read, snapshot = hardware.looks >= looks, hardware.snapshot()
+        read, snapshot = hardware.looks > 0, hardware.snapshot()
         if (read and not any(health.unresponsive_ns for health in snapshot.gpus)) or time.monotonic() > deadline:
             return snapshot
         time.sleep(_POLL_S)

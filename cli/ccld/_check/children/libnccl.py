@@ -1,5 +1,7 @@
 """The version of the NCCL on the loader's path, or else of the one in NVIDIA's wheel."""
 
+from __future__ import annotations
+
 import ctypes
 import os
 import sys

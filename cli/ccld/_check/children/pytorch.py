@@ -1,5 +1,7 @@
 """What PyTorch is built with, whether the hook takes hold in it, and what a launch costs."""
 
+from __future__ import annotations
+
 import re
 import statistics
 import time
@@ -62,7 +64,7 @@ def _launch(torch: Any, free_gpus: list[str] | None) -> Iterator[dict[str, objec
 
     # In turns, so that a clock that is still rising favours neither.
     rounds = [(_us_a_launch(sequential), _us_a_launch(synchronized)) for _ in range(_ROUNDS)]
-    yield {"launch_us": [round(statistics.median(times), 2) for times in zip(*rounds, strict=True)]}
+    yield {"launch_us": [round(statistics.median(times), 2) for times in zip(*rounds)]}
 
 
 def _us_a_launch(launches: Callable[[], None]) -> float:
