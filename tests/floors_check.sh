@@ -24,7 +24,8 @@ until_seen() {
     "${@:2}" >seen 2>&1 && grep -q -E "$1" seen && return
     sleep 1
   done
-  cat seen ./*.log && echo "\`${*:2}\` did not show $1" && exit 1
+  echo "\`${*:2}\` did not show $1" && cat seen ./*.log
+  exit 1
 }
 
 # Checks a command's exit status.
@@ -41,8 +42,8 @@ done
 exits_with 2 ccld status --days never
 exits_with 2 ccld status --config missing.toml
 exits_with 2 ccld nonsense
-until_seen '^OK' ccld check --config missing.toml --health
-until_seen 'ok +pytorch' ccld check --passive
+exits_with 0 ccld check --config missing.toml --health && grep '^OK' seen
+exits_with 0 ccld check --passive && grep -E 'ok +pytorch' seen
 
 echo "== analyzer, simulator and REST"
 read -r grpc http < <(PYTHONPATH=$checkout/tests python -c 'from lab import free_port; print(free_port(), free_port())')

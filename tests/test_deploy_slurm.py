@@ -9,6 +9,13 @@ import pytest
 from ccld import _environment
 
 SOURCE = Path(__file__).parents[1] / "deploy/slurm"
+SCONTROL = """#!/bin/sh
+case $1 in
+  show) echo "$3" | tr , '\\n' ;;
+  requeue) echo "$*" >>told; kill $PPID ;;
+  update) echo "$*" >>told; exit "${UPDATE-0}" ;;
+esac
+"""
 
 
 def script(path, text):
@@ -108,10 +115,13 @@ def test_enroot_mounts_all_that_the_prolog_names():
 def submit(node):
     """Runs the job script once, with srun doing `step`. Returns its status, its words and what scontrol was told."""
     (programs := node / "opt/ccld/bin").mkdir(parents=True)
-    script(programs / "srun", '#!/bin/sh\nevidence=${6%/*}/ccld-evidence-1; shift 7; eval "$1"')
-    script(programs / "scontrol", '#!/bin/sh\necho "$*" >>told; [ "$1" != requeue ] || kill $PPID')
-    script(programs / "squeue", "#!/bin/sh\necho 'old[1-2]'")
-    script(programs / "ccld", '#!/bin/sh\n[ "$*" = "status --exclude" ] && [ "$CCLD_URL" = up ] && echo bad1,bad2')
+    script(programs / "srun", '#!/bin/sh\nevidence=${9%/*}/ccld-evidence-1; shift 10; eval "$1"')
+    script(programs / "scontrol", SCONTROL)
+    script(programs / "squeue", '#!/bin/sh\ncase $* in *%x) echo old1 ;; esac; exit "${SQUEUE-0}"')
+    script(programs / "sinfo", "#!/bin/sh\nprintf '%s\\n' bad1 bad2 good old1")
+    script(
+        programs / "ccld", '#!/bin/sh\n[ "$*" = "status --exclude" ] && [ "$CCLD_URL" = up ] && echo bad1,bad2,sim-1'
+    )
     (folder := node / "my [job]").mkdir()
     job = node / "etc/ccld/requeue.sbatch"
     job.write_text(job.read_text().replace("patience_s=60", "patience_s=1"))
@@ -142,8 +152,14 @@ def test_a_node_that_is_killed_or_stuck_does_not_hide_the_stop(submit, end):
 
 
 def test_the_requeued_job_avoids_convicted_hosts_if_the_analyzer_answers(submit):
-    assert submit("exit 124", CCLD_URL="up")[2] == ["requeue 7", "update JobId=7 ExcNodeList=old[1-2],bad1,bad2"]
+    assert submit("exit 124", CCLD_URL="up")[2] == ["requeue 7", "update JobId=7 ExcNodeList=old1,bad1,bad2"]
     assert submit("exit 124", CCLD_URL="down")[2] == ["requeue 7"]
+
+
+@pytest.mark.parametrize("failing", ["UPDATE", "SQUEUE"])
+def test_no_host_is_said_to_be_avoided_if_slurm_fails(submit, failing):
+    status, said, told = submit("exit 124", CCLD_URL="up", **{failing: "1"})
+    assert (status, told[0]) == (124, "requeue 7") and "may run on bad1,bad2 again" in said and "avoiding" not in said
 
 
 def test_bad_submissions_are_refused(submit):

@@ -104,3 +104,10 @@ def test_the_exclude_list_has_only_recent_hosts_to_drain_and_only_names_of_nodes
     table = ccld(*status, "--hosts")[1]
     assert table.splitlines()[1].split()[:4] == ["bad", "drain_host", "3", "7"] and "\x1b" not in table
     assert len(json.loads(ccld(*status, "--hosts", "--json")[1])["hosts"]) == 5
+
+
+def test_the_exclude_list_has_no_name_that_slurm_would_expand(ccld):
+    names = "ALL", "all", "aLl", "n[1-9]", "a,b", "a b", "/etc/hosts", "ALL\n", "all-1", "tall", "sim-7"
+    with contextlib.closing(Store("sqlite://")) as store, serving(store=store) as server:
+        save(store, convicts("gpu", "a", *names, kind="hardware_fault", cause="gpu", remedy="drain_host"))
+        assert ccld("status", "--url", server.http_address, "--exclude")[:2] == (0, "all-1,sim-7,tall\n")

@@ -13,8 +13,8 @@ from . import _terminal
 from ._api import Api
 
 _log = logging.getLogger("ccld")
-# The list goes into commands, and Slurm would expand brackets, or read a name with a slash as a file's.
-_NODE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+# The list goes into commands. Slurm would expand ALL and brackets, and read a name with a slash as a file's.
+_NODE_NAME = re.compile(r"(?!(?i:all)\Z)[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 
 def print_exclude_list(api: Api, days: float) -> None:

@@ -28,9 +28,12 @@ stopped() { compgen -G "ccld-$SLURM_JOB_ID/${ccld_attempt##*/}/ccld-evidence-*" 
 mkdir -p "$ccld_attempt" ||
   give_up 2 "error: cannot make $ccld_attempt. Submit the job from a directory that you can write."
 
+# On a node where ccld is missing, the command runs by itself. It comes after the 6 words for `ccld run`.
+ccld_or_plain='shopt -s execfail; exec "$0" "$@"; echo "ccld: warning: the job runs unwatched." >&2; shift 6; exec "$@"'
+
 # srun's status is its tasks' highest, so one node's death by a signal hides the others' 124. And a node that is itself
 # stuck keeps srun waiting. Its --wait is no cure: that would also kill a healthy node that is last to finish.
-srun "$ccld" run --on-hang stop --report "$ccld_attempt/report.json" -- "$@" &
+srun bash -c "$ccld_or_plain" "$ccld" run --on-hang stop --report "$ccld_attempt/report.json" -- "$@" &
 step=$! deadline=
 patience_s=60 # to save the evidence and end its ranks, a node takes up to 26 s
 while kill -0 $step 2>/dev/null && [ $SECONDS -lt "${deadline:-$((SECONDS + 2))}" ]; do
@@ -49,13 +52,45 @@ hangs=$(echo "${ccld_attempt##*/}" >>"$ccld_folder/hangs" && wc -l <"$ccld_folde
 [ "$hangs" -le "$ccld_most" ] ||
   give_up 124 "the job hung, and is not requeued, since CCLD_MAX_REQUEUES is $ccld_most. The evidence is in $ccld_folder."
 
-hosts=
-if [ -n "${CCLD_URL-}" ] && hosts=$(timeout 10 "$ccld" status --exclude) && [ -n "$hosts" ]; then
-  given=$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %x)
-  hosts=${given:+$given,}$hosts
+# Prints the convicted hosts that Slurm knows, a line each. One unknown name would make it refuse the whole list.
+convicted() {
+  local names
+  names=$(timeout 10 "$ccld" status --exclude) && [ -n "$names" ] || return
+  sinfo --all --noheader --Node --format %N | sort -u | grep -F -x "${names//,/$'\n'}"
+}
+job_field() { squeue --noheader --states all --jobs "$job" --format "$1"; }
+expanded() { [ -z "$1" ] || scontrol show hostnames "$1"; }
+# Slurm holds a job that can never start, until a person releases it. So count the nodes that would be left and that
+# surely suit the job: those of its partition with the GPUs of its present nodes, and their features if it asks for any.
+can_start_without() {
+  local excluded format='%N %G' nodes kinds left
+  excluded=$(expanded "$1")
+  [ "$(job_field %f)" = '(null)' ] || format+=' %f'
+  nodes=$(sinfo --noheader --Node --format "$format" ${SLURM_JOB_PARTITION:+--partition "$SLURM_JOB_PARTITION"} | sort -u)
+  kinds=$(sinfo --all --noheader --Node --format "$format" ${SLURM_JOB_NODELIST:+--nodes "$SLURM_JOB_NODELIST"} |
+    while read -r _ kind; do echo "$kind"; done | sort -u)
+  left=$(while read -r node kind; do [[ $'\n'$kinds$'\n' != *$'\n'"$kind"$'\n'* ]] || echo "$node"; done <<<"$nodes" |
+    grep -v -F -x "$excluded" | grep -c .)
+  [ "$left" -ge "${SLURM_JOB_NUM_NODES:-1}" ] && ! expanded "$(job_field %n)" | grep -q -F -x "$excluded"
+}
+
+# The last member of an array has the array's own id, which would stand for all of its members.
+job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+job=${job:-$SLURM_JOB_ID}
+unset "${!SQUEUE_@}" "${!SINFO_@}" # the user's filters could hide this job, or nodes
+hosts=$([ -z "${CCLD_URL-}" ] || convicted | paste -s -d ,)
+if [ -n "$hosts" ] && ! { given=$(job_field %x) && can_start_without "${given:+$given,}$hosts"; }; then
+  say "warning: the job may run on $hosts again, since it might never start if they were excluded."
+  hosts=
 fi
-say "the job hung: requeue $hangs of $ccld_most${hosts:+, avoiding $hosts}. The evidence is in $ccld_attempt."
+
+say "the job hung: requeue $hangs of $ccld_most. The evidence is in $ccld_attempt."
 trap '' TERM # which the requeue sends to this script
-scontrol requeue "$SLURM_JOB_ID" || exit 124
-[ -z "$hosts" ] || scontrol update JobId="$SLURM_JOB_ID" ExcNodeList="$hosts"
+scontrol requeue "$job" || give_up 124 "error: Slurm did not requeue the job."
+# Exclusions can be set only now that the job is pending. It needs no hold: it cannot start until this script has ended.
+if [ -n "$hosts" ]; then
+  scontrol update JobId="$job" ExcNodeList="${given:+$given,}$hosts" ||
+    give_up 124 "warning: the job may run on $hosts again, since Slurm refused to exclude them."
+  say "the job is requeued, avoiding $hosts."
+fi
 exit 124

@@ -13,7 +13,8 @@ app = typer.Typer()
 @app.command(
     "status",
     epilog="\b\nExample:\n  ccld status --url http://head-node:7771 slurm-8841.0\n"
-    '  sbatch --exclude="$(ccld status --exclude)" train.sbatch',
+    "  bad=$(sinfo -ahNo %N | sort -u | grep -Fx \"$(ccld status --exclude | tr , '\\n')\" | paste -sd,)\n"
+    '  sbatch --exclude="$bad" train.sbatch',
 )
 def _status(
     key: Annotated[str | None, Argument(metavar="[JOB]", help="Show this job, with its past diagnoses.")] = None,
