@@ -28,6 +28,7 @@ LANES = {
     # These share a PostgreSQL server, which each worker would have to make for itself.
     "test_store.py": "postgres",
     "test_hosts.py": "postgres",
+    "test_events.py": "postgres",
     "test_saving.py": "postgres",
     "test_outages.py": "postgres",
     "test_recovery.py": "postgres",

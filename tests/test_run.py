@@ -14,7 +14,7 @@ import httpx
 import psutil
 import pytest
 
-from lab import GLOO, TIMEOUT_S, TRAIN, Analyzer, free_port, torchrun, verdict, wait_for
+from lab import GLOO, TIMEOUT_S, TRAIN, Analyzer, free_port, helper_of, torchrun, verdict, wait_for
 
 
 def short_job(lab):
@@ -100,6 +100,40 @@ def test_a_stall_turns_critical_under_one_id_and_the_job_is_stopped(lab):
     assert "running: all_reduce" in victim and "backward (" in victim
     assert "running" not in culprit and last["culprits"][0]["stack"][0] in culprit
     assert not [process for process in processes if process.is_running() and process.status() != "zombie"]
+
+
+@pytest.mark.parametrize("away", ["agent", "analyzer"])
+def test_a_stop_that_is_stale_when_it_arrives_does_not_end_the_job(lab, away):
+    body = """
+        dist.barrier()
+        while rank and not os.path.exists("go"): time.sleep(0.05)
+        done = torch.zeros(1)
+        while not done:
+            time.sleep(0.02)
+            done += os.path.exists("finish")
+            dist.all_reduce(done)
+            if not rank: print("step", flush=True)
+    """
+    analyzer = lab.analyzer()
+    service = {"agent": lab.agent(analyzer), "analyzer": analyzer.process}[away]
+    options = ["--analyzer", analyzer.grpc, "--hang-after", 3, "--on-hang", "stop", "--ring-dir", lab.rings]
+    job = run(lab, *options, "--", *torchrun(2, lab.script(GLOO, body)))
+    wait_for(lambda: report(lab)["ranks_seen"], lab.logs)
+    ours = [psutil.Process(job.pid), helper_of(job.pid, "ccld-watcher")]
+    for process in ours:
+        process.suspend()
+    wait_for(lambda: [one for one in analyzer.diagnoses() if one["severity"] == "critical"], lab.logs)
+    service.send_signal(signal.SIGSTOP)  # so the stop is not withdrawn
+    (lab.folder / "go").touch()
+    job.until("step")
+    for process in ours:
+        process.resume()
+    job.until("CRITICAL")
+    steps = job.out.count("step")
+    wait_for(lambda: job.out.count("step") > steps + 200 or job.poll() is not None, lab.logs)
+    service.send_signal(signal.SIGCONT)
+    (lab.folder / "finish").touch()
+    assert "stopping" not in job.finish().err and not list(lab.folder.glob("ccld-evidence-*"))
 
 
 def test_a_checkpoint_past_hang_after_is_a_warning_and_is_not_stopped(lab):

@@ -88,7 +88,7 @@ class _Director(threading.Thread):
             diagnoses: list[dict[str, Any]] = []
             with contextlib.suppress(FileNotFoundError):
                 diagnoses = json.loads(self.report.read_text(encoding="utf-8"))["diagnoses"]
-            for diagnosis in reversed(diagnoses):
+            for diagnosis in diagnoses[::-1]:
                 if (key := (diagnosis["id"], diagnosis["state"])) not in self._seen:
                     self._seen.add(key)
                     return diagnosis

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import logging
 import os
 import resource
 import shutil
@@ -13,6 +14,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from .._errors import BadInput
+
+_log = logging.getLogger("ccld")
 
 ALL_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 # Numbered as in proc(5).
@@ -31,7 +34,7 @@ class Job:
         with contextlib.suppress(OSError):
             entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
             self.environment.pop("LC_CTYPE", None)
-            self.environment.update(entry.split("=", 1) for entry in entries if entry.startswith("LC_CTYPE="))
+            self.environment.update(entry.partition("=")[::2] for entry in entries if entry.startswith("LC_CTYPE="))
 
     def start(self, environment: Mapping[str, str]) -> int:
         """Start it as a child, and return its pid. From here on, this process blocks every signal."""
@@ -40,7 +43,8 @@ class Job:
         errors, to_parent = os.pipe()
         try:
             pid = os.fork()
-        except OSError:
+        except OSError as error:
+            _log.warning("cannot start a process (%s), so this job runs unwatched.", error.strerror)
             self.replace_this_process({"CCLD_DETAIL": "off"})
         if not pid:
             try:

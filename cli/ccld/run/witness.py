@@ -65,10 +65,10 @@ def _gaps(*kept: int) -> list[tuple[int, int]]:
 def _serve(job: int, source: int, line: socket.socket) -> None:
     parent, parent_stopped = os.getppid(), False
     while True:
-        ready, _, _ = select.select([line, source], [], [], _LOOK_EVERY_S if parent_stopped else None)
+        ready, _, _ = select.select([line.fileno(), source], [], [], _LOOK_EVERY_S if parent_stopped else None)
         while records := signals.read_records(source):
             line.send(records)
-        if line in ready:
+        if line.fileno() in ready:
             if not (order := line.recv(1)):
                 return
             if order == _ASK:
