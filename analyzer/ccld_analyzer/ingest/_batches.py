@@ -17,6 +17,8 @@ from ._waves import Parcel, apply_wave, contained
 
 # Past these, what is held is applied at once. numpy is no faster on more of one job, and needs room to work in.
 _BYTES_HELD_FOR_JOB, _MOST_HELD_BYTES, _MOST_WAVES = 8 << 20, 64 << 20, 4
+# Answers are held as messages, which can take 50 times their size on the wire.
+_MOST_HELD_ANSWER_BYTES = 1 << 20
 _WIDTHS = {name: kind.itemsize for name, kind in layout.LAYOUTS.items()}
 # Only the slow rules and the report on time need these.
 _DETAIL = dict.fromkeys(("timings", "paces", "flows", "periods", "totals", "samples"), b"")
@@ -35,6 +37,7 @@ class Inbox:
         self._waves: list[_Wave] = []
         self._held = Counter[str]()  # batches, by host
         self._held_bytes, self._most_bytes = 0, _BYTES_HELD_FOR_JOB
+        self._answer_bytes = 0
         self._unsettled: dict[Attempt, None] = {}
 
     def take(self, batch: wire.Batch, now: float, lag_s: float = 0.0) -> str:
@@ -55,10 +58,13 @@ class Inbox:
         wave = self._waves[self._held[host]]
         wave.parcels.append(Parcel(tables, now, now - lag_s, batch.answers_requests))
         if has_answers(batch):
-            wave.answers.append((batch, host, now))
+            answers = _without_tables(batch)
+            wave.answers.append((answers, host, now))
+            self._answer_bytes += answers.ByteSize()
         self._held[host] += 1
         self._held_bytes += sum(map(len, tables.values()))
-        if self._held_bytes > self._most_bytes or len(self._waves) >= _MOST_WAVES:
+        full = self._held_bytes > self._most_bytes or self._answer_bytes > _MOST_HELD_ANSWER_BYTES
+        if full or len(self._waves) >= _MOST_WAVES:
             self._apply()
         return refusal
 
@@ -72,7 +78,8 @@ class Inbox:
                 settle(attempt.job, now)
 
     def _apply(self) -> None:
-        waves, self._waves, self._held, self._held_bytes = self._waves, [], Counter(), 0
+        waves, self._waves, self._held = self._waves, [], Counter()
+        self._held_bytes = self._answer_bytes = 0
         for wave in waves:
             self._unsettled |= dict.fromkeys(apply_wave(self._attempts, wave.parcels))
             with contained("agents' answers"):
@@ -83,6 +90,14 @@ def apply_batch(attempts: Attempts, batch: wire.Batch, now: float) -> None:
     inbox = Inbox(attempts)
     inbox.take(batch, now)
     inbox.settle(now)
+
+
+def _without_tables(batch: wire.Batch) -> wire.Batch:
+    """Makes a copy, since a parsed message keeps the memory of every field that was overwritten or cleared."""
+    copy = wire.Batch()
+    copy.CopyFrom(batch)
+    copy.ClearField("tables")
+    return copy
 
 
 def _tables(batch: wire.Batch) -> dict[str, bytes]:

@@ -45,15 +45,13 @@ def rows(kind: np.dtype[Any], by_rank: Iterable[tuple[int, Sequence[Any]]]) -> R
 
 
 def _columns(told: Any, kind: np.dtype[Any], ranks: int) -> Rows:
+    columns = {name: getattr(told, name) for name in told.DESCRIPTOR.fields_by_name}
+    columns = {name: values for name, values in columns.items() if values or name not in _OPTIONAL}
+    if len(set(map(len, columns.values()))) > 1 or max(told.rank[:], default=-1) >= ranks:
+        raise BadBatch(f"the columns of {told.DESCRIPTOR.name} do not line up")
     table = np.zeros(len(told.rank), kind)
-    for name in told.DESCRIPTOR.fields_by_name:
-        values = getattr(told, name)[:]
-        if (len(values) != len(table) and (values or name not in _OPTIONAL)) or (
-            name == "rank" and values and max(values) >= ranks
-        ):
-            raise BadBatch(f"the columns of {told.DESCRIPTOR.name} do not line up")
-        if values:
-            _fill(table, name, values)
+    for name, values in columns.items() if len(table) else ():
+        _fill(table, name, values[:])
     return table
 
 
