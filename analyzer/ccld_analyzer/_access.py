@@ -1,6 +1,7 @@
 """Who may come in: agents by gRPC and readers by HTTP, each through a door of their own."""
 
 import hmac
+import os
 import ssl
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ class Door:
 
     token: str | None = field(default=None, repr=False)
     ca: bytes | None = None  # PEM
+    own_user_only: bool = False  # the client must also be a process of this host, of the analyzer's user or root
 
     @property
     def guarded(self) -> bool:
@@ -22,6 +24,16 @@ class Door:
             return True
         scheme, _, shown = authorization.partition(b" ")
         return scheme.lower() == b"bearer" and hmac.compare_digest(shown.strip(), self.token.encode())
+
+
+def why_not_own_user(uid: int | None) -> str:
+    """Says why a door with `own_user_only` refuses a client of this user. Returns "" if it does not."""
+    own = os.geteuid()
+    if uid in (0, own):
+        return ""
+    admitted = f"root and its own user (uid {own})" if own else "root"
+    client = "the kernel does not name the caller's user" if uid is None else f"the caller is uid {uid}"
+    return f"admits only {admitted}, and {client}"
 
 
 @dataclass(frozen=True)

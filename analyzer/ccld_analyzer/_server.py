@@ -6,6 +6,8 @@ import resource
 import select
 import socket
 import threading
+import urllib.parse
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import grpc
@@ -13,6 +15,7 @@ import grpc
 from ._access import OPEN, Access
 from ._analyzer import Analyzer
 from ._reviews import Reviews
+from ._socket_owner import Ip, plain_ip
 from .ingest._grpc import MOST_CALLS, Service, server_options
 from .store._store import Store
 
@@ -61,10 +64,11 @@ class Server:
         public_url: str | None = None,
         private: bool = False,
     ) -> None:
+        if private:  # the readers' token is printed in the job's log, which other users can often read
+            access = replace(access, readers=replace(access.readers, own_user_only=True))
+        self._host_names = _host_names(http_address, public_url)
         self._analyzer, self._webhook = Analyzer(private=private), webhook
-        if webhook is not None:
-            self._analyzer.announce = webhook.post
-        self._reviews = Reviews(self._analyzer, store, keep_days)
+        self._reviews = Reviews(self._analyzer, store, keep_days, webhook)
         self._reviewed = asyncio.Condition()
         self._service = Service(self._analyzer, self._reviewed, access.agents)
         self._closing = threading.Event()
@@ -97,7 +101,7 @@ class Server:
         if self._http is not None:
             self._http.stop()
             self._http.thread.join(2)
-        self._thread.join(10)
+        self._thread.join(15)  # for the last saves, posts and checkpoint
         if self._webhook is not None:
             self._webhook.close()
 
@@ -128,7 +132,7 @@ class Server:
         app = make_app(
             self._analyzer, self._service, records, access.readers, [DeliveryMetrics(records, self._webhook)]
         )
-        self._http = Http(app, listener, access)
+        self._http = Http(app, listener, access, self._host_names)
 
     async def _serve(self, address: Address, access: Access, listening: concurrent.futures.Future[int]) -> None:
         try:
@@ -140,6 +144,8 @@ class Server:
             else:
                 identity, ca = (access.tls.key, access.tls.certificate), access.agents.ca
                 port = agents.add_secure_port(str(address), grpc.ssl_server_credentials([identity], ca, ca is not None))
+            if access.agents.own_user_only:
+                self._service.listening_on = [(one, port) for one in _loopback_addresses(address.host)]
             await agents.start()
         except Exception as error:
             listening.set_exception(CannotListen(f"{address} ({error})"))
@@ -161,6 +167,24 @@ def _page_url(address: Address | None, access: Access) -> str:
     everywhere = not address.host.strip("0.:")
     named = address._replace(host=socket.gethostname()) if everywhere else address
     return f"{'https' if access.tls else 'http'}://{named}/"
+
+
+def _host_names(address: Address | None, public_url: str | None) -> frozenset[str]:
+    """Lists the names by which readers may call this host."""
+    names = (
+        "localhost",
+        socket.gethostname(),
+        address and address.host,
+        urllib.parse.urlsplit(public_url or "").hostname,
+    )
+    return frozenset(name.lower().removesuffix(".") for name in names if name)
+
+
+def _loopback_addresses(host: str) -> set[Ip]:
+    """Lists where gRPC may listen for `host`. It has a resolver of its own, for which localhost has both families."""
+    found = {plain_ip(str(one[4][0])) for one in socket.getaddrinfo(host, None)}
+    usual = {plain_ip("127.0.0.1"), plain_ip("::1")}
+    return found | {one for one in usual if all(one.version != other.version for other in found)}
 
 
 def check_free(address: Address) -> None:

@@ -80,9 +80,11 @@ def _raise_descriptor_limit() -> None:
 
 
 def _default_database() -> str:
+    from ccld_analyzer.store._files import make_own_folder
+
     folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "ccld"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_own_folder(folder)
     except OSError as error:
         raise BadInput(f"cannot make {folder} for the database: {error.strerror}. Pass --db.") from error
     return f"sqlite:///{folder / 'ccld.db'}"

@@ -15,6 +15,7 @@ from ._secrets import check_pair, load_identity, read_certificates, read_token
 
 _TIMEOUT_S = 10.0
 _MOST_ITEMS = 10_000
+_LONGEST_REFUSAL_BYTES = 512
 _CURES = {
     401: "--token-file",
     403: "--client-cert and --token-file",
@@ -76,6 +77,8 @@ class Api:
                 raise ValueError(f"its answer has no {kind}")
             return page
         except urllib.error.HTTPError as error:
+            if error.code == 403 and (why := _detail(error)):
+                raise BadInput(f"{self.url} answered 403 {error.reason}. {why}") from error
             cure = _CURES.get(error.code, "--url, and the analyzer's log")
             raise BadInput(f"{self.url} answered {error.code} {error.reason}. Check {cure}.") from error
         except (OSError, ValueError, http.client.HTTPException) as error:
@@ -92,6 +95,15 @@ class Api:
             return f"{self.url} hung up. Check that it uses TLS, and that --client-cert is from its --reader-ca."
         cure = "Start `ccld analyzer`, or give its --http address as --url."
         return f"no analyzer answers at {self.url} ({failure}). {cure}"
+
+
+def _detail(error: urllib.error.HTTPError) -> str:
+    """Reads the analyzer's own reason for a refusal. Returns "" if there is none, as in a proxy's answer."""
+    try:
+        detail = str(json.loads(error.read(_LONGEST_REFUSAL_BYTES))["detail"])
+    except (OSError, ValueError, LookupError, TypeError, http.client.HTTPException):
+        return ""
+    return detail if detail.isprintable() else ""
 
 
 def _token_in(route: str) -> str | None:

@@ -1,13 +1,13 @@
 """The security options of `ccld analyzer`: what they let in, and which of them would leave a door open."""
 
-import ipaddress
 import logging
 import socket
 import ssl
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ccld_analyzer._access import Access, Door, Tls
+from ccld_analyzer._socket_owner import plain_ip
 
 from ._errors import BadInput
 from ._options import split_address
@@ -56,6 +56,7 @@ def access_for(guard: Guard, grpc: str, http: str) -> Access:
     for who, _, door in doors:
         if door.token is not None and len(door.token) < _SHORTEST_SOUND_TOKEN:
             _log.warning("The %ss' token is short enough to guess. Make one with `openssl rand -hex 32`.", who)
+    agents, readers = (replace(door, own_user_only=not (door.guarded or guard.insecure)) for door in (agents, readers))
     return Access(agents, readers, tls)
 
 
@@ -72,6 +73,6 @@ def _tls(guard: Guard) -> Tls | None:
 def _is_loopback(address: str) -> bool:
     host, _ = split_address(address)
     try:
-        return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
+        return all(plain_ip(str(found[4][0])).is_loopback for found in socket.getaddrinfo(host, None))
     except (OSError, UnicodeError) as error:
         raise BadInput(f"cannot resolve {host!r}: {error}. Give an address of this host.") from error

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator
+import urllib.parse
+from collections.abc import AsyncIterator, Collection
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -12,17 +13,18 @@ from google.protobuf.message import DecodeError
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from .._access import Door
+from .._access import Door, why_not_own_user
 from .._peer_log import Seldom, peer_log
+from .._socket_owner import Ip, client_uid, plain_ip
 from ._lag import Lag, Lags
-from ._limits import BadBatch, NoRoom
+from ._limits import LARGEST_MESSAGE_BYTES, BadBatch, NoRoom
 from ._requests import Downlink
+from ._sizes import parse_batch
 from ._watchers import Watchers
 
 if TYPE_CHECKING:
     from .._analyzer import Analyzer
 
-LARGEST_MESSAGE_BYTES = 32 << 20
 # Of each kind. A node has its agent's stream, and one call of each kind for every `ccld run`.
 MOST_CALLS = 8192
 # A run's name has 32 characters, and is kept for as long as it is watched.
@@ -38,6 +40,8 @@ def server_options(most_connections: int) -> list[tuple[str, int]]:
     return [
         ("grpc.so_reuseport", 0),  # or two analyzers on one port would each get half of a job
         ("grpc.max_receive_message_length", LARGEST_MESSAGE_BYTES),
+        # No compression. Agents use none, and a few kilobytes of it would expand to the limit or beyond.
+        ("grpc.compression_enabled_algorithms_bitset", 1),
         ("grpc.keepalive_time_ms", 30_000),
         ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
         ("grpc.http2.max_pings_without_data", 0),
@@ -58,6 +62,7 @@ class Service:
     def __init__(self, analyzer: "Analyzer", reviewed: asyncio.Condition, door: Door) -> None:
         self._analyzer, self._reviewed, self._door = analyzer, reviewed, door
         self._watchers = Watchers(analyzer)
+        self.listening_on: Collection[tuple[Ip, int]] = ()  # a door with `own_user_only` needs these
         self._calls = {"agents": 0, "watchers": 0}
         self.received_bytes = 0
         self.lags = Lags()
@@ -98,7 +103,8 @@ class Service:
                 while await downlink.changed.wait() and not reading.done():
                     downlink.changed.clear()
                     await context.write(downlink.request.SerializeToString())
-                reading.result()
+                if refusal := reading.result():
+                    raise refusal
             except BadBatch as error:
                 self.refusals["bad_message"] += 1
                 peer_log.warning("Refused a batch from %s: %s.", context.peer(), error)
@@ -109,17 +115,22 @@ class Service:
                 reading.cancel()
                 self._analyzer.downlinks.close(downlink)
 
-    async def _read(self, context: Any, downlink: Downlink, lag: Lag) -> None:
+    async def _read(self, context: Any, downlink: Downlink, lag: Lag) -> Exception | None:
+        """Returns why a batch was refused, if one was."""
         while (message := await context.read()) is not grpc.aio.EOF:
-            leaving = self._take(message, downlink, lag)
+            try:
+                leaving = self._take(message, downlink, lag)
+            except (BadBatch, NoRoom, DecodeError) as error:
+                return type(error)(str(error))  # a traceback would hold the batch until the next garbage collection
             del message  # or every stream would hold its last one
             if leaving:
                 await self._next_review()
                 downlink.bid_farewell()
+        return None
 
     def _take(self, message: bytes, downlink: Downlink, lag: Lag) -> bool:
         self.received_bytes += len(message)
-        batch = wire.Batch.FromString(message)
+        batch = parse_batch(message)
         self.lags.add(lag_s := lag.of(batch.stream_age_ns, time.monotonic()))
         refusal = self._analyzer.take(batch, lag_s)
         self._analyzer.downlinks.heard(downlink, batch)
@@ -139,6 +150,7 @@ class Service:
             if message is grpc.aio.EOF:
                 return
             if len(message) > _LARGEST_WATCH_REQUEST_BYTES:
+                del message  # or the abort's traceback would hold it
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the run's name is too long")
             request = wire.WatchRequest.FromString(message)
             watcher = self._watchers.open(request)
@@ -162,9 +174,7 @@ class Service:
 
     @contextlib.asynccontextmanager
     async def _admitted(self, context: Any, kind: str) -> AsyncIterator[None]:
-        shown = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), "")
-        if not self._door.takes(shown.encode(errors="replace")):
-            why = "that is not the agents' token" if shown else "this analyzer needs the agents' token"
+        if why := self._why_not_admitted(context):
             self.refusals["token"] += 1
             peer_log.warning("Refused a call from %s: %s.", context.peer(), why)
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, why)
@@ -182,6 +192,25 @@ class Service:
             pass  # a write to a peer that has just left, which gRPC would log with a traceback
         finally:
             self._calls[kind] -= 1
+
+    def _why_not_admitted(self, context: Any) -> str:
+        shown = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), "")
+        if not self._door.takes(shown.encode(errors="replace")):
+            return "that is not the agents' token" if shown else "this analyzer needs the agents' token"
+        if self._door.own_user_only and (why := why_not_own_user(self._caller_uid(context.peer()))):
+            return f"with no token it {why}; start it with --agent-token-file, or with --insecure to admit all users"
+        return ""
+
+    def _caller_uid(self, peer: str) -> int | None:
+        """Finds the user of a peer such as ipv6:%5B::1%5D:40312. gRPC does not say which of our addresses it called."""
+        host, _, port = urllib.parse.unquote(peer).partition(":")[2].rpartition(":")
+        try:
+            client = plain_ip(host.strip("[]"))
+        except ValueError:  # gRPC has no address for a connection that was reset at once
+            return None
+        found = {client_uid(client, int(port), *own) for own in self.listening_on if own[0].version == client.version}
+        found.discard(None)
+        return found.pop() if len(found) == 1 else None
 
 
 async def _turn_away(context: Any, why: str) -> None:

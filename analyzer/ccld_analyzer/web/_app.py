@@ -42,7 +42,8 @@ def make_app(
     # Only for the schema, and the button in /docs. The gate does the checking.
     guarded = APIRouter(
         dependencies=[Security(HTTPBearer(auto_error=False))] if door.token else [],
-        responses=problem(401, "No readers' token.") | problem(403, "No reader's certificate."),
+        responses=problem(401, "No readers' token.")
+        | problem(403, "No reader's certificate, another user, or a foreign Host."),
     )
     registry = CollectorRegistry()
     for collector in (Metrics(analyzer, service), *collectors):

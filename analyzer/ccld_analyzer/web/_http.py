@@ -5,6 +5,7 @@ import logging
 import socket
 import ssl
 import threading
+from collections.abc import Collection
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -12,7 +13,8 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from .._access import Access
 from .._peer_log import Seldom
-from ._gate import CERTIFIED, Gate
+from .._socket_owner import client_uid, plain_ip
+from ._gate import CERTIFIED, UID, Gate
 
 # Past this many connections a request gets 503, and past twice as many a connection is closed unread.
 MOST_READERS = 256
@@ -24,9 +26,9 @@ logging.getLogger("uvicorn.error").addFilter(Seldom())  # it warns of every malf
 
 
 class Http:
-    def __init__(self, app: ASGIApp, listener: socket.socket, access: Access) -> None:
+    def __init__(self, app: ASGIApp, listener: socket.socket, access: Access, host_names: Collection[str]) -> None:
         config = uvicorn.Config(
-            Gate(app, access.readers),
+            Gate(app, access.readers, host_names),
             http=_Connection,
             ws="none",
             lifespan="off",
@@ -59,7 +61,7 @@ class _Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.app_state = {CERTIFIED: bool(transport.get_extra_info("peercert"))}
+        self.app_state = {CERTIFIED: bool(transport.get_extra_info("peercert")), UID: _reader_uid(transport)}
         patience_s = LONGEST_EXCHANGE_S if len(self.connections) <= 2 * MOST_READERS else 0
         self._deadline = self.loop.call_later(patience_s, transport.abort)
 
@@ -71,3 +73,8 @@ class _Connection(H11Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._deadline.cancel()
         super().connection_lost(exc)
+
+
+def _reader_uid(transport: asyncio.Transport) -> int | None:
+    reader, own = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
+    return client_uid(plain_ip(reader[0]), reader[1], plain_ip(own[0]), own[1]) if reader and own else None

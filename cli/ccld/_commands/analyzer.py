@@ -52,7 +52,8 @@ def _analyzer(
     agent_ca: Annotated[Path | None, file("CCLD_AGENT_CA", "Ask agents for a certificate from this CA.")] = None,
     reader_ca: Annotated[Path | None, file("CCLD_READER_CA", "Ask readers for a certificate from this CA.")] = None,
     insecure: Annotated[
-        bool, Option("--insecure", envvar="CCLD_INSECURE", help="Listen beyond loopback, even with no token or CA.")
+        bool,
+        Option("--insecure", envvar="CCLD_INSECURE", help="Where there is no token or CA, admit all users and hosts."),
     ] = False,
     config: Config = None,
 ) -> None:
