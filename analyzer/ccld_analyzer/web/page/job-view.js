@@ -4,14 +4,14 @@ import { Failure, get, list, now, optional } from "./api.js";
 import { h } from "./dom.js";
 import { loadHeat } from "./heat-data.js";
 import { heatSection } from "./heat-section.js";
-import { rankCount } from "./jobs-view.js";
+import { lasted, rankCount } from "./jobs-view.js";
 import { facts, name, panel, section, table, trail } from "./parts.js";
 import { loadPlans, plansSection } from "./plans-section.js";
 import { loadRanks, ranksSection } from "./ranks-table.js";
 import { jobLink } from "./routes.js";
 import { timeSection } from "./time-section.js";
 import { allClear, byUrgency, card, isFault, isOpen } from "./verdicts.js";
-import { between, number, time } from "./words.js";
+import { number, time } from "./words.js";
 
 const ATTEMPTS_SHOWN = 20;
 const PAST_SHOWN = 3;
@@ -110,7 +110,7 @@ function about(job) {
     ["User", job.user && name(job.user)],
     ["Ranks", rankCount(job)],
     ["Started", time(job.started_at)],
-    [job.ended_at ? "Ran for" : "Age", job.started_at && between(job.started_at, job.ended_at)],
+    [job.ended_at ? "Ran for" : "Age", lasted(job)],
     ["Operations", number(job.operations)],
     ["Dropped records", job.dropped_records > 0 && number(job.dropped_records)],
   ]);

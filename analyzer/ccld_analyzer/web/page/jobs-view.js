@@ -19,6 +19,9 @@ const SETTLED_MS = 30_000;
 const idOf = (item) => `${item.attempt} ${item.job}`;
 let settled = new Map();
 
+/** A silent job may have ended, so its time stops when it was last heard. */
+export const lasted = (job) => job.started_at && between(job.started_at, job.ended_at ?? job.last_heard_at);
+
 export async function load({ options }) {
   const [open, running, silent, ended, drained] = await Promise.all([
     list("diagnoses", { state: "open" }),
@@ -156,7 +159,7 @@ function liveColumns(diagnosesOf) {
       : !diagnosesOf(job).some(isFault) && h("span.fine", "No fault"),
     chips(diagnosesOf(job)),
   ];
-  const age = { title: "Running for", look: "figure wide", cell: (job) => job.started_at && between(job.started_at) };
+  const age = { title: "Running for", look: "figure wide", cell: lasted };
   const started = { title: "Started", look: "figure wide", cell: (job) => time(job.started_at) };
   return [{ ...JOB, look: "first" }, { title: "Status", look: "status", cell: status }, USER, RANKS, age, started];
 }
@@ -166,7 +169,7 @@ function endedColumns(past) {
   const age = {
     title: "Ran for",
     look: "figure wide",
-    cell: (job) => job.started_at && between(job.started_at, job.ended_at),
+    cell: lasted,
   };
   const ended = { title: "Ended", look: "figure wide", cell: (job) => time(job.ended_at) };
   return [{ ...JOB, look: "first" }, { title: "Diagnoses", look: "status", cell: found }, USER, RANKS, age, ended];
