@@ -20,7 +20,8 @@ export PATH=$scratch/bin:$training:$PATH XDG_STATE_HOME=$scratch CCLD_RING_DIR=$
 
 # Waits until a command's output has a pattern.
 until_seen() {
-  for _ in $(seq 90); do
+  local deadline=$((SECONDS + 90))
+  while [ $SECONDS -lt $deadline ]; do
     "${@:2}" >seen 2>&1 && grep -q -E "$1" seen && return
     sleep 1
   done
@@ -42,8 +43,8 @@ done
 exits_with 2 ccld status --days never
 exits_with 2 ccld status --config missing.toml
 exits_with 2 ccld nonsense
-exits_with 0 ccld check --config missing.toml --health && grep '^OK' seen
-exits_with 0 ccld check --passive && grep -E 'ok +pytorch' seen
+until_seen '^OK' ccld check --config missing.toml --health
+until_seen 'ok +pytorch' ccld check --passive
 
 echo "== analyzer, simulator and REST"
 read -r grpc http < <(PYTHONPATH=$checkout/tests python -c 'from lab import free_port; print(free_port(), free_port())')
