@@ -20,7 +20,7 @@ _WEIGHTS = {
 # So many bytes of a packed list of numbers count as one field.
 _PACKED_BYTES = 8
 # A flat message up to this size counts as one field, and is not looked into. Most of a large batch is such messages.
-_FLAT_BYTES = 64
+_FLAT_BYTES = 96
 _VARINT, _LENGTH, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 
 
