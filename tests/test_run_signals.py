@@ -71,6 +71,13 @@ def test_real_time_signals_are_counted_and_a_later_signal_is_not_taken_for_an_ea
     assert received(run) == [signal.SIGTERM] * 4 + [signal.SIGRTMIN] * 5
 
 
+@pytest.mark.parametrize("pattern", ["python", "-f python", "-f counting_job", "ccld", "-f ccld.run"])
+def test_a_signal_by_name_arrives_once(lab, pattern):
+    run = start(lab)
+    subprocess.run(["pkill", "--session", str(run.pid), *pattern.split()], check=True)
+    assert received(run) == [signal.SIGTERM]
+
+
 def test_the_two_signals_of_timeout_arrive_as_one(lab):
     run = start(lab)
     to_pid(run, signal.SIGTERM)

@@ -97,20 +97,25 @@ def point_at_null(*descriptors: int) -> None:
 
 
 def fork(name: str, title: str, work: Callable[[], None]) -> int:
-    """Run `work` in a child that `ps` shows under this name and command line, and return its pid."""
+    """Run `work` in a child with this name and command line, and return its pid."""
     if pid := os.fork():
         return pid
     try:
         forbid_core_dump()
-        with contextlib.suppress(OSError):
-            Path("/proc/self/comm").write_text(name)
-            fields = _stat("self")
-            start, end = int(fields[_ARGUMENTS_START]), int(fields[_ARGUMENTS_END])
-            ctypes.memmove(start, os.fsencode(title)[: end - start - 1].ljust(end - start, b"\0"), end - start)
+        rename(name, title)
         work()
         os._exit(0)
     finally:
         os._exit(1)
+
+
+def rename(name: str, title: str) -> None:
+    """Set this process's name and command line, as `ps` shows them and `pkill` matches them."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/comm").write_text(name)
+        fields = _stat("self")
+        start, end = int(fields[_ARGUMENTS_START]), int(fields[_ARGUMENTS_END])
+        ctypes.memmove(start, os.fsencode(title)[: end - start - 1].ljust(end - start, b"\0"), end - start)
 
 
 def is_stopped(pid: int) -> bool:

@@ -42,6 +42,8 @@ def run(arguments: Sequence[str]) -> int:
     token = os.urandom(16).hex()
     try:
         parent = Parent(job.start(with_probes(job.environment) | _settings(options, token, directory)), options.command)
+        # Or `pkill python` would match this process and the job, but not the witness.
+        process.rename("ccld", "\0".join(["ccld", "run", *arguments]))
         if private:
             ring_directory.hold(directory)
         parent.start_watcher(lambda line: watcher.main(options, token, directory, parent.job, line, private=private))
