@@ -84,6 +84,13 @@ def test_a_hang_that_passed_unseen_is_not_charged_for_the_night(start, sqlite, w
     assert TimeSheet(0, second.diagnoses()).report(summary).lost_gpu_hours * 1200 == pytest.approx(lost_s, abs=4)
 
 
+def test_two_stalls_with_a_short_restart_between_them_stay_two(start, sqlite, wall):
+    job, _ = hung(start, sqlite, wall)
+    wall.now += 9
+    second = job.tell(start(sqlite), "hung", operations=9, quiet_s=6, seconds=2)
+    assert [one.resolution for one in second.diagnoses()] == [None, "recovered"]
+
+
 @pytest.mark.parametrize("step_s", [40 * DAY_S, -40 * DAY_S])
 @pytest.mark.parametrize("restarts", [False, True])
 def test_a_step_of_the_wall_clock_changes_no_figure(start, sqlite, wall, step_s, restarts):

@@ -74,8 +74,8 @@ class Followed:
         # A rank that no analyzer has heard must be missed in the end, however often the analyzer restarts.
         waited_s = now - self._grew_at + (self._gathered_before.get(known, 0.0) if heard >= known else 0.0)
         self.gathering = heard < expected and waited_s < _GATHERED_AFTER_S and not attempt.closed
-        if heard >= known:
-            self.gathered_s = waited_s if self.gathering else 0.0
+        if heard >= known:  # an analyzer that has had the time to wait by itself hands nothing on
+            self.gathered_s = waited_s if heard < expected and now - self._grew_at < _GATHERED_AFTER_S else 0.0
 
     def note(self, changed: list[Diagnosis]) -> None:
         self.unsaved.update((diagnosis.id, diagnosis) for diagnosis in changed)
@@ -119,10 +119,9 @@ class Followed:
         self.saved = stored
         lives = not attempt.job.rank_table.gone.all()
         over = stored is not None and stored.state == "ended" and not (lives or self.was_claimed)
-        heard_s = stored.last_heard_at.timestamp() if stored and stored.last_heard_at else None
         dropped: set[str] = set()
         if stored is not None and not self.was_claimed:
-            self._take_on_clock(grant.births, heard_s, now)
+            self._take_on_clock(grant.births, stored, now)
             self.summary = stored if over else _continued(self.summary, stored)
             if not (over or attempt.closed) and self.summary.ended_at:  # it ends with its diagnoses, at the next review
                 self.summary = self.summary.model_copy(update={"state": "running", "ended_at": None, "time": None})
@@ -136,7 +135,7 @@ class Followed:
             if over and not self._heard_alive:  # its dead ranks tell less than the analyzer that saw them die
                 dropped, self.unsaved = {one.id for one in self.ledger.diagnoses}, {}
         older = [one.model_copy(update={"attempt": grant.number}) for one in self._only_unsaved()]
-        self.ledger.adopt([reopen(one) for one in past] if lives else past, dropped, now, heard_s)
+        self.ledger.adopt([reopen(one) for one in past] if lives else past, dropped, now, stored)
         if over or attempt.closed:
             self.close(now)
         in_store, diagnoses = {one.id: one for one in past}, older + self.ledger.diagnoses
@@ -147,14 +146,15 @@ class Followed:
         self.announced = in_store | self.announced | ended_elsewhere
         self.claimed = self.was_claimed = True
 
-    def _take_on_clock(self, births: dict[int, int], heard_s: float | None, now: float) -> None:
+    def _take_on_clock(self, births: dict[int, int], stored: JobSummary, now: float) -> None:
         """Go on by the clock of the attempt's stored times, if the wall clock has been set since they were taken."""
         ranks, epoch_s = self.attempt.job.ranks, self.epoch_s
         by_age = next((births[number] - rank.born_at for number, rank in ranks.items() if number in births), epoch_s)
         if abs(by_age - epoch_s) > _SAME_CLOCK_S:
             epoch_s = by_age
-        step_s = max(epoch_s, (heard_s or -math.inf) - now) - self.epoch_s
-        if step_s:
+        if stored.last_heard_at:
+            epoch_s = max(epoch_s, stored.last_heard_at.timestamp() - now)
+        if step_s := epoch_s - self.epoch_s:
             self.epoch_s += step_s
             self.summary, self.time_sheet = shifted(self.summary, step_s), None
             self.unsaved = {id: shifted(one, step_s) for id, one in self.unsaved.items()}

@@ -31,6 +31,7 @@ class Incident:
     renewed_at: float
     lasted_until_s: float  # as far as is known, in Unix seconds
     opened_at: float = -math.inf
+    stored_operations: float = math.inf  # the job's, when an earlier analyzer last saved it
     memory: Mapping[Hashable, Any] = field(default_factory=dict)
     cost_s: float | None = None  # of a slowdown so far, to each rank
     _charged_at: float = 0.0
@@ -71,10 +72,14 @@ class Incident:
         if found or until_s - self.lasted_until_s <= _LONGEST_UNHEARD_S:
             self.lasted_until_s = max(self.lasted_until_s, until_s)
 
-    def ended_unseen_before(self, began_s: float) -> bool:
-        """Tell whether this was a wait, and one that began at this time is another."""
-        is_wait = self.diagnosis.cause != "exited" and not (self.slow or self.about_silence)
-        return is_wait and began_s - self.lasted_until_s > _LONGEST_UNHEARD_S
+    def ended_unseen_before(self, cause: str, began_s: float) -> bool:
+        """Tell whether a wait in another operation, which began at this time, shows that this one had ended."""
+        old = self.diagnosis
+        if "exited" in (cause, old.cause) or self.slow or self.about_silence:
+            return False
+        moved = self._moves is None and sum(self.job.rank_table.operations.tolist()) > self.stored_operations
+        since_restart = moved and cause == old.cause and began_s > old.updated_at.timestamp() + 1
+        return since_restart or began_s - self.lasted_until_s > _LONGEST_UNHEARD_S
 
     def shift(self, step_s: float) -> None:
         self.diagnosis = shifted(self.diagnosis, step_s)

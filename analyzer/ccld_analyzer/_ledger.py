@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ._drain_rule import Witnesses, apply_drain_rule
 from ._incident import Incident, pair
-from ._report import Diagnosis, NamedRank, Waiting, moment
+from ._report import Diagnosis, JobSummary, NamedRank, Waiting, moment
 from ._resolutions import resolve
 from ._rhythm import Rhythm
 from .diagnosis._engine import assess
@@ -53,10 +53,10 @@ class Ledger:
         """Tell whether a stop that was given still holds. Ranks that one node has killed do not end it for the rest."""
         return self.should_stop or any(one.diagnosis.resolution != "recovered" for one in self._stopped_for)
 
-    def adopt(self, stored: list[Diagnosis], unshown: Container[str], now: float, heard_s: float | None) -> None:
+    def adopt(self, stored: list[Diagnosis], unshown: Container[str], now: float, saved: JobSummary | None) -> None:
         """Takes in the attempt's stored diagnoses. One that was found again meanwhile goes on under its stored id.
 
-        `heard_s` is when the analyzer that stored them last heard the job, if that is known.
+        `saved` is the attempt as it was stored with them.
         """
         own = {key: incident for key, incident in self._incidents.items() if key not in unshown}
         namesakes = {old.id: own.pop(old.id) for old in stored if old.id in own}
@@ -66,8 +66,15 @@ class Ledger:
             if incident := namesakes.get(old.id) or (own.pop(twin) if twin else None):
                 incident.diagnosis = _continued(incident.diagnosis, old)
             relearned_at = now + _RELEARN_S * (old.slowdown is not None)
-            lasted_until_s = heard_s or old.updated_at.timestamp()
-            self._incidents[old.id] = incident or Incident(self._job, old, relearned_at, now, lasted_until_s)
+            lasted_until_s = ((saved and saved.last_heard_at) or old.updated_at).timestamp()
+            self._incidents[old.id] = incident or Incident(
+                self._job,
+                old,
+                relearned_at,
+                now,
+                lasted_until_s,
+                stored_operations=saved.operations if saved else math.inf,
+            )
         self._incidents |= own
         for incident in self._incidents.values():
             incident.diagnosis = incident.diagnosis.model_copy(update={"attempt": self._job.attempt})
@@ -166,7 +173,8 @@ class Ledger:
         if self._id_of(finding) == old.id or began_s <= old.detected_at.timestamp():  # the same wait
             if (old.cause, old.severity, finding.severity) == (finding.cause, "critical", "warning"):
                 finding = replace(finding, severity="critical")
-        elif finding.cause != "exited" and incident.ended_unseen_before(began_s):
+        elif incident.ended_unseen_before(finding.cause, began_s):
+            incident.lasted_until_s = min(incident.lasted_until_s, began_s)
             _resolve(incident, "recovered", unix_s)
             return finding, None
         return finding, incident

@@ -15,7 +15,9 @@ class RunningClock:
 
     def advance(self, connection: sa.Connection) -> float:
         """Bring it up to date, and return its reading. The caller must have the database alone."""
-        reading_s: float = connection.execute(sa.select(tables.clock.c.running_s)).scalar_one()
+        reading_s: float | None = connection.scalar(sa.select(tables.clock.c.running_s))
+        if reading_s is None:  # somebody has emptied the tables
+            connection.execute(tables.clock.insert().values(running_s=(reading_s := 0.0)))
         now = time.monotonic()
         if self._ahead_s is not None and now + self._ahead_s > reading_s:
             reading_s = now + self._ahead_s

@@ -76,9 +76,9 @@ def _descriptions(found: Sequence[Found]) -> Iterator[Metric]:
     )
     yield family(
         "ccld_diagnosis_end_time_seconds",
-        "When its job ended, in Unix time.",
+        "When the analyzer learned that its job had ended, in Unix time.",
         labels,
-        {key: one.resolved_at.timestamp() for key, one in keyed.items() if one.resolved_at},
+        {key: one.updated_at.timestamp() for key, one in keyed.items() if one.resolved_at},
     )
     yield family(
         "ccld_diagnosis_waiting_ranks",
