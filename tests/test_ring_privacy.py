@@ -16,6 +16,7 @@ from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent._location import is_served
 from ccld_probe.agent._rings import Rings
 from ccld_proto.v1 import telemetry_pb2 as wire
+from lab import TESTS
 from ring_files import ALICE, MALLORY, WRITER, copy_ring, lock
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can start processes of other users")
@@ -49,6 +50,22 @@ def test_roots_ring_in_a_users_private_directory_is_open_to_that_user_alone(lab)
     os.chown(lab.rings, ALICE, ALICE)
     path = write_ring(lab)
     assert cat_as(lab, ALICE, path) == "CCLDRING" and "Permission denied" in cat_as(lab, MALLORY, path)
+
+
+@as_root
+def test_the_capabilities_of_the_systemd_unit_suffice_to_read_and_remove_a_users_ring(lab):
+    unit = (TESTS.parent / "deploy/systemd/ccld-agent.service").read_text()
+    names = re.search(r"^CapabilityBoundingSet=(.*)", unit, re.MULTILINE)[1].lower().replace("cap_", "+").split()
+    os.chown(write_ring(lab), ALICE, ALICE)
+    script = lab.script("""
+        import pathlib
+        from ccld_probe.agent._rings import Rings
+        rings = Rings(pathlib.Path("rings"))
+        (rank,) = rings.read(0)
+        rings.remove_clean({rank.process}, 60)
+    """)
+    lab.start(["setpriv", "--bounding-set", ",".join(["-all", *names]), sys.executable, script]).finish()
+    assert not list(lab.rings.iterdir())
 
 
 @as_root

@@ -145,6 +145,13 @@ def test_a_short_log_laps_and_counts_what_it_has_overwritten(lab, memory):
     assert [call.call for call in rank.last_calls(1, 5000)][-2:] == [4999, 5000]
 
 
+def test_dead_rings_go_too_when_nccl_needs_the_room(lab, memory):
+    shm = memory("36m")  # for one of NCCL's pools
+    shm.jobs("kill", 6).finish()
+    job = shm.python(lab.script("from fed_rank import *"), RANK=0, WORLD_SIZE=2).finish()
+    assert "ccld has freed its part" in job.said[0] and shm.used() == 0
+
+
 def test_only_rings_are_removed_and_only_in_ring_directories(memory):
     shm = memory("64m")
     shm.jobs("kill", 2, ["saved"]).finish()

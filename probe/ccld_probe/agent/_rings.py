@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ccld_proto.v1._runs import run_digest
 
-from . import _ring_format as layout
+from ._dead_rings import exited_cleanly, free_if_unlinked
 from ._directory import Directory, Entry
 from ._exits import Exits
 from ._rank import Rank
@@ -102,9 +102,9 @@ class Rings:
         """Remove the files of these processes if they exited cleanly. The ranks stay, for an analyzer that restarts."""
         for entry, rank in self._ranks.items():
             due = rank.process in delivered and not rank.ring.closed and now - rank.found_at >= CLEAN_RING_KEPT_S
-            if due and _exited_cleanly(rank):
+            if due and exited_cleanly(rank):
                 self._directory.remove(entry, rank.ring.file)
-                _free_if_unlinked(rank)
+                free_if_unlinked(rank)
 
     def warn_if_shut_out(self) -> None:
         """Tell a `ccld run` that saw no rank about rings that it could not open, which may have been its own."""
@@ -124,7 +124,7 @@ class Rings:
         passed, dropped = rank.ring.next_record, rank.ring.dropped
         try:
             rank.read(now)
-            _free_if_unlinked(rank)
+            free_if_unlinked(rank)
         except (BadRing, OSError) as error:
             self._pass_over(entry, now, error)
         except Exception as error:
@@ -242,7 +242,7 @@ class Rings:
         theirs = {entry: rank for entry, rank in self._ranks.items() if rank.ring.owner == largest}
         crowded = OSError(f"the directory has more than {MOST_RINGS} rings, and this one's user has the most")
         if dead := [entry for entry, rank in theirs.items() if rank.dead]:
-            least = min(dead, key=lambda entry: (not _exited_cleanly(theirs[entry]), theirs[entry].liveness_at))
+            least = min(dead, key=lambda entry: (not exited_cleanly(theirs[entry]), theirs[entry].liveness_at))
             self._remove(least, now)
         elif largest != owner:
             self._pass_over(max(theirs, key=lambda entry: theirs[entry].found_at), now, crowded, for_good=False)
@@ -273,18 +273,3 @@ class Rings:
             self._warned_at.append(now)
             last = " No more such warnings for now." if len(self._warned_at) == _WARNINGS_PER_HOUR else ""
             _log.warning("Not reading %r: %s.%s", str(path), getattr(error, "strerror", None) or error, last)
-
-
-def _exited_cleanly(rank: Rank) -> bool:
-    """A rank that ends by `os._exit` notes no ending, but may have destroyed its world in good order."""
-    ending, departure = int(rank.header["ending"]), int(rank.header["departure"])
-    exited = ending in (layout.ENDING_EXIT, layout.ENDING_EXIT_WITH_HANDLER)
-    left = ending == layout.ENDING_NONE and departure == layout.DEPARTURE_ORDERLY
-    failed = rank.header["exception"] or departure == layout.DEPARTURE_LET_DOWN or (rank.exit and rank.exit.status)
-    return rank.dead and (exited or left) and not failed
-
-
-def _free_if_unlinked(rank: Rank) -> None:
-    """An open file keeps its memory, also after a new rank has removed it to make room. A dead one has been read."""
-    if rank.dead and not rank.ring.closed and rank.ring.is_unlinked():
-        rank.ring.close()

@@ -69,6 +69,8 @@ uint32_t records_that_fit(const struct statvfs *space);
 /* Removes dead rings until `file`, which has its size but no pages yet, fits. Returns 0, an errno value or
  * SHARE_USED_UP. Allocates and makes system calls. */
 int make_room(const char *directory, int file, const struct statvfs *space);
+/* Removes all of this user's. `file` is this rank's own ring. */
+void remove_dead_rings(const char *directory, int file);
 
 /* sha256.c */
 

@@ -140,6 +140,7 @@ bool ring_give_back(uint64_t device) {
   if (given) {
     STORE(the_ring, NULL);
     mark_as_unwatched();
+    remove_dead_rings(ring_directory(), descriptor);
     unlink(path);
     given = !ftruncate(descriptor, 0);
   }

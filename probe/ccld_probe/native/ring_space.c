@@ -174,3 +174,8 @@ int make_room(const char *directory, int file, const struct statvfs *space) {
   free(census);
   return error;
 }
+
+void remove_dead_rings(const char *directory, int file) {
+  const struct statvfs full = {.f_blocks = 1, .f_frsize = 1};
+  make_room(directory, file, &full);
+}
