@@ -43,7 +43,7 @@ def diagnosis(key, id, culprits=(), suspects=(), **fields):
     times = dict.fromkeys(("started_at", "detected_at", "updated_at"), moment(0))
     verdict = {"kind": "computation_slow", "cause": "straggler", "severity": "warning", "remedy": "investigate"}
     life = {"state": "open", "resolution": None, "resolved_at": None, "waiting": [], "slowdown": 0.1}
-    return Diagnosis.model_construct(id=f"{key}-{id}", job=key, attempt=0, **named, **times, **verdict | life | fields)
+    return Diagnosis.model_construct(id=f"{key}-{id}", job=key, attempt=0, **named, **times | verdict | life | fields)
 
 
 class Fleet:
@@ -137,7 +137,7 @@ def test_plans_add_a_few_series_to_a_job_and_none_to_the_bound():
 
 
 def test_namesakes_and_attempts_stay_apart_and_only_a_diagnosis_that_ended_its_job_lingers():
-    fleet, over = Fleet(), {"state": "resolved", "resolved_at": moment(9)}
+    fleet, over = Fleet(), {"state": "resolved", "resolved_at": moment(5), "updated_at": moment(9)}
     past = [diagnosis("a", 1, [0], resolution="job_ended", **over), diagnosis("a", 2, resolution="recovered", **over)]
     fleet.add("a", 2, past, name="train", state="ended")
     fleet.add("a", 2, name="train", attempt=1, world_size=8)
