@@ -90,8 +90,12 @@ def pauser():
         yield make
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_rank_in_a_frozen_cgroup_is_stopped_even_to_an_agent_that_looks_once(lab, pauser, version):
+@pytest.mark.parametrize(("version", "hidden"), [(1, None), (2, "mounts"), (2, "wchan")])
+def test_a_rank_in_a_frozen_cgroup_is_stopped_at_the_first_look(lab, pauser, monkeypatch, version, hidden):
+    if hidden == "mounts":  # as from a pod
+        monkeypatch.setattr("ccld_probe.agent._freezer._mounts", lambda _: [])
+    elif hidden == "wchan":  # as from an agent that may not trace it
+        monkeypatch.setattr("ccld_probe.agent._freezer._V2_TRAPS", ())
     if version not in freezer.versions():
         pytest.skip(f"it needs root and cgroup v{version}")
     job = write(lab, "print('in', flush=True); time.sleep(600)")
@@ -156,6 +160,7 @@ def test_a_run_that_is_paused_with_its_own_agent_or_analyzer_goes_on(lab, pauser
     everything.freeze()
     analyzer.until_diagnosed("cause=telemetry_missing")
     time.sleep(4)  # past --hang-after
+    assert "\nccld_silent_agents 0" in analyzer.text("/metrics")
     everything.thaw()
     run_on(runs, 50)
     (lab.folder / "done").touch()

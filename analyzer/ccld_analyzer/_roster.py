@@ -13,6 +13,7 @@ from .state._columns import Column
 from .state._compute_ratios import recent_ratios
 from .state._hardware import Gpu
 from .state._job import Job
+from .state._pause import is_paused
 
 MOMENT_S = 2.0
 # A timeline has so many columns: of one moment each, or of 15.
@@ -81,12 +82,12 @@ class Recorder:
         self._merged: deque[bytes] = deque(maxlen=COLUMNS)
 
     def note(self, job: Job, now: float, unix_s: float, *, ended: bool, deaf: bool) -> None:
-        """When `deaf`, ranks may only seem silent."""
+        """When `deaf`, ranks may only seem silent. So do those of a job that is paused with its own agents."""
         moment, earlier = math.floor(now / MOMENT_S), self.roster
         if not job.ranks or (ended == self._ended and (ended or moment <= self._moment)):
             return
         ranks, states = job.rank_table, _states(job, now)
-        if deaf:
+        if deaf or is_paused(ranks, now):
             states[states == RankState.SILENT] = RankState.UNHEARD
         step_s, ratios = recent_ratios(job, now)
         ratios[states != RankState.RUNNING] = np.nan

@@ -12,8 +12,15 @@ _MOUNTS_KEPT_S = 10.0
 # By the file system's type: the file that tells, and what it says in a frozen cgroup or below one.
 _SIGNS = {"cgroup": ("freezer.state", (b"FROZEN", b"FREEZING")), "cgroup2": ("cgroup.events", (b"frozen 1",))}
 
+# Where cgroup v2 holds a frozen thread. The compiler may have merged the first function into the second.
+_V2_TRAPS = (b"do_freezer_trap", b"get_signal")
+
 
 def is_frozen(pid: int) -> bool:
+    # An agent in a pod has only its own cgroup mounted, but may see where the process sleeps.
+    with contextlib.suppress(OSError):
+        if _proc.read_line(f"/proc/{pid}/wchan").startswith(_V2_TRAPS):
+            return True
     try:
         memberships = Path(f"/proc/{pid}/cgroup").read_text(errors="surrogateescape")
         mounts = _mounts(int(time.monotonic() / _MOUNTS_KEPT_S))

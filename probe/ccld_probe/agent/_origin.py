@@ -18,7 +18,7 @@ from . import _proc
 # From linux/nsfs.h.
 _NS_GET_PARENT, _NS_GET_OWNER_UID = 0xB702, 0xB704
 # A pod's id, as the kubelet's two cgroup drivers spell it. The kubelet names a folder NAMESPACE_POD_ID for each pod.
-_POD = re.compile(r"kubepods.*?pod([0-9a-f_-]{32,36})")
+_POD = re.compile(r"[/-]pod([0-9a-f_-]{32,36})")
 _POD_LOGS = Path("/proc/1/root/var/log/pods")
 _SUBORDINATE_UIDS = Path("/etc/subuid")
 
