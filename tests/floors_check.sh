@@ -43,6 +43,7 @@ done
 exits_with 2 ccld status --days never
 exits_with 2 ccld status --config missing.toml
 exits_with 2 ccld nonsense
+exits_with 2 ccld simulate && grep Missing seen
 until_seen '^OK' ccld check --config missing.toml --health
 until_seen 'ok +pytorch' ccld check --passive
 

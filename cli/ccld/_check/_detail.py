@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 
 from ccld_probe.agent._location import off_switch
+from ccld_probe.agent._ring_space import SPARED_BYTES
 
 from ._result import Result, failed, ok, warning
-from ._rings import SPARED_BYTES
 
 _SHARED_MEMORY = "/dev/shm"
 # As in native/nccl_memory.c. NCCL crashes if it has no room for a pool.
