@@ -46,9 +46,14 @@ def test_another_user_cannot_read_a_ring(lab):
 
 @as_root
 def test_roots_ring_in_a_users_private_directory_is_open_to_that_user_alone(lab):
-    lab.rings.mkdir(0o700)
-    os.chown(lab.rings, ALICE, ALICE)
-    path = write_ring(lab)
+    def ring_in(name):
+        lab.rings = lab.folder / name
+        lab.rings.mkdir(0o700)
+        os.chown(lab.rings, ALICE, ALICE)
+        return write_ring(lab)
+
+    assert "Permission denied" in cat_as(lab, ALICE, ring_in("ccld"))
+    path = ring_in("ccld-run-abc")
     assert cat_as(lab, ALICE, path) == "CCLDRING" and "Permission denied" in cat_as(lab, MALLORY, path)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import sys
+import time
 
 import pytest
 
@@ -53,3 +54,16 @@ def test_a_clean_exit_is_removed_only_when_the_analyzer_has_it(lab, monkeypatch,
             analyzer.process.end()
             analyzer.start()
             wait_for(lambda: ended_jobs() == set(ENDINGS), lab.logs, every_s=0.2)
+
+
+def test_a_crash_is_kept_for_an_analyzer_that_is_away_however_long(lab, monkeypatch):
+    analyzer = Analyzer(lab, "sqlite://")
+    agent = Agent(lab.rings, analyzer.grpc, "node")
+    lab.probed([sys.executable, lab.script(WRITER, ENDINGS["raised"])]).finish()
+    agent.report()
+    monotonic = time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 100 * _rings.DEAD_RING_KEPT_S)
+    agent.report()
+    analyzer.start()
+    wait_for(lambda: agent.report() or [job["state"] for job in analyzer.jobs()] == ["ended"], lab.logs, every_s=0.2)
+    agent.finish()

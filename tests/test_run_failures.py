@@ -63,24 +63,27 @@ def test_under_a_tight_limit_the_job_has_its_own_status(lab, limit):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-def test_a_job_has_every_thread_that_its_cgroup_allows(lab):
-    body = """
-        import threading
-        for _ in range(19):
+@pytest.mark.parametrize(("limit", "threads"), [(20, 19), (500, 497)], ids=["from the start", "as it grows"])
+def test_a_job_has_the_threads_that_its_cgroup_allows(lab, limit, threads):
+    body = f"""
+        import os, threading, time
+        for count in range({threads}):
+            while count == 450 and not os.path.exists("go"): time.sleep(0.05)
             threading.Thread(target=threading.Event().wait, daemon=True).start()
         print("ran")
         raise SystemExit(7)
     """
-    confined = """
+    confined = f"""
         mount -t tmpfs tmpfs /sys/fs/cgroup && mkdir /sys/fs/cgroup/pids &&
           mount -t cgroup -o pids cgroup /sys/fs/cgroup/pids || exit 77
         box=/sys/fs/cgroup/pids/ccld-test-$$
-        mkdir $box && echo 20 > $box/pids.max || exit 77
+        mkdir $box && echo {limit} > $box/pids.max || exit 77
         (echo $BASHPID > $box/cgroup.procs; exec "$@"); status=$?
         rmdir $box; exit $status
     """
     run = lab.start(["unshare", "-Cm", "bash", "-c", confined, "-", *CCLD, "run", sys.executable, lab.script(body)])
-    if run.wait() == 77:
+    wait_for(lambda: run.said or run.poll() is not None)
+    if run.poll() == 77:
         pytest.skip("needs the pids controller of cgroup v1")
     assert "pids.max" in finish(lab, run)
 

@@ -22,8 +22,8 @@ def run(arguments: Sequence[str]) -> int:
     """Run the job, and return its exit status. If the job dies of a signal, so does this process."""
     options, problem = read(arguments)
     job = process.Job(options.command)
-    if shortage := limits.shortage():
-        _log.warning("%s, so this job runs unwatched. Raise that limit to have it watched.", shortage)
+    if limit := limits.too_low():
+        _log.warning("%s leaves no room for ccld, so this job runs unwatched. Raise it to have the job watched.", limit)
         job.replace_this_process({"CCLD_DETAIL": "off"})
     private = options.ring_dir is None and options.analyzer is None
     shared = options.ring_dir or DEFAULT_DIRECTORY

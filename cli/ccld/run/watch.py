@@ -51,8 +51,8 @@ def watch(options: RunOptions, run: str, directory: Path, pid: int, line: socket
         _log.warning("%s turns the probe off on this node, so its ranks run unwatched.", switch)
     was_served = warned = unhooked = False
     while not job.ended.is_set():
-        if shortage := limits.task_shortage(limits.WATCHER_TASKS):
-            raise BadInput(f"{shortage}, now that the job has grown.")
+        if limit := limits.nearly_reached():
+            raise BadInput(f"the job is close to {limit}, so ccld gives its own threads back.")
         served = server is None and is_served(directory)
         if served:
             agent.check_uplink()

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import time
 from collections import Counter, defaultdict
@@ -22,7 +23,7 @@ _log = logging.getLogger("ccld.agent")
 
 # Each ring holds a descriptor, of the 1,024 that a process usually has.
 MOST_RINGS = 512
-# Long enough for an analyzer that was down when a job died to come back and learn why.
+# Counted while the analyzer is there: long enough for one that has just come back to learn why a job died.
 DEAD_RING_KEPT_S = 600.0
 # A second agent, such as that of a `ccld run` which is still starting, has this long to open a short job's ring.
 CLEAN_RING_KEPT_S = 3.0
@@ -64,6 +65,7 @@ class Rings:
         self._warned_at: list[float] = []
         self._warned_of_user = False
         self._unlisted = False
+        self.unheard_at = -math.inf  # when the agent last had no analyzer to tell
         self._saw_ranks = False
         self._unreadable: Exception | None = None
         # `ccld run` may have only one read in which to find its ranks, so its own user's files are not rationed.
@@ -134,7 +136,7 @@ class Rings:
             lost = rank.ring.dropped - dropped
             self._tally.records += rank.ring.next_record - passed - lost
             self._tally.dropped_records += lost
-            if rank.dead and now - max(rank.liveness_at, rank.found_at) > DEAD_RING_KEPT_S:
+            if rank.dead and now - max(rank.liveness_at, rank.found_at, self.unheard_at) > DEAD_RING_KEPT_S:
                 self._remove(entry, now)
 
     def _count(self, began_at: float) -> None:

@@ -56,6 +56,8 @@ class Agent:
         if self._hardware is None and not patience_s:
             self._hardware = Hardware()
         stream = self._uplink.stream(patience_s)
+        if stream is None:
+            self._rings.unheard_at = time.monotonic()
         ranks = self._rings.read(time.monotonic())
         hardware = self._hardware.working() if self._hardware else {}
         self.tally.collectors = {"rings": self._rings.listed, "tcp": self._tcp_flows.works, **hardware}

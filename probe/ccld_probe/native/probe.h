@@ -65,6 +65,8 @@ void note_exit(struct ring *ring);
 
 /* In place of an errno value: live rings, or other users', take all that rings may. */
 #define SHARE_USED_UP (-1)
+/* How the name of a `ccld run`'s private ring directory begins. */
+#define PRIVATE_PREFIX "ccld-run-"
 uint32_t records_that_fit(const struct statvfs *space);
 /* Removes dead rings until `file`, which has its size but no pages yet, fits. Returns 0, an errno value or
  * SHARE_USED_UP. Allocates and makes system calls. */

@@ -35,6 +35,7 @@ static void leave_ring_to_parent(void) {
  * The directory then keeps other users out. */
 static mode_t mode_in(const char *directory) {
   struct stat place;
+  if (!strstr(directory, "/" PRIVATE_PREFIX)) return 0600; /* anybody may have made the usual directory first */
   bool anothers = !status_of(AT_FDCWD, directory, &place) && S_ISDIR(place.st_mode) && place.st_uid != geteuid();
   return anothers && !(place.st_mode & (S_IRWXG | S_IRWXO)) ? 0644 : 0600;
 }

@@ -28,7 +28,6 @@
 #define MOST_DEAD_RINGS 1024
 /* An agent that is running has opened every ring that is older than this. */
 #define FOUND_WITHIN_S 5
-#define PRIVATE_PREFIX "ccld-run-"
 
 /* The order in which dead rings go. Within each kind, the oldest goes first. */
 enum worth { CLEAN_EXIT, OTHER_ENDING, PERHAPS_UNREAD };
