@@ -5,16 +5,16 @@ import math
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
+from ._descriptions import continued, describe, traced
 from ._drain_rule import Witnesses, apply_drain_rule
 from ._incident import Incident, pair
-from ._report import Diagnosis, JobSummary, NamedRank, Waiting, moment
+from ._report import Diagnosis, JobSummary, moment
 from ._resolutions import resolve
 from ._rhythm import Rhythm
 from .diagnosis._engine import assess
 from .diagnosis._finding import Finding
 from .diagnosis._silence import find_unheard
 from .state._job import Job
-from .state._ranks import unheard
 from .state._wishes import Wishes
 
 # Figures in the text of a diagnosis whose verdict stands are renewed this often.
@@ -64,7 +64,7 @@ class Ledger:
         for old in stored:
             twin = next((key for key, incident in own.items() if incident.goes_on_from(old)), None)
             if incident := namesakes.get(old.id) or (own.pop(twin) if twin else None):
-                incident.diagnosis = _continued(incident.diagnosis, old)
+                incident.diagnosis = continued(incident.diagnosis, old)
             relearned_at = now + _RELEARN_S * (old.slowdown is not None)
             lasted_until_s = ((saved and saved.last_heard_at) or old.updated_at).timestamp()
             self._incidents[old.id] = incident or Incident(
@@ -200,25 +200,26 @@ class Ledger:
     def _record(
         self, finding: Finding, incident: Incident | None, now: float, unix_s: float, heard_s: float
     ) -> Incident:
-        new = self._describe(finding, now, unix_s)
+        new = describe(self._id_of(finding), self._job, finding, now, unix_s)
         if incident is None and (namesake := self._incidents.get(new.id)) and namesake.open:
             # Two faults can hold up one operation.
-            new = self._describe(replace(finding, anchor=f"{finding.anchor}:{finding.named[:1]}"), now, unix_s)
+            own_id = self._id_of(replace(finding, anchor=f"{finding.anchor}:{finding.named[:1]}"))
+            new = new.model_copy(update={"id": own_id})
         incident = incident or self._incidents.get(new.id)
         if incident is None:
             if self._job.rank_table.dead.all():  # its rings may have been delivered long after
                 new = new.model_copy(
                     update={at: min(getattr(new, at), moment(heard_s)) for at in ("started_at", "detected_at")}
                 )
-            incident = self._incidents[new.id] = Incident(self._job, _traced(new, finding, []), now, now, heard_s, now)
+            incident = self._incidents[new.id] = Incident(self._job, traced(new, finding, []), now, now, heard_s, now)
             return incident
         old = incident.diagnosis
         if old.resolution == "job_ended":
             return incident
-        new = _continued(new, old)
+        new = continued(new, old)
         changed = (new.verdict(), new.remedy, new.stacks()) != (old.verdict(), old.remedy, old.stacks())
         if changed or now - incident.renewed_at >= _REFRESH_S:
-            incident.diagnosis, incident.renewed_at = _traced(new, finding, old.waits), now
+            incident.diagnosis, incident.renewed_at = traced(new, finding, old.waits), now
         return incident
 
     def _id_of(self, finding: Finding) -> str:
@@ -227,69 +228,10 @@ class Ledger:
         origin = repr((self._job.key, first, self._launch, finding.anchor))
         return hashlib.blake2b(origin.encode(), digest_size=8).hexdigest()
 
-    def _describe(self, finding: Finding, now: float, unix_s: float) -> Diagnosis:
-        return Diagnosis(
-            id=self._id_of(finding),
-            job=self._job.key,
-            attempt=self._job.attempt,
-            kind=finding.kind,
-            cause=finding.cause,
-            severity=finding.severity,
-            remedy=finding.remedy,
-            state="open",
-            resolution=None,
-            started_at=moment(max(unix_s - (now - finding.since), 0)),
-            detected_at=moment(unix_s),
-            updated_at=moment(unix_s),
-            resolved_at=None,
-            culprits=[self._name(rank, finding) for rank in finding.culprits],
-            suspects=[self._name(rank, finding) for rank in finding.suspects],
-            waiting=list(finding.waiting),
-            communicator=finding.communicator,
-            slowdown=finding.slowdown,
-            summary=finding.summary,
-            evidence=list(finding.evidence),
-            path=list(finding.path),
-            action=finding.action,
-            witness=finding.witness,
-        )
-
-    def _name(self, number: int, finding: Finding) -> NamedRank:
-        rank = self._job.ranks.get(number) or self._job.latecomers.get(number) or unheard(number)
-        uuid, index, pci = rank.gpu or (None, None, None)
-        stack = list(rank.examination.stack) if rank.examination and finding.slowdown is None else None
-        nic, host, pid = finding.nics.get(number), rank.host, rank.pid
-        return NamedRank(
-            rank=number, host=host, pid=pid, gpu=uuid, gpu_index=index, pci=pci, nic=nic, stack=stack or None
-        )
-
-
-def _traced(diagnosis: Diagnosis, finding: Finding, earlier: list[Waiting]) -> Diagnosis:
-    """Ranks that have since been killed wait for nobody, but did."""
-    waits = [Waiting.of(hop) for hop in finding.trace()]
-    return diagnosis.model_copy(update={"waits": waits or (earlier if finding.waiting else [])})
-
-
-def _continued(new: Diagnosis, old: Diagnosis) -> Diagnosis:
-    origin = {"id": old.id, "started_at": old.started_at, "detected_at": old.detected_at}
-    return _with_stacks(new, old).model_copy(update=origin)
-
 
 def _may_come_of_lag(finding: Finding, now: float, *, ended: bool) -> bool:
     """A batch that is still waiting may tell of an earlier death."""
     return finding.about_silence or (finding.cause == "exited" and not ended and now - finding.since < _LONGEST_LAG_S)
-
-
-def _with_stacks(new: Diagnosis, old: Diagnosis) -> Diagnosis:
-    """A stack that was taken stays, though the rank has since died or the analyzer has restarted."""
-    stacks = {named.rank: named.stack for named in old.culprits + old.suspects if named.stack}
-    sides = {
-        side: [
-            named.model_copy(update={"stack": named.stack or stacks.get(named.rank)}) for named in getattr(new, side)
-        ]
-        for side in ("culprits", "suspects")
-    }
-    return new.model_copy(update=sides) if stacks else new
 
 
 def _resolve(incident: Incident, resolution: str, unix_s: float) -> None:

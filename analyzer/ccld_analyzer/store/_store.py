@@ -5,15 +5,15 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from datetime import UTC
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from .._events import Event
-from .._report import Diagnosis, Host, JobSummary, moment
+from .._report import Diagnosis, Host, JobSummary
 from . import _claims as claims
 from . import _events as events
+from . import _pages as pages
 from . import _rows as rows
 from . import _tables as tables
 from . import _upkeep as upkeep
@@ -32,8 +32,6 @@ _Result = TypeVar("_Result")
 _OPENS_WITHIN_S = 6.0
 # A list that takes longer is better served from memory.
 LISTS_WITHIN_S = 3.0
-# A cursor among ended attempts has 17 digits: 10 for the second of an end, and 7 of a position, to break ties.
-_PLACES = 10**7
 
 
 @dataclass(frozen=True)
@@ -144,16 +142,16 @@ class Store:
     def jobs(self, where: Mapping[str, object], limit: int, before: int | None) -> tuple[list[JobSummary], int | None]:
         """Ended ones, if only they are asked for, come in the order of their ends."""
         # A cursor that holds no time is a position, as an analyzer gave it before an upgrade.
-        if where.get("state") == "ended" and (before is None or before >= _PLACES):
-            bodies, cursor = self._last_ended(where, limit, before)
+        if where.get("state") == "ended" and (before is None or before >= pages.PLACES):
+            bodies, cursor = self._read(lambda it: pages.last_ended(it, where, limit, before))
         else:
-            bodies, cursor = self._page(tables.jobs, where, limit, before)
+            bodies, cursor = self._read(lambda it: pages.newest(it, tables.jobs, where, limit, before))
         return rows.parse(JobSummary, bodies), cursor
 
     def diagnoses(
         self, where: Mapping[str, object], limit: int, before: int | None
     ) -> tuple[list[Diagnosis], int | None]:
-        bodies, cursor = self._page(tables.diagnoses, where, limit, before)
+        bodies, cursor = self._read(lambda it: pages.newest(it, tables.diagnoses, where, limit, before))
         return rows.parse(Diagnosis, bodies), cursor
 
     def hosts(
@@ -203,36 +201,6 @@ class Store:
 
         return self._database.write(timed, alone=alone)
 
-    def _page(
-        self, table: sa.Table, where: Mapping[str, object], limit: int, before: int | None
-    ) -> tuple[list[str], int | None]:
-        """Newest first."""
-        conditions = _conditions(table, where)
-        if before is not None:
-            conditions.append(table.c.position < sa.literal(before, sa.BigInteger))
-        query = sa.select(table.c.position, rows.body(table)).where(*conditions).order_by(table.c.position.desc())
-        found = self._read(lambda it: it.execute(query.limit(limit + 1)).all())
-        return [row.body for row in found[:limit]], found[limit - 1].position if len(found) > limit else None
-
-    def _last_ended(self, where: Mapping[str, object], limit: int, before: int | None) -> tuple[list[str], int | None]:
-        """The cursor holds all that the order goes by, so it outlives the row that it was taken from."""
-        jobs = tables.jobs
-        end = sa.func.coalesce(jobs.c.ended_at, sa.literal(moment(1), jobs.c.ended_at.type))
-        place, conditions = jobs.c.position % _PLACES, _conditions(jobs, where)
-        if before is not None:
-            its_end, its_place = moment(before // _PLACES), before % _PLACES
-            conditions.append((end < its_end) | ((end == its_end) & (place < its_place)))
-        keys = sa.select(jobs.c.position, end.label("ended"), place.label("place")).where(*conditions)
-        top = keys.order_by(sa.desc("ended"), sa.desc("place")).limit(limit + 1).subquery()  # no body is sorted
-        query = sa.select(top, rows.body(jobs)).join_from(top, jobs, top.c.position == jobs.c.position)
-        found = self._read(lambda it: it.execute(query.order_by(top.c.ended.desc(), top.c.place.desc())).all())
-        bodies = [row.body for row in found[:limit]]
-        if len(found) <= limit:
-            return bodies, None
-        last = found[limit - 1]
-        ended_at = last.ended.replace(tzinfo=last.ended.tzinfo or UTC)  # SQLite keeps no zone
-        return bodies, int(ended_at.timestamp()) * _PLACES + last.place
-
     def _read(self, work: Callable[[sa.Connection], _Result]) -> _Result:
         if self._overdue is not None and not self._overdue.done():  # or threads would pile up behind it
             raise Outage("it does not answer")
@@ -248,21 +216,6 @@ class Store:
             _log.warning(
                 "The database refuses a row of job %r: %s. Such rows are left out. It needs UTF-8.", job, error
             )
-
-
-def _conditions(table: sa.Table, where: Mapping[str, object]) -> list[sa.ColumnElement[bool]]:
-    """A filter whose value is None is no filter."""
-    return [
-        _condition(table, name, rows.storable(value) if isinstance(value, str) else value)
-        for name, value in where.items()
-        if value is not None
-    ]
-
-
-def _condition(table: sa.Table, name: str, value: object) -> sa.ColumnElement[bool]:
-    if name == "host":
-        return table.c.id.in_(sa.select(tables.convictions.c.id).filter_by(host=value))
-    return table.c[name] == value
 
 
 def _singly(changes: Changes) -> Iterator[tuple[str | None, Changes]]:

@@ -1,0 +1,65 @@
+"""Writes a finding down as a diagnosis, and carries over what an earlier version of it knew."""
+
+from ._report import Diagnosis, NamedRank, Waiting, moment
+from .diagnosis._finding import Finding
+from .state._job import Job
+from .state._ranks import unheard
+
+
+def describe(id: str, job: Job, finding: Finding, now: float, unix_s: float) -> Diagnosis:
+    return Diagnosis(
+        id=id,
+        job=job.key,
+        attempt=job.attempt,
+        kind=finding.kind,
+        cause=finding.cause,
+        severity=finding.severity,
+        remedy=finding.remedy,
+        state="open",
+        resolution=None,
+        started_at=moment(max(unix_s - (now - finding.since), 0)),
+        detected_at=moment(unix_s),
+        updated_at=moment(unix_s),
+        resolved_at=None,
+        culprits=[_name(job, rank, finding) for rank in finding.culprits],
+        suspects=[_name(job, rank, finding) for rank in finding.suspects],
+        waiting=list(finding.waiting),
+        communicator=finding.communicator,
+        slowdown=finding.slowdown,
+        summary=finding.summary,
+        evidence=list(finding.evidence),
+        path=list(finding.path),
+        action=finding.action,
+        witness=finding.witness,
+    )
+
+
+def _name(job: Job, number: int, finding: Finding) -> NamedRank:
+    rank = job.ranks.get(number) or job.latecomers.get(number) or unheard(number)
+    uuid, index, pci = rank.gpu or (None, None, None)
+    stack = list(rank.examination.stack) if rank.examination and finding.slowdown is None else None
+    nic, host, pid = finding.nics.get(number), rank.host, rank.pid
+    return NamedRank(rank=number, host=host, pid=pid, gpu=uuid, gpu_index=index, pci=pci, nic=nic, stack=stack or None)
+
+
+def traced(diagnosis: Diagnosis, finding: Finding, earlier: list[Waiting]) -> Diagnosis:
+    """Ranks that have since been killed wait for nobody, but did."""
+    waits = [Waiting.of(hop) for hop in finding.trace()]
+    return diagnosis.model_copy(update={"waits": waits or (earlier if finding.waiting else [])})
+
+
+def continued(new: Diagnosis, old: Diagnosis) -> Diagnosis:
+    origin = {"id": old.id, "started_at": old.started_at, "detected_at": old.detected_at}
+    return _with_stacks(new, old).model_copy(update=origin)
+
+
+def _with_stacks(new: Diagnosis, old: Diagnosis) -> Diagnosis:
+    """A stack that was taken stays, though the rank has since died or the analyzer has restarted."""
+    stacks = {named.rank: named.stack for named in old.culprits + old.suspects if named.stack}
+    sides = {
+        side: [
+            named.model_copy(update={"stack": named.stack or stacks.get(named.rank)}) for named in getattr(new, side)
+        ]
+        for side in ("culprits", "suspects")
+    }
+    return new.model_copy(update=sides) if stacks else new
