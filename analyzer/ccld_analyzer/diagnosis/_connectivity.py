@@ -90,7 +90,7 @@ def _strong_roots(nodes: int, starts: Column, ends: Column) -> Column:
         if not len(starts):
             return roots
     # A deadlock is mostly one large part, which holds the busiest node.
-    hub = np.bincount(starts).argmax(keepdims=True)
+    hub = np.bincount(starts).argmax(axis=0, keepdims=True)
     large = reached(nodes, starts, ends, hub) & reached(nodes, ends, starts, hub)
     roots[large] = hub
     kept = ~large[starts] & ~large[ends]
