@@ -12,7 +12,7 @@ scrape_configs:
     scrape_interval: 15s
     static_configs:
       - targets: ["127.0.0.1:7771"] # each analyzer's --http
-    # With --reader-token-file:
+    # The analyzer's --reader-token-file. Without one, it answers 403 unless Prometheus runs as root or as its own user.
     # authorization: {credentials_file: /etc/prometheus/ccld-reader.token}
     # With --tls-cert, and cert_file and key_file too with --reader-ca:
     # scheme: https
