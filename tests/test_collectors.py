@@ -10,6 +10,8 @@ import sys
 import pytest
 
 import nccl_rig
+from ccld._check._gpus import free_gpus
+from ccld._check._survey import survey
 from ccld_proto.v1 import telemetry_pb2 as wire
 from gpus import Gpus
 from infiniband import Ports
@@ -83,6 +85,14 @@ def gpus(tmp_path, library_dir):
 @pytest.fixture
 def ports(tmp_path):
     return Ports(tmp_path / "sys")
+
+
+def test_a_gpu_whose_memory_an_unlisted_process_holds_takes_no_launch(gpus, monkeypatch):
+    gpus.set(0, used_bytes=70 << 30)
+    gpus.set(1, used_bytes=4 << 20)
+    for name, value in gpus.variables.items():
+        monkeypatch.setenv(name, value)
+    assert free_gpus(survey()) == [gpus.uuid(number) for number in (1, 2, 3)]
 
 
 def test_readings_and_the_gpu_of_each_process(gpus):

@@ -26,6 +26,16 @@ int nvmlDeviceGetTotalEccErrors(handle device, int error_type, int counter_type,
     return read_wide(__func__, device, "ecc", UNSET, count);
 }
 
+/* nvmlMemory_v2_t */
+struct memory {
+    unsigned version;
+    uint64_t total, reserved, free, used;
+};
+
+int nvmlDeviceGetMemoryInfo_v2(handle device, struct memory *memory) {
+    return read_wide(__func__, device, "used_bytes", UNSET, &memory->used);
+}
+
 int nvmlDeviceGetNvLinkState(handle device, unsigned link, unsigned *active) {
     if (link >= MAX_LINKS) return INVALID_ARGUMENT;
     struct gpu gpu;

@@ -8,6 +8,7 @@
  *     ecc=2                volatile uncorrectable errors
  *     nvlinks=1101         the state of each link, from link 0
  *     sm_mhz= max_sm_mhz= throttle_reasons= pcie_width= max_pcie_width=
+ *     used_bytes=1048576   memory in use, by any process
  *     utilization=97       by default, that of its processes that are on the machine of STAND_IN_MACHINE
  *     lost=1               every call about the GPU returns GPU_IS_LOST
  *     block=FUNCTION       that call, or with "all" any but the wait for events, waits until the setting is gone

@@ -21,6 +21,8 @@ _LOOKS_PER_LINK_CHECK = 2
 _LOOKS_PER_LINK_SEARCH = 16
 # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, for which an older pynvml has no name. An older driver refuses the field.
 _RECOVERY_ACTION_FIELD = 230
+# Less than a CUDA context takes. An idle GPU shows a few MiB, apart from what the driver reserves.
+_IDLE_MEMORY_BYTES = 128 << 20
 _NO_SUCH_THING = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
@@ -41,6 +43,8 @@ class Gpu:
         self.name = wire.Gpu(index=index)
         # The last answer stands, and so still names the processes of a GPU that is lost.
         self.bytes_by_pid: dict[int, int] = {}
+        # At the first look. In a container NVML may list no process of another container, but it counts their memory.
+        self.held_memory = False
         self.utilisation: Utilisation | None = None
         self._closed = closed
         self._handle: Any = None
@@ -117,6 +121,8 @@ class Gpu:
             self._ask_name()
         if (processes := self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses)) is not None:
             self.bytes_by_pid = {process.pid: process.usedGpuMemory or 0 for process in processes}
+        if not self._looks and (memory := self._ask(pynvml.nvmlDeviceGetMemoryInfo, pynvml.nvmlMemory_v2)) is not None:
+            self.held_memory = memory.used > _IDLE_MEMORY_BYTES
         self._ask_recovery()
         self._ask_ecc()
         if self._looks % _LOOKS_PER_LINK_CHECK == 0:

@@ -30,7 +30,7 @@ class Hardware:
 
     @property
     def gpus_in_use(self) -> list[int]:
-        """The indices of those that have a compute process."""
+        """The indices of those that have a compute process, or whose memory was in use at the first look."""
         return self._nvml.in_use()
 
     @property

@@ -70,7 +70,7 @@ class Nvml:
         return uses
 
     def in_use(self) -> list[int]:
-        return [gpu.name.index for gpu in self._gpus if gpu.bytes_by_pid]
+        return [gpu.name.index for gpu in self._gpus if gpu.bytes_by_pid or gpu.held_memory]
 
     def looks(self) -> int:
         return min([self._poller.looks, *(gpu.looks for gpu in self._gpus)])
