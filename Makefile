@@ -15,10 +15,12 @@ protoc = .venv-proto/bin/python -m grpc_tools.protoc -Iproto --python_out=$(1) -
 demo: .venv-demo/installed
 	.venv-demo/bin/ccld demo
 
-# In an environment of its own, so that no package of a training environment changes. -I keeps PYTHONPATH from pip.
+# In an environment of its own, so that no package of a training environment changes. -I keeps PYTHONPATH from pip,
+# and -E from the command's very start, where it could name another copy of ccld.
 install:
 	$(PYTHON) -I -m venv "$(PREFIX)/lib/ccld"
 	"$(PREFIX)/lib/ccld/bin/python" -I -m pip install --quiet .
+	sed -i '1s/python[0-9.]*$$/& -E/' "$(PREFIX)/lib/ccld/bin/ccld"
 	mkdir -p "$(PREFIX)/bin" && ln -sf ../lib/ccld/bin/ccld "$(PREFIX)/bin/ccld"
 	@[ "$$(command -v ccld)" -ef "$(PREFIX)/bin/ccld" ] || echo 'To use this ccld, run: export PATH="$(PREFIX)/bin:$$PATH"'
 

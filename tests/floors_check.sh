@@ -43,6 +43,8 @@ done
 exits_with 2 ccld status --days never
 exits_with 2 ccld status --config missing.toml
 exits_with 2 ccld nonsense
+mkdir other && echo 'raise SystemExit(9)' >other/ccld.py
+PYTHONPATH=other exits_with 0 ccld run true
 exits_with 2 ccld simulate && grep Missing seen
 until_seen '^OK' ccld check --config missing.toml --health
 until_seen 'ok +pytorch' ccld check --passive

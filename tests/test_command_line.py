@@ -29,6 +29,7 @@ def test_the_version_is_printed(ccld):
         ("run --on-hang explode -- true", "explode"),
         ("run --analyzer head -- true", "HOST:PORT"),
         ("run --report . -- true", "regular file"),
+        ("run --report /proc/self/fd/1 -- true", "regular file"),
         ("run -- no-such-program", "no-such-program"),
         ("agent", "--analyzer"),
         ("agent --analyzer 127.0.0.1:1 --ring-dir /proc/ccld", "--ring-dir"),

@@ -35,7 +35,7 @@ ccld_or_plain='shopt -s execfail; exec "$0" "$@"; echo "ccld: warning: the job r
 # stuck keeps srun waiting. Its --wait is no cure: that would also kill a healthy node that is last to finish.
 srun bash -c "$ccld_or_plain" "$ccld" run --on-hang stop --report "$ccld_attempt/report.json" -- "$@" &
 step=$! deadline=
-patience_s=60 # to save the evidence and end its ranks, a node takes up to 26 s
+patience_s=60 # to save the evidence and end its ranks, a node takes up to 35 s
 while kill -0 $step 2>/dev/null && [ $SECONDS -lt "${deadline:-$((SECONDS + 2))}" ]; do
   [ -n "$deadline" ] || ! stopped || deadline=$((SECONDS + patience_s))
   sleep 0.2

@@ -61,7 +61,8 @@ def diagnoses(where: str, empty: str) -> tables.Panel:
 def ranks_by_state(series: str) -> timeseries.Panel:
     return counts(
         "Ranks by state",
-        "Waiting: stuck in an operation, usually as a victim. Idle: in none, and making no call. Stopped: by a signal. "
+        "Waiting: stuck in an operation, usually as a victim. Idle: in none, and making no call. "
+        "Stopped: by a signal or its cgroup. "
         "Silent: its agent has stopped reporting. Unheard: no agent has reported it.",
         "{{state}}",
         f"sum by (state) ({series})",

@@ -33,7 +33,8 @@ class RunOptions:
 
 def _report_path(text: str) -> Path:
     # The report is replaced by renaming, which must not happen to a device such as /dev/stdout.
-    if os.path.exists(text) and not os.path.isfile(text):
+    is_stream = os.path.islink(text) and os.path.abspath(text).startswith(("/dev/", "/proc/"))
+    if is_stream or (os.path.exists(text) and not os.path.isfile(text)):
         raise _values.BadValue(f"the report needs a regular file, and {text} is not one.")
     return Path(text)
 
