@@ -10,8 +10,10 @@ import psutil
 import pytest
 
 import freezer
-from ccld_analyzer.state._operations import Trait
+from ccld_analyzer._ledger import Ledger
+from ccld_analyzer.state._operations import Operation, Trait
 from ccld_analyzer.state._ranks import Liveness
+from ccld_analyzer.state._settling import settle
 from ccld_probe.agent._rings import Rings
 from ccld_proto.v1 import telemetry_pb2 as wire
 from lab import free_port, verdict, wait_for
@@ -212,3 +214,29 @@ def test_a_rank_that_crashes_as_the_job_goes_on_is_still_named():
     assert scene.verdicts() == [("undetermined/insufficient_evidence", [], [])]
     scene.kill([2], signal=signal.SIGSEGV)
     assert scene.verdicts() == [("not_entered/exited", [2], [])]
+
+
+@pytest.mark.parametrize(
+    ("frozen", "fail_s", "die_s"), [(False, 1, 2), (False, 4, 4), (False, 60, 60), (True, 60, 60), (True, 60, 61)]
+)
+def test_ranks_that_fail_while_they_wait_for_a_lost_or_frozen_node_were_not_paused(frozen, fail_s, die_s):
+    scene = Scene(4, quiet_s=0)
+    table, heard, ledger = scene.job.rank_table, 4 if frozen else 2, Ledger(scene.job, "")
+    table.own_agent[:] = not frozen
+    scene.enter(scene.world, [0, 1])
+    stop(scene, [2, 3] if frozen else [], ago_s=0)
+    for second in range(1, die_s + 20):
+        now = scene.now = NOW + second
+        table.heard_at[:heard], table.quiet_s[:heard] = now, second
+        if second == fail_s:
+            failed = Operation("all_reduce", call=1, sequence=1, started=True, traits=Trait.FAILED)
+            for rank in (0, 1):
+                scene.hold(scene.world[rank], [failed])
+        if second == die_s:
+            scene.kill([0, 1], ago_s=-second, exception="RuntimeError")
+            table.let_down[:2] = True
+        settle(scene.job, now)
+        ledger.review(now, 1e9 + second, ended=False)
+    standing = [one for one in ledger.diagnoses if one.state == "open"]
+    named = [(one.cause, [rank.rank for rank in (one.culprits if frozen else one.suspects)]) for one in standing]
+    assert named == [("frozen" if frozen else "host", [2, 3])]

@@ -9,7 +9,7 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1._tables import Rows
 
 from ..state._columns import Column
-from ..state._ranks import Ending, Liveness, Rank, Ranks
+from ..state._ranks import STALE_AFTER_S, Ending, Liveness, Rank, Ranks
 from ._attempts import Attempt
 
 _READINGS_KEPT = 64
@@ -49,7 +49,8 @@ def apply_progress(attempt: Attempt, rows: Column, told: Rows, at: Column, sent_
     _set_off(ranks, rows[moved], dead[moved])
     # Its agent may have been paused too, and then tells of the pause only once it is over.
     resumed = (flags & layout.RESUMED != 0) & (told["liveness_ns"] / 1e9 <= at - ranks.heard_at[rows] + _IN_TRANSIT_S)
-    resumed = (resumed | ranks.stopped[rows]) & (liveness == int(Liveness.ALIVE))
+    resumed &= ~dead | (~ranks.dead[rows] & (at - ranks.heard_at[rows] > STALE_AFTER_S))  # it died as it went on
+    resumed = (resumed | ranks.stopped[rows]) & (liveness != int(Liveness.STOPPED))
     ranks.resumed_at[rows[resumed]], ranks.own_agent[rows] = at[resumed], flags & layout.OWN_AGENT
     # A restarted agent counts from nothing again.
     ranks.quiet_s[rows] = np.where(

@@ -16,7 +16,8 @@ _AFTERMATH_S = 2.0
 def is_paused(ranks: Ranks, now: float) -> bool:
     """Tells whether every rank is paused, or has only just gone on."""
     resumed = now - ranks.resumed_at < TOGETHER_S + 1  # news of the last node takes a second
-    return bool((resumed | ~ranks.gone).any() and (resumed | ranks.gone | _halted(ranks, now)).all())
+    left = ranks.gone & ~ranks.failed  # one that the others let down was running while they stood still
+    return bool((resumed | ~ranks.gone).any() and (resumed | left | _halted(ranks, now)).all())
 
 
 def may_be_pausing(ranks: Ranks, now: float) -> bool:
