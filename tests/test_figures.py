@@ -5,6 +5,7 @@ import pytest
 from analyzers import age, batch
 from ccld_analyzer._time_sheet import TimeSheet
 from ccld_analyzer.store import _database
+from ccld_proto.v1 import telemetry_pb2 as wire
 from databases import sql
 
 NIGHT_S, DAY_S = 19 * 3600, 86_400
@@ -121,3 +122,16 @@ def test_a_clock_that_was_set_back_does_not_keep_a_lost_job_running(start, sqlit
     age(sqlite, -400 * DAY_S)
     assert start(sqlite).after(70).after(3700).jobs() == [("j", 0, "ended")]
     assert sql(sqlite, "SELECT state FROM jobs") == [("ended",)]
+
+
+def test_a_pause_of_the_whole_job_is_not_charged_to_an_open_hang(start, sqlite, wall):
+    running = start(sqlite).hear(batch("j"), seconds=2).hear(batch("j", "hung", quiet_s=7), seconds=2)
+    paused = batch("j", "hung", quiet_s=9)
+    for rank in paused.ranks:
+        rank.liveness = wire.LIVENESS_STOPPED
+    running.hear(paused, seconds=300, save=False)
+    for operations in range(10, 20):
+        running.hear(batch("j", operations=operations))
+    assert running.verdicts() == [("j", 0, "stalled", "recovered")]
+    (summary,), _ = running.hear(batch("j", "dead", operations=20)).records.jobs({}, 9, None)
+    assert summary.time.lost_gpu_hours * 1200 == pytest.approx(9, abs=4)

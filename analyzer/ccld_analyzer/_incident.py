@@ -34,6 +34,7 @@ class Incident:
     stored_operations: float = math.inf  # the job's, when an earlier analyzer last saved it
     memory: Mapping[Hashable, Any] = field(default_factory=dict)
     cost_s: float | None = None  # of a slowdown so far, to each rank
+    paused_s: float = 0.0  # of its time, while the whole job was paused
     _charged_at: float = 0.0
     _moves: tuple[int, int] | None = None
 

@@ -15,6 +15,7 @@ from .diagnosis._engine import assess
 from .diagnosis._finding import Finding
 from .diagnosis._silence import find_unheard
 from .state._job import Job
+from .state._pause import is_paused
 from .state._wishes import Wishes
 
 # Figures in the text of a diagnosis whose verdict stands are renewed this often.
@@ -45,8 +46,12 @@ class Ledger:
 
     @property
     def costs_s(self) -> dict[str, float]:
-        """Of the slowdowns that this analyzer has found, by id."""
-        return {key: one.cost_s for key, one in self._incidents.items() if one.cost_s is not None}
+        """Of the slowdowns that this analyzer has found, and of the hangs that a pause fell into, by id."""
+        return {
+            key: max(one.lasted_until_s - one.diagnosis.started_at.timestamp() - one.paused_s, 0)
+            for key, one in self._incidents.items()
+            if one.paused_s and not one.slow
+        } | {key: one.cost_s for key, one in self._incidents.items() if one.cost_s is not None}
 
     @property
     def stop_stands(self) -> bool:
@@ -119,7 +124,9 @@ class Ledger:
         unconfirmed = [incident for incident in self._incidents.values() if incident.open]
         heard_s = min(heard_s, unix_s)
         for one in unconfirmed:
+            known_s = one.lasted_until_s
             one.note_time(heard_s, unix_s, found=False)
+            one.paused_s += (one.lasted_until_s - known_s) * is_paused(self._job.rank_table, now)
         memory = {key: value for incident in unconfirmed for key, value in incident.memory.items()}
         findings, wishes, untimed = assess(self._job, now, memory, timed=not (shedding or (ended and self._ended)))
         if not (ended or any(finding.about_silence for finding in findings)):

@@ -56,7 +56,7 @@ class TimeSheet:
         lost_s = ranks * _lost_s(self.diagnoses, self.costs_s, began, until)
         # A hang is in no period until the job goes on.
         hangs = [one for one in self.diagnoses if one.slowdown is None and one.resolution != "recovered"]
-        not_computing_s = max(self.not_computing_s + ranks * _lost_s(hangs, {}, began, until), lost_s)
+        not_computing_s = max(self.not_computing_s + ranks * _lost_s(hangs, self.costs_s, began, until), lost_s)
         report = TimeReport(
             fixes=rank_fixes(self.split, self.fusion, self.diagnoses, self.paused_s, planned=self.planned),
             gpu_hours=_figure(ranks * max(until - began, 0) / 3600),
@@ -184,8 +184,10 @@ def _lost_s(diagnoses: list[Diagnosis], costs_s: Mapping[str, float], began: flo
     for one in diagnoses:
         holds_up = one.kind in _HANGS and (one.waiting or one.cause in ("all_stalled", "deadlock", "link", "unknown"))
         started, ended = one.started_at.timestamp(), one.resolved_at.timestamp() if one.resolved_at else until
-        share = min(costs_s[one.id] / max(ended - started, 1), 1) if one.id in costs_s else one.slowdown or 0
-        losses.append((started, ended, 1 if holds_up else share))
+        share = 1 if holds_up else one.slowdown or 0
+        if share and one.id in costs_s:
+            share = min(costs_s[one.id] / max(ended - started, 1), 1)
+        losses.append((started, ended, share))
     moments = sorted({min(max(at, began), until) for loss in losses for at in loss[:2]})
     return sum(
         (end - start) * max((share for first, last, share in losses if first <= start and end <= last), default=0)
