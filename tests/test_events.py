@@ -54,7 +54,7 @@ def test_a_job_takes_its_waiting_events_along_and_they_come_before_newer_ones(da
     with away():
         second.hear(batch("j", "hung", quiet_s=400), seconds=2)
     second.hear(batch("j", "hung", quiet_s=400), seconds=2).hear(batch("j", operations=9))
-    assert second.events == [OPENED, ("opened", "critical"), RESOLVED]
+    assert second.events == [OPENED, ("opened", "critical"), ("updated", "critical"), RESOLVED]
     assert second.hook.posted[0] == first.hook.posted[0]
 
 
@@ -91,3 +91,26 @@ def test_an_id_that_was_posted_without_the_database_is_closed_when_the_stored_on
         ("opened", shown, None),
         ("resolved", shown, "superseded"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("later", "last"), [({"operations": 9}, RESOLVED), ({"state": "hung"}, ("updated", "critical"))]
+)
+def test_a_stored_event_that_comes_late_is_not_the_last_word(sqlite, start, later, last):
+    first = with_receiver_down(start(sqlite)).hear(batch("j", "hung"), seconds=2)
+    first.store.leave()
+    with away():
+        second = start(sqlite).hear(batch("j", "hung", quiet_s=400), seconds=2)
+        second.hear(batch("j", quiet_s=400, **later), seconds=2)
+    from_memory = second.events
+    second.hear(batch("j", quiet_s=400, **later), seconds=8)
+    assert from_memory and second.events == [*from_memory, OPENED, last]
+    assert len({event.id for event in second.hook.posted}) == len(second.events)  # a receiver may drop repeats
+
+
+def test_events_that_another_url_left_behind_are_not_the_last_word(sqlite, start):
+    with_receiver_down(start(sqlite, receiver="elsewhere")).hear(batch("j", "hung"), seconds=2)
+    second = start(sqlite).hear(batch("j", "hung", quiet_s=400), seconds=2).hear(batch("j", operations=9), seconds=2)
+    assert second.events[-1] == RESOLVED
+    lapse(sqlite, 4000)
+    assert second.hear(batch("j", operations=9), seconds=8).events[-2:] == [OPENED, RESOLVED]

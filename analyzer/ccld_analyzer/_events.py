@@ -1,5 +1,6 @@
 """The webhook's events: which changes of a diagnosis are worth one, and what is posted."""
 
+import json
 import uuid
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Self
@@ -17,6 +18,9 @@ class Event(NamedTuple):
     def of(cls, kind: str, diagnosis: Diagnosis) -> Self:
         body = f'{{"event":"{kind}","diagnosis":{diagnosis.model_dump_json()}}}'
         return cls(uuid.uuid4().hex, diagnosis.id, body.encode())
+
+    def parse_diagnosis(self) -> Diagnosis:
+        return Diagnosis.model_validate(json.loads(self.body)["diagnosis"])
 
 
 def changes(announced: Mapping[str, Diagnosis], present: Mapping[str, Diagnosis]) -> Iterator[tuple[str, Diagnosis]]:

@@ -1,9 +1,10 @@
 """An attempt as the analyzer follows it: what has been concluded, what of that is saved, and what may be shown."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ._events import changes
+from ._events import Event, changes
 from ._ledger import Ledger
 from ._report import Diagnosis, JobSummary, shifted
 from ._resolutions import reopen
@@ -47,6 +48,7 @@ class Followed:
     gathering: bool = False  # it ran before this analyzer heard it, and its agents are still connecting
     gathered_s: float = 0.0  # for which this analyzer and those just before it have waited for a new rank, in vain
     announced: dict[str, Diagnosis] = field(default_factory=dict)  # by this analyzer or an earlier one
+    _stale: dict[str, Diagnosis] = field(default_factory=dict)  # as late events of another analyzer describe them
     _heard_alive: bool = False
     _gathered_before: dict[int, float] = field(default_factory=dict)  # by the number of ranks that were known then
     _ranks_heard: int = 0
@@ -59,10 +61,17 @@ class Followed:
             return False
         if not self.claimed or self.saved is None or self.unsaved or (self.gathering and self.gathered_s):
             return True
+        if self._stale:
+            return True
         if self.summary is self.saved:
             return False
         counters = {name: getattr(self.saved, name) for name in _COUNTERS}
         return self.summary.model_copy(update={} if self.summary.ended_at else counters) != self.saved
+
+    @property
+    def end_is_saved(self) -> bool:
+        """Whether the database has all that it will ever take of the attempt."""
+        return self.unstorable or bool(self.saved and self.saved.ended_at and not self.unsaved)
 
     def gather(self, now: float, listening_since: float) -> None:
         attempt, heard = self.attempt, len(self.attempt.job.ranks)
@@ -97,7 +106,13 @@ class Followed:
     def news(self) -> list[tuple[str, Diagnosis]]:
         """Return the events since the last call. The caller is about to save or show all of the diagnoses."""
         announced, self.announced = self.announced, self.shown | self.unsaved
-        return list(changes(announced, self.announced))
+        news, stale, self._stale = list(changes(announced, self.announced)), self._stale, {}
+        uncorrected = (stale.keys() & self.announced.keys()).difference(one.id for _, one in news)
+        return [*news, *changes({id: stale[id] for id in uncorrected}, {id: self.announced[id] for id in uncorrected})]
+
+    def note_late(self, latest: Mapping[str, Event]) -> None:
+        """Have the next news correct another analyzer's `latest` events, by diagnosis, which may follow newer ones."""
+        self._stale |= {id: latest[id].parse_diagnosis() for id in self.announced if id in latest}
 
     def births(self) -> dict[int, int]:
         """Return when each rank began, in Unix seconds. They let the next analyzer find the attempt's clock."""

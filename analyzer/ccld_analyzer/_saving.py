@@ -8,12 +8,13 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ._analyzer import Analyzer
 from ._backlog import Backlog
 from ._drain_rule import CONFIRMS_FOR_S
+from ._events import Event
 from ._followed import Followed
 from ._outbox import Outbox
 from ._report import Diagnosis, JobSummary
@@ -135,10 +136,18 @@ class Saver:
         if now >= self._upkeep_at and not last:
             if now - self._healthy_since >= LEASE_S:
                 yield from _wait_for(self._store.sweep)
-            self._outbox.take_over((yield from _wait_for(self._store.take_orphans)))
+            orphans = yield from _wait_for(self._store.take_orphans)
+            self._take_over(orphans, [*self._backlog, *self._analyzer.followed])
             more = yield from _wait_for(lambda: self._store.expire(self._keep_days))
             self._upkeep_at = now if more else now + _UPKEEP_EVERY_S
             self._analyzer.inherited = yield from _wait_for(self._store.inherit)
+
+    def _take_over(self, events: list[Event], attempts: Iterable[Followed]) -> None:
+        """Post another analyzer's events, and after them the true state of these attempts' diagnoses."""
+        self._outbox.take_over(events)
+        if latest := {event.diagnosis: event for event in events}:
+            for followed in attempts:
+                followed.note_late(latest)
 
     def _write_events(self) -> _Steps[None]:
         """Store the events that were posted while the database was away and still wait, and delete the finished."""
@@ -172,7 +181,7 @@ class Saver:
             if isinstance(answer, Grant):
                 self._analyzer.attempts.recall(followed.attempt, answer.processes)
                 followed.adopt(answer, now)
-                self._outbox.take_over(answer.events)
+                self._take_over(answer.events, [followed])
                 followed.saved_processes = len(answer.processes or claim.processes)
                 granted.add((followed.summary.job, answer.number))
             elif answer is None:
