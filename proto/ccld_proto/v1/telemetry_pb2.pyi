@@ -123,7 +123,7 @@ class Tables(_message.Message):
     def __init__(self, ranks: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., timings: _Optional[bytes] = ..., marks: _Optional[bytes] = ..., paces: _Optional[bytes] = ..., peers: _Optional[bytes] = ..., flows: _Optional[bytes] = ..., pending: _Optional[bytes] = ..., calls: _Optional[bytes] = ..., plans: _Optional[bytes] = ..., periods: _Optional[bytes] = ..., totals: _Optional[bytes] = ..., samples: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("examine", "survey", "calls", "searches", "farewell", "says_farewell", "takes_tables", "shedding", "refusal", "receipt")
+    __slots__ = ("examine", "survey", "calls", "searches", "farewell", "says_farewell", "takes_tables", "shedding", "refusal", "receipt", "keep")
     EXAMINE_FIELD_NUMBER: _ClassVar[int]
     SURVEY_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
@@ -134,6 +134,7 @@ class Request(_message.Message):
     SHEDDING_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     examine: _containers.RepeatedScalarFieldContainer[int]
     survey: _containers.RepeatedScalarFieldContainer[int]
     calls: _containers.RepeatedCompositeFieldContainer[Calls]
@@ -144,7 +145,8 @@ class Request(_message.Message):
     shedding: bool
     refusal: str
     receipt: int
-    def __init__(self, examine: _Optional[_Iterable[int]] = ..., survey: _Optional[_Iterable[int]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., searches: _Optional[_Iterable[_Union[Search, _Mapping]]] = ..., farewell: bool = ..., says_farewell: bool = ..., takes_tables: bool = ..., shedding: bool = ..., refusal: _Optional[str] = ..., receipt: _Optional[int] = ...) -> None: ...
+    keep: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, examine: _Optional[_Iterable[int]] = ..., survey: _Optional[_Iterable[int]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., searches: _Optional[_Iterable[_Union[Search, _Mapping]]] = ..., farewell: bool = ..., says_farewell: bool = ..., takes_tables: bool = ..., shedding: bool = ..., refusal: _Optional[str] = ..., receipt: _Optional[int] = ..., keep: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("run", "stop_on_hang", "once")
