@@ -94,7 +94,7 @@ class Analyzer:
                 self._review(attempt, followed, now, now + followed.epoch_s)
         self._retire(now)
         wishes = [(attempt, followed.ledger.wishes) for attempt, followed in self._followed.items()]
-        self.downlinks.ask(wishes, shedding=self.load.shedding)
+        self.downlinks.ask(wishes, shedding=self.load.shedding, keep=list(self._rings_to_keep()))
         if self.may_show_unsaved():
             self.show(unsaved_too=True)
 
@@ -182,6 +182,14 @@ class Analyzer:
         self.witnesses.note(changed, now)
         followed.stop &= followed.ledger.stop_stands
         followed.stop |= followed.ledger.should_stop and not attempt.runs.isdisjoint(self.stopping_runs)
+
+    def _rings_to_keep(self) -> Iterator[int]:
+        """Yield the dead processes without whose rings the next analyzer would never see their attempt end."""
+        saves = self.listening_since > -math.inf
+        for attempt, followed in self._followed.items():
+            if followed.ended_at is None or (saves and not followed.end_is_saved):
+                ranks = attempt.job.rank_table
+                yield from (attempt.processes[number] for number in ranks.number[ranks.dead].tolist())
 
     def _retire(self, now: float) -> None:
         ended, ranks, departed = [], 0, []

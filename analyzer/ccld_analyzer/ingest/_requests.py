@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
@@ -21,24 +21,19 @@ class Downlink:
         self.request = wire.Request()
         self.changed = asyncio.Event()
         self.processes: set[int] = set()
+        self.receipt = 0  # the latest that a batch asked for. The next review gives it, with the rings to keep.
 
     def ask(self, request: wire.Request) -> None:
         if self.request.farewell:
             request = wire.Request(calls=request.calls, farewell=True)
         elif self.request.refusal:
             request.refusal = self.request.refusal
-        request.receipt = self.request.receipt
         if request != self.request:
             self.request = request
             self.changed.set()
 
     def bid_farewell(self) -> None:
         self.ask(wire.Request(calls=self.request.calls, farewell=True))
-
-    def confirm(self, receipt: int) -> None:
-        if receipt > self.request.receipt:
-            self.request.receipt = receipt
-            self.changed.set()
 
     def refuse(self, why: str) -> None:
         if why != self.request.refusal:
@@ -68,7 +63,8 @@ class Downlinks:
                 self._by_process[process] = others
 
     def heard(self, downlink: Downlink, batch: wire.Batch) -> None:
-        downlink.confirm(batch.receipt)
+        if batch.receipt > downlink.receipt:
+            downlink.receipt, self._asked = batch.receipt, None
         for update in batch.ranks:
             if update.HasField("identity") and update.process not in downlink.processes:
                 downlink.processes.add(update.process)
@@ -80,15 +76,22 @@ class Downlinks:
             for downlink in self._by_process.pop(process, ()):
                 downlink.processes.discard(process)
 
-    def ask(self, wishes: Iterable[tuple[Attempt, Wishes]], *, shedding: bool = False) -> None:
+    def ask(
+        self, wishes: Iterable[tuple[Attempt, Wishes]], *, shedding: bool = False, keep: Sequence[int] = ()
+    ) -> None:
+        """Send each agent its part of the wishes, and of the dead processes whose rings it must `keep`."""
         wanted = [(attempt, wished) for attempt, wished in wishes if wished != Wishes()]
-        if self._asked == (wanted, shedding):
+        if self._asked == (wanted, shedding, keep):
             return
-        self._asked = wanted, shedding
+        self._asked = wanted, shedding, keep
         requests: dict[Downlink, wire.Request] = defaultdict(lambda: wire.Request(shedding=shedding))
         for attempt, wished in wanted:
             self._add(requests, attempt, wished)
+        for process in keep:
+            for downlink in self._by_process.get(process, ()):
+                requests[downlink].keep.append(process)
         for downlink in self._open:
+            requests[downlink].receipt = downlink.receipt
             downlink.ask(requests[downlink])
 
     def _add(self, requests: dict[Downlink, wire.Request], attempt: Attempt, wishes: Wishes) -> None:

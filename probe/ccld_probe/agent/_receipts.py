@@ -19,6 +19,6 @@ class Receipts:
         self._numbers = {process: self._numbers.get(process, self._latest) for process in buried}
 
     def confirmed(self, request: wire.Request) -> set[int]:
-        """Return the processes whose deaths the analyzer has. One that turns ranks away does not say which."""
+        """Return the dead processes that the analyzer is done with. One that turns ranks away does not say which."""
         receipt = 0 if request.refusal else request.receipt
-        return {process for process, number in self._numbers.items() if number <= receipt}
+        return {process for process, number in self._numbers.items() if number <= receipt}.difference(request.keep)
