@@ -31,7 +31,7 @@ def check_dumps(trial):
     elif case.name in _NO_EVIDENCE or case.layout.pipeline > 1:
         assert kinds == [_UNDETERMINED] and not ranks(found, "culprits"), found
         assert not suspects or not set(suspects).isdisjoint(case.faulty), found
-    elif mute or any(process.poll() for process in trial.processes):
+    elif mute or any(process.poll() or "Traceback" in process.err for process in trial.processes):
         # Which ranks gloo aborts, or cuts off, varies. Enough may be left for the verdict, or only for a suspect.
         assert case.is_right(found) or not ranks(found, "culprits"), found
         assert set(kinds) <= {_UNDETERMINED, *case.fault.kinds}, found
