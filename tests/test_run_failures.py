@@ -128,3 +128,16 @@ def test_a_pipe_closes_when_the_job_closes_it(lab):
         assert run.stdout.read() == b"done\n"
         run.stdin.write(b"\n")
     assert run.returncode == 0
+
+
+def test_a_warning_that_cannot_be_written_does_not_change_the_status(lab):
+    command = ["sh", "-c", 'exec "$@" 2>/dev/full', "-", *CCLD, "run", *RUNS]
+    lab.start(command, CCLD_HANG_AFTER="soon", PYTHONUNBUFFERED="").finish(7)
+
+
+def test_a_run_inside_another_does_not_take_its_private_directory(lab):
+    show = "echo $CCLD_RING_DIR"
+    outer, inner = (
+        lab.ccld("run", "sh", "-c", f'{show}; exec "$@"', "-", *CCLD, "run", "sh", "-c", show).finish().out.split()
+    )
+    assert outer != inner

@@ -95,13 +95,31 @@ def test_signals_arrive_once_after_the_witness_was_killed_or_stopped(lab, mishap
     assert received(run) == [signal.SIGUSR1, signal.SIGTERM]
 
 
-def test_a_job_that_leaves_the_process_group_still_gets_its_signals_once(lab):
-    run = start(lab, "setsid")
-    to_group(run, signal.SIGUSR1)
-    wait_for(lambda: os.getpgid(helper_of(run.pid, "signal-witness").pid) != run.pid)
-    to_group(run, signal.SIGUSR2)
-    to_each(run, signal.SIGTERM)
+def test_a_job_that_makes_its_own_process_group_gets_its_signals_once_and_so_do_its_workers(lab):
+    launcher = """
+        import os, subprocess, sys
+        os.setpgrp()
+        subprocess.Popen(sys.argv[1:], stdout=2)
+        os.execv(sys.argv[1], sys.argv[1:])
+    """
+    run = start(lab, sys.executable, "-S", lab.script(launcher))
+    wait_for(lambda: "job" in run.err and "job" in run.out)
+    lab.closing(contextlib.ExitStack()).callback(os.kill, int(re.search(r"job (\d+)", run.err)[1]), signal.SIGKILL)
+    wait_for(lambda: [one.name() for one in psutil.Process(run.pid).children()].count("signal-witness") == 2)
+    to_pid(run, signal.SIGUSR1)
+    to_each(run, signal.SIGUSR2)
+    to_group(run, signal.SIGTERM)
     assert received(run) == [signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM]
+    assert wait_for(lambda: re.findall(r"^\d+$", run.err, re.MULTILINE)) == [f"{signal.SIGTERM:d}"]
+
+
+def test_the_run_ends_with_a_job_that_alone_was_resumed(lab):
+    run = start(lab)
+    job = psutil.Process(int(run.out.split()[1]))
+    to_group(run, signal.SIGSTOP)
+    job.resume()
+    job.send_signal(signal.SIGRTMAX)
+    run.finish(3)
 
 
 def test_the_run_stops_with_its_job_and_goes_on_whichever_of_them_is_resumed(lab):
@@ -184,8 +202,17 @@ class Terminal:
 def test_typing_ctrl_z_fg_and_ctrl_c_work_in_a_shell(lab, wrapper):
     terminal = lab.closing(contextlib.closing(Terminal(lab)))
     terminal.type(f"{shlex.join(CCLD)} run {wrapper} tr a-z A-Z\none\n", "ONE")
-    if not wrapper:
-        terminal.type("\x1a", "Stopped.*ready> ")
-        terminal.type("fg\ntwo\n", "TWO")
+    terminal.type("\x1a", "Stopped.*ready> ")
+    terminal.type("fg\ntwo\n", "TWO")
     terminal.type("\x03", "ready> ")
     terminal.type("echo status $?\n", "status 130")
+
+
+def test_a_thread_from_the_jobs_sitecustomize_does_not_take_its_signals(lab):
+    (lab.folder / "sitecustomize.py").write_text(
+        "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"
+    )
+    lab.environment["PYTHONPATH"] = str(lab.folder)
+    run = start(lab)
+    to_pid(run, signal.SIGTERM)
+    assert received(run) == [signal.SIGTERM]

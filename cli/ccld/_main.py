@@ -17,7 +17,7 @@ def main() -> None:
         if sys.argv[1:2] == ["run"]:
             from .run import start
 
-            status = start.run(sys.argv[2:])
+            start.run(sys.argv[2:])
         elif sys.argv[1:] == ["check", "--health"]:  # a broken dependency must not fail a scheduler's check
             from ._check._health import check_health
 
@@ -50,3 +50,7 @@ def _leave_users_path() -> None:
     users -= interpreters | packages
     kept = [folder for folder in sys.path if folder not in users]
     sys.path[:] = sorted(kept, key=lambda folder: folder not in interpreters)
+    # It has run already, and may have started a thread, which would take the signals that are meant for the job.
+    if os.path.dirname(getattr(sys.modules.get("sitecustomize"), "__file__", None) or "") in users:
+        start = f"import sys; sys.path[:] = {sys.path!r}; from ccld._main import main; main()"
+        os.execv(sys.executable, [sys.executable, "-E", "-c", start, *sys.argv[1:]])

@@ -14,4 +14,4 @@ app = typer.Typer()
     context_settings={"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False},
 )
 def _run(context: typer.Context) -> None:
-    raise typer.Exit(start.run(context.args))
+    start.run(context.args)

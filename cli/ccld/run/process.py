@@ -19,7 +19,7 @@ _log = logging.getLogger("ccld")
 
 ALL_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 # Numbered as in proc(5).
-_STATE, _ARGUMENTS_START, _ARGUMENTS_END = 3, 48, 49
+_STATE, _PARENT, _GROUP, _ARGUMENTS_START, _ARGUMENTS_END = 3, 4, 5, 48, 49
 
 
 class Job:
@@ -126,17 +126,23 @@ def is_stopped(pid: int) -> bool:
 
 
 def hand_over_terminal(job: int) -> bool:
-    """Give the terminal to a job that made its own process group and now waits for it, and return whether it did.
+    """Give the terminal to a job that made its own process group, and return whether it did.
 
-    Without ccld, that job would have led the foreground group already.
+    Without ccld, that job would have led the foreground group already. The rest of a pipeline keeps the terminal.
     """
     with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        if os.tcgetpgrp(terminal.fileno()) == os.getpid() != (group := os.getpgid(job)):
-            pids = map(int, filter(str.isdigit, os.listdir("/proc")))
-            if any(is_stopped(pid) and os.getpgid(pid) == group for pid in pids):
-                os.tcsetpgrp(terminal.fileno(), group)
-                os.killpg(group, signal.SIGCONT)
-                return True
+        if os.tcgetpgrp(terminal.fileno()) == os.getpid() and not any(map(_is_in_pipeline, os.listdir("/proc"))):
+            os.tcsetpgrp(terminal.fileno(), os.getpgid(job))
+            return True
+    return False
+
+
+def _is_in_pipeline(name: str) -> bool:
+    """Return whether an entry of /proc is another child of our shell, in our process group."""
+    with contextlib.suppress(OSError, IndexError):
+        if name.isdigit() and int(name) != os.getpid():
+            fields = _stat(name)
+            return (int(fields[_PARENT]), int(fields[_GROUP])) == (os.getppid(), os.getpgrp())
     return False
 
 

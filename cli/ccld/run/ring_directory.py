@@ -25,6 +25,10 @@ def make_private() -> Path:
     return Path(tempfile.mkdtemp(prefix=_PRIVATE_PREFIX, dir=memory if os.access(memory, os.W_OK) else None))
 
 
+def is_private(path: Path) -> bool:
+    return path.name.startswith(_PRIVATE_PREFIX)
+
+
 def hold(directory: Path) -> None:
     """Mark a private directory as in use, until this process and its later forks have ended."""
     with contextlib.suppress(OSError, DirectoryTaken):  # the job has already removed it

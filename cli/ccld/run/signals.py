@@ -22,7 +22,8 @@ class Signal(NamedTuple):
     value: int  # from sigqueue
 
     def send_to(self, pid: int) -> None:
-        if self.code == _SI_QUEUE:
+        """A negative pid names a process group."""
+        if self.code == _SI_QUEUE and pid > 0:
             _libc.sigqueue(pid, self.number, ctypes.c_void_p(self.value))
         else:
             with contextlib.suppress(OSError):  # the job has become another user's, as under sudo

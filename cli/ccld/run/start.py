@@ -6,7 +6,9 @@ import os
 import shutil
 import signal
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 from ccld_probe.agent._location import DEFAULT_DIRECTORY
 
@@ -18,9 +20,11 @@ from .parent import Parent
 _log = logging.getLogger("ccld")
 
 
-def run(arguments: Sequence[str]) -> int:
-    """Run the job, and return its exit status. If the job dies of a signal, so does this process."""
+def run(arguments: Sequence[str]) -> NoReturn:
+    """Run the job, and end this process as the job ended: with its status, or by its signal."""
     options, problem = read(arguments)
+    if options.ring_dir and ring_directory.is_private(options.ring_dir):  # inherited from a `ccld run` around this one
+        options = replace(options, ring_dir=None)
     job = process.Job(options.command)
     if limit := limits.too_low():
         _log.warning("%s leaves no room for ccld, so this job runs unwatched. Raise it to have the job watched.", limit)
@@ -56,7 +60,8 @@ def run(arguments: Sequence[str]) -> int:
         with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
             signal.signal(-status, signal.SIG_DFL)
         process.take_signal(-status)
-    return status if status >= 0 else 128 - status  # a container's first process cannot kill itself
+    # A container's first process cannot kill itself. And `sys.exit` gives 120 if a warning could not be written.
+    os._exit(status if status >= 0 else 128 - status)
 
 
 def _settings(options: RunOptions, token: str, directory: Path) -> dict[str, str]:

@@ -109,3 +109,6 @@ def _end(processes: list[psutil.Process]) -> None:
                 for number in numbers:
                     process.send_signal(number)
         _, processes = psutil.wait_procs(processes, patience_s)
+        for survivor in list(processes):  # a launcher may have started new workers meanwhile
+            with contextlib.suppress(psutil.Error):
+                processes += survivor.children(recursive=True)

@@ -2,6 +2,9 @@
 
 import contextlib
 import logging
+import os
+import select
+import signal
 import socket
 import threading
 import time
@@ -17,7 +20,7 @@ _LOOK_EVERY_S = 1.0
 class WatchedJob:
     def __init__(self, pid: int, line: socket.socket) -> None:
         self.ended, self.succeeded = threading.Event(), False
-        self._pid, self._line = pid, line
+        self._pid, self._line, self._parent = pid, line, os.getppid()
         self._process: psutil.Process | None = None
         with contextlib.suppress(psutil.Error):
             self._process = psutil.Process(pid)
@@ -25,7 +28,7 @@ class WatchedJob:
 
     def processes(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
-            if self._process and self._process.is_running() and self._process.status() != psutil.STATUS_ZOMBIE:
+            if self._process and self._runs():
                 return [self._process, *self._process.children(recursive=True)]
         return []
 
@@ -36,12 +39,20 @@ class WatchedJob:
     def _await_end(self) -> None:
         told = b""
         with contextlib.suppress(OSError):
+            while not select.select([self._line], [], [], _LOOK_EVERY_S)[0]:
+                if not self._runs() and os.getppid() == self._parent:
+                    os.kill(self._parent, signal.SIGCONT)  # it may have been stopped with the job, and not resumed
             told = self._line.recv(1)
         if not told:
             time.sleep(_LOOK_EVERY_S)  # whoever killed the parent may be about to kill the job
-            if self.processes():
+            if self._runs():
                 _log.warning("`ccld run` was killed. Its job goes on as process %d, and is still watched.", self._pid)
-            while self.processes():
+            while self._runs():
                 time.sleep(_LOOK_EVERY_S)
         self.succeeded = told == JOB_SUCCEEDED
         self.ended.set()
+
+    def _runs(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return bool(self._process and self._process.is_running() and self._process.status() != psutil.STATUS_ZOMBIE)
+        return False
