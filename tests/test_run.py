@@ -281,7 +281,11 @@ def test_an_analyzer_that_stops_under_a_job_costs_it_one_line(lab):
 def test_the_ring_directory_of_a_killed_run_is_removed_by_a_later_one(lab):
     killed, living = (lab.ccld("run", "sh", "-c", "echo $CCLD_RING_DIR; sleep 600") for _ in range(2))
     directories = [Path(job.until(r"(.+)\n")[1]) for job in (killed, living)]
+    watcher = helper_of(killed.pid, "ccld-watcher")
+    for process in (psutil.Process(killed.pid), watcher):
+        process.suspend()  # or it would remove the directory as the job dies
     killed.end()
+    wait_for(lambda: not watcher.is_running() or watcher.status() == "zombie")
     for directory in directories:
         os.utime(directory, (0, 0))
     lab.ccld("run", "true").finish()
