@@ -231,6 +231,19 @@ def test_after_the_watchdog_has_fired_the_culprit_stands_whatever_the_ranks_do()
     assert review() == [("stalled", [1], "open")]
 
 
+def test_a_victim_that_a_watchdog_aborts_at_once_is_not_named_though_its_operation_seemed_to_end():
+    scene = Followed(3).use([BUSY, IDLE, BUSY])
+    scene.enter(scene.world, [0, 2])
+    ledger = Ledger(scene.job, "")
+    ledger.review(NOW, 1e9, ended=False)
+    scene.finish(scene.world, [0])
+    scene.ranks[0].quiet_s = 0.1
+    scene.kill([0], ago_s=-0.5, signal=SIGABRT)
+    scene.kill([1, 2], ago_s=-0.9, signal=SIGTERM)
+    ledger.review(NOW + 1, 1e9 + 1, ended=True)
+    assert [(one.cause, [named.rank for named in one.culprits]) for one in ledger.diagnoses] == [("stalled", [1])]
+
+
 def test_a_rank_that_deep_eps_timeout_ends_is_a_victim():
     scene = Followed(3, bypasses=True, quiet_s=100).use([BUSY, BUSY, IDLE])
     scene.kill([0], exception="RuntimeError")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from signal import SIGABRT
 from typing import Any
 
 import numpy as np
@@ -132,7 +133,8 @@ class Incident:
             learns_more = paired and old.cause in ("exited", "host")
             # One that was still on the move when it died had not been held up by this.
             held_up = all(
-                rank.liveness_at > self.opened_at and (rank.quiet_s >= _HELD_UP_S or not finding.culprits)
+                rank.liveness_at > self.opened_at
+                and (rank.quiet_s >= _HELD_UP_S or not finding.culprits or self._was_aborted_waiting(rank))
                 for rank in self._ranks(finding.named)
             )
             return involved.issuperset(finding.named) and held_up and not learns_more
@@ -155,6 +157,11 @@ class Incident:
         if cause == "exited" or cause.endswith("_mismatch") or (ranks.failed & self._among(involved)).any():
             return False
         return all(moves > earlier for moves, earlier in zip(self._count_moves(), self._moves, strict=True))
+
+    def _was_aborted_waiting(self, rank: Rank) -> bool:
+        """Tell whether a watchdog ended its wait for the culprits. Its operation then seems to end a moment before."""
+        stuck = self.diagnosis.culprits and all(one.quiet_s >= _HELD_UP_S for one in self._ranks(self.named))
+        return bool(stuck) and rank.signal == SIGABRT and rank.number in self.diagnosis.waiting
 
     def _was_only_slow_to_exit(self) -> bool:
         """Its culprits had closed their groups when it opened, and have since died of an exception, unaided."""
