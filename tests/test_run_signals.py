@@ -150,13 +150,15 @@ def test_the_status_is_the_jobs_and_so_is_a_death_by_signal(lab, script, status)
 
 
 def test_the_job_starts_with_what_it_would_have_had_without_ccld(lab):
-    show = "grep -E 'Sig(Blk|Ign)' /proc/$$/status; ls /proc/$$/fd; cat; cat <&5; env | grep -E '^(LC_|GRPC|OPENBLAS)'"
+    # Not the shell's own status: it blocks more signals for a moment at each fork.
+    show = "grep -E 'Sig[BI]' /proc/self/status; ls /proc/$$/fd; cat; cat <&5; env | grep -E '^(LC_|GRPC|OPENBLAS)'"
     settings = ["env", "-u", "LANG", "-u", "LC_ALL", "-u", "LC_CTYPE", "--ignore-signal=HUP", "--block-signal=USR1"]
 
     def output(*prefix):
         command = shlex.join([*settings, *prefix, "bash", "-c", show + "; true"])
         return lab.start(["bash", "-c", f"echo hello | {command} 5<<<five 2>&-"]).finish().out
 
+    assert int(re.search(r"SigBlk:\t(\w+)", output())[1], 16) >> signal.SIGUSR1 - 1 & 1
     assert "hello\nfive\n" in output() == output(*CCLD, "run", "--")
 
 
