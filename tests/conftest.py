@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import shutil
 import subprocess
 import sys
 
@@ -61,7 +62,6 @@ def ccld(monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     monkeypatch.setattr("ccld._messages.log_to_stderr", lambda level: None)
-    monkeypatch.setattr("ccld._terminal.log_to_stderr", lambda level: None)
 
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["ccld", *map(str, arguments)])
@@ -98,6 +98,14 @@ def rig(tmp_path_factory):
     if reason := nccl_rig.unavailable():
         pytest.skip(reason)
     return nccl_rig.build(tmp_path_factory.mktemp("rig"))
+
+
+@pytest.fixture(scope="session")
+def library_dir(tmp_path_factory):
+    """The folder of the stand-in for NVML."""
+    if shutil.which("cc") is None:
+        pytest.skip("the NVML stand-in needs a C compiler named cc")
+    return nccl_rig.build(tmp_path_factory.mktemp("nvml")).library_dir
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-import nccl_rig
 from ccld._check import _pytorch, _survey
 from ccld._check._detail import check_detail
 from ccld._check._gpus import check_gpus, free_gpus
@@ -59,11 +58,6 @@ def node(monkeypatch, tmp_path):
     configure(NO_TORCH, PYTHONPATH=tmp_path, PYTHONDONTWRITEBYTECODE=1)
     configure(CCLD_SYSFS=tmp_path / "sys", CCLD_RING_DIR=tmp_path / "rings")
     return configure
-
-
-@pytest.fixture(scope="module")
-def library_dir(tmp_path_factory):
-    return nccl_rig.build(tmp_path_factory.mktemp("nvml")).library_dir
 
 
 @pytest.fixture

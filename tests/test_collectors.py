@@ -3,13 +3,11 @@
 import contextlib
 import os
 import pickle
-import shutil
 import subprocess
 import sys
 
 import pytest
 
-import nccl_rig
 from ccld._check._gpus import free_gpus
 from ccld._check._survey import survey
 from ccld_proto.v1 import telemetry_pb2 as wire
@@ -68,13 +66,6 @@ def collecting(**variables):
             assert (process.communicate(timeout=TIMEOUT_S)[1], process.returncode) == (b"", 0)
         finally:
             process.kill()
-
-
-@pytest.fixture(scope="module")
-def library_dir(tmp_path_factory):
-    if shutil.which("cc") is None:
-        pytest.skip("the NVML stand-in needs a C compiler named cc")
-    return nccl_rig.build(tmp_path_factory.mktemp("nvml")).library_dir
 
 
 @pytest.fixture

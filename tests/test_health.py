@@ -5,17 +5,11 @@ import subprocess
 
 import pytest
 
-import nccl_rig
 from gpus import Gpus
 from infiniband import Ports
 from lab import CCLD, free_port
 
 HARDWARE_SLOWDOWN, VERSION_MISMATCH = 0x8, 18
-
-
-@pytest.fixture(scope="module")
-def library_dir(tmp_path_factory):
-    return nccl_rig.build(tmp_path_factory.mktemp("nvml")).library_dir
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Writes a finding down as a diagnosis, and carries over what an earlier version of it knew."""
 
+from typing import Any
+
 from ._report import Diagnosis, NamedRank, Waiting, moment
 from .diagnosis._finding import Finding
 from .state._job import Job
@@ -11,26 +13,24 @@ def describe(id: str, job: Job, finding: Finding, now: float, unix_s: float) -> 
         id=id,
         job=job.key,
         attempt=job.attempt,
-        kind=finding.kind,
-        cause=finding.cause,
-        severity=finding.severity,
-        remedy=finding.remedy,
-        state="open",
-        resolution=None,
         started_at=moment(max(unix_s - (now - finding.since), 0)),
         detected_at=moment(unix_s),
         updated_at=moment(unix_s),
-        resolved_at=None,
         culprits=[_name(job, rank, finding) for rank in finding.culprits],
         suspects=[_name(job, rank, finding) for rank in finding.suspects],
-        waiting=list(finding.waiting),
-        communicator=finding.communicator,
         slowdown=finding.slowdown,
-        summary=finding.summary,
-        evidence=list(finding.evidence),
-        path=list(finding.path),
-        action=finding.action,
+        **opened_from(finding),
         witness=finding.witness,
+    )
+
+
+def opened_from(finding: Finding) -> dict[str, Any]:
+    """Return the fields that a new diagnosis takes from its finding, for a live job or for files alike."""
+    copied = ("kind", "cause", "severity", "remedy", "communicator", "summary", "action")
+    return (
+        {name: getattr(finding, name) for name in copied}
+        | {"waiting": list(finding.waiting), "evidence": list(finding.evidence), "path": list(finding.path)}
+        | {"state": "open", "resolution": None, "resolved_at": None}
     )
 
 

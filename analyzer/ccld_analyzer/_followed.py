@@ -59,9 +59,13 @@ class Followed:
         """Whether the database lacks more than its counters."""
         if self.unstorable:
             return False
-        if not self.claimed or self.saved is None or self.unsaved or (self.gathering and self.gathered_s):
-            return True
-        if self._stale:
+        if (
+            not self.claimed
+            or self.saved is None
+            or self.unsaved
+            or self._stale
+            or (self.gathering and self.gathered_s)
+        ):
             return True
         if self.summary is self.saved:
             return False

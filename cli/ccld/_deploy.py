@@ -12,7 +12,7 @@ from pathlib import Path
 from . import _environment
 from ._deploy_ledger import Ledger
 from ._errors import BadInput
-from ._terminal import plain
+from ._messages import plain
 
 _log = logging.getLogger("ccld")
 

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from . import _terminal
 from ._errors import BadInput
+from ._messages import plain
 
 _PROGRESS_AFTER_S = 1.0
 _PROGRESS_EVERY_S = {True: 0.2, False: 5.0}  # by whether it goes to a terminal
@@ -60,7 +61,7 @@ def _paragraphs(report: dict[str, Any]) -> Iterator[Text]:
         lines.append(("Skipped", f"{_some(names)}: {reason}"))
     if more := sum(map(len, list(skipped.values())[_REASONS_SHOWN:])):
         lines.append(("Skipped", f"{more} more; --json lists them"))
-    yield Text("\n".join(f"  {label + ':':<9}{_terminal.plain(line)}" for label, line in lines))
+    yield Text("\n".join(f"  {label + ':':<9}{plain(line)}" for label, line in lines))
 
 
 def _counted(count: int, noun: str) -> str:

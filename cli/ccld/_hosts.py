@@ -11,6 +11,7 @@ from rich.text import Text
 
 from . import _terminal
 from ._api import Api
+from ._messages import plain
 
 _log = logging.getLogger("ccld")
 # The list goes into commands. Slurm would expand ALL and brackets, and read a name with a slash as a file's.
@@ -34,7 +35,7 @@ def print_hosts(api: Api, days: float, *, as_json: bool) -> None:
     for host in hosts:
         causes = ", ".join(dict.fromkeys(f"{one['class']}/{one['cause']}" for one in host["latest"]))
         cells = (host[name] for name in ("host", "remedy", "jobs", "convictions", "open", "last_convicted_at"))
-        rows.append(tuple(map(_terminal.plain, (*cells, causes))))
+        rows.append(tuple(map(plain, (*cells, causes))))
     nothing = Text(f"No host has been convicted in the last {days:g} day{'s' * (days != 1)}.")
     _terminal.show(_terminal.table(rows) if hosts else nothing, sys.stdout)
 

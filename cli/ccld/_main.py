@@ -50,7 +50,7 @@ def _leave_users_path() -> None:
     users -= interpreters | packages
     kept = [folder for folder in sys.path if folder not in users]
     sys.path[:] = sorted(kept, key=lambda folder: folder not in interpreters)
-    # It has run already, and may have started a thread, which would take the signals that are meant for the job.
+    # The job's sitecustomize has run already. A thread that it started would take the job's signals, so start afresh.
     if os.path.dirname(getattr(sys.modules.get("sitecustomize"), "__file__", None) or "") in users:
         start = f"import sys; sys.path[:] = {sys.path!r}; from ccld._main import main; main()"
         os.execv(sys.executable, [sys.executable, "-E", "-c", start, *sys.argv[1:]])

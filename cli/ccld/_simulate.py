@@ -14,12 +14,12 @@ from datetime import UTC, datetime
 from ccld_probe.agent._credentials import Credentials
 
 from ._errors import BadInput
+from ._messages import plain
 from ._simulation._agents import Agents
 from ._simulation._cluster import Cluster
 from ._simulation._faults import CAUSES, Injection
 from ._simulation._layout import RANKS_PER_HOST
 from ._simulation._streams import Streams, check_analyzer
-from ._terminal import plain
 
 _log = logging.getLogger("ccld.simulate")
 

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from . import _terminal
 from ._api import Api
+from ._messages import plain
 
 # Everything that is running or open is shown, and this much of the past.
 _PAST_SHOWN = 20
@@ -27,7 +28,7 @@ def status(api: Api, job: str | None, *, as_json: bool) -> None:
         return
     _terminal.show(_table(jobs, diagnoses) if jobs else Text("No job has reported yet."), sys.stdout)
     for spot in jobs[0].get("blind_spots", ()) if job is not None else ():
-        _terminal.show(Text(_terminal.plain(f"Blind spot: {spot}")), sys.stdout)
+        _terminal.show(Text(plain(f"Blind spot: {spot}")), sys.stdout)
     for diagnosis in diagnoses:
         if job is not None or diagnosis["state"] == "open":
             _terminal.show(Text("\n") + _terminal.verdict(diagnosis), sys.stdout)
@@ -58,5 +59,5 @@ def _table(jobs: list[dict[str, Any]], diagnoses: list[dict[str, Any]]) -> Text:
         ranks = f"{job['ranks_seen']}/{job['world_size'] or '?'}"
         names = job["name"] or "-", job["user"] or "-"
         cells = job["job"], job["attempt"], *names, job["state"], ranks, f"{job['operations']:,}"
-        rows.append((*map(_terminal.plain, cells), headlines.get((job["job"], job["attempt"]), "-")))
+        rows.append((*map(plain, cells), headlines.get((job["job"], job["attempt"]), "-")))
     return _terminal.table(rows)

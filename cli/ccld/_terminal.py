@@ -10,8 +10,7 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.text import Text
 
-from ._messages import log_to_stderr as log_to_stderr
-from ._messages import plain as plain
+from ._messages import plain
 
 _COLOURS = {"info": "bold blue", "warning": "bold yellow", "critical": "bold red"}
 _RANKS_SHOWN = 4

@@ -7,7 +7,8 @@ from rich.text import Text
 
 from ccld_analyzer.diagnosis._units import amount, duration, size
 
-from ._terminal import plain, table
+from ._messages import plain
+from ._terminal import table
 
 _PARTS = {
     "computation": "computation",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from pydantic import Field
 
+from .._descriptions import opened_from
 from .._report import Diagnosis, JobSummary, NamedRank, Waiting, moment
 from ..diagnosis._finding import Finding
 from . import _dumps, _files
@@ -126,25 +127,13 @@ def _describe(state: State, finding: Finding, began_at: float) -> PastDiagnosis:
         id=hashlib.blake2b(origin.encode(), digest_size=8).hexdigest(),
         job=job,
         attempt=state.evidence.attempt,
-        kind=finding.kind,
-        cause=finding.cause,
-        severity=finding.severity,
-        remedy=finding.remedy,
-        state="open",
-        resolution=None,
         started_at=moment(began_at),
         detected_at=now,
         updated_at=now,
-        resolved_at=None,
         culprits=[_name(state, finding, rank) for rank in finding.culprits],
         suspects=[_name(state, finding, rank) for rank in finding.suspects],
-        waiting=list(finding.waiting),
-        communicator=finding.communicator,
         slowdown=None,
-        summary=finding.summary,
-        evidence=list(finding.evidence),
-        path=list(finding.path),
-        action=finding.action,
+        **opened_from(finding),
         waits=[] if state.strangers else [Waiting.of(hop) for hop in finding.trace()],
     )
 

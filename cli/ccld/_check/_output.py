@@ -8,7 +8,8 @@ from rich.text import Text
 
 from ccld_probe.agent._service import node_name
 
-from .._terminal import plain, show
+from .._messages import plain
+from .._terminal import show
 from ._result import Outcome, counted
 
 _STYLES = {"ok": "green", "warning": "bold yellow", "failed": "bold red", "skipped": "dim"}

@@ -5,7 +5,7 @@ import typer
 
 from ccld_probe.agent._location import DEFAULT_DIRECTORY
 
-from .. import _terminal
+from .. import _messages, _terminal
 from ._flags import AgentToken, ClientCert, ClientKey, Config, Host, RingDir, TlsCa, address
 
 app = typer.Typer()
@@ -30,6 +30,6 @@ def _agent(
     from .._secrets import agent_credentials
 
     credentials = agent_credentials(agent_token_file, tls_ca, client_cert, client_key)
-    _terminal.log_to_stderr(logging.INFO)
+    _messages.log_to_stderr(logging.INFO)
     _terminal.silence_grpc()
     raise typer.Exit(run_agent(analyzer, credentials, ring_dir or DEFAULT_DIRECTORY, host, metrics))

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from .. import _options, _terminal
+from .. import _messages, _options, _terminal
 from ._flags import AgentToken, Config, address, file
 
 app = typer.Typer()
@@ -61,7 +61,7 @@ def _analyzer(
     from .._analyzer_service import run_analyzer
     from .._guard import Guard, access_for
 
-    _terminal.log_to_stderr(logging.INFO)
+    _messages.log_to_stderr(logging.INFO)
     _terminal.silence_grpc()
     guard = Guard(
         agent_token_file=agent_token_file,

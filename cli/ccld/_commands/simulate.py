@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from .. import _options, _terminal
+from .. import _messages, _options, _terminal
 from ._flags import AgentToken, ClientCert, ClientKey, Config, Job, TlsCa, address
 
 app = typer.Typer()
@@ -48,7 +48,7 @@ def _simulate(
     from .._secrets import agent_credentials
 
     credentials = agent_credentials(agent_token_file, tls_ca, client_cert, client_key)
-    _terminal.log_to_stderr(logging.INFO)
+    _messages.log_to_stderr(logging.INFO)
     _terminal.silence_grpc()
     from .._services import keep_numpy_on_one_core
 

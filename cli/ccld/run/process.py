@@ -37,7 +37,7 @@ class Job:
             self.environment.update(entry.partition("=")[::2] for entry in entries if entry.startswith("LC_CTYPE="))
 
     def start(self, environment: Mapping[str, str]) -> int:
-        """Start it as a child, and return its pid. From here on, this process blocks every signal."""
+        """Start the job as a child, and return its pid. From here on, this process blocks every signal."""
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it was ignored, the exit status would be thrown away
         signal.pthread_sigmask(signal.SIG_BLOCK, ALL_SIGNALS)
         errors, to_parent = os.pipe()
@@ -45,10 +45,10 @@ class Job:
             pid = os.fork()
         except OSError as error:
             _log.warning("cannot start a process (%s), so this job runs unwatched.", error.strerror)
-            self.replace_this_process({"CCLD_DETAIL": "off"})
+            self.run_unwatched()
         if not pid:
             try:
-                self.replace_this_process(environment)
+                self._replace_this_process(environment)
             except BadInput as error:
                 os.write(to_parent, os.fsencode(str(error)))
             finally:
@@ -60,7 +60,11 @@ class Job:
         _let_go_of_the_jobs_files()
         return pid
 
-    def replace_this_process(self, variables: Mapping[str, str]) -> NoReturn:
+    def run_unwatched(self) -> NoReturn:
+        """Replace this process with the job, with the probe off, so that ccld takes nothing from it."""
+        self._replace_this_process({"CCLD_DETAIL": "off"})
+
+    def _replace_this_process(self, variables: Mapping[str, str]) -> NoReturn:
         # Python ignores the first two as it starts, and catches the third unless that was ignored.
         caught = [signal.SIGINT] if signal.getsignal(signal.SIGINT) != signal.SIG_IGN else []
         for number in (signal.SIGPIPE, signal.SIGXFSZ, *caught):

@@ -28,7 +28,7 @@ def run(arguments: Sequence[str]) -> NoReturn:
     job = process.Job(options.command)
     if limit := limits.too_low():
         _log.warning("%s leaves no room for ccld, so this job runs unwatched. Raise it to have the job watched.", limit)
-        job.replace_this_process({"CCLD_DETAIL": "off"})
+        job.run_unwatched()
     private = options.ring_dir is None and options.analyzer is None
     shared = options.ring_dir or DEFAULT_DIRECTORY
     try:
@@ -40,7 +40,7 @@ def run(arguments: Sequence[str]) -> NoReturn:
             shared,
             error.strerror,
         )
-        job.replace_this_process({"CCLD_DETAIL": "off"})
+        job.run_unwatched()
     if problem:
         _log.warning("%s", problem)
     token = os.urandom(16).hex()

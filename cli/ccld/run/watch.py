@@ -86,7 +86,7 @@ def watch(options: RunOptions, run: str, directory: Path, pid: int, line: socket
 
 
 def _start_analyzer(credentials: Credentials) -> tuple["Server", str]:
-    """Return it with the address of its page."""
+    """Start this run's own analyzer, and return it with the address of its status page."""
     from ccld_analyzer._access import Access, Door
     from ccld_analyzer._server import Address, Server
     from ccld_analyzer.store._store import Store
