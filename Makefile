@@ -6,11 +6,12 @@ PREFIX ?= $(if $(filter 0,$(shell id -u)),/usr/local,$(HOME)/.local)
 NATIVE := $(wildcard probe/ccld_probe/native/*.[ch])
 PROTOS := $(wildcard proto/ccld_proto/v1/*.proto)
 BIN := .venv/bin
+PARALLEL = $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup
 # Generated code needs a protobuf and a grpcio as new as its generator, so the generator is old and lives apart.
 GENERATOR := grpcio-tools==1.62.3
 protoc = .venv-proto/bin/python -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
 
-.PHONY: demo install test test-stand-in lint proto dashboards install-check floors-check gpu-check
+.PHONY: demo install quick test test-system test-all bytecode lint proto dashboards install-check floors-check gpu-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/ccld demo
@@ -24,14 +25,22 @@ install:
 	mkdir -p "$(PREFIX)/bin" && ln -sf ../lib/ccld/bin/ccld "$(PREFIX)/bin/ccld"
 	@[ "$$(command -v ccld)" -ef "$(PREFIX)/bin/ccld" ] || echo 'To use this ccld, run: export PATH="$(PREFIX)/bin:$$PATH"'
 
-# Tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
-test: .venv/installed
-	$(BIN)/python -m compileall -q proto probe analyzer trainer cli tests
-	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup -m 'not stand_in'
+quick: .venv/installed
+	$(BIN)/python -m pytest --numprocesses auto tests/unit
 
-# One at a time: each job's ranks and their "GPUs" take both cores, and ccld would rightly report a starved one.
-test-stand-in: .venv/installed
+test: bytecode
+	$(PARALLEL) -m 'not system'
+
+# Stand-in jobs run one at a time: each takes both cores, and ccld would rightly report a starved one.
+test-system: bytecode
+	$(PARALLEL) -m 'system and not stand_in'
 	$(BIN)/python -m pytest -m stand_in
+
+test-all: test test-system
+
+# Tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
+bytecode: .venv/installed
+	$(BIN)/python -m compileall -q proto probe analyzer trainer cli tests
 
 lint: .venv/installed .venv-proto/installed
 	$(BIN)/ruff check .

@@ -16,11 +16,10 @@ from typing import NamedTuple
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-
-from gpus import Gpus
-from infiniband import Ports
-from lab import TESTS, Lab, verdict, wait_for
+from support.gpus import Gpus
+from support.infiniband import Ports
+from support.lab import Lab, verdict, wait_for
+from support.paths import ROOT, SUPPORT
 
 RANKS, RATE = 8, 3000
 TARGET_CORE_SHARE, TARGET_BYTES, TARGET_RING_BYTES = 0.03, 100e6, 4e6
@@ -82,7 +81,7 @@ def build_library(library: Path, *arguments: object) -> None:
 
 def build_nvml(folder: Path) -> Path:
     """The tests' stand-in, but that its wait for Xids blocks as a driver's does, and does not poll a file."""
-    sources = shutil.copytree(TESTS / "nccl_rig/nvml", folder / "nvml")
+    sources = shutil.copytree(SUPPORT / "nccl_rig/nvml", folder / "nvml")
     header, changes = re.subn(r"POLL_MS = \d+", "POLL_MS = 2000", (sources / "state.h").read_text())
     assert changes == 1
     (sources / "state.h").write_text(header)
@@ -97,7 +96,7 @@ def show(name: str, figure: str, target: str = "", met: bool = True) -> bool:
 
 def run(lab: Lab, seconds: int, rest_s: float, short_lived: int) -> bool:
     load = lab.folder / "agent_load.so"
-    build_library(load, Path(__file__).with_name("agent_load.c"), f"-I{TESTS.parent}/probe/ccld_probe/native")
+    build_library(load, Path(__file__).with_name("agent_load.c"), f"-I{ROOT}/probe/ccld_probe/native")
     gpus, ports = Gpus(lab.folder, build_nvml(lab.folder), RANKS), Ports(lab.folder / "sys")
     for gpu in range(RANKS):
         gpus.set(gpu, nvlinks="1" * NVLINKS)

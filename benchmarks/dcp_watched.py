@@ -15,10 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-
-from faults.watch import Watch, ranks
-from lab import TESTS, Lab, torchrun, verdict
+from support.faults.watch import Watch, ranks
+from support.lab import Lab, torchrun, verdict
+from support.paths import SCRIPTS
 
 LATE_ONSET_STEP = 30
 
@@ -53,7 +52,7 @@ def run(trial: Trial, seconds: float) -> Outcome:
 
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Lab(Path(folder))) as lab:
         report = lab.folder / "report.json"
-        job = lab.ccld("run", "--report", report, "--", *torchrun(trial.size, TESTS / "dcp_paced.py", *trial.options))
+        job = lab.ccld("run", "--report", report, "--", *torchrun(trial.size, SCRIPTS / "dcp_paced.py", *trial.options))
         onset = float(job.until(r"begins at (\S+)\n")[1])
         watch = Watch(lambda: json.loads(report.read_text())["diagnoses"] if report.exists() else [])
         took_s = time.time() - onset if watch.until(is_right, seconds) else None

@@ -18,9 +18,7 @@ from typing import NamedTuple
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-
-from dumps import Recorders
+from support.postmortem.dumps import Recorders
 
 SPEED_TARGET, MEMORY_TARGET = 5, 3
 

@@ -17,14 +17,12 @@ from typing import NamedTuple
 import numpy as np
 from sklearn.tree import DecisionTreeClassifier
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-
-import paces
 from ccld_analyzer.diagnosis.slow import _tree
 from ccld_analyzer.diagnosis.slow._slowdowns import find_symptoms
 from ccld_analyzer.diagnosis.slow._view import View
 from ccld_analyzer.state._job import Job
-from slowdowns import recordings
+from support import paces
+from support.slowdowns import recordings
 
 RECORDINGS = Path(__file__).parent / "recordings"
 TREE = Path(_tree.__file__).with_name("tree.json")

@@ -8,16 +8,13 @@ Run it with: .venv/bin/python benchmarks/fixes.py
 import argparse
 import contextlib
 import json
-import sys
 import tempfile
 from datetime import datetime
 from pathlib import Path
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-
-from lab import Lab, torchrun
+from support.lab import Lab, torchrun
 
 JOB = Path(__file__).with_name("wasteful_job.py")
 WAYS = {"computing": (2, []), "paced": (4, ["--paced"])}

@@ -14,13 +14,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-
-import network
-from faults.catalogue import FAULTS
-from faults.trial import Case, Trial
-from faults.watch import Watch
-from lab import Cluster, Lab
+from support.faults.catalogue import FAULTS
+from support.faults.trial import Case, Trial
+from support.faults.watch import Watch
+from support.lab import Cluster, Lab
+from support.system import network
 
 RIGHT_TARGET = 0.98
 PROMPT_TARGET_S, OTHER_TARGET_S = 3, 10

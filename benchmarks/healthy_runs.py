@@ -7,15 +7,16 @@ from collections.abc import Callable
 
 from slowdown_runs import Run, of_case
 
-import test_healthy
-from faults.layouts import flat as flat_layout
-from faults.trial import SETTLE_S, prelude
-from faults.watch import Watch
-from lab import TESTS, Cluster, Lab, free_port
-from slowdowns.catalogue import healthy
-from slowdowns.jobs import STEP_S, ddp, flat, fsdp, grid
-from slowdowns.trial import Case
-from slowdowns.truth import Truth
+from support.faults.healthy import JOBS, LAUNCHED_SCENES, SCENES, start
+from support.faults.layouts import flat as flat_layout
+from support.faults.trial import SETTLE_S, prelude
+from support.faults.watch import Watch
+from support.lab import Cluster, Lab, free_port
+from support.paths import SCRIPTS
+from support.slowdowns.catalogue import healthy
+from support.slowdowns.jobs import STEP_S, ddp, flat, fsdp, grid
+from support.slowdowns.trial import Case
+from support.slowdowns.truth import Truth
 
 # A script with phases gets longer ones. Any other is repeated, unless its ranks leave.
 PHASE_STEPS, ROUNDS = 400, 5
@@ -29,31 +30,24 @@ ON_LOOPBACK = (
     *(fsdp(4), fsdp(3, 1, layers=3), grid(2, 2, 2, microbatches=2), grid(1, 2, 3, microbatches=4)),
 )
 ON_A_NETWORK = (flat(3, 4), flat(6, 1), ddp(4, 2, buckets=4), fsdp(3, 2))
-SCENES = (
-    test_healthy.test_a_server_may_be_idle_past_hang_after,
-    test_healthy.test_two_jobs_on_a_node_may_have_one_name,
-    test_healthy.test_a_job_may_be_requeued,
-    test_healthy.test_a_job_may_be_restarted_by_its_launcher,
-    test_healthy.test_workers_may_be_spawned_with_no_rank_variable,
-)
 
 
 def healthy_runs() -> list[Run]:
     steady = [Case(healthy(network=job in ON_A_NETWORK), job, late=False) for job in (*ON_A_NETWORK, *ON_LOOPBACK)]
-    scenes = {scene.__name__.removeprefix("test_"): scene for scene in SCENES}
+    scenes = {scene.__name__: scene for scene in SCENES + LAUNCHED_SCENES}
     return [
         *(of_case(case, STEADY_S) for case in steady),
-        *(Run(name, SCRIPT_CORES, functools.partial(_lengthened, name)) for name in test_healthy.JOBS),
+        *(Run(name, SCRIPT_CORES, functools.partial(_lengthened, name)) for name in JOBS),
         Run("clocks_that_differ_and_jump", SCRIPT_CORES, _skewed),
         *(Run(name, SCRIPT_CORES, functools.partial(_scene, name, scene)) for name, scene in scenes.items()),
     ]
 
 
 def _lengthened(name: str, lab: Lab, cluster: Cluster) -> tuple[Truth, Watch]:
-    layout, _, body = test_healthy.JOBS[name]
+    layout, _, body = JOBS[name]
     rounds = 1 if "PHASE" in body or "exit" in name else ROUNDS
     script = f"PHASE = {PHASE_STEPS}\n" + textwrap.dedent(body) * rounds
-    processes = test_healthy.start(lab, layout, script, PACE_S=STEP_S, **cluster.admit())
+    processes = start(lab, layout, script, PACE_S=STEP_S, **cluster.admit())
     return Truth(name), _to_the_end(lab, cluster, processes)
 
 
@@ -62,7 +56,7 @@ def _skewed(lab: Lab, cluster: Cluster) -> tuple[Truth, Watch]:
     ahead = ["unshare", "--time", "--monotonic", "420", "--boottime", "420", "--fork", sys.executable]
     node_b = {"CCLD_RING_DIR": lab.folder / "node-b"}
     agent = ["agent", "--analyzer", cluster.analyzer.grpc, "--host", "node-b"]
-    lab.start([*ahead, TESTS / "jumping_clock.py", *agent], **node_b).until("Agent ready")
+    lab.start([*ahead, SCRIPTS / "jumping_clock.py", *agent], **node_b).until("Agent ready")
     script = lab.script(prelude(flat_layout(3)), f"for step in steps({PHASE_STEPS}): job.train()")
     world = {"WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "PACE_S": STEP_S}
     world |= cluster.admit()

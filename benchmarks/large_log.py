@@ -11,9 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-
-from log_lines import Torch, started
+from support.postmortem.log_lines import Torch, started
 
 FILLERS = {
     "steps": "[rank0]:[titan] 2026-03-09 10:15:02,123 - root - INFO - step: {0}  loss: 2.5  tps: 5,432  mfu: 41.2%\n",

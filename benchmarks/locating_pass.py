@@ -5,16 +5,12 @@ Run it on an idle machine: .venv/bin/python benchmarks/locating_pass.py
 
 import argparse
 import statistics
-import sys
 import time
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 from ccld._simulation._cluster import Cluster
 from ccld._simulation._faults import Injection
 from ccld_analyzer.diagnosis._engine import assess
-from paces.streaming import Streaming
+from support.paces.streaming import Streaming
 
 FAULTS = (
     *("not_entered/stalled", "not_entered/exited", "inconsistent/op_mismatch", "inconsistent/deadlock"),

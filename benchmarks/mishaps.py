@@ -20,11 +20,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-
 import psutil
 
-from lab import CCLD, Lab, free_port, helper_of, wait_for
+from support.lab import CCLD, Lab, free_port, helper_of, wait_for
 
 STEPS, PACE_S, STALL_S = 30, 0.05, 8.0
 # Each step adds up (rank + 1) * step over 2 ranks.

@@ -18,11 +18,9 @@ from pathlib import Path
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
-import nccl_rig
 from ccld._environment import PROBE
 from ccld_probe.agent._rings import Rings
+from support import nccl_rig
 
 RANKS = 2
 # Bytes, and all-reduces in one turn.
@@ -38,8 +36,8 @@ Job = list["subprocess.Popen[str]"]
 
 
 def serve_as_rank() -> None:
-    from nccl_rig import nccl
-    from nccl_rig.libraries import libnccl
+    from support.nccl_rig import nccl
+    from support.nccl_rig.libraries import libnccl
 
     comm = nccl.init()
     source, result = (array("f", bytes(max(size for size, _ in SIZES.values()))) for _ in range(2))

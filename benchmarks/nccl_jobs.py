@@ -11,11 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-sys.path.insert(0, str(ROOT / "tests"))
-
-from lab import Lab  # noqa: E402
-from nccl_jobs.trial import JOBS, RANKS, VERDICTS, Trial, faults_of, right_verdict  # noqa: E402
-from network import Network  # noqa: E402
+from support.lab import Lab  # noqa: E402
+from support.nccl_jobs.trial import JOBS, RANKS, VERDICTS, Trial, faults_of, right_verdict  # noqa: E402
+from support.system.network import Network  # noqa: E402
 
 VERSIONS = "2.27.7", "2.28.9", "2.30.7", "2.31.2"
 TARGETS_S = {"slow": 20, "stall": 10}

@@ -9,7 +9,7 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from slowdowns.recordings import Recording
+from support.slowdowns.recordings import Recording
 
 WINDOW_S = 4  # published: 60
 BASELINE_ROUNDS, BASELINE_S = 30, 5  # published: 100 and 120

@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import re
 import statistics
-import sys
 import tempfile
 import threading
 import time
@@ -18,9 +17,7 @@ from typing import NamedTuple
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-
-from lab import Lab, verdict
+from support.lab import Lab, verdict
 
 ROUTES = ("/v1/jobs", "/v1/diagnoses", "/metrics", "/healthz")
 ASK_EVERY_S = 0.1

@@ -12,13 +12,10 @@ import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 from ccld_analyzer._report import Diagnosis
-from paces import FAULTS, Outcome, Scenario, draw, draw_noise, judge, watch
-from paces.watching import slowed_step_s
+from support.paces import FAULTS, Outcome, Scenario, draw, draw_noise, judge, watch
+from support.paces.watching import slowed_step_s
 
 RIGHT_TARGET = 0.95
 STEP_S = 1.0, 5.0

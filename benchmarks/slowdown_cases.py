@@ -4,7 +4,7 @@ import itertools
 import random
 from collections.abc import Iterator
 
-from slowdowns.catalogue import (
+from support.slowdowns.catalogue import (
     capped_link,
     collections_in_turn,
     healthy,
@@ -14,8 +14,8 @@ from slowdowns.catalogue import (
     too_few_cores,
     uneven_lengths,
 )
-from slowdowns.jobs import Job, ddp, flat, fsdp, grid
-from slowdowns.trial import Case
+from support.slowdowns.jobs import Job, ddp, flat, fsdp, grid
+from support.slowdowns.trial import Case
 
 FITTING_SEED, SCORING_SEED = 5, 2
 # Every so many cases of a kind, one has its fault from the start.

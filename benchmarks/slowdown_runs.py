@@ -12,13 +12,13 @@ from concurrent import futures
 from dataclasses import dataclass
 from pathlib import Path
 
-from faults.watch import Watch
-from lab import Cluster
-from slowdowns.catalogue import PLAIN_FACTOR, PROMPT_S
-from slowdowns.recorder import RecordingLab
-from slowdowns.recordings import save
-from slowdowns.trial import Case, Trial
-from slowdowns.truth import Truth
+from support.faults.watch import Watch
+from support.lab import Cluster
+from support.slowdowns.catalogue import PLAIN_FACTOR, PROMPT_S
+from support.slowdowns.recorder import RecordingLab
+from support.slowdowns.recordings import save
+from support.slowdowns.trial import Case, Trial
+from support.slowdowns.truth import Truth
 
 # A run lasts this much longer than the time limit for its fault.
 MARGIN_S = 3

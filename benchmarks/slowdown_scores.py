@@ -8,9 +8,9 @@ from datetime import datetime
 
 import published_rule
 
-from lab import verdict
-from slowdowns.recordings import Recording, replay
-from slowdowns.truth import Truth
+from support.lab import verdict
+from support.slowdowns.recordings import Recording, replay
+from support.slowdowns.truth import Truth
 
 RIGHT_TARGET = 0.95
 NOTHING, SEVERAL = "nothing", "several"

@@ -12,15 +12,13 @@ import sys
 from pathlib import Path
 
 # Ahead of this folder, where the name `slowdowns` is this file's.
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-
 from healthy_runs import healthy_runs
 from slowdown_cases import fitting, scoring
 from slowdown_runs import of_case, record_all
 from slowdown_scores import judge, report
 
-import network
-from slowdowns.recordings import load
+from support.slowdowns.recordings import load
+from support.system import network
 
 LISTS = {
     "fitting": lambda: [of_case(case) for case in fitting()],

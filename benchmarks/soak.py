@@ -7,16 +7,13 @@ import argparse
 import contextlib
 import random
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-
-from lab import Lab, verdict
+from support.lab import Lab, verdict
 
 AT_ONCE = 4
 SIZES = (16, 64, 128, 256)

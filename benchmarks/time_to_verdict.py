@@ -6,15 +6,12 @@ Run it on an idle machine: .venv/bin/python benchmarks/time_to_verdict.py
 import argparse
 import json
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-
-import nccl_rig
-from lab import TRAIN, Lab, torchrun, verdict, wait_for
+from support import nccl_rig
+from support.lab import TRAIN, Lab, torchrun, verdict, wait_for
 
 RANKS = 4
 EXPECTED = {"slow": "computation_slow/straggler", "stall": "not_entered/stalled"}

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import ccld_dcp as dcp
-from dcp_models import Tiny, samples, seeded, train
+from support.trainer.dcp_models import Tiny, samples, seeded, train
 
 SLOW_RANK, SLOWER = 1, 1.5
 TINY_TENSORS = 300

@@ -7,13 +7,12 @@ import sys
 
 import pytest
 
-import analyzers
-import nccl_rig
-import network
-import postgres
 from ccld._main import main
-from lab import TESTS, Cluster, Lab
-from nccl_rig import stand_in as stand_in_tool
+from support import analyzers, nccl_rig
+from support.lab import Cluster, Lab
+from support.nccl_rig import stand_in as stand_in_tool
+from support.paths import ROOT, TESTS
+from support.system import network, postgres
 
 # Most tests only wait, and can run side by side. These files keep both cores busy, so `make test` gives each lane to
 # one worker: with more at once, ranks and agents would starve, and ccld would rightly report it.
@@ -36,6 +35,9 @@ LANES = {
 }
 
 
+SYSTEM_FIXTURES = {"hosts", "postgres_server", "rig", "stand_in"}
+
+
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -44,6 +46,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(lane))
         if "stand_in" in item.fixturenames:
             item.add_marker(pytest.mark.stand_in)
+        if item.path.is_relative_to(TESTS / "system") or SYSTEM_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.system)
 
 
 def pytest_collection_finish():
@@ -113,7 +117,7 @@ def stand_in():
     """The words to put before a command, for its `python` and `torchrun` to be a CUDA build of PyTorch."""
     if reason := stand_in_tool.unavailable():
         (pytest.fail if os.environ.get("REQUIRE_TOOLS") else pytest.skip)(reason)
-    prefix = [str(TESTS.parent / "tools/stand-in")]
+    prefix = [str(ROOT / "tools/stand-in")]
     built = subprocess.run([*prefix, "true"], capture_output=True, text=True)
     if built.returncode:
         pytest.fail(built.stderr)
@@ -129,7 +133,7 @@ def postgres_server():
         yield server.start()
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.system)])
 def database(request, tmp_path):
     """The URL of an empty one."""
     if request.param == "sqlite":

@@ -50,7 +50,7 @@ until_seen '^OK' ccld check --config missing.toml --health
 until_seen 'ok +pytorch' ccld check --passive
 
 echo "== analyzer, simulator and REST"
-read -r grpc http < <(PYTHONPATH=$checkout/tests python -c 'from lab import free_port; print(free_port(), free_port())')
+read -r grpc http < <(PYTHONPATH=$checkout/tests python -c 'from support.lab import free_port; print(free_port(), free_port())')
 export CCLD_URL=http://127.0.0.1:$http
 ccld analyzer --grpc "127.0.0.1:$grpc" --http "127.0.0.1:$http" >analyzer.log 2>&1 &
 analyzer=$!

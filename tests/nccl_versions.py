@@ -16,13 +16,14 @@ from typing import NamedTuple
 
 import pytest
 
-import nccl_rig
 from ccld._environment import with_probes
-from lab import TESTS
-from records import finished, spelled
+from support import nccl_rig
+from support.paths import ROOT, TESTS
+from support.records import finished, spelled
 
-SUITES = [TESTS / f"test_{name}.py" for name in ("nccl_rig", "plugin", "nccl_traps", "nccl_harm", "forwarding")]
-RIG = TESTS / "test_nccl_rig.py"
+SUITES = [TESTS / f"system/test_{name}.py" for name in ("nccl_rig", "plugin", "nccl_traps", "nccl_harm")]
+SUITES.append(TESTS / "integration/probe/test_forwarding.py")
+RIG = TESTS / "system/test_nccl_rig.py"
 SUBMITS = f"{__file__}::test_submissions_reach_the_ring"
 UNHARMED = f"{__file__}::test_a_job_runs_unharmed_without_the_plugin"
 LIBRARY = "nvidia/nccl/lib/libnccl.so.2"
@@ -133,7 +134,7 @@ def check(version, cache):
     log = cache / f"{version}.log"
     with log.open("w") as output:
         command = [sys.executable, "-m", "pytest", "-q", "-rfE", "--color=no", *RELEASES[version].tests]
-        status = subprocess.run(command, env=environment, cwd=TESTS.parent, stdout=output, stderr=output).returncode
+        status = subprocess.run(command, env=environment, cwd=ROOT, stdout=output, stderr=output).returncode
     text = log.read_text()
     summary = text.strip().splitlines()[-1].strip("= ")
     # pytest is also content when it has skipped everything.

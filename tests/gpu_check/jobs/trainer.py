@@ -13,8 +13,8 @@ from torch import nn
 # Last, so that this Python's own numpy and torch are used.
 sys.path += [os.environ["GPU_CHECK_SITE"], str(Path(__file__).resolve().parents[2])]
 import ccld_dcp as dcp
-from dcp_models import Tiny, gradient_error, plain_backward, samples, seeded, train, wrapped
-from dcp_ranks import compare
+from support.trainer.dcp_models import Tiny, gradient_error, plain_backward, samples, seeded, train, wrapped
+from support.trainer.dcp_ranks import compare
 
 CACHE = Path("profiles")
 HEADS, LONGEST = (8, 256) if SMALL else (128, 8192)

@@ -1,0 +1,1 @@
+"""Tests with real jobs, gRPC and SQLite. `make test` runs them."""

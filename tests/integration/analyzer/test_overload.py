@@ -1,0 +1,127 @@
+"""An analyzer that cannot keep up sheds detail, says so, and blames nobody for its own lag."""
+
+import itertools
+import threading
+import time
+from signal import SIGSEGV, SIGTERM
+from types import SimpleNamespace
+
+from ccld._simulation._agents import Agents
+from ccld._simulation._cluster import Cluster
+from ccld._simulation._faults import Injection
+from ccld_analyzer import _analyzer, _load
+from ccld_analyzer._analyzer import Analyzer
+from ccld_analyzer._ledger import Ledger
+from ccld_analyzer._load import SHEDDING, Load
+from ccld_analyzer.ingest._attempts import Attempts
+from ccld_analyzer.ingest._batches import Inbox
+from ccld_analyzer.ingest._lag import Lag
+from ccld_proto.v1 import telemetry_pb2 as wire
+from support import served
+from support.lab import verdict, wait_for
+
+
+class Strained:
+    """By a made-up clock, on which the analyzer is idle for as long as it is told."""
+
+    def __init__(self, monkeypatch, injection):
+        self.analyzer, self.now, self._idle_s = Analyzer(), 0.0, 0.0
+        self._agents = Agents(Cluster(24, 0, injection))
+        clock = SimpleNamespace(monotonic=lambda: 1000 + self.now, time=lambda: 1e9 + self.now)
+        monkeypatch.setattr(_analyzer, "time", clock)
+        for host in self._agents.hosts:
+            self._agents.hear(host, wire.Request(takes_tables=True))
+
+    def run(self, seconds, busy=0.1, unread=()):
+        for _ in range(seconds):
+            self.now, self._idle_s = self.now + 1, self._idle_s + 1 - busy
+            for _, batches in self._agents.batches(self.now, unread):
+                for batch in batches:
+                    self.analyzer.take(batch)
+            self.analyzer.load.note(self.now, self._idle_s)
+            self.analyzer.review()
+        ((self.summary, diagnoses),) = self.analyzer.summaries()
+        return [(one.cause, [rank.rank for rank in one.culprits], one.state) for one in diagnoses]
+
+
+def test_a_stream_that_it_does_not_get_to_is_no_lost_host_until_it_has_time_again(monkeypatch):
+    strained = Strained(monkeypatch, Injection("not_entered", "stalled", 20, after_s=3))
+    strained.run(2)
+    assert strained.run(15, busy=1, unread={2}) == []
+    assert strained.run(6, unread={2}) == [("host", [], "open")]
+
+
+def test_while_it_sheds_a_slowdown_stays_open_and_afterwards_keeps_its_diagnosis(monkeypatch):
+    strained, named = (
+        Strained(monkeypatch, Injection("computation_slow", "straggler", 5, after_s=3)),
+        [("straggler", [5], "open")],
+    )
+    assert strained.run(14) == named
+    assert strained.run(15, busy=1) == named and strained.summary.blind_spots == [SHEDDING]
+    assert strained.run(45) == named and strained.summary.blind_spots == []
+
+
+def test_a_bug_in_the_heat_map_is_logged_once_and_costs_no_verdict(monkeypatch, caplog):
+    monkeypatch.setattr("ccld_analyzer._roster.recent_ratios", lambda job, now: 1 / 0)
+    strained = Strained(monkeypatch, Injection("not_entered", "stalled", 20, after_s=3))
+    assert strained.run(14) == [("stalled", [20], "open")]
+    assert caplog.text.count("report this as a bug") == 1
+
+
+def test_a_burst_sheds_nothing_and_each_relapse_sheds_for_longer():
+    load, idle_s, shedding = Load(), 0.0, []
+    for now in range(200):
+        # A burst; and then more than it can take, unless it sheds.
+        idle_s += 0.8 if load.shedding or not (10 < now < 18 or now > 30) else 0
+        load.note(now, idle_s)
+        shedding.append(load.shedding)
+    assert not any(shedding[:35])
+    spells = [len(list(spell)) for sheds, spell in itertools.groupby(shedding) if sheds]
+    assert spells[0] >= 20 and spells[1] > 1.8 * spells[0]
+
+
+def test_a_flooded_analyzer_says_so_everywhere_and_still_names_a_culprit(monkeypatch, caplog):
+    for name, seconds in (("_LAGGING_S", 0.4), ("_OVERLOADED_S", 0.8), ("_FIRST_RELIEF_S", 0.5)):
+        monkeypatch.setattr(_load, name, seconds)
+    flooding, take = threading.Event(), Analyzer.take
+    # As a large batch would, but with no use of a core.
+    monkeypatch.setattr(Analyzer, "take", lambda *given: (time.sleep(0.2 * flooding.is_set()), take(*given))[-1])
+    flooding.set()
+    with served.serving() as server, served.stub(server) as stub, served.streaming(stub) as (send, requests):
+        flood = stub.Stream(wire.Batch() for _ in iter(flooding.is_set, False))
+        send(served.batch("job"))
+        assert any(request.shedding for request in requests)
+        send(served.batch("job", crashed=1))
+        (found,) = wait_for(lambda: served.get(server, "/v1/diagnoses").json()["diagnoses"])
+        assert verdict(found) == ("not_entered/exited", [1], [])
+        wait_for(lambda: SHEDDING in served.get(server, "/v1/jobs").json()["jobs"][0]["blind_spots"])
+        assert "ccld_shedding 1.0" in served.get(server, "/metrics").text and SHEDDING in caplog.text
+        flooding.clear()
+        flood.cancel()
+        assert any(not request.shedding for request in requests)
+
+
+def test_a_death_that_is_read_late_keeps_its_place_before_the_one_that_it_caused():
+    def died(rank, signal):
+        batch = served.batch("job", crashed=rank, size=4)
+        batch.ranks[rank].MergeFrom(wire.RankUpdate(signal=signal))
+        batch.ranks[rank].ending, batch.ranks[rank].exception, batch.ranks[rank].liveness_ns = 0, "", 0
+        return batch
+
+    def only(batch, ranks):
+        for rank in set(range(4)) - ranks:
+            batch.ranks[rank].process = 0
+            batch.ranks[rank].ClearField("identity")
+        return batch
+
+    attempts, lag = Attempts(), Lag(accepted_at=0)
+    inbox = Inbox(attempts)
+    inbox.take(served.batch("job", size=4), 99, lag.of(99 * 10**9, 99))
+    # Rank 0 crashes at 100, and the launcher ends rank 1 a moment later. The first news is read at 102.
+    inbox.take(only(died(1, SIGTERM), {1, 2, 3}), 100.3)
+    inbox.take(only(died(0, SIGSEGV), {0}), 102, lag.of(100 * 10**9, 102))
+    inbox.take(only(died(1, SIGTERM), {2, 3}), 103)
+    inbox.settle(103)
+    (attempt,) = attempts
+    ledger = Ledger(attempt.job, attempt.launch)
+    assert [[one.rank for one in found.culprits] for found in ledger.review(103, 1e9, ended=False)] == [[0]]

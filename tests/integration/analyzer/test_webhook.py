@@ -1,0 +1,91 @@
+"""The webhook against a real HTTP server. Which events there are is tested with the database, in test_events.py."""
+
+import contextlib
+import threading
+
+import pytest
+
+from ccld_analyzer import _webhook
+from ccld_analyzer._events import Event
+from ccld_analyzer._server import Server
+from ccld_analyzer._webhook import Webhook
+from ccld_analyzer.store._store import Store
+from support.lab import free_port, wait_for
+from support.receiver import receiving
+from support.scenes import a_diagnosis
+from support.served import ANYWHERE, batch, get, stub
+
+
+def event(kind, id="one"):
+    return Event.of(kind, a_diagnosis(id=id))
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(_webhook, "FIRST_WAIT_S", 0.01)
+    monkeypatch.setattr(_webhook, "_LAST_POSTS_S", 0)
+    monkeypatch.setattr(_webhook._log, "filters", [])
+
+
+def test_a_diagnosis_is_posted_until_it_is_taken_and_a_receiver_that_hangs_holds_nothing_up():
+    released = threading.Event()
+    with receiving(lambda _, tries: 503 if released.wait() and tries < 3 else 200) as (address, posts):
+        hook = Webhook(f"http://me:p%40ss@{address}/hook?secret=1")
+        with contextlib.closing(Server(ANYWHERE, ANYWHERE, Store("sqlite://"), webhook=hook)) as server:
+            with stub(server) as analyzer:
+                list(analyzer.Stream(iter([batch("llama"), batch("llama", crashed=1)])))
+            wait_for(lambda: posts)
+            assert "ccld_webhook_queue_length 1.0" in get(server, "/metrics").text
+            released.set()
+            wait_for(lambda: 'deliveries_total{outcome="delivered"} 1.0' in get(server, "/metrics").text)
+            served = get(server, f"/v1/diagnoses/{posts[0].body['diagnosis']['id']}").json()
+    assert [post.body for post in posts] == [posts[0].body] * 3
+    assert (list(posts[0].body), posts[0].body["event"]) == (["event", "diagnosis"], "opened")
+    assert posts[0].body["diagnosis"]["culprits"] == served["culprits"] != []
+    assert len({post.headers["Idempotency-Key"] for post in posts}) == 1
+    assert (posts[0].path, posts[0].headers["Authorization"]) == ("/hook?secret=1", "Basic bWU6cEBzcw==")
+
+
+def test_posts_keep_their_order_across_an_outage_and_one_that_always_fails_holds_up_no_other(caplog):
+    port = free_port()
+    with contextlib.closing(Webhook(f"http://127.0.0.1:{port}/secret")) as hook:
+        for id, kind in [("bad", "opened"), ("good", "opened"), ("bad", "resolved"), ("good", "resolved")]:
+            hook.post([event(kind, id)])
+        wait_for(lambda: hook.retries >= 2)
+        with receiving(lambda body, _: 500 if body["diagnosis"]["id"] == "bad" else 200, port) as (_, posts):
+            wait_for(lambda: hook.outcomes["delivered"] == 2)
+    told = [(post.body["diagnosis"]["id"], post.body["event"]) for post in posts]
+    assert [one for one in told if one != ("bad", "opened")] == [("good", "opened"), ("good", "resolved")]
+    assert "2 posts have not reached" in caplog.text and "secret" not in caplog.text
+
+
+@pytest.mark.parametrize("status", [302, 400])
+def test_a_refusal_or_a_redirect_is_told_of_and_not_tried_again(status, caplog):
+    with receiving(lambda *_: status) as (address, posts), contextlib.closing(Webhook(f"http://{address}")) as hook:
+        hook.post([event("opened")])
+        wait_for(lambda: hook.outcomes["refused"])
+    assert len(posts) == 1 and f"refused a post with {status}" in caplog.text
+
+
+@pytest.mark.parametrize("status", [401, 404, 500, 503])
+def test_posts_of_all_diagnoses_come_in_order_after_a_receiver_was_down(status):
+    events, up = [event(kind, id) for kind in ("opened", "resolved") for id in "abc"], threading.Event()
+    failures = 3 if status == 503 else 9  # three rounds, of the first event or of each diagnosis's first
+
+    def answer(_, tries):
+        return status if up.wait() and tries <= failures else 200
+
+    with receiving(answer) as (address, posts), contextlib.closing(Webhook(f"http://{address}")) as hook:
+        hook.post(events)
+        up.set()
+        wait_for(lambda: not hook.queued)
+    assert [post.headers["Idempotency-Key"] for post in posts[failures:]] == [one.id for one in events]
+
+
+def test_posts_that_are_too_many_or_too_old_are_dropped_and_counted(monkeypatch):
+    monkeypatch.setattr(_webhook, "MOST_POSTS", 2)
+    with contextlib.closing(Webhook(f"http://127.0.0.1:{free_port()}")) as hook:
+        hook.post(events := [event("updated") for _ in range(3)])
+        assert (hook.queued, hook.outcomes, hook.take_finished()) == (2, {"dropped": 1}, [events[0].id])
+        monkeypatch.setattr(_webhook, "GIVE_UP_S", 0)
+        wait_for(lambda: (hook.queued, hook.outcomes) == (0, {"dropped": 3}))

@@ -1,0 +1,1 @@
+"""Made-up dumps and logs for the tests of `ccld diagnose`."""

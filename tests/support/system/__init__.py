@@ -1,0 +1,1 @@
+"""Real system parts for tests: PostgreSQL, Prometheus, Slurm, Chromium, namespaces and cgroups."""

@@ -1,0 +1,1 @@
+"""Models, data and rank functions for the trainer's tests."""

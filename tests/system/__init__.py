@@ -1,0 +1,1 @@
+"""Tests with stock NCCL, a browser, Slurm or sanitizers. `make test-system` runs them."""

@@ -1,0 +1,1 @@
+"""Tests that start no process. `make quick` runs them."""

@@ -1,0 +1,122 @@
+"""Who belongs to which job and attempt, and what is made of an agent's totals."""
+
+import numpy as np
+import pytest
+
+from ccld_analyzer.ingest._attempts import Attempts
+from ccld_analyzer.ingest._batches import apply_batch
+from ccld_probe.agent import _ring_format as layout
+from ccld_probe.agent._identity import identify
+from ccld_proto.v1 import telemetry_pb2 as wire
+from support.scenes import diagnose
+
+
+def identity(source=layout.IDENTITY_NCCL, rank=1, size=4, rendezvous="abc", **environment):
+    header = np.zeros(1, layout.HEADER)[0]
+    header["identity_source"], header["rank"], header["world_size"] = source, rank, size
+    header["rendezvous"] = rendezvous.encode()
+    header["environment"] = "".join(f"{name}={value}\0" for name, value in environment.items()).encode()
+    return identify(header, 0)[1]
+
+
+@pytest.mark.parametrize(
+    ("given", "rank"),
+    [
+        ({"source": layout.IDENTITY_TORCH, "RANK": 3}, 1),
+        ({"RANK": 3, "WORLD_SIZE": 8, "SLURM_PROCID": 0, "SLURM_NTASKS": 8}, 3),
+        ({"OMPI_COMM_WORLD_RANK": 2, "OMPI_COMM_WORLD_SIZE": 4}, 2),
+        ({"RANK": "junk", "SLURM_PROCID": 5, "SLURM_NTASKS": 8}, 5),
+        ({"SLURM_PROCID": 0, "SLURM_NTASKS": 1}, 1),
+    ],
+)
+def test_the_rank_is_torchs_else_the_launchers_else_nccls(given, rank):
+    assert identity(**given).rank == rank
+
+
+@pytest.mark.parametrize(
+    ("given", "job"),
+    [
+        ({"CCLD_JOB": "mine", "SLURM_JOB_ID": 1}, "mine"),
+        ({"SLURM_JOB_ID": 8841, "SLURM_STEP_ID": 0, "MASTER_ADDR": "head"}, "slurm-8841.0"),
+        ({"MASTER_ADDR": "head", "MASTER_PORT": 29500, "TORCHELASTIC_RUN_ID": "none"}, "head-29500"),
+        ({"MASTER_ADDR": "head", "MASTER_PORT": 41234, "TORCHELASTIC_RUN_ID": "run7"}, "head-run7"),
+        ({}, "nccl-abc"),
+    ],
+)
+def test_the_job_is_the_users_else_the_schedulers_else_the_rendezvous(given, job):
+    assert identity(**given).job == job
+
+
+def announce(attempts, process, rank, now, *, launch="x", age_s=0, dead_s=None, host="node"):
+    update = wire.RankUpdate(process=process, liveness=wire.LIVENESS_ALIVE if dead_s is None else wire.LIVENESS_DEAD)
+    update.liveness_ns = int((dead_s or 0) * 1e9)
+    update.identity.CopyFrom(wire.Identity(job="j", launch=launch, rank=rank, world_size=2, age_ns=int(age_s * 1e9)))
+    apply_batch(attempts, wire.Batch(host=host, ranks=[update]), now)
+    return attempts.find(process)[0].job.attempt
+
+
+def test_two_jobs_with_one_name_stay_apart():
+    attempts = Attempts()
+    arrivals = [(1, 0, "x"), (2, 1, "y"), (3, 1, "x"), (4, 0, "y"), (1, 0, "x")]
+    assert [announce(attempts, process, rank, 0, launch=launch) for process, rank, launch in arrivals] == [
+        0,
+        1,
+        0,
+        1,
+        0,
+    ]
+
+
+def test_a_restarted_rank_does_not_fill_a_gap_in_the_dead_attempt():
+    attempts = Attempts()
+    assert announce(attempts, 1, 0, 100, age_s=50, dead_s=10) == 0
+    assert (announce(attempts, 2, 1, 101), announce(attempts, 3, 0, 101)) == (1, 1)
+
+
+def test_a_ring_left_from_an_earlier_attempt_does_not_join_the_living_one():
+    attempts = Attempts()
+    living = announce(attempts, 1, 0, 500)
+    assert announce(attempts, 2, 1, 501, age_s=400, dead_s=300) != living
+    assert announce(attempts, 3, 1, 501) == living
+
+
+def test_names_are_cut_and_lose_their_control_characters():
+    attempts = Attempts()
+    announce(attempts, 1, 0, 0, host="\x1b[2J<b>" + "x" * 999)
+    assert attempts.find(1)[0].job.ranks[0].host == "\N{REPLACEMENT CHARACTER}[2J<b>" + "x" * 193
+
+
+def first_word(rank, **fields):
+    identity = wire.Identity(job="job", rank=rank, world_size=3)
+    membership = wire.Membership(number=1, id=7, local_rank=rank, size=3)
+    return wire.RankUpdate(process=rank + 1, identity=identity, memberships=[membership], **fields)
+
+
+def test_an_agent_that_sends_no_durations_or_vitals_still_shows_a_straggler_and_a_repeated_batch_does_no_harm():
+    attempts = Attempts()
+    for second in range(1, 12):
+        idle_ns = [second * share * 10**7 for share in (50, 90, 50)]
+        timings = wire.Timings(
+            rank=range(3),
+            communicator=[1] * 3,
+            sequence=[second] * 3,
+            clock_ns=[second * 10**9] * 3,
+            busy_ns=[second * 10**9 - idle for idle in idle_ns],
+            idle_ns=idle_ns,
+            bytes=[0] * 3,
+            step=[0] * 3,
+        )
+        for _ in range(2):
+            apply_batch(attempts, wire.Batch(ranks=[*map(first_word, range(3))], timings=timings), second)
+    (finding,) = diagnose(next(iter(attempts)).job, second)
+    assert (finding.cause, finding.culprits, finding.slowdown) == ("straggler", (1,), 0.4)
+
+
+def test_totals_that_another_agent_began_afresh_start_a_new_series():
+    attempts = Attempts()
+    for now, (reader, total) in enumerate([(1, 10), (1, 20), (2, 30), (2, 40), (2, 5)]):
+        pace, flow = wire.Pace(reader=reader, steps=total), wire.Flow(communicator=1, bytes=total, clock_ns=now)
+        apply_batch(attempts, wire.Batch(ranks=[first_word(0, pace=pace, flows=[flow])]), now)
+        rank = next(iter(attempts)).job.ranks[0]
+        (flow,) = rank.flows.values()
+        assert (len(rank.paces), len(flow.readings)) == [(1, 1), (2, 2), (1, 3), (2, 4), (1, 1)][now]
