@@ -38,6 +38,10 @@ LANES = {
 SYSTEM_FIXTURES = {"hosts", "postgres_server", "rig", "stand_in"}
 
 
+def pytest_addoption(parser):
+    parser.addoption("--repin", action="store_true", help="write the pinned verdicts of tests/unit again; not with -n")
+
+
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
 def pytest_collection_modifyitems(items):
     for item in items:

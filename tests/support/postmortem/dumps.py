@@ -5,13 +5,20 @@ import pickle
 from collections import Counter, defaultdict
 
 from ccld_analyzer.postmortem._diagnose import diagnose
+from support import pins
 
 BEGAN_NS = 1_773_057_000 * 10**9  # ten minutes before noon on 9 March 2026, UTC
 WORLD = "0"
 
 
+def pinned_report(paths):
+    report = diagnose(paths)
+    pins.note(report.diagnoses)
+    return report
+
+
 def verdicts(*paths):
-    return summed_up(diagnose([str(path) for path in paths]).diagnoses)
+    return summed_up(pinned_report([str(path) for path in paths]).diagnoses)
 
 
 def summed_up(diagnoses):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ccld_analyzer.postmortem._diagnose import diagnose
 from ccld_analyzer.postmortem._files import Refused
+from support import pins
 from support.postmortem.log_lines import Torch
 
 NOW = Torch()
@@ -47,7 +48,7 @@ def verdict(folder, first=None, /, **files):
         report = diagnose([str(folder)])
     except Refused as refusal:
         return Verdict(2, str(refusal), [str(refusal)], [], [], [], [], [])
-    found = report.diagnoses
+    pins.note(found := report.diagnoses)
     culprits = [rank for one in found for rank in one.culprits]
     return Verdict(
         report.status,

@@ -8,6 +8,7 @@ import random
 
 import pytest
 
+from support import pins
 from support.model.cluster import Cluster
 from support.model.faults import random_faults
 from support.model.layout import random_layout
@@ -62,6 +63,7 @@ def test_exactly_the_injected_culprits_are_found(seed):
     cluster.run()
     diagnoses = watch_for(1 + WAIT_S, 0)
 
+    pins.note(diagnoses)
     expected = expectations(cluster)
     wrong = list(complaints(expected, diagnoses))
     assert not wrong, story(seed, cluster, diagnoses, *expected, *wrong)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from ccld_analyzer.state._vitals import growths
+from support import pins
 from support.paces import FAULTS, Fault, Noise, Scenario, draw, judge, run, watch
 
 MOST_RANKS = 48
@@ -21,6 +22,7 @@ SHAPES = {
 
 def assert_right(scenario):
     outcome = judge(scenario)
+    pins.note(outcome.standing)
     story = scenario.label, scenario.truth, [diagnosis.summary for diagnosis in outcome.standing]
     assert outcome.right and not outcome.wronged, story
     assert outcome.verdict.cause == scenario.truth.cause, story

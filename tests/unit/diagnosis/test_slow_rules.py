@@ -13,6 +13,7 @@ from ccld_analyzer.state._hardware import Gpu, GpuHealth, Hardware
 from ccld_analyzer.state._history import MOST_STRETCHES
 from ccld_analyzer.state._operations import Trait
 from ccld_analyzer.state._vitals import Usage
+from support import pins
 from support.paces import Fault, Noise, Scenario, judge, run, watch
 from support.paths import ROOT
 from support.scenes import NOW, Scene, diagnose
@@ -217,6 +218,7 @@ def test_a_recorded_run_gets_its_verdict(path):
     recording = recordings.load(path)
     for _, _, diagnoses in recordings.replay(recording):
         assert not recording.truth.innocent(diagnoses)
+    pins.note(diagnoses)
     assert recording.truth.is_right(diagnoses), diagnoses
 
 

@@ -13,7 +13,7 @@ from ccld_analyzer.postmortem._documents import parse
 from ccld_analyzer.postmortem._sandbox import Sandbox
 from support.paths import ROOT
 from support.postmortem import log_lines
-from support.postmortem.dumps import BEGAN_NS, Recorders, stalled, summed_up, trained, verdicts
+from support.postmortem.dumps import BEGAN_NS, Recorders, pinned_report, stalled, summed_up, trained, verdicts
 
 PUBLIC = ROOT.parent / "shared" / "data" / "flight-recorder"
 STALLED, UNDETERMINED = "not_entered/stalled", "undetermined/insufficient_evidence"
@@ -30,7 +30,7 @@ def parsed_in_this_process(monkeypatch):
 def test_the_public_cases_give_ranks_9_and_14(case, cause):
     if not PUBLIC.is_dir():
         pytest.skip("the public dumps are not here")
-    report = diagnose([str(PUBLIC / case)])
+    report = pinned_report([str(PUBLIC / case)])
     assert summed_up(report.diagnoses) == [(f"not_entered/{cause}", [9, 14], [])]
     assert (report.world_size, report.ranks_seen, len(report.diagnoses[0].waiting), report.status) == (16, 16, 14, 1)
     assert report.diagnoses[0].communicator == "EXPERT_MODEL_PARALLEL_GROUP"
@@ -75,7 +75,7 @@ class Grid:
 @KEPT
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_healthy_job_has_no_fault(tmp_path, kept, batched):
-    report = diagnose([str(Grid(batched=batched).job.write(tmp_path, **kept))])
+    report = pinned_report([str(Grid(batched=batched).job.write(tmp_path, **kept))])
     assert (report.diagnoses, report.status, report.ranks_seen) == ([], 0, 8)
 
 
@@ -208,7 +208,7 @@ def test_a_rank_with_no_usable_dump_is_only_a_suspect(tmp_path, fate):
         trained(4, 90, began_ns=BEGAN_NS - 3600 * 10**9).write(tmp_path, [2])
     else:
         path.write_bytes(path.read_bytes()[:700]) if fate == "cut off" else path.unlink()
-    report = diagnose([str(tmp_path)])
+    report = pinned_report([str(tmp_path)])
     assert (summed_up(report.diagnoses), report.status) == ([(UNDETERMINED, [], [2])], 3)
     assert [file.name for file in report.files if file.skipped_because] == [str(path)] * (fate != "missing")
     assert "There is no dump of rank 2." in report.blind_spots
@@ -244,7 +244,7 @@ def test_a_log_adds_hosts_and_the_timeout_to_dumps(tmp_path):
     stalled(8, 6).write(tmp_path)
     victims = [0, 1, 2, 3, 4, 5, 7]
     log(tmp_path, log_lines.started(8), log_lines.Torch().timeouts(victims, 6, elements=1024))
-    (diagnosis,) = diagnose([str(tmp_path)]).diagnoses
+    (diagnosis,) = pinned_report([str(tmp_path)]).diagnoses
     assert [(one.rank, one.host, one.pid, one.pci) for one in diagnosis.culprits] == [
         (6, "node-b", 4006, "0000:3b:00.0")
     ]
@@ -258,12 +258,12 @@ def test_each_kind_of_input_narrows_the_verdict(tmp_path):
     timeouts = log_lines.started(8), log_lines.Torch().timeouts(victims, 6, elements=1024)
     log(tmp_path, *timeouts, log_lines.traceback(6, "RuntimeError: CUDA error: unspecified launch failure"))
     assert verdicts(tmp_path) == [("not_entered/exited", [6], [])]
-    (diagnosis,) = diagnose([str(log(tmp_path, log_lines.xid(79), name="dmesg.txt"))]).diagnoses
+    (diagnosis,) = pinned_report([str(log(tmp_path, log_lines.xid(79), name="dmesg.txt"))]).diagnoses
     assert (diagnosis.cause, diagnosis.remedy, [one.rank for one in diagnosis.culprits]) == ("gpu", "drain_host", [6])
 
 
 def test_a_failed_gpu_that_no_file_ties_to_a_rank_is_named_by_its_host(tmp_path):
-    (diagnosis,) = diagnose([str(log(tmp_path, log_lines.xid(79)))]).diagnoses
+    (diagnosis,) = pinned_report([str(log(tmp_path, log_lines.xid(79)))]).diagnoses
     assert [(one.rank, one.host, one.pci) for one in diagnosis.culprits] == [(None, "node-b", "0000:3b:00.0")]
     assert diagnosis.summary.startswith("An unknown rank on node-b: the GPU has failed")
     assert verdicts(log(tmp_path, log_lines.xid(31))) == [(UNDETERMINED, [], [])]
@@ -271,7 +271,7 @@ def test_a_failed_gpu_that_no_file_ties_to_a_rank_is_named_by_its_host(tmp_path)
 
 def test_a_ras_report_names_the_host_of_a_rank_that_dumps_convict(tmp_path):
     (stalled().write(tmp_path) / "ras.json").write_text(log_lines.ras([6, 6, 5, 6]))
-    (diagnosis,) = diagnose([str(tmp_path)]).diagnoses
+    (diagnosis,) = pinned_report([str(tmp_path)]).diagnoses
     assert [(one.rank, one.host, one.pid) for one in diagnosis.culprits] == [(2, "10.0.0.1", 4002)]
 
 
@@ -282,7 +282,7 @@ def test_whatever_is_missing_no_innocent_rank_is_convicted_and_nothing_unseen_is
     grid.hang_on(culprit)
     kept = chance.choice([{}, {"keep": chance.randrange(6, 12)}, {"only_active": True}])
     ranks = chance.sample(range(8), chance.randint(1, 7))
-    (diagnosis,) = diagnose([str(grid.job.write(tmp_path, ranks, **kept))]).diagnoses
+    (diagnosis,) = pinned_report([str(grid.job.write(tmp_path, ranks, **kept))]).diagnoses
     assert [one.rank for one in diagnosis.culprits] in ([], [culprit] * (culprit in ranks))
     words = " ".join([diagnosis.summary, *diagnosis.evidence, *diagnosis.path, diagnosis.action])
     assert not re.search(r"\d s\b|agent|NVML|None", words), words
@@ -304,7 +304,7 @@ def earlier(size, steps, culprit, **ago):
 )
 def test_dumps_date_an_xid_where_no_log_does(tmp_path, code, ago, cause, said):
     log(stalled(8, 6).write(tmp_path), log_lines.started(8), log_lines.xid(code, at=log_lines.NOON - ago))
-    (diagnosis,) = diagnose([str(tmp_path)]).diagnoses
+    (diagnosis,) = pinned_report([str(tmp_path)]).diagnoses
     assert (diagnosis.cause, [one.rank for one in diagnosis.culprits]) == (cause, [6])
     assert said in " ".join(diagnosis.evidence)
 
@@ -317,7 +317,7 @@ def test_a_fresh_xid_on_a_host_that_dumps_cannot_place_is_a_suspect(tmp_path):
 @pytest.mark.parametrize(("hours", "culprit"), [(7 * 24, 1), (-7 * 24, 1), (9, 6)])
 def test_dumps_of_another_day_than_the_log_s_failure_are_set_aside(tmp_path, hours, culprit):
     lines = log_lines.torchrun({1: -9, 0: -15}) if culprit == 1 else log_lines.Torch().timeout(0, 6, elements=1024)
-    report = diagnose([str(log(earlier(8, 5, 6, hours=hours).write(tmp_path), lines))])
+    report = pinned_report([str(log(earlier(8, 5, 6, hours=hours).write(tmp_path), lines))])
     assert [culprits for _, culprits, _ in summed_up(report.diagnoses)] == [[culprit]]
     assert sum("another day" in (file.skipped_because or "") for file in report.files) == 8 * (culprit == 1)
 
@@ -345,7 +345,7 @@ def test_a_running_job_may_be_dumped_over_many_minutes(tmp_path):
 def test_dumps_that_are_all_cut_off_do_not_clear_the_job(tmp_path):
     for path in stalled().write(tmp_path).iterdir():
         path.write_bytes(path.read_bytes()[:700])
-    report = diagnose([str(log(tmp_path, log_lines.started(4)))])
+    report = diagnose([str(log(tmp_path, log_lines.started(4)))])  # not pinned: its id depends on the folder
     assert report.status == 3 and "cut off" in report.diagnoses[0].summary
 
 
@@ -358,7 +358,7 @@ def test_numbers_that_may_count_something_else_convict_nobody(tmp_path, names):
     job = stalled(8, 5)
     for rank, name in enumerate(names):
         job.write(tmp_path, [rank], name)
-    report = diagnose([str(tmp_path)])
+    report = pinned_report([str(tmp_path)])
     assert (report.status, report.diagnoses[0].culprits) == (3, [])
     assert any("was read as a rank" in spot for spot in report.blind_spots)
 
