@@ -10,6 +10,7 @@ import time
 from ccld._simulation._cluster import Cluster
 from ccld._simulation._faults import Injection
 from ccld_analyzer.diagnosis._engine import assess
+from ccld_analyzer.schema.verdicts import Verdict
 from support.paces.streaming import Streaming
 
 FAULTS = (
@@ -41,7 +42,7 @@ def main() -> None:
     for ranks in options.ranks:
         for fault in options.faults:
             after_s, culprit = options.after if "_slow/" in fault else 8, ranks * 5 // 8 + 3
-            watch = Streaming(Cluster(ranks, 0, Injection(*fault.split("/"), culprit, after_s)))
+            watch = Streaming(Cluster(ranks, 0, Injection(Verdict(fault), culprit, after_s)))
             list(watch.run(after_s))
             healthy_ms, _ = pass_ms(watch)
             list(watch.run(12))

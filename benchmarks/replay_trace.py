@@ -13,9 +13,9 @@ from traces import agent, probe, reading, untraced
 
 from ccld._terminal import plain, show, verdict
 from ccld_analyzer._ledger import Ledger
-from ccld_analyzer._report import Report, moment
 from ccld_analyzer.ingest._attempts import Attempts
 from ccld_analyzer.ingest._batches import apply_batch
+from ccld_analyzer.schema.report import Report, moment
 
 
 def replay(job: str, rings: list[probe.Ring]) -> Report:

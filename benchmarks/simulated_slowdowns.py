@@ -13,7 +13,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from ccld_analyzer._report import Diagnosis
+from ccld_analyzer.schema.report import Diagnosis
 from support.paces import FAULTS, Outcome, Scenario, draw, draw_noise, judge, watch
 from support.paces.watching import slowed_step_s
 

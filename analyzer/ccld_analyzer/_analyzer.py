@@ -13,14 +13,14 @@ from ._drain_rule import Witnesses
 from ._followed import Followed
 from ._ledger import Ledger
 from ._load import Load
-from ._report import Diagnosis, JobSummary, Report
 from ._roster import Recorder, Roster
 from ._summaries import last_heard_s, summarize, with_time
-from ._time_report import TimeReport
 from ._time_sheet import TimeSheet
 from .ingest._attempts import Attempt, Attempts
 from .ingest._batches import Inbox
 from .ingest._requests import Downlinks
+from .schema.report import Diagnosis, JobSummary, Report
+from .schema.time_report import TimeReport
 from .state._ranks import STALE_AFTER_S
 from .store._upkeep import SILENT_JOB_ENDS_S
 

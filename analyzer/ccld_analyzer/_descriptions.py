@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ._report import Diagnosis, NamedRank, Waiting, moment
 from .diagnosis._finding import Finding
+from .schema.report import Diagnosis, NamedRank, RankSet, Waiting, moment
 from .state._job import Job
 from .state._ranks import unheard
 
@@ -42,9 +42,23 @@ def _name(job: Job, number: int, finding: Finding) -> NamedRank:
     return NamedRank(rank=number, host=host, pid=pid, gpu=uuid, gpu_index=index, pci=pci, nic=nic, stack=stack or None)
 
 
+def waits_of(finding: Finding) -> list[Waiting]:
+    """Work out who waits for whom in a hang, in the report's form."""
+    return [
+        Waiting(
+            depth=hop.depth,
+            ranks=RankSet.of(hop.ranks.tolist()),
+            operation=hop.operation,
+            operations=hop.operations,
+            awaited=RankSet.of(hop.awaited.tolist()),
+        )
+        for hop in finding.trace()
+    ]
+
+
 def traced(diagnosis: Diagnosis, finding: Finding, earlier: list[Waiting]) -> Diagnosis:
     """Ranks that have since been killed wait for nobody, but did."""
-    waits = [Waiting.of(hop) for hop in finding.trace()]
+    waits = waits_of(finding)
     return diagnosis.model_copy(update={"waits": waits or (earlier if finding.waiting else [])})
 
 

@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from ._report import Diagnosis
 from .diagnosis._case import LINES_OF_EVIDENCE
 from .diagnosis._finding import Finding
+from .schema.report import Diagnosis
+from .schema.verdicts import Remedy
 from .state._job import Job
 
 # A broken host soon fails its next job too. An older conviction may be from before a repair.
@@ -61,7 +62,7 @@ class Witnesses:
 
 def apply_drain_rule(finding: Finding, job: Job, witnesses: Witnesses) -> Finding:
     """Turns a `drain_host` that one user could have forged into `investigate`. The culprits stay."""
-    if finding.remedy != "drain_host":
+    if finding.remedy != Remedy.DRAIN_HOST:
         return finding
     ranks = job.ranks.values()
     tenants = {rank.tenant for rank in ranks}
@@ -76,7 +77,7 @@ def apply_drain_rule(finding: Finding, job: Job, witnesses: Witnesses) -> Findin
         return replace(finding, evidence=(*finding.evidence, f"Another user's job has also convicted {_some(hosts)}."))
     return replace(
         finding,
-        remedy="investigate",
+        remedy=Remedy.INVESTIGATE,
         evidence=(*finding.evidence, _WHY_NOT),
         path=(*finding.path, "Does anything outside this job's rings confirm it? No."),
         action=f"Test the NIC, cable and switch port of {_some(doubted)} yourself: only this job reports the fault.",

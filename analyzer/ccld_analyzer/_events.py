@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Self
 
-from ._report import Diagnosis
-from ._resolutions import resolve
+from .schema.report import Diagnosis
+from .schema.resolutions import resolve
 
 
 class Event(NamedTuple):
@@ -27,7 +27,7 @@ def changes(announced: Mapping[str, Diagnosis], present: Mapping[str, Diagnosis]
     """Yield the kinds of event, with their diagnoses, that bring a receiver up to date."""
     for id, shown in present.items():
         earlier = announced.get(id)
-        if earlier is shown or (earlier and (earlier.verdict(), earlier.remedy) == (shown.verdict(), shown.remedy)):
+        if earlier is shown or (earlier and (earlier.headline(), earlier.remedy) == (shown.headline(), shown.remedy)):
             continue
         if earlier is None or (earlier.state, shown.state) == ("resolved", "open"):
             yield "opened", shown

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ._report import Diagnosis
-from ._time_report import Fix
 from .diagnosis._units import amount
 from .diagnosis.slow._launches import Fusion
 from .diagnosis.slow._split import Split
+from .schema.report import Diagnosis
+from .schema.time_report import Fix
+from .schema.verdicts import Verdict
 from .state._columns import Column
 
 # Less than this share of step time is lost in the noise of measuring it.
@@ -29,7 +30,7 @@ def rank_fixes(
     standing = [one for one in diagnoses if one.slowdown and one.resolution != "recovered"]
     fixes = [fix for one in standing for fix in _of_diagnosis(one, split)]
     if split:
-        fixes += _of_split(split, fusion, fixes, {one.cause: one for one in standing}, paused_s, planned=planned)
+        fixes += _of_split(split, fusion, fixes, {one.verdict: one for one in standing}, paused_s, planned=planned)
     worthwhile = (fix.model_copy(update={"gain": round(fix.gain, 3)}) for fix in fixes if fix.gain >= _LEAST_GAIN)
     return sorted(worthwhile, key=lambda fix: (not fix.proven, -fix.gain))
 
@@ -49,23 +50,23 @@ def _of_diagnosis(diagnosis: Diagnosis, split: Split | None) -> Iterator[Fix]:
         )
 
     whole, who = diagnosis.slowdown or 0, _whom(diagnosis)
-    if diagnosis.kind == "mixed_slow":
+    if diagnosis.verdict is Verdict.MIXED_STRAGGLER:
         late = min(_steady_excess(split), whole) if split else whole / 2
         # Its culprits are those of two faults, and only its text says which rank has which.
         told = {"ranks": [], "action": f"{diagnosis.summary} {diagnosis.action}"}
         yield fix("replace_straggler", late, "Replace or speed up the straggler").model_copy(update=told)
         yield fix("mend_link", whole - late, "Mend the slow link").model_copy(update=told)
-    elif diagnosis.cause in ("straggler", "throttled"):
+    elif diagnosis.verdict in (Verdict.STRAGGLER, Verdict.THROTTLED):
         # Under overlap a diagnosis gives only the cost that it can prove, and the split may see the rest.
         seen = _excess_of(ranks, split) if split and split.sees_overlap and not split.staged_s else 0
         yield fix("replace_straggler", max(whole, seen), f"Replace or speed up the straggler ({who})")
-    elif diagnosis.cause in ("link", "unknown"):
+    elif diagnosis.verdict in (Verdict.SLOW_LINK, Verdict.SLOW_TRANSFERS):
         yield fix("mend_link", whole, f"Mend the slow link ({who})")
-    elif diagnosis.cause == "cpu_contention":
+    elif diagnosis.verdict is Verdict.CPU_CONTENTION:
         yield fix("add_cores", whole, f"Give the ranks more cores ({who})")
-    elif diagnosis.cause == "gc":
+    elif diagnosis.verdict is Verdict.GC:
         yield fix("schedule_gc", whole, "Collect garbage on all ranks at once")
-    elif diagnosis.cause == "workload_imbalance" and (diagnosis.suspects or not (split and split.sees_overlap)):
+    elif diagnosis.verdict is Verdict.WORKLOAD_IMBALANCE and (diagnosis.suspects or not (split and split.sees_overlap)):
         yield fix(
             "balance_work", whole, f"Balance the work ({who})" if diagnosis.suspects else "Balance the work with DCP"
         )
@@ -75,15 +76,15 @@ def _of_split(
     split: Split,
     fusion: Fusion | None,
     diagnosed: list[Fix],
-    by_cause: dict[str, Diagnosis],
+    by_verdict: dict[Verdict | None, Diagnosis],
     paused_s: float,
     *,
     planned: bool,
 ) -> Iterator[Fix]:
     """For the time that those fixes leave."""
 
-    def fix(name: str, gain: float, summary: str, action: str, cause: str = "") -> Fix:
-        diagnosis = by_cause[cause].id if cause in by_cause else None
+    def fix(name: str, gain: float, summary: str, action: str, verdict: Verdict | None = None) -> Fix:
+        diagnosis = by_verdict[verdict].id if verdict and verdict in by_verdict else None
         return Fix(fix=name, gain=gain, proven=split.sees_overlap, diagnosis=diagnosis, summary=summary, action=action)
 
     clock_s, ranks = split.clock_s, np.count_nonzero(split.ranks.clock_s)
@@ -93,16 +94,16 @@ def _of_split(
     # A slow link's cost is transfer to its own communicator's ranks, and waiting to the rest.
     waiting = (split.waiting_s - split.staged_s - paused_s) / clock_s - late - slow_links
     if not (planned or any(one.fix == "balance_work" for one in diagnosed)):
-        unsteady = late or paused_s or split.staged_s or "workload_imbalance" in by_cause
+        unsteady = late or paused_s or split.staged_s or Verdict.WORKLOAD_IMBALANCE in by_verdict
         steady = 0 if unsteady else _steady_excess(split)
         if steady >= _STEADY * waiting > 0:
             action = "The evidence convicts no rank, so drain nothing. Compare the ranks on the job's page."
             yield fix("replace_straggler", min(steady, 2 * waiting), "Find out why some ranks are always late", action)
         else:
-            yield fix("balance_work", waiting, "Balance the work with DCP", _BALANCE, "workload_imbalance")
+            yield fix("balance_work", waiting, "Balance the work with DCP", _BALANCE, Verdict.WORKLOAD_IMBALANCE)
     if fusion and fusion.operations >= 1:
         summary = f"Fuse {amount(fusion.operations)} small collectives a {fusion.unit}, most in {fusion.communicator}"
-        yield fix("fuse_collectives", fusion.gain, summary, fusion.action, "launch_overhead")
+        yield fix("fuse_collectives", fusion.gain, summary, fusion.action, Verdict.LAUNCH_OVERHEAD)
     transfer = min(split.transfer_s - split.undivided_s, split.computation_s - split.hidden_s) / clock_s
     action = "Start each transfer as soon as its data is ready: smaller buckets in DDP, prefetching, or async_op=True."
     yield fix("overlap_transfers", transfer - slow_links, "Overlap transfers with computation", action)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from ._events import Event, changes
 from ._ledger import Ledger
-from ._report import Diagnosis, JobSummary, shifted
-from ._resolutions import reopen
 from ._roster import Recorder
 from ._time_sheet import TimeSheet
 from .ingest._attempts import Attempt
+from .schema.report import Diagnosis, JobSummary, shifted
+from .schema.resolutions import reopen
 from .state._job import Job
 from .store._claims import Grant
 

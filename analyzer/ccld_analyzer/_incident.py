@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ._report import Diagnosis, shifted
-from .diagnosis._finding import CAUSES_OF_SILENCE, Finding
+from .diagnosis._finding import Finding
+from .schema.report import Diagnosis, shifted
+from .schema.verdicts import MISMATCHES, SILENCES, Severity, Verdict, VerdictClass
 from .state._columns import Column
 from .state._job import Job
 from .state._ranks import Ending, Rank
@@ -49,7 +50,7 @@ class Incident:
 
     @property
     def about_silence(self) -> bool:
-        return self.diagnosis.cause in CAUSES_OF_SILENCE
+        return self.diagnosis.verdict in SILENCES
 
     @property
     def named(self) -> set[int]:
@@ -57,7 +58,7 @@ class Incident:
 
     @property
     def involved(self) -> set[int]:
-        everybody = self.diagnosis.cause == "all_stalled"
+        everybody = self.diagnosis.verdict is Verdict.ALL_STALLED
         return set(self.job.ranks) if everybody else self.named | set(self.diagnosis.waiting)
 
     @property
@@ -74,13 +75,13 @@ class Incident:
         if found or until_s - self.lasted_until_s <= _LONGEST_UNHEARD_S:
             self.lasted_until_s = max(self.lasted_until_s, until_s)
 
-    def ended_unseen_before(self, cause: str, began_s: float) -> bool:
+    def ended_unseen_before(self, verdict: Verdict, began_s: float) -> bool:
         """Tell whether a wait in another operation, which began at this time, shows that this one had ended."""
         old = self.diagnosis
-        if "exited" in (cause, old.cause) or self.slow or self.about_silence:
+        if Verdict.EXITED in (verdict, old.verdict) or self.slow or self.about_silence:
             return False
         moved = self._moves is None and sum(self.job.rank_table.operations.tolist()) > self.stored_operations
-        since_restart = moved and cause == old.cause and began_s > old.updated_at.timestamp() + 1
+        since_restart = moved and verdict.cause == old.cause and began_s > old.updated_at.timestamp() + 1
         return since_restart or began_s - self.lasted_until_s > _LONGEST_UNHEARD_S
 
     def shift(self, step_s: float) -> None:
@@ -106,31 +107,42 @@ class Incident:
 
     def knows_less_than(self, stored: Diagnosis) -> bool:
         """Whether this, found without the attempt's past, may show only what followed the stored conviction."""
-        convicted = bool(stored.culprits) and stored.severity != "info" and stored.resolution != "recovered"
-        return convicted and (not self.diagnosis.culprits or self.diagnosis.cause == "exited" != stored.cause)
+        convicted = bool(stored.culprits) and stored.severity != Severity.INFO and stored.resolution != "recovered"
+        return convicted and (
+            not self.diagnosis.culprits or self.diagnosis.verdict is Verdict.EXITED is not stored.verdict
+        )
 
     def accounts_for(self, finding: Finding, now: float, *, paired: bool) -> bool:
         """What follows a verdict, as ranks time out and are killed or agents fall silent, does not undo it."""
         old, ranks = self.diagnosis, self.job.rank_table
-        if finding.cause == "telemetry_missing" and self.open and self._moves is None and self.named:
+        if finding.verdict is Verdict.TELEMETRY_MISSING and self.open and self._moves is None and self.named:
             # It was stored before a restart, since which some of its ranks have not been heard.
             return not self.involved.isdisjoint(finding.involved)
-        stands_alone = finding.slowdown is not None or finding.cause == "gpu" or finding.cause.endswith("_mismatch")
-        harmless = self.slow or old.severity == "info" or old.kind == "undetermined" or old.resolution == "recovered"
+        stands_alone = (
+            finding.slowdown is not None or finding.verdict is Verdict.GPU_FAULT or finding.verdict in MISMATCHES
+        )
+        harmless = (
+            self.slow
+            or old.severity == Severity.INFO
+            or old.kind == VerdictClass.UNDETERMINED
+            or old.resolution == "recovered"
+        )
         if stands_alone or harmless or not (troubled := ranks.dead | ranks.failed | ranks.silent(now)).any():
             return False
         if (involved := self.involved).isdisjoint(ranks.number[troubled].tolist()):
             return False
         if paired and old.culprits:
-            goes_on = finding.cause == old.cause or (finding.cause == "exited" and self._was_only_slow_to_exit())
+            goes_on = finding.cause == old.cause or (
+                finding.verdict is Verdict.EXITED and self._was_only_slow_to_exit()
+            )
             return not (goes_on and self.named.issubset(finding.culprits))
         if old.culprits and ranks.timed_out.any():  # the abort lets the victims run on, and stop anywhere
             return involved.issuperset(finding.named)
-        if paired and (old.cause, finding.cause) == ("host", "telemetry_missing"):
+        if paired and (old.verdict, finding.verdict) == (Verdict.SILENT_HOST, Verdict.TELEMETRY_MISSING):
             return any(rank.dead for rank in self._ranks(old.waiting))  # they wait no longer, but never got through
-        if finding.cause == "exited":
+        if finding.verdict is Verdict.EXITED:
             # A silent host's agent may come back and say who died there.
-            learns_more = paired and old.cause in ("exited", "host")
+            learns_more = paired and old.verdict in (Verdict.EXITED, Verdict.SILENT_HOST)
             # One that was still on the move when it died had not been held up by this.
             held_up = all(
                 rank.liveness_at > self.opened_at
@@ -138,7 +150,7 @@ class Incident:
                 for rank in self._ranks(finding.named)
             )
             return involved.issuperset(finding.named) and held_up and not learns_more
-        vague = not (finding.culprits or finding.kind == "inconsistent")
+        vague = not (finding.culprits or finding.kind == VerdictClass.INCONSISTENT)
         return vague and not paired and not involved.isdisjoint(finding.involved)
 
     def is_over(self, now: float) -> bool:
@@ -153,8 +165,8 @@ class Incident:
             return True
         if self.slow and not self.memory and 0 < self._steps_seen() < _STEPS_TO_RELEARN:
             return False
-        cause = self.diagnosis.cause
-        if cause == "exited" or cause.endswith("_mismatch") or (ranks.failed & self._among(involved)).any():
+        verdict = self.diagnosis.verdict
+        if verdict is Verdict.EXITED or verdict in MISMATCHES or (ranks.failed & self._among(involved)).any():
             return False
         return all(moves > earlier for moves, earlier in zip(self._count_moves(), self._moves, strict=True))
 
@@ -165,7 +177,7 @@ class Incident:
 
     def _was_only_slow_to_exit(self) -> bool:
         """Its culprits had closed their groups when it opened, and have since died of an exception, unaided."""
-        return self.diagnosis.cause == "stalled" and all(
+        return self.diagnosis.verdict is Verdict.STALLED and all(
             rank.ending is Ending.EXCEPTION
             and not rank.signal
             and rank.liveness_at - rank.quiet_s < self.opened_at
@@ -184,7 +196,7 @@ class Incident:
         counted = self._among(waiting) if waiting else np.ones(len(ranks), bool)
         finished = members.timed[np.append(counted, False).take(members.rank)].sum()
         through = int((ranks.operations + 2 * ranks.joins - ranks.joining)[counted].sum()) + int(finished)
-        if self.diagnosis.culprits and self.diagnosis.cause in ("stalled", "busy", "never_joined"):
+        if self.diagnosis.culprits and self.diagnosis.verdict in (Verdict.STALLED, Verdict.BUSY, Verdict.NEVER_JOINED):
             return sum(rank.operations + rank.joins for rank in self._ranks(self.named)), through
         return through, through
 

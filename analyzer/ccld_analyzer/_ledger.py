@@ -8,12 +8,13 @@ from dataclasses import replace
 from ._descriptions import continued, describe, traced
 from ._drain_rule import Witnesses, apply_drain_rule
 from ._incident import Incident, pair
-from ._report import Diagnosis, JobSummary, moment
-from ._resolutions import resolve
 from ._rhythm import Rhythm
 from .diagnosis._engine import assess
 from .diagnosis._finding import Finding
 from .diagnosis._silence import find_unheard
+from .schema.report import Diagnosis, JobSummary, moment
+from .schema.resolutions import resolve
+from .schema.verdicts import Severity, Verdict
 from .state._job import Job
 from .state._pause import is_paused
 from .state._wishes import Wishes
@@ -137,7 +138,7 @@ class Ledger:
             findings = [apply_drain_rule(finding, self._job, witnesses) for finding in findings]
         self.wishes = Wishes(calls=wishes.calls) if ended else wishes
         pairs = [self._bridge(*paired, now, unix_s) for paired in pair(findings, unconfirmed)]
-        self.should_stop = any(finding.hung and finding.severity == "critical" for finding, _ in pairs)
+        self.should_stop = any(finding.hung and finding.severity == Severity.CRITICAL for finding, _ in pairs)
         self.rhythm.measure(self._job, now)
         for finding, incident in pairs:
             if incident is None and self.rhythm.excuses(finding, now):
@@ -152,9 +153,9 @@ class Ledger:
                 if finding.slowdown is not None and incident.open:
                     incident.charge(finding.slowdown, heard_s)
         # Uneven work is not looked for beside a fault that slows the job, so nothing says that it has ended.
-        masked = any(finding.slowdown is not None and finding.severity != "info" for finding in findings)
+        masked = any(finding.slowdown is not None and finding.severity != Severity.INFO for finding in findings)
         for incident in unconfirmed:
-            if incident.slow and (untimed or (masked and incident.diagnosis.severity == "info")):
+            if incident.slow and (untimed or (masked and incident.diagnosis.severity == Severity.INFO)):
                 incident.may_resolve_at = max(incident.may_resolve_at, now + _RESUME_S)
             elif incident.about_silence and len(self._job.ranks) < len(self._processes):
                 continue  # ranks that an earlier analyzer heard are still silent
@@ -178,9 +179,9 @@ class Ledger:
             return finding, incident
         old, began_s = incident.diagnosis, unix_s - (now - finding.since)
         if self._id_of(finding) == old.id or began_s <= old.detected_at.timestamp():  # the same wait
-            if (old.cause, old.severity, finding.severity) == (finding.cause, "critical", "warning"):
-                finding = replace(finding, severity="critical")
-        elif incident.ended_unseen_before(finding.cause, began_s):
+            if (old.cause, old.severity, finding.severity) == (finding.cause, Severity.CRITICAL, Severity.WARNING):
+                finding = replace(finding, severity=Severity.CRITICAL)
+        elif incident.ended_unseen_before(finding.verdict, began_s):
             incident.lasted_until_s = min(incident.lasted_until_s, began_s)
             _resolve(incident, "recovered", unix_s)
             return finding, None
@@ -189,7 +190,7 @@ class Ledger:
     def _note_reasons_to_stop(self, now: float) -> None:
         ranks = self._job.rank_table
         if self.should_stop:
-            critical = (one for one in self._incidents.values() if one.diagnosis.severity == "critical")
+            critical = (one for one in self._incidents.values() if one.diagnosis.severity == Severity.CRITICAL)
             self._stopped_for = [one for one in critical if not one.slow and one.diagnosis.resolution != "recovered"]
         elif not (ranks.gone | ranks.failed | ranks.silent(now)).any():  # all ranks are heard, and show no such hang
             self._stopped_for = []
@@ -199,9 +200,11 @@ class Ledger:
         if len(self._job.ranks) >= len(self._processes):
             return set()
         # A stored diagnosis of silence knows the hosts, and one death is followed by others that it does not list.
-        if any((one.about_silence and one.recalled) or one.diagnosis.cause == "exited" for one in unresolved):
+        if any((one.about_silence and one.recalled) or one.diagnosis.verdict is Verdict.EXITED for one in unresolved):
             return set()
-        hangs = (one for one in unresolved if not (one.slow or one.about_silence or one.diagnosis.severity == "info"))
+        hangs = (
+            one for one in unresolved if not (one.slow or one.about_silence or one.diagnosis.severity == Severity.INFO)
+        )
         return (self._processes.keys() - self._job.ranks.keys()).difference(*(one.involved for one in hangs))
 
     def _record(
@@ -224,7 +227,7 @@ class Ledger:
         if old.resolution == "job_ended":
             return incident
         new = continued(new, old)
-        changed = (new.verdict(), new.remedy, new.stacks()) != (old.verdict(), old.remedy, old.stacks())
+        changed = (new.headline(), new.remedy, new.stacks()) != (old.headline(), old.remedy, old.stacks())
         if changed or now - incident.renewed_at >= _REFRESH_S:
             incident.diagnosis, incident.renewed_at = traced(new, finding, old.waits), now
         return incident
@@ -238,7 +241,9 @@ class Ledger:
 
 def _may_come_of_lag(finding: Finding, now: float, *, ended: bool) -> bool:
     """A batch that is still waiting may tell of an earlier death."""
-    return finding.about_silence or (finding.cause == "exited" and not ended and now - finding.since < _LONGEST_LAG_S)
+    return finding.about_silence or (
+        finding.verdict is Verdict.EXITED and not ended and now - finding.since < _LONGEST_LAG_S
+    )
 
 
 def _resolve(incident: Incident, resolution: str, unix_s: float) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from ._events import Event
-from ._report import Diagnosis
+from .schema.report import Diagnosis
 
 if TYPE_CHECKING:
     from ._webhook import Webhook

@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
-from ._report import Diagnosis, Host, JobSummary
 from ._saving import Saver
+from .schema.report import Diagnosis, Host, JobSummary
 from .store._hosts import HostFilter
 from .store._store import Store, StoreError
 

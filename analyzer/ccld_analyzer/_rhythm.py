@@ -4,6 +4,7 @@ import math
 
 from .diagnosis._finding import Finding
 from .diagnosis._patience import patience_s
+from .schema.verdicts import Severity, Verdict
 from .state._job import Job
 
 _MEASURED_EVERY_S = 5.0
@@ -27,5 +28,5 @@ class Rhythm:
 
     def excuses(self, finding: Finding, now: float) -> bool:
         """The analyzer that knew the job would still have taken this wait for a usual one."""
-        is_wait = (finding.hung or finding.cause == "busy") and finding.severity != "critical"
+        is_wait = (finding.hung or finding.verdict is Verdict.BUSY) and finding.severity != Severity.CRITICAL
         return is_wait and now < self._relearned_at and now - finding.since < self._recalled_s

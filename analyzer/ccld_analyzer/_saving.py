@@ -17,7 +17,7 @@ from ._drain_rule import CONFIRMS_FOR_S
 from ._events import Event
 from ._followed import Followed
 from ._outbox import Outbox
-from ._report import Diagnosis, JobSummary
+from .schema.report import Diagnosis, JobSummary
 from .state._ranks import STALE_AFTER_S
 from .store._background import in_background
 from .store._claims import Claim, Denial, Grant

@@ -4,11 +4,11 @@ import numpy as np
 
 from ._followed import Followed
 from ._load import SHEDDING
-from ._report import JobSummary, moment
 from ._roster import MOMENT_S
 from ._time_sheet import time_sheet
 from .diagnosis._blind_spots import blind_spots
 from .ingest._attempts import Attempt
+from .schema.report import JobSummary, moment
 
 _LARGEST_COUNT = 2**63 - 1
 

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ._fixes import rank_fixes
-from ._report import Diagnosis, JobSummary
-from ._time_report import Bandwidth, Parts, TimeReport
 from .diagnosis.slow._launches import Fusion, fusion
 from .diagnosis.slow._split import Kinds, Split, split_time
+from .schema.report import Diagnosis, JobSummary
+from .schema.time_report import Bandwidth, Parts, TimeReport
+from .schema.verdicts import HANG_CLASSES, Severity, Verdict
 from .state._columns import Column, run_starts
 from .state._job import Job
 from .state._operations import function_name
@@ -24,7 +25,7 @@ _NOTABLE = 0.02
 # Waiting is taken for a pause if so much of it came at once.
 _AT_ONCE = 0.7
 _UNKNOWN = 2**62
-_HANGS = ("not_entered", "inconsistent", "hardware_fault")
+_HOLD_UP_ALL = (Verdict.ALL_STALLED, Verdict.DEADLOCK, Verdict.DEAD_LINK, Verdict.LATE_UNKNOWN, Verdict.STUCK_OPERATION)
 
 
 class _Listed(NamedTuple):
@@ -144,7 +145,7 @@ def time_sheet(
 
 def _paused_s(job: Job, split: Split, diagnoses: list[Diagnosis], began: float) -> float:
     """The waiting that says nothing of the steps to come."""
-    ends = (one.resolved_at for one in diagnoses if one.resolution == "recovered" and one.severity != "info")
+    ends = (one.resolved_at for one in diagnoses if one.resolution == "recovered" and one.severity != Severity.INFO)
     if any(end and end.timestamp() > began for end in ends):
         return split.waiting_s
     burst_s = min(job.accounts.burst_s(), split.waiting_s)
@@ -182,7 +183,7 @@ def _lost_s(diagnoses: list[Diagnosis], costs_s: Mapping[str, float], began: flo
     """A hang takes all of its time, and a slowdown its mean share. Of those at one moment, only the worst counts."""
     losses = []
     for one in diagnoses:
-        holds_up = one.kind in _HANGS and (one.waiting or one.cause in ("all_stalled", "deadlock", "link", "unknown"))
+        holds_up = one.kind in HANG_CLASSES and (one.waiting or one.verdict in _HOLD_UP_ALL)
         started, ended = one.started_at.timestamp(), one.resolved_at.timestamp() if one.resolved_at else until
         share = 1 if holds_up else one.slowdown or 0
         if share and one.id in costs_s:

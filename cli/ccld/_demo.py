@@ -17,6 +17,8 @@ from typing import Any
 
 from rich.text import Text
 
+from ccld_analyzer.schema.verdicts import VerdictClass
+
 from . import _terminal
 from ._errors import BadInput
 
@@ -24,8 +26,8 @@ _RANKS = 4
 _HEALTHY_S = 3.0
 _GIVE_UP_S = 40.0
 _FAULTS = (
-    ("slow", "computation_slow", "Making rank {} slow."),
-    ("stall", "not_entered", "Stalling rank {} in its data loader."),
+    ("slow", VerdictClass.COMPUTATION_SLOW, "Making rank {} slow."),
+    ("stall", VerdictClass.NOT_ENTERED, "Stalling rank {} in its data loader."),
 )
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from rich.text import Text
 
+from ccld_analyzer.schema.verdicts import Remedy
+
 from . import _terminal
 from ._api import Api
 from ._messages import plain
@@ -19,7 +21,7 @@ _NODE_NAME = re.compile(r"(?!(?i:all)\Z)[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 
 def print_exclude_list(api: Api, days: float) -> None:
-    names = sorted({host["host"] for host in _convicted(api, days, remedy="drain_host")})
+    names = sorted({host["host"] for host in _convicted(api, days, remedy=Remedy.DRAIN_HOST)})
     for name in names:
         if not _NODE_NAME.fullmatch(name):
             _log.warning("%r is to be drained, but is left out, since it is no name of a node.", name)

@@ -11,6 +11,7 @@ import signal
 import time
 from datetime import UTC, datetime
 
+from ccld_analyzer.schema.verdicts import Verdict
 from ccld_probe.agent._credentials import Credentials
 
 from ._errors import BadInput
@@ -88,10 +89,11 @@ def _injection(ranks: int, fault: str | None, culprit: int | None, after_s: floa
         raise BadInput(f"the job has no rank {culprit}. Give --culprit a number from 0 to {ranks - 1}.")
     if not 0 <= after_s < math.inf:
         raise BadInput(f"a fault cannot begin after {after_s:g} s. Give --after a number from 0.")
-    if kind == "hardware_fault" and cause in ("link", "host") and ranks <= RANKS_PER_HOST:
+    verdict = Verdict(f"{kind}/{cause or CAUSES[kind][0]}")
+    if verdict in (Verdict.DEAD_LINK, Verdict.SILENT_HOST) and ranks <= RANKS_PER_HOST:
         raise BadInput(f"{fault} needs a second host. Give --ranks a number above {RANKS_PER_HOST}.")
     culprit = random.Random(seed).randrange(ranks) if culprit is None else culprit
-    return Injection(kind, cause or CAUSES[kind][0], culprit, after_s)
+    return Injection(verdict, culprit, after_s)
 
 
 def _allow_descriptors(needed: int) -> None:

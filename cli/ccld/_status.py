@@ -6,6 +6,8 @@ from typing import Any
 
 from rich.text import Text
 
+from ccld_analyzer.schema.verdicts import Severity
+
 from . import _terminal
 from ._api import Api
 from ._messages import plain
@@ -13,7 +15,7 @@ from ._messages import plain
 # Everything that is running or open is shown, and this much of the past.
 _PAST_SHOWN = 20
 _OF_AN_ENDED_JOB = 10
-_GRAVITY = {"critical": 0, "warning": 1}
+_GRAVITY: dict[str, int] = {Severity.CRITICAL: 0, Severity.WARNING: 1}
 
 
 def status(api: Api, job: str | None, *, as_json: bool) -> None:

@@ -10,9 +10,11 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.text import Text
 
+from ccld_analyzer.schema.verdicts import Severity
+
 from ._messages import plain
 
-_COLOURS = {"info": "bold blue", "warning": "bold yellow", "critical": "bold red"}
+_COLOURS: dict[str, str] = {Severity.INFO: "bold blue", Severity.WARNING: "bold yellow", Severity.CRITICAL: "bold red"}
 _RANKS_SHOWN = 4
 _REASONS_SHOWN = 4
 _CALLERS_SHOWN = 3

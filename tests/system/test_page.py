@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from ccld_analyzer._access import Access, Door
-from ccld_analyzer._report import NamedRank
+from ccld_analyzer.schema.report import NamedRank
 from ccld_analyzer.store._store import Changes, Store
 from support.lab import wait_for
 from support.scenes import a_diagnosis

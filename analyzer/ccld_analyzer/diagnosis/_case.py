@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..schema.verdicts import Severity
 from ..state._answers import GpuUse, Survey
 from ..state._columns import Column, marked
 from ..state._job import Job
@@ -168,9 +169,9 @@ class Scene:
         return self.wait.title if self.wait else "its next operation"
 
     @property
-    def severity(self) -> str:
+    def severity(self) -> Severity:
         """Of a hang that might yet end by itself."""
-        return "critical" if self.waited_s >= self.case.job.hang_after_s else "warning"
+        return Severity.CRITICAL if self.waited_s >= self.case.job.hang_after_s else Severity.WARNING
 
     @property
     def victims(self) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..schema.verdicts import Verdict, VerdictClass
 from ..state._columns import Column, distinct, marked
 from ._finding import Finding, Hop
 from ._graph import Graph
@@ -17,7 +18,7 @@ def trace(graph: Graph, finding: Finding) -> list[Hop]:
     numbers = np.array([rank.number for rank in graph.ranks], np.int64)
     front, left = np.isin(numbers, finding.named), np.isin(numbers, finding.waiting)
     hops: list[Hop] = []
-    if finding.cause == "deadlock" or finding.kind == "hardware_fault":
+    if finding.verdict is Verdict.DEADLOCK or finding.kind == VerdictClass.HARDWARE_FAULT:
         # The named ranks are themselves inside operations, and with a dead link so are their peers.
         own = graph.waits_holding(front)
         inside = _holding(graph, own) & (front | left)

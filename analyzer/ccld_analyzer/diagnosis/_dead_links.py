@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
+from ..schema.verdicts import Remedy, Verdict
 from ..state._answers import Route, Steps
 from ..state._columns import Column
 from ..state._hardware import Port
@@ -148,10 +149,9 @@ def _finding(case: Case, links: list[BrokenLink], named: set[Rank], convicted: b
     pairs = {frozenset((link.sender, link.receiver)): link.evidence for link in links}
     by_tcp = any(all(link.addresses) for link in links)  # NCCL's steps, which come from rings, have no addresses
     return Finding(
-        kind="hardware_fault",
-        cause="link",
+        verdict=Verdict.DEAD_LINK,
         severity=scene.severity,
-        remedy="drain_host" if drain else "investigate",
+        remedy=Remedy.DRAIN_HOST if drain else Remedy.INVESTIGATE,
         seen_by_agents=hosts_of(rank for rank in ranks if by_tcp or _port_down(rank)),
         culprits=numbers(ranks) if convicted else (),
         suspects=() if convicted else numbers(ranks),

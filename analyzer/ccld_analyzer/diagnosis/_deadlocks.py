@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._columns import Column, distinct, marked, run_starts
 from ..state._ranks import Rank
 from ._case import LINES_OF_EVIDENCE, Case
@@ -48,9 +49,9 @@ def find_deadlocks(case: Case) -> list[Finding]:
             continue
         free = list(named & posted) if len(posted) < len(ranks) else []
         if busy := [rank for rank in working if working[rank]]:
-            findings.append(late(case, "busy", busy))
+            findings.append(late(case, Verdict.BUSY, busy))
         elif free and (len(free) == len(culprits) or (not culprits and len(free) < len(named))):
-            findings.append(late(case, "stalled", free, convicted=bool(culprits)))
+            findings.append(late(case, Verdict.STALLED, free, convicted=bool(culprits)))
         else:
             findings.append(_finding(case, named, links, cycle, convicted=bool(culprits), proven=proven))
         case.explained.update(ranks)
@@ -154,10 +155,9 @@ def _finding(
         f"In {held.title}, and missing from {lacking.title}: {listed(links[lacking, held])}." for lacking, held in cycle
     )
     return Finding(
-        kind="inconsistent",
-        cause="deadlock",
-        severity="critical" if proven else scene.severity,
-        remedy="fix_code" if proven or convicted else "investigate",
+        verdict=Verdict.DEADLOCK,
+        severity=Severity.CRITICAL if proven else scene.severity,
+        remedy=Remedy.FIX_CODE if proven or convicted else Remedy.INVESTIGATE,
         culprits=numbers(named) if convicted else (),
         suspects=() if convicted else numbers(named),
         summary=summary,

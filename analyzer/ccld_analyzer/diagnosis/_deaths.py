@@ -6,6 +6,7 @@ from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV, Signals
 
 import numpy as np
 
+from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._columns import Column
 from ..state._ranks import Ending, Rank
 from ._case import LINES_OF_EVIDENCE, Case
@@ -133,7 +134,7 @@ def _timed_out_on(case: Case, dead: list[Rank], needed: list[Rank]) -> Finding |
         return None
     if stalled := [rank for rank in later if _last_pause_s(rank) >= _GAVE_UP_AFTER_S and not rank.unconfirmed]:
         case.explained.update(stalled)
-        return late(case, "stalled", stalled)
+        return late(case, Verdict.STALLED, stalled)
     left = [rank for rank in later if has_left(case, rank)]
     case.explained.update(left)
     return _finding(case, left, convicted=True) if left else None
@@ -190,10 +191,9 @@ def _finding(case: Case, ranks: list[Rank], *, convicted: bool) -> Finding:
     if first.signal == SIGKILL or (first.ending is Ending.ABRUPT and not first.signal and first.exit_code is None):
         look += f" and `dmesg` on {first.host or 'its host'} (the OOM killer leaves a line there)"
     finding = Finding(
-        kind="not_entered",
-        cause="exited",
-        severity="critical",
-        remedy="restart_job",
+        verdict=Verdict.EXITED,
+        severity=Severity.CRITICAL,
+        remedy=Remedy.RESTART_JOB,
         culprits=numbers(ranks) if convicted else (),
         suspects=() if convicted else numbers(ranks),
         summary=f"{located(ranks)} {what}{where}; {scene.victims}.",

@@ -1,5 +1,6 @@
 """A call that some members make after others have finished their work and left."""
 
+from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._ranks import Ending, Rank
 from ._case import Case
 from ._finding import Finding, have, listed, located, numbers
@@ -48,10 +49,9 @@ def _finding(case: Case, wait: Wait, left: list[Rank], culprits: list[Rank]) -> 
     case.explained.update(wait.holders + wait.absent)
     scene = case.scene(named, [wait])
     return Finding(
-        kind="inconsistent",
-        cause="op_mismatch",
-        severity="critical",
-        remedy="fix_code",
+        verdict=Verdict.OP_MISMATCH,
+        severity=Severity.CRITICAL,
+        remedy=Remedy.FIX_CODE,
         culprits=numbers(culprits),
         suspects=() if culprits else numbers(named),
         summary=f"{located(left)} {have(left)} finished without calling {wait.title}; {scene.victims}."

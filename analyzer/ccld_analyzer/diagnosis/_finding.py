@@ -4,10 +4,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from ..schema.verdicts import SILENCES, Remedy, Severity, Verdict, VerdictClass
 from ..state._columns import Column
 from ..state._ranks import Rank
 
-CAUSES_OF_SILENCE = ("telemetry_missing", "host")
 _RANGES_LISTED = 8
 # One bug in a script can strike every group of a job, and a thousand diagnoses say no more than a few.
 MOST_ALIKE = 16
@@ -25,10 +25,9 @@ class Hop(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    kind: str  # the report's `class`
-    cause: str
-    severity: str
-    remedy: str
+    verdict: Verdict
+    severity: Severity
+    remedy: Remedy
     anchor: str  # the first affected operation, from which the diagnosis's id follows
     since: float
     culprits: tuple[int, ...] = ()
@@ -50,6 +49,14 @@ class Finding:
     action: str
 
     @property
+    def kind(self) -> VerdictClass:
+        return self.verdict.kind
+
+    @property
+    def cause(self) -> str:
+        return self.verdict.cause
+
+    @property
     def named(self) -> tuple[int, ...]:
         return self.culprits + self.suspects
 
@@ -59,7 +66,7 @@ class Finding:
 
     @property
     def about_silence(self) -> bool:
-        return self.cause in CAUSES_OF_SILENCE
+        return self.verdict in SILENCES
 
 
 def first_of(findings: list[Finding], count: int) -> list[Finding]:

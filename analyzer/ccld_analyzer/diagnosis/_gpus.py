@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth
 from ..state._ranks import Rank
 from ._case import LINES_OF_EVIDENCE, Case
@@ -174,10 +175,9 @@ def _finding(case: Case, faults: dict[Rank, list[GpuEvent]]) -> Finding:
     ]
     hosts = ", ".join(sorted({rank.host or "its host" for rank in ranks})[:LINES_OF_EVIDENCE])
     return Finding(
-        kind="hardware_fault",
-        cause="gpu",
-        severity="critical",
-        remedy="drain_host",
+        verdict=Verdict.GPU_FAULT,
+        severity=Severity.CRITICAL,
+        remedy=Remedy.DRAIN_HOST,
         seen_by_agents=hosts_of(ranks),
         culprits=numbers(ranks),
         summary=f"{located(ranks)}: the GPU has failed ({what}); {scene.victims}.",

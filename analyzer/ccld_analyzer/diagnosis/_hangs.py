@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from ..schema.verdicts import Verdict
 from ..state._job import Job
 from ..state._ranks import Rank
 from ..state._wishes import Wishes
@@ -88,10 +89,12 @@ def _completed(case: Case, finding: Finding) -> Finding:
     named: list[Rank] = [rank for rank in known if rank is not None]
     if finding.hung or finding.waiting:
         case.wishes.examine.update(rank.number for rank in named if rank.resting and not rank.gone)
-    notes = [note for rank in named for note in host_notes(case, rank)] if finding.cause != "gpu" else []
+    notes = (
+        [note for rank in named for note in host_notes(case, rank)] if finding.verdict is not Verdict.GPU_FAULT else []
+    )
     obstacles = (rank.examination.obstacle for rank in named if rank.examination and not rank.examination.stack)
     obstacle = next(filter(None, obstacles), "")
-    unseen = blind_spots(case.job) if finding.cause == "unknown" else []
+    unseen = blind_spots(case.job) if finding.verdict in (Verdict.LATE_UNKNOWN, Verdict.STUCK_OPERATION) else []
     if case.timed_out:
         unseen.append(f"PyTorch's watchdog has given up on {listed(case.timed_out)}, so the job will not recover.")
     return replace(

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._columns import marked
 from ..state._members import Condition
 from ._case import ASK_AHEAD_S, LINES_OF_EVIDENCE, Case, idle_s
@@ -44,10 +45,9 @@ def find_stalled_job(case: Case) -> list[Finding]:
     broken = trains or (bool(in_kernel) and idle_throughout)
     return [
         Finding(
-            kind="not_entered",
-            cause="all_stalled",
-            severity="critical" if broken else "info",
-            remedy="investigate" if broken else "none",
+            verdict=Verdict.ALL_STALLED,
+            severity=Severity.CRITICAL if broken else Severity.INFO,
+            remedy=Remedy.INVESTIGATE if broken else Remedy.NONE,
             anchor=f"all:{sum(rank.operations for rank in ranks)}",
             since=case.now - quiet_s,
             hung=broken,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._answers import GpuUse
 from ..state._columns import marked
 from ..state._members import Condition, Member
@@ -17,9 +18,10 @@ from ._holds import unseen_calls
 EXIT_TAKES_S = 3.0
 _PARENTS_EXAMINED = 2
 _STATES_IN_FILES = {
-    "stalled": "shows no unfinished operation, and has not made the call that others wait in",
-    "device_stalled": "has submitted operations, but its GPU has not got as far with them as its peers' have",
-    "unknown": "has not made the call that others wait in, but may be waiting in one that the files do not show",
+    Verdict.STALLED: "shows no unfinished operation, and has not made the call that others wait in",
+    Verdict.DEVICE_STALLED: "has submitted operations, but its GPU has not got as far with them as its peers' have",
+    Verdict.LATE_UNKNOWN: "has not made the call that others wait in, "
+    "but may be waiting in one that the files do not show",
 }
 
 
@@ -28,17 +30,21 @@ def find_late_ranks(case: Case) -> list[Finding]:
     for rank, late_s in _ends(case):
         if (cause := _cause(case, rank, late_s)) and _is_surely_needed(case, rank):
             by_cause[cause].append(rank)
-    case.explained.update(rank for cause, ranks in by_cause.items() if cause != "unknown" for rank in ranks)
-    return [late(case, cause, ranks) for cause, ranks in sorted(by_cause.items()) if cause != "unknown"]
+    case.explained.update(rank for cause, ranks in by_cause.items() if cause != Verdict.LATE_UNKNOWN for rank in ranks)
+    return [late(case, cause, ranks) for cause, ranks in sorted(by_cause.items()) if cause != Verdict.LATE_UNKNOWN]
 
 
 def find_unclear_ranks(case: Case) -> list[Finding]:
     causes = {rank: cause for rank, late_s in _ends(case) if (cause := _cause(case, rank, late_s))}
+    if not causes:
+        return []
     case.explained.update(causes)
     # One that is seen working may be all that the others are waiting for.
-    cause = next((cause for cause in ("busy", "unknown") if cause in causes.values()), min(causes.values(), default=""))
-    ranks = [rank for rank in causes if cause != "busy" or causes[rank] == cause]
-    return [late(case, cause, ranks, convicted=False)] if ranks else []
+    cause = next(
+        (cause for cause in (Verdict.BUSY, Verdict.LATE_UNKNOWN) if cause in causes.values()), min(causes.values())
+    )
+    ranks = [rank for rank in causes if cause != Verdict.BUSY or causes[rank] == cause]
+    return [late(case, cause, ranks, convicted=False)]
 
 
 def _ends(case: Case) -> Iterator[tuple[Rank, float]]:
@@ -62,7 +68,7 @@ def _ends(case: Case) -> Iterator[tuple[Rank, float]]:
             yield rank, late_s
 
 
-def _cause(case: Case, rank: Rank, late_s: float) -> str | None:
+def _cause(case: Case, rank: Rank, late_s: float) -> Verdict | None:
     due = late_s >= case.patience_s
     if rank.silent(case.now):
         # No process was found for it. It may be a child that another rank has only just spawned.
@@ -70,45 +76,45 @@ def _cause(case: Case, rank: Rank, late_s: float) -> str | None:
             case.is_working(other, late_s)
             for other in case.graph.wait(case.graph.lacking(rank).item(0)).holders[:_PARENTS_EXAMINED]
         ]
-        return None if not due else "busy" if any(parents) else None if None in parents else "never_joined"
+        return None if not due else Verdict.BUSY if any(parents) else None if None in parents else Verdict.NEVER_JOINED
     if rank.liveness is Liveness.ALIVE and not has_left(case, rank) and case.is_on_plan(rank, late_s):
         return None
     if not rank.resting or rank.quiet_s < case.ask_after_s:
-        return "busy" if late_s >= case.job.hang_after_s else None  # it is on its way
+        return Verdict.BUSY if late_s >= case.job.hang_after_s else None  # it is on its way
     working = case.is_working(rank, min(late_s, rank.quiet_s))
     if has_left(case, rank) and rank.quiet_s >= EXIT_TAKES_S:
-        return "stalled"
+        return Verdict.STALLED
     if not due or (rank.quiet_s < case.patience_s and not working):
         return None
     if rank.liveness is Liveness.STOPPED:
-        return "frozen"
+        return Verdict.FROZEN
     return _cause_by_state(case, rank, late_s, working)
 
 
-def _cause_by_state(case: Case, rank: Rank, late_s: float, working: bool | None) -> str | None:
+def _cause_by_state(case: Case, rank: Rank, late_s: float, working: bool | None) -> Verdict | None:
     """For a rank that lives, runs, and has rested for too long."""
     members = rank.members.values()
     unsure = case.bypassing or rank.incomplete or any(map(_hides_operations, members))
     if rank.unstarted and not (unsure or any(member.followed for member in members)):
         # Nothing that runs holds it, or it would wait for somebody. But a collective that NCCL hides might.
         hidden = unseen_calls(case.job, np.array([member.row for member in members], int)).any()
-        return "unknown" if hidden else "device_stalled"
+        return Verdict.LATE_UNKNOWN if hidden else Verdict.DEVICE_STALLED
     if working is not False:
-        return "busy" if working else None
+        return Verdict.BUSY if working else None
     if (use := case.gpu_use(rank, late_s)) is None:
         return None
-    on_host = "never_joined" if case.graph.waits.joining[case.graph.lacking(rank)].any() else "stalled"
+    on_host = Verdict.NEVER_JOINED if case.graph.waits.joining[case.graph.lacking(rank)].any() else Verdict.STALLED
     if use is GpuUse.IDLE and not rank.incomplete:
         return on_host
     if unsure or rank.unconfirmed or rank.unstarted:
-        return "unknown"
+        return Verdict.LATE_UNKNOWN
     if any(operation.collective for operation in rank.running):
         # Its last operation looks unfinished, which on a slow or dead link it would be.
         if not case.is_still([rank], late_s):
             return None
         if rank.answers_requests and not (rank.survey and rank.survey.endpoints is not None):
-            return "unknown"
-    return "device_stalled" if use is GpuUse.BUSY and not rank.running else on_host
+            return Verdict.LATE_UNKNOWN
+    return Verdict.DEVICE_STALLED if use is GpuUse.BUSY and not rank.running else on_host
 
 
 def _hides_operations(member: Member) -> bool:
@@ -146,7 +152,7 @@ def _is_known_to_be_missing(case: Case, rank: Rank) -> bool:
     return any(neighbour and not neighbour.silent(case.now) for neighbour in neighbours)
 
 
-def late(case: Case, cause: str, ranks: list[Rank], *, convicted: bool = True) -> Finding:
+def late(case: Case, cause: Verdict, ranks: list[Rank], *, convicted: bool = True) -> Finding:
     ranks = sorted(ranks, key=lambda rank: rank.number)
     scene = case.scene(ranks)
     lacked = set(scene.wait.absent + scene.wait.halted) if scene.wait else set()
@@ -157,17 +163,18 @@ def late(case: Case, cause: str, ranks: list[Rank], *, convicted: bool = True) -
     if elsewhere:
         summary += f" {located(elsewhere)} {have(elsewhere)} held up other operations."
     fields = scene.fields()
-    if cause == "busy":
-        severity, fields["hung"] = "warning" if scene.waited_s >= case.job.hang_after_s else "info", False
+    if cause == Verdict.BUSY:
+        severity, fields["hung"] = Severity.WARNING if scene.waited_s >= case.job.hang_after_s else Severity.INFO, False
     else:
         stalled_s = min(scene.waited_s, max(idle_s(rank) if rank.heard_at >= 0 else scene.waited_s for rank in ranks))
         broken = case.graph.waits.failures[case.graph.waits_lacking(case.among(ranks))].any()
-        severity = "critical" if broken or case.timed_out or stalled_s >= case.job.hang_after_s else "warning"
+        severity = (
+            Severity.CRITICAL if broken or case.timed_out or stalled_s >= case.job.hang_after_s else Severity.WARNING
+        )
     return Finding(
-        kind="not_entered",
-        cause=cause,
+        verdict=cause,
         severity=severity,
-        remedy="none" if severity == "info" else "investigate",
+        remedy=Remedy.NONE if severity == Severity.INFO else Remedy.INVESTIGATE,
         culprits=numbers(ranks) if convicted else (),
         suspects=() if convicted else numbers(ranks),
         summary=summary,
@@ -184,26 +191,26 @@ def late(case: Case, cause: str, ranks: list[Rank], *, convicted: bool = True) -
     )
 
 
-def _state(case: Case, rank: Rank, cause: str) -> str:
+def _state(case: Case, rank: Rank, cause: Verdict) -> str:
     if case.job.from_files:
-        return _STATES_IN_FILES.get(cause, _STATES_IN_FILES["unknown"])
+        return _STATES_IN_FILES.get(cause, _STATES_IN_FILES[Verdict.LATE_UNKNOWN])
     found = rank.examination
     joined = rank.number in case.job.ranks
     quiet = f"has made no call for {rank.quiet_s:.0f} s" if joined else "has not called init_process_group"
-    if cause == "busy" and found and found.work:
+    if cause == Verdict.BUSY and found and found.work:
         return f"{quiet}, but {found.work}"
-    if cause == "busy":
+    if cause == Verdict.BUSY:
         return "is making other calls" if joined else f"{quiet}, but processes of the job are still starting"
-    if cause == "frozen":
+    if cause == Verdict.FROZEN:
         return "is stopped by a signal, a debugger or its cgroup's freezer"
     use = case.gpu_use(rank, 0)
-    if cause == "device_stalled" and not rank.unstarted:
+    if cause == Verdict.DEVICE_STALLED and not rank.unstarted:
         return f"{quiet}, and its GPU is busy with a kernel that is not NCCL's"
-    if cause == "device_stalled":
+    if cause == Verdict.DEVICE_STALLED:
         return f"has submitted operations, but its GPU has started none for {rank.quiet_s:.0f} s"
-    if cause == "unknown" and case.bypassing:
+    if cause == Verdict.LATE_UNKNOWN and case.bypassing:
         return f"has not moved for {rank.quiet_s:.0f} s, but may be waiting for others in a kernel that is not NCCL's"
-    if cause == "unknown":
+    if cause == Verdict.LATE_UNKNOWN:
         return f"has not moved for {rank.quiet_s:.0f} s, but may be waiting in an operation that ccld cannot see"
     if rank.pid is None and not joined:
         return f"{quiet}, and no process was found for it"
@@ -222,9 +229,9 @@ def _state(case: Case, rank: Rank, cause: str) -> str:
     return f"waits for nobody and {quiet}{idle}{'; its GPU is idle' * (use is GpuUse.IDLE)}"
 
 
-def _action_afterwards(rank: Rank, cause: str) -> str:
+def _action_afterwards(rank: Rank, cause: Verdict) -> str:
     host = rank.host or f"rank {rank.number}'s host"
-    if cause == "device_stalled":
+    if cause == Verdict.DEVICE_STALLED:
         return f"Look for a CUDA error in rank {rank.number}'s output, and for an Xid in `dmesg` on {host}."
     return (
         f"Read the end of rank {rank.number}'s output for what it did after its last call. If it is still running, "
@@ -232,16 +239,17 @@ def _action_afterwards(rank: Rank, cause: str) -> str:
     )
 
 
-def _action(rank: Rank, cause: str) -> str:
+def _action(rank: Rank, cause: Verdict) -> str:
     host = rank.host or "its host"
     look = "Read its stack" if rank.examination and rank.examination.stack else f"Try {stack_command([rank])}"
-    if rank.pid is None and cause == "never_joined":
+    if rank.pid is None and cause == Verdict.NEVER_JOINED:
         return f"Look in the launcher's log for why rank {rank.number} is slow to start, or has died."
     return {
-        "busy": "Nothing, if that work is expected. A checkpoint can be sharded, or written in the background.",
-        "frozen": f"Resume it with `kill -CONT {rank.pid or 'PID'}` on {host} or thaw its cgroup, and find the cause.",
-        "stalled": f"{look} to see where it is stuck. The waiting ranks are not at fault.",
-        "never_joined": f"{look} to see what keeps it from joining. The waiting ranks are not at fault.",
-        "device_stalled": f"Look for a kernel that does not return: `nvidia-smi` and `dmesg` on {host}.",
-        "unknown": "Drain nothing yet. Compare the suspects' stacks: a victim is in a wait for its GPU.",
+        Verdict.BUSY: "Nothing, if that work is expected. A checkpoint can be sharded, or written in the background.",
+        Verdict.FROZEN: f"Resume it with `kill -CONT {rank.pid or 'PID'}` on {host} or thaw its cgroup, "
+        "and find the cause.",
+        Verdict.STALLED: f"{look} to see where it is stuck. The waiting ranks are not at fault.",
+        Verdict.NEVER_JOINED: f"{look} to see what keeps it from joining. The waiting ranks are not at fault.",
+        Verdict.DEVICE_STALLED: f"Look for a kernel that does not return: `nvidia-smi` and `dmesg` on {host}.",
+        Verdict.LATE_UNKNOWN: "Drain nothing yet. Compare the suspects' stacks: a victim is in a wait for its GPU.",
     }[cause]

@@ -7,6 +7,7 @@ from signal import SIGKILL
 
 import numpy as np
 
+from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._agreement import Call, Divergence, agreed_part
 from ..state._columns import Column
 from ..state._members import Communicator, Condition, Member
@@ -15,7 +16,7 @@ from ._case import Case
 from ._finding import MOST_ALIKE, Finding, first_of, listed, located, numbers
 from ._holds import least
 
-_CAUSES = ("op_mismatch", "dtype_mismatch", "size_mismatch", "root_mismatch")
+_CAUSES = (Verdict.OP_MISMATCH, Verdict.DTYPE_MISMATCH, Verdict.SIZE_MISMATCH, Verdict.ROOT_MISMATCH)
 _SIDES_SHOWN = 4
 # How long agents have to say which call it was.
 _ANSWER_WITHIN_S = 3.0
@@ -172,10 +173,9 @@ def _finding(case: Case, mismatch: _Mismatch) -> Finding:
     vote = f"{len(most)} of {communicator.size} members agree"
     goes_on = " The job went on, with wrong numbers." if mismatch.passed else ""
     return Finding(
-        kind="inconsistent",
-        cause=_CAUSES[field],
-        severity="critical",
-        remedy="fix_code",
+        verdict=_CAUSES[field],
+        severity=Severity.CRITICAL,
+        remedy=Remedy.FIX_CODE,
         anchor=f"{communicator.id:x}:call:{mismatch.call}",
         since=min(mismatch.since, case.now - scene.waited_s),
         culprits=numbers(named) if mismatch.majority else (),

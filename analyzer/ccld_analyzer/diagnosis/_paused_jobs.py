@@ -3,6 +3,7 @@
 from dataclasses import replace
 from signal import SIGABRT, SIGTERM
 
+from ..schema.verdicts import MISMATCHES, Remedy, Severity, Verdict
 from ..state._job import Job
 from ..state._pause import is_paused, may_be_pausing
 from ._finding import Finding
@@ -20,19 +21,21 @@ def excuse_pause(job: Job, now: float, findings: list[Finding]) -> list[Finding]
     if not findings:
         return findings
     if is_paused(job.rank_table, now):
-        unheard = [_perhaps_paused(one) for one in findings if one.cause == "telemetry_missing" and not one.waiting]
+        unheard = [
+            _perhaps_paused(one) for one in findings if one.verdict is Verdict.TELEMETRY_MISSING and not one.waiting
+        ]
         return [replace(one, hung=False) for one in findings if _is_beyond_doubt(job, one)] + unheard
     if may_be_pausing(job.rank_table, now):
-        return [one for one in findings if not (one.cause == "frozen" or one.about_silence)]
+        return [one for one in findings if not (one.verdict is Verdict.FROZEN or one.about_silence)]
     return findings
 
 
 def _is_beyond_doubt(job: Job, finding: Finding) -> bool:
     """Tells whether no pause could have caused it."""
-    if finding.cause == "exited" and job.pause.timed_out:
+    if finding.verdict is Verdict.EXITED and job.pause.timed_out:
         return bool(finding.culprits) and all(_died_of_its_own(job, number) for number in finding.culprits)
-    failed_gpu = finding.cause == "gpu" and bool(finding.seen_by_agents)
-    return failed_gpu or finding.cause == "exited" or finding.cause.endswith("_mismatch")
+    failed_gpu = finding.verdict is Verdict.GPU_FAULT and bool(finding.seen_by_agents)
+    return failed_gpu or finding.verdict is Verdict.EXITED or finding.verdict in MISMATCHES
 
 
 def _died_of_its_own(job: Job, number: int) -> bool:
@@ -43,8 +46,8 @@ def _died_of_its_own(job: Job, number: int) -> bool:
 def _perhaps_paused(silence: Finding) -> Finding:
     return replace(
         silence,
-        severity="info",
-        remedy="none",
+        severity=Severity.INFO,
+        remedy=Remedy.NONE,
         evidence=("The agents there are part of the job, so they stop when it is paused. No rank is seen running.",),
         path=("Is every rank reported? No.", "Could the whole job be paused? Yes."),
         action="Nothing, if the job is paused. If it is not, see whether its hosts answer.",
@@ -53,10 +56,9 @@ def _perhaps_paused(silence: Finding) -> Finding:
 
 def _timed_out(job: Job, now: float) -> Finding:
     return Finding(
-        kind="undetermined",
-        cause="insufficient_evidence",
-        severity="info",
-        remedy="restart_job",
+        verdict=Verdict.INSUFFICIENT_EVIDENCE,
+        severity=Severity.INFO,
+        remedy=Remedy.RESTART_JOB,
         anchor="paused",
         since=now,
         summary="The whole job was paused, and its operations failed as it went on. No rank is named.",

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._columns import Column, marked
 from ..state._job import Job
 from ..state._ranks import Liveness, Rank, unheard
@@ -28,10 +29,9 @@ def find_silence(job: Job, now: float) -> list[Finding]:
     first = min(silent, key=lambda rank: (rank.heard_at, rank.number))
     return [
         Finding(
-            kind="undetermined",
-            cause="telemetry_missing",
-            severity="warning",
-            remedy="investigate",
+            verdict=Verdict.TELEMETRY_MISSING,
+            severity=Severity.WARNING,
+            remedy=Remedy.INVESTIGATE,
             anchor=f"silent:{first.number}:{first.progress}",
             since=first.heard_at,
             summary=f"Nothing has been heard from {_hosts(silent)} for {now - first.heard_at:.0f} s, so "
@@ -50,10 +50,9 @@ def find_unheard(job: Job, recalled: Collection[int], now: float) -> list[Findin
         return []
     return [
         Finding(
-            kind="undetermined",
-            cause="telemetry_missing",
-            severity="warning",
-            remedy="investigate",
+            verdict=Verdict.TELEMETRY_MISSING,
+            severity=Severity.WARNING,
+            remedy=Remedy.INVESTIGATE,
             anchor=f"unheard:{min(recalled)}:{job.ranks[min(job.ranks)].progress}",
             since=now,
             summary=f"Nothing has been heard of {listed(map(unheard, recalled))} since the analyzer took over the job.",
@@ -82,7 +81,7 @@ def find_lost_hosts(case: Case) -> list[Finding]:
         if known or 2 * len(needed) >= (case.job.world_size or 0):
             finding = _out_of_sight(case, graph.waits_lacking(case.among(needed)))
         else:
-            finding = late(case, "never_joined", needed, convicted=False)
+            finding = late(case, Verdict.NEVER_JOINED, needed, convicted=False)
     else:
         return []
     case.explained.update(case.job.ranks.values())
@@ -94,10 +93,9 @@ def _lost_host(case: Case, suspects: list[Rank]) -> Finding:
     silent_s = case.now - max(rank.heard_at for rank in suspects)
     ran_on_s = silent_s - scene.waited_s if scene.waited_s else 0.0
     return Finding(
-        kind="hardware_fault",
-        cause="host",
-        severity="warning",
-        remedy="investigate",
+        verdict=Verdict.SILENT_HOST,
+        severity=Severity.WARNING,
+        remedy=Remedy.INVESTIGATE,
         suspects=numbers(suspects),
         summary=f"{hosts} has gone silent, and the job has stopped; {scene.victims} in {scene.title}.",
         evidence=(
@@ -117,10 +115,9 @@ def _lost_host(case: Case, suspects: list[Rank]) -> Finding:
 def _out_of_sight(case: Case, waits: Column) -> Finding:
     scene = case.scene([], waits)
     return Finding(
-        kind="undetermined",
-        cause="telemetry_missing",
-        severity="warning",
-        remedy="investigate",
+        verdict=Verdict.TELEMETRY_MISSING,
+        severity=Severity.WARNING,
+        remedy=Remedy.INVESTIGATE,
         summary=f"{scene.victims} in {scene.title}, for ranks that ccld cannot see.",
         evidence=("Some of the job's ranks are not reported by any agent.", *scene.holders),
         path=scene.path("Where do the waits end? At ranks with no telemetry."),

@@ -6,6 +6,7 @@ On a followed communicator no kernel is seen to start. NCCL's network steps show
 from collections import defaultdict
 from collections.abc import Iterator
 
+from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._answers import Route, Steps
 from ..state._members import Member
 from ..state._ranks import Rank
@@ -135,10 +136,9 @@ def _finding(case: Case, waits: dict[Rank, Wait], *, convicted: bool) -> Finding
     which = "" if convicted or len(ranks) == 1 else "one or more of "
     hosts = ", ".join(sorted({rank.host or "its host" for rank in ranks})[:LINES_OF_EVIDENCE])
     return Finding(
-        kind="not_entered",
-        cause="device_stalled",
-        severity="critical" if case.timed_out else scene.severity,
-        remedy="investigate",
+        verdict=Verdict.DEVICE_STALLED,
+        severity=Severity.CRITICAL if case.timed_out else scene.severity,
+        remedy=Remedy.INVESTIGATE,
         culprits=numbers(ranks) if convicted else (),
         suspects=() if convicted else numbers(ranks),
         summary=f"{located(ranks)}: {'a' if which else 'the'} GPU has not begun {waits[ranks[0]].title}; "

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._members import Member
 from ..state._ranks import Rank
 from ._case import LINES_OF_EVIDENCE, Case
@@ -49,10 +50,9 @@ def _stuck_operation(case: Case, waits: list[Wait]) -> Finding:
     ends = "Where do the waits end? In an operation that lacks no rank."
     if not scene.wait.collective and not communicator.gpu_clock:
         return Finding(
-            kind="undetermined",
-            cause="insufficient_evidence",
-            severity="warning",
-            remedy="investigate",
+            verdict=Verdict.INSUFFICIENT_EVIDENCE,
+            severity=Severity.WARNING,
+            remedy=Remedy.INVESTIGATE,
             summary=f"Both ends have entered {scene.title}, and it has not moved for {scene.waited_s:.0f} s.",
             path=scene.path(ends, "Is data stuck between ranks? No."),
             action="Check that the send and the receive have the same tag.",
@@ -66,10 +66,9 @@ def _stuck_operation(case: Case, waits: list[Wait]) -> Finding:
         hosts = {rank.host for rank in idle}
         named = idle if alone else [member.rank for member in inside if member.rank.host in hosts]
         return Finding(
-            kind="hardware_fault",
-            cause="gpu",
+            verdict=Verdict.GPU_FAULT,
             severity=scene.severity,
-            remedy="investigate",
+            remedy=Remedy.INVESTIGATE,
             culprits=numbers(named) if alone else (),
             suspects=() if alone else numbers(named),
             summary=f"{located(idle)}: the GPU has stopped inside {scene.title}; {scene.victims}.",
@@ -81,10 +80,9 @@ def _stuck_operation(case: Case, waits: list[Wait]) -> Finding:
     surveyed = all(member.rank.survey or member.rank.dead for member in inside)
     still = "it did not finish" if case.job.from_files else f"nothing has moved for {scene.waited_s:.0f} s"
     return Finding(
-        kind="hardware_fault",
-        cause="unknown",
-        severity=scene.severity if surveyed else "warning",
-        remedy="investigate",
+        verdict=Verdict.STUCK_OPERATION,
+        severity=scene.severity if surveyed else Severity.WARNING,
+        remedy=Remedy.INVESTIGATE,
         summary=f"Every member has entered {scene.title}, and {still}.",
         path=scene.path(ends, "Does any counter, link or GPU single out a rank? No."),
         action="Drain nothing yet. Check the switches between these hosts, and `dmesg` on each; then restart the job.",
@@ -120,10 +118,9 @@ def _wait_states(members: list[Member]) -> Iterator[str]:
 def _stuck_join(case: Case, waits: list[Wait]) -> Finding:
     scene = case.scene([], waits)
     return Finding(
-        kind="undetermined",
-        cause="insufficient_evidence",
-        severity="warning",
-        remedy="investigate",
+        verdict=Verdict.INSUFFICIENT_EVIDENCE,
+        severity=Severity.WARNING,
+        remedy=Remedy.INVESTIGATE,
         summary=f"{scene.victims} in {scene.title}, and no rank is to be seen holding them up.",
         evidence=scene.holders,
         path=scene.path("Where do the waits end? In a connection that lacks no rank."),

@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
+from ..schema.text import plain
 from ..state._answers import Examination, GpuUse, Route, Steps, StuckConnection, Survey
 from ..state._hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth, Hardware, Port
 from ..state._job import Job
@@ -14,7 +15,6 @@ from ..state._members import Member
 from ..state._ranks import Liveness, Rank, Ranks
 from . import _calls
 from ._attempts import Attempt, Attempts
-from ._text import plain
 
 _LONGEST_LINE, _MOST_LINES = 400, 160
 _MOST_DEVICES = 128

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from ccld_proto.v1 import _tables as layout
 from ccld_proto.v1 import telemetry_pb2 as wire
 
+from ..schema.text import plain
 from ..state._settling import settle
 from ._answers import apply_answers, has_answers
 from ._attempts import Attempt, Attempts
 from ._limits import MOST_RANKS_IN_BATCH, BadBatch, NoRoom
 from ._packing import pack
-from ._text import plain
 from ._updates import apply_update
 from ._waves import Parcel, apply_wave, contained
 

@@ -5,6 +5,7 @@ import math
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1._runs import claimed_run
 
+from ..schema.text import plain
 from ..state._hardware import Hardware
 from ..state._job import Job
 from ..state._ranks import Liveness, Rank
@@ -12,7 +13,6 @@ from . import _answers, _limits, _vitals
 from ._attempts import Arrival, Attempt, Attempts
 from ._limits import MOST_RANKS, BadBatch, NoRoom
 from ._progress import LIVENESS
-from ._text import plain
 
 _RANGES_KEPT = 64
 _RUNS_KEPT = 1 << 14  # one for each node's `ccld run`

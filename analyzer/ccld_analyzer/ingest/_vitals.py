@@ -7,11 +7,11 @@ import numpy as np
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1._tables import Rows
 
+from ..schema.text import plain
 from ..state._columns import Column
 from ..state._job import Job
 from ..state._ranks import Rank, Ranks
 from ..state._vitals import MOST_FLOWS, Ends, Neighbour, note
-from ._text import plain
 
 
 def apply_usage(ranks: Ranks, rows: Column, told: Rows, at: Column) -> None:

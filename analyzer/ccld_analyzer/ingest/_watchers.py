@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1._runs import run_digest
 
-from .._report import Report
+from ..schema.report import Report
 from ._attempts import Attempt
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ class Watchers:
     def _news_of(self, run: str, attempts: tuple[Attempt, ...]) -> News:
         if (news := self._news.get(attempts)) is None:
             report, stop, elsewhere = self._analyzer.verdicts(run)
-            verdicts = [(one.id, one.verdict(), one.stacks()) for one in report.diagnoses] if report else []
+            verdicts = [(one.id, one.headline(), one.stacks()) for one in report.diagnoses] if report else []
             gist: object = (report and (report.job, report.attempt), verdicts, stop, bool(elsewhere))
             if (earlier := self._earlier.get(attempts)) and earlier.gist == gist:
                 gist = earlier.gist  # so that each watcher compares a pointer, and not thousands of suspects

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 
 from pydantic import Field
 
-from .._descriptions import opened_from
-from .._report import Diagnosis, JobSummary, NamedRank, Waiting, moment
+from .._descriptions import opened_from, waits_of
 from ..diagnosis._finding import Finding
+from ..schema.report import Diagnosis, JobSummary, NamedRank, moment
+from ..schema.verdicts import VerdictClass
 from . import _dumps, _files
 from ._dump import Dump
 from ._evidence import Process
@@ -43,7 +44,7 @@ class Postmortem(JobSummary):
     @property
     def status(self) -> int:
         kinds = {diagnosis.kind for diagnosis in self.diagnoses}
-        return FAULT if kinds - {"undetermined"} else UNDETERMINED if kinds else NO_FAULT
+        return FAULT if kinds - {VerdictClass.UNDETERMINED} else UNDETERMINED if kinds else NO_FAULT
 
 
 def diagnose(paths: Sequence[str], progress: Callable[[int, int], None] = lambda done, total: None) -> Postmortem:
@@ -134,7 +135,7 @@ def _describe(state: State, finding: Finding, began_at: float) -> PastDiagnosis:
         suspects=[_name(state, finding, rank) for rank in finding.suspects],
         slowdown=None,
         **opened_from(finding),
-        waits=[] if state.strangers else [Waiting.of(hop) for hop in finding.trace()],
+        waits=[] if state.strangers else waits_of(finding),
     )
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
-from ..ingest._text import plain
+from ..schema.text import plain
 from ._evidence import MOST_RANKS, Death, Evidence, Position, Unreadable
 from .logs._processes import unique
 from .logs._reader import Logs

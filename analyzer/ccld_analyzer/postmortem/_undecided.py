@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from ..diagnosis._case import LINES_OF_EVIDENCE
 from ..diagnosis._finding import Finding, listed
 from ..diagnosis._graph_builder import wait_graph
+from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._ranks import unheard
 from ._evidence import LinkTrouble
 from ._hardware import log_says
@@ -40,10 +41,9 @@ def undecided(state: State, doubted: Iterable[int] = ()) -> Finding | None:
         f"{spelled(suspects)} may be why, but the files do not prove it" if suspects else "the files single out no rank"
     )
     return Finding(
-        kind="undetermined",
-        cause="insufficient_evidence",
-        severity="warning",
-        remedy="investigate",
+        verdict=Verdict.INSUFFICIENT_EVIDENCE,
+        severity=Severity.WARNING,
+        remedy=Remedy.INVESTIGATE,
         anchor=wait.anchor if wait else "",
         since=NOW,
         suspects=tuple(sorted(suspects)),

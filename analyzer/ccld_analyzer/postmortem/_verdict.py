@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ..diagnosis._engine import assess
 from ..diagnosis._finding import Finding
+from ..schema.verdicts import MISMATCHES, Remedy, Verdict, VerdictClass
 from ._evidence import Evidence, LinkTrouble, Xid
 from ._hardware import MOST_EVENTS, add_hardware, log_says
 from ._state import NOW, State
@@ -50,32 +51,32 @@ def _findings(state: State, xids: list[Xid]) -> list[Finding]:
 
 def _stands(state: State, finding: Finding) -> bool:
     evidence = state.evidence
-    if finding.cause == "gpu" or finding.cause.endswith("_mismatch") or finding.cause == "link":
+    if finding.verdict is Verdict.GPU_FAULT or finding.verdict in MISMATCHES or finding.verdict is Verdict.DEAD_LINK:
         return True
-    if finding.kind == "undetermined" or (finding.kind, finding.cause) == ("not_entered", "unknown"):
+    if finding.kind == VerdictClass.UNDETERMINED or finding.verdict is Verdict.LATE_UNKNOWN:
         return False
     # A busy job's counts differ too, and a dump is taken for a reason.
     stopped = state.stood_still or state.dead or any(process.dumped for process in evidence.processes.values())
-    if finding.kind == "hardware_fault":
+    if finding.kind == VerdictClass.HARDWARE_FAULT:
         return bool(stopped) and finding.communicator in state.seen_whole and not evidence.unsure
     # Where most ranks have not made a call, those that have may be the odd ones.
-    most = finding.cause in ("stalled", "device_stalled") and 2 * len(finding.culprits) > state.size
-    return bool(stopped) and not most and not (evidence.unsure and finding.kind == "not_entered")
+    most = finding.verdict in (Verdict.STALLED, Verdict.DEVICE_STALLED) and 2 * len(finding.culprits) > state.size
+    return bool(stopped) and not most and not (evidence.unsure and finding.kind == VerdictClass.NOT_ENTERED)
 
 
 def _qualified(state: State, finding: Finding) -> Finding:
     evidence = state.evidence
     # A call that differs does so at whatever moments the dumps were taken.
-    timeless = evidence.moving and finding.cause.endswith("_mismatch") and not evidence.ranks_guessed
-    if finding.cause == "link":
+    timeless = evidence.moving and finding.verdict in MISMATCHES and not evidence.ranks_guessed
+    if finding.verdict is Verdict.DEAD_LINK:
         finding = _between_hosts(state, finding)
         ports_down = any(error.trouble is LinkTrouble.PORT_DOWN for error in evidence.link_errors)
         if finding.culprits and not ports_down:
             why = "A peer that was killed, or whose host went down, stops answering just as one with a dead link does."
             return _demoted(replace(finding, evidence=(why, *finding.evidence), action=_CHECK_LINKS))
-    elif evidence.unsure and finding.cause != "gpu" and not timeless:
+    elif evidence.unsure and finding.verdict is not Verdict.GPU_FAULT and not timeless:
         return _demoted(finding)
-    if finding.cause == "exited" and not finding.culprits:
+    if finding.verdict is Verdict.EXITED and not finding.culprits:
         return replace(finding, action=f"{finding.action} {advice(state, set(finding.suspects))}")
     return finding
 
@@ -100,7 +101,7 @@ def _demoted(finding: Finding) -> Finding:
         finding,
         culprits=(),
         suspects=tuple(sorted(finding.named)),
-        remedy="investigate",
+        remedy=Remedy.INVESTIGATE,
         path=(*finding.path, "Can the files be trusted to convict? No."),
     )
 
@@ -110,9 +111,9 @@ def _worded(state: State, finding: Finding, on_xids: list[str]) -> Finding:
     evidence = state.evidence
     named = [evidence.processes[rank] for rank in finding.named[:_NOTES] if rank in evidence.processes]
     notes = [remark for process in named for remark in process.remarks[:_NOTES]]
-    if finding.kind != "undetermined":
+    if finding.kind != VerdictClass.UNDETERMINED:
         notes += [log_says(one.death.line) for one in named if one.rank in state.dead and one.death and one.death.line]
-    if finding.cause == "stalled" and (undumped := [process.rank for process in named if not process.dumped]):
+    if finding.verdict is Verdict.STALLED and (undumped := [process.rank for process in named if not process.dumped]):
         notes.append(f"With no dump of {spelled(undumped)}, a wait in a group that no file mentions would not be seen.")
     notes += on_xids
     if stacked := [process.rank for process in named if process.stack and process.dumped]:

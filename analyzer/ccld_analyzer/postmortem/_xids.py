@@ -4,6 +4,7 @@ from enum import Enum
 
 from ..diagnosis._finding import Finding
 from ..diagnosis._gpus import FALLEN_XID, HARDWARE_XIDS, is_of_hardware, spelled
+from ..schema.verdicts import Remedy, Severity, Verdict, VerdictClass
 from ._evidence import Xid
 from ._hardware import as_event, gpu_of, owner
 from ._state import NOW, State
@@ -30,7 +31,7 @@ def doubt(state: State, findings: list[Finding], xid: Xid) -> Doubt | None:
     users = [one for one in users if one is own or _may_be(one.pci, xid.pci)]
     if not users and len(processes) == state.evidence.world_size:
         return Doubt.UNUSED
-    if not (shows_trouble(state) or any(finding.kind != "undetermined" for finding in findings)):
+    if not (shows_trouble(state) or any(finding.kind != VerdictClass.UNDETERMINED for finding in findings)):
         return Doubt.NO_FAILURE
     named = {rank for finding in findings for rank in finding.named}
     if not (own or (xid.host and any(one.host == xid.host for one in processes.values()))):
@@ -61,10 +62,9 @@ def suspected_gpus(state: State, doubts: dict[Xid, Doubt]) -> list[Finding]:
     what = f"A GPU on {first.host or 'an unknown host'} had Xid {first.code} ({meaning})"
     return [
         Finding(
-            kind="undetermined",
-            cause="insufficient_evidence",
-            severity="warning",
-            remedy="investigate",
+            verdict=Verdict.INSUFFICIENT_EVIDENCE,
+            severity=Severity.WARNING,
+            remedy=Remedy.INVESTIGATE,
             anchor="",
             since=NOW,
             suspects=tuple(sorted({gpu_of(state, xid).number for xid in xids})),

@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from .._events import Event
-from .._report import Diagnosis, JobSummary
+from ..schema.report import Diagnosis, JobSummary
 from . import _events as events
 from . import _rows as rows
 from . import _tables as tables

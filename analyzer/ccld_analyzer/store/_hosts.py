@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from .._report import Conviction, Diagnosis, Host, moment
+from ..schema.report import Conviction, Diagnosis, Host, moment
+from ..schema.verdicts import Remedy
 from . import _tables as tables
 from ._errors import Outage
 from ._rows import conviction_rows, storable
@@ -62,11 +63,13 @@ def ranked(
     if wanted.since is not None:
         counted.append((every.detected_at >= wanted.since) | (every.state == "open"))
     jobs, last = sa.func.count(every.job.distinct()), sa.func.max(every.detected_at)
-    drains, still_open = (sa.func.count().filter(it) for it in (every.remedy == "drain_host", every.state == "open"))
+    drains, still_open = (
+        sa.func.count().filter(it) for it in (every.remedy == Remedy.DRAIN_HOST, every.state == "open")
+    )
     query = sa.select(every.host, sa.func.count(), jobs, still_open, drains, last).where(*counted).group_by(every.host)
     query = query.having(jobs >= wanted.min_jobs).order_by(jobs.desc(), last.desc(), every.host)
     if wanted.remedy is not None:
-        query = query.having(drains > 0 if wanted.remedy == "drain_host" else drains == 0)
+        query = query.having(drains > 0 if wanted.remedy == Remedy.DRAIN_HOST else drains == 0)
     totals = connection.execute(query.limit(limit).offset(sa.literal(skipped, sa.BigInteger))).all()
     latest = _latest(connection, source, [*counted, every.host.in_([row.host for row in totals])])
     return [
@@ -75,7 +78,7 @@ def ranked(
             convictions=count,
             jobs=in_jobs,
             open=unresolved,
-            remedy="drain_host" if drained else "investigate",
+            remedy=Remedy.DRAIN_HOST if drained else Remedy.INVESTIGATE,
             last_convicted_at=moment(last_at),
             latest=latest[host],
         )
@@ -88,7 +91,7 @@ def _latest(
 ) -> dict[str, list[Conviction]]:
     """Those for which it is to be drained are kept first, since they are the reason for its remedy."""
     every = source.c
-    order = (every.remedy == "drain_host").desc(), every.detected_at.desc(), every.id
+    order = (every.remedy == Remedy.DRAIN_HOST).desc(), every.detected_at.desc(), every.id
     place = sa.func.row_number().over(partition_by=every.host, order_by=order).label("place")
     numbered = sa.select(source, place).where(*counted).subquery()
     query = sa.select(numbered).where(numbered.c.place <= _LATEST).order_by(numbered.c.detected_at.desc())

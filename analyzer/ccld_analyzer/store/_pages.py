@@ -5,7 +5,7 @@ from datetime import UTC
 
 import sqlalchemy as sa
 
-from .._report import moment
+from ..schema.report import moment
 from . import _rows as rows
 from . import _tables as tables
 

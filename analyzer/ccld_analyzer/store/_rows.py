@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from .._report import Diagnosis, JobSummary
+from ..schema.report import Diagnosis, JobSummary
 from . import _tables as tables
 
 Model = TypeVar("Model", JobSummary, Diagnosis)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from .._events import Event
-from .._report import Diagnosis, Host, JobSummary
+from ..schema.report import Diagnosis, Host, JobSummary
 from . import _claims as claims
 from . import _events as events
 from . import _pages as pages

@@ -6,8 +6,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from .._events import Event
-from .._report import Diagnosis, JobSummary, moment
-from .._resolutions import resolve
+from ..schema.report import Diagnosis, JobSummary, moment
+from ..schema.resolutions import resolve
 from . import _events as events
 from . import _rows as rows
 from . import _tables as tables

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from prometheus_client.core import Metric
 
-from .._report import Diagnosis, JobSummary, NamedRank
+from ..schema.report import Diagnosis, JobSummary, NamedRank
+from ..schema.verdicts import Severity
 from ._series import JOB_LABELS, Labels, by_label, family, job_labels, job_name
 
 MOST_OPEN, MOST_CULPRITS, MOST_DESCRIBED = 4096, 4096, 1024
 _MOST_LISTED = 8  # hosts, or runs of ranks, in one label
-_SEVERITIES = ("critical", "warning", "info")
 _VERDICT = ("class", "cause", "severity", "remedy")
 _NAMED = ("rank", "host", "suspect_rank", "suspect_host")
 
@@ -24,7 +24,7 @@ def diagnosis_metrics(found: Sequence[Found], left_out: Counter[str]) -> Iterato
         (pair for pair in found if pair[1].state == "open" or pair[1].resolution == "job_ended"), key=_urgency
     )
     unresolved = [pair for pair in told if pair[1].state == "open"]
-    counts = dict.fromkeys(_SEVERITIES, 0) | Counter(diagnosis.severity for _, diagnosis in unresolved)
+    counts = dict.fromkeys(map(str, Severity), 0) | Counter(diagnosis.severity for _, diagnosis in unresolved)
     yield by_label("ccld_diagnoses", "Open diagnoses.", "severity", counts)
     yield family(
         "ccld_diagnosis_open",
@@ -46,7 +46,13 @@ def diagnosis_metrics(found: Sequence[Found], left_out: Counter[str]) -> Iterato
 
 def _urgency(found: Found) -> tuple[object, ...]:
     one = found[1]
-    return one.severity == "info", one.state != "open", one.severity != "critical", one.detected_at, one.id
+    return (
+        one.severity == Severity.INFO,
+        one.state != "open",
+        one.severity != Severity.CRITICAL,
+        one.detected_at,
+        one.id,
+    )
 
 
 def _culprits(found: Sequence[Found]) -> Iterator[Labels]:

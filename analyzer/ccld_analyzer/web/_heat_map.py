@@ -5,8 +5,8 @@ from datetime import datetime
 import numpy as np
 from pydantic import BaseModel, Field
 
-from .._report import moment
 from .._roster import NO_RATIO, RATIO_STEPS, Roster, Timeline, unpack
+from ..schema.report import moment
 from ..state._columns import Column
 
 _LETTERS = np.frombuffer(b".rwiqsx", np.uint8)  # by RankState

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from prometheus_client.core import Metric
 
-from .._report import Diagnosis, JobSummary
 from .._roster import RankState, Roster
+from ..schema.report import Diagnosis, JobSummary
+from ..schema.verdicts import Severity
 from ..state._columns import Column
 from ._plan_metrics import PLAN_FAMILIES, plan_samples
 from ._series import JOB_LABELS, Labels, Sample, by_label, family, job_labels
@@ -74,7 +75,7 @@ def job_metrics(jobs: Sequence[Job], rosters: Rosters, left_out: Counter[str]) -
 
 def _interest(live: _Live) -> tuple[object, ...]:
     """Those in trouble first, then the largest, then the oldest, so that the choice seldom changes."""
-    job, troubled = live.job, any(one.severity != "info" for one in live.unresolved)
+    job, troubled = live.job, any(one.severity != Severity.INFO for one in live.unresolved)
     return not troubled, -(job.world_size or job.ranks_seen), job.started_at.timestamp() if job.started_at else 0
 
 

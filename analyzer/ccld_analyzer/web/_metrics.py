@@ -17,9 +17,9 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from .._analyzer import Analyzer
-from .._report import JobSummary
 from ..ingest._grpc import Service
 from ..ingest._lag import LAG_BOUNDS_S
+from ..schema.report import JobSummary
 from ._diagnosis_metrics import diagnosis_metrics
 from ._job_metrics import job_metrics
 from ._series import by_label

@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field
 
 from .._analyzer import ENDED_JOB_KEPT_S, Analyzer
 from .._records import Records
-from .._report import JobSummary
 from .._roster import RankState, Roster
+from ..schema.report import JobSummary
 from ._heat_map import HeatMap, heat_map
 from ._parameters import NO_DATABASE, Cursor, JobKey, Limit, Number, Text, WhichAttempt, problem
 from ._record_routes import find_job

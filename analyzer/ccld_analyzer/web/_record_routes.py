@@ -8,22 +8,13 @@ from fastapi import APIRouter, HTTPException, Query, Response
 from pydantic import BaseModel
 
 from .._records import Records
-from .._report import Diagnosis, Host, JobSummary, Report
+from ..schema.report import Diagnosis, Host, JobSummary, Report
+from ..schema.verdicts import Remedy, Severity, VerdictClass
 from ..store._hosts import HostFilter
 from ._paging import first_items, page
 from ._parameters import NO_DATABASE, NO_JOB, Cursor, JobKey, Limit, Number, Text, WhichAttempt, problem
 
 _DIAGNOSES_REPORTED = 100
-Class = Literal[
-    "not_entered",
-    "inconsistent",
-    "hardware_fault",
-    "computation_slow",
-    "communication_slow",
-    "mixed_slow",
-    "undetermined",
-]
-Remedy = Literal["drain_host", "restart_job", "fix_code", "investigate", "none"]
 
 
 class JobPage(BaseModel):
@@ -86,9 +77,9 @@ def record_routes(records: Records) -> APIRouter:
         job: Text = None,
         attempt: Number = None,
         state: Literal["open", "resolved"] | None = None,
-        kind: Annotated[Class | None, Query(alias="class")] = None,
+        kind: Annotated[VerdictClass | None, Query(alias="class")] = None,
         cause: Text = None,
-        severity: Literal["info", "warning", "critical"] | None = None,
+        severity: Severity | None = None,
         remedy: Remedy | None = None,
         host: Annotated[Text, Query(description="Those that convict this host.")] = None,
         limit: Limit = 100,

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from .._report import JobSummary
+from ..schema.report import JobSummary
 
 Labels = tuple[str, ...]
 # A mapping, since two jobs can share a name and Prometheus refuses a repeated series.

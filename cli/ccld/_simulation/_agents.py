@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ccld_analyzer.schema.verdicts import Verdict
 from ccld_probe.agent._batches import HARDWARE_EVERY_S, Encoder
 from ccld_probe.agent._ring_format import joined
 from ccld_probe.agent._service import GLANCE_EVERY_S, READ_EVERY_S
@@ -82,12 +83,12 @@ class Agents:
         """From each host whose read is due. One that is `backed_up` keeps its news for the next."""
         cluster = self.cluster
         cluster.advance(now)
-        if (injection := cluster.struck(now, "exited")) and self._now < cluster.onset_s:
+        if (injection := cluster.struck(now, Verdict.EXITED)) and self._now < cluster.onset_s:
             self._wake(injection.culprit // RANKS_PER_HOST)
         self._now, due = now, np.flatnonzero(self._due_s <= now)
         self._due_s[due] += ((now - self._due_s[due]) // READ_EVERY_S + 1) * READ_EVERY_S
         # A silent agent is back for the job's end, or the analyzer would wait for it for an hour.
-        injection = cluster.struck(now, "host", *["telemetry_missing"] * (now < cluster.ends_s))
+        injection = cluster.struck(now, Verdict.SILENT_HOST, *[Verdict.TELEMETRY_MISSING] * (now < cluster.ends_s))
         silent = injection.culprit // RANKS_PER_HOST if injection else None
         others_have_ended = now >= cluster.ends_s + READ_EVERY_S
         for number, reading in self._read(due, now):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ccld_analyzer.schema.verdicts import Verdict
 from ccld_probe.agent._calls import CALLS_KEPT
 from ccld_probe.agent._unpacking import messages
 from ccld_proto.v1 import _tables as tables
@@ -63,9 +64,9 @@ class Answers:
         """An agent has a finding after each whole second."""
         watched_s = int(now - self._examined[key])
         examination = batch.examinations.add(process=key[0], watched_ns=watched_s * 10**9)
-        injection = self._cluster.struck(now, "stalled", "frozen", "busy", "all_stalled")
+        injection = self._cluster.struck(now, Verdict.STALLED, Verdict.FROZEN, Verdict.BUSY, Verdict.ALL_STALLED)
         late = injection is not None and rank in injection.ranks(self._cluster.layout)
-        busy = late and self._cluster.struck(now, "busy")
+        busy = late and self._cluster.struck(now, Verdict.BUSY)
         if watched_s and busy:
             examination.work = _WORK
         if watched_s and key not in self._stacks_told:

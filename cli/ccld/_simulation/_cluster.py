@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ccld_analyzer.schema.verdicts import Verdict
+
 from ._calls import Calls
 from ._faults import Injection, timeline_fault
 from ._groups import TENSOR, USED, groups_of
@@ -61,10 +63,12 @@ class Cluster:
         self.advance(now)
         self.ends_s = min(self.ends_s, now if self.hang else self.steps[-1].ends_s)
 
-    def struck(self, now: float, *causes: str) -> Injection | None:
-        """The fault, if it has begun and has one of these causes."""
+    def struck(self, now: float, *verdicts: Verdict) -> Injection | None:
+        """The fault, if it has begun and is one of these."""
         injection = self.injection
-        return injection if injection and injection.cause in causes and self.onset_s <= min(now, self.ends_s) else None
+        return (
+            injection if injection and injection.verdict in verdicts and self.onset_s <= min(now, self.ends_s) else None
+        )
 
     def places(self, ranks: Array, now: float) -> Places:
         step, now = self.steps[-1], min(now, self.ends_s)

@@ -2,21 +2,24 @@
 
 from typing import NamedTuple
 
+from ccld_analyzer.schema.verdicts import HANG_CLASSES, SILENCES, SLOW_CLASSES, Verdict, VerdictClass
+
 from ._jobs import LEAST_HOSTS, LEAST_REPLICAS
 from ._layout import RANKS_PER_HOST, Layout
 from ._scenario import Fault
 
+_NOT_SIMULATED = {
+    Verdict.NEVER_JOINED,
+    Verdict.LATE_UNKNOWN,
+    Verdict.LAUNCH_OVERHEAD,
+    Verdict.SLOW_TRANSFERS,
+    Verdict.INSUFFICIENT_EVIDENCE,
+}
 # By class. The first is the default.
 CAUSES = {
-    "not_entered": ("stalled", "busy", "frozen", "exited", "device_stalled", "all_stalled"),
-    "inconsistent": ("op_mismatch", "size_mismatch", "dtype_mismatch", "root_mismatch", "deadlock"),
-    "hardware_fault": ("gpu", "link", "host", "unknown"),
-    "computation_slow": ("straggler", "throttled", "gc", "cpu_contention", "workload_imbalance"),
-    "communication_slow": ("link",),
-    "mixed_slow": ("straggler",),
-    "undetermined": ("telemetry_missing",),
+    str(kind): tuple(one.cause for one in Verdict if one.kind is kind and one not in _NOT_SIMULATED)
+    for kind in VerdictClass
 }
-_HANGS = ("not_entered", "inconsistent", "hardware_fault")
 
 # How many times longer work and transfers take. Each costs a fifth of step time or more.
 _SLOWER, _SLOWER_LINK = 1.5, 3.5
@@ -28,32 +31,31 @@ _LENGTHS_SIGMA = 0.25
 
 
 class Injection(NamedTuple):
-    kind: str  # the class
-    cause: str
+    verdict: Verdict
     culprit: int
     after_s: float
 
     @property
     def name(self) -> str:
-        return f"{self.kind}/{self.cause}"
+        return self.verdict.value
 
     @property
     def hangs(self) -> bool:
-        return self.kind in _HANGS
+        return self.verdict.kind in HANG_CLASSES
 
     @property
     def slows(self) -> bool:
-        return self.kind.endswith("_slow")
+        return self.verdict.kind in SLOW_CLASSES
 
     @property
     def silences(self) -> bool:
-        return self.cause in ("host", "telemetry_missing")
+        return self.verdict in SILENCES
 
     def ranks(self, layout: Layout) -> range:
         """Those that have the fault."""
-        if self.cause in ("all_stalled", "gc", "workload_imbalance"):
+        if self.verdict in (Verdict.ALL_STALLED, Verdict.GC, Verdict.WORKLOAD_IMBALANCE):
             return range(layout.size)
-        if self.silences or self.cause == "cpu_contention":
+        if self.silences or self.verdict is Verdict.CPU_CONTENTION:
             return layout.host_of(self.culprit)
         return range(self.culprit, self.culprit + 1)
 
@@ -67,13 +69,15 @@ def timeline_fault(injection: Injection | None, layout: Layout) -> Fault:
     if injection is None or not injection.slows:
         return Fault()
     ranks, onset_s = tuple(injection.ranks(layout)), injection.after_s
-    if injection.kind != "computation_slow":
+    if injection.verdict.kind != VerdictClass.COMPUTATION_SLOW:
         # With no ring of replicas over several hosts, it takes all of a GPU's transfers to point at its rank.
         tensor_too = layout.data < LEAST_REPLICAS or not has_a_slow_wire(layout)
-        kind, factor = ("mixed", _SLOWER_IF_MIXED) if injection.kind == "mixed_slow" else ("link", 1.0)
+        kind, factor = (
+            ("mixed", _SLOWER_IF_MIXED) if injection.verdict.kind == VerdictClass.MIXED_SLOW else ("link", 1.0)
+        )
         return Fault(kind, ranks, onset_s, factor, _SLOWER_LINK, both_ways=True, tensor_too=tensor_too)
-    if injection.cause == "gc":
+    if injection.verdict is Verdict.GC:
         return Fault("gc", (), onset_s, 1 + _COLLECTION_STEPS, turn_steps=min(2 * layout.size, _MOST_TURN_STEPS))
-    if injection.cause == "workload_imbalance":
+    if injection.verdict is Verdict.WORKLOAD_IMBALANCE:
         return Fault("uneven", (), onset_s, 1 + _LENGTHS_SIGMA)
-    return Fault(injection.cause, ranks, onset_s, _SLOWER)
+    return Fault(injection.verdict.cause, ranks, onset_s, _SLOWER)

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ccld_analyzer.schema.verdicts import MISMATCHES, Verdict
+
 from ._calls import OddCall
 from ._faults import Injection
 from ._groups import GRADIENTS, PIPELINE, STAGE, TENSOR, USED, WORLD, Groups
@@ -41,14 +43,14 @@ class Hang:
     ) -> None:
         self.programs, self.roles = programs, roles.copy()
         self.odd: OddCall | None = None
-        self.cut_off = injection.culprit if injection.cause == "link" else None  # its NIC carries nothing
+        self.cut_off = injection.culprit if injection.verdict is Verdict.DEAD_LINK else None  # its NIC carries nothing
         self._culprit, self._groups = injection.culprit, groups
         self.limits = Limits(*np.tile(programs.lengths[roles], (3, 1)))
-        if injection.cause == "deadlock":
+        if injection.verdict is Verdict.DEADLOCK:
             self._swap()
-        elif injection.kind == "inconsistent":
-            self._mismatch(injection.cause, step)
-        elif injection.cause in ("link", "unknown"):
+        elif injection.verdict in MISMATCHES:
+            self._mismatch(injection.verdict, step)
+        elif injection.verdict in (Verdict.DEAD_LINK, Verdict.STUCK_OPERATION):
             crossing = links.touching(self._culprit).any(axis=0)
             self._hold(next((group for group in (GRADIENTS, TENSOR) if crossing[group]), WORLD), 1)
         else:
@@ -57,15 +59,15 @@ class Hang:
 
     def _stop(self, injection: Injection, step: Step) -> None:
         ranks = list(injection.ranks(step.layout))
-        places = 0 if injection.cause == "all_stalled" else self._places(ranks, TENSOR, self._layer(step))
+        places = 0 if injection.verdict is Verdict.ALL_STALLED else self._places(ranks, TENSOR, self._layer(step))
         # A host goes on submitting to a GPU that has stopped.
-        for limit in self.limits[: 2 if injection.cause in ("device_stalled", "gpu") else 3]:
+        for limit in self.limits[: 2 if injection.verdict in (Verdict.DEVICE_STALLED, Verdict.GPU_FAULT) else 3]:
             limit[ranks] = places
 
-    def _mismatch(self, cause: str, step: Step) -> None:
+    def _mismatch(self, cause: Verdict, step: Step) -> None:
         group, count = (TENSOR, self._layer(step)) if _votes_by_tensor(step.layout) else (GRADIENTS, 1)
         role = self.roles[self._culprit]
-        if cause == "root_mismatch":
+        if cause == Verdict.ROOT_MISMATCH:
             group, count = WORLD, int(self.programs.each_step[role, WORLD])
         usual = self.programs.kernels[role][self.programs.place_of(role, group, count)][group]
         number = step.number * int(self.programs.each_step[role, group]) + count
@@ -99,15 +101,15 @@ def _votes_by_tensor(layout: Layout) -> bool:
     return layout.tensor >= LEAST_REPLICAS or layout.data < LEAST_REPLICAS
 
 
-def _odd_call(cause: str, usual: Call) -> Call:
+def _odd_call(cause: Verdict, usual: Call) -> Call:
     wider = usual.dtype == BFLOAT16
     return {
-        "op_mismatch": usual._replace(function=ALL_GATHER),
-        "size_mismatch": usual._replace(bytes=usual.bytes // 2),
-        "dtype_mismatch": usual._replace(
+        Verdict.OP_MISMATCH: usual._replace(function=ALL_GATHER),
+        Verdict.SIZE_MISMATCH: usual._replace(bytes=usual.bytes // 2),
+        Verdict.DTYPE_MISMATCH: usual._replace(
             dtype=FLOAT32 if wider else BFLOAT16, bytes=usual.bytes * 2 if wider else usual.bytes // 2
         ),
-        "root_mismatch": usual._replace(peer=usual.peer + 1),
+        Verdict.ROOT_MISMATCH: usual._replace(peer=usual.peer + 1),
     }[cause]
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ccld_analyzer.schema.verdicts import Verdict
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from ._cluster import Cluster
@@ -30,15 +31,15 @@ def sound_hardware(launch: Launch, ranks: range, rng: np.random.Generator) -> wi
 
 def failed_hardware(sound: wire.Hardware, ranks: range, cluster: Cluster, now: float) -> wire.Hardware | None:
     """None while nothing shows on this host."""
-    injection = cluster.struck(now, "gpu", "link", "throttled")
-    if injection is None or injection.culprit not in ranks or injection.kind == "communication_slow":
+    injection = cluster.struck(now, Verdict.GPU_FAULT, Verdict.DEAD_LINK, Verdict.THROTTLED)
+    if injection is None or injection.culprit not in ranks:
         return None
     hardware, index, age_ns = wire.Hardware(), injection.culprit - ranks.start, int((now - cluster.onset_s) * 1e9)
     hardware.CopyFrom(sound)
     gpu, port = hardware.gpus[index], hardware.ports[index]
-    if injection.cause == "gpu":
+    if injection.verdict is Verdict.GPU_FAULT:
         gpu.events.add(kind=wire.GPU_EVENT_KIND_XID, value=FALLEN_OFF_THE_BUS, age_ns=age_ns)
-    elif injection.cause == "link":
+    elif injection.verdict is Verdict.DEAD_LINK:
         port.state, port.down_ns = "DOWN", age_ns
     else:
         gpu.sm_mhz = round(gpu.sm_mhz / cluster.scenario.fault.factor)

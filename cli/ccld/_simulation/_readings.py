@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ccld_analyzer.schema.verdicts import Verdict
 from ccld_probe.agent._node import Details, Node, Standstill
 from ccld_probe.agent._rank import REST_AFTER_S
 from ccld_probe.agent._service import GLANCE_EVERY_S
@@ -122,14 +123,14 @@ class Readings:
                 rows[name][chosen] = value
 
         dead = {"liveness": wire.LIVENESS_DEAD, "flags": tables.STANDSTILL}
-        if injection := cluster.struck(now, "frozen"):
+        if injection := cluster.struck(now, Verdict.FROZEN):
             befall(ranks == injection.culprit, cluster.onset_s, liveness=wire.LIVENESS_STOPPED)
         if now >= cluster.ends_s and cluster.hang:
             befall(slice(None), cluster.ends_s, **dead, signal=signal.SIGTERM)
         elif now >= cluster.ends_s:
             flags = tables.STANDSTILL | tables.FINISHED | tables.HAS_EXIT_CODE
             befall(slice(None), cluster.ends_s, **dead | {"flags": flags}, ending=wire.ENDING_EXIT)
-        if injection := cluster.struck(now, "exited"):
+        if injection := cluster.struck(now, Verdict.EXITED):
             befall(ranks == injection.culprit, cluster.onset_s, **dead, signal=signal.SIGKILL)
 
     def _positions(self, ranks: Array, completed: Array, started: Array, submitted: Array) -> tuple[Rows, Array]:

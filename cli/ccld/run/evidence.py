@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
-from ccld_analyzer._report import Report
+from ccld_analyzer.schema.report import Report
+from ccld_analyzer.schema.verdicts import Severity
 from ccld_analyzer.state._operations import dtype_name, function_name
 from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent import _stacks
@@ -32,7 +33,7 @@ class Evidence:
 
     def __init__(self, report: Report, beside: Path, rings: Path, run: str) -> None:
         # The same on every node, and another when the job is run again and hangs at the same place.
-        cause = next((one for one in report.diagnoses if one.severity == "critical"), None)
+        cause = next((one for one in report.diagnoses if one.severity == Severity.CRITICAL), None)
         found_at, name = (cause.detected_at, cause.id) if cause else (datetime.now(UTC), "")
         self._folder = beside / f"ccld-evidence-{found_at:%Y%m%dT%H%M%SZ}-{''.join(filter(str.isalnum, name))}"
         self._texts = {"report.json": as_json(report)}

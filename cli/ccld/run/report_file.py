@@ -6,7 +6,7 @@ import os
 import threading
 from pathlib import Path
 
-from ccld_analyzer._report import Report
+from ccld_analyzer.schema.report import Report
 
 _log = logging.getLogger("ccld")
 _PATIENCE_S = 2.0

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from ccld_analyzer._report import Report
+from ccld_analyzer.schema.report import Report
+from ccld_analyzer.schema.verdicts import Severity
 from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent._rank import Rank
 from ccld_probe.agent._rings import Rings
@@ -82,7 +83,7 @@ class _Hang:
 
     def __init__(self, rings: Rings, report: Report) -> None:
         self._rings = rings
-        critical = [one for one in report.diagnoses if one.severity == "critical" and one.state == "open"]
+        critical = [one for one in report.diagnoses if one.severity == Severity.CRITICAL and one.state == "open"]
         self._held = {rank for one in critical for rank in one.waiting}
         self._held |= {named.rank for one in critical for named in one.culprits if named.rank is not None}
         self._first = {rank: (rank.progress, rank.liveness) for rank in self._live_ranks()}

@@ -9,7 +9,8 @@ from typing import Any
 
 import grpc
 
-from ccld_analyzer._report import Diagnosis, Report
+from ccld_analyzer.schema.report import Diagnosis, Report
+from ccld_analyzer.schema.verdicts import Severity
 from ccld_probe.agent._backoff import Backoff
 from ccld_probe.agent._complaints import refusal
 from ccld_probe.agent._credentials import Credentials
@@ -105,9 +106,9 @@ class Verdicts:
             job = urllib.parse.quote(self._report.job or "", safe="")
             _terminal.show(_terminal.page(f"{verdicts.page_url}#/jobs/{job}"))
         for earlier, diagnosis in news:
-            if earlier is None or earlier.verdict() != diagnosis.verdict():
+            if earlier is None or earlier.headline() != diagnosis.headline():
                 self._tell(earlier, diagnosis)
-            elif diagnosis.stacks() and not earlier.stacks() and diagnosis.severity != "info":
+            elif diagnosis.stacks() and not earlier.stacks() and diagnosis.severity != Severity.INFO:
                 _terminal.show(_terminal.stacks(diagnosis.model_dump(mode="json")))
         if verdicts.ranks_elsewhere and self._options.analyzer is None:
             self._warn_once(
@@ -122,7 +123,7 @@ class Verdicts:
 
     def _tell(self, earlier: Diagnosis | None, diagnosis: Diagnosis) -> None:
         fields = diagnosis.model_dump(mode="json")
-        if earlier is None or diagnosis.model_copy(update={"state": "open"}).verdict() != earlier.verdict():
+        if earlier is None or diagnosis.model_copy(update={"state": "open"}).headline() != earlier.headline():
             _terminal.show(_terminal.verdict(fields))
         elif diagnosis.resolution == "recovered":
             _terminal.show(_terminal.recovery(fields))

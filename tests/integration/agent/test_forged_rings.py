@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from ccld_analyzer._drain_rule import Witnesses, apply_drain_rule
-from ccld_analyzer._report import NamedRank
 from ccld_analyzer.diagnosis._finding import Finding
+from ccld_analyzer.schema.report import NamedRank
+from ccld_analyzer.schema.verdicts import Remedy, Severity, Verdict
 from ccld_probe.agent import _origin, _proc
 from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent._rings import Rings
@@ -151,7 +152,13 @@ def remedy(tenants, witnesses, culprits=(0,), **fields):
     for rank, tenant in zip(scene.ranks.values(), tenants, strict=True):
         rank.tenant, rank.host_root = tenant, tenant == "r"
     words = {"anchor": "", "since": 0, "summary": "", "evidence": (), "path": (), "action": ""}
-    found = Finding(kind="", cause="", severity="", remedy="drain_host", culprits=culprits, **words | fields)
+    found = Finding(
+        verdict=Verdict.DEAD_LINK,
+        severity=Severity.CRITICAL,
+        remedy=Remedy.DRAIN_HOST,
+        culprits=culprits,
+        **words | fields,
+    )
     return apply_drain_rule(found, scene.job, witnesses).remedy
 
 

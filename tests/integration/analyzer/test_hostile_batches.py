@@ -16,13 +16,14 @@ from ccld._simulation._agents import Agents
 from ccld._simulation._cluster import Cluster
 from ccld._simulation._faults import Injection
 from ccld_analyzer._ledger import Ledger
-from ccld_analyzer._report import JobSummary
-from ccld_analyzer._time_report import TimeReport
 from ccld_analyzer._time_sheet import time_sheet
 from ccld_analyzer.ingest import _limits
 from ccld_analyzer.ingest._attempts import Attempts
 from ccld_analyzer.ingest._batches import Inbox, apply_batch
 from ccld_analyzer.ingest._requests import Downlinks
+from ccld_analyzer.schema.report import JobSummary
+from ccld_analyzer.schema.time_report import TimeReport
+from ccld_analyzer.schema.verdicts import Verdict
 from ccld_proto.v1 import _tables as layout
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1._runs import run_digest
@@ -37,7 +38,7 @@ EDGES = (0, 1, 2, 3, 7, 10, 11, 15, 16, 255, 2**20, 2**21 - 1, 2**31 - 1, 2**31,
 @functools.cache
 def stream(fault, takes_tables):
     """For each second, the bytes that a simulated job's two agents send."""
-    agents = Agents(Cluster(16, 0, Injection(*fault.split("/"), 3, after_s=1)), "hostile")
+    agents = Agents(Cluster(16, 0, Injection(Verdict(fault), 3, after_s=1)), "hostile")
     for host in agents.hosts:
         agents.hear(host, wire.Request(takes_tables=takes_tables))
     seconds = [[one for _, batches in agents.batches(now) for one in batches] for now in range(1, 2)]

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from ccld_analyzer._report import NamedRank, moment
+from ccld_analyzer.schema.report import NamedRank, moment
 from ccld_analyzer.store._hosts import HostFilter, Unsaved
 from ccld_analyzer.store._store import Changes, Store, StoreError
 from support.scenes import a_diagnosis

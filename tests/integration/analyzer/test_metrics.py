@@ -15,10 +15,10 @@ import pytest
 from ccld_analyzer._access import Access, Door
 from ccld_analyzer._analyzer import Analyzer
 from ccld_analyzer._plan_sheet import plan_sheet
-from ccld_analyzer._report import Diagnosis, JobSummary, NamedRank, moment
 from ccld_analyzer._roster import Place, RankState
 from ccld_analyzer._server import Address, Server
 from ccld_analyzer.ingest._grpc import Service
+from ccld_analyzer.schema.report import Diagnosis, JobSummary, NamedRank, moment
 from ccld_analyzer.store._store import Store
 from ccld_analyzer.web._metrics import Metrics
 from ccld_probe.agent import _endpoint

@@ -16,6 +16,7 @@ from ccld_analyzer._load import SHEDDING, Load
 from ccld_analyzer.ingest._attempts import Attempts
 from ccld_analyzer.ingest._batches import Inbox
 from ccld_analyzer.ingest._lag import Lag
+from ccld_analyzer.schema.verdicts import Verdict
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support import served
 from support.lab import verdict, wait_for
@@ -45,7 +46,7 @@ class Strained:
 
 
 def test_a_stream_that_it_does_not_get_to_is_no_lost_host_until_it_has_time_again(monkeypatch):
-    strained = Strained(monkeypatch, Injection("not_entered", "stalled", 20, after_s=3))
+    strained = Strained(monkeypatch, Injection(Verdict.STALLED, 20, after_s=3))
     strained.run(2)
     assert strained.run(15, busy=1, unread={2}) == []
     assert strained.run(6, unread={2}) == [("host", [], "open")]
@@ -53,7 +54,7 @@ def test_a_stream_that_it_does_not_get_to_is_no_lost_host_until_it_has_time_agai
 
 def test_while_it_sheds_a_slowdown_stays_open_and_afterwards_keeps_its_diagnosis(monkeypatch):
     strained, named = (
-        Strained(monkeypatch, Injection("computation_slow", "straggler", 5, after_s=3)),
+        Strained(monkeypatch, Injection(Verdict.STRAGGLER, 5, after_s=3)),
         [("straggler", [5], "open")],
     )
     assert strained.run(14) == named
@@ -63,7 +64,7 @@ def test_while_it_sheds_a_slowdown_stays_open_and_afterwards_keeps_its_diagnosis
 
 def test_a_bug_in_the_heat_map_is_logged_once_and_costs_no_verdict(monkeypatch, caplog):
     monkeypatch.setattr("ccld_analyzer._roster.recent_ratios", lambda job, now: 1 / 0)
-    strained = Strained(monkeypatch, Injection("not_entered", "stalled", 20, after_s=3))
+    strained = Strained(monkeypatch, Injection(Verdict.STALLED, 20, after_s=3))
     assert strained.run(14) == [("stalled", [20], "open")]
     assert caplog.text.count("report this as a bug") == 1
 

@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
-from ccld_analyzer._report import Diagnosis
 from ccld_analyzer.ingest import _grpc
+from ccld_analyzer.schema.report import Diagnosis
 from ccld_analyzer.store._store import Changes, Store
 from ccld_analyzer.web import _http
 from support.lab import TIMEOUT_S, wait_for

@@ -12,7 +12,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from ccld_analyzer._access import Access, Door
-from ccld_analyzer._report import JobSummary, moment
+from ccld_analyzer.schema.report import JobSummary, moment
 from ccld_analyzer.store._claims import Claim
 from ccld_analyzer.store._hosts import HostFilter
 from ccld_analyzer.store._store import Changes, Store, StoredJob, StoreError

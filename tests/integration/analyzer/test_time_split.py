@@ -7,8 +7,9 @@ import pytest
 
 from ccld._simulation._cluster import Cluster
 from ccld._simulation._faults import Injection
-from ccld_analyzer._report import JobSummary, NamedRank, moment
 from ccld_analyzer._time_sheet import TimeSheet, time_sheet
+from ccld_analyzer.schema.report import JobSummary, NamedRank, moment
+from ccld_analyzer.schema.verdicts import Verdict
 from support.paces.streaming import Streaming
 from support.scenes import a_diagnosis
 from support.timed import Call, TimedJob
@@ -211,7 +212,7 @@ def test_other_operations_are_no_launch_overhead(analyzer, calls):
 
 
 def simulated(fault, seconds=25):
-    watched = Streaming(Cluster(48, 1, fault and Injection(*fault.split("/"), 21, after_s=1)))
+    watched = Streaming(Cluster(48, 1, fault and Injection(Verdict(fault), 21, after_s=1)))
     *_, diagnoses = watched.run(seconds)
     return time_sheet(watched.attempt.job, diagnoses, {}, watched.clock, 0).report(JobSummary())
 

@@ -25,6 +25,7 @@ from ccld._simulation._programs import Programs, stage_programs
 from ccld._simulation._scenario import Fault
 from ccld._simulation._steps import steps_of
 from ccld_analyzer._access import Access, Door
+from ccld_analyzer.schema.verdicts import Verdict
 from ccld_probe.agent._credentials import NO_CREDENTIALS
 from ccld_proto.v1 import _tables as tables
 from ccld_proto.v1 import telemetry_pb2 as wire
@@ -67,7 +68,7 @@ def after_the_end(watch):
 
 def check_fault(fault, ranks, culprit, seed):
     kind, cause = fault.split("/")
-    injection = Injection(kind, cause, culprit, after_s=5 if kind.endswith("_slow") else 1)
+    injection = Injection(Verdict(f"{kind}/{cause}"), culprit, after_s=5 if kind.endswith("_slow") else 1)
     watch = Streaming(Cluster(ranks, seed, injection))
     host = list(watch.cluster.layout.host_of(culprit))
     expected = fault, [culprit] * (cause not in NAME_NOBODY + NAME_A_HOST), host * (cause in NAME_A_HOST)
@@ -104,7 +105,7 @@ def test_a_healthy_job_keeps_its_pace_and_has_no_diagnosis():
 
 
 def test_an_analyzer_that_starts_during_a_mismatch_is_told_enough():
-    watch = Streaming(Cluster(RANKS, 2, Injection("inconsistent", "size_mismatch", 30, after_s=1)))
+    watch = Streaming(Cluster(RANKS, 2, Injection(Verdict.SIZE_MISMATCH, 30, after_s=1)))
     list(watch.run(4))
     watch.restart()
     until_named(watch, ("inconsistent/size_mismatch", [30], []), 10)
@@ -136,7 +137,9 @@ def test_ranks_come_to_rest_where_executing_their_programs_leaves_them(cause, se
     scenario = replace(job_for(layout, seed, Fault()), tensor_operations=64)
     step, groups, roles = next(steps_of(scenario)), groups_of(layout), np.arange(layout.size) // 4
     programs = Programs(stage_programs(scenario, step.run))
-    limits = Hang(Injection("not_entered", cause, culprit, 0), step, programs, roles, groups, links_of(groups)).limits
+    limits = Hang(
+        Injection(Verdict(f"not_entered/{cause}"), culprit, 0), step, programs, roles, groups, links_of(groups)
+    ).limits
 
     def instructions(kernel):
         return Launch(min(kernel) if min(kernel) < USED else PIPELINE, tuple(kernel.values())), Wait()

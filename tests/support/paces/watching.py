@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ccld_analyzer._ledger import Ledger
-from ccld_analyzer._report import Diagnosis
+from ccld_analyzer.schema.report import Diagnosis
 
 from .feeding import run
 

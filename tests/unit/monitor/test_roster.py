@@ -6,6 +6,7 @@ import pytest
 from ccld._simulation._cluster import Cluster
 from ccld._simulation._faults import Injection
 from ccld_analyzer._roster import COLUMNS, RankState, Recorder
+from ccld_analyzer.schema.verdicts import Verdict
 from ccld_analyzer.web._heat_map import heat_map
 from support.paces.streaming import Streaming
 from support.scenes import NOW, Scene
@@ -14,7 +15,10 @@ RANKS, CULPRIT = 48, 29
 
 
 def watched(kind, cause, after_s, seconds):
-    watch, recorder = Streaming(Cluster(RANKS, 1, Injection(kind, cause, CULPRIT, after_s=after_s))), Recorder()
+    watch, recorder = (
+        Streaming(Cluster(RANKS, 1, Injection(Verdict(f"{kind}/{cause}"), CULPRIT, after_s=after_s))),
+        Recorder(),
+    )
     for _ in watch.run(seconds):
         recorder.note(watch.attempt.job, watch.clock, 1.8e9 + watch.now, ended=False, deaf=False)
     return watch, recorder.roster

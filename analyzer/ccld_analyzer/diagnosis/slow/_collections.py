@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...schema.verdicts import Remedy, Severity, Verdict
 from ...state._columns import Column, distinct
 from ...state._ranks import STALE_AFTER_S, Rank
 from ...state._vitals import MOST_READINGS, Usage
@@ -101,10 +102,9 @@ def _finding(view: View, ranks: set[Rank], span_s: float, total_s: float, cost: 
     first = min(ranks, key=lambda rank: rank.number)
     since, anchor = view.memory.get(KEY) or (view.now - span_s, f"gc:{first.number}:{first.operations}")
     return Finding(
-        kind="computation_slow",
-        cause="gc",
-        severity="info",
-        remedy="fix_code",
+        verdict=Verdict.GC,
+        severity=Severity.INFO,
+        remedy=Remedy.FIX_CODE,
         anchor=anchor,
         since=since,
         slowdown=round(cost, 3),

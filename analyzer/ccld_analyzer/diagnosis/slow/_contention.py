@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...schema.verdicts import Remedy, Severity, Verdict
 from ...state._columns import Column, marked
 from ...state._ranks import Rank
 from ...state._vitals import Usage
@@ -145,10 +146,9 @@ def _finding(view: View, held: Shares, costs: Shares, known: _Known, shown_by: s
         "pinning": f"Are they pinned to fewer cores than there are of them? Yes: to {quoted[0].pinned_cores}.",
     }[shown_by]
     return Finding(
-        kind="computation_slow",
-        cause="cpu_contention",
-        severity="warning",
-        remedy="investigate",
+        verdict=Verdict.CPU_CONTENTION,
+        severity=Severity.WARNING,
+        remedy=Remedy.INVESTIGATE,
         anchor=known.anchor,
         since=known.since,
         suspects=view.numbers(suspects),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...schema.verdicts import Remedy, Severity, Verdict, VerdictClass
 from ...state._columns import Column
 from ...state._members import Communicator
 from ...state._ranks import Rank
@@ -35,10 +36,10 @@ def describe(view: View, late: list[Lateness], drag: Drag | None) -> list[Findin
     values = _tree.features(late[0] if late else None, drag)
     kind, path = _tree.classify(values)
     path[-1] += f" So it is {kind}, with P = {values.p:.2f}."
-    drag = drag and _exposed(view, drag, late[0].cost if late and kind == "mixed_slow" else 0)
-    if late and drag and kind == "mixed_slow":
+    drag = drag and _exposed(view, drag, late[0].cost if late and kind == VerdictClass.MIXED_SLOW else 0)
+    if late and drag and kind == VerdictClass.MIXED_SLOW:
         found = [_both(_stragglers(view, late), _slow_transfers(view, drag))]
-    elif late and (kind != "communication_slow" or not drag):
+    elif late and (kind != VerdictClass.COMMUNICATION_SLOW or not drag):
         found = _by_cause(view, late)
     else:
         found = [_slow_transfers(view, drag)] if drag else []
@@ -67,8 +68,8 @@ def _by_cause(view: View, late: list[Lateness]) -> list[Finding]:
         findings.append(
             replace(
                 finding,
-                cause="throttled",
-                remedy="drain_host" if faulty else "investigate",
+                verdict=Verdict.THROTTLED,
+                remedy=Remedy.DRAIN_HOST if faulty else Remedy.INVESTIGATE,
                 seen_by_agents=hosts_of(held),
                 summary=f"{finding.summary} {texts[0]}",
                 evidence=(*texts[1:], *finding.evidence),
@@ -102,10 +103,9 @@ def _stragglers(view: View, late: list[Lateness]) -> Finding:
     passes_only = worst.plan and not worst.plan.opening
     causes = f"what its loop does in a pass{clocks}" if passes_only else f"{chores}its input pipeline{clocks}"
     return Finding(
-        kind="computation_slow",
-        cause="straggler",
-        severity="warning",
-        remedy="investigate",
+        verdict=Verdict.STRAGGLER,
+        severity=Severity.WARNING,
+        remedy=Remedy.INVESTIGATE,
         anchor=first.anchor,
         since=first.since,
         culprits=numbers(ranks) if certain else (),
@@ -192,10 +192,9 @@ def _slow_transfers(view: View, drag: Drag) -> Finding:
     waiting = _members(view, drag.slowed[:1])
     waiting[rows_of(named)] = False
     return Finding(
-        kind="communication_slow",
-        cause="link" if drag.culprits or (named and drag.measured) else "unknown",
-        severity="warning",
-        remedy="drain_host" if drag.measured and drag.culprits else "investigate",
+        verdict=Verdict.SLOW_LINK if drag.culprits or (named and drag.measured) else Verdict.SLOW_TRANSFERS,
+        severity=Severity.WARNING,
+        remedy=Remedy.DRAIN_HOST if drag.measured and drag.culprits else Remedy.INVESTIGATE,
         seen_by_agents=hosts_of(drag.culprits if drag.medium == TCP else ()),
         anchor=drag.anchor,
         since=drag.since,
@@ -221,7 +220,7 @@ def _both(late: Finding, link: Finding) -> Finding:
     memory: dict[Hashable, Any] = {**late.memory, **link.memory}
     return replace(
         late,
-        kind="mixed_slow",
+        verdict=Verdict.MIXED_STRAGGLER,
         anchor=first.anchor,
         since=first.since,
         culprits=tuple(sorted(culprits)),

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...schema.verdicts import Remedy, Severity, Verdict
 from ...state._job import Job
 from ...state._operations import function_name
 from ...state._ranks import STALE_AFTER_S
@@ -75,10 +76,9 @@ def find_launch_overhead(view: View) -> Finding | None:
     fixed_s = kinds.saving_s[place] / split.span_s / len(communicator.members) / kinds.fusable[place]
     bytes_s = np.nan_to_num(kinds.each_s[place] - kinds.fixed_s[place])
     return Finding(
-        kind="communication_slow",
-        cause="launch_overhead",
-        severity="info",
-        remedy="fix_code",
+        verdict=Verdict.LAUNCH_OVERHEAD,
+        severity=Severity.INFO,
+        remedy=Remedy.FIX_CODE,
         anchor=anchor,
         since=since,
         communicator=communicator.label,

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...schema.verdicts import Verdict
 from ...state._columns import Column
 from ...state._job import Job
 from .._finding import Finding
@@ -120,4 +121,4 @@ def _weight(late: Lateness) -> tuple[bool, bool, float]:
 def _precedence(finding: Finding, memory: Memory) -> float:
     """Collections make work uneven, so they need explain only half. What is open gives way only to a far larger."""
     is_open = not finding.memory.keys().isdisjoint(memory)
-    return (finding.slowdown or 0) / (_EXPLAINED if finding.cause == "gc" else 1) * (1.5 if is_open else 1)
+    return (finding.slowdown or 0) / (_EXPLAINED if finding.verdict is Verdict.GC else 1) * (1.5 if is_open else 1)

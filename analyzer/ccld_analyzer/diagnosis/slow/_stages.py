@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ...schema.verdicts import Remedy, Severity, Verdict
 from ...state._columns import Column, marked
 from .._finding import Finding, listed, numbers
 from ._lateness import Lateness
@@ -35,10 +36,9 @@ def find_heavy_stage(view: View) -> Finding | None:
     since, anchor = known or (view.now - float(seconds[0, :stretches].sum()), f"stage:{suspects[0].operations}")
     replicas = "" if len(view.stage(speakers[heaviest])) == 1 else " in every replica"
     return Finding(
-        kind="computation_slow",
-        cause="workload_imbalance",
-        severity="info",
-        remedy="fix_code",
+        verdict=Verdict.WORKLOAD_IMBALANCE,
+        severity=Severity.INFO,
+        remedy=Remedy.FIX_CODE,
         anchor=anchor,
         since=since,
         suspects=numbers(suspects),
@@ -75,10 +75,9 @@ def uneven_ranks(view: View, late: list[Lateness]) -> Finding | None:
         return None
     ranks = [one.rank for one in late]
     return Finding(
-        kind="computation_slow",
-        cause="workload_imbalance",
-        severity="info",
-        remedy="investigate",
+        verdict=Verdict.WORKLOAD_IMBALANCE,
+        severity=Severity.INFO,
+        remedy=Remedy.INVESTIGATE,
         anchor=worst.anchor,
         since=worst.since,
         suspects=numbers(ranks),

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...schema.verdicts import Remedy, Severity, Verdict
 from ...state._history import Stretch
 from ...state._members import Communicator
 from ...state._ranks import Rank
@@ -101,10 +102,9 @@ def _uneven_work(view: View, window: _Window, ease: float) -> Finding | None:
         return None
     known, slowest = _known(view, window, cost), len(set(idle.argmax(axis=1).tolist()))
     return Finding(
-        kind="computation_slow",
-        cause="workload_imbalance",
-        severity="info",
-        remedy="fix_code",
+        verdict=Verdict.WORKLOAD_IMBALANCE,
+        severity=Severity.INFO,
+        remedy=Remedy.FIX_CODE,
         anchor=known.anchor,
         since=known.since,
         communicator=communicator.label,

@@ -5,7 +5,7 @@ import re
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from ...ingest._text import plain
+from ...schema.text import plain
 
 # A log gives no zone, and none is further than this from UTC.
 ZONES_S = 14 * 3600

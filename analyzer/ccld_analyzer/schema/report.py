@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from itertools import groupby, islice
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import Self, TypeVar
 
 from pydantic import Field
 
-from ._model import Model
-from ._time_report import TimeReport
+from .model import Model
+from .time_report import TimeReport
+from .verdicts import Remedy, Severity, Verdict, VerdictClass
 
-if TYPE_CHECKING:
-    from .diagnosis._finding import Hop
-
+_VERDICTS: dict[tuple[str, str], Verdict] = {(verdict.kind, verdict.cause): verdict for verdict in Verdict}
 _MOST_SPANS = 16
 _Dated = TypeVar("_Dated", bound=Model)
 
@@ -55,11 +54,6 @@ class Waiting(Model):
     operations: int
     awaited: RankSet
 
-    @classmethod
-    def of(cls, hop: "Hop") -> Self:
-        ranks, awaited = RankSet.of(hop.ranks.tolist()), RankSet.of(hop.awaited.tolist())
-        return cls(depth=hop.depth, ranks=ranks, operation=hop.operation, operations=hop.operations, awaited=awaited)
-
 
 class Diagnosis(Model):
     id: str
@@ -89,7 +83,12 @@ class Diagnosis(Model):
         default=None, description="whose job convicted a host's hardware, as `user:UID` or `namespace:NAME`"
     )
 
-    def verdict(self) -> tuple[object, ...]:
+    @property
+    def verdict(self) -> Verdict | None:
+        """Return None for a class and cause that only a newer release knows."""
+        return _VERDICTS.get((self.kind, self.cause))
+
+    def headline(self) -> tuple[object, ...]:
         """What must change for a person to be told again."""
         named = [[named.rank for named in side] for side in (self.culprits, self.suspects)]
         return self.kind, self.cause, self.severity, self.state, named
@@ -99,14 +98,14 @@ class Diagnosis(Model):
 
         The status page has this rule and the next in drain.js.
         """
-        failed = (self.kind, self.remedy) == ("hardware_fault", "drain_host")
+        failed = (self.kind, self.remedy) == (VerdictClass.HARDWARE_FAULT, Remedy.DRAIN_HOST)
         named = self.culprits + (self.suspects if failed else [])
-        return {rank.host for rank in named if rank.host and self.severity != "info"}
+        return {rank.host for rank in named if rank.host and self.severity != Severity.INFO}
 
     def lasting_remedy(self) -> str:
         """A link that came back is no reason to drain, nor is a slowdown that passed. A failed GPU stays one."""
-        healed = self.resolution == "recovered" and self.cause != "gpu"
-        return "investigate" if healed and self.remedy == "drain_host" else self.remedy
+        healed = self.resolution == "recovered" and self.verdict is not Verdict.GPU_FAULT
+        return Remedy.INVESTIGATE if healed and self.remedy == Remedy.DRAIN_HOST else self.remedy
 
     def lasting_witness(self) -> str | None:
         """Return the tenant whose word can confirm another's. A fault that has passed confirms nothing."""

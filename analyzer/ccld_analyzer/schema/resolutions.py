@@ -1,6 +1,6 @@
 """The end of a diagnosis, whether a ledger or the store brings it about."""
 
-from ._report import Diagnosis, moment
+from .report import Diagnosis, moment
 
 
 def resolve(diagnosis: Diagnosis, resolution: str, lasted_until_s: float, unix_s: float) -> Diagnosis:

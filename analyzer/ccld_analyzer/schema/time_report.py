@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from ._model import Model
+from .model import Model
 
 
 class Parts(Model):

@@ -1,0 +1,1 @@
+"""The shared vocabulary: verdicts, report models and the drain rule. This file imports nothing, so rules stay pure."""
