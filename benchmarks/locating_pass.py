@@ -9,7 +9,7 @@ import time
 
 from ccld._simulation._cluster import Cluster
 from ccld._simulation._faults import Injection
-from ccld_analyzer.diagnosis._engine import assess
+from ccld_analyzer.diagnosis.engine import assess
 from ccld_analyzer.schema.verdicts import Verdict
 from support.paces.streaming import Streaming
 

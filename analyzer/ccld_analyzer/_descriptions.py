@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .diagnosis._finding import Finding
+from .diagnosis.finding import Finding
 from .schema.report import Diagnosis, NamedRank, RankSet, Waiting, moment
 from .state._job import Job
 from .state._ranks import unheard

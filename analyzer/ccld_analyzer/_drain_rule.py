@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from .diagnosis._case import LINES_OF_EVIDENCE
-from .diagnosis._finding import Finding
+from .diagnosis.finding import Finding
+from .diagnosis.wording import MAX_EVIDENCE_LINES
 from .schema.report import Diagnosis
 from .schema.verdicts import Remedy
 from .state._job import Job
@@ -85,4 +85,4 @@ def apply_drain_rule(finding: Finding, job: Job, witnesses: Witnesses) -> Findin
 
 
 def _some(hosts: Iterable[str]) -> str:
-    return ", ".join(sorted(hosts)[:LINES_OF_EVIDENCE])
+    return ", ".join(sorted(hosts)[:MAX_EVIDENCE_LINES])

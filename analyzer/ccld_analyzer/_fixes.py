@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .diagnosis._units import amount
 from .diagnosis.slow._launches import Fusion
 from .diagnosis.slow._split import Split
+from .diagnosis.units import amount
 from .schema.report import Diagnosis
 from .schema.time_report import Fix
 from .schema.verdicts import Verdict

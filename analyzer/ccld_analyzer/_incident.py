@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .diagnosis._finding import Finding
+from .diagnosis.finding import Finding
 from .schema.report import Diagnosis, shifted
 from .schema.verdicts import MISMATCHES, SILENCES, Severity, Verdict, VerdictClass
 from .state._columns import Column

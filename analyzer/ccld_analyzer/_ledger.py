@@ -9,9 +9,9 @@ from ._descriptions import continued, describe, traced
 from ._drain_rule import Witnesses, apply_drain_rule
 from ._incident import Incident, pair
 from ._rhythm import Rhythm
-from .diagnosis._engine import assess
-from .diagnosis._finding import Finding
 from .diagnosis._silence import find_unheard
+from .diagnosis.engine import assess
+from .diagnosis.finding import Finding
 from .schema.report import Diagnosis, JobSummary, moment
 from .schema.resolutions import resolve
 from .schema.verdicts import Severity, Verdict

@@ -2,8 +2,8 @@
 
 import math
 
-from .diagnosis._finding import Finding
-from .diagnosis._patience import patience_s
+from .diagnosis.finding import Finding
+from .diagnosis.stall_limit import stall_limit_s
 from .schema.verdicts import Severity, Verdict
 from .state._job import Job
 
@@ -24,7 +24,7 @@ class Rhythm:
 
     def measure(self, job: Job, now: float) -> None:
         if now >= max(self._relearned_at, self._measured_at + _MEASURED_EVERY_S):
-            self.patience_s, self._measured_at = patience_s(job), now
+            self.patience_s, self._measured_at = stall_limit_s(job), now
 
     def excuses(self, finding: Finding, now: float) -> bool:
         """The analyzer that knew the job would still have taken this wait for a usual one."""

@@ -6,7 +6,7 @@ from ._followed import Followed
 from ._load import SHEDDING
 from ._roster import MOMENT_S
 from ._time_sheet import time_sheet
-from .diagnosis._blind_spots import blind_spots
+from .diagnosis.blind_spots import blind_spots
 from .ingest._attempts import Attempt
 from .schema.report import JobSummary, moment
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.text import Text
 
-from ccld_analyzer.diagnosis._units import amount, duration, size
+from ccld_analyzer.diagnosis.units import amount, duration, size
 
 from ._messages import plain
 from ._terminal import table

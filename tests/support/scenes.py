@@ -3,7 +3,7 @@
 import numpy as np
 
 from ccld_analyzer._ledger import Ledger
-from ccld_analyzer.diagnosis._engine import assess
+from ccld_analyzer.diagnosis.engine import assess
 from ccld_analyzer.state._history import Timing
 from ccld_analyzer.state._job import Job
 from ccld_analyzer.state._members import Exchanges, peer_keys

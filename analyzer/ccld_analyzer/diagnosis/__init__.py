@@ -1,1 +1,1 @@
-"""The decision tree. A job's state and a time go in, findings come out; it does no I/O and reads no clock."""
+"""The rules that turn a job's state and a time into findings. This package does no I/O and reads no clock."""

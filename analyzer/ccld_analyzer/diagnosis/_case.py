@@ -13,17 +13,17 @@ from ..state._columns import Column, marked
 from ..state._job import Job
 from ..state._ranks import STALE_AFTER_S, Rank
 from ..state._wishes import Wishes
-from ._finding import listed, numbers
 from ._gpu_use import lasting_use
 from ._graph import Graph
 from ._wait import Wait
+from .finding import numbers
+from .wording import listed
 
 # Agents are asked this long before a verdict is due, which is how long they need to answer.
 ASK_AHEAD_S = 3.5
 # What an agent has watched for less than this says nothing yet.
 _WATCHED_S = 2.0
 _EARLIEST_ASK_S = 1.0
-LINES_OF_EVIDENCE = 8
 # A plan is clearly overrun at so many times its time. A cost model is off by up to half before that has been measured.
 _OVERRUN = 2.0
 
@@ -179,13 +179,13 @@ class Scene:
         ranks = f"{count} rank{'s' * (count != 1)}"
         if self.wait is None:
             return "the job cannot go on"
-        if self.wait.failed_on or self.waited_s < 1 or self.case.job.from_files:
+        if self.wait.failed_on or self.waited_s < 1 or not self.case.job.coverage.has_timing:
             return f"{ranks} {'was' if count == 1 else 'were'} left waiting"
         return f"{ranks} {'has' if count == 1 else 'have'} waited {self.waited_s:.0f} s"
 
     @property
     def first_question(self) -> str:
-        if self.case.job.from_files:
+        if not self.case.job.coverage.has_timing:
             return f"Do the files show an operation that did not finish? {f'Yes: {self.title}' if self.wait else 'No'}."
         if self.wait is None:
             return "Is an operation stuck? No: no rank was waiting yet."
@@ -196,7 +196,7 @@ class Scene:
         return f"Is an operation stuck? Yes: {self.title}, for {self.waited_s:.0f} s{limit}."
 
     def path(self, *questions: str) -> tuple[str, ...]:
-        answer = "Not as far as the files show" if self.case.job.from_files else "No"
+        answer = "No" if self.case.job.coverage.has_every_call else "Not as far as the files show"
         return self.first_question, f"Do the ranks disagree on a call? {answer}.", *questions
 
     @property

@@ -6,8 +6,8 @@ import numpy as np
 
 from ..schema.verdicts import Verdict, VerdictClass
 from ..state._columns import Column, distinct, marked
-from ._finding import Finding, Hop
 from ._graph import Graph
+from .finding import Finding, Hop
 
 # Waits are followed so far from the named ranks, and told apart in so many groups at each remove.
 _DEEPEST, _GROUPS = 5, 4

@@ -12,10 +12,11 @@ from ..state._hardware import Port
 from ..state._job import BrokenLink
 from ..state._members import Member
 from ..state._ranks import Rank
-from ._case import LINES_OF_EVIDENCE, Case
-from ._connectivity import clusters, common_ends
-from ._finding import Finding, hosts_of, listed, located, numbers
+from ._case import Case
 from ._wait import Wait
+from .connectivity import clusters, common_ends
+from .finding import Finding, hosts_of, numbers
+from .wording import MAX_EVIDENCE_LINES, listed, located
 
 # A port that went down longer than this before the wait began may be one that the job does not need.
 _LEADS_BY_S = 3.0
@@ -142,8 +143,8 @@ def _finding(case: Case, links: list[BrokenLink], named: set[Rank], convicted: b
     scene = case.scene(ranks, whole if (whole := waits & lacking_nobody(case)).any() else waits)
     nics = {link.sender.number: link.interface for link in links if link.interface}
     nics |= {rank.number: port.name for rank in ranks if (port := _port_down(rank))}
-    hosts = ", ".join(list(Counter(rank.host or "its host" for rank in ranks))[:LINES_OF_EVIDENCE])
-    drain, live = convicted or not links, not case.job.from_files
+    hosts = ", ".join(list(Counter(rank.host or "its host" for rank in ranks))[:MAX_EVIDENCE_LINES])
+    drain, live = convicted or not links, case.job.coverage.has_timing
     where = f"The link of {located(ranks).replace('R', 'r', 1)}" if drain else f"A link between {listed(ranks)}"
     unsure = ["Nothing shows which of these ranks use a port that is down."] if drain and not convicted else []
     pairs = {frozenset((link.sender, link.receiver)): link.evidence for link in links}
@@ -158,9 +159,9 @@ def _finding(case: Case, links: list[BrokenLink], named: set[Rank], convicted: b
         nics=nics,
         summary=f"{where} carries nothing; {scene.victims}{f' in {scene.title}' * bool(scene.wait or live)}.",
         evidence=(
-            *list(port_notes(ranks))[:LINES_OF_EVIDENCE],
+            *list(port_notes(ranks))[:MAX_EVIDENCE_LINES],
             *unsure,
-            *list(pairs.values())[:LINES_OF_EVIDENCE],
+            *list(pairs.values())[:MAX_EVIDENCE_LINES],
             *scene.holders,
         ),
         path=scene.path(

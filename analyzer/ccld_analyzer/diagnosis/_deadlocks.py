@@ -8,12 +8,13 @@ import numpy as np
 from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._columns import Column, distinct, marked, run_starts
 from ..state._ranks import Rank
-from ._case import LINES_OF_EVIDENCE, Case
-from ._connectivity import components, shortest_cycle
-from ._finding import MOST_ALIKE, Finding, first_of, listed, located, numbers
+from ._case import Case
 from ._graph import Graph
 from ._late import late
 from ._wait import Wait
+from .connectivity import components, shortest_cycle
+from .finding import MAX_SIMILAR, Finding, first_of, numbers
+from .wording import MAX_EVIDENCE_LINES, listed, located
 
 # For two waits, the ranks that the first lacks because they are in the second.
 _Links = dict[tuple[Wait, Wait], set[Rank]]
@@ -36,7 +37,7 @@ def find_deadlocks(case: Case) -> list[Finding]:
         posted = set(graph.ranks_at(inside[only_posted[inside]]))
         if len(posted) == len(ranks) and quiet_s < case.job.hang_after_s:
             continue
-        if (examined := examined + 1) > MOST_ALIKE:
+        if (examined := examined + 1) > MAX_SIMILAR:
             case.explained.update(ranks if findings else ())
             continue
         links = _links(graph, edges)
@@ -55,7 +56,7 @@ def find_deadlocks(case: Case) -> list[Finding]:
         else:
             findings.append(_finding(case, named, links, cycle, convicted=bool(culprits), proven=proven))
         case.explained.update(ranks)
-    return first_of(findings, len(findings) + max(examined - MOST_ALIKE, 0))
+    return first_of(findings, len(findings) + max(examined - MAX_SIMILAR, 0))
 
 
 def _knots(graph: Graph) -> Iterator[tuple[Column, Column, bool]]:
@@ -146,7 +147,7 @@ def _finding(
             f"{located(named)} entered {taken.title} before {skipped.title}, and {listed(links[taken, skipped])} "
             f"the other way round; {scene.victims}."
         )
-    elif case.job.from_files:
+    elif not case.job.coverage.has_timing:
         summary = f"{located(named)} were left waiting for each other."
     else:
         summary = f"{located(named)} have waited for each other for {scene.waited_s:.0f} s."
@@ -161,7 +162,7 @@ def _finding(
         culprits=numbers(named) if convicted else (),
         suspects=() if convicted else numbers(named),
         summary=summary,
-        evidence=(*list(lines)[:LINES_OF_EVIDENCE], *([] if proven else [doubt])),
+        evidence=(*list(lines)[:MAX_EVIDENCE_LINES], *([] if proven else [doubt])),
         path=scene.path(
             f"Where do the waits end? Nowhere: they go round {listed(on_cycle)}.",
             f"Does a majority of the cycle keep one order? {f'Yes: all but {listed(named)}' if convicted else 'No'}.",

@@ -9,10 +9,11 @@ import numpy as np
 from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._columns import Column
 from ..state._ranks import Ending, Rank
-from ._case import LINES_OF_EVIDENCE, Case
-from ._finding import Finding, have, listed, located, numbers
+from ._case import Case
 from ._late import has_left, late
 from ._wait import Wait
+from .finding import Finding, numbers
+from .wording import MAX_EVIDENCE_LINES, have, listed, located
 
 # When a job is cancelled its ranks die within moments of each other, and the first to go is no culprit.
 _OUTLIVED_BY_S = 1.0
@@ -89,7 +90,7 @@ def _of_their_own_fate(case: Case, dead: list[Rank], candidates: list[Rank]) -> 
         # Slurm answers one death with SIGKILL for all. NCCL's watchdog and gloo abort a rank that is in an operation.
         crashed = rank.signal in _CRASHES or (rank.signal == SIGABRT and not held)
         # A file may say no more than that it died, as NCCL's RAS does.
-        crashed |= case.job.from_files and not rank.signal and rank.exit_code is None
+        crashed |= not case.job.coverage.has_every_death and not rank.signal and rank.exit_code is None
         failed = bool(rank.exit_code) and not held
         return (crashed or failed) and (first or outlived_until - rank.liveness_at >= _OUTLIVED_BY_S)
 
@@ -103,7 +104,9 @@ def _of_their_own_fate(case: Case, dead: list[Rank], candidates: list[Rank]) -> 
     outlived = outlived_until - min(rank.liveness_at for rank in own) >= _OUTLIVED_BY_S
     raised = any(rank.ending is Ending.EXCEPTION and case.is_lacked(rank) for rank in own)
     cut_short = any(_was_told_to_end(rank) or (rank.failed and rank.signal != SIGKILL) for rank in others)
-    cut_short |= case.job.from_files and len(dead) < len(case.job.ranks)  # the others were still there
+    cut_short |= not case.job.coverage.has_every_death and len(dead) < len(
+        case.job.ranks
+    )  # the others were still there
     if not (outlived or raised or (cut_short and 2 * len(own) <= len(case.job.ranks))):
         return [], []
     # SIGKILL for all of a host's ranks is the scheduler's, or the kernel's for their cgroup.
@@ -197,7 +200,7 @@ def _finding(case: Case, ranks: list[Rank], *, convicted: bool) -> Finding:
         culprits=numbers(ranks) if convicted else (),
         suspects=() if convicted else numbers(ranks),
         summary=f"{located(ranks)} {what}{where}; {scene.victims}.",
-        evidence=(*(f"Rank {rank.number} {_fate(rank)}." for rank in ranks[:LINES_OF_EVIDENCE]), *scene.holders),
+        evidence=(*(f"Rank {rank.number} {_fate(rank)}." for rank in ranks[:MAX_EVIDENCE_LINES]), *scene.holders),
         path=scene.path(
             f"Has a rank died of its own fate? Yes: {'' if convicted else 'one or more of '}{listed(ranks)}.",
             f"How did rank {first.number} end? It {_fate(first)}.",

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..state._columns import Column, run_starts, spans
 from ..state._job import Job
-from . import _peers
+from . import peers as _peers
 from ._graph import Held, Lacked
 from ._holds import TRANSFER, Holds
 

@@ -3,10 +3,11 @@
 from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._ranks import Ending, Rank
 from ._case import Case
-from ._finding import Finding, have, listed, located, numbers
 from ._late import EXIT_TAKES_S, has_left
 from ._mismatches import advice
 from ._wait import Wait
+from .finding import Finding, numbers
+from .wording import have, listed, located
 
 
 def find_extra_calls(case: Case) -> list[Finding]:

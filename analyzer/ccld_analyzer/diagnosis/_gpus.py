@@ -3,52 +3,17 @@
 from collections.abc import Iterator
 
 from ..schema.verdicts import Remedy, Severity, Verdict
-from ..state._hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth
+from ..state._hardware import GpuEvent, GpuEventKind, GpuHealth
 from ..state._ranks import Rank
-from ._case import LINES_OF_EVIDENCE, Case
-from ._finding import Finding, hosts_of, listed, located, numbers
+from ._case import Case
+from .finding import Finding, hosts_of, numbers
+from .gpu_events import FALLEN_XID, SLOWDOWNS, identified, is_narrow, is_of_hardware, spelled
+from .wording import MAX_EVIDENCE_LINES, listed, located
 
-FALLEN_XID = 79
-# It only announces that the recovery action has changed, perhaps to none.
-RECOVERY_XID = 154
-HARDWARE_XIDS = {
-    46: "it has stopped processing",
-    48: "a double-bit ECC error",
-    62: "its micro-controller has halted",
-    64: "a row of memory could not be remapped",
-    74: "an NVLink error",
-    FALLEN_XID: "it has fallen off the bus",
-    94: "a contained ECC error",
-    95: "an uncontained ECC error",
-    119: "its system processor timed out",
-    120: "its system processor failed",
-    140: "an unrecovered ECC error",
-}
-_OTHER_XIDS = {
-    **dict.fromkeys((13, 31, 43, 45), "which points at the application"),
-    RECOVERY_XID: "a change of its recovery action",
-}
-# By NVML's numbers, which the kernel's log uses too.
-_RECOVERY_ACTIONS = {
-    0: "no recovery",
-    1: "a reset of the GPU",
-    2: "a reboot of the node",
-    3: "an end to its peer-to-peer traffic",
-    4: "a reset once its work is done",
-    5: "a recovery of its IMEX domain",
-    6: "a reset of its PCIe bus",
-    7: "a reboot of the system",
-}
-# The other actions are also asked of healthy GPUs beside a failed one, or of a GPU that still does its work.
-_RESET_ACTIONS = (1, 6)
-# Actions without which the node is unfit for a new job, whichever GPU is at fault.
-URGENT_ACTIONS = (*_RESET_ACTIONS, 2, 3, 7)
 # These are listed only while they hold.
 _STANDING = (GpuEventKind.RECOVERY_ACTION, GpuEventKind.RESET_REQUIRED)
 # An event that came longer than this before the rank stopped is one that the rank survived.
 _LEADS_BY_S = 10.0
-# NVML's reasons that mean a sick GPU: hardware slowdown, thermal slowdown of both kinds, and the power brake.
-SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80
 
 
 def find_failed_gpus(case: Case) -> list[Finding]:
@@ -64,14 +29,14 @@ def find_failed_gpus(case: Case) -> list[Finding]:
 
 def host_notes(case: Case, rank: Rank) -> Iterator[str]:
     """What a reader should know of a named rank's hardware, though it convicts nothing."""
-    if case.job.from_files:
+    if not case.job.coverage.has_gpu_state:
         return  # the kernel's own lines are quoted
     own = _health(rank)
     for health in rank.hardware.gpus if rank.hardware else ():
         gpu = f"GPU {health.gpu.number} on {rank.host}"
         if health.unresponsive:
             yield f"NVML does not answer for {gpu}."
-        for event in health.events[-LINES_OF_EVIDENCE:]:
+        for event in health.events[-MAX_EVIDENCE_LINES:]:
             if health is own and event.kind in _STANDING:
                 yield f"{gpu}: {spelled(event)}."
             elif event.kind is GpuEventKind.LOST or (health is own and (event.undated or _is_recent(rank, event))):
@@ -114,17 +79,7 @@ def _faults(case: Case, rank: Rank) -> Iterator[GpuEvent]:
 
 def _is_current(case: Case, event: GpuEvent) -> bool:
     """Counts an undated demand of NVML's, which still holds. One in a log may have been met long ago."""
-    return not event.undated or (event.kind in _STANDING and not case.job.from_files)
-
-
-def is_of_hardware(event: GpuEvent) -> bool:
-    if event.kind is GpuEventKind.RECOVERY_ACTION:
-        return event.value in _RESET_ACTIONS
-    return event.kind is not GpuEventKind.XID or event.value in HARDWARE_XIDS
-
-
-def is_narrow(health: GpuHealth) -> bool:
-    return 0 < health.pcie_width < health.max_pcie_width
+    return not event.undated or (event.kind in _STANDING and case.job.coverage.has_gpu_state)
 
 
 def _is_recent(rank: Rank, event: GpuEvent) -> bool:
@@ -141,28 +96,6 @@ def _weight(event: GpuEvent) -> int:
     return 1 if event.kind in _STANDING else 2
 
 
-def spelled(event: GpuEvent) -> str:
-    if event.kind is GpuEventKind.XID:
-        meaning = HARDWARE_XIDS.get(event.value) or _OTHER_XIDS.get(event.value)
-        return ", ".join(filter(None, [f"Xid {event.value}", meaning]))
-    return {
-        GpuEventKind.ECC: f"{event.value} uncorrectable ECC error{'s' * (event.value != 1)}",
-        GpuEventKind.LOST: "NVML has lost it",
-        GpuEventKind.NVLINK_DOWN: f"NVLink {event.value} is down",
-        GpuEventKind.RECOVERY_ACTION: f"the driver asks for {spelled_action(event.value)}",
-        GpuEventKind.RESET_REQUIRED: "NVML says that it needs a reset",
-    }[event.kind]
-
-
-def spelled_action(action: int) -> str:
-    return _RECOVERY_ACTIONS.get(action, f"recovery action {action}")
-
-
-def identified(gpu: Gpu) -> str:
-    """A log may give only the address."""
-    return f"GPU{f' {gpu.number}' * (gpu.number >= 0)} ({f'{gpu.uuid}, ' * bool(gpu.uuid)}PCI {gpu.pci})"
-
-
 def _finding(case: Case, faults: dict[Rank, list[GpuEvent]]) -> Finding:
     ranks = sorted(faults, key=lambda rank: rank.number)
     scene = case.scene(ranks, {wait for rank in ranks for wait in case.lacking(rank) or case.holding(rank)})
@@ -173,7 +106,7 @@ def _finding(case: Case, faults: dict[Rank, list[GpuEvent]]) -> Finding:
         for event in (*faults[rank], *_demands(rank))
         if rank.gpu
     ]
-    hosts = ", ".join(sorted({rank.host or "its host" for rank in ranks})[:LINES_OF_EVIDENCE])
+    hosts = ", ".join(sorted({rank.host or "its host" for rank in ranks})[:MAX_EVIDENCE_LINES])
     return Finding(
         verdict=Verdict.GPU_FAULT,
         severity=Severity.CRITICAL,
@@ -181,7 +114,7 @@ def _finding(case: Case, faults: dict[Rank, list[GpuEvent]]) -> Finding:
         seen_by_agents=hosts_of(ranks),
         culprits=numbers(ranks),
         summary=f"{located(ranks)}: the GPU has failed ({what}); {scene.victims}.",
-        evidence=(*list(dict.fromkeys(lines))[:LINES_OF_EVIDENCE], *scene.holders),
+        evidence=(*list(dict.fromkeys(lines))[:MAX_EVIDENCE_LINES], *scene.holders),
         path=scene.path(f"Has a GPU failed under a rank that has stopped? Yes: under {listed(ranks)} ({what})."),
         action=f"Drain {hosts} and restart the job. Keep the output of `nvidia-bug-report.sh` before the reset.",
         **scene.fields(f"gpu:{first.number}"),

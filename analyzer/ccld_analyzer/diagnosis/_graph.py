@@ -12,8 +12,8 @@ import numpy as np
 from ..state._columns import Column, Table, column, marked, picked
 from ..state._job import Job
 from ..state._ranks import Rank
-from ._connectivity import reached
 from ._wait import Wait
+from .connectivity import reached
 
 
 class Waits(Table):

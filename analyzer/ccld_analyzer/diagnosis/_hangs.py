@@ -7,7 +7,6 @@ from ..schema.verdicts import Verdict
 from ..state._job import Job
 from ..state._ranks import Rank
 from ..state._wishes import Wishes
-from ._blind_spots import blind_spots
 from ._bypasses import add_bypass_wait
 from ._case import Case
 from ._chains import trace
@@ -15,7 +14,6 @@ from ._dead_links import find_dead_links
 from ._deadlocks import find_deadlocks
 from ._deaths import find_deaths, find_missed_dead
 from ._extra_calls import find_extra_calls
-from ._finding import Finding, listed
 from ._gpus import find_failed_gpus, host_notes
 from ._graph import Graph
 from ._graph_builder import wait_graph
@@ -23,10 +21,13 @@ from ._idle_jobs import find_stalled_job
 from ._late import find_late_ranks, find_unclear_ranks
 from ._leads import add_waits_of_leaders
 from ._mismatches import find_mismatches
-from ._patience import patience_s
 from ._silence import find_lost_hosts
 from ._stalled_gpus import find_stalled_gpus
 from ._standstills import find_stuck_operations
+from .blind_spots import blind_spots
+from .finding import Finding
+from .stall_limit import stall_limit_s
+from .wording import listed
 
 # These can each find a fault of their own in a job that has several.
 _ROOT_CAUSES = (
@@ -51,7 +52,7 @@ def find_hangs(job: Job, now: float) -> tuple[list[Finding], Wishes]:
     if not (ranks.resting.any() or ranks.dead.any() or job.communicator_table.diverged.any()):
         return [], Wishes()
     graph = wait_graph(job, now)
-    case = Case(job, now, job.hang_after_s if _is_common_pause(graph) else patience_s(job), graph)
+    case = Case(job, now, job.hang_after_s if _is_common_pause(graph) else stall_limit_s(job), graph)
     if (graph.waits.waited_s >= case.ask_after_s).any():
         case.wishes.survey.update(ranks.number[ranks.resting & ~ranks.gone].tolist())
     case.wishes.survey.update(rank.number for rank in _perhaps_cut_off(case))

@@ -5,8 +5,9 @@ from collections import defaultdict
 from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._columns import marked
 from ..state._members import Condition
-from ._case import ASK_AHEAD_S, LINES_OF_EVIDENCE, Case, idle_s
-from ._finding import Finding, listed
+from ._case import ASK_AHEAD_S, Case, idle_s
+from .finding import Finding
+from .wording import MAX_EVIDENCE_LINES, listed
 
 # Only watched time counts, so ranks are examined from this share of `hang_after` on at the latest.
 _WATCHED_FROM = 0.15
@@ -56,7 +57,7 @@ def find_stalled_job(case: Case) -> list[Finding]:
                 *([f"In uninterruptible sleep: {listed(in_kernel)}."] if in_kernel else []),
                 *(
                     f"{listed(there).capitalize()}: {place}."
-                    for place, there in list(places.items())[:LINES_OF_EVIDENCE]
+                    for place, there in list(places.items())[:MAX_EVIDENCE_LINES]
                 ),
                 "Nobody waits for anybody, so no rank is named.",
             ),

@@ -10,9 +10,10 @@ from ..state._answers import GpuUse
 from ..state._columns import marked
 from ..state._members import Condition, Member
 from ..state._ranks import Liveness, Rank
-from ._case import LINES_OF_EVIDENCE, Case, idle_s
-from ._finding import Finding, have, listed, located, numbers, stack_command
+from ._case import Case, idle_s
 from ._holds import unseen_calls
+from .finding import Finding, numbers
+from .wording import MAX_EVIDENCE_LINES, have, listed, located, stack_command
 
 # A rank that has left a group in which others then failed is on its way out, unless it takes longer than this.
 EXIT_TAKES_S = 3.0
@@ -179,20 +180,20 @@ def late(case: Case, cause: Verdict, ranks: list[Rank], *, convicted: bool = Tru
         suspects=() if convicted else numbers(ranks),
         summary=summary,
         evidence=(
-            *(f"Rank {rank.number} {_state(case, rank, cause)}." for rank in ranks[:LINES_OF_EVIDENCE]),
+            *(f"Rank {rank.number} {_state(case, rank, cause)}." for rank in ranks[:MAX_EVIDENCE_LINES]),
             *scene.holders,
         ),
         path=scene.path(
             f"Where do the waits end? At {'' if convicted else 'one or more of '}{listed(ranks)}.",
             f"What state is rank {ranks[0].number} in? It {_state(case, ranks[0], cause)}.",
         ),
-        action=(_action_afterwards if case.job.from_files else _action)(ranks[0], cause),
+        action=(_action if case.job.coverage.has_process_state else _action_afterwards)(ranks[0], cause),
         **fields,
     )
 
 
 def _state(case: Case, rank: Rank, cause: Verdict) -> str:
-    if case.job.from_files:
+    if not case.job.coverage.has_process_state:
         return _STATES_IN_FILES.get(cause, _STATES_IN_FILES[Verdict.LATE_UNKNOWN])
     found = rank.examination
     joined = rank.number in case.job.ranks

@@ -4,16 +4,16 @@ import numpy as np
 
 from ..state._answers import GpuUse
 from ._case import Case
-from ._finding import MOST_ALIKE
 from ._gpu_use import lasting_use
 from ._wait import Wait
+from .finding import MAX_SIMILAR
 
 
 def add_waits_of_leaders(case: Case) -> None:
     """Where most members have made a call that a resting one has not, their GPUs wait for it, or soon will."""
     job, graph, table = case.job, case.graph, case.job.communicator_table
     led_s, waits = case.now - table.led_since, []
-    for communicator in table.at(np.flatnonzero(led_s >= case.ask_after_s)[:MOST_ALIKE]):
+    for communicator in table.at(np.flatnonzero(led_s >= case.ask_after_s)[:MAX_SIMILAR]):
         first = table.first.item(communicator.row)
         rows = slice(first, first + communicator.size)
         call, ranks = table.led_from.item(communicator.row) + 1, job.member_table.rank[rows]

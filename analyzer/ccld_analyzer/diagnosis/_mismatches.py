@@ -13,8 +13,9 @@ from ..state._columns import Column
 from ..state._members import Communicator, Condition, Member
 from ..state._ranks import Liveness, Rank
 from ._case import Case
-from ._finding import MOST_ALIKE, Finding, first_of, listed, located, numbers
 from ._holds import least
+from .finding import MAX_SIMILAR, Finding, first_of, numbers
+from .wording import listed, located
 
 _CAUSES = (Verdict.OP_MISMATCH, Verdict.DTYPE_MISMATCH, Verdict.SIZE_MISMATCH, Verdict.ROOT_MISMATCH)
 _SIDES_SHOWN = 4
@@ -62,7 +63,7 @@ def find_mismatches(case: Case) -> list[Finding]:
         if not (mismatch.named <= named if mismatch.majority else mismatch.named & named):
             distinct.append(mismatch)
             named |= mismatch.named
-    return first_of([_finding(case, mismatch) for mismatch in distinct[:MOST_ALIKE]], len(distinct))
+    return first_of([_finding(case, mismatch) for mismatch in distinct[:MAX_SIMILAR]], len(distinct))
 
 
 def _mismatches(case: Case) -> Iterator[_Mismatch]:
@@ -190,7 +191,7 @@ def _finding(case: Case, mismatch: _Mismatch) -> Finding:
         if made
         else ("The hashes of their calls differ. The calls themselves are no longer on record.",),
         path=(
-            scene.first_question if scene.wait or case.job.from_files else "Is an operation stuck? No.",
+            scene.first_question if scene.wait or not case.job.coverage.has_timing else "Is an operation stuck? No.",
             f"Do the ranks disagree on a call? Yes: on the {Call._fields[field] if made else 'hash'} of {place}.",
             f"Is there a majority? {'Yes' if mismatch.majority else 'No'}: {vote}.",
         ),
@@ -208,7 +209,7 @@ def advice(ranks: set[Rank] | list[Rank]) -> str:
 def _spelled(case: Case, communicator: Communicator, call: Call | None) -> str:
     if call is None:
         return ""
-    if case.job.from_files:  # a log gives a count of elements, with no type
+    if not case.job.coverage.has_byte_counts:  # a log gives a count of elements, with no type
         elements = f"{call.bytes or 0:,} element{'s' * (call.bytes != 1)}"
         data = " of ".join(filter(None, ["" if call.bytes is None else elements, call.dtype]))
         return call.function + f" ({data})" * bool(data)

@@ -6,7 +6,7 @@ from signal import SIGABRT, SIGTERM
 from ..schema.verdicts import MISMATCHES, Remedy, Severity, Verdict
 from ..state._job import Job
 from ..state._pause import is_paused, may_be_pausing
-from ._finding import Finding
+from .finding import Finding
 
 # What PyTorch and its launcher end a rank with, when an operation times out.
 _TIMEOUT_ERRORS = ("RuntimeError", "TimeoutError", "SystemExit", "DistError", "DistBackendError", "DistNetworkError")
@@ -14,7 +14,7 @@ _TIMEOUT_SIGNALS = (0, SIGABRT, SIGTERM)
 
 
 def excuse_pause(job: Job, now: float, findings: list[Finding]) -> list[Finding]:
-    if job.from_files:
+    if not job.coverage.has_timing:
         return findings
     if job.pause.timed_out:
         return [one for one in findings if _is_beyond_doubt(job, one)] or [_timed_out(job, now)]

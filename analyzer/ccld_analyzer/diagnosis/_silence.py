@@ -6,9 +6,10 @@ from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._columns import Column, marked
 from ..state._job import Job
 from ..state._ranks import Liveness, Rank, unheard
-from ._case import LINES_OF_EVIDENCE, Case
-from ._finding import Finding, listed, numbers
+from ._case import Case
 from ._late import late
+from .finding import Finding, numbers
+from .wording import MAX_EVIDENCE_LINES, listed
 
 # Longer than an agent takes to restart.
 _WORTH_A_WORD_S = 6.0
@@ -128,5 +129,5 @@ def _out_of_sight(case: Case, waits: Column) -> Finding:
 
 def _hosts(ranks: list[Rank]) -> str:
     hosts = sorted({rank.host or "an unknown host" for rank in ranks})
-    more = len(hosts) - LINES_OF_EVIDENCE
-    return ", ".join(hosts[:LINES_OF_EVIDENCE]) + (f" and {more} more" if more > 0 else "")
+    more = len(hosts) - MAX_EVIDENCE_LINES
+    return ", ".join(hosts[:MAX_EVIDENCE_LINES]) + (f" and {more} more" if more > 0 else "")

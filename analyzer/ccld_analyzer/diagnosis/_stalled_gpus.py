@@ -10,10 +10,11 @@ from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._answers import Route, Steps
 from ..state._members import Member
 from ..state._ranks import Rank
-from ._case import LINES_OF_EVIDENCE, Case
+from ._case import Case
 from ._dead_links import lacking_nobody, routes
-from ._finding import Finding, listed, located, numbers
 from ._wait import Wait
+from .finding import Finding, numbers
+from .wording import MAX_EVIDENCE_LINES, listed, located
 
 # Waits in one review. A stalled GPU holds up a few directly, and all others lack a rank that those hold.
 _MOST_EXAMINED = 64
@@ -134,7 +135,7 @@ def _finding(case: Case, waits: dict[Rank, Wait], *, convicted: bool) -> Finding
     ranks = sorted(waits, key=lambda rank: rank.number)
     scene = case.scene(ranks, {*waits.values(), *(wait for rank in ranks for wait in case.lacking(rank))})
     which = "" if convicted or len(ranks) == 1 else "one or more of "
-    hosts = ", ".join(sorted({rank.host or "its host" for rank in ranks})[:LINES_OF_EVIDENCE])
+    hosts = ", ".join(sorted({rank.host or "its host" for rank in ranks})[:MAX_EVIDENCE_LINES])
     return Finding(
         verdict=Verdict.DEVICE_STALLED,
         severity=Severity.CRITICAL if case.timed_out else scene.severity,

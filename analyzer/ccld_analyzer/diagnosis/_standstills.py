@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._members import Member
 from ..state._ranks import Rank
-from ._case import LINES_OF_EVIDENCE, Case
+from ._case import Case
 from ._dead_links import lacking_nobody, port_notes, routes
-from ._finding import Finding, listed, located, numbers
 from ._stalled_gpus import may_all_be_computing
 from ._wait import Wait
+from .finding import Finding, numbers
+from .wording import MAX_EVIDENCE_LINES, listed, located
 
 
 def find_stuck_operations(case: Case) -> list[Finding]:
@@ -46,7 +47,7 @@ def _stuck_operation(case: Case, waits: list[Wait]) -> Finding:
     holders = set(scene.wait.holders)
     inside = [member for member in communicator.members.values() if member.rank in holders]
     states = list(_wait_states(inside))
-    evidence = (*states, *list(port_notes(scene.wait.holders))[:LINES_OF_EVIDENCE], *scene.holders)
+    evidence = (*states, *list(port_notes(scene.wait.holders))[:MAX_EVIDENCE_LINES], *scene.holders)
     ends = "Where do the waits end? In an operation that lacks no rank."
     if not scene.wait.collective and not communicator.gpu_clock:
         return Finding(
@@ -78,7 +79,7 @@ def _stuck_operation(case: Case, waits: list[Wait]) -> Finding:
         )
     # An older agent cannot say whether data is moving.
     surveyed = all(member.rank.survey or member.rank.dead for member in inside)
-    still = "it did not finish" if case.job.from_files else f"nothing has moved for {scene.waited_s:.0f} s"
+    still = f"nothing has moved for {scene.waited_s:.0f} s" if case.job.coverage.has_timing else "it did not finish"
     return Finding(
         verdict=Verdict.STUCK_OPERATION,
         severity=scene.severity if surveyed else Severity.WARNING,

@@ -2,7 +2,7 @@
 
 import re
 
-from ..diagnosis._gpus import RECOVERY_XID
+from ..diagnosis.gpu_events import RECOVERY_XID
 from ..state._hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth, Hardware, Port
 from ..state._job import BrokenLink
 from ..state._ranks import Rank

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..diagnosis._connectivity import components
+from ..diagnosis.connectivity import components
 from ._calls import ROOTED, UNKNOWN
 from ._dump import Dump
 from ._dumps import tracks_by_group

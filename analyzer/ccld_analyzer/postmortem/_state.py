@@ -7,7 +7,7 @@ from signal import SIGABRT, SIGTERM
 import numpy as np
 
 from ..state._agreement import Divergence
-from ..state._job import DEFAULT_HANG_AFTER_S, Job
+from ..state._job import DEFAULT_HANG_AFTER_S, Coverage, Job
 from ..state._members import Communicator, Exchanges, Member, peer_keys
 from ..state._operations import PENDING, RECEIVE, SEND, function_code
 from ..state._ranks import Ending, Liveness, Rank
@@ -26,7 +26,7 @@ _DEATHS_APART_S = 2.0
 class State:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence, self.job = evidence, Job(evidence.job or "", evidence.attempt, evidence.world_size)
-        self.job.from_files = True
+        self.job.coverage = Coverage._make(False for _ in Coverage._fields)
         self.waiting: set[int] = set()  # ranks that were in an operation, even one that the files do not name
         self.seen_whole: set[str] = set()  # groups whose hang no unknown member and no unseen argument can explain
         self.strangers: dict[int, Process] = {}  # processes whose rank no file tells, by a number of ours

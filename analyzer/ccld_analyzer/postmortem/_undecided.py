@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from ..diagnosis._case import LINES_OF_EVIDENCE
-from ..diagnosis._finding import Finding, listed
 from ..diagnosis._graph_builder import wait_graph
+from ..diagnosis.finding import Finding
+from ..diagnosis.wording import MAX_EVIDENCE_LINES, listed
 from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state._ranks import unheard
 from ._evidence import LinkTrouble
@@ -50,7 +50,7 @@ def undecided(state: State, doubted: Iterable[int] = ()) -> Finding | None:
         waiting=tuple(sorted(state.waiting - suspects)),
         communicator=label,
         summary=f"{what}; {whom}.",
-        evidence=(*why, *signs[:LINES_OF_EVIDENCE]),
+        evidence=(*why, *signs[:MAX_EVIDENCE_LINES]),
         path=(
             f"Do the files show an operation that did not finish? {'Yes' if state.waiting else 'No'}.",
             "Do the ranks disagree on a call? Not as far as the files show.",

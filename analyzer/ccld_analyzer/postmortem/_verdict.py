@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
-from ..diagnosis._engine import assess
-from ..diagnosis._finding import Finding
+from ..diagnosis.engine import assess
+from ..diagnosis.finding import Finding
 from ..schema.verdicts import MISMATCHES, Remedy, Verdict, VerdictClass
 from ._evidence import Evidence, LinkTrouble, Xid
 from ._hardware import MOST_EVENTS, add_hardware, log_says

@@ -2,8 +2,8 @@
 
 from enum import Enum
 
-from ..diagnosis._finding import Finding
-from ..diagnosis._gpus import FALLEN_XID, HARDWARE_XIDS, is_of_hardware, spelled
+from ..diagnosis.finding import Finding
+from ..diagnosis.gpu_events import FALLEN_XID, HARDWARE_XIDS, is_of_hardware, spelled
 from ..schema.verdicts import Remedy, Severity, Verdict, VerdictClass
 from ._evidence import Xid
 from ._hardware import as_event, gpu_of, owner

@@ -30,14 +30,24 @@ class BrokenLink(NamedTuple):
     addresses: tuple[str, str] = ("", "")
 
 
+class Coverage(NamedTuple):
+    """What the evidence behind a job's state can show. Agents show all of this, but dumps and logs do not."""
+
+    has_timing: bool = True  # how long each rank has waited, and whether the job was paused
+    has_every_call: bool = True  # so that a mismatch cannot go unseen
+    has_byte_counts: bool = True  # without them, a call's size counts elements, and its data type may be unknown
+    has_process_state: bool = True  # what each rank's process is doing now
+    has_gpu_state: bool = True  # NVML's current readings, and not only past events
+    has_every_death: bool = True  # without this, a rank is marked dead only if it is known to have failed by itself
+
+
 class Job:
     def __init__(self, key: str, attempt: int = 0, world_size: int | None = None, local_world_size: int = 0) -> None:
         self.key, self.attempt, self.world_size = key, attempt, world_size
         self.hang_after_s = DEFAULT_HANG_AFTER_S
         self.local_world_size = local_world_size  # its ranks on each node, by the launcher; 0 where unknown
         self.one_host = False
-        # Files show one moment of a job. They tell neither how long a rank had waited, nor what else it was doing.
-        self.from_files = False
+        self.coverage = Coverage()
         self.broken_links: list[BrokenLink] = []  # by a log's word, where no agent could survey them
         self.ranks: dict[int, Rank] = {}
         self.latecomers: dict[int, Rank] = {}  # processes that are to be ranks, and have no ring yet

@@ -133,7 +133,7 @@ class Rank:
     __slots__ = (
         *("table", "row", "number", "host", "pid", "gpu", "born_at", "ending", "exception", "signal", "exit_code"),
         *("tenant", "host_root", "joining_with", "readings", "examination", "survey", "hardware", "members", "flows"),
-        *("pending_rows", "active_rows", "call_rows"),
+        *("has_number", "pending_rows", "active_rows", "call_rows"),
     )
     heard_at = Cell[float]()
     liveness = Cell(Liveness)
@@ -168,6 +168,7 @@ class Rank:
         gpu: Gpu | None = None,
     ) -> None:
         self.table, self.row, self.number, self.host, self.pid, self.gpu = table, row, number, host, pid, gpu
+        self.has_number = True  # False if the evidence does not say which rank this is; `number` is then only a key
         self.born_at = 0.0
         self.tenant, self.host_root = "", False  # whose process it is, by its agent; empty where unknown
         self.ending, self.exception = Ending.ABRUPT, ""

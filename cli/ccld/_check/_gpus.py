@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ccld_analyzer.diagnosis._gpus import SLOWDOWNS, URGENT_ACTIONS, identified, is_narrow, is_of_hardware, spelled
+from ccld_analyzer.diagnosis.gpu_events import SLOWDOWNS, URGENT_ACTIONS, identified, is_narrow, is_of_hardware, spelled
 from ccld_analyzer.diagnosis.slow._throttling import LEAST_DROP, spelled_reasons
 from ccld_analyzer.state._hardware import GpuEventKind, GpuHealth
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ccld_analyzer.diagnosis._connectivity import components, reached, shortest_cycle
+from ccld_analyzer.diagnosis.connectivity import components, reached, shortest_cycle
 
 
 def graph(seed):

@@ -5,7 +5,7 @@ from signal import SIGABRT, SIGTERM
 import pytest
 
 from ccld_analyzer._ledger import Ledger
-from ccld_analyzer.diagnosis._engine import assess
+from ccld_analyzer.diagnosis.engine import assess
 from ccld_analyzer.state._answers import Examination, GpuUse, Route, Steps, Survey
 from ccld_analyzer.state._members import Condition, Exchanges
 from ccld_analyzer.state._operations import Operation, Trait

@@ -6,7 +6,7 @@ from signal import SIGABRT, SIGKILL, SIGSEGV, SIGTERM
 import pytest
 
 from ccld_analyzer._ledger import Ledger
-from ccld_analyzer.diagnosis._engine import assess
+from ccld_analyzer.diagnosis.engine import assess
 from ccld_analyzer.state._answers import Examination, StuckConnection, Survey
 from ccld_analyzer.state._hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth, Hardware, Port
 from ccld_analyzer.state._members import Condition

@@ -9,7 +9,8 @@ from ...schema.verdicts import Remedy, Severity, Verdict
 from ...state._columns import Column, distinct
 from ...state._ranks import STALE_AFTER_S, Rank
 from ...state._vitals import MOST_READINGS, Usage
-from .._finding import Finding, listed
+from ..finding import Finding
+from ..wording import listed
 from ._lateness import Lateness
 from ._statistics import lower_medians
 from ._view import View, columns, latest

@@ -10,8 +10,8 @@ from ...schema.verdicts import Remedy, Severity, Verdict
 from ...state._columns import Column, marked
 from ...state._ranks import Rank
 from ...state._vitals import Usage
-from .._case import LINES_OF_EVIDENCE
-from .._finding import Finding, listed, located
+from ..finding import Finding
+from ..wording import MAX_EVIDENCE_LINES, listed, located
 from ._overlap import overlapping
 from ._overruns import overrun_shares
 from ._spending import idle_shares
@@ -139,7 +139,7 @@ def _finding(view: View, held: Shares, costs: Shares, known: _Known, shown_by: s
     # The cause is the host's. Where the job has only that one, its ranks that wait for cores say more.
     hosts = marked(table.host[costly], table.host.max() + 1)
     suspects = hosts[table.host] if table.host.min() < table.host.max() else costly
-    quoted = table.at(worst(held * costly, min(LINES_OF_EVIDENCE, costly.sum())))
+    quoted = table.at(worst(held * costly, min(MAX_EVIDENCE_LINES, costly.sum())))
     question = {
         "peers": f"Do they take longer than their peers, by about that much? Yes: by {cost:.0%} of step time.",
         "past": f"Have steps grown by about that much? Yes: by {cost:.0%} of step time.",

@@ -11,8 +11,8 @@ from ...schema.verdicts import Remedy, Severity, Verdict, VerdictClass
 from ...state._columns import Column
 from ...state._members import Communicator
 from ...state._ranks import Rank
-from .._case import LINES_OF_EVIDENCE
-from .._finding import Finding, hosts_of, listed, located, numbers, stack_command
+from ..finding import Finding, hosts_of, numbers
+from ..wording import MAX_EVIDENCE_LINES, listed, located, stack_command
 from . import _tree
 from ._drag import KEY, Drag
 from ._lateness import Lateness, Overrun
@@ -63,7 +63,7 @@ def _by_cause(view: View, late: list[Lateness]) -> list[Finding]:
     findings = [_stragglers(view, others)] if others else []
     if held:
         finding = _stragglers(view, [one for one in late if one.rank in held])
-        texts = [one.text for one in held.values()][:LINES_OF_EVIDENCE]
+        texts = [one.text for one in held.values()][:MAX_EVIDENCE_LINES]
         faulty = bool(finding.culprits) and all(one.faulty for one in held.values())
         findings.append(
             replace(
@@ -245,4 +245,4 @@ def _members(view: View, communicators: Iterable[Communicator]) -> Column:
 
 
 def _hosts(ranks: Iterable[Rank]) -> str:
-    return ", ".join(sorted({rank.host or "its host" for rank in ranks})[:LINES_OF_EVIDENCE])
+    return ", ".join(sorted({rank.host or "its host" for rank in ranks})[:MAX_EVIDENCE_LINES])

@@ -8,8 +8,8 @@ from ...schema.verdicts import Remedy, Severity, Verdict
 from ...state._job import Job
 from ...state._operations import function_name
 from ...state._ranks import STALE_AFTER_S
-from .._finding import Finding
-from .._units import amount, duration, size
+from ..finding import Finding
+from ..units import amount, duration, size
 from ._split import Split, split_time
 from ._view import View
 

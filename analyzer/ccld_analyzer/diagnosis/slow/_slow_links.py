@@ -11,9 +11,8 @@ import numpy as np
 from ...state._columns import distinct
 from ...state._members import Communicator
 from ...state._ranks import Rank
-from .._case import LINES_OF_EVIDENCE
-from .._connectivity import clusters, common_ends
-from .._finding import listed
+from ..connectivity import clusters, common_ends
+from ..wording import MAX_EVIDENCE_LINES, listed
 from ._drag import KEY, LASTING_S, LEAST_COST, Drag
 from ._rates import Link, Links, joint_rate, like_links, past_rates, time_transferring, with_receivers_ready
 from ._view import View, rows_of
@@ -103,7 +102,7 @@ def _drag(view: View, links: Links) -> Drag | None:
         evidence=tuple(
             f"Rank {sender.number} sends to rank {receiver.number} at {_spoken(joint_rate(ways))}, and has data "
             f"in flight {ways[0].busy:.0%} of the time, by {source}."
-            for (sender, receiver), ways in itertools.islice(pairs.items(), LINES_OF_EVIDENCE)
+            for (sender, receiver), ways in itertools.islice(pairs.items(), MAX_EVIDENCE_LINES)
         ),
         path=(
             f"Is a link slow while its receiver is ready? Yes: {ratio:.1f} times (from {limit:.1f}).",

@@ -7,7 +7,7 @@ import numpy as np
 from ...schema.verdicts import Verdict
 from ...state._columns import Column
 from ...state._job import Job
-from .._finding import Finding
+from ..finding import Finding
 from ._collections import find_collections
 from ._contention import find_contention, lately_short_of_cores
 from ._drag import KEY, LASTING_S, Drag

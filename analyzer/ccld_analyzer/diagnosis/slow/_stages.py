@@ -4,7 +4,8 @@ import numpy as np
 
 from ...schema.verdicts import Remedy, Severity, Verdict
 from ...state._columns import Column, marked
-from .._finding import Finding, listed, numbers
+from ..finding import Finding, numbers
+from ..wording import listed
 from ._lateness import Lateness
 from ._spending import stretches_in, timelines
 from ._statistics import Shares, among_first, coverings, lower_median, middles, onset

@@ -8,7 +8,7 @@ import numpy as np
 from ...state._hardware import GpuHealth
 from ...state._job import Job
 from ...state._ranks import Rank
-from .._gpus import SLOWDOWNS
+from ..gpu_events import SLOWDOWNS
 from ._statistics import sample
 
 # NVML's clock event reasons. The first two are settings, and a busy GPU sits at its power cap; the rest are faults.

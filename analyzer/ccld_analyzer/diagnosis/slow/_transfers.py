@@ -13,9 +13,8 @@ from ...state._columns import Column, marked, run_starts
 from ...state._history import Stretch
 from ...state._ranks import Rank
 from ...state._usual_times import size_of
-from .._case import LINES_OF_EVIDENCE
-from .._connectivity import components
-from .._finding import listed
+from ..connectivity import components
+from ..wording import MAX_EVIDENCE_LINES, listed
 from ._drag import KEY, LASTING_S, LEAST_COST, Drag
 from ._spending import stretches_in
 from ._statistics import Shares, among_first, coverings, middles, onset
@@ -78,7 +77,7 @@ def find_slow_transfers(view: View) -> Drag | None:
         evidence=tuple(
             f"In {one.label} ({listed(view.job.rank_table.at(view.ranks_in(one)))}), the last rank to come needs "
             f"{slow.ratios[place]:.1f} times as long as {slow.reference(place)}."
-            for place, one in enumerate(slowed[:LINES_OF_EVIDENCE])
+            for place, one in enumerate(slowed[:MAX_EVIDENCE_LINES])
         ),
         path=(
             f"Do like operations take longer once every member has come? Yes: in {len(slowed)} of {view.fresh.sum()} "

@@ -9,7 +9,7 @@ from ...schema.verdicts import Remedy, Severity, Verdict
 from ...state._history import Stretch
 from ...state._members import Communicator
 from ...state._ranks import Rank
-from .._finding import Finding
+from ..finding import Finding
 from . import _overlap
 from ._spending import stretches_in
 from ._statistics import covering, lower_median, median, onset, spread

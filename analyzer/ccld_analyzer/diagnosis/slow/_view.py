@@ -17,8 +17,8 @@ from ...state._members import Communicator, Member
 from ...state._overruns import Spent
 from ...state._ranks import STALE_AFTER_S, STEPPING_S, Rank
 from ...state._vitals import Pace, Usage, growths
-from .. import _peers
-from .._connectivity import components
+from .. import peers
+from ..connectivity import components
 from ._statistics import FEWEST_STRETCHES, median
 
 # What the findings that are still open asked to be reminded of.
@@ -47,7 +47,7 @@ class View:
     def __init__(self, job: Job, now: float, memory: Memory) -> None:
         self.job, self.now, self.memory = job, now, memory
         self.planned = job.plans.are_followed(job.rank_table, now)
-        self.pipeline_of = _peers.pipelines(job, now)
+        self.pipeline_of = peers.pipelines(job, now)
         table = job.communicator_table
         self.lengths, lately = np.zeros(len(table), np.intp), np.zeros(len(table), bool)  # of their histories
         for cohort in table.cohorts.values():
@@ -56,7 +56,7 @@ class View:
             self.lengths[communicators] = cohort.stretches.lengths(rows)
             lately[communicators] = now - last.ended_at <= STALE_AFTER_S + 2 * last.seconds
         # Communicators whose members do the same work, those that have had operations lately, and both.
-        self.alike = _peers.do_the_same_work(job, self.pipeline_of) & (self.lengths > 0)
+        self.alike = peers.do_the_same_work(job, self.pipeline_of) & (self.lengths > 0)
         self.fresh = lately & (table.present == table.size)
         self.comparable = self.alike & self.fresh
 

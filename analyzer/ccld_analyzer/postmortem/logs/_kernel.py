@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from ...diagnosis._gpus import FALLEN_XID, spelled_action
+from ...diagnosis.gpu_events import FALLEN_XID, spelled_action
 from .._evidence import Evidence, Xid
 from .._hardware import recovery_action
 from ._attempts import Attempt, Span

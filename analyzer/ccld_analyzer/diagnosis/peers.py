@@ -1,24 +1,24 @@
-"""Which ranks may be compared."""
+"""Finds which ranks do the same work, and so may be compared. The stages of one pipeline do different work."""
 
 import numpy as np
 
 from ..state._columns import Column, marked, run_starts
 from ..state._job import Job
-from ._connectivity import components
+from .connectivity import components
 
 # What a rank did longer ago than this says nothing about the work that it does now.
 LATELY_S = 120.0
 
 
 def pipelines(job: Job, now: float) -> Column:
-    """By rank's row: a number that it shares with the other stages of its pipeline; -1 if it has not lately sent or
-    received."""
+    """Label each rank's row with its pipeline, or with -1 if the rank has made no recent send or receive."""
     members, communicators, count = job.member_table, job.communicator_table, len(job.ranks)
     if not len(members.peers):
         return np.full(count, -1)
     own, peers = members.peers.member, members.peers.peer
     shared = members.communicator[own]
-    # NCCL reports an all-to-all as sends and receives, one of them to oneself. Up to three stages all meet too.
+    # An all-to-all is no pipeline. NCCL reports it as sends and receives with all members, the rank itself included.
+    # In a pipeline of up to three stages, every rank may also exchange data with all the others.
     fewest = np.where(members.rank >= 0, np.bincount(own, minlength=len(members)), communicators.size.max())
     all_to_all = (communicators.size > 3) & (communicators.over(np.minimum, fewest) >= communicators.size - 1)
     to_itself = marked(own[peers == members.local_rank[own]], len(members))
@@ -29,7 +29,7 @@ def pipelines(job: Job, now: float) -> Column:
 
 
 def do_the_same_work(job: Job, pipeline_of: Column) -> Column:
-    """By communicator's row: all of its members are known, and no two are stages of one pipeline."""
+    """Return a mask of the communicators whose members are all known, with no two in the same pipeline."""
     members, communicators = job.member_table, job.communicator_table
     whole = (communicators.present == communicators.size) & (communicators.size > 1)
     if pipeline_of.max(initial=-1) < 0:

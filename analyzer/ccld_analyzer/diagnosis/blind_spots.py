@@ -1,4 +1,4 @@
-"""What ccld cannot see of a job, and what that does to its verdicts."""
+"""Sentences that tell the user what ccld cannot see in a job, and how that limits its verdicts."""
 
 import functools
 
@@ -6,17 +6,17 @@ import numpy as np
 
 from ..state._job import Job
 from ..state._members import Condition
-from ._finding import listed
+from .wording import listed
 
-_UNTIMED = "A rank that is late after an operation there may be only a suspect, and slowdowns can be missed."
+_UNTIMED = "A rank that is late after such an operation may be only a suspect, and slowdowns can be missed."
 _BY_HOOK = (
-    "ccld's NCCL plugin does not report on {}, so only PyTorch's calls are seen, and not when they start or end. "
+    "ccld's NCCL plugin does not report on {}, so ccld sees only PyTorch's calls, not when they start or end. "
     + _UNTIMED
 )
 _SENTENCES = {
     Condition.CALLS_ONLY: "Operations of {} are not timed, as at CCLD_DETAIL=calls, so only calls are seen. "
     + _UNTIMED,
-    Condition.UNTRUSTED: "NCCL's kernel times are not to be trusted in {}, as after an all-to-all or a CUDA graph. "
+    Condition.UNTRUSTED: "NCCL's kernel times are unreliable in {}, as happens after an all-to-all or a CUDA graph. "
     + _UNTIMED,
     Condition.CAPTURED: "CUDA graphs replay operations of {}, so its calls are not compared or timed, and its ranks "
     "may be only suspects of a stall.",
@@ -39,8 +39,8 @@ def blind_spots(job: Job) -> list[str]:
         )
     if job.rank_table.bypasses.any():
         spots.append(
-            "The job has kernels that communicate outside NCCL, so only a rank whose GPU is idle is convicted of a "
-            "stall, and a slow rank is only a suspect."
+            "The job has kernels that communicate outside NCCL, so a rank is blamed for a stall only if its GPU is "
+            "idle, and a slow rank is only a suspect."
         )
     return spots
 

@@ -1,4 +1,4 @@
-"""How long a wait must last before it is a stall."""
+"""The stall limit: how long a wait must last before it counts as a stall. It is learned from a job's usual pauses."""
 
 import statistics
 
@@ -6,24 +6,24 @@ from ..state._job import Job
 from ..state._ranks import Pause, Rank
 
 # Long enough for a slow start or a small checkpoint, and short enough to name a stalled rank within 10 s.
-SHORTEST_PATIENCE_S = 5.0
-# A pause is the job's rhythm once it has come this often lately, or until the job has shown that it can go faster.
-_RECURRENCES = 3
-_MOVES_TO_FORGET, _STEPS_TO_FORGET = 3, 2
+MIN_STALL_LIMIT_S = 5.0
+# A pause is usual if it has recurred this often lately. A single pause is usual until the job has made this many
+# optimizer steps since, or without an optimizer, this many moves.
+_RECURRENCES, _STEPS_TO_FORGET, _MOVES_TO_FORGET = 3, 2, 3
 _MARGIN = 1.5
-# Ranks of one job keep the same rhythm, so a large job needs only some of them asked.
-_RANKS_ASKED = 64
+# All ranks of a job pause for similar times, so a sample is enough.
+_RANKS_SAMPLED = 64
 
 
-def patience_s(job: Job) -> float:
+def stall_limit_s(job: Job) -> float:
     ranks = job.rank_table.views
-    usual = [_usual_pause_s(rank) for rank in ranks[:: len(ranks) // _RANKS_ASKED + 1]]
-    learned = max(SHORTEST_PATIENCE_S, _MARGIN * statistics.median_high(usual or [0.0]))
+    usual = [_usual_pause_s(rank) for rank in ranks[:: len(ranks) // _RANKS_SAMPLED + 1]]
+    learned = max(MIN_STALL_LIMIT_S, _MARGIN * statistics.median_high(usual or [0.0]))
     return min(learned, job.hang_after_s)
 
 
 def _usual_pause_s(rank: Rank) -> float:
-    if rank.pauses.array()[:, 0].max(initial=0) <= SHORTEST_PATIENCE_S / _MARGIN:
+    if rank.pauses.array()[:, 0].max(initial=0) <= MIN_STALL_LIMIT_S / _MARGIN:
         return 0.0
     pauses, steps = list(rank.pauses), rank.steps
     recurring = sorted(pause.seconds for pause in pauses)[-_RECURRENCES] if len(pauses) >= _RECURRENCES else 0.0
@@ -36,6 +36,6 @@ def _usual_pause_s(rank: Rank) -> float:
 
 
 def _follows_quick_steps(pause: Pause, before: list[Pause]) -> bool:
-    """As a checkpoint does."""
-    quick = all(earlier.seconds < SHORTEST_PATIENCE_S / _MARGIN for earlier in before)
+    """Return whether a pause came straight after quick steps, as a checkpoint does. Such a pause is not usual."""
+    quick = all(earlier.seconds < MIN_STALL_LIMIT_S / _MARGIN for earlier in before)
     return bool(before) and quick and pause.steps - before[0].steps >= _STEPS_TO_FORGET

@@ -1,4 +1,4 @@
-"""Questions about a graph whose nodes are numbered from 0, and whose edges are given as two columns."""
+"""Graph algorithms. Nodes are numbered from 0, and edges are two columns: their starts and their ends."""
 
 from collections.abc import Hashable, Sequence
 from typing import TypeVar
@@ -10,11 +10,11 @@ from ..state._columns import Column, marked
 _Node = TypeVar("_Node", bound=Hashable)
 # Most graphs of waits are wide and shallow, so a few passes over all edges settle them. A long chain would take a pass
 # for each link, so what is left after this many is searched node by node.
-_MOST_PASSES = 8
+_MAX_PASSES = 8
 
 
 def components(nodes: int, starts: Column, ends: Column, *, strong: bool = False) -> Column:
-    """Label each node. Labels are equal where nodes are connected, or with `strong` where each leads to the other."""
+    """Label each node with its connected component, or with `strong`, its strongly connected component."""
     if not len(starts):
         return np.arange(nodes)
     starts, ends = starts.astype(np.intp), ends.astype(np.intp)
@@ -23,9 +23,9 @@ def components(nodes: int, starts: Column, ends: Column, *, strong: bool = False
 
 
 def reached(nodes: int, starts: Column, ends: Column, sources: Column) -> Column:
-    """Say of each node whether it is one of `sources`, or one of them leads to it."""
+    """Return a mask of the nodes that can be reached from `sources`, the sources included."""
     seen = marked(sources, nodes)
-    for _ in range(_MOST_PASSES):
+    for _ in range(_MAX_PASSES):
         followed = seen[starts]
         if not followed.any():
             return seen
@@ -50,7 +50,7 @@ def shortest_cycle(edges: Sequence[tuple[_Node, _Node]], through: Sequence[tuple
 
 
 def clusters(edges: Sequence[tuple[_Node, _Node]]) -> list[set[frozenset[_Node]]]:
-    """The edges of each connected part, whichever way they point."""
+    """Group edges by connected component, ignoring their direction."""
     numbers, starts, ends = _numbered(edges)
     parts: dict[int, set[frozenset[_Node]]] = {}
     for label, edge in zip(components(len(numbers), starts, ends)[starts].tolist(), edges, strict=True):
@@ -69,7 +69,7 @@ def _numbered(edges: Sequence[tuple[_Node, _Node]]) -> tuple[dict[_Node, int], C
 
 
 def _weak_roots(nodes: int, starts: Column, ends: Column) -> Column:
-    """Find each node's root, the lowest node of its part. In each round, a root joins the lowest root beside it."""
+    """Find each node's root, the lowest node of its component. Each round joins a root to its lowest neighbour."""
     roots = np.arange(nodes)
     while (apart := starts != ends).any():
         starts, ends = starts[apart], ends[apart]
@@ -81,15 +81,15 @@ def _weak_roots(nodes: int, starts: Column, ends: Column) -> Column:
 
 
 def _strong_roots(nodes: int, starts: Column, ends: Column) -> Column:
-    """Find each node's root, which is the same node for all that lead to each other."""
+    """Find each node's root, which is one node that stands for its whole strongly connected component."""
     roots = np.arange(nodes)
-    for _ in range(_MOST_PASSES):
+    for _ in range(_MAX_PASSES):
         # An edge is on no cycle unless one edge leads to it, and one leads on from it.
         kept = marked(ends, nodes)[starts] & marked(starts, nodes)[ends]
         starts, ends = starts[kept], ends[kept]
         if not len(starts):
             return roots
-    # A deadlock is mostly one large part, which holds the busiest node.
+    # A deadlock is usually one large component, which contains the node with the most edges.
     hub = np.bincount(starts).argmax(axis=0, keepdims=True)
     large = reached(nodes, starts, ends, hub) & reached(nodes, ends, starts, hub)
     roots[large] = hub
@@ -101,7 +101,7 @@ def _strong_roots(nodes: int, starts: Column, ends: Column) -> Column:
 
 
 def _kosaraju(nodes: int, starts: Column, ends: Column) -> dict[int, int]:
-    """Find the root of each node that has an edge, by Kosaraju's two searches."""
+    """Map each node that has an edge to the root of its strongly connected component, by Kosaraju's algorithm."""
     (onward, bounds), seen, finished = _successors(nodes, starts, ends), set(), []
     stack = starts.tolist()
     while stack:
@@ -124,7 +124,7 @@ def _kosaraju(nodes: int, starts: Column, ends: Column) -> dict[int, int]:
 
 
 def _successors(nodes: int, starts: Column, ends: Column) -> tuple[list[int], list[int]]:
-    """Sort the edges' ends by their starts. Those of node n lie between the nth bound and the next."""
+    """Return adjacency lists as (ends, bounds): the successors of node n are ends[bounds[n] : bounds[n + 1]]."""
     bounds = np.append(0, np.bincount(starts, minlength=nodes).cumsum())
     return ends[np.lexsort((ends, starts))].tolist(), bounds.tolist()
 

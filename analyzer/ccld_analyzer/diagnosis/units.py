@@ -1,8 +1,8 @@
-"""Quantities as a person reads them."""
+"""Formats numbers, durations and sizes for people to read."""
 
 
 def amount(value: float) -> str:
-    """To three digits, with no exponent."""
+    """Format a number to three significant digits, with no exponent."""
     return (
         f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}" if value >= 0.001 else f"{value:.6f}".rstrip("0.") or "0"
     )

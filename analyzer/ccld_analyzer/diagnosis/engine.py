@@ -1,14 +1,14 @@
-"""The root of the decision tree."""
+"""The entry point of diagnosis: runs the hang rules and the slowdown rules on one job."""
 
 from typing import NamedTuple
 
 from ..state._job import Job
 from ..state._pause import is_paused
 from ..state._wishes import Wishes
-from ._finding import Finding
 from ._hangs import find_hangs
 from ._paused_jobs import excuse_pause
 from ._silence import find_silence
+from .finding import Finding
 from .slow._slowdowns import find_slowdowns
 from .slow._view import Memory, is_between_steps
 
@@ -16,14 +16,17 @@ from .slow._view import Memory, is_between_steps
 class Assessment(NamedTuple):
     findings: list[Finding]
     wishes: Wishes
-    untimed: bool  # nothing shows whether a slowdown goes on, as between steps
+    untimed: bool  # slowdowns were not assessed, as between steps, so an open one may still go on
 
 
 def assess(job: Job, now: float, memory: Memory | None = None, *, timed: bool = True) -> Assessment:
-    """`memory` is that of the findings which are still open. A slowdown stays on weaker evidence than it began on."""
+    """Return the job's findings, and what to ask its agents for.
+
+    `memory` comes from the findings that are still open: a slowdown needs less evidence to stay open than to open.
+    """
     hangs, wishes = find_hangs(job, now)
     silence = [] if any(finding.about_silence for finding in hangs) else find_silence(job, now)
-    # After a timeout, ranks dump their Flight Recorders and collect garbage on the way.
+    # After a timeout, ranks dump their Flight Recorders and collect garbage, which distorts their timing.
     untimed = not timed or is_between_steps(job, now) or bool(job.rank_table.timed_out.any())
     untimed = untimed or is_paused(job.rank_table, now) or job.pause.spoils_timing(now)
     slowdowns = [] if untimed else find_slowdowns(job, now, memory or {})

@@ -1,0 +1,34 @@
+import pytest
+
+from ccld_analyzer.diagnosis.wording import host_names, listed, located
+from ccld_analyzer.state._job import Job
+
+
+def ranks(known, unknown=0):
+    job = Job("job")
+    for number in known:
+        job.add_rank(number, f"node{number}")
+    for key in range(100, 100 + unknown):
+        job.add_rank(key).has_number = False
+    return list(job.ranks.values())
+
+
+@pytest.mark.parametrize(
+    ("known", "unknown", "phrase"),
+    [
+        ([2], 0, "rank 2"),
+        ([0, 1, 2, 3, 7], 0, "ranks 0-3, 7"),
+        ([], 1, "an unknown rank"),
+        ([], 3, "3 unknown ranks"),
+        ([99], 1, "rank 99 and an unknown rank"),
+        ([0, 1], 2, "ranks 0, 1 and 2 unknown ranks"),
+    ],
+)
+def test_a_rank_without_a_number_is_printed_as_unknown(known, unknown, phrase):
+    assert listed(ranks(known, unknown)) == phrase
+    assert located(ranks(known, unknown)).startswith(phrase.capitalize())
+
+
+def test_a_long_list_of_hosts_says_how_many_are_left_out():
+    assert host_names(ranks([1], unknown=1)) == "its host, node1"
+    assert host_names(ranks(range(10))).endswith("node7 and 2 more")
