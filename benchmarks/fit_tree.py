@@ -20,7 +20,7 @@ from sklearn.tree import DecisionTreeClassifier
 from ccld_analyzer.diagnosis.slow import _tree
 from ccld_analyzer.diagnosis.slow._slowdowns import find_symptoms
 from ccld_analyzer.diagnosis.slow._view import View
-from ccld_analyzer.state._job import Job
+from ccld_analyzer.state.job import Job
 from support import paces
 from support.slowdowns import recordings
 
@@ -31,7 +31,7 @@ DEPTH = 3
 LEAST_LEAF = 0.02
 PRUNING = 0.005
 SIMULATED = ("straggler", "loader", "throttled", "link", "nvlink", "mixed", "mixed")
-MOST_RANKS = 64
+MAX_RANKS = 64
 # Well above those that benchmarks/simulated_slowdowns.py scores.
 FIRST_SEED = 1_000_000
 # Until both halves of a mixed fault have shown, it rightly looks like one of them.
@@ -68,7 +68,7 @@ def real_runs() -> Iterator[Run]:
 def simulated_runs(seed: int, count: int) -> Iterator[Run]:
     rng = random.Random(seed)
     for place in range(count):
-        scenario = paces.draw(FIRST_SEED + rng.getrandbits(30), SIMULATED[place % len(SIMULATED)], MOST_RANKS)
+        scenario = paces.draw(FIRST_SEED + rng.getrandbits(30), SIMULATED[place % len(SIMULATED)], MAX_RANKS)
         settled_s = max(SETTLED_S, SETTLED_STEPS * paces.watching.slowed_step_s(scenario))
         since = scenario.truth.onset_s + settled_s
         yield Run("simulated", scenario.truth.kind, samples(paces.run(scenario, since + settled_s), since))

@@ -13,8 +13,8 @@ from traces import agent, probe, reading, untraced
 
 from ccld._terminal import plain, show, verdict
 from ccld_analyzer._ledger import Ledger
-from ccld_analyzer.ingest._attempts import Attempts
-from ccld_analyzer.ingest._batches import apply_batch
+from ccld_analyzer.ingest.attempts import Attempts
+from ccld_analyzer.ingest.inbox import apply_batch
 from ccld_analyzer.schema.report import Report, moment
 
 
@@ -57,7 +57,7 @@ def print_report(report: Report, steps: int) -> None:
 
 def main(arguments: list[str] | None = None) -> int:
     limits = (
-        f"Limits: {reading.MOST_ROWS:,} rows, {reading.MOST_RANKS:,} ranks, {reading.MOST_SECONDS:,} s of steps, and "
+        f"Limits: {reading.MOST_ROWS:,} rows, {reading.MAX_RANKS:,} ranks, {reading.MOST_SECONDS:,} s of steps, and "
         f"{reading.MOST_RANK_SECONDS:,} ranks times seconds."
     )
     parser = argparse.ArgumentParser(description=__doc__, epilog=limits)

@@ -16,12 +16,12 @@ from ._load import Load
 from ._roster import Recorder, Roster
 from ._summaries import last_heard_s, summarize, with_time
 from ._time_sheet import TimeSheet
-from .ingest._attempts import Attempt, Attempts
-from .ingest._batches import Inbox
 from .ingest._requests import Downlinks
+from .ingest.attempts import Attempt, Attempts
+from .ingest.inbox import Inbox
 from .schema.report import Diagnosis, JobSummary, Report
 from .schema.time_report import TimeReport
-from .state._ranks import STALE_AFTER_S
+from .state.ranks import STALE_AFTER_S
 from .store._upkeep import SILENT_JOB_ENDS_S
 
 _log = logging.getLogger("ccld.analyzer")
@@ -90,11 +90,11 @@ class Analyzer:
                 ledger = Ledger(attempt.job, attempt.launch, attempt.processes)
                 self._followed[attempt] = Followed(attempt, ledger, epoch_s=unix_s - now)
             followed = self._followed[attempt]
-            if followed.ended_at is None or attempt.heard_at >= followed.ended_at:
+            if followed.ended_at is None or attempt.received_at >= followed.ended_at:
                 self._review(attempt, followed, now, now + followed.epoch_s)
         self._retire(now)
-        wishes = [(attempt, followed.ledger.wishes) for attempt, followed in self._followed.items()]
-        self.downlinks.ask(wishes, shedding=self.load.shedding, keep=list(self._rings_to_keep()))
+        requests = [(attempt, followed.ledger.requests) for attempt, followed in self._followed.items()]
+        self.downlinks.ask(requests, shedding=self.load.shedding, keep=list(self._rings_to_keep()))
         if self.may_show_unsaved():
             self.show(unsaved_too=True)
 
@@ -151,7 +151,7 @@ class Analyzer:
 
     def _review(self, attempt: Attempt, followed: Followed, now: float, unix_s: float) -> None:
         followed.gather(now, self.listening_since)
-        ended = (attempt.over and not followed.gathering) or now - attempt.heard_at > SILENT_JOB_ENDS_S
+        ended = (attempt.over and not followed.gathering) or now - attempt.received_at > SILENT_JOB_ENDS_S
         followed.ended_at = now if ended else None
         if attempt.closed:
             return
@@ -176,7 +176,7 @@ class Analyzer:
             heard_s=last_heard_s(attempt, followed.summary, now, unix_s),
             witnesses=None if self.private else self.witnesses,
         )
-        if followed.ledger.wishes.calls:  # a mismatch in the job's last moments is still being looked up
+        if followed.ledger.requests.calls:  # a mismatch in the job's last moments is still being looked up
             followed.ended_at = None
         followed.note(changed)
         self.witnesses.note(changed, now)
@@ -235,4 +235,4 @@ def _ranks_elsewhere(attempt: Attempt) -> int:
         return unseen if attempt.job.local_world_size < (attempt.job.world_size or 0) else 0
     # With no word from the launcher, a rank that is unseen once the job is under way is not on its way here.
     under_way = (attempt.job.member_table.completed > 1).any()
-    return unseen if under_way and attempt.heard_at - attempt.born_at > 3 else 0
+    return unseen if under_way and attempt.received_at - attempt.born_at > 3 else 0

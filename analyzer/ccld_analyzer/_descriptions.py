@@ -4,8 +4,8 @@ from typing import Any
 
 from .diagnosis.finding import Finding
 from .schema.report import Diagnosis, NamedRank, RankSet, Waiting, moment
-from .state._job import Job
-from .state._ranks import unheard
+from .state.job import Job
+from .state.ranks import unheard
 
 
 def describe(id: str, job: Job, finding: Finding, now: float, unix_s: float) -> Diagnosis:

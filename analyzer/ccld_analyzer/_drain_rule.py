@@ -14,7 +14,7 @@ from .diagnosis.finding import Finding
 from .diagnosis.wording import MAX_EVIDENCE_LINES
 from .schema.report import Diagnosis
 from .schema.verdicts import Remedy
-from .state._job import Job
+from .state.job import Job
 
 # A broken host soon fails its next job too. An older conviction may be from before a repair.
 CONFIRMS_FOR_S = 86_400.0

@@ -10,7 +10,7 @@ from .diagnosis.units import amount
 from .schema.report import Diagnosis
 from .schema.time_report import Fix
 from .schema.verdicts import Verdict
-from .state._columns import Column
+from .state.columns import Column
 
 # Less than this share of step time is lost in the noise of measuring it.
 _LEAST_GAIN = 0.02

@@ -8,10 +8,10 @@ from ._events import Event, changes
 from ._ledger import Ledger
 from ._roster import Recorder
 from ._time_sheet import TimeSheet
-from .ingest._attempts import Attempt
+from .ingest.attempts import Attempt
 from .schema.report import Diagnosis, JobSummary, shifted
 from .schema.resolutions import reopen
-from .state._job import Job
+from .state.job import Job
 from .store._claims import Grant
 
 # Agents try again every few seconds. When no more of a job's ranks have been heard for this long, no more will be.

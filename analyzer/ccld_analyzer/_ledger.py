@@ -15,9 +15,9 @@ from .diagnosis.finding import Finding
 from .schema.report import Diagnosis, JobSummary, moment
 from .schema.resolutions import resolve
 from .schema.verdicts import Severity, Verdict
-from .state._job import Job
-from .state._pause import is_paused
-from .state._wishes import Wishes
+from .state.job import Job
+from .state.pause import is_paused
+from .state.requests import Requests
 
 # Figures in the text of a diagnosis whose verdict stands are renewed this often.
 _REFRESH_S = 5.0
@@ -39,7 +39,7 @@ class Ledger:
         self.should_stop = self._ended = False
         self._stopped_for: list[Incident] = []  # the critical incidents when `should_stop` was last true
         self.rhythm = Rhythm()
-        self.wishes = Wishes()
+        self.requests = Requests()
 
     @property
     def diagnoses(self) -> list[Diagnosis]:
@@ -96,7 +96,7 @@ class Ledger:
 
     def close(self, remains: Job, unix_s: float) -> list[Diagnosis]:
         """Lets go of the job for what `remains` of it, and returns the diagnoses that were still open."""
-        self._job, self.wishes = remains, Wishes()
+        self._job, self.requests = remains, Requests()
         unresolved = [incident for incident in self._incidents.values() if incident.open]
         for incident in self._incidents.values():
             incident.job, incident.memory = remains, {}
@@ -129,14 +129,14 @@ class Ledger:
             one.note_time(heard_s, unix_s, found=False)
             one.paused_s += (one.lasted_until_s - known_s) * is_paused(self._job.rank_table, now)
         memory = {key: value for incident in unconfirmed for key, value in incident.memory.items()}
-        findings, wishes, untimed = assess(self._job, now, memory, timed=not (shedding or (ended and self._ended)))
+        findings, requests, untimed = assess(self._job, now, memory, timed=not (shedding or (ended and self._ended)))
         if not (ended or any(finding.about_silence for finding in findings)):
             findings += find_unheard(self._job, self._unaccounted_for(unconfirmed), now)
         self._ended = ended  # dead ranks may be reported again, and their last slowdown is no new one
         findings = [finding for finding in findings if not (deaf and _may_come_of_lag(finding, now, ended=ended))]
         if witnesses is not None:
             findings = [apply_drain_rule(finding, self._job, witnesses) for finding in findings]
-        self.wishes = Wishes(calls=wishes.calls) if ended else wishes
+        self.requests = Requests(calls=requests.calls) if ended else requests
         pairs = [self._bridge(*paired, now, unix_s) for paired in pair(findings, unconfirmed)]
         self.should_stop = any(finding.hung and finding.severity == Severity.CRITICAL for finding, _ in pairs)
         self.rhythm.measure(self._job, now)
@@ -162,7 +162,7 @@ class Ledger:
             elif now >= incident.may_resolve_at and incident.is_over(now):
                 _resolve(incident, "recovered", unix_s)
         for incident in self._incidents.values():
-            if ended and incident.open and not wishes.calls:
+            if ended and incident.open and not requests.calls:
                 incident.lasted_until_s = min(incident.lasted_until_s, heard_s)
                 _resolve(incident, "job_ended", unix_s)
         self._note_reasons_to_stop(now)

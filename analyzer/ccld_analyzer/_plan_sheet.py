@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .state._columns import Column
-from .state._plans import STEPS_KEPT, Plans
+from .state.columns import Column
+from .state.plans import STEPS_KEPT, Plans
 
 # A sheet is a copy, made every 2 s. So a job of more than 1,024 ranks has fewer steps on it.
 _MOST_PLANS, _FEWEST_STEPS = 1 << 17, 8

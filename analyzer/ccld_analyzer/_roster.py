@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ._plan_sheet import PlanSheet, plan_sheet
-from .state._columns import Column
-from .state._compute_ratios import recent_ratios
-from .state._hardware import Gpu
-from .state._job import Job
-from .state._pause import is_paused
+from .state.columns import Column
+from .state.compute_ratios import recent_ratios
+from .state.hardware import Gpu
+from .state.job import Job
+from .state.pause import is_paused
 
 MOMENT_S = 2.0
 # A timeline has so many columns: of one moment each, or of 15.

@@ -18,7 +18,7 @@ from ._events import Event
 from ._followed import Followed
 from ._outbox import Outbox
 from .schema.report import Diagnosis, JobSummary
-from .state._ranks import STALE_AFTER_S
+from .state.ranks import STALE_AFTER_S
 from .store._background import in_background
 from .store._claims import Claim, Denial, Grant
 from .store._errors import Outage
@@ -172,7 +172,13 @@ class Saver:
             processes = dict(attempt.processes)
             claims.append(
                 Claim(
-                    followed.summary, attempt.launch, processes, attempt.heard_at, gathering, others, followed.births()
+                    followed.summary,
+                    attempt.launch,
+                    processes,
+                    attempt.received_at,
+                    gathering,
+                    others,
+                    followed.births(),
                 )
             )
         answers = yield from _wait_for(lambda: self._store.claim(claims))
@@ -186,7 +192,7 @@ class Saver:
                 granted.add((followed.summary.job, answer.number))
             elif answer is None:
                 followed.unstorable = True
-            elif answer is Denial.THEIRS and now - followed.attempt.heard_at > STALE_AFTER_S:
+            elif answer is Denial.THEIRS and now - followed.attempt.received_at > STALE_AFTER_S:
                 self._analyzer.forget(followed)
                 self._backlog.discard(followed)
         inherited = self._analyzer.inherited

@@ -7,7 +7,7 @@ from ._load import SHEDDING
 from ._roster import MOMENT_S
 from ._time_sheet import time_sheet
 from .diagnosis.blind_spots import blind_spots
-from .ingest._attempts import Attempt
+from .ingest.attempts import Attempt
 from .schema.report import JobSummary, moment
 
 _LARGEST_COUNT = 2**63 - 1
@@ -16,7 +16,7 @@ _LARGEST_COUNT = 2**63 - 1
 def last_heard_s(attempt: Attempt, earlier: JobSummary, now: float, unix_s: float) -> float:
     """Return when a rank was last known to be alive, in Unix seconds. A dead one may be reported long after."""
     ranks = attempt.job.rank_table
-    alive_at = np.where(ranks.dead, ranks.liveness_at, ranks.heard_at).max(initial=attempt.born_at)
+    alive_at = np.where(ranks.dead, ranks.liveness_at, ranks.received_at).max(initial=attempt.born_at)
     known = earlier.last_heard_at or earlier.started_at
     return max(unix_s - max(now - float(alive_at), 0), known.timestamp() if known else 0)
 

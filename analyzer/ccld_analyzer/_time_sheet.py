@@ -14,9 +14,9 @@ from .diagnosis.slow._split import Kinds, Split, split_time
 from .schema.report import Diagnosis, JobSummary
 from .schema.time_report import Bandwidth, Parts, TimeReport
 from .schema.verdicts import HANG_CLASSES, Severity, Verdict
-from .state._columns import Column, run_starts
-from .state._job import Job
-from .state._operations import function_name
+from .state.columns import Column, run_starts
+from .state.job import Job
+from .state.operations import function_name
 
 # Rows of bandwidth that can be asked for, and those in a report that is stored or sent to `ccld run`.
 MOST_BANDWIDTHS, BANDWIDTHS_STORED = 1000, 32

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 MOST_ROWS = 20_000_000
-MOST_RANKS = 16_384
+MAX_RANKS = 16_384
 # A replay takes a batch for each second, with an update for each rank.
 MOST_SECONDS, MOST_RANK_SECONDS = 86_400, 10_000_000
 # Every rank is kept if that leaves this share of the steps whole.
@@ -110,8 +110,8 @@ def _numbers(table, name, bound, whole=False):
 
 def _check_places(rows):
     _, first, which = np.unique(rows["rank"], return_index=True, return_inverse=True)
-    if len(first) > MOST_RANKS:
-        raise BadTrace(f"it has {len(first):,} ranks, and the limit is {MOST_RANKS:,}; cut some replicas")
+    if len(first) > MAX_RANKS:
+        raise BadTrace(f"it has {len(first):,} ranks, and the limit is {MAX_RANKS:,}; cut some replicas")
     for name in ("dp_rank", "stage"):
         if (moved := rows[name] != rows[name][first][which]).any():
             raise BadTrace(f"rank {rows['rank'][moved][0]} has more than one {name}; a file should hold one job")

@@ -3,9 +3,9 @@
 import numpy as np
 
 from ccld_analyzer._ledger import Ledger
-from ccld_analyzer.ingest._plans import apply_plans
-from ccld_analyzer.state._settling import settle
-from ccld_proto.v1._tables import PLAN
+from ccld_analyzer.ingest.plans import apply_plans
+from ccld_analyzer.state.settling import settle
+from ccld_proto.tables import PLAN
 from support.scenes import Scene
 
 
@@ -58,7 +58,7 @@ class PlannedJob:
                 opening_s[rank] += seconds
             elapsed_s = opening_s.max() + measured_s.max()
             scene.now += elapsed_s
-            self.job.rank_table.heard_at[:] = scene.now
+            self.job.rank_table.received_at[:] = scene.now
             self.job.rank_table.operations += 1
             told = {"measured_s": measured_s, "opening_s": opening_s, "elapsed_s": elapsed_s}
             self.tell(plan_rows(size, step, planned_s, tokens=planned_s / self._step_s * 4096, **told))

@@ -1,6 +1,6 @@
 """A ring's records in words."""
 
-from ccld_analyzer.state._operations import dtype_name, function_name
+from ccld_analyzer.state.operations import dtype_name, function_name
 from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent._ring import Ring
 

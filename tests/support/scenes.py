@@ -4,14 +4,14 @@ import numpy as np
 
 from ccld_analyzer._ledger import Ledger
 from ccld_analyzer.diagnosis.engine import assess
-from ccld_analyzer.state._history import Timing
-from ccld_analyzer.state._job import Job
-from ccld_analyzer.state._members import Exchanges, peer_keys
-from ccld_analyzer.state._operations import CALL, PENDING, Operation, Trait, function_code
-from ccld_analyzer.state._points import Points
-from ccld_analyzer.state._ranks import Ending, Liveness
-from ccld_analyzer.state._settling import add_marks, add_points, settle
-from ccld_analyzer.state._standstills import come_to_rest, note_calls
+from ccld_analyzer.state.history import Timing
+from ccld_analyzer.state.job import Job
+from ccld_analyzer.state.members import Exchanges, peer_keys
+from ccld_analyzer.state.operations import CALL, PENDING, Operation, Trait, function_code
+from ccld_analyzer.state.points import Points
+from ccld_analyzer.state.ranks import Ending, Liveness
+from ccld_analyzer.state.settling import add_marks, add_points, settle
+from ccld_analyzer.state.standstills import add_standstills, note_calls
 
 NOW = 1000.0
 _DTYPES = {"int32": 3, "int64": 5, "float16": 7, "float32": 8, "float64": 9}
@@ -38,7 +38,7 @@ class Scene:
         self.job, self._gpu, self.now = Job("job", world_size=size), gpu, NOW
         for number in sorted(set(range(size)) - set(missing)):
             rank = self.job.add_rank(number, f"node{number // 2}")
-            rank.heard_at, rank.quiet_s, rank.resting = NOW, quiet_s, True
+            rank.received_at, rank.quiet_s, rank.resting = NOW, quiet_s, True
         self.ranks = self.job.ranks
         self.world = {} if missing else self.group(range(size))
 
@@ -58,7 +58,7 @@ class Scene:
     def hold(self, member, pending):
         """In place of the member's pending operations."""
         held = [(one, op) for one in member.rank.members.values() for op in (pending if one is member else one.pending)]
-        come_to_rest(self.job, np.array([member.rank.row]), *_rows(PENDING, held))
+        add_standstills(self.job, np.array([member.rank.row]), *_rows(PENDING, held))
 
     def call(self, member, operation):
         note_calls(self.job, *_rows(CALL, [(member, operation)]))

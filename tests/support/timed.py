@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ccld_analyzer.ingest._packing import pack
-from ccld_analyzer.state._operations import function_code
+from ccld_analyzer.state.operations import function_code
 from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent._durations import OwnTimes
 from ccld_probe.agent._periods import Period, Periods

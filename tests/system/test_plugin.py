@@ -6,7 +6,7 @@ from unittest.mock import ANY
 
 import pytest
 
-from ccld_analyzer.state._operations import dtype_name
+from ccld_analyzer.state.operations import dtype_name
 from ccld_probe.agent import _ring_format as layout
 from nccl_versions import newest_interface, timed_by
 from support import nccl_rig

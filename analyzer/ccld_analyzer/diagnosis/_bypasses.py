@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..state._answers import GpuUse
-from ..state._columns import marked
+from ..state.answers import GpuUse
+from ..state.columns import marked
 from ._case import Case
 from ._gpu_use import lasting_use, using
 from ._wait import Wait
@@ -18,7 +18,7 @@ def add_bypass_wait(case: Case) -> None:
     quiet = ranks.resting & ~ranks.gone & (ranks.quiet_s >= case.ask_after_s)
     if not (case.bypassing and (quiet | ranks.gone).all()):
         return
-    case.wishes.survey.update(ranks.number[quiet].tolist())
+    case.requests.survey.update(ranks.number[quiet].tolist())
     held_by_others = marked(graph.held.rank[graph.waits.lacking[graph.held.wait] > 0], len(graph.ranks))[: len(ranks)]
     free = ~graph.holders[: len(ranks)]
     idle = using(job, case.now, GpuUse.IDLE, quiet & free, lastingly=False)
@@ -29,7 +29,7 @@ def add_bypass_wait(case: Case) -> None:
     if not (unexplained.any() and 0 < len(absent) <= np.count_nonzero(busy)):
         return
     # They are examined while their use is still too new to believe, or the verdict would wait for one after the other.
-    case.wishes.examine.update(rank.number for rank in absent[:_RANKS_EXAMINED])
+    case.requests.examine.update(rank.number for rank in absent[:_RANKS_EXAMINED])
     working = [case.is_working(rank, rank.quiet_s) for rank in waiting[:_RANKS_EXAMINED]]
     if set(working) == {False} and all(lasting_use(rank, case.now) for rank in waiting[:_RANKS_EXAMINED] + absent):
         wait = Wait(None, "bypass", "a kernel outside NCCL", holders=waiting, absent=absent, guessed=True)

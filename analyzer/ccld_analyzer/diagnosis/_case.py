@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ..schema.verdicts import Severity
-from ..state._answers import GpuUse, Survey
-from ..state._columns import Column, marked
-from ..state._job import Job
-from ..state._ranks import STALE_AFTER_S, Rank
-from ..state._wishes import Wishes
+from ..state.answers import GpuUse, Survey
+from ..state.columns import Column, marked
+from ..state.job import Job
+from ..state.ranks import STALE_AFTER_S, Rank
+from ..state.requests import Requests
 from ._gpu_use import lasting_use
 from ._graph import Graph
 from ._wait import Wait
@@ -34,7 +34,7 @@ class Case:
     now: float
     patience_s: float
     graph: Graph
-    wishes: Wishes = field(default_factory=Wishes)
+    requests: Requests = field(default_factory=Requests)
     explained: set[Rank] = field(default_factory=set)  # an earlier rule accounts for their state
     disputed: bool = False  # a mismatch lies ahead of some rank, or holds it
 
@@ -97,7 +97,7 @@ class Case:
         return marked(self.graph.rows(ranks), len(self.graph.ranks))
 
     def fresh_survey(self, rank: Rank) -> Survey | None:
-        return rank.survey if rank.survey and self.now - rank.survey.heard_at <= STALE_AFTER_S else None
+        return rank.survey if rank.survey and self.now - rank.survey.received_at <= STALE_AFTER_S else None
 
     def is_still(self, ranks: Iterable[Rank], waited_s: float) -> bool:
         """Whether no data has lately moved to or from these ranks. A large transfer looks stuck in all else."""
@@ -113,11 +113,11 @@ class Case:
 
     def is_working(self, rank: Rank, waited_s: float) -> bool | None:
         """Whether a rank that makes no call shows other signs of progress, or None if it is too early to say."""
-        self.wishes.examine.add(rank.number)
+        self.requests.examine.add(rank.number)
         if self.timed_out:  # PyTorch then has every rank dump its Flight Recorder
             return False
         found = rank.examination
-        fresh = found is not None and self.now - found.heard_at <= STALE_AFTER_S
+        fresh = found is not None and self.now - found.received_at <= STALE_AFTER_S
         if found is not None and fresh and found.work:
             # In between, the work may be its data loader's last, or may come in bursts.
             return True if found.workless_s <= _WATCHED_S else False if found.workless_s >= self.patience_s else None

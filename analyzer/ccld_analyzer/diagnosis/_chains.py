@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..schema.verdicts import Verdict, VerdictClass
-from ..state._columns import Column, distinct, marked
+from ..state.columns import Column, distinct, marked
 from ._graph import Graph
 from .finding import Finding, Hop
 

@@ -6,12 +6,11 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 
 from ..schema.verdicts import Remedy, Verdict
-from ..state._answers import Route, Steps
-from ..state._columns import Column
-from ..state._hardware import Port
-from ..state._job import BrokenLink
-from ..state._members import Member
-from ..state._ranks import Rank
+from ..state.answers import Route, Steps
+from ..state.columns import Column
+from ..state.hardware import Port
+from ..state.job import BrokenLink
+from ..state.ranks import Member, Rank
 from ._case import Case
 from ._wait import Wait
 from .connectivity import clusters, common_ends
@@ -24,7 +23,7 @@ _WORTH_A_NOTE_S = 60.0
 
 
 def find_dead_links(case: Case) -> list[Finding]:
-    if not (case.wishes.survey or case.job.broken_links):
+    if not (case.requests.survey or case.job.broken_links):
         return []
     whole = lacking_nobody(case) & ~case.graph.waits_holding(case.among(case.explained))
     overdue = case.graph.select(whole & case.overdue)

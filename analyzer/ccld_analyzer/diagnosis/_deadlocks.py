@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..schema.verdicts import Remedy, Severity, Verdict
-from ..state._columns import Column, distinct, marked, run_starts
-from ..state._ranks import Rank
+from ..state.columns import Column, distinct, marked, run_starts
+from ..state.ranks import Rank
 from ._case import Case
 from ._graph import Graph
 from ._late import late

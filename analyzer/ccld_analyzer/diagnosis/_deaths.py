@@ -7,8 +7,8 @@ from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV, Signals
 import numpy as np
 
 from ..schema.verdicts import Remedy, Severity, Verdict
-from ..state._columns import Column
-from ..state._ranks import Ending, Rank
+from ..state.columns import Column
+from ..state.ranks import Ending, Rank
 from ._case import Case
 from ._late import has_left, late
 from ._wait import Wait
@@ -69,7 +69,7 @@ def _awaits_news(case: Case, dead: list[Rank]) -> bool:
     alive = ~ranks.dead & ~ranks.silent(case.now)
     # gloo aborts a rank that is sent too much, and the sender's last calls are told only once it rests.
     aborted = any(rank.signal == SIGABRT and rank.running for rank in dead) and case.now - first_at < _RESTS_WITHIN_S
-    return bool((alive & ((ranks.heard_at < first_at) | (~ranks.resting & bool(aborted)))).any())
+    return bool((alive & ((ranks.received_at < first_at) | (~ranks.resting & bool(aborted)))).any())
 
 
 def _of_their_own_fate(case: Case, dead: list[Rank], candidates: list[Rank]) -> tuple[list[Rank], list[Rank]]:
@@ -182,7 +182,7 @@ def _was_missed(case: Case, wait: Wait, dead: list[Rank]) -> bool:
 def _outlived(case: Case, waiting: Column) -> float:
     """The last moment at which one of them is known to have been alive and stuck."""
     ranks = case.job.rank_table
-    return float(ranks.heard_at[waiting[~ranks.dead[waiting]]].max(initial=-math.inf))
+    return float(ranks.received_at[waiting[~ranks.dead[waiting]]].max(initial=-math.inf))
 
 
 def _finding(case: Case, ranks: list[Rank], *, convicted: bool) -> Finding:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..state._columns import Column, run_starts, spans
-from ..state._job import Job
+from ..state.columns import Column, run_starts, spans
+from ..state.job import Job
 from . import peers as _peers
 from ._graph import Held, Lacked
 from ._holds import TRANSFER, Holds

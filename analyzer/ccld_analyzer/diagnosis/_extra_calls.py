@@ -1,7 +1,7 @@
 """A call that some members make after others have finished their work and left."""
 
 from ..schema.verdicts import Remedy, Severity, Verdict
-from ..state._ranks import Ending, Rank
+from ..state.ranks import Ending, Rank
 from ._case import Case
 from ._late import EXIT_TAKES_S, has_left
 from ._mismatches import advice

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ..state._answers import GpuUse
-from ..state._columns import Column
-from ..state._job import Job
-from ..state._ranks import STALE_AFTER_S, Rank
+from ..state.answers import GpuUse
+from ..state.columns import Column
+from ..state.job import Job
+from ..state.ranks import STALE_AFTER_S, Rank
 
 # NVML's figure covers up to a second, so a use must last longer than that.
 _LASTING_S = 1.4
@@ -14,7 +14,7 @@ _LASTING_S = 1.4
 def lasting_use(rank: Rank, now: float) -> GpuUse | None:
     """Return how the rank has been using its GPU, or None if its agent is about to know."""
     survey = rank.survey
-    if survey is None or now - survey.heard_at > STALE_AFTER_S or not survey.gpu_readable:
+    if survey is None or now - survey.received_at > STALE_AFTER_S or not survey.gpu_readable:
         return GpuUse.UNKNOWN
     return survey.gpu_use if survey.gpu_use_s >= _LASTING_S else None
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from ..schema.verdicts import Remedy, Severity, Verdict
-from ..state._hardware import GpuEvent, GpuEventKind, GpuHealth
-from ..state._ranks import Rank
+from ..state.hardware import GpuEvent, GpuEventKind, GpuHealth
+from ..state.ranks import Rank
 from ._case import Case
 from .finding import Finding, hosts_of, numbers
 from .gpu_events import FALLEN_XID, SLOWDOWNS, identified, is_narrow, is_of_hardware, spelled

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..state._columns import Column, Table, column, marked, picked
-from ..state._job import Job
-from ..state._ranks import Rank
+from ..state.columns import Column, Table, column, marked, picked
+from ..state.job import Job
+from ..state.ranks import Rank
 from ._wait import Wait
 from .connectivity import reached
 

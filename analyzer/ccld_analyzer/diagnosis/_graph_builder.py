@@ -4,11 +4,11 @@ import functools
 
 import numpy as np
 
-from ..state._answers import GpuUse
-from ..state._columns import Column, marked, run_starts, spans
-from ..state._job import Job
-from ..state._members import LOCAL_RANK_BITS, Condition, peer_keys
-from ..state._operations import PENDING, RECEIVE, SEND, Operation, Trait, is_rooted, operations
+from ..state.answers import GpuUse
+from ..state.columns import Column, marked, run_starts, spans
+from ..state.job import Job
+from ..state.members import LOCAL_RANK_BITS, Condition, peer_keys
+from ..state.operations import PENDING, RECEIVE, SEND, Operation, Trait, is_rooted, operations
 from ._early_transfers import excused
 from ._gpu_use import using
 from ._graph import Graph, Held, Lacked
@@ -115,9 +115,9 @@ def _lacked_by_transfers(job: Job, firsts: Holds, waits: Column, halted: Column,
     ranks = members.rank[peers]
     known = (named >= 0) & (named < table.size[shared]) & (ranks >= 0)
     _, _, sends, receives = np.append(members.peers.counts, [[0] * 4], 0)[members.peers.find(peer_keys(peers, own))].T
-    takes_any = members.takes_any[peers] & job.rank_table.resting[ranks]
+    receives_from_any = members.receives_from_any[peers] & job.rank_table.resting[ranks]
     reached = np.where(
-        holds.operation["function"] == SEND, takes_any | (receives >= holds.number), sends >= holds.number
+        holds.operation["function"] == SEND, receives_from_any | (receives >= holds.number), sends >= holds.number
     )
     reached |= (members.condition[peers] & int(Condition.PEERS_LOST) != 0) | (holds.number == 0)
     inside = known & reached & halted[ranks]
@@ -169,7 +169,7 @@ def _may_be_early(job: Job, holds: Holds) -> Column:
     early = np.where(holds.counted_by == TRANSFER, transfer, collective) & ~holds.has(Trait.FAILED)
     # What a hidden call was is known only from the member's last calls.
     hidden = np.flatnonzero(holds.counted_by == CALL)
-    for row in hidden[job.member_table.ever_early[holds.member[hidden]]].tolist():
+    for row in hidden[job.member_table.may_finish_early[holds.member[hidden]]].tolist():
         operation = _operation(job, holds, row)
         early[row] = operation.rooted or Trait.ASYNC in operation.traits
     return np.asarray(early)

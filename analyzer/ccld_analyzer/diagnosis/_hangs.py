@@ -4,9 +4,9 @@ from dataclasses import replace
 from functools import partial
 
 from ..schema.verdicts import Verdict
-from ..state._job import Job
-from ..state._ranks import Rank
-from ..state._wishes import Wishes
+from ..state.job import Job
+from ..state.ranks import Rank
+from ..state.requests import Requests
 from ._bypasses import add_bypass_wait
 from ._case import Case
 from ._chains import trace
@@ -47,22 +47,22 @@ _STACKS_TAKEN = 16
 _UNSEEN_SURVEYED_S = 30.0
 
 
-def find_hangs(job: Job, now: float) -> tuple[list[Finding], Wishes]:
+def find_hangs(job: Job, now: float) -> tuple[list[Finding], Requests]:
     ranks = job.rank_table
     if not (ranks.resting.any() or ranks.dead.any() or job.communicator_table.diverged.any()):
-        return [], Wishes()
+        return [], Requests()
     graph = wait_graph(job, now)
     case = Case(job, now, job.hang_after_s if _is_common_pause(graph) else stall_limit_s(job), graph)
     if (graph.waits.waited_s >= case.ask_after_s).any():
-        case.wishes.survey.update(ranks.number[ranks.resting & ~ranks.gone].tolist())
-    case.wishes.survey.update(rank.number for rank in _perhaps_cut_off(case))
+        case.requests.survey.update(ranks.number[ranks.resting & ~ranks.gone].tolist())
+    case.requests.survey.update(rank.number for rank in _perhaps_cut_off(case))
     add_waits_of_leaders(case)
     add_bypass_wait(case)
     findings = [finding for rule in _ROOT_CAUSES for finding in rule(case)]
     for rule in _LAST_RESORTS:
         if not (case.explained or case.disputed):
             findings += rule(case)
-    return [_completed(case, finding) for finding in findings], case.wishes
+    return [_completed(case, finding) for finding in findings], case.requests
 
 
 def _perhaps_cut_off(case: Case) -> list[Rank]:
@@ -89,7 +89,7 @@ def _completed(case: Case, finding: Finding) -> Finding:
     known = (case.job.ranks.get(number) or case.job.latecomers.get(number) for number in finding.named[:_STACKS_TAKEN])
     named: list[Rank] = [rank for rank in known if rank is not None]
     if finding.hung or finding.waiting:
-        case.wishes.examine.update(rank.number for rank in named if rank.resting and not rank.gone)
+        case.requests.examine.update(rank.number for rank in named if rank.resting and not rank.gone)
     notes = (
         [note for rank in named for note in host_notes(case, rank)] if finding.verdict is not Verdict.GPU_FAULT else []
     )

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..state._columns import Column
-from ..state._job import Job
-from ..state._members import Condition
-from ..state._operations import PENDING, RECEIVE, SEND, Trait, is_transfer
+from ..state.columns import Column
+from ..state.job import Job
+from ..state.members import Condition
+from ..state.operations import PENDING, RECEIVE, SEND, Trait, is_transfer
 
 # What an operation's number counts.
 EXECUTION, CALL, TRANSFER = range(3)
@@ -49,7 +49,7 @@ def unseen_calls(job: Job, members: Column) -> Column:
     NCCL reports only the call for some collectives, for all of them at the lowest detail, and while it connects.
     """
     table = job.member_table
-    last = np.minimum(table.first_shown[members] - 1, table.calls[members])
+    last = np.minimum(table.first_pending_call[members] - 1, table.calls[members])
     hidden = table.condition[members] & int(Condition.CLOSED | Condition.CAPTURED) == 0
     return np.where(hidden & (last > table.settled_call[members]), last, 0)
 

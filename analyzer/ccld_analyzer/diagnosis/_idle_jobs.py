@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from ..schema.verdicts import Remedy, Severity, Verdict
-from ..state._columns import marked
-from ..state._members import Condition
+from ..state.columns import marked
+from ..state.members import Condition
 from ._case import ASK_AHEAD_S, Case, idle_s
 from .finding import Finding
 from .wording import MAX_EVIDENCE_LINES, listed
@@ -29,7 +29,7 @@ def find_stalled_job(case: Case) -> list[Finding]:
     trains = bool(table.steps.any())
     if not trains and quiet_s < job.hang_after_s - ASK_AHEAD_S:
         return []  # a server is idle all the time, and not worth watching
-    case.wishes.examine.update(job.ranks)
+    case.requests.examine.update(job.ranks)
     if quiet_s < job.hang_after_s:
         return []
     watched = all(rank.examination and rank.examination.watched_s for rank in ranks)

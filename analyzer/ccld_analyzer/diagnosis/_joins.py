@@ -3,8 +3,8 @@
 import itertools
 from collections import defaultdict
 
-from ..state._columns import Column, marked
-from ..state._ranks import Rank, unheard
+from ..state.columns import Column, marked
+from ..state.ranks import Rank, unheard
 from ._graph import Graph
 from ._wait import Wait
 

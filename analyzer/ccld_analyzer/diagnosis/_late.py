@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..schema.verdicts import Remedy, Severity, Verdict
-from ..state._answers import GpuUse
-from ..state._columns import marked
-from ..state._members import Condition, Member
-from ..state._ranks import Liveness, Rank
+from ..state.answers import GpuUse
+from ..state.columns import marked
+from ..state.members import Condition
+from ..state.ranks import Liveness, Member, Rank
 from ._case import Case, idle_s
 from ._holds import unseen_calls
 from .finding import Finding, numbers
@@ -63,7 +63,7 @@ def _ends(case: Case) -> Iterator[tuple[Rank, float]]:
         if (rank := graph.ranks[row]) in case.explained:
             continue
         if row >= len(ranks) and waited_s[row] >= case.ask_after_s:
-            case.wishes.search.add(rank.number)
+            case.requests.search.add(rank.number)
         late_s = rank.quiet_s if failed[row] else waited_s.item(row)
         if late_s >= case.ask_after_s and (not rank.silent(case.now) or _is_known_to_be_missing(case, rank)):
             yield rank, late_s
@@ -167,7 +167,9 @@ def late(case: Case, cause: Verdict, ranks: list[Rank], *, convicted: bool = Tru
     if cause == Verdict.BUSY:
         severity, fields["hung"] = Severity.WARNING if scene.waited_s >= case.job.hang_after_s else Severity.INFO, False
     else:
-        stalled_s = min(scene.waited_s, max(idle_s(rank) if rank.heard_at >= 0 else scene.waited_s for rank in ranks))
+        stalled_s = min(
+            scene.waited_s, max(idle_s(rank) if rank.received_at >= 0 else scene.waited_s for rank in ranks)
+        )
         broken = case.graph.waits.failures[case.graph.waits_lacking(case.among(ranks))].any()
         severity = (
             Severity.CRITICAL if broken or case.timed_out or stalled_s >= case.job.hang_after_s else Severity.WARNING

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..state._answers import GpuUse
+from ..state.answers import GpuUse
 from ._case import Case
 from ._gpu_use import lasting_use
 from ._wait import Wait
@@ -21,7 +21,7 @@ def add_waits_of_leaders(case: Case) -> None:
         if (ranks < 0).any() or (ahead & resting).any() or 2 * ahead.sum() < communicator.size:
             continue  # a leader that rests shows its own waits
         late = graph.ranks_at(ranks[~ahead & resting & ~graph.holders[ranks]])
-        case.wishes.survey.update(rank.number for rank in late)
+        case.requests.survey.update(rank.number for rank in late)
         # A rank that only waits for its own GPU to catch up holds nobody.
         late = [rank for rank in late if not rank.unconfirmed or lasting_use(rank, case.now) is GpuUse.IDLE]
         if late:

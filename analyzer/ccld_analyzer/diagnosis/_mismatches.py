@@ -8,10 +8,10 @@ from signal import SIGKILL
 import numpy as np
 
 from ..schema.verdicts import Remedy, Severity, Verdict
-from ..state._agreement import Call, Divergence, agreed_part
-from ..state._columns import Column
-from ..state._members import Communicator, Condition, Member
-from ..state._ranks import Liveness, Rank
+from ..state.agreement import Call, Divergence, agreed_part
+from ..state.columns import Column
+from ..state.members import Condition
+from ..state.ranks import Communicator, Liveness, Member, Rank
 from ._case import Case
 from ._holds import least
 from .finding import MAX_SIMILAR, Finding, first_of, numbers
@@ -98,7 +98,7 @@ def _ask_for_shared_calls(case: Case, stuck: Column) -> None:
     unknown = (members.answered_call[rows] != lasts) & ~case.job.rank_table.gone[members.rank[rows]]
     for member, last in zip(map(case.job.member_at, rows[unknown].tolist()), lasts[unknown].tolist(), strict=True):
         if member.last_call(last) is None:
-            case.wishes.calls.append((member.rank.number, member.number, max(last - _CALLS_ASKED_FOR, 0), last))
+            case.requests.calls.append((member.rank.number, member.number, max(last - _CALLS_ASKED_FOR, 0), last))
 
 
 def _from_hashes(case: Case, communicator: Communicator, divergence: Divergence) -> _Mismatch | None:
@@ -106,7 +106,7 @@ def _from_hashes(case: Case, communicator: Communicator, divergence: Divergence)
     speakers = (members[local] for local in sorted(divergence.unanswered) if local in members)
     asked = [member for member in speakers if member.rank.answers_requests]
     if asked and case.now - divergence.found_at < _ANSWER_WITHIN_S:
-        case.wishes.calls += [(one.rank.number, one.number, divergence.after, divergence.last) for one in asked]
+        case.requests.calls += [(one.rank.number, one.number, divergence.after, divergence.last) for one in asked]
         if divergence.first is None:
             case.explained.update(member.rank for member in members.values())
             return None

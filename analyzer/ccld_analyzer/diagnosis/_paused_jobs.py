@@ -4,8 +4,8 @@ from dataclasses import replace
 from signal import SIGABRT, SIGTERM
 
 from ..schema.verdicts import MISMATCHES, Remedy, Severity, Verdict
-from ..state._job import Job
-from ..state._pause import is_paused, may_be_pausing
+from ..state.job import Job
+from ..state.pause import is_paused, may_be_pausing
 from .finding import Finding
 
 # What PyTorch and its launcher end a rank with, when an operation times out.

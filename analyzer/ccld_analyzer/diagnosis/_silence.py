@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from ..schema.verdicts import Remedy, Severity, Verdict
-from ..state._columns import Column, marked
-from ..state._job import Job
-from ..state._ranks import Liveness, Rank, unheard
+from ..state.columns import Column, marked
+from ..state.job import Job
+from ..state.ranks import Liveness, Rank, unheard
 from ._case import Case
 from ._late import late
 from .finding import Finding, numbers
@@ -24,18 +24,18 @@ _CHECK_AGENTS = (
 
 def find_silence(job: Job, now: float) -> list[Finding]:
     ranks = job.rank_table
-    silent = ranks.at(~ranks.gone & (now - ranks.heard_at >= _WORTH_A_WORD_S))
+    silent = ranks.at(~ranks.gone & (now - ranks.received_at >= _WORTH_A_WORD_S))
     if not silent:
         return []
-    first = min(silent, key=lambda rank: (rank.heard_at, rank.number))
+    first = min(silent, key=lambda rank: (rank.received_at, rank.number))
     return [
         Finding(
             verdict=Verdict.TELEMETRY_MISSING,
             severity=Severity.WARNING,
             remedy=Remedy.INVESTIGATE,
             anchor=f"silent:{first.number}:{first.progress}",
-            since=first.heard_at,
-            summary=f"Nothing has been heard from {_hosts(silent)} for {now - first.heard_at:.0f} s, so "
+            since=first.received_at,
+            summary=f"Nothing has been heard from {_hosts(silent)} for {now - first.received_at:.0f} s, so "
             f"{listed(silent)} cannot be seen.",
             evidence=("No rank that ccld can see is stuck waiting for them.",),
             path=("Is every rank reported? No.", "Do the waits end at those that are not? No."),
@@ -91,7 +91,7 @@ def find_lost_hosts(case: Case) -> list[Finding]:
 
 def _lost_host(case: Case, suspects: list[Rank]) -> Finding:
     scene, hosts = case.scene(suspects), _hosts(suspects)
-    silent_s = case.now - max(rank.heard_at for rank in suspects)
+    silent_s = case.now - max(rank.received_at for rank in suspects)
     ran_on_s = silent_s - scene.waited_s if scene.waited_s else 0.0
     return Finding(
         verdict=Verdict.SILENT_HOST,

@@ -7,9 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ..schema.verdicts import Remedy, Severity, Verdict
-from ..state._answers import Route, Steps
-from ..state._members import Member
-from ..state._ranks import Rank
+from ..state.answers import Route, Steps
+from ..state.ranks import Member, Rank
 from ._case import Case
 from ._dead_links import lacking_nobody, routes
 from ._wait import Wait

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ..schema.verdicts import Remedy, Severity, Verdict
-from ..state._members import Member
-from ..state._ranks import Rank
+from ..state.ranks import Member, Rank
 from ._case import Case
 from ._dead_links import lacking_nobody, port_notes, routes
 from ._stalled_gpus import may_all_be_computing

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from ..state._members import Communicator
-from ..state._operations import Operation
-from ..state._ranks import Rank
+from ..state.operations import Operation
+from ..state.ranks import Communicator, Rank
 
 
 @dataclass(eq=False)

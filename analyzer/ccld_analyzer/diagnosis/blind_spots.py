@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
-from ..state._job import Job
-from ..state._members import Condition
+from ..state.job import Job
+from ..state.members import Condition
 from .wording import listed
 
 _UNTIMED = "A rank that is late after such an operation may be only a suspect, and slowdowns can be missed."

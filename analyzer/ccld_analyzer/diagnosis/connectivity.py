@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..state._columns import Column, marked
+from ..state.columns import Column, marked
 
 _Node = TypeVar("_Node", bound=Hashable)
 # Most graphs of waits are wide and shallow, so a few passes over all edges settle them. A long chain would take a pass

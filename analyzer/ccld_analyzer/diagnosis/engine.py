@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from ..state._job import Job
-from ..state._pause import is_paused
-from ..state._wishes import Wishes
+from ..state.job import Job
+from ..state.pause import is_paused
+from ..state.requests import Requests
 from ._hangs import find_hangs
 from ._paused_jobs import excuse_pause
 from ._silence import find_silence
@@ -15,7 +15,7 @@ from .slow._view import Memory, is_between_steps
 
 class Assessment(NamedTuple):
     findings: list[Finding]
-    wishes: Wishes
+    requests: Requests
     untimed: bool  # slowdowns were not assessed, as between steps, so an open one may still go on
 
 
@@ -24,10 +24,10 @@ def assess(job: Job, now: float, memory: Memory | None = None, *, timed: bool = 
 
     `memory` comes from the findings that are still open: a slowdown needs less evidence to stay open than to open.
     """
-    hangs, wishes = find_hangs(job, now)
+    hangs, requests = find_hangs(job, now)
     silence = [] if any(finding.about_silence for finding in hangs) else find_silence(job, now)
     # After a timeout, ranks dump their Flight Recorders and collect garbage, which distorts their timing.
     untimed = not timed or is_between_steps(job, now) or bool(job.rank_table.timed_out.any())
-    untimed = untimed or is_paused(job.rank_table, now) or job.pause.spoils_timing(now)
+    untimed = untimed or is_paused(job.rank_table, now) or job.pause.distorts_timing(now)
     slowdowns = [] if untimed else find_slowdowns(job, now, memory or {})
-    return Assessment(excuse_pause(job, now, hangs + silence) + slowdowns, wishes, untimed)
+    return Assessment(excuse_pause(job, now, hangs + silence) + slowdowns, requests, untimed)

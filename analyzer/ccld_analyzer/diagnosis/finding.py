@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..schema.verdicts import SILENCES, Remedy, Severity, Verdict, VerdictClass
-from ..state._columns import Column
-from ..state._ranks import Rank
+from ..state.columns import Column
+from ..state.ranks import Rank
 
 # One bug in a script can strike every group of a job, and a thousand diagnoses say no more than a few.
 MAX_SIMILAR = 16

@@ -1,6 +1,6 @@
 """What NVIDIA's Xid codes, recovery actions and clock reasons mean, and how ccld describes them."""
 
-from ..state._hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth
+from ..state.hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth
 from .wording import counted
 
 NVLINK_XID, FALLEN_XID = 74, 79

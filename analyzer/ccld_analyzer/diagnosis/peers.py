@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..state._columns import Column, marked, run_starts
-from ..state._job import Job
+from ..state.columns import Column, marked, run_starts
+from ..state.job import Job
 from .connectivity import components
 
 # What a rank did longer ago than this says nothing about the work that it does now.

@@ -2,8 +2,8 @@
 
 import statistics
 
-from ..state._job import Job
-from ..state._ranks import Pause, Rank
+from ..state.job import Job
+from ..state.ranks import Pause, Rank
 
 # Long enough for a slow start or a small checkpoint, and short enough to name a stalled rank within 10 s.
 MIN_STALL_LIMIT_S = 5.0

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ..state._ranks import Rank
+from ..state.ranks import Rank
 from .finding import numbers
 
 # A diagnosis lists at most this many lines of one type of evidence, and this many hosts.

@@ -17,10 +17,10 @@ from .._access import Door, why_not_own_user
 from .._peer_log import Seldom, peer_log
 from .._socket_owner import Ip, client_uid, plain_ip
 from ._lag import Lag, Lags
-from ._limits import LARGEST_MESSAGE_BYTES, BadBatch, NoRoom
 from ._requests import Downlink
-from ._sizes import parse_batch
 from ._watchers import Watchers
+from .limits import MAX_MESSAGE_BYTES, BadBatch, NoRoom
+from .parsing import parse_batch
 
 if TYPE_CHECKING:
     from .._analyzer import Analyzer
@@ -39,7 +39,7 @@ logging.getLogger("grpc._cython.cygrpc").addFilter(Seldom())
 def server_options(most_connections: int) -> list[tuple[str, int]]:
     return [
         ("grpc.so_reuseport", 0),  # or two analyzers on one port would each get half of a job
-        ("grpc.max_receive_message_length", LARGEST_MESSAGE_BYTES),
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
         # No compression. Agents use none, and a few kilobytes of it would expand to the limit or beyond.
         ("grpc.compression_enabled_algorithms_bitset", 1),
         ("grpc.keepalive_time_ms", 30_000),

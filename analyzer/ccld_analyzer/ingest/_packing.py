@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ccld_proto.v1 import _tables as layout
+from ccld_proto import tables as layout
+from ccld_proto.tables import Rows
 from ccld_proto.v1 import telemetry_pb2 as wire
-from ccld_proto.v1._tables import Rows
 
-from ._limits import BadBatch
+from .limits import BadBatch
 
 # The first release's agents may leave these empty.
 _OPTIONAL = ("function", "size", "duration_ns")

@@ -1,4 +1,4 @@
-"""Sends each of the engine's wishes to the agent that can grant it."""
+"""Sends each of the engine's requests to the agent that can grant it."""
 
 import asyncio
 import itertools
@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from ..state._wishes import Wishes
-from ._attempts import Attempt
+from ..state.requests import Requests
+from .attempts import Attempt
 
 # A rank that has no ring has no agent either, so all agents are asked. Past so many ranks, only their neighbours'.
 _MOST_SOUGHT_EVERYWHERE = 256
@@ -77,24 +77,24 @@ class Downlinks:
                 downlink.processes.discard(process)
 
     def ask(
-        self, wishes: Iterable[tuple[Attempt, Wishes]], *, shedding: bool = False, keep: Sequence[int] = ()
+        self, requests: Iterable[tuple[Attempt, Requests]], *, shedding: bool = False, keep: Sequence[int] = ()
     ) -> None:
-        """Send each agent its part of the wishes, and of the dead processes whose rings it must `keep`."""
-        wanted = [(attempt, wished) for attempt, wished in wishes if wished != Wishes()]
+        """Send each agent its part of the requests, and of the dead processes whose rings it must `keep`."""
+        wanted = [(attempt, wished) for attempt, wished in requests if wished != Requests()]
         if self._asked == (wanted, shedding, keep):
             return
         self._asked = wanted, shedding, keep
-        requests: dict[Downlink, wire.Request] = defaultdict(lambda: wire.Request(shedding=shedding))
+        outgoing: dict[Downlink, wire.Request] = defaultdict(lambda: wire.Request(shedding=shedding))
         for attempt, wished in wanted:
-            self._add(requests, attempt, wished)
+            self._add(outgoing, attempt, wished)
         for process in keep:
             for downlink in self._by_process.get(process, ()):
-                requests[downlink].keep.append(process)
+                outgoing[downlink].keep.append(process)
         for downlink in self._open:
-            requests[downlink].receipt = downlink.receipt
-            downlink.ask(requests[downlink])
+            outgoing[downlink].receipt = downlink.receipt
+            downlink.ask(outgoing[downlink])
 
-    def _add(self, requests: dict[Downlink, wire.Request], attempt: Attempt, wishes: Wishes) -> None:
+    def _add(self, outgoing: dict[Downlink, wire.Request], attempt: Attempt, requests: Requests) -> None:
         def by_downlink(ranks: set[int]) -> Iterable[tuple[Downlink, list[int]]]:
             processes = defaultdict(list)
             for process in map(attempt.processes.get, sorted(ranks)):
@@ -102,24 +102,24 @@ class Downlinks:
                     processes[downlink].append(process or 0)
             return processes.items()
 
-        for downlink, processes in by_downlink(wishes.examine):
-            requests[downlink].examine.extend(processes)
-        for downlink, processes in by_downlink(wishes.survey):
-            requests[downlink].survey.extend(processes)
-        for rank, communicator, after, last in wishes.calls:
+        for downlink, processes in by_downlink(requests.examine):
+            outgoing[downlink].examine.extend(processes)
+        for downlink, processes in by_downlink(requests.survey):
+            outgoing[downlink].survey.extend(processes)
+        for rank, communicator, after, last in requests.calls:
             for downlink, (process,) in by_downlink({rank}):
-                requests[downlink].calls.add(process=process, communicator=communicator, after=after, last=last)
-        if not (wishes.search and attempt.meeting):
+                outgoing[downlink].calls.add(process=process, communicator=communicator, after=after, last=last)
+        if not (requests.search and attempt.meeting):
             return
-        sought, per_node = sorted(wishes.search), attempt.job.local_world_size
+        sought, per_node = sorted(requests.search), attempt.job.local_world_size
         if len(sought) <= _MOST_SOUGHT_EVERYWHERE or not per_node or attempt.job.one_host:
             search = wire.Search(meeting=attempt.meeting, ranks=sought)
             for downlink in self._open:
-                requests[downlink].searches.append(search)
+                outgoing[downlink].searches.append(search)
             return
         for node, ranks in itertools.groupby(sought, lambda rank: rank // per_node):
             search = wire.Search(meeting=attempt.meeting, ranks=ranks)
             for downlink, _ in by_downlink(
                 set(range(node * per_node, (node + 1) * per_node)[:_MOST_SOUGHT_EVERYWHERE])
             ):
-                requests[downlink].searches.append(search)
+                outgoing[downlink].searches.append(search)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from ccld_proto.runs import run_digest
 from ccld_proto.v1 import telemetry_pb2 as wire
-from ccld_proto.v1._runs import run_digest
 
 from ..schema.report import Report
-from ._attempts import Attempt
+from .attempts import Attempt
 
 if TYPE_CHECKING:
     from .._analyzer import Analyzer

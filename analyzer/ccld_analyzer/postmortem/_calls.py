@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
-from ..state import _agreement
+from ..state import agreement
 from ._evidence import Call, Position
 
 UNKNOWN = "operation"
@@ -38,7 +38,7 @@ def comparable(call: Call) -> Call:
     return Call(function, call.elements_in if even else None, None, dtype)
 
 
-def sides(calls: Mapping[int, Call]) -> dict[_agreement.Call, list[int]]:
+def sides(calls: Mapping[int, Call]) -> dict[agreement.Call, list[int]]:
     """The members by how they made one call, as far as all of them tell."""
     made = {member: one for member, call in calls.items() if (one := comparable(call)).function != UNKNOWN}
     if any(call.function == "all_reduce" and call.elements_in == 1 and not call.dtype for call in made.values()):
@@ -46,14 +46,14 @@ def sides(calls: Mapping[int, Call]) -> dict[_agreement.Call, list[int]]:
         made = {member: Call("all_reduce", 1) if one.function == "barrier" else one for member, one in made.items()}
     unsized = {call.function for call in made.values() if call.elements_in is None}
     untyped = {call.function for call in made.values() if not call.dtype}
-    found: dict[_agreement.Call, list[int]] = {}
+    found: dict[agreement.Call, list[int]] = {}
     for member, (function, elements, _, dtype) in made.items():
         agreed = function, "" if function in untyped else dtype, None if function in unsized else elements
-        found.setdefault(_agreement.Call(*agreed, -1), []).append(member)
+        found.setdefault(agreement.Call(*agreed, -1), []).append(member)
     return found
 
 
-def first_difference(positions: dict[int, Position]) -> tuple[int, dict[_agreement.Call, list[int]]] | None:
+def first_difference(positions: dict[int, Position]) -> tuple[int, dict[agreement.Call, list[int]]] | None:
     """The first collective that members are known to have made differently, and its `sides`."""
     by_number: dict[int, dict[int, Call]] = defaultdict(dict)
     for rank, at in positions.items():

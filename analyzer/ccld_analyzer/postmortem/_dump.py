@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from ._evidence import MOST_RANKS, Unreadable
+from ._evidence import MAX_RANKS, Unreadable
 from ._track import Entry, Status, Track, count_of, seconds_of, track_of, word_of
 
 _MOST_FRAMES = 64
@@ -75,7 +75,7 @@ def _summarize(document: dict[str, Any]) -> Dump:
         tuple(
             word_of(f"{one['name']} ({one['filename']}:{one['line']})") for one in last.get("frames", [])[:_MOST_FRAMES]
         ),
-        rank if type(rank) is int and 0 <= rank < MOST_RANKS else None,
+        rank if type(rank) is int and 0 <= rank < MAX_RANKS else None,
     )
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ._dump import Dump
-from ._evidence import MOST_RANKS
+from ._evidence import MAX_RANKS
 
 _NUMBER = re.compile(r"\d+", re.ASCII)
 _LABELLED = re.compile(r"(?<!local)(?<!local[-_])(?<!node[-_])rank[-_= ]?(\d+)", re.ASCII | re.IGNORECASE)
@@ -22,7 +22,7 @@ def settle_ranks(dumps: Sequence[Dump]) -> None:
         for name, (_, written) in dump.tables.items():
             if written not in parsed:
                 ranks = tuple(dict.fromkeys(int(one[:7]) for one in _NUMBER.findall(written)))
-                ranks = ranks if max(ranks, default=0) < MOST_RANKS else ()
+                ranks = ranks if max(ranks, default=0) < MAX_RANKS else ()
                 parsed[written] = ranks, frozenset(ranks)
             if parsed[written][0]:
                 dump.groups[name] = parsed[written][0]
@@ -34,7 +34,7 @@ def settle_ranks(dumps: Sequence[Dump]) -> None:
     limit = max(_SPARSEST * len(dumps), _SMALL_JOB)
     fitting = [
         [_fitting(number, ranks, most) for number, ranks in zip(reading, possible, strict=True)]
-        for reading, most in ((labelled, MOST_RANKS), *((reading, limit) for reading in others))
+        for reading, most in ((labelled, MAX_RANKS), *((reading, limit) for reading in others))
     ]
 
     def merit(place: int) -> int:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol, TypeVar, cast
 
 WORLD = "0"  # PyTorch's name for the default group, in which a local rank is the global one
 # A reader drops a line that gives a rank or a size beyond this.
-MOST_RANKS = 1 << 17
+MAX_RANKS = 1 << 17
 
 
 class Call(NamedTuple):

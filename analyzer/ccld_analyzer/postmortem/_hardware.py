@@ -3,9 +3,9 @@
 import re
 
 from ..diagnosis.gpu_events import RECOVERY_XID
-from ..state._hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth, Hardware, Port
-from ..state._job import BrokenLink
-from ..state._ranks import Rank
+from ..state.hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth, Hardware, Port
+from ..state.job import BrokenLink
+from ..state.ranks import Rank
 from ._evidence import LinkError, LinkTrouble, Process, Xid
 from ._state import State
 
@@ -59,7 +59,7 @@ def _add_xid(state: State, rank: Rank, process: Process, xid: Xid) -> None:
     earlier = rank.hardware.gpus[0].events if rank.hardware else ()
     # It is of the time of the failure, or undated.
     event = as_event(xid, rank.liveness_at if rank.dead else rank.moved_at)
-    rank.heard_at = rank.liveness_at if rank.dead else rank.heard_at
+    rank.received_at = rank.liveness_at if rank.dead else rank.received_at
     rank.hardware = Hardware([GpuHealth(rank.gpu, (*earlier, event))])
     rank.table.failing[rank.row] |= state.failed and not rank.dead
 

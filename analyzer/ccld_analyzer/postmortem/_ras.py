@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field, ValidationError
 
 from ..schema.text import plain
-from ._evidence import MOST_RANKS, Death, Evidence, Position, Unreadable
+from ._evidence import MAX_RANKS, Death, Evidence, Position, Unreadable
 from .logs._processes import unique
 from .logs._reader import Logs
 
@@ -36,7 +36,7 @@ class _Status(BaseModel):
 
 
 class _Member(BaseModel):
-    rank: int = Field(ge=0, lt=MOST_RANKS)
+    rank: int = Field(ge=0, lt=MAX_RANKS)
     host: str = "unknown"  # an address
     pid: _Number = -1
     cuda_dev: _Number = -1
@@ -53,7 +53,7 @@ class _Member(BaseModel):
 class _Communicator(BaseModel):
     hash: str
     secondary_hash: str = ""  # those that are split from one parent can share `hash`
-    size: int = Field(gt=0, le=MOST_RANKS)
+    size: int = Field(gt=0, le=MAX_RANKS)
     ranks: list[_Member]
     missing_ranks: list[_Member] = []
 

@@ -6,14 +6,14 @@ from signal import SIGABRT, SIGTERM
 
 import numpy as np
 
-from ..state._agreement import Divergence
-from ..state._job import DEFAULT_HANG_AFTER_S, Coverage, Job
-from ..state._members import Communicator, Exchanges, Member, peer_keys
-from ..state._operations import PENDING, RECEIVE, SEND, function_code
-from ..state._ranks import Ending, Liveness, Rank
-from ..state._standstills import come_to_rest
+from ..state.agreement import Divergence
+from ..state.job import DEFAULT_HANG_AFTER_S, Coverage, Job
+from ..state.members import Exchanges, peer_keys
+from ..state.operations import PENDING, RECEIVE, SEND, function_code
+from ..state.ranks import Communicator, Ending, Liveness, Member, Rank
+from ..state.standstills import add_standstills
 from ._calls import ROOTED, first_difference
-from ._evidence import MOST_RANKS, WORLD, Death, Evidence, Group, LinkTrouble, Position, Process
+from ._evidence import MAX_RANKS, WORLD, Death, Evidence, Group, LinkTrouble, Position, Process
 from ._standing import Standing, settle_starts, standings
 
 NOW = 10_000.0
@@ -42,11 +42,11 @@ class State:
         if number not in self.job.ranks:
             process = self.strangers.get(number) or self.evidence.processes.get(number) or Process(number)
             rank = self.job.add_rank(number, process.host, process.pid)
-            rank.heard_at, rank.quiet_s, rank.resting = NOW, _FAILED_AFTER_S if self.failed else _WAITED_S, True
+            rank.received_at, rank.quiet_s, rank.resting = NOW, _FAILED_AFTER_S if self.failed else _WAITED_S, True
         return self.job.ranks[number]
 
     def stranger(self, host: str | None = None) -> Rank:
-        number = MOST_RANKS + 2 * len(self.strangers)  # not adjacent, or they would be listed as a range
+        number = MAX_RANKS + 2 * len(self.strangers)  # not adjacent, or they would be listed as a range
         self.strangers[number] = Process(number, host)
         return self.rank(number)
 
@@ -170,7 +170,7 @@ class State:
         for name in PENDING.names or ():
             rows[name] = [fields.get(name, 0) for _, fields in self._pending]
         members = np.array([member.row for member, _ in self._pending], int)
-        come_to_rest(self.job, np.arange(len(self.job.ranks)), members, rows)
+        add_standstills(self.job, np.arange(len(self.job.ranks)), members, rows)
         if pairs := sorted(self._exchanges):
             peers = self.job.member_table.peers
             peers.insert(peer_keys(*np.array(pairs).T))

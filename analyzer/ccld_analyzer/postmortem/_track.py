@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..state._columns import Column
+from ..state.columns import Column
 from ._calls import UNKNOWN, comparable, function_of
 from ._evidence import Call, Position, Transfer
 

@@ -6,7 +6,7 @@ from ..diagnosis._graph_builder import wait_graph
 from ..diagnosis.finding import Finding
 from ..diagnosis.wording import MAX_EVIDENCE_LINES, listed
 from ..schema.verdicts import Remedy, Severity, Verdict
-from ..state._ranks import unheard
+from ..state.ranks import unheard
 from ._evidence import LinkTrouble
 from ._hardware import log_says
 from ._state import NOW, UNNAMED, State

@@ -28,7 +28,7 @@ class Claim:
     summary: JobSummary
     launch: str
     processes: dict[int, int]  # by rank
-    heard_at: float  # on this analyzer's monotonic clock
+    received_at: float  # on this analyzer's monotonic clock
     gathering: bool = False  # more of its ranks may be about to be heard
     taken: frozenset[int] = frozenset()  # the numbers of the job's other attempts that this analyzer follows
     births: dict[int, int] = field(default_factory=dict)  # by rank, in the Unix seconds of the attempt's other times
@@ -71,9 +71,9 @@ def _settle(
     mine: dict[str, Any] = {"owner": owner} | ({"receiver": receiver} if receiver else {})
     for row, processes in _candidates(connection, job, claim, taken):
         if not processes.items().isdisjoint(claim.processes.items()):
-            heard_at = now - (time.monotonic() - claim.heard_at)
+            received_at = now - (time.monotonic() - claim.received_at)
             # A write in the future only shows that the clock has been set back.
-            if row.owner not in (owner, None) and heard_at < row.written_at <= now:
+            if row.owner not in (owner, None) and received_at < row.written_at <= now:
                 return Denial.THEIRS
             key = job, row.attempt
             mine |= {} if row.state == "ended" else {"written_at": now}

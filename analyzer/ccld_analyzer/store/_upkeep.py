@@ -65,11 +65,11 @@ def expire(connection: sa.Connection, now: float, running_s: float, keep_s: floa
 
 def _end(connection: sa.Connection, now: float, row: Any, receiver: str | None) -> None:
     """End an attempt and its diagnoses as of when it was last heard."""
-    heard_at = _summary(row).last_heard_at or moment(row.written_at)
+    received_at = _summary(row).last_heard_at or moment(row.written_at)
     # With no owner, so that one which comes back writes all that it knows again.
-    _set_state(connection, [row], {"state": "ended", "ended_at": heard_at}, owner=None, written_at=now)
+    _set_state(connection, [row], {"state": "ended", "ended_at": received_at}, owner=None, written_at=now)
     for unresolved in rows.diagnoses_of(connection, (row.job, row.attempt), resolved=0):
-        rows.save_diagnosis(connection, resolved := resolve(unresolved, "job_ended", heard_at.timestamp(), now))
+        rows.save_diagnosis(connection, resolved := resolve(unresolved, "job_ended", received_at.timestamp(), now))
         if receiver:
             events.add(connection, now, [Event.of("resolved", resolved)], receiver, None)
 

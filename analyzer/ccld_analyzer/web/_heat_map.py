@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from .._roster import NO_RATIO, RATIO_STEPS, Roster, Timeline, unpack
 from ..schema.report import moment
-from ..state._columns import Column
+from ..state.columns import Column
 
 _LETTERS = np.frombuffer(b".rwiqsx", np.uint8)  # by RankState
 _RATIOS = np.array([level / RATIO_STEPS if level != NO_RATIO else None for level in range(256)], object)

@@ -11,7 +11,7 @@ from prometheus_client.core import Metric
 from .._roster import RankState, Roster
 from ..schema.report import Diagnosis, JobSummary
 from ..schema.verdicts import Severity
-from ..state._columns import Column
+from ..state.columns import Column
 from ._plan_metrics import PLAN_FAMILIES, plan_samples
 from ._series import JOB_LABELS, Labels, Sample, by_label, family, job_labels
 

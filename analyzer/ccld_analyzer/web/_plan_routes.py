@@ -9,9 +9,9 @@ from pydantic import BaseModel, Field
 from .._analyzer import Analyzer
 from .._records import Records
 from .._roster import Roster
-from ..ingest._limits import MOST_RANKS
-from ..state._columns import Column
-from ..state._plans import COUNTS
+from ..ingest.limits import MAX_RANKS
+from ..state.columns import Column
+from ..state.plans import COUNTS
 from ._parameters import NO_JOB, Cursor, JobKey, Limit, Text, WhichAttempt
 from ._rank_routes import known
 from ._record_routes import find_job
@@ -76,7 +76,7 @@ def plan_routes(analyzer: Analyzer, records: Records) -> APIRouter:
 
 def _page(roster: Roster, cells: Column, wanted: Column, limit: int, cursor: str | None) -> PlanPage:
     # A key falls along the list, so a cursor holds its place while new steps come.
-    keys = cells["step"] * MOST_RANKS + (MOST_RANKS - 1 - roster.number[:, None])
+    keys = cells["step"] * MAX_RANKS + (MAX_RANKS - 1 - roster.number[:, None])
     places, steps = (wanted & (keys <= int(cursor)) if cursor else wanted).nonzero()
     order = (-keys[places, steps]).argsort()[: limit + 1]
     items = [_item(roster, place, cells[place, step]) for place, step in zip(places[order], steps[order], strict=True)]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ccld_analyzer.diagnosis.gpu_events import SLOWDOWNS, URGENT_ACTIONS, identified, is_narrow, is_of_hardware, spelled
 from ccld_analyzer.diagnosis.slow._throttling import LEAST_DROP, spelled_reasons
-from ccld_analyzer.state._hardware import GpuEventKind, GpuHealth
+from ccld_analyzer.state.hardware import GpuEventKind, GpuHealth
 
 from ._result import Result, counted, failed, ok, skipped, together, warning
 from ._survey import PATIENCE_S, Survey

@@ -3,7 +3,7 @@
 import math
 import os
 
-from ccld_analyzer.state._hardware import Port
+from ccld_analyzer.state.hardware import Port
 from ccld_probe.agent.collectors._infiniband import UP
 
 from ._result import Result, counted, failed, ok, skipped, together, warning

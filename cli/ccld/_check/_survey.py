@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from ccld_analyzer.ingest._answers import apply_hardware
-from ccld_analyzer.state._hardware import Hardware
+from ccld_analyzer.ingest.answers import apply_hardware
+from ccld_analyzer.state.hardware import Hardware
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from ._child import ask

@@ -11,8 +11,8 @@ from ccld_analyzer.schema.verdicts import Verdict
 from ccld_probe.agent._batches import HARDWARE_EVERY_S, Encoder
 from ccld_probe.agent._ring_format import joined
 from ccld_probe.agent._service import GLANCE_EVERY_S, READ_EVERY_S
+from ccld_proto.tables import Rows
 from ccld_proto.v1 import telemetry_pb2 as wire
-from ccld_proto.v1._tables import Rows
 
 from ._answers import Answers
 from ._cluster import Cluster

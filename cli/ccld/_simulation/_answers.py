@@ -5,7 +5,7 @@ import numpy as np
 from ccld_analyzer.schema.verdicts import Verdict
 from ccld_probe.agent._calls import CALLS_KEPT
 from ccld_probe.agent._unpacking import messages
-from ccld_proto.v1 import _tables as tables
+from ccld_proto import tables
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from ._cluster import Cluster

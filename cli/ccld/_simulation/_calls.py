@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ccld_probe.agent._ring_format import MAGIC
-from ccld_proto.v1._tables import Rows
+from ccld_proto.tables import Rows
 
 from ._groups import USED
 from ._layout import Array

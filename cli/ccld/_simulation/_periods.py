@@ -7,8 +7,8 @@ import numpy as np
 from ccld_probe.agent._kinds import kind_codes, samples_of_a_kind
 from ccld_probe.agent._periods import period_s
 from ccld_probe.agent._ring_format import FUNCTION_RECV
-from ccld_proto.v1 import _tables as tables
-from ccld_proto.v1._tables import Rows
+from ccld_proto import tables
+from ccld_proto.tables import Rows
 
 from ._cluster import Cluster
 from ._groups import PIPELINE, USED

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ccld_probe.agent._ring_format import FUNCTION_RECV, FUNCTION_SEND
-from ccld_proto.v1._tables import OPERATION
+from ccld_proto.tables import OPERATION
 
 from ._groups import DATA, EMBEDDING, GRADIENTS, MODEL, PIPELINE, STAGE, TENSOR, USED, WORLD
 from ._layout import Array

@@ -12,9 +12,9 @@ from ccld_analyzer.schema.verdicts import Verdict
 from ccld_probe.agent._node import Details, Node, Standstill
 from ccld_probe.agent._rank import REST_AFTER_S
 from ccld_probe.agent._service import GLANCE_EVERY_S
-from ccld_proto.v1 import _tables as tables
+from ccld_proto import tables
+from ccld_proto.tables import Rows
 from ccld_proto.v1 import telemetry_pb2 as wire
-from ccld_proto.v1._tables import Rows
 
 from . import _standstills
 from ._cluster import Cluster, Places

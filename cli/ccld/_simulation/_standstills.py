@@ -3,7 +3,7 @@
 import numpy as np
 
 from ccld_probe.agent._node import CALLS_SENT_PER_COMMUNICATOR
-from ccld_proto.v1._tables import Rows
+from ccld_proto.tables import Rows
 
 from ._cluster import Cluster, Places
 from ._groups import USED

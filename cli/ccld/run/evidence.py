@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ccld_analyzer.schema.report import Report
 from ccld_analyzer.schema.verdicts import Severity
-from ccld_analyzer.state._operations import dtype_name, function_name
+from ccld_analyzer.state.operations import dtype_name, function_name
 from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent import _stacks
 from ccld_probe.agent._rank import Rank

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ccld_proto.v1 import _tables as tables
+from ccld_proto import tables
 
 from . import _ring_format as layout
 from ._node import CALLS_SENT_PER_COMMUNICATOR

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ccld_proto.v1._runs import claimed_run
+from ccld_proto.runs import claimed_run
 from ccld_proto.v1.telemetry_pb2 import Identity
 
 from . import _ring_format as layout

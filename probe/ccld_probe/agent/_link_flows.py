@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ccld_proto.v1 import _tables as tables
+from ccld_proto import tables
 
 from . import _ring_format as layout
 from ._durations import growth

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ccld_proto.tables import PERIOD, PLAN, SAMPLE, TOTAL, Rows
 from ccld_proto.v1 import telemetry_pb2 as wire
-from ccld_proto.v1._tables import PERIOD, PLAN, SAMPLE, TOTAL, Rows
 
 # More peers than this in one communicator is an all-to-all, whose counts are of use only once it has stopped.
 PEERS_SENT_ON_THE_MOVE = 8
@@ -36,7 +36,7 @@ class Standstill(NamedTuple):
 
 @dataclass(slots=True)
 class Node:
-    """Tables have the layouts of ccld_proto.v1._tables, with zeros in the spare columns.
+    """Tables have the layouts of ccld_proto.tables, with zeros in the spare columns.
 
     A row's `rank` is a place in `ranks`, and rows are in order of it. The encoder changes no table and keeps none, so
     they may be slices of larger ones, and be written over afterwards. It is quickest while each table of the whole

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ccld_proto.v1 import _tables as tables
+from ccld_proto import tables
 
 from . import _ring_format as layout
 from ._durations import growth

@@ -10,7 +10,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
 
-from ccld_proto.v1._runs import run_digest
+from ccld_proto.runs import run_digest
 
 from ._dead_rings import exited_cleanly, free_if_unlinked
 from ._directory import Directory, Entry

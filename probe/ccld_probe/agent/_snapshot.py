@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ccld_proto.v1 import _tables as tables
+from ccld_proto import tables
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from . import _ring_format as layout

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ccld_proto.v1 import _tables as tables
+from ccld_proto import tables
+from ccld_proto.tables import Rows
 from ccld_proto.v1 import telemetry_pb2 as wire
-from ccld_proto.v1._tables import Rows
 
 _FLAGS = {
     "joining": tables.JOINING,

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from ccld_analyzer.ingest._answers import apply_survey
-from ccld_analyzer.state._answers import GpuUse
-from ccld_analyzer.state._ranks import Ranks
+from ccld_analyzer.ingest.answers import apply_survey
+from ccld_analyzer.state.answers import GpuUse
+from ccld_analyzer.state.ranks import Ranks
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerServicer, add_AnalyzerServicer_to_server
 from support import nccl_rig

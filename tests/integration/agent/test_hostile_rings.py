@@ -11,16 +11,16 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from ccld_analyzer._analyzer import Analyzer
-from ccld_analyzer.ingest._attempts import Attempts
-from ccld_analyzer.ingest._batches import apply_batch
+from ccld_analyzer.ingest.attempts import Attempts
+from ccld_analyzer.ingest.inbox import apply_batch
 from ccld_probe.agent import _directory, _latecomers, _location, _proc, _rings, _stacks
 from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent._answers import Answers
 from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent._identity import meetings
 from ccld_probe.agent._rings import DEAD_RING_KEPT_S, Rings
+from ccld_proto.runs import run_digest
 from ccld_proto.v1 import telemetry_pb2 as wire
-from ccld_proto.v1._runs import run_digest
 from support.ring_files import ALICE, MALLORY, change, copy_ring, lock
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make files and processes of other users")

@@ -17,8 +17,8 @@ from ccld_analyzer.ingest._watchers import Watchers
 from ccld_probe.agent import _uplink
 from ccld_probe.agent._backoff import STEADY_AFTER_S, Backoff
 from ccld_probe.agent._uplink import Uplink
+from ccld_proto.runs import run_digest
 from ccld_proto.v1 import telemetry_pb2 as wire
-from ccld_proto.v1._runs import run_digest
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
 from support.lab import TIMEOUT_S, wait_for
 from support.served import batch, held, serving, stub
@@ -66,8 +66,8 @@ def answers(call):
 
 def test_a_message_that_is_too_large_is_refused_with_the_limit(server):
     with stub(server) as analyzer:
-        with pytest.raises(grpc.RpcError, match=str(_grpc.LARGEST_MESSAGE_BYTES)):
-            list(analyzer.Stream(iter([wire.Batch(host="x" * _grpc.LARGEST_MESSAGE_BYTES)])))
+        with pytest.raises(grpc.RpcError, match=str(_grpc.MAX_MESSAGE_BYTES)):
+            list(analyzer.Stream(iter([wire.Batch(host="x" * _grpc.MAX_MESSAGE_BYTES)])))
         with pytest.raises(grpc.RpcError, match="too long"):
             list(analyzer.Watch(wire.WatchRequest(run="x" * 2000)))
 

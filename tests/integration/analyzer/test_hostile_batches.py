@@ -17,16 +17,16 @@ from ccld._simulation._cluster import Cluster
 from ccld._simulation._faults import Injection
 from ccld_analyzer._ledger import Ledger
 from ccld_analyzer._time_sheet import time_sheet
-from ccld_analyzer.ingest import _limits
-from ccld_analyzer.ingest._attempts import Attempts
-from ccld_analyzer.ingest._batches import Inbox, apply_batch
+from ccld_analyzer.ingest import limits
 from ccld_analyzer.ingest._requests import Downlinks
+from ccld_analyzer.ingest.attempts import Attempts
+from ccld_analyzer.ingest.inbox import Inbox, apply_batch
 from ccld_analyzer.schema.report import JobSummary
 from ccld_analyzer.schema.time_report import TimeReport
 from ccld_analyzer.schema.verdicts import Verdict
-from ccld_proto.v1 import _tables as layout
+from ccld_proto import tables as layout
+from ccld_proto.runs import run_digest
 from ccld_proto.v1 import telemetry_pb2 as wire
-from ccld_proto.v1._runs import run_digest
 from support import served
 from support.lab import verdict, wait_for
 
@@ -120,7 +120,7 @@ def test_a_spoilt_stream_raises_nothing_and_harms_no_other_job(caplog, monkeypat
                 batch = wire.Batch.FromString(spoilt(chance, data, rate * (now > 1000 or chance.random() < 0.3)))
                 inbox.take(batch, now)
                 downlinks.heard(downlink, batch)
-            except (DecodeError, _limits.BadBatch):
+            except (DecodeError, limits.BadBatch):
                 continue
         inbox.settle(now)
         for attempt in attempts:
@@ -129,7 +129,7 @@ def test_a_spoilt_stream_raises_nothing_and_harms_no_other_job(caplog, monkeypat
                 JobSummary()
             )
             assert TimeReport.model_validate_json(report.model_dump_json()) == report  # so every figure is a number
-        downlinks.ask((attempt, ledger.wishes) for attempt, ledger in ledgers.items())
+        downlinks.ask((attempt, ledger.requests) for attempt, ledger in ledgers.items())
     assert not caplog.text
     found = {attempt.job.key: [one.model_dump() for one in ledger.diagnoses] for attempt, ledger in ledgers.items()}
     assert [verdict(one) for one in found["other"]] == [("not_entered/exited", [1], [])]
@@ -152,10 +152,10 @@ def test_a_bad_batch_is_refused_with_its_reason_and_the_analyzer_goes_on(batch, 
 
 
 @pytest.mark.parametrize(
-    ("limit", "most", "words"), [("MOST_ATTEMPTS", 1, "1 jobs"), ("MOST_RANKS_FOLLOWED", 3, "3 ranks")]
+    ("limit", "most", "words"), [("MAX_ATTEMPTS", 1, "1 jobs"), ("MAX_TRACKED_RANKS", 3, "3 ranks")]
 )
 def test_a_full_analyzer_turns_a_new_job_away_and_keeps_its_neighbour(monkeypatch, limit, most, words):
-    monkeypatch.setattr(_limits, limit, most)
+    monkeypatch.setattr(limits, limit, most)
     with served.serving() as server, served.stub(server) as stub, served.streaming(stub) as (send, requests):
         send(served.batch("first"))
         send(served.batch("second"))

@@ -9,7 +9,7 @@ from ccld_analyzer import _backlog
 from ccld_analyzer.store import _database, _owners, _store
 from ccld_analyzer.store._hosts import HostFilter
 from ccld_analyzer.store._tables import metadata
-from ccld_proto.v1._runs import run_digest
+from ccld_proto.runs import run_digest
 from support.analyzers import away, batch, killed, warnings
 from support.databases import sql
 from support.lab import TIMEOUT_S

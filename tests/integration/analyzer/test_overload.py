@@ -13,9 +13,9 @@ from ccld_analyzer import _analyzer, _load
 from ccld_analyzer._analyzer import Analyzer
 from ccld_analyzer._ledger import Ledger
 from ccld_analyzer._load import SHEDDING, Load
-from ccld_analyzer.ingest._attempts import Attempts
-from ccld_analyzer.ingest._batches import Inbox
 from ccld_analyzer.ingest._lag import Lag
+from ccld_analyzer.ingest.attempts import Attempts
+from ccld_analyzer.ingest.inbox import Inbox
 from ccld_analyzer.schema.verdicts import Verdict
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support import served

@@ -8,16 +8,16 @@ import grpc
 import numpy as np
 import pytest
 
-from ccld_analyzer.ingest import _batches
-from ccld_analyzer.ingest._attempts import Attempts
-from ccld_analyzer.ingest._limits import LARGEST_MESSAGE_BYTES
-from ccld_analyzer.ingest._sizes import parse_batch
+from ccld_analyzer.ingest import inbox as _batches
+from ccld_analyzer.ingest.attempts import Attempts
+from ccld_analyzer.ingest.limits import MAX_MESSAGE_BYTES
+from ccld_analyzer.ingest.parsing import parse_batch
 from ccld_probe.agent import _answers
 from ccld_probe.agent import _ring_format as ring
 from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent._node import CALLS_SENT_PER_COMMUNICATOR, PENDING_SENT, Details, Node, Standstill
 from ccld_probe.agent._uplink import open_channel
-from ccld_proto.v1 import _tables as tables
+from ccld_proto import tables
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.lab import TIMEOUT_S
 
@@ -128,5 +128,5 @@ def test_the_largest_batch_of_an_agent_is_within_the_limits(takes_tables, size, 
     )
     assert answers.ByteSize() > 0.95 * _answers._BATCH_BYTES
     batch.MergeFrom(answers)
-    assert batch.ByteSize() < LARGEST_MESSAGE_BYTES
+    assert batch.ByteSize() < MAX_MESSAGE_BYTES
     assert parse_batch(batch.SerializeToString()) == batch

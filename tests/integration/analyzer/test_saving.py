@@ -8,9 +8,9 @@ import pytest
 import sqlalchemy
 
 from ccld_analyzer import _analyzer
-from ccld_analyzer.ingest import _limits
+from ccld_analyzer.ingest import limits
 from ccld_analyzer.store import _owners
-from ccld_proto.v1._runs import run_digest
+from ccld_proto.runs import run_digest
 from support.analyzers import age, batch
 from support.databases import load_released, sql
 
@@ -162,7 +162,7 @@ def test_counters_are_written_every_few_seconds_and_processes_only_when_they_cha
 
 
 def test_an_ended_job_gives_up_its_ranks_then_its_place_and_keeps_no_live_one_out(start, monkeypatch):
-    monkeypatch.setattr(_limits, "MOST_ATTEMPTS", 1)
+    monkeypatch.setattr(limits, "MAX_ATTEMPTS", 1)
     running = start("sqlite://").hear(batch("j", "hung")).hear(batch("j", "dead"))
     (attempt,) = running.analyzer.attempts
     whole = attempt.job

@@ -27,7 +27,7 @@ from ccld._simulation._steps import steps_of
 from ccld_analyzer._access import Access, Door
 from ccld_analyzer.schema.verdicts import Verdict
 from ccld_probe.agent._credentials import NO_CREDENTIALS
-from ccld_proto.v1 import _tables as tables
+from ccld_proto import tables
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support import served
 from support.lab import CCLD, Analyzer, free_port, verdict, wait_for

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from ccld_analyzer._ledger import Ledger
-from ccld_analyzer.state._operations import Operation, Trait
-from ccld_analyzer.state._ranks import Liveness
-from ccld_analyzer.state._settling import settle
+from ccld_analyzer.state.operations import Operation, Trait
+from ccld_analyzer.state.ranks import Liveness
+from ccld_analyzer.state.settling import settle
 from ccld_probe.agent._rings import Rings
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.lab import free_port, verdict, wait_for
@@ -191,7 +191,7 @@ def test_the_last_node_to_go_on_is_named_only_once_it_is_left_behind(own_agent, 
     scene = waiting_for([2, 3])
     table = scene.job.rank_table
     if own_agent:
-        table.own_agent[:], table.heard_at[2:] = True, NOW - 60
+        table.own_agent[:], table.received_at[2:] = True, NOW - 60
     else:
         stop(scene, [2, 3], ago_s=60)
     table.resumed_at[:2] = NOW - 3
@@ -227,7 +227,7 @@ def test_ranks_that_fail_while_they_wait_for_a_lost_or_frozen_node_were_not_paus
     stop(scene, [2, 3] if frozen else [], ago_s=0)
     for second in range(1, die_s + 20):
         now = scene.now = NOW + second
-        table.heard_at[:heard], table.quiet_s[:heard] = now, second
+        table.received_at[:heard], table.quiet_s[:heard] = now, second
         if second == fail_s:
             failed = Operation("all_reduce", call=1, sequence=1, started=True, traits=Trait.FAILED)
             for rank in (0, 1):

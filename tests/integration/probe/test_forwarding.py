@@ -54,10 +54,10 @@ def test_it_gets_the_events_that_it_gets_alone(lab, rig, version, first, later, 
     if version > newest_interface():
         pytest.skip("this NCCL is older than that interface")
     theirs = logging_profiler(lab.folder / "theirs.so", version)
-    wishes = {"LOGGED_MASKS": f"{first},{later}", "LOGGED_DECLINES": declines, "NCCL_ALLGATHERV_ENABLE": 0}
-    alone = events_of_job(lab, rig, NCCL_PROFILER_PLUGIN=theirs, **wishes)
+    requests = {"LOGGED_MASKS": f"{first},{later}", "LOGGED_DECLINES": declines, "NCCL_ALLGATHERV_ENABLE": 0}
+    alone = events_of_job(lab, rig, NCCL_PROFILER_PLUGIN=theirs, **requests)
     assert not lab.rings.exists() and len(alone) > 30
-    assert events_of_job(lab, rig, CCLD_NEXT_PROFILER=theirs, **wishes) == alone
+    assert events_of_job(lab, rig, CCLD_NEXT_PROFILER=theirs, **requests) == alone
     for rank in lab.read_rings().values():
         assert rank.communicators["calls"][0] == 4 and rank.ring.links()["bytes"].sum() > 400_000
         # ccld takes no times from the kernel events that only the other one wants.

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from ccld_analyzer.state._members import Condition
+from ccld_analyzer.state.members import Condition
 from ccld_probe.agent import _ring_format as layout
 from support.lab import GLOO, free_port, verdict, wait_for
 from support.records import finished, spelled

@@ -2,8 +2,8 @@
 
 from ccld._simulation._layout import RANKS_PER_HOST
 from ccld_analyzer._ledger import Ledger
-from ccld_analyzer.ingest._attempts import Attempts
-from ccld_analyzer.ingest._batches import Inbox
+from ccld_analyzer.ingest.attempts import Attempts
+from ccld_analyzer.ingest.inbox import Inbox
 
 from .agents import Agent
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from ccld._simulation._layout import RANKS_PER_HOST
 from ccld._simulation._timeline import runs
-from ccld_analyzer.state._hardware import Gpu, Hardware
-from ccld_analyzer.state._job import Job
-from ccld_analyzer.state._members import peer_keys
-from ccld_analyzer.state._vitals import Pace, Usage
+from ccld_analyzer.state.hardware import Gpu, Hardware
+from ccld_analyzer.state.job import Job
+from ccld_analyzer.state.members import peer_keys
+from ccld_analyzer.state.vitals import Pace, Usage
 
 from .hardware import Gpus, Links, readings
 from .sampling import Sampler, strides, totals
@@ -120,7 +120,7 @@ class _Feed:
         collectives = self._counts.total() - self._counts["pipeline"]
         ranks, rows = self.job.rank_table, np.arange(scenario.ranks)
         operations = collectives + 2 * self._counts["pipeline"] * self._neighbours
-        ranks.heard_at[:], ranks.operations[:], ranks.progress[:] = now, operations, operations
+        ranks.received_at[:], ranks.operations[:], ranks.progress[:] = now, operations, operations
         idle_s, operation_s, gap_s, collection_s, run_queue_s = self._totals
         ranks.usage.append(rows, readings(len(rows), Usage(now, collection_s, run_queue_s)))
         if stepping:

@@ -4,8 +4,8 @@ import numpy as np
 
 from ccld._simulation._layout import RANKS_PER_HOST
 from ccld._simulation._timeline import NETWORK_BYTES_A_SECOND
-from ccld_analyzer.state._hardware import GpuHealth
-from ccld_analyzer.state._vitals import Neighbour, Sent
+from ccld_analyzer.state.hardware import GpuHealth
+from ccld_analyzer.state.vitals import Neighbour, Sent
 
 _MAX_MHZ, _LOADED_MHZ, _CLOCK_SPREAD, _PCIE_WIDTH = 1980, 1755, 0.01, 16
 _SOFTWARE_POWER_CAP = 0x4

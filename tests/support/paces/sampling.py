@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from ccld_analyzer.state._history import Timing
-from ccld_analyzer.state._operations import function_code
-from ccld_analyzer.state._points import Points
-from ccld_analyzer.state._settling import add_points
+from ccld_analyzer.state.history import Timing
+from ccld_analyzer.state.operations import function_code
+from ccld_analyzer.state.points import Points
+from ccld_analyzer.state.settling import add_points
 from ccld_probe.agent._sampling import TIMINGS_PER_READ
 
 

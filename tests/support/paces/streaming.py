@@ -2,9 +2,9 @@
 
 from ccld._simulation._agents import Agents
 from ccld_analyzer._ledger import Ledger
-from ccld_analyzer.ingest._attempts import Attempts
-from ccld_analyzer.ingest._batches import Inbox
 from ccld_analyzer.ingest._requests import Downlinks
+from ccld_analyzer.ingest.attempts import Attempts
+from ccld_analyzer.ingest.inbox import Inbox
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 _CLOCK_OFFSET_S, _UNIX_OFFSET_S = 1000.0, 1.8e9
@@ -40,7 +40,7 @@ class Streaming:
                     self._downlinks.heard(self._links[host], batch)
             if self.now % 1 == 0 and list(self._attempts):
                 yield self._review()
-                if self.attempt.over and not self.ledger.wishes.calls:
+                if self.attempt.over and not self.ledger.requests.calls:
                     return
 
     def _review(self):
@@ -48,7 +48,7 @@ class Streaming:
         (self.attempt,) = self._attempts
         self.ledger = self.ledger or Ledger(self.attempt.job, self.attempt.launch)
         self.ledger.review(self.clock, self.now + _UNIX_OFFSET_S, ended=self.attempt.over)
-        self._downlinks.ask([(self.attempt, self.ledger.wishes)])
+        self._downlinks.ask([(self.attempt, self.ledger.requests)])
         for host, link in enumerate(self._links):
             if link.changed.is_set():
                 link.changed.clear()

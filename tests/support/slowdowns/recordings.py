@@ -13,8 +13,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ccld_analyzer._ledger import Ledger
-from ccld_analyzer.ingest._attempts import Attempts
-from ccld_analyzer.ingest._batches import apply_batch
+from ccld_analyzer.ingest.attempts import Attempts
+from ccld_analyzer.ingest.inbox import apply_batch
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from .truth import Truth

@@ -4,8 +4,8 @@ from signal import SIGABRT
 
 import pytest
 
-from ccld_analyzer.state._members import Condition
-from ccld_analyzer.state._operations import Operation, Trait
+from ccld_analyzer.state.members import Condition
+from ccld_analyzer.state.operations import Operation, Trait
 from support.scenes import Scene, waiting_for
 
 STALLED, EXITED = "not_entered/stalled", "not_entered/exited"

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ccld_analyzer._ledger import Ledger
-from ccld_analyzer.state._members import Condition
-from ccld_analyzer.state._operations import Trait
-from ccld_analyzer.state._ranks import Ending, Liveness, Pause
+from ccld_analyzer.state.members import Condition
+from ccld_analyzer.state.operations import Trait
+from ccld_analyzer.state.ranks import Ending, Liveness, Pause
 from support.scenes import NOW, Scene, paused, waiting_for
 
 STALLED, EXITED = "not_entered/stalled", "not_entered/exited"
@@ -61,7 +61,7 @@ def test_the_analyzers_own_lag_is_no_wait():
 
 def test_a_silent_agents_ranks_are_at_most_suspects():
     scene = waiting_for([2])
-    scene.ranks[2].heard_at = NOW - 10
+    scene.ranks[2].received_at = NOW - 10
     assert scene.verdicts() == [("hardware_fault/host", [], [2])]
 
 
@@ -181,7 +181,7 @@ def test_a_diagnosis_is_kept_while_the_job_dies_of_it_and_two_analyzers_give_it_
     ledger = Ledger(scene.job, "launch")
     (opened,) = ledger.review(NOW, 1e9, ended=False)
     assert Ledger(scene.job, "launch").review(NOW + 2, 2e9, ended=False)[0].id == opened.id
-    scene.ranks[2].heard_at = NOW - 10
+    scene.ranks[2].received_at = NOW - 10
     assert not ledger.review(NOW, 1e9, ended=False)
     scene.kill([2])
     assert not ledger.review(NOW, 1e9, ended=False)

@@ -6,10 +6,10 @@ import pytest
 
 from ccld_analyzer._ledger import Ledger
 from ccld_analyzer.diagnosis.engine import assess
-from ccld_analyzer.state._answers import Examination, GpuUse, Route, Steps, Survey
-from ccld_analyzer.state._members import Condition, Exchanges
-from ccld_analyzer.state._operations import Operation, Trait
-from ccld_analyzer.state._settling import settle
+from ccld_analyzer.state.answers import Examination, GpuUse, Route, Steps, Survey
+from ccld_analyzer.state.members import Condition, Exchanges
+from ccld_analyzer.state.operations import Operation, Trait
+from ccld_analyzer.state.settling import settle
 from support.scenes import NOW, Scene
 
 STALLED, UNKNOWN, ON_DEVICE = "not_entered/stalled", "not_entered/unknown", "not_entered/device_stalled"
@@ -100,8 +100,8 @@ def test_a_rank_that_waits_outside_nccl_is_never_convicted(uses, expected):
 
 def test_with_no_wait_to_see_the_idle_gpu_among_busy_ones_is_named_unless_those_are_working():
     scene = Followed(4, bypasses=True).use([BUSY, BUSY, IDLE, BUSY])
-    (finding,), wishes, _ = assess(scene.job, NOW)
-    assert (finding.culprits, finding.waiting, wishes.survey) == ((2,), (0, 1, 3), {0, 1, 2, 3})
+    (finding,), requests, _ = assess(scene.job, NOW)
+    assert (finding.culprits, finding.waiting, requests.survey) == ((2,), (0, 1, 3), {0, 1, 2, 3})
     assert not Followed(4, bypasses=True).use([BUSY, IDLE, IDLE, IDLE]).verdicts()
     assert not Followed(4).use([BUSY, BUSY, IDLE, BUSY]).verdicts()
     scene.ranks[0].examination = Examination(NOW, 3, work="its stack keeps changing")

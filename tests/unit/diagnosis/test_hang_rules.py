@@ -7,11 +7,11 @@ import pytest
 
 from ccld_analyzer._ledger import Ledger
 from ccld_analyzer.diagnosis.engine import assess
-from ccld_analyzer.state._answers import Examination, StuckConnection, Survey
-from ccld_analyzer.state._hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth, Hardware, Port
-from ccld_analyzer.state._members import Condition
-from ccld_analyzer.state._operations import Operation, Trait
-from ccld_analyzer.state._ranks import Ending, Liveness, Pause
+from ccld_analyzer.state.answers import Examination, StuckConnection, Survey
+from ccld_analyzer.state.hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth, Hardware, Port
+from ccld_analyzer.state.members import Condition
+from ccld_analyzer.state.operations import Operation, Trait
+from ccld_analyzer.state.ranks import Ending, Liveness, Pause
 from support.scenes import NOW, Scene, diagnose, paused, waiting_for
 
 STALLED, BUSY, EXITED = "not_entered/stalled", "not_entered/busy", "not_entered/exited"
@@ -31,8 +31,8 @@ def examined(scene, number, watched_s=3.0, **found):
 def test_a_verdict_waits_a_moment_for_the_examination_that_it_asks_for():
     scene = waiting_for([2], quiet_s=6)
     scene.ranks[2].answers_requests = True
-    findings, wishes, _ = assess(scene.job, NOW)
-    assert (findings, wishes.examine, wishes.survey) == ([], {2}, {0, 1, 2, 3})
+    findings, requests, _ = assess(scene.job, NOW)
+    assert (findings, requests.examine, requests.survey) == ([], {2}, {0, 1, 2, 3})
     scene = waiting_for([2], quiet_s=9)
     scene.ranks[2].answers_requests = True
     assert scene.verdicts() == [(STALLED, [2], [])]
@@ -105,7 +105,7 @@ def starting(size, missing, quiet_s=8):
 
 def test_a_rank_with_no_ring_is_convicted_only_where_an_agent_would_have_seen_one():
     scene = starting(8, [5])
-    assert assess(scene.job, NOW).wishes.search == {5} and not scene.verdicts()
+    assert assess(scene.job, NOW).requests.search == {5} and not scene.verdicts()
     scene.job.local_world_size = 2
     assert scene.verdicts() == [("not_entered/never_joined", [5], [])]
     for missing, expected in (
@@ -209,7 +209,7 @@ def test_deaths_that_follow_a_lost_host_are_not_blamed():
     scene.kill([0], ago_s=3.2, exception="RuntimeError")
     scene.kill([1], signal=SIGTERM)
     for heard_ago_s, expected in ((3.4, []), (5, [("hardware_fault/host", [], [2, 3])])):
-        scene.ranks[2].heard_at = scene.ranks[3].heard_at = NOW - heard_ago_s
+        scene.ranks[2].received_at = scene.ranks[3].received_at = NOW - heard_ago_s
         assert scene.verdicts() == expected
 
 
@@ -356,14 +356,14 @@ def test_a_rank_that_stalls_after_another_has_recovered_is_a_new_incident():
 def test_missing_telemetry_becomes_a_lost_host_and_is_over_when_the_job_is_seen_to_move():
     scene = Scene(4, quiet_s=0)
     ledger = Ledger(scene.job, "launch")
-    scene.ranks[2].heard_at = scene.ranks[3].heard_at = NOW - 7
+    scene.ranks[2].received_at = scene.ranks[3].received_at = NOW - 7
     (missing,) = ledger.review(NOW, 1e9, ended=False)
     scene.enter(scene.world, [0, 1])
     scene.ranks[0].quiet_s = 6
     (lost,) = ledger.review(NOW, 1e9, ended=False)
     scene.enter(scene.world, [2, 3])
     scene.finish(scene.world, range(4))
-    scene.ranks[2].heard_at = scene.ranks[3].heard_at = NOW
+    scene.ranks[2].received_at = scene.ranks[3].received_at = NOW
     (over,) = ledger.review(NOW, 1e9, ended=False)
     assert [(one.id, one.cause, one.state) for one in (missing, lost, over)] == [
         (missing.id, "telemetry_missing", "open"),
@@ -386,4 +386,6 @@ def test_a_large_job_that_shows_only_calls_is_still_asked_for_those_that_all_hav
     for rank, member in scene.world.items():
         member.condition, member.calls = Condition.CALLS_ONLY, 100 if rank == 5 else 40
     member.communicator.compared = 32
-    assert {(rank, last) for rank, _, _, last in assess(scene.job, NOW).wishes.calls} == {(n, 40) for n in range(1030)}
+    assert {(rank, last) for rank, _, _, last in assess(scene.job, NOW).requests.calls} == {
+        (n, 40) for n in range(1030)
+    }

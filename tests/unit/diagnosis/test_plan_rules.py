@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from ccld_analyzer._plan_sheet import plan_sheet
-from ccld_analyzer.ingest._plans import apply_plans
-from ccld_analyzer.state._answers import Examination
-from ccld_analyzer.state._hardware import Gpu, GpuHealth, Hardware
-from ccld_analyzer.state._ranks import Liveness
-from ccld_analyzer.state._vitals import Usage
+from ccld_analyzer.ingest.plans import apply_plans
+from ccld_analyzer.state.answers import Examination
+from ccld_analyzer.state.hardware import Gpu, GpuHealth, Hardware
+from ccld_analyzer.state.ranks import Liveness
+from ccld_analyzer.state.vitals import Usage
 from support.planned import PlannedJob, level, lone, lopsided, mixed, plan_rows
 from support.postmortem.dumps import summed_up
 from support.scenes import NOW, Scene, diagnose, waiting_for

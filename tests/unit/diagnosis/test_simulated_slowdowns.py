@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ccld_analyzer.state._vitals import growths
+from ccld_analyzer.state.vitals import growths
 from support import pins
 from support.paces import FAULTS, Fault, Noise, Scenario, draw, judge, run, watch
 
-MOST_RANKS = 48
+MAX_RANKS = 48
 SHAPES = {
     "ddp": Scenario(buckets=12),
     "fsdp": Scenario(layers=8),
@@ -31,7 +31,7 @@ def assert_right(scenario):
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", FAULTS)
 def test_a_fault_gets_its_verdict(kind, seed):
-    assert_right(draw(seed, kind, MOST_RANKS))
+    assert_right(draw(seed, kind, MAX_RANKS))
 
 
 def test_a_straggler_is_found_among_2048_ranks():
@@ -41,7 +41,7 @@ def test_a_straggler_is_found_among_2048_ranks():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_healthy_job_gets_nothing_above_info(seed):
-    scenario = draw(seed, "healthy", MOST_RANKS)
+    scenario = draw(seed, "healthy", MAX_RANKS)
     for now, diagnoses in watch(scenario, max(120, 100 * scenario.step_s)):
         assert [one.summary for one in diagnoses if one.severity != "info"] == [], (now, scenario.label)
 
@@ -95,5 +95,5 @@ def test_only_the_capped_link_is_slow():
 
 
 def test_a_seed_gives_one_job():
-    first, second = (ended(draw(3, "gc", MOST_RANKS)).ranks[0] for _ in range(2))
+    first, second = (ended(draw(3, "gc", MAX_RANKS)).ranks[0] for _ in range(2))
     assert first.paces and (first.paces[:], first.usage[:]) == (second.paces[:], second.usage[:])

@@ -9,10 +9,10 @@ import pytest
 
 from ccld_analyzer._ledger import Ledger
 from ccld_analyzer.diagnosis.slow import _tree
-from ccld_analyzer.state._hardware import Gpu, GpuHealth, Hardware
-from ccld_analyzer.state._history import MOST_STRETCHES
-from ccld_analyzer.state._operations import Trait
-from ccld_analyzer.state._vitals import Usage
+from ccld_analyzer.state.hardware import Gpu, GpuHealth, Hardware
+from ccld_analyzer.state.history import MAX_STRETCHES
+from ccld_analyzer.state.operations import Trait
+from ccld_analyzer.state.vitals import Usage
 from support import pins
 from support.paces import Fault, Noise, Scenario, judge, run, watch
 from support.paths import ROOT
@@ -79,7 +79,7 @@ def test_uneven_work_and_pauses_make_no_straggler(size):
     for first in range(0, 1500, 5):
         scene.train([scene.world], uneven, 5, first)
         assert scene.verdicts() in ([], [(UNEVEN, [], [])])
-    assert scene.verdicts() and len(scene.world[0].communicator.history.idle) == MOST_STRETCHES
+    assert scene.verdicts() and len(scene.world[0].communicator.history.idle) == MAX_STRETCHES
 
 
 def test_half_of_the_ranks_are_culprits_only_if_they_have_become_slower():
@@ -152,7 +152,7 @@ def test_a_straggler_is_one_diagnosis_until_it_recovers_and_another_if_it_return
             scene.train([scene.world], pace, 10, step)
             step += 10
             for rank in scene.ranks.values():
-                rank.operations, rank.heard_at = step, scene.now
+                rank.operations, rank.received_at = step, scene.now
             ledger.review(scene.now, 1e9, ended=False)
         assert [diagnosis.state for diagnosis in ledger.diagnoses] == states
 
@@ -166,7 +166,7 @@ def test_more_stragglers_than_one_review_weighs_are_all_named_and_all_recover():
             scene.train([scene.world], lambda rank, at, pace=pace: 5 * pace(rank, at), 2, step)
             step += 2
             for rank in scene.ranks.values():
-                rank.operations, rank.heard_at = step, scene.now
+                rank.operations, rank.received_at = step, scene.now
             ledger.review(scene.now, 1e9, ended=False)
         assert [diagnosis.state for diagnosis in ledger.diagnoses] == [state] * bool(state)
         assert state != "open" or [culprit.rank for culprit in ledger.diagnoses[0].culprits] == slow
@@ -187,7 +187,7 @@ def test_a_lasting_fault_never_becomes_normal_nor_ends_while_the_job_evaluates(n
     scenario = replace(LASTING[name], step_s=0.5, noise=replace(MILD, evaluate_every_s=150))
     *_, (now, diagnoses) = watch(scenario, 400)
     (diagnosis,) = (one for one in diagnoses if one.severity != "info")
-    assert diagnosis.state == "open" and scenario.truth.matches(diagnosis) and now > 2 * MOST_STRETCHES
+    assert diagnosis.state == "open" and scenario.truth.matches(diagnosis) and now > 2 * MAX_STRETCHES
     assert (diagnosis.detected_at - diagnosis.started_at).total_seconds() < 20
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from ccld_analyzer.diagnosis.wording import host_names, listed, located
-from ccld_analyzer.state._job import Job
+from ccld_analyzer.state.job import Job
 
 
 def ranks(known, unknown=0):

@@ -68,7 +68,7 @@ def test_a_timeline_is_bounded_has_gaps_where_nobody_looked_and_stops_at_the_job
     job.world_size = 3
 
     def note(seconds, **state):
-        job.rank_table.heard_at[0] = NOW + seconds
+        job.rank_table.received_at[0] = NOW + seconds
         recorder.note(job, NOW + seconds, 1.8e9 + seconds, **{"ended": False, "deaf": False} | state)
         return heat_map(recorder.roster, recorder.roster.minutes, range(3), 9)
 

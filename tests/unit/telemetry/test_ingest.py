@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from ccld_analyzer.ingest._attempts import Attempts
-from ccld_analyzer.ingest._batches import apply_batch
+from ccld_analyzer.ingest.attempts import Attempts
+from ccld_analyzer.ingest.inbox import apply_batch
 from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent._identity import identify
 from ccld_proto.v1 import telemetry_pb2 as wire

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...state._columns import Column
-from ...state._history import MOST_STRETCHES
-from ...state._members import Communicator
+from ...state.columns import Column
+from ...state.history import MAX_STRETCHES
+from ...state.ranks import Communicator
 from ._statistics import FEWEST_STRETCHES, MOST_TESTED_STRETCHES, Shares, Suspicion, lower_medians, suspicions, worst
 from ._view import Histories, View
 
@@ -48,7 +48,7 @@ def idle_table(view: View, communicator: Communicator) -> tuple[Shares, Shares, 
     """Its members' shares of each stretch outside any operation, the stretches' seconds, and the least cost's scale."""
     history = communicator.history
     histories = Histories(history.cohort, np.array([communicator.row]), np.array([history.row]))
-    (table,), (seconds,), (scale,) = _idle_tables(view, histories, MOST_STRETCHES)
+    (table,), (seconds,), (scale,) = _idle_tables(view, histories, MAX_STRETCHES)
     return table[::-1], seconds[::-1], float(scale)
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...schema.verdicts import Remedy, Severity, Verdict
-from ...state._columns import Column, distinct
-from ...state._ranks import STALE_AFTER_S, Rank
-from ...state._vitals import MOST_READINGS, Usage
+from ...state.columns import Column, distinct
+from ...state.ranks import STALE_AFTER_S, Rank
+from ...state.vitals import MAX_READINGS, Usage
 from ..finding import Finding
 from ..wording import listed
 from ._lateness import Lateness
@@ -73,7 +73,7 @@ def _latest_spell(view: View, least_s: float) -> _Pauses:
     # In the order of the rings, where the oldest reading follows the newest and so shows no growth.
     totals_s = np.concatenate([usage.collection_s[-1:], usage.collection_s])
     places, ranks = np.divmod((totals_s[1:] - totals_s[:-1] >= least_s).ravel().nonzero()[0], len(series))
-    real = np.where(places, places, MOST_READINGS) < series.count[ranks]
+    real = np.where(places, places, MAX_READINGS) < series.count[ranks]
     if not real.any():
         return _Pauses(*np.empty((3, 0)))
     order = real.nonzero()[0][np.lexsort((ranks[real], usage.at[places[real], ranks[real]]))]

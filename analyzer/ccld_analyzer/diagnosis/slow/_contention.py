@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...schema.verdicts import Remedy, Severity, Verdict
-from ...state._columns import Column, marked
-from ...state._ranks import Rank
-from ...state._vitals import Usage
+from ...state.columns import Column, marked
+from ...state.ranks import Rank
+from ...state.vitals import Usage
 from ..finding import Finding
 from ..wording import MAX_EVIDENCE_LINES, listed, located
 from ._overlap import overlapping

@@ -3,8 +3,7 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
-from ...state._members import Communicator
-from ...state._ranks import Rank
+from ...state.ranks import Communicator, Rank
 
 KEY = "drag"
 # Below this share of step time, a slow transfer is not worth waking anyone.

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...schema.verdicts import Remedy, Severity, Verdict, VerdictClass
-from ...state._columns import Column
-from ...state._members import Communicator
-from ...state._ranks import Rank
+from ...state.columns import Column
+from ...state.ranks import Communicator, Rank
 from ..finding import Finding, hosts_of, numbers
 from ..wording import MAX_EVIDENCE_LINES, listed, located, stack_command
 from . import _tree

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...state._columns import Column, marked
-from ...state._ranks import Rank
-from ...state._vitals import MOST_READINGS
+from ...state.columns import Column, marked
+from ...state.ranks import Rank
+from ...state.vitals import MAX_READINGS
 from . import _overlap
 from ._lateness import LEAST_SLOWER, Lateness
 from ._spending import idle_shares, may_wait_unseen, waits_on_other_clock
@@ -75,7 +75,7 @@ def _in_stage(view: View, stage: Column, tested: Column) -> Iterator[Lateness]:
 
 def _longer(view: View, tested: Column, peers: Column) -> Iterator[tuple[Rank, tuple[Excess, float]]]:
     """Those whose gap is longer than their peers', with by what part, and for how many seconds it has been."""
-    paces, lengths = view.paces(np.append(tested, peers), MOST_READINGS)
+    paces, lengths = view.paces(np.append(tested, peers), MAX_READINGS)
     count, gaps_s = len(tested), paces.longest_gap_s / np.maximum(paces.steps, 1)
     lengths = np.minimum(lengths[:count], lengths[count:].min())
     tables = np.empty((count, gaps_s.shape[1], 1 + len(peers)))

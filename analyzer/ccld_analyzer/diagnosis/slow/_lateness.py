@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...state._columns import Column, marked
-from ...state._members import Communicator
-from ...state._ranks import Rank
+from ...state.columns import Column, marked
+from ...state.ranks import Communicator, Rank
 from . import _overlap
 from ._candidates import find_candidates, idle_table
 from ._spending import idle_shares, may_wait_unseen, waits_on_other_clock

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...schema.verdicts import Remedy, Severity, Verdict
-from ...state._job import Job
-from ...state._operations import function_name
-from ...state._ranks import STALE_AFTER_S
+from ...state.job import Job
+from ...state.operations import function_name
+from ...state.ranks import STALE_AFTER_S
 from ..finding import Finding
 from ..units import amount, duration, size
 from ._split import Split, split_time
@@ -62,7 +62,7 @@ def find_launch_overhead(view: View) -> Finding | None:
     job, known = view.job, view.memory.get(KEY)
     if not (known or job.accounts.pages > _BEFORE.start) or not (split := split_time(job, _NOW)):
         return None
-    if view.now - job.accounts.heard_at > STALE_AFTER_S + _LONGEST_PERIOD_S + 2 * (split.step_s or 0):
+    if view.now - job.accounts.received_at > STALE_AFTER_S + _LONGEST_PERIOD_S + 2 * (split.step_s or 0):
         return None
     if not (found := _worth_telling(job, split, 0.5 if known else 1.0)):
         return None

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...state._columns import Column
-from ...state._members import Member
-from ...state._ranks import Rank
-from ...state._vitals import MOST_READINGS, Pace
+from ...state.columns import Column
+from ...state.ranks import Member, Rank
+from ...state.vitals import MAX_READINGS, Pace
 from ._spending import busy_shares
 from ._statistics import FEWEST_STRETCHES, Shares, covering, lower_median, median, sample, spread
 from ._view import MOST_OF_A_STAGE, View, columns, usual_step
@@ -48,7 +47,7 @@ def overlaps(rank: Rank) -> bool:
 
 def overlapping(view: View, ranks: Column) -> Column:
     series = view.job.rank_table.paces
-    return np.asarray(_overlap_between(*(columns(Pace, series.back(ranks, steps)) for steps in (MOST_READINGS, 0))))
+    return np.asarray(_overlap_between(*(columns(Pace, series.back(ranks, steps)) for steps in (MAX_READINGS, 0))))
 
 
 def _overlap_between(first: Pace, last: Pace) -> bool:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...state._columns import Column
-from ...state._overruns import PlannedStretch, Spent
-from ...state._ranks import STALE_AFTER_S
+from ...state.columns import Column
+from ...state.overruns import PlannedStretch, Spent
+from ...state.ranks import STALE_AFTER_S
 from ._candidates import worth_testing
 from ._lateness import Lateness, Overrun
 from ._statistics import (

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...state._columns import Column
-from ...state._ranks import Rank
-from ...state._vitals import MOST_READINGS, Pace
+from ...state.columns import Column
+from ...state.ranks import Rank
+from ...state.vitals import MAX_READINGS, Pace
 from ._lateness import Lateness
 from ._statistics import (
     FEWEST_STRETCHES,
@@ -41,7 +41,7 @@ def _worst_pipelines(view: View, ranks: Column) -> list[int]:
     """By how much longer one of these ranks has lately computed in a step than it has in all of its readings."""
     if len(ranks) > _MOST_PIPELINES:
         series = view.job.rank_table.paces
-        parts = (columns(Pace, series.back(ranks) - series.back(ranks, n)) for n in (FEWEST_STRETCHES, MOST_READINGS))
+        parts = (columns(Pace, series.back(ranks) - series.back(ranks, n)) for n in (FEWEST_STRETCHES, MAX_READINGS))
         lately, ever = (part.idle_s / np.maximum(part.steps, 1) for part in parts)
         grown = lately / np.maximum(ever, 1e-9) * view.paced(ranks)
         ranks = np.append(ranks[worst(grown, _MOST_PIPELINES)], ranks[(view.known_late & ~view.postponed)[ranks]])
@@ -52,7 +52,7 @@ def _slowed(view: View, rows: Column) -> Iterator[Lateness]:
     ranks = view.job.rank_table.at(rows)
     known = [late for rank in ranks if (late := view.memory.get(("late", rank.number))) and late.baseline is not None]
     known = [late for late in known if len(late.baseline) == len(ranks) + 1]
-    paces, lengths = view.paces(rows, MOST_READINGS)
+    paces, lengths = view.paces(rows, MAX_READINGS)
     if not (count := int(lengths.min())):
         return
     steps, seconds = np.maximum(paces.steps[:, :count], 1), paces.clock_s[0, :count]

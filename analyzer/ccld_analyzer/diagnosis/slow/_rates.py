@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...state._columns import Column, distinct
-from ...state._members import Communicator, Member
-from ...state._ranks import STALE_AFTER_S, Rank
-from ...state._vitals import Flow, Sent
+from ...state.columns import Column, distinct
+from ...state.ranks import STALE_AFTER_S, Communicator, Member, Rank
+from ...state.vitals import Flow, Sent
 from ._drag import LASTING_S
 from ._spending import busy_shares, idle_shares
 from ._statistics import Shares, covering, median

@@ -8,9 +8,8 @@ import math
 
 import numpy as np
 
-from ...state._columns import distinct
-from ...state._members import Communicator
-from ...state._ranks import Rank
+from ...state.columns import distinct
+from ...state.ranks import Communicator, Rank
 from ..connectivity import clusters, common_ends
 from ..wording import MAX_EVIDENCE_LINES, listed
 from ._drag import KEY, LASTING_S, LEAST_COST, Drag

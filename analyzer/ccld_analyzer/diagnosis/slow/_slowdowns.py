@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...schema.verdicts import Verdict
-from ...state._columns import Column
-from ...state._job import Job
+from ...state.columns import Column
+from ...state.job import Job
 from ..finding import Finding
 from ._collections import find_collections
 from ._contention import find_contention, lately_short_of_cores

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...state._columns import Column
-from ...state._history import MOST_STRETCHES, STRETCH_S, Cohort
-from ...state._members import Member
+from ...state.columns import Column
+from ...state.history import MAX_STRETCHES, STRETCH_S, Cohort
+from ...state.ranks import Member
 from ._statistics import FEWEST_STRETCHES, Shares, among_first, coverings
 from ._view import View
 
@@ -25,10 +25,10 @@ class Timelines(NamedTuple):
 
 def stretches_in(span_s: float) -> int:
     """At most. One member's may be a little shorter than its communicator's."""
-    return min(int(span_s / STRETCH_S) + FEWEST_STRETCHES, MOST_STRETCHES)
+    return min(int(span_s / STRETCH_S) + FEWEST_STRETCHES, MAX_STRETCHES)
 
 
-def timelines(view: View, ranks: Column, most: int = MOST_STRETCHES) -> Timelines:
+def timelines(view: View, ranks: Column, most: int = MAX_STRETCHES) -> Timelines:
     """By each one's communicator with the most history, or in a pipeline that has no collectives by its steps."""
     members, lengths = view.timekeepers[ranks], np.zeros(len(ranks), np.intp)
     idle, seconds = np.zeros((2, len(ranks), most), np.float32)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...state._accounts import KIND_BITS, PAGES, SIZE_BITS, KindSums, RankSums
-from ...state._columns import Column, run_starts
-from ...state._job import Job
-from ...state._operations import function_code, is_transfer
+from ...state.accounts import KIND_BITS, PAGES, SIZE_BITS, KindSums, RankSums
+from ...state.columns import Column, run_starts
+from ...state.job import Job
+from ...state.operations import function_code, is_transfer
 
 # By whether it is on a GPU. Up to this size, an operation's fixed cost can be told from that of its bytes. Where a
 # communicator has no larger ones to show what bytes cost, they are charged at this rate, in bytes a second.

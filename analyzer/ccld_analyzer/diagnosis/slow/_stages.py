@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...schema.verdicts import Remedy, Severity, Verdict
-from ...state._columns import Column, marked
+from ...state.columns import Column, marked
 from ..finding import Finding, numbers
 from ..wording import listed
 from ._lateness import Lateness

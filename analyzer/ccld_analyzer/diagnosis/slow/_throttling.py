@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...state._hardware import GpuHealth
-from ...state._job import Job
-from ...state._ranks import Rank
+from ...state.hardware import GpuHealth
+from ...state.job import Job
+from ...state.ranks import Rank
 from ..gpu_events import SLOWDOWNS
 from ._statistics import sample
 

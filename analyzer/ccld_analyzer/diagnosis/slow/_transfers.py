@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...state._columns import Column, marked, run_starts
-from ...state._history import Stretch
-from ...state._ranks import Rank
-from ...state._usual_times import size_of
+from ...state.columns import Column, marked, run_starts
+from ...state.history import Stretch
+from ...state.ranks import Rank
+from ...state.usual_times import size_of
 from ..connectivity import components
 from ..wording import MAX_EVIDENCE_LINES, listed
 from ._drag import KEY, LASTING_S, LEAST_COST, Drag

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...schema.verdicts import Remedy, Severity, Verdict
-from ...state._history import Stretch
-from ...state._members import Communicator
-from ...state._ranks import Rank
+from ...state.history import Stretch
+from ...state.ranks import Communicator, Rank
 from ..finding import Finding
 from . import _overlap
 from ._spending import stretches_in

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...state._columns import Column, distinct, marked, run_starts, spans
-from ...state._history import MOST_STRETCHES, Cohort, Stretch
-from ...state._job import Job
-from ...state._members import Communicator, Member
-from ...state._overruns import Spent
-from ...state._ranks import STALE_AFTER_S, STEPPING_S, Rank
-from ...state._vitals import Pace, Usage, growths
+from ...state.columns import Column, distinct, marked, run_starts, spans
+from ...state.history import MAX_STRETCHES, Cohort, Stretch
+from ...state.job import Job
+from ...state.overruns import Spent
+from ...state.ranks import STALE_AFTER_S, STEPPING_S, Communicator, Member, Rank
+from ...state.vitals import Pace, Usage, growths
 from .. import peers
 from ..connectivity import components
 from ._statistics import FEWEST_STRETCHES, median
@@ -84,7 +83,7 @@ class View:
     def timekeepers(self) -> Column:
         """For each rank, its member with the most history, on a GPU's clock if it can be; or -1 if none has enough."""
         table, members, fresh = self.job.communicator_table, self.job.member_table, self.fresh.nonzero()[0]
-        rows, merits = self.members(fresh), (table.gpu_clock * (MOST_STRETCHES + 1) + self.lengths)[fresh] << 32
+        rows, merits = self.members(fresh), (table.gpu_clock * (MAX_STRETCHES + 1) + self.lengths)[fresh] << 32
         ranks, merits = members.rank[rows].astype(np.intp), merits.repeat(table.size[fresh]) - members.number[rows]
         best, chosen = np.zeros(len(self.job.ranks), np.int64), np.full(len(self.job.ranks), -1)
         np.maximum.at(best, ranks, merits)
@@ -194,7 +193,7 @@ def rows_of(ranks: Iterable[Rank]) -> Column:
     return np.array([rank.row for rank in ranks], np.intp)
 
 
-def latest(communicator: Communicator, count: int = MOST_STRETCHES) -> Any:
+def latest(communicator: Communicator, count: int = MAX_STRETCHES) -> Any:
     """A Stretch of arrays over the last so many, oldest first."""
     return columns(Stretch, communicator.history.stretches.array()[-count:])
 

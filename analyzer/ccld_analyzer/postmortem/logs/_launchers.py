@@ -3,7 +3,7 @@
 import re
 from collections.abc import Hashable, Iterator
 
-from .._evidence import MOST_RANKS
+from .._evidence import MAX_RANKS
 from ._attempts import Timeline
 from ._facts import Ended, Folded, Symptom, Told, WorldSize
 from ._lines import Keyword, Line
@@ -86,7 +86,7 @@ class Launchers:
     def read(self, line: Line) -> None:
         timeline, text, label = self._timeline, line.text, line.origin.label
         timeline.cancelled |= bool(_CANCELLED.search(text))
-        if (rank := _RANK.search(text)) and int(rank[1]) < MOST_RANKS:
+        if (rank := _RANK.search(text)) and int(rank[1]) < MAX_RANKS:
             self._read_report(line, int(rank[1]))
         elif failed := _FAILED.search(text):
             status, pid = int(failed[1]), int(failed[2])
@@ -102,7 +102,7 @@ class Launchers:
             timeline.launch()
             # Each node counts for itself, so a count does not tell attempts apart.
             timeline.piece.restarts = max(timeline.piece.restarts, int(restarts[1]))
-        elif (world := _WORLD.search(text)) and 0 < int(world[1]) <= MOST_RANKS:
+        elif (world := _WORLD.search(text)) and 0 < int(world[1]) <= MAX_RANKS:
             timeline.mark("world size", int(world[1]))
             timeline.note(None, WorldSize(int(world[1])))
         elif _LAUNCH in text:

@@ -2,7 +2,7 @@
 
 import re
 
-from .._evidence import MOST_RANKS, LinkError, LinkTrouble
+from .._evidence import MAX_RANKS, LinkError, LinkTrouble
 from ._attempts import Timeline
 from ._facts import Address, Link, Seat, Symptom
 from ._lines import Keyword, Line
@@ -111,7 +111,7 @@ class Nccl:
 
     def _seat(self, init: re.Match[str], host: str, pid: int) -> None:
         local, size, timeline = int(init["rank"]), int(init["size"]), self._timeline
-        if not local < size <= MOST_RANKS:
+        if not local < size <= MAX_RANKS:
             return
         timeline.launch()
         bus = int(init["bus"], 16)

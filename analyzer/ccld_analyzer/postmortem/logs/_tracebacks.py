@@ -4,7 +4,7 @@ import re
 from collections import deque
 from dataclasses import dataclass, field
 
-from .._evidence import MOST_RANKS
+from .._evidence import MAX_RANKS
 from ._attempts import Timeline
 from ._facts import Joining, Raised, Sighting, Stack, Victim, Witness
 from ._lines import Keyword, Line
@@ -41,7 +41,7 @@ _STORE_TIMEOUT = re.compile(r"DistStoreError: (?:wait timeout|Socket Timeout|Tim
 
 def excepthook_rank(text: str) -> int | None:
     match = _HOOKED.search(text)
-    return int(match[1]) if match and int(match[1]) < MOST_RANKS and not match[2].startswith(" ") else None
+    return int(match[1]) if match and int(match[1]) < MAX_RANKS and not match[2].startswith(" ") else None
 
 
 def is_consequence(words: str, rank: int) -> bool:
@@ -70,12 +70,12 @@ class Tracebacks:
 
     def read(self, line: Line) -> None:
         match = _HOOKED.search(line.text)
-        if not match or (rank := int(match[1])) >= MOST_RANKS:
+        if not match or (rank := int(match[1])) >= MAX_RANKS:
             return
         text, traceback = match[2], self._open.get(rank)
         frame, chained = _FRAME.match(text), bool(_CHAIN.match(text))
         if frame or chained or text.startswith("Traceback (most recent call last)"):
-            if traceback is None and len(self._open) < MOST_RANKS:
+            if traceback is None and len(self._open) < MAX_RANKS:
                 traceback = self._open[rank] = _Traceback(chained=chained)
             if traceback and frame and len(self._open) < _MOST_OPEN:
                 traceback.frames.append(quoted(f"{frame[3]} ({frame[1]}:{frame[2]})"))

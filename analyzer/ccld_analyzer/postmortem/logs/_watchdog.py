@@ -2,7 +2,7 @@
 
 import re
 
-from .._evidence import MOST_RANKS, WORLD, Call
+from .._evidence import MAX_RANKS, WORLD, Call
 from ._attempts import Timeline
 from ._facts import (
     Counts,
@@ -60,7 +60,7 @@ class Watchdog:
             rank = local
         if kind == "options":
             rank = int(body["rank"])
-        if max(local, rank or 0) >= MOST_RANKS:
+        if max(local, rank or 0) >= MAX_RANKS:
             return
         at = time_in("E" + record["time"]) if record["time"] else None
         if kind == "work":
@@ -68,7 +68,7 @@ class Watchdog:
         elif kind == "counts" and group:
             self._take_counts(rank, local, group, body, at)
         elif kind == "options":
-            if group and rank is not None and local < (size := int(body["size"])) <= MOST_RANKS:
+            if group and rank is not None and local < (size := int(body["size"])) <= MAX_RANKS:
                 timeline.launch()
                 timeline.note((rank, group.key), Membership(rank, local, group, size))
         else:
@@ -121,8 +121,8 @@ class Watchdog:
         known = timeline.piece.get(Counts, key := (rank, local, group, failed is None))
         if known is None or (failed or 0) <= (known.failed or 0):
             timeline.note(key, counts)
-        teller = rank if body["itself"] else int(body["teller"] or MOST_RANKS)
-        if teller is not None and teller < MOST_RANKS:
+        teller = rank if body["itself"] else int(body["teller"] or MAX_RANKS)
+        if teller is not None and teller < MAX_RANKS:
             timeline.note(teller, Victim(teller))
 
     def _take_trouble(self, rank: int | None, kind: str, text: str) -> None:
@@ -144,7 +144,7 @@ class Watchdog:
 
     def _read_other(self, line: Line) -> None:
         timeline = self._timeline
-        if (stack := STACK.search(line.text)) and (rank := int(stack[1])) < MOST_RANKS:
+        if (stack := STACK.search(line.text)) and (rank := int(stack[1])) < MAX_RANKS:
             frames: list[str] = []
             for text in line.after(FRAMES_KEPT):
                 if not ((frame := FRAME.search(text)) and int(frame[1]) == len(frames)):
@@ -154,7 +154,7 @@ class Watchdog:
         elif desync := DESYNC.search(line.text):
             timeline.fail()
             for local in map(int, re.findall(r"\b\d{1,6}\b", desync[1])):
-                if local < MOST_RANKS:
+                if local < MAX_RANKS:
                     timeline.note((local, desync[2]), Laggard(local, int(desync[2])))
         elif connecting := CONNECTING.search(line.text):
             timeline.fail()

@@ -1,0 +1,113 @@
+"""Gathers batches, to apply many at once. A batch may be repeated, or overtaken by a later one."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ccld_proto import tables as layout
+from ccld_proto.v1 import telemetry_pb2 as wire
+
+from ..schema.text import plain
+from ..state.settling import settle
+from ._packing import pack
+from .answers import apply_answers, has_answers
+from .attempts import Attempt, Attempts
+from .limits import MOST_RANKS_IN_BATCH, BadBatch, NoRoom
+from .updates import apply_update
+from .waves import Parcel, apply_wave, contained
+
+# Past these, what is held is applied at once. numpy is no faster on more of one job, and needs room to work in.
+_BYTES_HELD_FOR_JOB, _MOST_HELD_BYTES, _MOST_WAVES = 8 << 20, 64 << 20, 4
+# Answers are held as messages, which can take 50 times their size on the wire.
+_MOST_HELD_ANSWER_BYTES = 1 << 20
+_WIDTHS = {name: kind.itemsize for name, kind in layout.LAYOUTS.items()}
+# Only the slow rules and the report on time need these.
+_DETAIL = dict.fromkeys(("timings", "paces", "flows", "periods", "totals", "samples"), b"")
+
+
+@dataclass
+class _Wave:
+    parcels: list[Parcel] = field(default_factory=list)
+    answers: list[tuple[wire.Batch, str, float]] = field(default_factory=list)
+
+
+class Inbox:
+    def __init__(self, attempts: Attempts) -> None:
+        self.shedding = False
+        self._attempts = attempts
+        self._waves: list[_Wave] = []
+        self._held = Counter[str]()  # batches, by host
+        self._held_bytes, self._most_bytes = 0, _BYTES_HELD_FOR_JOB
+        self._answer_bytes = 0
+        self._unsettled: dict[Attempt, None] = {}
+
+    def take(self, batch: wire.Batch, now: float, lag_s: float = 0.0) -> str:
+        """Refuses a bad batch, and learns of new ranks, at once. Returns why some have no room, if so."""
+        host, tables, refusal = plain(batch.host), _tables(batch), ""
+        if batch.ranks:
+            if self._held[host]:
+                self._apply()
+            for update in batch.ranks:
+                try:
+                    apply_update(self._attempts, update, host, now, now - lag_s)
+                except NoRoom as error:  # the node's other jobs are still heard
+                    refusal = str(error)
+        if self.shedding:
+            tables |= _DETAIL
+        if self._held[host] == len(self._waves):
+            self._waves.append(_Wave())
+        wave = self._waves[self._held[host]]
+        wave.parcels.append(Parcel(tables, now, now - lag_s, batch.answers_requests))
+        if has_answers(batch):
+            answers = _without_tables(batch)
+            wave.answers.append((answers, host, now))
+            self._answer_bytes += answers.ByteSize()
+        self._held[host] += 1
+        self._held_bytes += sum(map(len, tables.values()))
+        full = self._held_bytes > self._most_bytes or self._answer_bytes > _MOST_HELD_ANSWER_BYTES
+        if full or len(self._waves) >= _MOST_WAVES:
+            self._apply()
+        return refusal
+
+    def settle(self, now: float) -> None:
+        """After this, the jobs' state holds all that was taken."""
+        self._apply()
+        unsettled, self._unsettled = self._unsettled, {}
+        self._most_bytes = min(_BYTES_HELD_FOR_JOB * max(len(unsettled), 1), _MOST_HELD_BYTES)
+        for attempt in unsettled:
+            with contained(f"job {attempt.job.key}"):
+                settle(attempt.job, now)
+
+    def _apply(self) -> None:
+        waves, self._waves, self._held = self._waves, [], Counter()
+        self._held_bytes = self._answer_bytes = 0
+        for wave in waves:
+            self._unsettled |= dict.fromkeys(apply_wave(self._attempts, wave.parcels))
+            with contained("agents' answers"):
+                apply_answers(self._attempts, wave.answers)
+
+
+def apply_batch(attempts: Attempts, batch: wire.Batch, now: float) -> None:
+    inbox = Inbox(attempts)
+    inbox.take(batch, now)
+    inbox.settle(now)
+
+
+def _without_tables(batch: wire.Batch) -> wire.Batch:
+    """Makes a copy, since a parsed message keeps the memory of every field that was overwritten or cleared."""
+    copy = wire.Batch()
+    copy.CopyFrom(batch)
+    copy.ClearField("tables")
+    return copy
+
+
+def _tables(batch: wire.Batch) -> dict[str, bytes]:
+    packed = batch.tables
+    if max(len(batch.ranks), len(packed.ranks) // _WIDTHS["ranks"]) > MOST_RANKS_IN_BATCH:
+        raise BadBatch(f"a batch speaks of at most {MOST_RANKS_IN_BATCH} ranks")
+    if not batch.HasField("tables"):
+        return pack(batch)
+    tables = {name: getattr(packed, name) for name in _WIDTHS}
+    for name, width in _WIDTHS.items():
+        if len(tables[name]) % width:
+            raise BadBatch(f"the table of {name} does not hold whole rows of {width} bytes")
+    return tables

@@ -1,0 +1,129 @@
+"""Applies what no table has room for: who a process is, its communicators, and its texts."""
+
+import math
+
+from ccld_proto.runs import claimed_run
+from ccld_proto.v1 import telemetry_pb2 as wire
+
+from ..schema.text import plain
+from ..state.hardware import Hardware
+from ..state.job import Job
+from ..state.ranks import Liveness, Rank
+from . import answers, limits, vitals
+from .attempts import Arrival, Attempt, Attempts
+from .limits import MAX_RANKS, BadBatch, NoRoom
+from .progress import LIVENESS
+
+_RANGES_KEPT = 64
+_RUNS_KEPT = 1 << 14  # one for each node's `ccld run`
+_SMALL_COMMUNICATOR = 64
+
+
+def apply_update(attempts: Attempts, update: wire.RankUpdate, host: str, now: float, sent_at: float) -> None:
+    found = _find_rank(attempts, update, host, now, sent_at)
+    if found is None:
+        return
+    attempt, rank = found
+    if update.withdrawn:
+        rank.liveness = rank.liveness if rank.dead else Liveness.WITHDRAWN
+        return
+    # Two agents may read one ring for a while. Only what changed is sent, so even the one behind is heard out here.
+    for number in update.forgotten:
+        attempt.job.leave(rank, number)
+    for membership in update.memberships:
+        _apply_membership(attempts, attempt.job, rank, membership)
+    if update.progress < rank.progress or (rank.dead and update.liveness != wire.LIVENESS_DEAD):
+        return
+    if update.liveness == wire.LIVENESS_DEAD:  # the next update may be its successor's
+        died_at = rank.liveness_at if rank.dead else sent_at - update.liveness_ns / 1e9
+        attempt.first_death_at = min(attempt.first_death_at or math.inf, died_at)
+    rank.exception = plain(update.exception)
+    ranges = ((one.first, max(one.stride, 1), one.count) for one in update.joining_with[:_RANGES_KEPT])
+    rank.joining_with = tuple(range(first, first + stride * count, stride) for first, stride, count in ranges)
+    if update.flows:
+        vitals.apply_connections(attempt.job, rank, [flow for flow in update.flows if flow.address], now)
+
+
+def _find_rank(
+    attempts: Attempts, update: wire.RankUpdate, host: str, now: float, sent_at: float
+) -> tuple[Attempt, Rank] | None:
+    attempt, number = attempts.find(update.process) or (None, update.identity.rank)
+    if attempt is not None and attempt.closed:
+        return None
+    rank = attempt.job.ranks.get(number) if attempt else None
+    if not update.HasField("identity"):
+        return (attempt, rank) if attempt and rank else None
+    identity = update.identity
+    if not identity.job or not identity.rank < (identity.world_size or MAX_RANKS) <= MAX_RANKS:
+        raise BadBatch(f"a rank needs a job, and a number below its world size, which is at most {MAX_RANKS}")
+    if attempt is None or rank is None:
+        attempt, rank = _admit(attempts, attempt, number, update, host, now, sent_at)
+    rank.hardware = attempts.hosts.get(host) or attempts.hosts.setdefault(host, Hardware(eventful=False))
+    rank.pid = identity.pid or rank.pid
+    if identity.tenant:  # an agent that finds it dead cannot tell
+        rank.tenant, rank.host_root = plain(identity.tenant), identity.host_root
+    if identity.HasField("gpu"):
+        rank.gpu = answers.gpu(identity.gpu)
+    attempt.name, attempt.user = attempt.name or plain(identity.name), attempt.user or plain(identity.user)
+    attempt.job.world_size = identity.world_size or attempt.job.world_size
+    attempt.job.local_world_size, attempt.job.one_host = identity.local_world_size, identity.one_host
+    attempt.meeting = identity.meeting or attempt.meeting
+    if 0 < identity.hang_after_s < math.inf:
+        attempt.job.hang_after_s = identity.hang_after_s
+    run = claimed_run(plain(identity.run))
+    is_new = run and run not in attempt.runs and len(attempt.runs) < _RUNS_KEPT
+    # The first user to name a run keeps it. Another's job that named it could have the run stopped.
+    if is_new and not any(run in other.runs and other.user != attempt.user for other in attempts):
+        attempt.runs.add(run)
+    return attempt, rank
+
+
+def _admit(
+    attempts: Attempts,
+    attempt: Attempt | None,
+    number: int,
+    update: wire.RankUpdate,
+    host: str,
+    now: float,
+    sent_at: float,
+) -> tuple[Attempt, Rank]:
+    identity, liveness = update.identity, Liveness(LIVENESS[update.liveness % len(LIVENESS)])
+    born_at, liveness_at = sent_at - identity.age_ns / 1e9, sent_at - update.liveness_ns / 1e9
+    if attempt is None:
+        if attempts.processes >= limits.MAX_TRACKED_RANKS and _count_ranks(attempts) >= limits.MAX_TRACKED_RANKS:
+            raise NoRoom(f"this analyzer follows {limits.MAX_TRACKED_RANKS} ranks already")
+        arrival = Arrival(number, born_at, now, liveness is Liveness.DEAD, liveness_at)
+        attempt = attempts.place(update.process, plain(identity.job), plain(identity.launch), arrival)
+    rank = attempt.job.add_rank(number, host or None)
+    attempts.seat(update.process, attempt, rank.row)
+    rank.born_at, rank.received_at, rank.liveness, rank.liveness_at = born_at, now, liveness, liveness_at
+    return attempt, rank
+
+
+def _count_ranks(attempts: Attempts) -> int:
+    return sum(len(attempt.job.ranks) for attempt in attempts)
+
+
+def _apply_membership(attempts: Attempts, job: Job, rank: Rank, told: wire.Membership) -> None:
+    number, size, known = told.number, told.size, job.communicators.get(told.id)
+    if not told.local_rank < size <= MAX_RANKS or (known is not None and known.size != size):
+        return
+    if number not in rank.members:
+        if len(rank.members) >= limits.MOST_COMMUNICATORS:
+            job.leave(rank, min(rank.members))  # it left the ring while no stream was there to say so
+            known = job.communicators.get(told.id)
+        if known is None and not (job.has_room_for(size) or _may_grow(attempts, job, size)):
+            job.rank_table.overflowed[rank.row] = True
+            return
+        known = known or job.add_communicator(told.id, size, gpu_clock=told.gpu_clock)
+        job.join(rank, number, known, told.local_rank)
+    if known is not None and (name := told.name) and name != known.name:
+        known.name = plain(name)
+
+
+def _may_grow(attempts: Attempts, job: Job, size: int) -> bool:
+    allowed = max(limits.MEMBERS_IN_JOB, 2 * (job.world_size or 0)) + limits.MEMBERS_FOR_RANK * len(job.ranks)
+    if len(job.member_table) + size > allowed or len(job.communicator_table) >= limits.MOST_COMMUNICATORS_IN_JOB:
+        return False
+    others = (len(attempt.job.member_table) for attempt in attempts)
+    return size <= _SMALL_COMMUNICATOR or sum(others) + size <= limits.MOST_MEMBERS

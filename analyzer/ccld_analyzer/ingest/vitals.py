@@ -1,0 +1,59 @@
+"""Ranks' running totals into their series. Ranks and members are by row, and `at` is when each was heard."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ccld_proto.tables import Rows
+from ccld_proto.v1 import telemetry_pb2 as wire
+
+from ..schema.text import plain
+from ..state.columns import Column
+from ..state.job import Job
+from ..state.ranks import Rank, Ranks
+from ..state.vitals import MOST_FLOWS, Ends, Neighbour, note
+
+
+def apply_usage(ranks: Ranks, rows: Column, told: Rows, at: Column) -> None:
+    note(ranks.usage, rows, np.array([at, told["collection_ns"] / 1e9, told["run_queue_ns"] / 1e9]).T)
+    ranks.pinned_cores[rows] = told["pinned_cores"]
+
+
+def apply_paces(ranks: Ranks, rows: Column, told: Rows, at: Column) -> None:
+    readers = told["reader"].astype(np.int64)
+    ranks.paces.count[rows[readers != ranks.pace_reader[rows]]] = 0
+    ranks.pace_reader[rows] = readers
+    seconds = (told[name] / 1e9 for name in ("clock_ns", "idle_ns", "longest_operation_ns", "longest_gap_ns"))
+    note(ranks.paces, rows, np.array([at, told["steps"], *seconds, told["operations"], told["overlapping"]]).T)
+
+
+def apply_flows(job: Job, members: Column, told: Rows, at: Column) -> None:
+    """NCCL's."""
+    table, peers = job.flow_table, told["peer"].astype(np.int64)
+    real = peers < job.communicator_table.size[job.member_table.communicator[members]]
+    rows = table.find(members, peers)
+    if len(new := np.flatnonzero(real & (rows < 0))):
+        table.reserve(min(len(new), MOST_FLOWS * len(job.ranks) - len(table)))
+        senders = job.rank_table.at(job.member_table.rank[members[new]])
+        ways = map(Neighbour, told["communicator"][new].tolist(), peers[new].tolist())
+        for rank, way, now in zip(senders, ways, at[new].tolist(), strict=True):
+            if way not in rank.flows:
+                table.open(rank, way, now)
+        table.index()
+        rows = table.find(members, peers)
+    # NCCL's channels to one peer run side by side.
+    busy_s = told["busy_ns"] / 1e9 / np.maximum(told["channels"], 1)
+    readings = np.array([at, told["clock_ns"] / 1e9, told["bytes"], busy_s, told["held_ns"] / 1e9]).T
+    table.read(*((rows, readings) if rows.min() >= 0 else (rows[rows >= 0], readings[rows >= 0])))
+
+
+def apply_connections(job: Job, rank: Rank, told: Sequence[wire.Flow], now: float) -> None:
+    """TCP's."""
+    readings = {}
+    for one in told[:MOST_FLOWS]:
+        way = Ends(plain(one.address), one.port, plain(one.peer_address), one.peer_port)
+        flow = rank.flows.get(way) or job.flow_table.open(rank, way, now)
+        flow.interface = plain(one.interface) or flow.interface
+        readings[flow.row] = now, one.clock_ns / 1e9, one.bytes, one.busy_ns / 1e9, one.held_ns / 1e9
+    if readings:
+        job.flow_table.read(np.array(list(readings)), np.array(list(readings.values()), np.float64))

@@ -1,0 +1,225 @@
+"""Communicators' recent past as stretches: runs of operations that all of their members have reported."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .columns import Column, Table, column, run_starts
+from .points import Points, growth
+from .series import Readings, Series
+from .usual_times import Kinds
+
+# A stretch is at least this long, and in a job that steps an optimizer at least one step: within a step, uneven work
+# looks just like a slow rank.
+STRETCH_S = 0.5
+MAX_STRETCHES = 128
+_TWO_ROUNDS = np.arange(2 * MAX_STRETCHES) % MAX_STRETCHES
+
+
+class Timing(NamedTuple):
+    """A member's totals as they stood when a collective completed. Only differences on one member mean anything."""
+
+    clock_ns: int
+    busy_ns: int  # inside this communicator's operations
+    idle_ns: int  # the rank had no operation running
+    step: int
+    duration_ns: int = 0  # of this collective alone, as are the rest; 0 where unknown
+    function: int = 0  # the ring's code
+    size: int = 0
+
+
+_CLOCK, _BUSY, _IDLE, _STEP, _DURATION, _FUNCTION, _SIZE = range(len(Timing._fields))
+_TOTALS = _DURATION
+
+
+class Stretch(NamedTuple):
+    first: int  # operation
+    operations: int
+    steps: int
+    seconds: float
+    ended_at: float
+    # Time inside the operations of the member that waited least, taken afresh at each sampled operation.
+    least_busy_s: float
+    # What it would have saved if, between sampled operations, all members had computed for their mean.
+    uneven_s: float
+    # Over the sampled symmetric operations: the longest and the shortest time on any member, and the shortest as usual.
+    longest_s: float
+    shortest_s: float
+    usual_s: float
+    kind: int  # of the one that took longest, or 0
+
+
+def _stretch(values: list[Any]) -> Stretch:
+    return Stretch._make((*map(int, values[:3]), *values[3:-1], int(values[-1])))
+
+
+class Cohort(Table):
+    """The histories of a job's communicators of one size, a row each."""
+
+    communicator = column(np.int32, -1)  # its row among the job's; -1 if this row is free
+    # By place in the ring of `stretches`: its seconds again, to be read in bulk, and how many members stepped.
+    seconds = column(np.float32, shape=(MAX_STRETCHES,))
+    steppers = column(np.int32, shape=(MAX_STRETCHES,))
+    # The stretch under way: the point at which it began, and its least busy, uneven and longest seconds so far.
+    _began = column(np.int64)
+    _began_clock_ns = column(np.int64)
+    _began_steps = column(np.int64)
+    _sums = column(np.float64, shape=(3,))
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        # Seconds, by place in the ring of `stretches` and by local rank.
+        self.elapsed = column(np.float32, shape=(MAX_STRETCHES, size))
+        self.busy = column(np.float32, shape=(MAX_STRETCHES, size))
+        self.idle = column(np.float32, shape=(MAX_STRETCHES, size))
+        # Each member's totals at the last point, and at the one that began the stretch.
+        self._last = column(np.int64, shape=(_TOTALS, size))
+        self._first = column(np.int64, shape=(_TOTALS, size))
+        super().__init__()
+        self.stretches = Series(MAX_STRETCHES, len(Stretch._fields), _stretch)
+        self.kinds = Kinds()
+
+    def admit(self, communicators: Column) -> Column:
+        """Returns their rows."""
+        free = np.flatnonzero(self.communicator < 0)[: len(communicators)]
+        more = len(communicators) - len(free)
+        self.stretches.extend(more)
+        rows = np.concatenate([free, self.extend(more) + np.arange(more)])
+        self.communicator[rows] = communicators
+        return rows
+
+    def release(self, rows: Column) -> None:
+        self.communicator[rows], self._began[rows], self._sums[rows], self.stretches.count[rows] = -1, 0, 0, 0
+        self.kinds.forget(rows)
+
+    def abandon_stretches(self) -> None:
+        """Drops the stretches under way. The next point of each communicator begins another."""
+        self._began[:] = 0
+        self.kinds.discard(np.arange(len(self)))
+
+    def recent(self, rows: Column, most: int) -> Column:
+        """For each row, where its last stretches are, newest first, in a column whose rings are laid end to end."""
+        return np.asarray(self.stretches.places(rows, most) + (rows * MAX_STRETCHES)[:, None])
+
+    def add(self, rows: Column, points: Points, stepping: Column, now: float) -> None:
+        """`rows` and `stepping` are by point."""
+        values, starts = points.values, run_starts(rows)
+        firsts = starts.nonzero()[0]
+        lasts = np.concatenate([firsts[1:], [len(rows)]]) - 1
+        # Of the members, only one may still be stepping.
+        clocks_ns, steps = values[_CLOCK, 0], values[_STEP].sum(axis=0)
+        before = self._last[rows[firsts]].transpose(1, 2, 0)
+        self._last[rows[lasts]] = values[:_TOTALS, :, lasts].transpose(2, 0, 1)
+        sums, kinds, sampled = self._between(rows, values, firsts, before)
+
+        def begin(places: Column) -> None:
+            into = rows[places]
+            self._began[into], self._began_clock_ns[into] = points.numbers[places], clocks_ns[places]
+            self._began_steps[into], self._sums[into] = steps[places], 0
+            self._first[into] = values[:_TOTALS, :, places].transpose(2, 0, 1)
+
+        new = starts & (self._began[rows] == 0)
+        if new.any():
+            begin(np.flatnonzero(new))
+        left = (~new).nonzero()[0]
+        while len(left):  # each round closes one stretch of every communicator that has one due
+            into = rows[left]
+            due = np.abs(clocks_ns[left] - self._began_clock_ns[into]) >= STRETCH_S * 1e9
+            due &= ~stepping[left] | (steps[left] != self._began_steps[into])
+            closing = left[due]
+            closing = closing[run_starts(rows[closing])]
+            until = np.full(len(self), len(rows))
+            until[rows[closing]] = closing
+            inside = left <= until[into]
+            taken, left = left[inside], left[~inside]
+            heads = run_starts(rows[taken]).nonzero()[0]
+            self._sums[rows[taken[heads]]] += np.add.reduceat(sums[taken], heads)
+            self.kinds.add(kinds[taken], sampled[taken])
+            if len(closing):
+                self._close(rows[closing], points.numbers[closing], values[:_TOTALS, :, closing], now)
+                begin(closing)
+
+    def _between(self, rows: Column, values: Column, firsts: Column, before: Column) -> tuple[Column, Column, Column]:
+        """What each point adds to its stretch's sums; its place among the kinds; and its least time and its size."""
+        # A GPU's clock is too large for a float to keep its nanoseconds, so subtract first.
+        busy, idle = growth(values[_BUSY : _IDLE + 1], firsts, before[_BUSY : _IDLE + 1])
+        # Over several steps, the ranks' luck evens out as the root of their number.
+        evened = np.sqrt(np.maximum(growth(values[_STEP, 0], firsts, before[_STEP, 0]), 1))
+        uneven_ns = (idle.max(axis=0) - idle.sum(axis=0) / self.size) * evened
+        least_ns, sizes = values[_DURATION].min(axis=0), values[_SIZE, 0]
+        kinds = self.kinds.places(rows, values[_FUNCTION, 0], sizes * (least_ns > 0))
+        longest_ns = values[_DURATION].max(axis=0) * (kinds >= 0)
+        sums = np.array([busy.min(axis=0), uneven_ns, longest_ns]).T / 1e9
+        return sums, kinds, np.array([least_ns / 1e9, sizes]).T
+
+    def _close(self, rows: Column, numbers: Column, totals: Column, now: float) -> None:
+        whole = totals - self._first[rows].transpose(1, 2, 0)
+        sound = whole.min(axis=(0, 1)) >= 0  # or else a clock was reset
+        if not sound.all():
+            self.kinds.discard(rows[~sound])
+            rows, numbers, whole = rows[sound], numbers[sound], whole[..., sound]
+        places = self.stretches.count[rows] % MAX_STRETCHES
+        spent_s, most = whole[:_STEP].swapaxes(1, 2) / 1e9, whole.max(axis=1)
+        self.elapsed[rows, places], self.busy[rows, places], self.idle[rows, places] = spent_s
+        self.seconds[rows, places], self.steppers[rows, places] = most[_CLOCK] / 1e9, (whole[_STEP] > 0).sum(axis=0)
+        began, (least_busy_s, uneven_s, longest_s) = self._began[rows], self._sums[rows].T
+        extent = began + 1, numbers - began, most[_STEP], most[_CLOCK] / 1e9
+        sums = np.full(len(rows), now), np.maximum(least_busy_s, 0), uneven_s, longest_s
+        self.stretches.append(rows, np.array([*extent, *sums, *self.kinds.close(rows, len(self))]).T)
+
+
+class Unrolled:
+    """A ring, to be indexed as if it were oldest first. A large communicator's is too large to copy for a part."""
+
+    __slots__ = ("_order", "_ring")
+
+    def __init__(self, ring: Column, count: int) -> None:
+        oldest = max(count - MAX_STRETCHES, 0) % MAX_STRETCHES
+        self._ring, self._order = ring, _TWO_ROUNDS[oldest : oldest + min(count, MAX_STRETCHES)]
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitem__(self, index: slice | Column | tuple[slice, int | Column]) -> Column:
+        ring, stretches = (self._ring[:, index[1]], index[0]) if isinstance(index, tuple) else (self._ring, index)
+        return ring.take(self._order[stretches], axis=0)
+
+
+class History:
+    """One communicator's. Its tables have a row for each stretch, oldest first, and a column for each local rank."""
+
+    __slots__ = ("cohort", "row")
+
+    def __init__(self, cohort: Cohort, row: int) -> None:
+        self.cohort, self.row = cohort, row
+
+    @property
+    def stretches(self) -> Readings[Stretch]:
+        return self.cohort.stretches.of(self.row)
+
+    @property
+    def elapsed(self) -> Unrolled:
+        return self._table(self.cohort.elapsed)
+
+    @property
+    def busy(self) -> Unrolled:
+        return self._table(self.cohort.busy)
+
+    @property
+    def idle(self) -> Unrolled:
+        return self._table(self.cohort.idle)
+
+    @property
+    def steppers(self) -> Unrolled:
+        return self._table(self.cohort.steppers)
+
+    def _table(self, rings: Column) -> Unrolled:
+        return Unrolled(rings[self.row], self.cohort.stretches.count.item(self.row))
+
+
+def _no_history() -> History:
+    cohort = Cohort(1)
+    return History(cohort, cohort.admit(np.zeros(1, int)).item())
+
+
+NO_HISTORY = _no_history()

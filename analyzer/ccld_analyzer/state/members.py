@@ -1,0 +1,92 @@
+"""A job's communicators, and where each member stands in each."""
+
+import math
+from enum import IntFlag
+from typing import NamedTuple
+
+import numpy as np
+
+from ccld_proto import codes
+
+from .columns import Column, Sorted, Table, column
+
+# Enough for any local rank, and for one more that stands for none.
+LOCAL_RANK_BITS = 21
+NO_CALL = 2**63 - 1
+
+
+class Condition(IntFlag):
+    """The flags of a communicator, as one member sees it. ccld_proto.codes says what each one means."""
+
+    NONE = 0
+    CLOSED = codes.COMMUNICATOR_CLOSED
+    CAPTURED = codes.COMMUNICATOR_CAPTURED
+    UNTRUSTED = codes.COMMUNICATOR_UNTRUSTED
+    PEERS_LOST = codes.COMMUNICATOR_PEERS_LOST
+    CALLS_ONLY = codes.COMMUNICATOR_CALLS_ONLY
+    FOLLOWED = codes.COMMUNICATOR_FOLLOWED
+    REPLAYS_TIMED = codes.COMMUNICATOR_REPLAYS_TIMED
+
+
+class Exchanges(NamedTuple):
+    """Sends to, and receives from, one peer."""
+
+    sends: int = 0
+    receives: int = 0
+    sends_started: int = 0
+    receives_started: int = 0
+
+
+def peer_keys(members: Column, peers: Column) -> Column:
+    return np.asarray(members.astype(np.int64) << LOCAL_RANK_BITS | peers)
+
+
+class Peers(Sorted):
+    """By `peer_keys`."""
+
+    counts = column(np.int64, shape=(len(Exchanges._fields),))
+
+    @property
+    def member(self) -> Column:
+        return self.key >> LOCAL_RANK_BITS
+
+    @property
+    def peer(self) -> Column:
+        return self.key & ((1 << LOCAL_RANK_BITS) - 1)
+
+    def of(self, member: int) -> slice:
+        return self.between(member << LOCAL_RANK_BITS, member + 1 << LOCAL_RANK_BITS)
+
+
+class Members(Table):
+    """Each communicator has a run of rows, one for each local rank, in the order of the communicators' own rows."""
+
+    communicator = column(np.int32)
+    local_rank = column(np.int32)
+    rank = column(np.int32, -1)  # its row; -1 where the member is not known
+    number = column(np.uint32)  # the rank's own name for the communicator
+    condition = column(np.uint8)
+    calls = column(np.int64)
+    settled_call = column(np.int64)  # the highest call known to have completed
+    submitted = column(np.int64)
+    started = column(np.int64)
+    completed = column(np.int64)
+    unseen = column(np.int64)  # operations whose time is missing from the totals
+    timed = column(np.int64)
+    answered_call = column(np.int64)  # the last of the calls that its agent was last asked for
+    unseen_at = column(np.float64, -math.inf)
+    exchanged_at = column(np.float64, -math.inf)
+    may_finish_early = column(bool)  # it has reported a call that had a root, or was asynchronous
+    hash = column(np.int64)  # at the communicator's last point
+    # While its rank rests: whether it has pending operations, the first call that a trusted one of them shows, and
+    # whether one is a receive from any rank.
+    has_pending = column(bool)
+    first_pending_call = column(np.int64, NO_CALL)
+    receives_from_any = column(bool)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peers = Peers()
+
+    def has(self, condition: Condition) -> Column:
+        return np.asarray(self.condition & int(condition) != 0)

@@ -1,0 +1,97 @@
+"""What a trainer has planned for each rank in the last steps, and what that took."""
+
+import math
+
+import numpy as np
+
+from .columns import Column, Table, column
+from .overruns import Overruns
+from .ranks import STEPPING_S, Ranks
+
+# Agents report a second apart, in which the shortest steps come to 50.
+STEPS_KEPT = 128
+_TIMES = ("planned_s", "measured_s", "expected_s", "opening_s", "elapsed_s")  # all but the first are NaN until known
+COUNTS = ("parallel_size", "passes", "recomputed_layers", "layers")
+PLAN = np.dtype(
+    [
+        ("step", np.int64),
+        *((name, np.float32) for name in _TIMES),
+        ("tokens", np.uint32),
+        *((name, np.uint16) for name in COUNTS),
+    ]
+)
+_NO_PLAN = np.array((-1, *[np.nan] * len(_TIMES), 0, *[0] * len(COUNTS)), PLAN)
+
+
+class Plans(Table):
+    """By rank's row. It has none until a plan is heard."""
+
+    cells = column(PLAN, shape=(STEPS_KEPT,))  # by step, modulo their number
+    # Of a rank's latest plan: its place among all of the rank's, its step, and the optimizer steps made before it.
+    sequence = column(np.int64, -1)
+    step = column(np.int64, -1)
+    optimizer_steps = column(np.int64)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.overruns = Overruns()
+        self.received_at = -math.inf
+        self._compared = np.full(STEPS_KEPT, -1)  # the step in each place that `overruns` has had
+        self._unsettled = np.zeros(STEPS_KEPT, bool)
+
+    def cover(self, ranks: Ranks) -> None:
+        if (more := len(ranks) - len(self)) > 0:
+            first = self.extend(more)
+            self.cells[first:] = _NO_PLAN
+
+    def add(self, rows: Column, plans: Column, sequences: Column, optimizer_steps: Column, now: float) -> None:
+        """A rank's plans are oldest first. Their ranks are covered."""
+        places = plans["step"] % STEPS_KEPT
+        # A new stream tells them all again, and a second agent may be behind.
+        known = self.cells["step"][rows, places] == plans["step"]
+        known &= np.isfinite(self.cells["measured_s"][rows, places]) & (sequences <= self.sequence[rows])
+        self.cells[rows[~known], places[~known]] = plans[~known]
+        self._unsettled[places], self.received_at = True, now
+        newer = sequences > self.sequence[rows]
+        rows = rows[newer]
+        self.sequence[rows], self.step[rows] = sequences[newer], plans["step"][newer]
+        self.optimizer_steps[rows] = optimizer_steps[newer]
+
+    def settle(self, ranks: Ranks, now: float) -> None:
+        """Compares the ranks in each step that all of them have measured. A silent agent's are not waited for."""
+        if not len(self):
+            return
+        self.cover(ranks)
+        self.overruns.cover(len(ranks))
+        places, self._unsettled = np.flatnonzero(self._unsettled), np.zeros(STEPS_KEPT, bool)
+        rows = np.flatnonzero((self.step >= 0) & ~ranks.silent(now))
+        if not (len(places) and len(rows)):
+            return
+        steps = self.cells.take(places, axis=1).take(rows, axis=0).T
+        numbers = steps["step"][:, 0]
+        whole = ((steps["step"] == numbers[:, None]) & np.isfinite(steps["measured_s"])).all(axis=1)
+        if len(due := np.flatnonzero(whole & (numbers != self._compared[places]))):
+            due = due[numbers[due].argsort()]
+            self._compared[places[due]] = numbers[due]
+            self.cells["expected_s"][rows, places[due, None]] = self.overruns.add(rows, steps.take(due, axis=0), now)
+
+    def pass_over_steps(self) -> None:
+        """Leaves the steps that have been planned so far out of the comparison of ranks."""
+        self._compared[:] = self.cells["step"].max(axis=0, initial=-1)
+
+    def are_followed(self, ranks: Ranks, now: float) -> bool:
+        """The job's work is uneven by design. After its last plan, it takes a while for that to leave the histories."""
+        if not len(self):
+            return False
+        stepped_on = ranks.steps[: len(self)] > self.optimizer_steps + 1
+        return now - self.received_at < STEPPING_S or not stepped_on[self.step >= 0].all()
+
+    def under_way(self, ranks: Ranks) -> Column:
+        """By rank's row: the seconds planned for the passes that it is in, or 0."""
+        rows, planned_s = np.flatnonzero(self.step >= 0), np.zeros(len(ranks))
+        places = self.step[rows] % STEPS_KEPT
+        # A GPU may still be in the passes when its host has stepped the optimizer.
+        inside = (ranks.steps[rows] == self.optimizer_steps[rows]) | ranks.unstarted[rows]
+        inside &= np.isnan(self.cells["measured_s"][rows, places])
+        planned_s[rows[inside]] = self.cells["planned_s"][rows, places][inside]
+        return planned_s

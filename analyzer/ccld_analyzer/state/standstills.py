@@ -1,0 +1,83 @@
+"""Takes in what ranks show when they come to rest: their unfinished operations, and their last calls."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from .columns import Column, distinct, marked, run_starts
+from .job import Job
+from .members import NO_CALL
+from .operations import CALL, PENDING, RECEIVE, Trait, is_rooted
+
+_MOST_PENDING = 512  # of a rank; an agent sends at most 384
+# A rank's last calls are cut to the newest so many of each communicator, once it has the second number for each.
+CALLS_KEPT, _MOST_CALLS = 48, 64
+_FAILED, _DEFERRED, _UNTRUSTED = int(Trait.FAILED), int(Trait.DEFERRED), int(Trait.UNTRUSTED)
+
+
+def add_standstills(job: Job, resting: Column, members: Column, pending: Column) -> None:
+    """Ranks and members are by row. `pending` are all of those ranks' rows of PENDING, each with its member."""
+    ranks, table = job.rank_table, job.member_table
+    own = np.flatnonzero(marked(resting, len(ranks) + 1)[table.rank])
+    table.has_pending[own], table.first_pending_call[own], table.receives_from_any[own] = False, NO_CALL, False
+    flags, started, owners = pending["flags"].copy(), pending["started"].copy(), table.rank[members]
+    table.has_pending[members] = True
+    table.receives_from_any[members[(pending["function"] == RECEIVE) & (pending["peer"] < 0)]] = True
+    shown = (flags & _UNTRUSTED == 0) & (pending["call"] > 0)
+    np.minimum.at(table.first_pending_call, members[shown], pending["call"][shown])
+    failed, holding = flags & _FAILED != 0, flags & _DEFERRED == 0
+    ranks.resting[resting] = True
+    ranks.running[resting] = np.bincount(owners[started & holding], minlength=len(ranks))[resting]
+    ranks.unstarted[resting] = marked(owners[~started], len(ranks))[resting]
+    ranks.failing[resting] = marked(owners[failed], len(ranks))[resting]
+    for rank in ranks.at(resting):
+        rank.pending_rows = rank.active_rows = b""
+    for row, packed in _by_rank(owners, pending):
+        ranks.views[row].pending_rows += packed[: _MOST_PENDING * PENDING.itemsize]
+    active = (started | failed) & holding
+    for row, packed in _by_rank(owners[active], pending.compress(active)):
+        ranks.views[row].active_rows += packed[: _MOST_PENDING * PENDING.itemsize]
+
+
+def note_calls(job: Job, members: Column, calls: Column) -> None:
+    """Takes rows of CALL, each with its member's row."""
+    table, views = job.communicator_table, job.rank_table.views
+    for row, packed in _by_rank(job.member_table.rank[members], calls):
+        rank = views[row]
+        if len(rank.call_rows) + len(packed) > _MOST_CALLS * CALL.itemsize * len(rank.members):
+            rank.call_rows = _newest(rank.call_rows + packed, list(rank.members))
+        else:
+            rank.call_rows += packed
+    communicators, numbers = job.member_table.communicator[members], calls["call"].copy()
+    beyond = numbers > table.compared[communicators]
+    job.first_seen.add(communicators[beyond], calls.compress(beyond))
+    rooted = is_rooted(calls["function"])
+    job.member_table.may_finish_early[members[rooted | (calls["flags"] & int(Trait.ASYNC) != 0)]] = True
+    # A call that a graph has captured comes again with each replay.
+    lasts = np.where(calls["flags"][rooted] & int(Trait.CAPTURED), NO_CALL, numbers[rooted])
+    np.maximum.at(table.rooted, communicators[rooted], lasts)
+    for communicator in table.at(distinct(communicators[table.diverged[communicators]])):
+        for divergence in communicator.divergences:
+            for member in filter(None, map(communicator.members.get, list(divergence.unanswered))):
+                divergence.learn(member.local_rank, member.last_calls.values(), answer=False)
+
+
+def _by_rank(owners: Column, rows: Column) -> Iterator[tuple[int, bytes]]:
+    if not len(rows):
+        return
+    starts = np.flatnonzero(run_starts(owners))
+    if len(distinct(owners[starts])) < len(starts):
+        order = owners.argsort(kind="stable")
+        owners, rows = owners[order], rows.take(order)
+        starts = np.flatnonzero(run_starts(owners))
+    packed, bounds = rows.view(np.uint8).data, (np.append(starts, len(rows)) * rows.itemsize).tolist()
+    for row, first, end in zip(owners[starts].tolist(), bounds, bounds[1:], strict=False):
+        yield row, bytes(packed[first:end])
+
+
+def _newest(packed: bytes, numbers: list[int]) -> bytes:
+    rows = np.frombuffer(packed, CALL)
+    order = rows["communicator"].argsort(kind="stable")
+    communicators = rows["communicator"][order]
+    later = communicators.searchsorted(communicators, "right") - np.arange(len(rows))
+    return rows.take(order[(later <= CALLS_KEPT) & np.isin(communicators, numbers)]).tobytes()

@@ -1,0 +1,180 @@
+"""Ranks' running totals over the last minute or two: their steps, what kept them from running, and their links."""
+
+from typing import NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from .columns import Cell, Column, Table, column
+from .series import Readings, Series
+
+MAX_READINGS = 64
+MOST_FLOWS, MOST_FLOW_READINGS = 64, 32  # of a rank, and of a flow
+_FLOW_KEPT_S = 600.0
+# An agent reports early when it has news, and readings that close together would only push older ones out.
+LEAST_GAP_S = 0.5
+# A flow's best rate is one that it kept up for so long, and with so many bytes that latency did not count.
+_KEPT_UP_S, _KEPT_UP_BYTES = 3.0, 1 << 20
+
+
+class Usage(NamedTuple):
+    at: float
+    collection_s: float
+    run_queue_s: float  # ready to run with no core free; 0 where unknown
+
+
+class Pace(NamedTuple):
+    """Over whole optimizer steps."""
+
+    at: float
+    steps: int
+    clock_s: float
+    idle_s: float
+    longest_operation_s: float  # of each step, as is the next
+    longest_gap_s: float
+    operations: int
+    overlapping: int  # operations that the rank may have computed beside
+
+
+class Sent(NamedTuple):
+    at: float
+    clock_s: float
+    bytes: int
+    busy_s: float  # with data in flight
+    held_s: float  # of that, with no room at the receiver
+
+
+class Ends(NamedTuple):
+    """Of a TCP connection."""
+
+    address: str
+    port: int
+    peer_address: str
+    peer_port: int
+
+
+class Neighbour(NamedTuple):
+    """The other end of NCCL's network steps."""
+
+    communicator: int  # the sender's own number for it
+    peer: int  # a local rank
+
+
+_Reading = TypeVar("_Reading", Usage, Pace, Sent)
+
+
+class _Sender(Protocol):
+    """The parts of a rank that the table of flows uses."""
+
+    row: int
+    flows: "dict[Ends | Neighbour, Flow]"
+
+    def member_row(self, number: int) -> int: ...
+
+
+class Flows(Table):
+    """What each rank sends one way."""
+
+    rank = column(np.int32, -1)  # the sender's row; -1 if this row is free
+    member = column(np.int32, -1)  # for NCCL: the sender's row among the members, and the other end's local rank
+    peer = column(np.int32)
+    address = column(np.int64)  # for TCP: a hash of the sender's, and the row that was opened for the other way
+    _opposite = column(np.int32, -1)
+    best_rate = column(np.float64)  # in bytes a second, the best that it has kept up
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.readings = Series(MOST_FLOW_READINGS, len(Sent._fields), Sent._make)
+        self._keys = self._rows = np.empty(0, np.int64)
+        self.views: list[Flow] = []
+        self._free: list[int] = []
+        self._connections: dict[Ends, int] = {}
+
+    def reserve(self, count: int) -> None:
+        """Makes room for so many to be opened."""
+        if (more := count - len(self._free)) > 0:
+            self.readings.extend(more)
+            rows = range(self.extend(more), len(self))
+            self.views += (Flow(self, row) for row in rows)
+            self._free += reversed(rows)
+
+    def open(self, rank: _Sender, way: Ends | Neighbour, now: float) -> "Flow":
+        """`way` is new to the rank. One of NCCL's is in a communicator that it has, and is then to be `index`ed."""
+        # NCCL's flows go with their communicators, and a connection's end is not told.
+        if isinstance(way, Ends) or len(rank.flows) >= MOST_FLOWS:
+            ages = {old: now - flow.readings[-1].at if flow.readings else 0 for old, flow in rank.flows.items()}
+            self.close(rank, [old for old, age_s in ages.items() if age_s >= _FLOW_KEPT_S])
+            if len(rank.flows) >= MOST_FLOWS:
+                self.close(rank, [max(rank.flows, key=ages.__getitem__)])
+        if not self._free:
+            self.reserve(1)
+        flow = rank.flows[way] = self.views[self._free.pop()]
+        self.readings.count[flow.row] = 0
+        self.rank[flow.row], flow.way, flow.interface = rank.row, way, ""
+        if isinstance(way, Neighbour):
+            self.member[flow.row], self.peer[flow.row] = rank.member_row(way.communicator), way.peer
+        else:
+            self._connections[way], self.address[flow.row] = flow.row, hash(way.address)
+            if (opposite := self._connections.get(Ends(*way[2:], *way[:2]))) is not None:
+                self._opposite[flow.row], self._opposite[opposite] = opposite, flow.row
+        return flow
+
+    def close(self, rank: _Sender, ways: list[Ends | Neighbour]) -> None:
+        for way in ways:
+            row = rank.flows.pop(way).row
+            if isinstance(way, Ends) and self._connections.get(way) == row:
+                del self._connections[way]
+            self.reset(row)
+            self.readings.count[row] = 0
+            self._free.append(row)
+
+    def find(self, members: Column, peers: Column) -> Column:
+        """The rows of NCCL's flows, or -1."""
+        if not len(self._keys):
+            return np.full(len(members), -1)
+        rows = self._rows.take(self._keys.searchsorted(members << 32 | peers), mode="clip")
+        return np.where((self.member[rows] == members) & (self.peer[rows] == peers), rows, -1)
+
+    def opposites(self, rows: Column) -> Column:
+        """The rows of the other ways of TCP's connections, or -1 where the other end is not a rank's."""
+        opposites = self._opposite[rows]
+        return np.where(self._opposite[opposites] == rows, opposites, -1)
+
+    def index(self) -> None:
+        keys = self.member.astype(np.int64) << 32 | self.peer
+        self._rows = keys.argsort(kind="stable")
+        self._keys = keys[self._rows]
+
+    def read(self, rows: Column, readings: Column) -> None:
+        note(self.readings, rows, readings)
+        sent = Sent(*growths(self.readings, rows, _KEPT_UP_S + 1).T)
+        kept_up = (sent.clock_s >= _KEPT_UP_S) & (sent.bytes >= _KEPT_UP_BYTES) & (sent.busy_s > 0)
+        rates = np.divide(sent.bytes, sent.busy_s, out=np.zeros(len(rows)), where=kept_up)
+        self.best_rate[rows] = np.maximum(self.best_rate[rows], rates)
+
+
+class Flow:
+    __slots__ = ("interface", "row", "table", "way")
+    member = Cell[int]()
+    best_rate = Cell[float]()
+
+    def __init__(self, table: Flows, row: int) -> None:
+        self.table, self.row, self.interface = table, row, ""
+        self.way: Ends | Neighbour
+
+    @property
+    def readings(self) -> Readings[Sent]:
+        return self.table.readings.of(self.row)
+
+
+def note(series: Series[_Reading], rows: Column, readings: Column) -> None:
+    """A total that falls has been started afresh, and so is its series."""
+    grown = readings - series.back(rows)
+    if (fallen := grown < 0).any():
+        series.count[rows[fallen.any(axis=1)]] = 0
+    due = (grown[:, 0] >= LEAST_GAP_S) | (series.count[rows] == 0)
+    series.append(*((rows, readings) if due.all() else (rows[due], readings[due])))
+
+
+def growths(series: Series[_Reading], rows: Column, span_s: float) -> Column:
+    """For each row, how much each total, and `at`, grew in about the last `span_s` that there are readings of."""
+    return np.asarray(series.back(rows) - series.back(rows, np.maximum(series.within(rows, 0, span_s), 1)))
