@@ -12,9 +12,9 @@ from rich.text import Text
 from traces import agent, probe, reading, untraced
 
 from ccld._terminal import plain, show, verdict
-from ccld_analyzer._ledger import Ledger
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import apply_batch
+from ccld_analyzer.monitor.ledger import Ledger
 from ccld_analyzer.schema.report import Report, moment
 
 

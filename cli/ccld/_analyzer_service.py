@@ -35,9 +35,9 @@ def run_analyzer(
     public_url: str | None,
 ) -> int:
     keep_numpy_on_one_core()
-    from ccld_analyzer._server import Address, CannotListen, Server, check_free, room_for_connections
-    from ccld_analyzer._webhook import Webhook
-    from ccld_analyzer.store._store import Store, StoreError
+    from ccld_analyzer.actions.webhook import Webhook
+    from ccld_analyzer.service.server import Address, CannotListen, Server, check_free, room_for_connections
+    from ccld_analyzer.store.store import Store, StoreError
 
     addresses = Address(*split_address(grpc)), Address(*split_address(http))
     _raise_descriptor_limit()
@@ -80,7 +80,7 @@ def _raise_descriptor_limit() -> None:
 
 
 def _default_database() -> str:
-    from ccld_analyzer.store._files import make_own_folder
+    from ccld_analyzer.store.permissions import make_own_folder
 
     folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "ccld"
     try:

@@ -8,12 +8,12 @@ import types
 
 import pytest
 
-from ccld_analyzer import _analyzer, _saving
-from ccld_analyzer._analyzer import Analyzer
-from ccld_analyzer._records import Records
-from ccld_analyzer._saving import Saver
-from ccld_analyzer.store import _claims, _store
-from ccld_analyzer.store._store import Store
+from ccld_analyzer.service import analyzer
+from ccld_analyzer.service.analyzer import Analyzer
+from ccld_analyzer.store import claims, store, write_queue
+from ccld_analyzer.store.records import Records
+from ccld_analyzer.store.store import Store
+from ccld_analyzer.store.write_queue import Saver
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.databases import sql
 from support.lab import TIMEOUT_S
@@ -112,7 +112,7 @@ def away():
     """No analyzer can claim an attempt or save it."""
 
     def fail(*_):
-        raise _store.Outage("it is locked")
+        raise store.Outage("it is locked")
 
     with pytest.MonkeyPatch.context() as patch:
         for name in ("claim", "save", "expire", "inherit", "take_orphans", "delete_events"):
@@ -138,7 +138,7 @@ def warnings(caplog):
 def starting(monkeypatch):
     """Gives a function that starts one. All share a clock."""
     clock = types.SimpleNamespace(now=10_000.0, monotonic=lambda: clock.now, time=time.time)
-    for module in (_analyzer, _saving, _claims):
+    for module in (analyzer, write_queue, claims):
         monkeypatch.setattr(module, "time", clock)
     with contextlib.ExitStack() as stores:
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ccld_analyzer._ledger import Ledger
 from ccld_analyzer.ingest.plans import apply_plans
+from ccld_analyzer.monitor.ledger import Ledger
 from ccld_analyzer.state.settling import settle
 from ccld_proto.tables import PLAN
 from support.scenes import Scene

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ccld_analyzer._ledger import Ledger
 from ccld_analyzer.diagnosis.engine import assess
+from ccld_analyzer.monitor.ledger import Ledger
 from ccld_analyzer.state.history import Timing
 from ccld_analyzer.state.job import Job
 from ccld_analyzer.state.members import Exchanges, peer_keys

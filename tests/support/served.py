@@ -9,10 +9,10 @@ import httpx
 import numpy as np
 
 from ccld_analyzer._access import OPEN
-from ccld_analyzer._analyzer import Analyzer
-from ccld_analyzer._server import Address, Server
 from ccld_analyzer.ingest._packing import pack
-from ccld_analyzer.store._store import Store
+from ccld_analyzer.service.analyzer import Analyzer
+from ccld_analyzer.service.server import Address, Server
+from ccld_analyzer.store.store import Store
 from ccld_probe.agent._uplink import open_channel
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub

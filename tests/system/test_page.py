@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from ccld_analyzer._access import Access, Door
 from ccld_analyzer.schema.report import NamedRank
-from ccld_analyzer.store._store import Changes, Store
+from ccld_analyzer.store.store import Changes, Store
 from support.lab import wait_for
 from support.scenes import a_diagnosis
 from support.served import batch, get, serving, stub, with_plans

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from ccld_analyzer._analyzer import Analyzer
+from ccld_analyzer.service.analyzer import Analyzer
 from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent._ring import Ring

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 from pydantic import Field
 
-from .._descriptions import opened_from, waits_of
 from ..diagnosis.finding import Finding
+from ..monitor.descriptions import opened_from, waits_of
 from ..schema.report import Diagnosis, JobSummary, NamedRank, moment
 from ..schema.verdicts import VerdictClass
 from . import _dumps, _files

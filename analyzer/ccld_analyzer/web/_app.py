@@ -12,10 +12,10 @@ from prometheus_client.registry import Collector
 from pydantic import BaseModel, Field
 
 from .._access import Door
-from .._analyzer import Analyzer
-from .._records import Records
-from ..ingest._grpc import Service
-from ..store._store import StoreError
+from ..service.analyzer import Analyzer
+from ..service.grpc_service import Service
+from ..store.records import Records
+from ..store.store import StoreError
 from ._metrics import Metrics
 from ._page_routes import page_routes
 from ._parameters import KeepKeysQuoted, problem

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from .._records import Records
-from .._webhook import Webhook
+from ..actions.webhook import Webhook
+from ..store.records import Records
 
 
 class DeliveryMetrics(Collector):

@@ -16,10 +16,10 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from .._analyzer import Analyzer
-from ..ingest._grpc import Service
-from ..ingest._lag import LAG_BOUNDS_S
 from ..schema.report import JobSummary
+from ..service.analyzer import Analyzer
+from ..service.grpc_service import Service
+from ..service.lag import LAG_BOUNDS_S
 from ._diagnosis_metrics import diagnosis_metrics
 from ._job_metrics import job_metrics
 from ._series import by_label

@@ -6,12 +6,12 @@ import numpy as np
 from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field
 
-from .._analyzer import Analyzer
-from .._records import Records
 from .._roster import Roster
 from ..ingest.limits import MAX_RANKS
+from ..service.analyzer import Analyzer
 from ..state.columns import Column
 from ..state.plans import COUNTS
+from ..store.records import Records
 from ._parameters import NO_JOB, Cursor, JobKey, Limit, Text, WhichAttempt
 from ._rank_routes import known
 from ._record_routes import find_job

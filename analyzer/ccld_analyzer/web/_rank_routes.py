@@ -7,10 +7,11 @@ import numpy as np
 from fastapi import APIRouter, HTTPException, Query, Response
 from pydantic import BaseModel, Field
 
-from .._analyzer import ENDED_JOB_KEPT_S, Analyzer
-from .._records import Records
 from .._roster import RankState, Roster
+from ..monitor.snapshot import ENDED_JOB_KEPT_S
 from ..schema.report import JobSummary
+from ..service.analyzer import Analyzer
+from ..store.records import Records
 from ._heat_map import HeatMap, heat_map
 from ._parameters import NO_DATABASE, Cursor, JobKey, Limit, Number, Text, WhichAttempt, problem
 from ._record_routes import find_job

@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, HTTPException, Query, Response
 from pydantic import BaseModel
 
-from .._records import Records
 from ..schema.report import Diagnosis, Host, JobSummary, Report
 from ..schema.verdicts import Remedy, Severity, VerdictClass
-from ..store._hosts import HostFilter
+from ..store.hosts import HostFilter
+from ..store.records import Records
 from ._paging import first_items, page
 from ._parameters import NO_DATABASE, NO_JOB, Cursor, JobKey, Limit, Number, Text, WhichAttempt, problem
 

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from .._analyzer import Analyzer
-from .._records import Records
 from .._time_sheet import BANDWIDTHS_STORED, MOST_BANDWIDTHS, TimeSheet
 from ..schema.time_report import TimeReport
+from ..service.analyzer import Analyzer
+from ..store.records import Records
 from ._parameters import NO_JOB, JobKey, Text, WhichAttempt
 from ._record_routes import find_job
 

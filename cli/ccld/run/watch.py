@@ -25,7 +25,7 @@ from .verdicts import Verdicts
 from .watched_job import WatchedJob
 
 if TYPE_CHECKING:
-    from ccld_analyzer._server import Server
+    from ccld_analyzer.service.server import Server
 
 _log = logging.getLogger("ccld")
 # A command that ends sooner than this may never have meant to start a rank.
@@ -88,8 +88,8 @@ def watch(options: RunOptions, run: str, directory: Path, pid: int, line: socket
 def _start_analyzer(credentials: Credentials) -> tuple["Server", str]:
     """Start this run's own analyzer, and return it with the address of its status page."""
     from ccld_analyzer._access import Access, Door
-    from ccld_analyzer._server import Address, Server
-    from ccld_analyzer.store._store import Store
+    from ccld_analyzer.service.server import Address, Server
+    from ccld_analyzer.store.store import Store
 
     for name in ("ccld.analyzer.readers", "uvicorn"):  # a stray request is no matter for the job's log
         logging.getLogger(name).setLevel(logging.ERROR)

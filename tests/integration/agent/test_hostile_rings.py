@@ -10,9 +10,9 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from ccld_analyzer._analyzer import Analyzer
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import apply_batch
+from ccld_analyzer.service.analyzer import Analyzer
 from ccld_probe.agent import _directory, _latecomers, _location, _proc, _rings, _stacks
 from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent._answers import Answers

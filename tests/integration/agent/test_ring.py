@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from ccld._environment import PROBE
-from ccld_analyzer._analyzer import Analyzer
+from ccld_analyzer.service.analyzer import Analyzer
 from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent._ring import Ring

@@ -10,8 +10,8 @@ import time
 
 import pytest
 
-from ccld_analyzer._analyzer import Analyzer
-from ccld_analyzer.ingest._watchers import Watchers
+from ccld_analyzer.service.analyzer import Analyzer
+from ccld_analyzer.service.watchers import Watchers
 from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent._location import is_served
 from ccld_probe.agent._rings import Rings

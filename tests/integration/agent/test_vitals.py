@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ccld_analyzer._analyzer import Analyzer
+from ccld_analyzer.service.analyzer import Analyzer
 from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent import _sampling
 from ccld_probe.agent._batches import Encoder

@@ -11,9 +11,9 @@ import socket
 import grpc
 import pytest
 
-from ccld_analyzer._analyzer import Analyzer
-from ccld_analyzer.ingest import _grpc
-from ccld_analyzer.ingest._watchers import Watchers
+from ccld_analyzer.service import grpc_service
+from ccld_analyzer.service.analyzer import Analyzer
+from ccld_analyzer.service.watchers import Watchers
 from ccld_probe.agent import _uplink
 from ccld_probe.agent._backoff import STEADY_AFTER_S, Backoff
 from ccld_probe.agent._uplink import Uplink
@@ -43,7 +43,7 @@ def test_thousands_of_calls_that_come_during_a_review_are_all_served(server, mon
 
 
 def test_a_caller_past_the_limit_is_told_so_and_gets_in_when_there_is_room(server, monkeypatch):
-    monkeypatch.setattr(_grpc, "MOST_CALLS", 1)
+    monkeypatch.setattr(grpc_service, "MOST_CALLS", 1)
     silence = queue.SimpleQueue()
     with stub(server) as analyzer:
         for kind, call in (
@@ -66,8 +66,8 @@ def answers(call):
 
 def test_a_message_that_is_too_large_is_refused_with_the_limit(server):
     with stub(server) as analyzer:
-        with pytest.raises(grpc.RpcError, match=str(_grpc.MAX_MESSAGE_BYTES)):
-            list(analyzer.Stream(iter([wire.Batch(host="x" * _grpc.MAX_MESSAGE_BYTES)])))
+        with pytest.raises(grpc.RpcError, match=str(grpc_service.MAX_MESSAGE_BYTES)):
+            list(analyzer.Stream(iter([wire.Batch(host="x" * grpc_service.MAX_MESSAGE_BYTES)])))
         with pytest.raises(grpc.RpcError, match="too long"):
             list(analyzer.Watch(wire.WatchRequest(run="x" * 2000)))
 

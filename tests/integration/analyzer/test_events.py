@@ -2,8 +2,8 @@
 
 import pytest
 
-from ccld_analyzer.store import _events, _owners, _rows
-from ccld_analyzer.store._errors import Outage
+from ccld_analyzer.store import owners, rows, stored_events
+from ccld_analyzer.store.errors import Outage
 from support.analyzers import age, away, batch
 from support.databases import sql
 
@@ -24,7 +24,7 @@ def test_a_diagnosis_and_its_event_are_stored_together_or_not_at_all(database, s
         raise Outage("it is full")
 
     running = with_receiver_down(start(database))
-    for module, name in ((_events, "add"), (_rows, "save_diagnosis")):
+    for module, name in ((stored_events, "add"), (rows, "save_diagnosis")):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(module, name, fail)
             running.hear(batch("j", "hung"), seconds=2)
@@ -60,7 +60,7 @@ def test_a_job_takes_its_waiting_events_along_and_they_come_before_newer_ones(da
 
 def test_an_analyzer_that_restarts_with_a_corrected_url_posts_what_waited(sqlite, start, monkeypatch):
     with monkeypatch.context() as dead:
-        dead.setattr(_owners, "_started", lambda pid: "1")  # an earlier process with this pid
+        dead.setattr(owners, "_started", lambda pid: "1")  # an earlier process with this pid
         first = with_receiver_down(start(sqlite, receiver="mistyped")).hear(batch("j", "hung"))
     assert start(sqlite).hook.posted == first.hook.posted != []
 

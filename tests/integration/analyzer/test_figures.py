@@ -3,7 +3,7 @@
 import pytest
 
 from ccld_analyzer._time_sheet import TimeSheet
-from ccld_analyzer.store import _database
+from ccld_analyzer.store import database
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.analyzers import age, batch
 from support.databases import sql
@@ -16,8 +16,8 @@ def wall(start, monkeypatch):
     """The wall clock goes with the test's monotonic one, and is `ahead_s` of it."""
     clock = start("sqlite://").clock
     clock.ahead_s, clock.time = 1_800_000_000, lambda: clock.now + clock.ahead_s
-    monkeypatch.setattr(_database, "time", clock)
-    monkeypatch.setattr("ccld_analyzer.store._clocks.time", clock)
+    monkeypatch.setattr(database, "time", clock)
+    monkeypatch.setattr("ccld_analyzer.store.clocks.time", clock)
     return clock
 
 

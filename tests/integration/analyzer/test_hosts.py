@@ -7,8 +7,8 @@ import time
 import pytest
 
 from ccld_analyzer.schema.report import NamedRank, moment
-from ccld_analyzer.store._hosts import HostFilter, Unsaved
-from ccld_analyzer.store._store import Changes, Store, StoreError
+from ccld_analyzer.store.hosts import HostFilter, Unsaved
+from ccld_analyzer.store.store import Changes, Store, StoreError
 from support.scenes import a_diagnosis
 from support.served import get, serving
 

@@ -13,13 +13,13 @@ import numpy as np
 import pytest
 
 from ccld_analyzer._access import Access, Door
-from ccld_analyzer._analyzer import Analyzer
 from ccld_analyzer._plan_sheet import plan_sheet
 from ccld_analyzer._roster import Place, RankState
-from ccld_analyzer._server import Address, Server
-from ccld_analyzer.ingest._grpc import Service
 from ccld_analyzer.schema.report import Diagnosis, JobSummary, NamedRank, moment
-from ccld_analyzer.store._store import Store
+from ccld_analyzer.service.analyzer import Analyzer
+from ccld_analyzer.service.grpc_service import Service
+from ccld_analyzer.service.server import Address, Server
+from ccld_analyzer.store.store import Store
 from ccld_analyzer.web._metrics import Metrics
 from ccld_probe.agent import _endpoint
 from ccld_probe.agent._ring_format import RECORD_COUNT

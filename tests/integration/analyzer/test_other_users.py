@@ -11,9 +11,9 @@ import httpx
 import pytest
 
 from ccld_analyzer._access import Access, Door
-from ccld_analyzer._server import Address, Server
 from ccld_analyzer._socket_owner import client_uid, plain_ip
-from ccld_analyzer.store._store import Store
+from ccld_analyzer.service.server import Address, Server
+from ccld_analyzer.store.store import Store
 from support.credentials import TLS, access
 from support.lab import CCLD, TIMEOUT_S, free_port
 from support.served import ANYWHERE, get

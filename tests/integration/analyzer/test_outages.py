@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from ccld_analyzer import _backlog
-from ccld_analyzer.store import _database, _owners, _store
-from ccld_analyzer.store._hosts import HostFilter
-from ccld_analyzer.store._tables import metadata
+from ccld_analyzer.store import backlog, owners, store
+from ccld_analyzer.store import database as _database
+from ccld_analyzer.store.hosts import HostFilter
+from ccld_analyzer.store.tables import metadata
 from ccld_proto.runs import run_digest
 from support.analyzers import away, batch, killed, warnings
 from support.databases import sql
@@ -62,7 +62,7 @@ def test_a_restart_without_the_database_does_not_judge_a_dead_job_again(sqlite, 
 
 def test_an_inherited_job_is_listed_once_if_the_database_fails_before_its_agents_are_back(sqlite, start, monkeypatch):
     with monkeypatch.context() as dead:
-        dead.setattr(_owners, "_started", lambda pid: "1")
+        dead.setattr(owners, "_started", lambda pid: "1")
         (shown,) = start(sqlite).hear(batch("j", "hung")).metrics()
     second = start(sqlite)
     with away():
@@ -75,12 +75,12 @@ def test_an_inherited_job_is_listed_once_if_the_database_fails_before_its_agents
 def test_a_database_that_hangs_holds_up_neither_verdicts_nor_lists_nor_the_end(postgres_server, start, monkeypatch):
     running = start(postgres_server.new_database()).hear(batch("j"))
     with postgres_server.frozen(), monkeypatch.context() as hasty:
-        hasty.setattr(_store, "LISTS_WITHIN_S", 0.1)
+        hasty.setattr(store, "LISTS_WITHIN_S", 0.1)
         hasty.setattr(_database, "GIVE_UP_S", 1.5)
         assert not running.hear(batch("j", "hung"), save=False).saver.flush(0.1) and not running.metrics()
         call = running.hear(batch("j", "hung"), seconds=3, save=False).saver.advance()
         assert running.metrics() == [one.id for one in running.diagnoses()] != []
-        assert isinstance(call.exception(TIMEOUT_S), _store.Outage)  # it has hung up
+        assert isinstance(call.exception(TIMEOUT_S), store.Outage)  # it has hung up
     running.hear(batch("j", "hung"), seconds=3)
     assert [one.id for one in running.store.diagnoses({}, 9, None)[0]] == running.metrics()
 
@@ -136,7 +136,7 @@ def test_a_database_that_can_only_be_read_hides_no_convicted_host_and_no_job_tha
 
 
 def test_what_waits_for_the_database_is_bounded_and_diagnoses_are_the_last_to_go(start, monkeypatch, caplog):
-    monkeypatch.setattr(_backlog, "MOST_BYTES", 40_000)
+    monkeypatch.setattr(backlog, "MOST_BYTES", 40_000)
     running = start("sqlite://").hear(batch("hung", "hung"), save=False)
     others = [batch(f"job-{n}", "dead", first=200 + 3 * n) for n in range(30)]
     running.hear(batch("hung", "dead"), *others, save=False)

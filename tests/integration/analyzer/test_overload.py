@@ -9,14 +9,15 @@ from types import SimpleNamespace
 from ccld._simulation._agents import Agents
 from ccld._simulation._cluster import Cluster
 from ccld._simulation._faults import Injection
-from ccld_analyzer import _analyzer, _load
-from ccld_analyzer._analyzer import Analyzer
-from ccld_analyzer._ledger import Ledger
-from ccld_analyzer._load import SHEDDING, Load
-from ccld_analyzer.ingest._lag import Lag
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import Inbox
+from ccld_analyzer.monitor.ledger import Ledger
 from ccld_analyzer.schema.verdicts import Verdict
+from ccld_analyzer.service import analyzer
+from ccld_analyzer.service import load as _load
+from ccld_analyzer.service.analyzer import Analyzer
+from ccld_analyzer.service.lag import Lag
+from ccld_analyzer.service.load import SHEDDING, Load
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support import served
 from support.lab import verdict, wait_for
@@ -29,7 +30,7 @@ class Strained:
         self.analyzer, self.now, self._idle_s = Analyzer(), 0.0, 0.0
         self._agents = Agents(Cluster(24, 0, injection))
         clock = SimpleNamespace(monotonic=lambda: 1000 + self.now, time=lambda: 1e9 + self.now)
-        monkeypatch.setattr(_analyzer, "time", clock)
+        monkeypatch.setattr(analyzer, "time", clock)
         for host in self._agents.hosts:
             self._agents.hear(host, wire.Request(takes_tables=True))
 

@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 import pytest
 
-from ccld_analyzer.store._store import Store
+from ccld_analyzer.store.store import Store
 from support import served
 from support.lab import wait_for
 from support.timed import Call, TimedJob

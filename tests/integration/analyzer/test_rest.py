@@ -11,9 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
-from ccld_analyzer.ingest import _grpc
 from ccld_analyzer.schema.report import Diagnosis
-from ccld_analyzer.store._store import Changes, Store
+from ccld_analyzer.service import grpc_service
+from ccld_analyzer.store.store import Changes, Store
 from ccld_analyzer.web import _http
 from support.lab import TIMEOUT_S, wait_for
 from support.served import batch, get, held, serving, stub
@@ -91,7 +91,7 @@ def test_every_route_answers_during_a_review_and_health_fails_if_it_never_ends(s
         assert f"ccld_received_bytes_total {sent}.0" in get(server, "/metrics").text
         assert get(server, "/healthz").status_code == 200
         assert get(server, "/readyz").json() == {"status": "ready", "database": "ok"}
-        monkeypatch.setattr(_grpc, "STUCK_AFTER_S", 1)
+        monkeypatch.setattr(grpc_service, "STUCK_AFTER_S", 1)
         wait_for(lambda: get(server, "/healthz").status_code == 503)
         assert get(server, "/readyz").status_code == 503
     wait_for(lambda: get(server, "/healthz").status_code == 200)

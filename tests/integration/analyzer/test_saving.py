@@ -7,9 +7,9 @@ import weakref
 import pytest
 import sqlalchemy
 
-from ccld_analyzer import _analyzer
 from ccld_analyzer.ingest import limits
-from ccld_analyzer.store import _owners
+from ccld_analyzer.service import analyzer
+from ccld_analyzer.store import owners
 from ccld_proto.runs import run_digest
 from support.analyzers import age, batch
 from support.databases import load_released, sql
@@ -113,7 +113,7 @@ def test_the_jobs_of_an_analyzer_that_never_returns_fall_silent_end_and_are_dele
 
 def test_a_restarted_analyzer_shows_what_it_left_before_any_agent_is_back(database, start, monkeypatch):
     with monkeypatch.context() as dead:
-        dead.setattr(_owners, "_started", lambda pid: "1")  # an earlier process with this pid
+        dead.setattr(owners, "_started", lambda pid: "1")  # an earlier process with this pid
         (shown,) = start(database).hear(batch("j", "hung")).metrics()
     second = start(database)
     assert (second.metrics(), second.jobs()) == ([shown], [("j", 0, "silent")])
@@ -180,7 +180,7 @@ def test_an_ended_job_gives_up_its_ranks_then_its_place_and_keeps_no_live_one_ou
 
 @pytest.mark.parametrize(("most_ranks", "kept"), [(3, [("j", 0)]), (2, [])])
 def test_the_ranks_of_a_job_that_lost_a_host_are_kept_as_long_as_any(start, monkeypatch, most_ranks, kept):
-    monkeypatch.setattr(_analyzer, "_MOST_ENDED_RANKS", most_ranks)
+    monkeypatch.setattr(analyzer, "_MOST_ENDED_RANKS", most_ranks)
     running = start("sqlite://").hear(batch("j")).after(4000).after(100)
     assert running.jobs() == [("j", 0, "ended")] and not running.analyzer.followed
     assert list(running.after(700).analyzer.rosters()) == kept

@@ -13,10 +13,10 @@ from alembic.migration import MigrationContext
 
 from ccld_analyzer._access import Access, Door
 from ccld_analyzer.schema.report import JobSummary, moment
-from ccld_analyzer.store._claims import Claim
-from ccld_analyzer.store._hosts import HostFilter
-from ccld_analyzer.store._store import Changes, Store, StoredJob, StoreError
-from ccld_analyzer.store._tables import metadata
+from ccld_analyzer.store.claims import Claim
+from ccld_analyzer.store.hosts import HostFilter
+from ccld_analyzer.store.store import Changes, Store, StoredJob, StoreError
+from ccld_analyzer.store.tables import metadata
 from support.databases import load_released, sql
 from support.scenes import a_diagnosis
 from support.served import get, serving

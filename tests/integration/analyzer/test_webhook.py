@@ -5,11 +5,11 @@ import threading
 
 import pytest
 
-from ccld_analyzer import _webhook
-from ccld_analyzer._events import Event
-from ccld_analyzer._server import Server
-from ccld_analyzer._webhook import Webhook
-from ccld_analyzer.store._store import Store
+from ccld_analyzer.actions import webhook
+from ccld_analyzer.actions.webhook import Webhook
+from ccld_analyzer.schema.events import Event
+from ccld_analyzer.service.server import Server
+from ccld_analyzer.store.store import Store
 from support.lab import free_port, wait_for
 from support.receiver import receiving
 from support.scenes import a_diagnosis
@@ -22,9 +22,9 @@ def event(kind, id="one"):
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(_webhook, "FIRST_WAIT_S", 0.01)
-    monkeypatch.setattr(_webhook, "_LAST_POSTS_S", 0)
-    monkeypatch.setattr(_webhook._log, "filters", [])
+    monkeypatch.setattr(webhook, "FIRST_WAIT_S", 0.01)
+    monkeypatch.setattr(webhook, "_LAST_POSTS_S", 0)
+    monkeypatch.setattr(webhook._log, "filters", [])
 
 
 def test_a_diagnosis_is_posted_until_it_is_taken_and_a_receiver_that_hangs_holds_nothing_up():
@@ -83,9 +83,9 @@ def test_posts_of_all_diagnoses_come_in_order_after_a_receiver_was_down(status):
 
 
 def test_posts_that_are_too_many_or_too_old_are_dropped_and_counted(monkeypatch):
-    monkeypatch.setattr(_webhook, "MOST_POSTS", 2)
+    monkeypatch.setattr(webhook, "MOST_POSTS", 2)
     with contextlib.closing(Webhook(f"http://127.0.0.1:{free_port()}")) as hook:
         hook.post(events := [event("updated") for _ in range(3)])
         assert (hook.queued, hook.outcomes, hook.take_finished()) == (2, {"dropped": 1}, [events[0].id])
-        monkeypatch.setattr(_webhook, "GIVE_UP_S", 0)
+        monkeypatch.setattr(webhook, "GIVE_UP_S", 0)
         wait_for(lambda: (hook.queued, hook.outcomes) == (0, {"dropped": 3}))

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from ccld_analyzer._ledger import Ledger
+from ccld_analyzer.monitor.ledger import Ledger
 from ccld_analyzer.state.operations import Operation, Trait
 from ccld_analyzer.state.ranks import Liveness
 from ccld_analyzer.state.settling import settle

@@ -1,10 +1,10 @@
 """An analyzer that hears from the agents of `ccld simulate`, in one process and by a made-up clock."""
 
 from ccld._simulation._agents import Agents
-from ccld_analyzer._ledger import Ledger
-from ccld_analyzer.ingest._requests import Downlinks
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import Inbox
+from ccld_analyzer.monitor.ledger import Ledger
+from ccld_analyzer.service.downlinks import Downlinks
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 _CLOCK_OFFSET_S, _UNIX_OFFSET_S = 1000.0, 1.8e9

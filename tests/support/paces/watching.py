@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ccld_analyzer._ledger import Ledger
+from ccld_analyzer.monitor.ledger import Ledger
 from ccld_analyzer.schema.report import Diagnosis
 
 from .feeding import run

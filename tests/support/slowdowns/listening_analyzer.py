@@ -4,7 +4,7 @@ import copy
 import runpy
 import time
 
-from ccld_analyzer._analyzer import Analyzer
+from ccld_analyzer.service.analyzer import Analyzer
 from ccld_probe.agent._unpacking import unpack
 
 from .recordings import HEARD, frame

@@ -12,9 +12,9 @@ import struct
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ccld_analyzer._ledger import Ledger
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import apply_batch
+from ccld_analyzer.monitor.ledger import Ledger
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from .truth import Truth

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ccld_analyzer._ledger import Ledger
+from ccld_analyzer.monitor.ledger import Ledger
 from ccld_analyzer.state.members import Condition
 from ccld_analyzer.state.operations import Trait
 from ccld_analyzer.state.ranks import Ending, Liveness, Pause

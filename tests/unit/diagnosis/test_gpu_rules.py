@@ -4,8 +4,8 @@ from signal import SIGABRT, SIGTERM
 
 import pytest
 
-from ccld_analyzer._ledger import Ledger
 from ccld_analyzer.diagnosis.engine import assess
+from ccld_analyzer.monitor.ledger import Ledger
 from ccld_analyzer.state.answers import Examination, GpuUse, Route, Steps, Survey
 from ccld_analyzer.state.members import Condition, Exchanges
 from ccld_analyzer.state.operations import Operation, Trait

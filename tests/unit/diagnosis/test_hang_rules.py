@@ -5,8 +5,8 @@ from signal import SIGABRT, SIGKILL, SIGSEGV, SIGTERM
 
 import pytest
 
-from ccld_analyzer._ledger import Ledger
 from ccld_analyzer.diagnosis.engine import assess
+from ccld_analyzer.monitor.ledger import Ledger
 from ccld_analyzer.state.answers import Examination, StuckConnection, Survey
 from ccld_analyzer.state.hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth, Hardware, Port
 from ccld_analyzer.state.members import Condition

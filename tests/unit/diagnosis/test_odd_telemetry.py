@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from ccld_analyzer._ledger import Ledger
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import apply_batch
+from ccld_analyzer.monitor.ledger import Ledger
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 GROUPS = ([[0, 1, 2, 3]], [[0, 1], [2, 3], [0, 2], [1, 3]], [[0, 1, 2, 3], [0, 1], [2]], [[0, 2], [1, 3]], [[0], [1]])

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from ccld_analyzer._ledger import Ledger
 from ccld_analyzer.diagnosis.slow import _tree
+from ccld_analyzer.monitor.ledger import Ledger
 from ccld_analyzer.state.hardware import Gpu, GpuHealth, Hardware
 from ccld_analyzer.state.history import MAX_STRETCHES
 from ccld_analyzer.state.operations import Trait

@@ -8,9 +8,9 @@ import sqlalchemy as sa
 
 from ..schema.report import Conviction, Diagnosis, Host, moment
 from ..schema.verdicts import Remedy
-from . import _tables as tables
-from ._errors import Outage
-from ._rows import conviction_rows, storable
+from . import tables
+from .errors import Outage
+from .rows import conviction_rows, storable
 
 _LATEST = 5
 # Unsaved convictions go into the query, and SQLite takes 32,766 values in one.

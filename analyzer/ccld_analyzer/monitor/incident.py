@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from .diagnosis.finding import Finding
-from .schema.report import Diagnosis, shifted
-from .schema.verdicts import MISMATCHES, SILENCES, Severity, Verdict, VerdictClass
-from .state.columns import Column
-from .state.job import Job
-from .state.ranks import Ending, Rank
+from ..diagnosis.finding import Finding
+from ..schema.report import Diagnosis, shifted
+from ..schema.verdicts import MISMATCHES, SILENCES, Severity, Verdict, VerdictClass
+from ..state.columns import Column
+from ..state.job import Job
+from ..state.ranks import Ending, Rank
 
 _HELD_UP_S = 2.0
 _STEPS_TO_RELEARN = 32

@@ -4,7 +4,7 @@ import time
 
 import sqlalchemy as sa
 
-from . import _tables as tables
+from . import tables
 
 
 class RunningClock:

@@ -15,8 +15,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ._events import Event
-from ._peer_log import Seldom
+from .._peer_log import Seldom
+from ..schema.events import Event
 
 _log = logging.getLogger("ccld.analyzer.webhook")
 _log.addFilter(Seldom())

@@ -16,14 +16,14 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from .._access import Door, why_not_own_user
 from .._peer_log import Seldom, peer_log
 from .._socket_owner import Ip, client_uid, plain_ip
-from ._lag import Lag, Lags
-from ._requests import Downlink
-from ._watchers import Watchers
-from .limits import MAX_MESSAGE_BYTES, BadBatch, NoRoom
-from .parsing import parse_batch
+from ..ingest.limits import MAX_MESSAGE_BYTES, BadBatch, NoRoom
+from ..ingest.parsing import parse_batch
+from .downlinks import Downlink
+from .lag import Lag, Lags
+from .watchers import Watchers
 
 if TYPE_CHECKING:
-    from .._analyzer import Analyzer
+    from .analyzer import Analyzer
 
 # Of each kind. A node has its agent's stream, and one call of each kind for every `ccld run`.
 MOST_CALLS = 8192

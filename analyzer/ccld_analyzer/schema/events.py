@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Self
 
-from .schema.report import Diagnosis
-from .schema.resolutions import resolve
+from .report import Diagnosis
+from .resolutions import resolve
 
 
 class Event(NamedTuple):

@@ -7,11 +7,11 @@ later if it still waits.
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
-from ._events import Event
-from .schema.report import Diagnosis
+from ..schema.events import Event
+from ..schema.report import Diagnosis
 
 if TYPE_CHECKING:
-    from ._webhook import Webhook
+    from ..actions.webhook import Webhook
 
 
 class Outbox:

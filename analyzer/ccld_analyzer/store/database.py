@@ -13,8 +13,8 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 
-from ._engines import is_in_memory, make_engine
-from ._errors import NoTables, Outage, StoreError, explain
+from .engines import is_in_memory, make_engine
+from .errors import NoTables, Outage, StoreError, explain
 
 _Result = TypeVar("_Result")
 

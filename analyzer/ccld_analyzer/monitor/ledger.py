@@ -5,19 +5,19 @@ import math
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
-from ._descriptions import continued, describe, traced
-from ._drain_rule import Witnesses, apply_drain_rule
-from ._incident import Incident, pair
-from ._rhythm import Rhythm
-from .diagnosis._silence import find_unheard
-from .diagnosis.engine import assess
-from .diagnosis.finding import Finding
-from .schema.report import Diagnosis, JobSummary, moment
-from .schema.resolutions import resolve
-from .schema.verdicts import Severity, Verdict
-from .state.job import Job
-from .state.pause import is_paused
-from .state.requests import Requests
+from .._drain_rule import Witnesses, apply_drain_rule
+from ..diagnosis._silence import find_unheard
+from ..diagnosis.engine import assess
+from ..diagnosis.finding import Finding
+from ..schema.report import Diagnosis, JobSummary, moment
+from ..schema.resolutions import resolve
+from ..schema.verdicts import Severity, Verdict
+from ..state.job import Job
+from ..state.pause import is_paused
+from ..state.requests import Requests
+from .descriptions import continued, describe, traced
+from .incident import Incident, pair
+from .saved_stall_limit import Rhythm
 
 # Figures in the text of a diagnosis whose verdict stands are renewed this often.
 _REFRESH_S = 5.0

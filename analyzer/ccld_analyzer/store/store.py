@@ -9,21 +9,17 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from .._events import Event
+from ..schema.events import Event
 from ..schema.report import Diagnosis, Host, JobSummary
-from . import _claims as claims
-from . import _events as events
-from . import _pages as pages
-from . import _rows as rows
-from . import _tables as tables
-from . import _upkeep as upkeep
+from . import claims, pages, rows, tables, upkeep
+from . import stored_events as events
 from ._background import in_background
-from ._clocks import RunningClock, Steps
-from ._database import Database
-from ._errors import BadRow, Outage
-from ._errors import StoreError as StoreError
-from ._hosts import HostFilter, Unsaved, ranked, with_unsaved, witnesses
-from ._owners import new_owner
+from .clocks import RunningClock, Steps
+from .database import Database
+from .errors import BadRow, Outage
+from .errors import StoreError as StoreError
+from .hosts import HostFilter, Unsaved, ranked, with_unsaved, witnesses
+from .owners import new_owner
 
 _log = logging.getLogger("ccld.analyzer")
 _Result = TypeVar("_Result")

@@ -2,10 +2,10 @@
 
 import math
 
-from .diagnosis.finding import Finding
-from .diagnosis.stall_limit import stall_limit_s
-from .schema.verdicts import Severity, Verdict
-from .state.job import Job
+from ..diagnosis.finding import Finding
+from ..diagnosis.stall_limit import stall_limit_s
+from ..schema.verdicts import Severity, Verdict
+from ..state.job import Job
 
 _MEASURED_EVERY_S = 5.0
 # In this many times its patience, a job makes enough of its usual pauses for them to be learned again.

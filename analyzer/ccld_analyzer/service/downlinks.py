@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
+from ..ingest.attempts import Attempt
 from ..state.requests import Requests
-from .attempts import Attempt
 
 # A rank that has no ring has no agent either, so all agents are asked. Past so many ranks, only their neighbours'.
 _MOST_SOUGHT_EVERYWHERE = 256

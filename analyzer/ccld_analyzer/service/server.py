@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import grpc
 
-from ._access import OPEN, Access
-from ._analyzer import Analyzer
-from ._reviews import Reviews
-from ._socket_owner import Ip, plain_ip
-from .ingest._grpc import MOST_CALLS, Service, server_options
-from .store._store import Store
+from .._access import OPEN, Access
+from .._socket_owner import Ip, plain_ip
+from ..store.store import Store
+from .analyzer import Analyzer
+from .grpc_service import MOST_CALLS, Service, server_options
+from .main_loop import Reviews
 
 if TYPE_CHECKING:
-    from ._webhook import Webhook
-    from .web._http import Http
+    from ..actions.webhook import Webhook
+    from ..web._http import Http
 
 # One for each agent and each watcher, and some over, so that those past the limits can be told why.
 MOST_CONNECTIONS = 2 * MOST_CALLS + 1024
@@ -124,9 +124,9 @@ class Server:
         return Address(address.host, listener.getsockname()[1])
 
     def _serve_http(self, listener: socket.socket, access: Access) -> None:
-        from .web._app import make_app
-        from .web._delivery_metrics import DeliveryMetrics
-        from .web._http import Http
+        from ..web._app import make_app
+        from ..web._delivery_metrics import DeliveryMetrics
+        from ..web._http import Http
 
         records = self._reviews.records
         app = make_app(

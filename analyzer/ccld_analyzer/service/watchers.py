@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 from ccld_proto.runs import run_digest
 from ccld_proto.v1 import telemetry_pb2 as wire
 
+from ..ingest.attempts import Attempt
 from ..schema.report import Report
-from .attempts import Attempt
 
 if TYPE_CHECKING:
-    from .._analyzer import Analyzer
+    from .analyzer import Analyzer
 
 # Of the analyzer's time. When a large job ends, each of its nodes asks for a last review.
 _SHARE_FOR_EXTRA_REVIEWS = 0.05

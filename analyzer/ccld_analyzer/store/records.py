@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
-from ._saving import Saver
-from .schema.report import Diagnosis, Host, JobSummary
-from .store._hosts import HostFilter
-from .store._store import Store, StoreError
+from ..schema.report import Diagnosis, Host, JobSummary
+from .hosts import HostFilter
+from .store import Store, StoreError
+from .write_queue import Saver
 
 _Item = TypeVar("_Item", JobSummary, Diagnosis)
 # Cursors from here on count items in memory. Those below are the database's.

@@ -11,11 +11,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from .._events import Event
+from ..schema.events import Event
 from ..schema.report import Diagnosis, JobSummary
-from . import _events as events
-from . import _rows as rows
-from . import _tables as tables
+from . import rows, tables
+from . import stored_events as events
 
 # As many as a ledger holds.
 _RESOLVED_RECALLED = 256

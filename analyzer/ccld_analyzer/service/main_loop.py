@@ -7,15 +7,15 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from ._analyzer import Analyzer
-from ._load import Idleness
-from ._records import Records
-from ._saving import BEHIND_AFTER_S, Saver
-from .store._background import in_background
-from .store._store import Store, StoreError
+from ..store._background import in_background
+from ..store.records import Records
+from ..store.store import Store, StoreError
+from ..store.write_queue import BEHIND_AFTER_S, Saver
+from .analyzer import Analyzer
+from .load import Idleness
 
 if TYPE_CHECKING:
-    from ._webhook import Webhook
+    from ..actions.webhook import Webhook
 
 _log = logging.getLogger("ccld.analyzer")
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from ..schema.report import Diagnosis, JobSummary
-from . import _tables as tables
+from . import tables
 
 Model = TypeVar("Model", JobSummary, Diagnosis)
 Key = tuple[str, int]  # an attempt's: its job and its number

@@ -11,23 +11,23 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ._analyzer import Analyzer
-from ._backlog import Backlog
-from ._drain_rule import CONFIRMS_FOR_S
-from ._events import Event
-from ._followed import Followed
-from ._outbox import Outbox
-from .schema.report import Diagnosis, JobSummary
-from .state.ranks import STALE_AFTER_S
-from .store._background import in_background
-from .store._claims import Claim, Denial, Grant
-from .store._errors import Outage
-from .store._hosts import Unsaved
-from .store._store import Changes, Store, StoredJob, StoreError
-from .store._upkeep import BATCH, LEASE_S
+from .._drain_rule import CONFIRMS_FOR_S
+from ..monitor.job_monitor import Followed
+from ..schema.events import Event
+from ..schema.report import Diagnosis, JobSummary
+from ..service.analyzer import Analyzer
+from ..state.ranks import STALE_AFTER_S
+from ._background import in_background
+from .backlog import Backlog
+from .claims import Claim, Denial, Grant
+from .errors import Outage
+from .hosts import Unsaved
+from .outbox import Outbox
+from .store import Changes, Store, StoredJob, StoreError
+from .upkeep import BATCH, LEASE_S
 
 if TYPE_CHECKING:
-    from ._webhook import Webhook
+    from ..actions.webhook import Webhook
 
 _log = logging.getLogger("ccld.analyzer")
 

@@ -11,8 +11,8 @@ import psutil
 import pydantic_core
 import sqlalchemy as sa
 
-from ._errors import StoreError
-from ._files import close_files_to_others, create_closed
+from .errors import StoreError
+from .permissions import close_files_to_others, create_closed
 
 # libpq's names. The URL's own values win. A host that has vanished is noticed within about 15 s.
 _LIBPQ = {

@@ -5,10 +5,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from .._events import Event
-from . import _rows as rows
-from . import _tables as tables
-from ._owners import has_died_here
+from ..schema.events import Event
+from . import rows, tables
+from .owners import has_died_here
 
 # A sender renews its lease every 5 s.
 LEASE_S = 30.0

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from .diagnosis.finding import Finding
-from .schema.report import Diagnosis, NamedRank, RankSet, Waiting, moment
-from .state.job import Job
-from .state.ranks import unheard
+from ..diagnosis.finding import Finding
+from ..schema.report import Diagnosis, NamedRank, RankSet, Waiting, moment
+from ..state.job import Job
+from ..state.ranks import unheard
 
 
 def describe(id: str, job: Job, finding: Finding, now: float, unix_s: float) -> Diagnosis:

@@ -9,25 +9,24 @@ from dataclasses import dataclass, field
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from ._drain_rule import Witnesses
-from ._followed import Followed
-from ._ledger import Ledger
-from ._load import Load
-from ._roster import Recorder, Roster
-from ._summaries import last_heard_s, summarize, with_time
-from ._time_sheet import TimeSheet
-from .ingest._requests import Downlinks
-from .ingest.attempts import Attempt, Attempts
-from .ingest.inbox import Inbox
-from .schema.report import Diagnosis, JobSummary, Report
-from .schema.time_report import TimeReport
-from .state.ranks import STALE_AFTER_S
-from .store._upkeep import SILENT_JOB_ENDS_S
+from .._drain_rule import Witnesses
+from .._roster import Recorder, Roster
+from .._time_sheet import TimeSheet
+from ..ingest.attempts import Attempt, Attempts
+from ..ingest.inbox import Inbox
+from ..monitor.job_monitor import Followed
+from ..monitor.ledger import Ledger
+from ..monitor.snapshot import ENDED_JOB_KEPT_S
+from ..monitor.summaries import last_heard_s, summarize, with_time
+from ..schema.report import Diagnosis, JobSummary, Report
+from ..schema.time_report import TimeReport
+from ..state.ranks import STALE_AFTER_S
+from ..store.upkeep import SILENT_JOB_ENDS_S
+from .downlinks import Downlinks
+from .load import Load
 
 _log = logging.getLogger("ccld.analyzer")
 
-# Longer than an agent keeps a dead ring, so that a ring that is reported again is recognised.
-ENDED_JOB_KEPT_S = 900.0
 # Until then an ended attempt keeps its ranks, for the last words of a node that is late.
 ENDED_JOB_OPEN_S = 60.0
 MOST_ENDED_JOBS = 4096

@@ -4,15 +4,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ._events import Event, changes
-from ._ledger import Ledger
-from ._roster import Recorder
-from ._time_sheet import TimeSheet
-from .ingest.attempts import Attempt
-from .schema.report import Diagnosis, JobSummary, shifted
-from .schema.resolutions import reopen
-from .state.job import Job
-from .store._claims import Grant
+from .._roster import Recorder
+from .._time_sheet import TimeSheet
+from ..ingest.attempts import Attempt
+from ..schema.events import Event, changes
+from ..schema.report import Diagnosis, JobSummary, shifted
+from ..schema.resolutions import reopen
+from ..state.job import Job
+from ..store.claims import Grant
+from .ledger import Ledger
 
 # Agents try again every few seconds. When no more of a job's ranks have been heard for this long, no more will be.
 _GATHERED_AFTER_S = 8.0

@@ -5,14 +5,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from .._events import Event
+from ..schema.events import Event
 from ..schema.report import Diagnosis, JobSummary, moment
 from ..schema.resolutions import resolve
-from . import _events as events
-from . import _rows as rows
-from . import _tables as tables
-from ._clocks import Steps
-from ._owners import has_died_here
+from . import rows, tables
+from . import stored_events as events
+from .clocks import Steps
+from .owners import has_died_here
 
 SILENT_JOB_ENDS_S = 3600.0
 # An analyzer writes each of its attempts at least three times in this long.

@@ -6,8 +6,7 @@ from datetime import UTC
 import sqlalchemy as sa
 
 from ..schema.report import moment
-from . import _rows as rows
-from . import _tables as tables
+from . import rows, tables
 
 # A cursor among ended attempts has 17 digits: 10 for the second of an end, and 7 of a position, to break ties.
 PLACES = 10**7

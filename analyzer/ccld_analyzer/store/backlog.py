@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 
-from ._followed import Followed
+from ..monitor.job_monitor import Followed
 
 _log = logging.getLogger("ccld.analyzer")
 

@@ -1,0 +1,1 @@
+"""Actions, which pass each change of a diagnosis to something outside ccld, such as a webhook."""

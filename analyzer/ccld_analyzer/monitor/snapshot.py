@@ -1,0 +1,22 @@
+"""What readers see of one attempt. Nothing here changes once it is made, so any thread may read it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .._roster import Roster
+from .._time_sheet import TimeSheet
+from ..schema.report import Diagnosis, JobSummary
+
+# How long an ended attempt stays in memory. Agents delete a dead rank's ring sooner, so the analyzer still recognises
+# a ring that is reported again.
+ENDED_JOB_KEPT_S = 900.0
+
+
+class JobSnapshot(NamedTuple):
+    """One attempt of a job, as of one review. Snapshots share a roster and a time sheet until those are renewed."""
+
+    summary: JobSummary
+    diagnoses: Sequence[Diagnosis] = ()  # oldest first
+    roster: Roster | None = None
+    time_sheet: TimeSheet | None = None
+    stop: bool = False  # the job hangs, and `ccld run` was asked to stop it if it does
