@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from ccld._environment import PROBE
-from ccld_probe.agent._rings import Rings
+from ccld_probe.agent.ranks.rings import Rings
 
 SOURCE = Path(__file__).with_suffix(".c")
 CC = ["cc", "-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Werror", f"-I{PROBE.parent / 'native'}", SOURCE]

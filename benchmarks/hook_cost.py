@@ -29,7 +29,7 @@ import torch._dynamo  # or each rank's first optimizer would import it
 import torch.distributed as dist
 from scipy import stats
 
-from ccld_probe.agent._rings import Rings
+from ccld_probe.agent.ranks.rings import Rings
 from ccld_probe.hook import _install
 
 TARGET_PERCENT = 1

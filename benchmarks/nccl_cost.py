@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from ccld._environment import PROBE
-from ccld_probe.agent._rings import Rings
+from ccld_probe.agent.ranks.rings import Rings
 from support import nccl_rig
 
 RANKS = 2

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ccld_probe.agent._sampling import TIMINGS_PER_READ, _thin
+from ccld_probe.agent.ranks.sampling import TIMINGS_PER_READ, _thin
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from .probe import PIPELINE, TIMING_COLUMNS, Ring

@@ -16,8 +16,8 @@ _log = logging.getLogger("ccld")
 
 def run_agent(analyzer: str, credentials: Credentials, directory: Path, host: str | None, metrics: str | None) -> int:
     keep_numpy_on_one_core()
-    from ccld_probe.agent._location import DirectoryTaken, take_directory
     from ccld_probe.agent._service import Agent, node_name
+    from ccld_probe.agent.ring.location import DirectoryTaken, take_directory
 
     supervisor = Supervisor()
     host = host or node_name()

@@ -1,8 +1,8 @@
 """A ring's records in words."""
 
 from ccld_analyzer.state.operations import dtype_name, function_name
-from ccld_probe.agent import _ring_format as layout
-from ccld_probe.agent._ring import Ring
+from ccld_probe.agent.ring import layout
+from ccld_probe.agent.ring.reader import Ring
 
 
 def finished(lab, rank):

@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 
-from ccld_probe.agent import _ring_format as layout
+from ccld_probe.agent.ring import layout
 from support.paths import RELEASED
 
 ALICE, MALLORY = 60001, 60002

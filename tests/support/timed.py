@@ -6,9 +6,9 @@ import numpy as np
 
 from ccld_analyzer.ingest._packing import pack
 from ccld_analyzer.state.operations import function_code
-from ccld_probe.agent import _ring_format as layout
-from ccld_probe.agent._durations import OwnTimes
-from ccld_probe.agent._periods import Period, Periods
+from ccld_probe.agent.ranks.durations import OwnTimes
+from ccld_probe.agent.ranks.periods import Period, Periods
+from ccld_probe.agent.ring import layout
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.analyzers import batch
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ccld_probe.agent import _ring_format as layout
+from ccld_proto import codes
 from nccl_versions import newest_interface
 from support.lab import NCCL
 from support.records import finished
@@ -97,11 +97,11 @@ def test_nccl_does_not_hang_in_a_job_that(lab, rig, job, detail):
         process.finish()
     rank = lab.read_rings()[0]
     records = finished(lab, rank)
-    assert not (records["flags"] & layout.FAILED).any()  # as one would have that was pending until the end
+    assert not (records["flags"] & codes.FAILED).any()  # as one would have that was pending until the end
     assert len(rank.ring.links())
     if (newest_interface(), detail) == (6, "links"):
         assert not records[0]["flags"] and bool(rank.communicators[0]["flags"] & CALLS_ONLY) == ends_kernel_events
-        assert bool(records[-1]["flags"] & layout.UNOBSERVABLE) == ends_kernel_events
+        assert bool(records[-1]["flags"] & codes.UNOBSERVABLE) == ends_kernel_events
 
 
 def test_by_default_a_graph_may_hold_a_broadcast(lab, rig):

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from ccld_analyzer.state.members import Condition
-from ccld_probe.agent import _ring_format as layout
+from ccld_probe.agent.ring import layout
 from support.lab import free_port, torchrun, verdict, wait_for
 from support.nccl_jobs.trial import JOBS, RANKS, TRAINING, Trial, faults_of, right_verdict
 from support.paths import ROOT

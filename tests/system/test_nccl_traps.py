@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ccld_probe.agent import _ring_format as layout
+from ccld_proto import codes
 from nccl_versions import newest_interface, timed_by
 from support.lab import verdict
 from support.records import finished, spelled
@@ -82,7 +82,7 @@ def test_no_time_that_follows_a_graph_is_trusted_before_nccl_2_31(lab, rig):
     rank = lab.read_rings()[0]
     records = finished(lab, rank)
     assert (records["bytes"] // 4).tolist() == [1, 3, 2, 2, 2, 4] and rank.header["operations"] == 6
-    trusted = np.flatnonzero(records["flags"] & layout.UNTIMED == 0).tolist()
+    trusted = np.flatnonzero(records["flags"] & codes.UNTIMED == 0).tolist()
     assert trusted == (list(range(6)) if newest_interface() >= 7 else [0])
 
 

@@ -7,7 +7,7 @@ from unittest.mock import ANY
 import pytest
 
 from ccld_analyzer.state.operations import dtype_name
-from ccld_probe.agent import _ring_format as layout
+from ccld_proto import codes
 from nccl_versions import newest_interface, timed_by
 from support import nccl_rig
 from support.lab import free_port, verdict, wait_for
@@ -59,7 +59,7 @@ def test_each_interface_records_operations_as_submitted_started_and_completed(la
         ]
         assert records["sequence"].tolist() == [1, 2, 3, 4, 1, 1]
         timed = version > 4
-        assert set(records["flags"]) == {0 if timed else layout.UNOBSERVABLE}
+        assert set(records["flags"]) == {0 if timed else codes.UNOBSERVABLE}
         assert set(records["start_ns"] < records["end_ns"]) == {timed}
         world, half = rank.communicators
         assert world[["calls", "submitted", "started"]].tolist() == (4,) * 3

@@ -7,10 +7,10 @@ import time
 import pytest
 
 from ccld_analyzer.service.analyzer import Analyzer
-from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent._batches import Encoder
-from ccld_probe.agent._ring import Ring
-from ccld_probe.agent._rings import Rings
+from ccld_probe.agent.ranks.rings import Rings
+from ccld_probe.agent.ring import layout
+from ccld_probe.agent.ring.reader import Ring
 from support.native import build
 
 SEEDS = int(os.environ.get("CCLD_TEST_SEEDS", 2))

@@ -4,8 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
-from ccld_probe.agent._location import off_switch
-from ccld_probe.agent._ring_space import SPARED_BYTES
+from ccld_probe.agent.ring.location import off_switch
+from ccld_probe.agent.ring.space import SPARED_BYTES
 
 from ._result import Result, failed, ok, warning
 

@@ -11,8 +11,8 @@ import stat
 import tempfile
 from pathlib import Path
 
-from ccld_probe.agent._location import is_served, open_directory
-from ccld_probe.agent._ring_space import OWN_SHARE, SPARED_BYTES, ring_bytes, room_for_rings
+from ccld_probe.agent.ring.location import is_served, open_directory
+from ccld_probe.agent.ring.space import OWN_SHARE, SPARED_BYTES, ring_bytes, room_for_rings
 
 from ._result import Result, counted, failed, ok, skipped, together, warning
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from ccld_probe.agent._location import DEFAULT_DIRECTORY
+from ccld_probe.agent.ring.location import DEFAULT_DIRECTORY
 
 from .. import _config, _options
 

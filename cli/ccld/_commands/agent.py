@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from ccld_probe.agent._location import DEFAULT_DIRECTORY
+from ccld_probe.agent.ring.location import DEFAULT_DIRECTORY
 
 from .. import _messages, _terminal
 from ._flags import AgentToken, ClientCert, ClientKey, Config, Host, RingDir, TlsCa, address

@@ -4,7 +4,7 @@ import typer
 from typer import Option
 from typer.core import TyperCommand
 
-from ccld_probe.agent._location import DEFAULT_DIRECTORY
+from ccld_probe.agent.ring.location import DEFAULT_DIRECTORY
 
 from .. import _terminal
 from ._flags import AgentToken, ClientCert, ClientKey, Config, Host, RingDir, TlsCa, address

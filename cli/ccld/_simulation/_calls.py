@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ccld_probe.agent._ring_format import MAGIC
+from ccld_probe.agent.ring.layout import MAGIC
 from ccld_proto.tables import Rows
 
 from ._groups import USED

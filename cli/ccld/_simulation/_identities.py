@@ -5,7 +5,7 @@ import uuid
 
 import numpy as np
 
-from ccld_probe.agent._node import Details
+from ccld_probe.agent.ranks.node import Details
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from ._groups import GROUPS, Groups

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ccld_probe.agent._kinds import kind_codes, samples_of_a_kind
-from ccld_probe.agent._periods import period_s
-from ccld_probe.agent._ring_format import FUNCTION_RECV
+from ccld_probe.agent.ranks.kinds import kind_codes, samples_of_a_kind
+from ccld_probe.agent.ranks.periods import period_s
 from ccld_proto import tables
+from ccld_proto.codes import RECV
 from ccld_proto.tables import Rows
 
 from ._cluster import Cluster
@@ -81,7 +81,7 @@ class Periods:
         busy_s = end.began_s - begun.began_s - (end.before.idle - begun.before.idle)
         staged = rows[:, -1]
         staged["duration_s"] = np.maximum(busy_s - rows["duration_s"].sum(axis=1), 0)
-        staged["communicator"], staged["kind"] = PIPELINE + 1, FUNCTION_RECV << 8
+        staged["communicator"], staged["kind"] = PIPELINE + 1, RECV << 8
         staged["operations"], staged["rank"] = steps * end.run.exchanges, cluster.layout.stages > 1
         rows["exposed_s"] = rows["duration_s"]
         return rows

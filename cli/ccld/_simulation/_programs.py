@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ccld_probe.agent._ring_format import FUNCTION_RECV, FUNCTION_SEND
+from ccld_proto.codes import RECV, SEND
 from ccld_proto.tables import OPERATION
 
 from ._groups import DATA, EMBEDDING, GRADIENTS, MODEL, PIPELINE, STAGE, TENSOR, USED, WORLD
@@ -33,7 +33,7 @@ class Call(NamedTuple):
 
     @property
     def collective(self) -> bool:
-        return self.function not in (FUNCTION_SEND, FUNCTION_RECV)
+        return self.function not in (SEND, RECV)
 
 
 # A collective, or a send and a receive that NCCL runs together; each by its counter.
@@ -106,7 +106,7 @@ def _passes(scenario: Scenario, stage: int, one_pass: list[Kernel]) -> Iterator[
     def exchange(*counters: int) -> Kernel:
         peers = {counter: stage + (1 if counter in (TO_NEXT, FROM_NEXT) else -1) for counter in counters}
         return {
-            counter: Call(FUNCTION_SEND if counter in (TO_NEXT, TO_PREVIOUS) else FUNCTION_RECV, size, BFLOAT16, peer)
+            counter: Call(SEND if counter in (TO_NEXT, TO_PREVIOUS) else RECV, size, BFLOAT16, peer)
             for counter, peer in peers.items()
             if 0 <= peer < scenario.stages
         }

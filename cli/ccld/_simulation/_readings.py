@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ccld_analyzer.schema.verdicts import Verdict
-from ccld_probe.agent._node import Details, Node, Standstill
-from ccld_probe.agent._rank import REST_AFTER_S
 from ccld_probe.agent._service import GLANCE_EVERY_S
+from ccld_probe.agent.ranks.node import Details, Node, Standstill
+from ccld_probe.agent.ranks.rank import QUIET_AFTER_S
 from ccld_proto import tables
 from ccld_proto.tables import Rows
 from ccld_proto.v1 import telemetry_pb2 as wire
@@ -76,16 +76,16 @@ class Readings:
         self._completed[ranks], self._submitted[ranks] = completed, submitted
 
         @functools.cache
-        def at_rest(table: Callable[[Cluster, Array, Places], tuple[Rows, Array]]) -> list[Rows]:
+        def is_quiet(table: Callable[[Cluster, Array, Places], tuple[Rows, Array]]) -> list[Rows]:
             resting = np.flatnonzero(states["flags"] & tables.STANDSTILL)
             rows, owners = table(cluster, ranks[resting], Places(*(place[resting] for place in places)))
             return split((rows, resting[owners]))
 
         def standstill(index: int, due: Sequence[int], moved: Rows) -> Standstill:
-            return _wanted(at_rest(_standstills.pending)[index], at_rest(_standstills.last_calls)[index], due, moved)
+            return _wanted(is_quiet(_standstills.pending)[index], is_quiet(_standstills.last_calls)[index], due, moved)
 
         def links(index: int) -> Rows:
-            return at_rest(_standstills.links)[index]
+            return is_quiet(_standstills.links)[index]
 
         for index, host in enumerate(hosts.tolist()):
             positions, peers, paces, timings, marks, flows, *period = next(parts)
@@ -110,7 +110,7 @@ class Readings:
         rows["collection_ns"] = step.after.collection[ranks] * 1e9
         share = min((now - step.began_s) / (step.ends_s - step.began_s), 1)
         rows["run_queue_ns"] = (step.before.run_queue[ranks] * (1 - share) + step.after.run_queue[ranks] * share) * 1e9
-        rows["flags"] = tables.HAS_RUN_QUEUE | tables.STANDSTILL * (quiet_s >= REST_AFTER_S)
+        rows["flags"] = tables.HAS_RUN_QUEUE | tables.STANDSTILL * (quiet_s >= QUIET_AFTER_S)
         rows["liveness"], rows["liveness_ns"] = wire.LIVENESS_ALIVE, int(now * 1e9)
         self._add_fates(ranks, rows, now)
         return rows

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from ccld_probe.agent._sampling import MARKS_PER_READ, TIMINGS_PER_READ, strides
+from ccld_probe.agent.ranks.sampling import MARKS_PER_READ, TIMINGS_PER_READ, strides
 from ccld_proto.tables import MARK, TIMING, Rows
 
 from ._cluster import Cluster

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ccld_probe.agent._node import CALLS_SENT_PER_COMMUNICATOR
+from ccld_probe.agent.ranks.node import CALLS_SENT_PER_COMMUNICATOR
 from ccld_proto.tables import Rows
 
 from ._cluster import Cluster, Places

@@ -12,10 +12,11 @@ from pathlib import Path
 from ccld_analyzer.schema.report import Report
 from ccld_analyzer.schema.verdicts import Severity
 from ccld_analyzer.state.operations import dtype_name, function_name
-from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent import _stacks
-from ccld_probe.agent._rank import Rank
-from ccld_probe.agent._rings import Rings
+from ccld_probe.agent.ranks.rank import Rank
+from ccld_probe.agent.ranks.rings import Rings
+from ccld_probe.agent.ring import layout
+from ccld_proto import codes
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from .._messages import plain
@@ -109,7 +110,7 @@ def _describe(rank: Rank) -> Iterator[str]:
         for call in rank.last_calls(number, calls):
             yield f"  call {call.call}: {_spelled(call)}"
         for operation in (operation for operation in pending if operation.communicator == number):
-            stage = "failed" if operation.flags & layout.FAILED else "running" if operation.started else "not started"
+            stage = "failed" if operation.flags & codes.FAILED else "running" if operation.started else "not started"
             yield f"  {stage}: {_spelled(operation)}" + (f" (call {operation.call})" if operation.call else "")
 
 

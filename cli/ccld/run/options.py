@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from ccld_probe.agent._location import DEFAULT_DIRECTORY
+from ccld_probe.agent.ring.location import DEFAULT_DIRECTORY
 
 from .. import _config, _values
 from .._errors import BadInput

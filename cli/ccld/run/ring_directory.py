@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from ccld_probe.agent._location import DEFAULT_DIRECTORY, DirectoryTaken, is_served, make_directory, take_directory
+from ccld_probe.agent.ring.location import DEFAULT_DIRECTORY, DirectoryTaken, is_served, make_directory, take_directory
 
 _PRIVATE_PREFIX = "ccld-run-"
 # A private directory that is younger than this may be one whose `ccld run` has yet to lock it.

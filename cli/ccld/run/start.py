@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from ccld_probe.agent._location import DEFAULT_DIRECTORY
+from ccld_probe.agent.ring.location import DEFAULT_DIRECTORY
 
 from .._environment import with_probes
 from . import limits, process, ring_directory, watcher

@@ -12,9 +12,9 @@ import psutil
 
 from ccld_analyzer.schema.report import Report
 from ccld_analyzer.schema.verdicts import Severity
-from ccld_probe.agent import _ring_format as layout
-from ccld_probe.agent._rank import Rank
-from ccld_probe.agent._rings import Rings
+from ccld_probe.agent.ranks.rank import Rank
+from ccld_probe.agent.ranks.rings import Rings
+from ccld_proto import codes
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from .evidence import Evidence
@@ -95,7 +95,7 @@ class _Hang:
             return False
         held = [rank for rank in ranks if rank.identity and (rank.identity.rank in self._held or not self._held)]
         # Once another node has stopped its ranks, these move too, but only to fail.
-        if any((rank.pending_rows()["flags"] & layout.FAILED).any() for rank in held):
+        if any((rank.pending_rows()["flags"] & codes.FAILED).any() for rank in held):
             return True
         return all(self._first.get(rank) == (rank.progress, rank.liveness) for rank in held)
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import psutil
 
 from ccld_probe.agent._credentials import Credentials
-from ccld_probe.agent._location import is_served, off_switch
 from ccld_probe.agent._service import READ_EVERY_S, Agent, node_name
+from ccld_probe.agent.ring.location import is_served, off_switch
 
 from .. import _terminal
 from .._environment import PROBE

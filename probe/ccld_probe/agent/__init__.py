@@ -1,1 +1,1 @@
-"""The node agent: reads rings from outside and streams them to the analyzer. Its modules are private."""
+"""The agent, which reads the rings of one host from outside the job and streams them to the analyzer."""

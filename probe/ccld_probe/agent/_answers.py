@@ -6,15 +6,15 @@ from pathlib import Path
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from . import _proc
+from . import proc
 from ._examination import Examination
-from ._freezer import is_frozen
 from ._latecomers import Latecomers, Place
-from ._rank import Rank
 from ._surveys import Surveys
 from ._unpacking import messages
 from ._wanted import Wanted
 from .collectors._hardware import Hardware
+from .freezer import is_frozen
+from .ranks.rank import Rank
 
 # About 1 MB. The rest is answered in the next batch.
 _CALLS_PER_BATCH = 32768
@@ -64,7 +64,7 @@ class Answers:
 
     def _answers(self, request: wire.Request, ranks: Sequence[Rank]) -> Iterator[wire.Batch]:
         known = {rank.process: rank for rank in ranks if rank.identity is not None}
-        resting = {process: rank for process, rank in known.items() if rank.at_rest and not rank.dead}
+        resting = {process: rank for process, rank in known.items() if rank.is_quiet and not rank.dead}
         now = time.monotonic()
 
         def chosen(wanted: Wanted[tuple[int, int]], asked: Sequence[int]) -> list[Rank]:
@@ -76,7 +76,7 @@ class Answers:
         self._pids = frozenset([*(rank.pid for rank in ranks if not rank.dead), *(one.pid for one in late.values())])
         earlier, self._examinations = self._examinations, {}
 
-        def examine(key: Hashable, pid: int, meant: _proc.Process | None) -> Examination:
+        def examine(key: Hashable, pid: int, meant: proc.Process | None) -> Examination:
             self._examinations[key] = (
                 earlier.pop(key) if key in earlier else Examination(pid, lambda: self._pids, meant)
             )
@@ -88,7 +88,7 @@ class Answers:
             examination = examine((process, rank.progress, rank.writer), rank.pid if rank.writer else 0, rank.writer)
             yield wire.Batch(examinations=[examination.report(process)])
         for (meeting, number), one in late.items():
-            if (stat := _proc.read_stat(one.pid)) and stat.start_ticks == one.start_ticks:
+            if (stat := proc.read_stat(one.pid)) and stat.start_ticks == one.start_ticks:
                 answer, report = wire.Batch(), examine((meeting, number, one), one.pid, one).report()
                 answer.latecomers.add(
                     meeting=meeting,

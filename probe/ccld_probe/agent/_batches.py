@@ -10,13 +10,13 @@ import numpy as np
 from ccld_proto import tables
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from . import _ring_format as layout
-from ._node import PEERS_SENT_ON_THE_MOVE, Details, Node
-from ._rank import Rank
-from ._ring_format import Rows
 from ._snapshot import snapshot
 from ._told import Told
 from ._unpacking import unpack
+from .ranks.node import PEERS_SENT_ON_THE_MOVE, Details, Node
+from .ranks.rank import Rank
+from .ring import layout
+from .ring.layout import Rows
 
 _RANKS_PER_BATCH = 16
 # A rank with every table of its ring full has under 2 MB to say, nearly all of it calls. Past so many of those, a batch

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from . import _proc, _stacks
+from . import _stacks, proc
 from ._work import Counters, Movement
 
 _LOOK_EVERY_S = 1.0
@@ -27,9 +27,9 @@ stack_samples = {"taken": 0, "failed": 0}
 class Examination:
     """It has a thread of its own, because reading a process that is stuck in the kernel can block."""
 
-    def __init__(self, pid: int, ranks: Callable[[], Collection[int]], meant: _proc.Process | None = None) -> None:
+    def __init__(self, pid: int, ranks: Callable[[], Collection[int]], meant: proc.Process | None = None) -> None:
         """`meant` is the process that had the pid when it was found. A pid of 0 is of one that is not to be touched."""
-        self.pid, self._ranks, self._meant = pid, ranks, meant or _proc.describe(pid)
+        self.pid, self._ranks, self._meant = pid, ranks, meant or proc.describe(pid)
         self._user = self._meant.user if self._meant else None
         self._watched_s = 0.0
         self._work = "", 0.0
@@ -89,7 +89,7 @@ class Examination:
             if in_doubt or now - sampled_at >= _SETTLED_SAMPLE_EVERY_S:
                 moving, sampled_at = self._sample(movement), now
             self._closed.wait(now + _LOOK_EVERY_S - time.monotonic())
-            if _proc.describe(self.pid) != self._meant:
+            if proc.describe(self.pid) != self._meant:
                 return
             now = time.monotonic()
             if work := self._counters.look(now, self._ranks()) or moving:

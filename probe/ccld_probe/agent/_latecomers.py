@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-from . import _proc
-from ._identity import meetings, variables
-from ._location import DEFAULT_DIRECTORY
+from . import proc
+from .ranks.identity import meetings, variables
+from .ring.location import DEFAULT_DIRECTORY
 
 Place = tuple[int, int]  # a meeting, and a rank in it
 
@@ -23,10 +23,10 @@ class Latecomers:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._wanted: frozenset[Place] = frozenset()
-        self._found: Mapping[Place, _proc.Process] = {}
+        self._found: Mapping[Place, proc.Process] = {}
         self._searcher: threading.Thread | None = None
 
-    def processes(self, wanted: frozenset[Place]) -> dict[Place, _proc.Process]:
+    def processes(self, wanted: frozenset[Place]) -> dict[Place, proc.Process]:
         self._wanted = wanted
         if wanted and not (self._searcher and self._searcher.is_alive()):
             self._searcher = threading.Thread(target=self._follow, name="ccld-latecomers", daemon=True)
@@ -39,13 +39,13 @@ class Latecomers:
             time.sleep(_SEARCH_EVERY_S)
         self._found = {}
 
-    def _search(self, wanted: frozenset[Place]) -> dict[Place, _proc.Process]:
+    def _search(self, wanted: frozenset[Place]) -> dict[Place, proc.Process]:
         families: dict[Place, dict[int, bool]] = defaultdict(dict)
         processes = {}
-        for pid in _proc.pids():
+        for pid in proc.pids():
             with contextlib.suppress(OSError):
                 environment = variables(Path(f"/proc/{pid}/environ").read_bytes())
-                process = _proc.describe(pid) if "NCCL_PROFILER_PLUGIN" in environment else None
+                process = proc.describe(pid) if "NCCL_PROFILER_PLUGIN" in environment else None
                 # A meeting is one user's. A setuid program has its caller's variables and another's rights.
                 if process is None or process.user is None:
                     continue
@@ -68,9 +68,7 @@ class Latecomers:
 
 def _the_rank_among(family: dict[int, bool]) -> int:
     """Shells, launchers and data loaders have a rank's variables too. It is the topmost Python that has RANK."""
-    stats = {
-        pid: stat for pid in family if (family[pid] or not any(family.values())) and (stat := _proc.read_stat(pid))
-    }
+    stats = {pid: stat for pid in family if (family[pid] or not any(family.values())) and (stat := proc.read_stat(pid))}
     stats = {pid: stat for pid, stat in stats.items() if _is_python(pid)} or stats
     topmost = [pid for pid, stat in stats.items() if stat.parent not in stats]
     return max(topmost, key=lambda pid: stats[pid].start_ticks, default=0)
@@ -79,7 +77,7 @@ def _the_rank_among(family: dict[int, bool]) -> int:
 def _is_switched_off(pid: int) -> bool:
     """It found the file that turns the probe off, and keeps a descriptor to say so. It may well have joined."""
     with contextlib.suppress(OSError):
-        return any(target.startswith("/memfd:ccld-off") for target in _proc.open_files(pid))
+        return any(target.startswith("/memfd:ccld-off") for target in proc.open_files(pid))
     return False
 
 

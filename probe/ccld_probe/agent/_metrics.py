@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 
 from ._examination import stack_samples
-from ._tally import Tally
+from .tally import Tally
 
 
 class Metrics(Collector):

@@ -11,13 +11,13 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from ._answers import Answers
 from ._batches import Encoder
 from ._credentials import NO_CREDENTIALS, Credentials
-from ._exits import Exits
 from ._receipts import Receipts
-from ._rings import Rings
-from ._tally import Tally
 from ._tcp_flows import TcpFlows
 from ._uplink import Stream, Uplink
 from .collectors._hardware import Hardware
+from .exits import Exits
+from .ranks.rings import Rings
+from .tally import Tally
 
 READ_EVERY_S = 1.0
 # Between reads it only glances at the rings, to know since when a rank rests, and to report a death at once.
@@ -57,7 +57,7 @@ class Agent:
             self._hardware = Hardware()
         stream = self._uplink.stream(patience_s)
         if stream is None:
-            self._rings.unheard_at = time.monotonic()
+            self._rings.disconnected_at = time.monotonic()
         ranks = self._rings.read(time.monotonic())
         hardware = self._hardware.working() if self._hardware else {}
         self.tally.collectors = {"rings": self._rings.listed, "tcp": self._tcp_flows.works, **hardware}

@@ -11,11 +11,11 @@ import numpy as np
 from ccld_proto import tables
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from . import _ring_format as layout
-from ._node import Node, Standstill
-from ._periods import Period
-from ._rank import Rank
-from ._ring_format import Rows
+from .ranks.node import Node, Standstill
+from .ranks.periods import Period
+from .ranks.rank import Rank
+from .ring import layout
+from .ring.layout import Rows
 
 _ENDINGS = frozenset(wire.Ending.values())
 _PACE_TOTALS = [field.name for field in wire.Pace.DESCRIPTOR.fields]
@@ -66,7 +66,7 @@ def _row(rank: Rank) -> tuple[int, ...]:
         | tables.INCOMPLETE * bool(header["communicators_lost"])
         | tables.FINISHED * (departure == layout.DEPARTURE_ORDERLY)
         | tables.LET_DOWN * (departure == layout.DEPARTURE_LET_DOWN)
-        | tables.STANDSTILL * rank.at_rest
+        | tables.STANDSTILL * rank.is_quiet
         | tables.BYPASSES * bool(header["notes"] & layout.NOTE_BYPASS)
         | tables.TIMED_OUT * bool(header["notes"] & layout.NOTE_TIMED_OUT)
         | tables.OWN_AGENT * rank.own_agent

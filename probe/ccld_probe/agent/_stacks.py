@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import _proc
+from . import proc
 
 Stack = tuple[str, ...]  # outermost frame first, each as in "train (/src/train.py:12)"
 
@@ -45,9 +45,9 @@ class Sample:
         return [line[:_LONGEST_FRAME] for line in lines]
 
 
-def sample(pid: int, meant: _proc.Process | None = None) -> Sample:
+def sample(pid: int, meant: proc.Process | None = None) -> Sample:
     """py-spy takes a pid, which may pass to another process before it is done. What it saw is then thrown away."""
-    process = _proc.describe(pid)
+    process = proc.describe(pid)
     if meant not in (None, process):
         raise NoStack(_GONE)
     command = [_py_spy(), *_SAMPLING, "--format=raw", "--output=/dev/stdout", f"--pid={pid}"]
@@ -57,7 +57,7 @@ def sample(pid: int, meant: _proc.Process | None = None) -> Sample:
         raise NoStack(f"py-spy could not read the process in {_GIVE_UP_S:.0f} s") from error
     except OSError as error:
         raise NoStack(f"py-spy did not start ({error.strerror}): run `pip install py-spy` beside ccld") from error
-    if _proc.describe(pid) != process:
+    if proc.describe(pid) != process:
         raise NoStack(_GONE)
     found = Sample()
     for line in done.stdout.decode(errors="replace").split("\n"):

@@ -10,13 +10,13 @@ import numpy as np
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from . import _ring_format as layout
-from ._rank import Rank
-from ._ring import BadRing
-from ._ring_format import Rows
 from .collectors._hardware import Hardware
 from .collectors._tcp import SocketReading, read_sockets
 from .collectors._utilisation import Use
+from .ranks.rank import Rank
+from .ring import layout
+from .ring.layout import Rows
+from .ring.reader import BadRing
 
 _READ_EVERY_S = 0.5
 # Once nothing has moved for so long, the node's socket tables are read less often.

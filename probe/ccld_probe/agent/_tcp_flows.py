@@ -9,11 +9,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from ._link_flows import MOST_FLOWS
-from ._rank import Rank
 from .collectors._connections import Connection
 from .collectors._netlink import dump_connections, in_namespace_of, parse_connection, read_interfaces
 from .collectors._tcp import payload_moved, pids_by_namespace, sockets_by_pid
+from .ranks.link_flows import MAX_FLOWS
+from .ranks.rank import Rank
 
 _READ_EVERY_S = 1.0
 # While the same ranks have none, as on InfiniBand, each rest is a second longer than the last.
@@ -116,7 +116,7 @@ class _Namespace:
         return {
             pid: [
                 self._flow(found[inode], now_ns)
-                for inode in heapq.nlargest(MOST_FLOWS, inodes & moved.keys(), key=moved.__getitem__)
+                for inode in heapq.nlargest(MAX_FLOWS, inodes & moved.keys(), key=moved.__getitem__)
             ]
             for pid, inodes in self._inodes_by_pid.items()
         }

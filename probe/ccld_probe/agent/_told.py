@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from . import _ring_format as layout
-from ._ring_format import Rows
+from .ring import layout
+from .ring.layout import Rows
 
 
 class Told:

@@ -9,7 +9,7 @@ from collections import Counter, deque
 from collections.abc import Collection
 from typing import NamedTuple
 
-from . import _proc
+from . import proc
 from ._stacks import MAIN_THREAD, Sample, Stack
 
 # Above a loop that prints while it waits.
@@ -45,7 +45,7 @@ class Counters:
         self.in_kernel = True
 
     def look(self, now: float, ranks: Collection[int]) -> str:
-        stat = _proc.read_stat(self._pid)
+        stat = proc.read_stat(self._pid)
         if stat is None:
             return ""
         self.in_kernel &= stat.state == "D"
@@ -56,7 +56,7 @@ class Counters:
 
     def _io(self, path: str) -> int:
         try:
-            return _proc.io_bytes(path)
+            return proc.io_bytes(path)
         except OSError as error:
             self.denied |= isinstance(error, PermissionError)
             return 0
@@ -89,11 +89,11 @@ def _children(pid: int, ranks: Collection[int]) -> dict[int, tuple[str, float, i
     found: dict[int, tuple[str, float, int]] = {}
     parents = [pid]
     while parents and len(found) < _MOST_CHILDREN:
-        for child in _proc.children(parents.pop()):
-            if child not in ranks and child not in found and (stat := _proc.read_stat(child)):
+        for child in proc.children(parents.pop()):
+            if child not in ranks and child not in found and (stat := proc.read_stat(child)):
                 size = 0
                 with contextlib.suppress(OSError):
-                    size = _proc.io_bytes(str(child))
+                    size = proc.io_bytes(str(child))
                 found[child] = stat.name, stat.cpu_s + stat.reaped_cpu_s, size
                 parents.append(child)
     return found

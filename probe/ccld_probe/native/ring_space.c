@@ -14,7 +14,7 @@
 
 #include "probe.h"
 
-/* agent/_ring_space.py has the first four too. */
+/* agent/ring/space.py has the first four too. */
 #define OWN_SHARE 8                      /* one user's rings take at most an eighth */
 #define RINGS_IN_SHARE 10                /* a log is shortened until so many rings fit: a node's 8 ranks, and spares */
 #define SPARED_BYTES (UINT64_C(16) << 20) /* rings never take the file system's last part */

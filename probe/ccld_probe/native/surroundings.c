@@ -68,7 +68,7 @@ void mark_as_unwatched(void) {
   if (!atomic_exchange(&marked, true)) syscall(SYS_memfd_create, "ccld-off", MFD_CLOEXEC);
 }
 
-/* The hook asks this too, before it touches torch. agent/_location.py has the same list. */
+/* The hook asks this too, before it touches torch. agent/ring/location.py has the same list. */
 EXPORT int ccld_switched_off(void) {
   if (!holds_switch("/etc/ccld") && !holds_switch(DEFAULT_RING_DIRECTORY) && !holds_switch(ring_directory())) return 0;
   mark_as_unwatched();

@@ -23,19 +23,20 @@ def name_of(communicator: Any) -> str:
 
 
 def trusted(records: Any) -> Any:
-    from ccld_probe.agent._ring_format import UNTIMED
+    from ccld_proto.codes import UNTIMED
 
     return records[records["flags"] & UNTIMED == 0]
 
 
 def read(run: Run) -> list[Ring]:
     """Return the rings by rank. ccld can be imported only once it is installed."""
-    from ccld_probe.agent import _ring
-    from ccld_probe.agent._ring_format import COMMUNICATOR_FOLLOWED, RECORD_FINISH
+    from ccld_probe.agent.ring import reader
+    from ccld_probe.agent.ring.layout import RECORD_FINISH
+    from ccld_proto.codes import COMMUNICATOR_FOLLOWED
 
     rings = {}
     for path in run.folder.glob("*.ring"):
-        with contextlib.closing(_ring.Ring(path)) as ring:
+        with contextlib.closing(reader.Ring(path)) as ring:
             header = ring.header()
             records, communicators = ring.new_records(header, last_time=True), ring.communicators(header)
             followed = communicators["flags"] & COMMUNICATOR_FOLLOWED != 0

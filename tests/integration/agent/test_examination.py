@@ -7,10 +7,11 @@ import sys
 
 import pytest
 
-from ccld_probe.agent import _exits, _proc, _stacks
+from ccld_probe.agent import _stacks, proc
+from ccld_probe.agent import exits as _exits
 from ccld_probe.agent._examination import Examination
-from ccld_probe.agent._exits import Exits
-from ccld_probe.agent._proc import read_stat
+from ccld_probe.agent.exits import Exits
+from ccld_probe.agent.proc import read_stat
 from ccld_probe.hook._ranges import spell
 from support.faults.watch import Watch
 from support.lab import CCLD, verdict, wait_for
@@ -71,7 +72,7 @@ def test_work_is_seen_in_a_process_that(lab, habit):
 
 
 def test_children_are_found_on_a_kernel_that_does_not_list_them(lab, monkeypatch):
-    monkeypatch.setattr(_proc, "_LISTS_CHILDREN", False)
+    monkeypatch.setattr(proc, "_LISTS_CHILDREN", False)
     with examined(lab, WORKING["has a child that computes"][0]) as examination:
         assert wait_for(lambda: examination.report().work).startswith("its child sh")
 

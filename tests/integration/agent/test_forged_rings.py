@@ -12,9 +12,10 @@ from ccld_analyzer._drain_rule import Witnesses, apply_drain_rule
 from ccld_analyzer.diagnosis.finding import Finding
 from ccld_analyzer.schema.report import NamedRank
 from ccld_analyzer.schema.verdicts import Remedy, Severity, Verdict
-from ccld_probe.agent import _origin, _proc
-from ccld_probe.agent import _ring_format as layout
-from ccld_probe.agent._rings import Rings
+from ccld_probe.agent import proc
+from ccld_probe.agent.ranks import origin as _origin
+from ccld_probe.agent.ranks.rings import Rings
+from ccld_probe.agent.ring import layout
 from support.lab import verdict, wait_for
 from support.scenes import Scene, a_diagnosis
 
@@ -128,7 +129,7 @@ def test_rings_alone_drain_a_host_only_if_they_are_its_roots_or_two_users(lab, s
 def test_a_subordinate_uid_is_its_holders_and_a_pod_is_its_namespaces(lab, shared, monkeypatch):
     def origin(rings):
         rank = Rings(rings).read(0)[0]
-        return _origin.find_origin(_proc.describe(rank.pid))
+        return _origin.find_origin(proc.describe(rank.pid))
 
     monkeypatch.setattr(_origin, "_SUBORDINATE_UIDS", lab.folder / "subuid")
     (lab.folder / "subuid").write_text(f"root:100000:65536\n{FORGER}:{SUBORDINATE - 5}:65536\n")

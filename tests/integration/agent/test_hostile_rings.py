@@ -13,12 +13,13 @@ from hypothesis import strategies as st
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import apply_batch
 from ccld_analyzer.service.analyzer import Analyzer
-from ccld_probe.agent import _directory, _latecomers, _location, _proc, _rings, _stacks
-from ccld_probe.agent import _ring_format as layout
+from ccld_probe.agent import _latecomers, _stacks, proc
 from ccld_probe.agent._answers import Answers
 from ccld_probe.agent._batches import Encoder
-from ccld_probe.agent._identity import meetings
-from ccld_probe.agent._rings import DEAD_RING_KEPT_S, Rings
+from ccld_probe.agent.ranks import rings as _rings
+from ccld_probe.agent.ranks.identity import meetings
+from ccld_probe.agent.ranks.rings import DEAD_RING_KEPT_S, Rings
+from ccld_probe.agent.ring import directory, layout, location
 from ccld_proto.runs import run_digest
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.ring_files import ALICE, MALLORY, change, copy_ring, lock
@@ -171,13 +172,13 @@ def test_a_process_that_is_not_wholly_the_ring_owners_is_left_alone(lab, folder,
 
 
 def test_no_stack_is_kept_of_a_process_that_has_taken_over_a_pid(monkeypatch):
-    this, commands = _proc.describe(os.getpid()), []
+    this, commands = proc.describe(os.getpid()), []
     earlier = this._replace(start_ticks=this.start_ticks - 1)
     monkeypatch.setattr(_stacks.subprocess, "run", lambda command, **_: commands.append(command))
     with pytest.raises(_stacks.NoStack, match="has ended"):
         _stacks.sample(this.pid, earlier)
     assert not commands
-    monkeypatch.setattr(_proc, "describe", lambda pid: this if commands else earlier)
+    monkeypatch.setattr(proc, "describe", lambda pid: this if commands else earlier)
     with pytest.raises(_stacks.NoStack, match="has ended"):
         _stacks.sample(this.pid, earlier)
     assert commands
@@ -212,9 +213,14 @@ def test_another_users_copy_joins_neither_the_job_nor_its_run(folder, rings):
 
 @as_root
 def test_one_users_files_neither_crowd_out_nor_delay_anothers(lab, folder, rings, monkeypatch, caplog):
-    for name, value in (("MOST_RINGS", 6), ("_OPENED_PER_LOOK", 8), ("_MOST_STRAYS", 20), ("_CPU_PER_READ_S", 0)):
+    for name, value in (
+        ("MAX_RINGS", 6),
+        ("_OPENED_PER_LISTING", 8),
+        ("_MAX_SKIPPED_FILES", 20),
+        ("_CPU_PER_READ_S", 0),
+    ):
         monkeypatch.setattr(_rings, name, value)
-    monkeypatch.setattr(_directory, "NAMES_PER_LOOK", 100)
+    monkeypatch.setattr(directory, "NAMES_PER_LISTING", 100)
     copy_ring(folder / "died.ring", ALICE)
     rings.read(0)
     lock(lab, *(copy_ring(folder / f"{pid}.ring", MALLORY, pid=pid) for pid in range(8)), user=MALLORY)
@@ -230,12 +236,12 @@ def test_one_users_files_neither_crowd_out_nor_delay_anothers(lab, folder, rings
         (False, True),
         (True, False),
     ]
-    assert sum(not rank.skipped for rank in ranks) == 2 and len(rings._strays) <= 21 and len(caplog.messages) == 50
+    assert sum(not rank.skipped for rank in ranks) == 2 and len(rings._skipped) <= 21 and len(caplog.messages) == 50
 
 
 @as_root
 def test_one_users_rings_hold_only_so_many_rows(folder, rings, monkeypatch):
-    monkeypatch.setattr(_rings, "_MOST_PEERS", 60)
+    monkeypatch.setattr(_rings, "_MAX_PEERS", 60)
     for pid, owner in enumerate([MALLORY] * 4 + [ALICE]):
         copy_ring(folder / f"{pid}.ring", owner, pid=pid)
     assert [rank.ring.owner for rank in rings.read(0)] == [MALLORY, MALLORY, ALICE]
@@ -255,22 +261,22 @@ def test_another_users_link_in_the_directorys_place_leads_nowhere(tmp_path, fold
     assert not any(rings.read(lap * (DEAD_RING_KEPT_S + 1)) for lap in range(1, 4))
     assert names(tmp_path / "elsewhere") == ["a"] and len(caplog.messages) == 1
     with pytest.raises(OSError, match="another user's symbolic link"):
-        _location.take_directory(folder)
+        location.take_directory(folder)
 
 
 @as_root
 def test_a_user_can_neither_keep_roots_agent_out_nor_own_its_directory(lab, folder, monkeypatch):
-    monkeypatch.setattr(_location, "_LOCK_PATIENCE_S", 0.05)
-    monkeypatch.setattr(_location, "DEFAULT_DIRECTORY", folder)
+    monkeypatch.setattr(location, "_LOCK_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(location, "DEFAULT_DIRECTORY", folder)
     os.chown(folder, MALLORY, MALLORY)
     squatter = lock(lab, folder, user=MALLORY, kind="directory")
-    os.close(_location.take_directory(folder))
+    os.close(location.take_directory(folder))
     assert (folder.stat().st_uid, folder.stat().st_mode & 0o7777) == (0, 0o1777)
     squatter.kill()
     squatter.wait()
     lock(lab, folder, kind="directory")
-    with pytest.raises(_location.DirectoryTaken):
-        _location.take_directory(folder)
+    with pytest.raises(location.DirectoryTaken):
+        location.take_directory(folder)
 
 
 @pytest.mark.parametrize("run", [None, "another"])
@@ -322,4 +328,4 @@ def test_an_unprivileged_agent_reads_a_ring_once_it_may_and_leaves_what_it_canno
         assert owners(2) == [ALICE, MALLORY]
         assert [owners(now) for now in (700, 1400, 2100)] == [[], [], []]
     assert names(folder) == ["private"] and len(caplog.messages) == 1
-    assert "closed to all but its owner and root. Run `ccld agent` as root" in caplog.text
+    assert "only its owner and root can read a ring. Run `ccld agent` as root" in caplog.text

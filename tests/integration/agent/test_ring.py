@@ -13,10 +13,10 @@ import pytest
 
 from ccld._environment import PROBE
 from ccld_analyzer.service.analyzer import Analyzer
-from ccld_probe.agent import _ring_format as layout
 from ccld_probe.agent._batches import Encoder
-from ccld_probe.agent._ring import Ring
-from ccld_probe.agent._rings import DEAD_RING_KEPT_S, Rings
+from ccld_probe.agent.ranks.rings import DEAD_RING_KEPT_S, Rings
+from ccld_probe.agent.ring import layout
+from ccld_probe.agent.ring.reader import Ring
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.lab import wait_for
 from support.native import build

@@ -13,8 +13,8 @@ import pytest
 from ccld_analyzer.service.analyzer import Analyzer
 from ccld_analyzer.service.watchers import Watchers
 from ccld_probe.agent._batches import Encoder
-from ccld_probe.agent._location import is_served
-from ccld_probe.agent._rings import Rings
+from ccld_probe.agent.ranks.rings import Rings
+from ccld_probe.agent.ring.location import is_served
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.paths import ROOT
 from support.ring_files import ALICE, MALLORY, WRITER, copy_ring, lock
@@ -64,7 +64,7 @@ def test_the_capabilities_of_the_systemd_unit_suffice_to_read_and_remove_a_users
     os.chown(write_ring(lab), ALICE, ALICE)
     script = lab.script("""
         import pathlib
-        from ccld_probe.agent._rings import Rings
+        from ccld_probe.agent.ranks.rings import Rings
         rings = Rings(pathlib.Path("rings"))
         (rank,) = rings.read(0)
         rings.remove_clean({rank.process}, 60)

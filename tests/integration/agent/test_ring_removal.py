@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from ccld_probe.agent import _rings
 from ccld_probe.agent._service import Agent
+from ccld_probe.agent.ranks import rings
 from support.analyzers import away, batch
 from support.lab import TIMEOUT_S, Analyzer, wait_for
 from support.ring_files import WRITER
@@ -23,7 +23,7 @@ ENDINGS = {
 
 @pytest.mark.parametrize("run", [None, "token"])
 def test_a_clean_exit_is_removed_only_when_the_analyzer_has_it(lab, monkeypatch, run):
-    monkeypatch.setattr(_rings, "CLEAN_RING_KEPT_S", 0, raising=False)
+    monkeypatch.setattr(rings, "CLEAN_RING_KEPT_S", 0, raising=False)
     analyzer = Analyzer(lab, "sqlite://").start()
     agent = Agent(lab.rings, analyzer.grpc, "node", run)
 
@@ -63,7 +63,7 @@ def test_a_crash_is_kept_for_an_analyzer_that_is_away_however_long(lab, monkeypa
     lab.probed([sys.executable, lab.script(WRITER, ENDINGS["raised"])]).finish()
     agent.report()
     monotonic = time.monotonic
-    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 100 * _rings.DEAD_RING_KEPT_S)
+    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 100 * rings.DEAD_RING_KEPT_S)
     agent.report()
     analyzer.start()
     wait_for(lambda: agent.report() or [job["state"] for job in analyzer.jobs()] == ["ended"], lab.logs, every_s=0.2)
@@ -72,7 +72,7 @@ def test_a_crash_is_kept_for_an_analyzer_that_is_away_however_long(lab, monkeypa
 
 @pytest.mark.parametrize("last_node", ["rings", "other-rings"])
 def test_a_clean_exit_is_kept_until_its_whole_job_has_ended(lab, monkeypatch, last_node):
-    monkeypatch.setattr(_rings, "CLEAN_RING_KEPT_S", 0)
+    monkeypatch.setattr(rings, "CLEAN_RING_KEPT_S", 0)
     analyzer = Analyzer(lab, f"sqlite:///{lab.folder}/ccld.db").start()
     nodes = {"rings": lab.rings, "other-rings": lab.folder / "other-rings"}
     nodes["other-rings"].mkdir()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from ccld_probe.agent._rings import Rings
+from ccld_probe.agent.ranks.rings import Rings
 from support.ring_files import ALICE, MALLORY, WRITER
 
 MIB = 1 << 20

@@ -10,14 +10,15 @@ import numpy as np
 import pytest
 
 from ccld_analyzer.service.analyzer import Analyzer
-from ccld_probe.agent import _ring_format as layout
-from ccld_probe.agent import _sampling
 from ccld_probe.agent._batches import Encoder
-from ccld_probe.agent._durations import OwnTimes, Predecessors
-from ccld_probe.agent._link_flows import LinkFlows
-from ccld_probe.agent._pace import Pace
-from ccld_probe.agent._rings import Rings
 from ccld_probe.agent._tcp_flows import TcpFlows
+from ccld_probe.agent.ranks import sampling
+from ccld_probe.agent.ranks.durations import OwnTimes, Predecessors
+from ccld_probe.agent.ranks.link_flows import LinkFlows
+from ccld_probe.agent.ranks.pace import Pace
+from ccld_probe.agent.ranks.rings import Rings
+from ccld_probe.agent.ring import layout
+from ccld_proto import codes
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.lab import wait_for
 from support.system.network import INTERFACE
@@ -148,15 +149,15 @@ def test_a_send_in_flight_counts_even_by_the_clock_of_another_time_namespace():
 def test_a_duration_leaves_out_the_time_in_the_queue_across_reads():
     records = finishes(communicator=[1, 2, 1, 1], start_ns=[10, 15, 11, 12], end_ns=[20, 40, 25, 24])
     predecessors = Predecessors()
-    rows = [*_sampling.timings(records[:2], predecessors), *_sampling.timings(records[2:], predecessors)]
+    rows = [*sampling.timings(records[:2], predecessors), *sampling.timings(records[2:], predecessors)]
     assert [row["duration_ns"] for row in rows] == [10, 25, 5, 0]
 
 
 @pytest.mark.parametrize("counts", [(22,), (11, 11), (11, 3000), (3, 3, 3000)])
 def test_a_communicator_with_few_operations_is_sent_whole(counts):
     parts = [finishes(communicator=number, sequence=np.arange(count) + 1) for number, count in enumerate(counts)]
-    sent = Counter(_sampling.timings(np.concatenate(parts), Predecessors())["communicator"].tolist())
-    assert sent[0] == counts[0] and len(sent) == len(counts) and sent.total() <= _sampling.TIMINGS_PER_READ
+    sent = Counter(sampling.timings(np.concatenate(parts), Predecessors())["communicator"].tolist())
+    assert sent[0] == counts[0] and len(sent) == len(counts) and sent.total() <= sampling.TIMINGS_PER_READ
 
 
 def steps_of_100_ns(count):
@@ -167,7 +168,7 @@ def steps_of_100_ns(count):
 
     return finishes(
         communicator=each_step(0, 1, 2),
-        function=each_step(0, ALL_REDUCE, layout.FUNCTION_RECV),
+        function=each_step(0, ALL_REDUCE, codes.RECV),
         step=each_step(1, 0, 0),
         start_ns=each_step(100, 60, 1),
         end_ns=each_step(100, 90, 100),

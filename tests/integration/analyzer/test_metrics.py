@@ -22,7 +22,7 @@ from ccld_analyzer.service.server import Address, Server
 from ccld_analyzer.store.store import Store
 from ccld_analyzer.web._metrics import Metrics
 from ccld_probe.agent import _endpoint
-from ccld_probe.agent._ring_format import RECORD_COUNT
+from ccld_probe.agent.ring.layout import RECORD_COUNT
 from support import served
 from support.lab import TIMEOUT_S, free_port, wait_for
 from support.paths import ROOT

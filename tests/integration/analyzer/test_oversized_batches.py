@@ -13,10 +13,10 @@ from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.limits import MAX_MESSAGE_BYTES
 from ccld_analyzer.ingest.parsing import parse_batch
 from ccld_probe.agent import _answers
-from ccld_probe.agent import _ring_format as ring
 from ccld_probe.agent._batches import Encoder
-from ccld_probe.agent._node import CALLS_SENT_PER_COMMUNICATOR, PENDING_SENT, Details, Node, Standstill
 from ccld_probe.agent._uplink import open_channel
+from ccld_probe.agent.ranks.node import CALLS_SENT_PER_COMMUNICATOR, PENDING_SENT, Details, Node, Standstill
+from ccld_probe.agent.ring import layout as ring
 from ccld_proto import tables
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.lab import TIMEOUT_S

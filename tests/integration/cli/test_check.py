@@ -17,7 +17,7 @@ from ccld._check._nccl import check_nccl, check_plugin
 from ccld._check._ports import check_ports
 from ccld._check._rings import check_rings
 from ccld._environment import PROBE
-from ccld_probe.agent._location import take_directory
+from ccld_probe.agent.ring.location import take_directory
 from support.gpus import Gpus
 from support.infiniband import Ports
 from support.lab import CCLD, free_port, wait_for

@@ -13,7 +13,7 @@ from ccld_analyzer.monitor.ledger import Ledger
 from ccld_analyzer.state.operations import Operation, Trait
 from ccld_analyzer.state.ranks import Liveness
 from ccld_analyzer.state.settling import settle
-from ccld_probe.agent._rings import Rings
+from ccld_probe.agent.ranks.rings import Rings
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.lab import free_port, verdict, wait_for
 from support.ring_files import write
@@ -95,9 +95,9 @@ def pauser():
 @pytest.mark.parametrize(("version", "hidden"), [(1, None), (2, "mounts"), (2, "wchan")])
 def test_a_rank_in_a_frozen_cgroup_is_stopped_at_the_first_look(lab, pauser, monkeypatch, version, hidden):
     if hidden == "mounts":  # as from a pod
-        monkeypatch.setattr("ccld_probe.agent._freezer._mounts", lambda _: [])
+        monkeypatch.setattr("ccld_probe.agent.freezer._mounts", lambda _: [])
     elif hidden == "wchan":  # as from an agent that may not trace it
-        monkeypatch.setattr("ccld_probe.agent._freezer._V2_TRAPS", ())
+        monkeypatch.setattr("ccld_probe.agent.freezer._V2_TRAPS", ())
     if version not in freezer.versions():
         pytest.skip(f"it needs root and cgroup v{version}")
     job = write(lab, "print('in', flush=True); time.sleep(600)")

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from ccld_probe.agent import _ring_format as layout
+from ccld_probe.agent.ring import layout
+from ccld_proto import codes
 from support.records import finished
 
 CLOSED, UNTRUSTED_COMMUNICATOR, CALLS_ONLY = 1, 4, 16
@@ -141,7 +142,7 @@ def test_a_channel_that_goes_backwards_is_left_out_of_the_times(lab, feed):
     assert finished(lab, rank)[["flags", "start_ns", "end_ns"]].tolist()[1:] == [
         (0, 2000, 2100),
         (0, 3000, 3100),
-        (layout.UNOBSERVABLE, 0, 0),
+        (codes.UNOBSERVABLE, 0, 0),
     ]
     assert rank.communicators[["flags", "settled_call"]].tolist() == [(0, 3)]
 
@@ -191,7 +192,7 @@ def test_a_start_that_goes_backwards_on_the_only_channel_ends_the_trust_in_compl
             complete(start(submit(), start_ns), end_ns)
     """)
     rank = lab.read_rings()[0]
-    assert (finished(lab, rank)["flags"] & layout.UNTRUSTED).tolist() == [0, 0, layout.UNTRUSTED, layout.UNTRUSTED]
+    assert (finished(lab, rank)["flags"] & codes.UNTRUSTED).tolist() == [0, 0, codes.UNTRUSTED, codes.UNTRUSTED]
     assert rank.communicators[["flags", "settled_call"]].tolist() == [(UNTRUSTED_COMMUNICATOR, 2)]
 
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from ccld_analyzer.state.members import Condition
-from ccld_probe.agent import _ring_format as layout
+from ccld_proto import codes
 from support.lab import GLOO, free_port, verdict, wait_for
 from support.records import finished, spelled
 
@@ -67,7 +67,7 @@ def test_every_call_is_recorded_once_and_still_gives_its_result(lab):
     for number, rank in ranks.items():
         records = finished(lab, rank)
         assert spelled(records) == collectives + [(name, "float32", 16, peer) for name, peer in transfers[number]]
-        assert not (records["flags"] & layout.UNTIMED).any()
+        assert not (records["flags"] & codes.UNTIMED).any()
     assert [ranks[rank].peers[["sends", "receives"]].tolist() for rank in (0, 1)] == [[(3, 1)], [(1, 3)]]
     same = ["id", "calls", "call_hash", "settled_call", "name"]
     assert ranks[0].communicators[same].tolist() == ranks[1].communicators[same].tolist()
@@ -177,7 +177,7 @@ def test_another_backend_has_its_calls_recorded_without_timing(lab):
         """,
     )
     (record,) = finished(lab, ranks[0])
-    assert record["flags"] == layout.UNOBSERVABLE
+    assert record["flags"] == codes.UNOBSERVABLE
     assert ranks[0].header["calling"] == 0
 
 
@@ -245,8 +245,8 @@ def test_without_the_plugin_a_call_counts_from_its_start_once_and_is_never_compl
     for number, rank in ranks.items():
         records = finished(lab, rank)
         assert [call[0] for call in spelled(records)] == ["all_reduce", ("recv", "send")[number], "barrier"]
-        assert (records["flags"] & layout.UNOBSERVABLE).all()
-        assert (records["flags"] & layout.CAPTURED).tolist() == [0, 0, layout.CAPTURED]
+        assert (records["flags"] & codes.UNOBSERVABLE).all()
+        assert (records["flags"] & codes.CAPTURED).tolist() == [0, 0, codes.CAPTURED]
         assert named(rank)[["calls", "completed", "settled_call"]].tolist() == [(2, 0, 0)]
         assert named(rank)["flags"] & Condition.CAPTURED
         assert rank.peers[["sends", "receives"]].tolist() == [(number, 1 - number)]

@@ -1,6 +1,6 @@
 """Jobs that run well without the PyTorch hook, and that a hook can easily hang, abort or bloat."""
 
-from ccld_probe.agent import _ring_format as layout
+from ccld_proto import codes
 from support.records import finished
 
 
@@ -31,7 +31,7 @@ def test_a_work_may_be_waited_for_twice_or_dropped(lab):
         """,
     )
     sender = lab.read_rings()[0]
-    assert finished(lab, sender)["flags"].tolist() == [0, layout.DEFERRED | layout.UNOBSERVABLE, 0, 0]
+    assert finished(lab, sender)["flags"].tolist() == [0, codes.DEFERRED | codes.UNOBSERVABLE, 0, 0]
     assert not sender.pending()
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from ccld._environment import install
-from ccld_probe.agent import _ring_format as layout
+from ccld_probe.agent.ring import layout
 from ccld_probe.hook import _plans
 from support.lab import wait_for
 from support.system.scraping import promtool, samples, value

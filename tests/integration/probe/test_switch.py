@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ccld_probe.agent._location import off_switch
+from ccld_probe.agent.ring.location import off_switch
 from support.faults.trial import PATIENCE_S, SETTLE_S
 from support.faults.watch import Watch, ranks
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from ccld._simulation._programs import ALL_GATHER, ALL_REDUCE, BFLOAT16, BROADCAST, Call
-from ccld_probe.agent._ring_format import FUNCTION_RECV as RECEIVE
-from ccld_probe.agent._ring_format import FUNCTION_SEND as SEND
+from ccld_proto.codes import RECV as RECEIVE
+from ccld_proto.codes import SEND
 
 from .layout import communicators
 

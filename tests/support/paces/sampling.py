@@ -8,7 +8,7 @@ from ccld_analyzer.state.history import Timing
 from ccld_analyzer.state.operations import function_code
 from ccld_analyzer.state.points import Points
 from ccld_analyzer.state.settling import add_points
-from ccld_probe.agent._sampling import TIMINGS_PER_READ
+from ccld_probe.agent.ranks.sampling import TIMINGS_PER_READ
 
 
 def strides(steps, count: int) -> dict[str, int]:

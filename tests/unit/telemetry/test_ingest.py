@@ -5,8 +5,8 @@ import pytest
 
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import apply_batch
-from ccld_probe.agent import _ring_format as layout
-from ccld_probe.agent._identity import identify
+from ccld_probe.agent.ranks.identity import identify
+from ccld_probe.agent.ring import layout
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.scenes import diagnose
 

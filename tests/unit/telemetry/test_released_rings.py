@@ -27,8 +27,8 @@ from operator import attrgetter
 import pytest
 
 from ccld_probe.agent._batches import Encoder
-from ccld_probe.agent._rings import Rings
 from ccld_probe.agent._surveys import Surveys
+from ccld_probe.agent.ranks.rings import Rings
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.paths import RELEASED
 

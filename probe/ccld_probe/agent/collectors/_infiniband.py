@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from .._proc import read_line
+from ..proc import read_line
 from ._poller import Poller
 
 _LOOK_EVERY_S = 1.0

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from .._proc import open_files
+from ..proc import open_files
 from ._connections import Connection, read_proc
 from ._netlink import in_namespace_of, read_connections, read_interfaces
 

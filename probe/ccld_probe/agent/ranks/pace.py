@@ -1,51 +1,51 @@
-"""Totals over a rank's whole optimizer steps. They take in every record, where timings are only samples."""
+"""Running totals over a rank's completed optimizer steps. They count every operation, unlike the sampled timings."""
 
 import secrets
 
 import numpy as np
 
+from ccld_proto import codes
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from . import _ring_format as layout
-from ._durations import Timed, growth
-from ._ring_format import Rows
+from ..ring import layout
+from ..ring.layout import Rows
+from .durations import Timed, growth
 
-# What is known of a step, or of one operation in it. Two parts combine by the larger of the first four, and by the sum
-# of the rest.
+# The values of a step, or of one operation in it. The first four combine by max, and the rest by sum.
 _PARTS = ("step", "end_ns", "longest_operation_ns", "longest_gap_ns", "idle_ns", "operations", "overlapping")
 _STEP, _END, _FIRST_TOTALLED, _FIRST_SUMMED = 0, 1, 2, 4
 
 
 class Pace:
     def __init__(self) -> None:
-        self._start_afresh(on_gpu=False)
+        self._reset(on_gpu=False)
 
     def add(self, timed: Timed, *, after_loss: bool) -> None:
-        """`after_loss`: some records were dropped just before these."""
+        """Add one read's operations. `after_loss` says that records were dropped just before them."""
         on_gpu, records, own_ns, overlap_unseen = timed
         if on_gpu != self._on_gpu:
-            self._start_afresh(on_gpu=on_gpu)
+            self._reset(on_gpu=on_gpu)
         elif after_loss:
-            self._lose_track()
+            self._forget_current_step()
         if len(records):
             self._count(self._by_step(self._parts(records, own_ns, overlap_unseen)))
 
-    def _start_afresh(self, *, on_gpu: bool) -> None:
+    def _reset(self, *, on_gpu: bool) -> None:
         self._on_gpu = on_gpu
         self.totals = wire.Pace(reader=secrets.randbits(64))
-        self._lose_track()
+        self._forget_current_step()
 
-    def _lose_track(self) -> None:
+    def _forget_current_step(self) -> None:
         self._idle_ns = np.zeros(1, np.uint64)
-        # The step under way, and the end of the one before it. Each holds one value, or none while that is unknown.
+        # The current step, and the end of the previous one. Each is empty while it is unknown.
         self._open: Rows = np.empty((len(_PARTS), 0), np.uint64)
         self._began_ns: Rows = np.empty(0, np.uint64)
 
     def _parts(self, records: Rows, own_ns: Rows, overlap_unseen: bool) -> Rows:
-        """A row for each of _PARTS. The step under way has the first column, and each operation one after it."""
+        """Return a matrix with a row for each of _PARTS, and columns for the current step and each new operation."""
         idle_ns = np.maximum.accumulate(np.concatenate([self._idle_ns, records["idle_ns"]]))
         self._idle_ns, gaps_ns = idle_ns[-1:].copy(), idle_ns[1:] - idle_ns[:-1]
-        overlapping = overlap_unseen or records["flags"] & (layout.ASYNC | layout.OVERLAPPING) != 0
+        overlapping = overlap_unseen or records["flags"] & (codes.ASYNC | codes.OVERLAPPING) != 0
         opened = self._open.shape[1]
         parts = np.empty((len(_PARTS), opened + len(records)), np.uint64)
         parts[:, :opened] = self._open
@@ -54,7 +54,7 @@ class Pace:
         return parts
 
     def _by_step(self, parts: Rows) -> Rows:
-        """The steps that these operations make whole."""
+        """Combine the columns by step. Return the completed steps, and keep the last one as the current step."""
         # An operation that outlasts its step counts in the step in which it ends.
         firsts = layout.run_starts(np.maximum.accumulate(parts[_STEP]))
         largest = np.maximum.reduceat(parts[:_FIRST_SUMMED], firsts, axis=1)

@@ -1,25 +1,25 @@
-"""Chooses which of a rank's records travel, so that the analyzer's work grows with ranks and not with operations."""
+"""Samples the records that go to the analyzer, so that its work grows with ranks and not with operations."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from ccld_proto import tables
+from ccld_proto import codes, tables
 
-from . import _ring_format as layout
-from ._durations import Predecessors, durations_ns
-from ._ring_format import Rows
+from ..ring import layout
+from ..ring.layout import Rows
+from .durations import Predecessors, durations_ns
 
-# Ten steps a second with two collectives each fit whole. Thinning leaves between half of this and all of it.
+# Enough for ten steps a second with two collectives each. Sampling keeps from half of this to all of it.
 TIMINGS_PER_READ = 24
 MARKS_PER_READ = 4
 
 
 def strides(counts: Sequence[int], budget: int) -> list[int]:
-    """For each of a rank's communicators, given its count of records in one read: a power of two.
+    """Return a sampling stride, a power of two, for each communicator, given its number of records in one read.
 
-    The records whose number is a multiple of it are sent, so any two ranks share the points of the larger stride.
-    Timings count timed collectives and go by `sequence`; marks count calls and go by `call`.
+    The agent sends the records whose number is a multiple of the stride, so any two ranks both send the multiples of
+    the larger stride. Timings are numbered by `sequence`, and marks by `call`.
     """
     if sum(counts) <= budget:
         return [1] * len(counts)
@@ -28,22 +28,23 @@ def strides(counts: Sequence[int], budget: int) -> list[int]:
 
 
 def timings(records: Rows, predecessors: Predecessors) -> Rows:
-    """From `timed` records."""
+    """Return TIMING rows for a sample of the collectives among `timed` records."""
     function = records["function"].copy()
-    places = ((function != layout.FUNCTION_SEND) & (function != layout.FUNCTION_RECV)).nonzero()[0]
-    numbers = records["communicator"][places]
-    (before_ns,) = predecessors.of(numbers, records["end_ns"][places])
-    chosen = _choose(numbers, records["sequence"][places], TIMINGS_PER_READ)
-    kept = records.take(places[chosen])
+    indices = ((function != codes.SEND) & (function != codes.RECV)).nonzero()[0]
+    numbers = records["communicator"][indices]
+    (before_ns,) = predecessors.of(numbers, records["end_ns"][indices])
+    chosen = _choose(numbers, records["sequence"][indices], TIMINGS_PER_READ)
+    kept = records.take(indices[chosen])
     rows = layout.converted(kept, tables.TIMING, clock_ns="end_ns", bytes="total_bytes", size="bytes")
-    rows["duration_ns"] = durations_ns(kept, before_ns[chosen]) * (kept["flags"] & layout.DEFERRED == 0)
+    rows["duration_ns"] = durations_ns(kept, before_ns[chosen]) * (kept["flags"] & codes.DEFERRED == 0)
     return rows
 
 
 def marks(calls: Rows, communicators: Rows) -> Rows:
+    """Return MARK rows for a sample of calls: the rolling hashes by which the analyzer detects a mismatch."""
     made = dict(layout.tuples(communicators, "number", "calls"))
     rows = layout.tuples(_thin(calls, "call", MARKS_PER_READ), "call", "sequence", "communicator")
-    # A call that the backend refused gave its number back, so the later record of a number stands.
+    # A call that the backend refused does not use up its number, so keep the later of two such records.
     latest = {(row[0], row[2]): (*row, 0, 0) for row in rows if row[0] <= made.get(row[2], 0)}
     return np.array(list(latest.values()), tables.MARK)
 
@@ -53,7 +54,7 @@ def _thin(records: Rows, counter: str, budget: int) -> Rows:
 
 
 def _choose(communicators: Rows, counters: Rows, budget: int) -> Rows:
-    """The places of the multiples of each communicator's stride."""
+    """Return the indices of the records whose counter is a multiple of their communicator's stride."""
     if len(counters) <= budget:
         return np.arange(len(counters))
     which = communicators.astype(np.intp)
@@ -66,9 +67,9 @@ def _choose(communicators: Rows, counters: Rows, budget: int) -> Rows:
 
 
 def _share(counts: list[int], budget: int) -> int:
-    """The largest that fits, given that a communicator with fewer records keeps them all and leaves the rest."""
-    for place, count in enumerate(counts):  # smallest first
-        share = budget // (len(counts) - place)
+    """Return the max records for one communicator. Those with fewer leave their unused budget to the others."""
+    for index, count in enumerate(counts):  # smallest first
+        share = budget // (len(counts) - index)
         if count > share:
             break
         budget -= count

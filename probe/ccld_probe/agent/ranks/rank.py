@@ -1,4 +1,4 @@
-"""What the agent knows of one rank, from one read of its ring to the next."""
+"""The agent's state for one rank, updated at each read of the rank's ring."""
 
 import os
 import re
@@ -8,53 +8,54 @@ from typing import Any
 
 import numpy as np
 
-from ccld_proto import tables
+from ccld_proto import codes, tables
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from . import _proc, _sampling
-from . import _ring_format as layout
-from ._calls import Calls
-from ._durations import OwnTimes, Predecessors, timed
-from ._exits import Exit, Exits
-from ._freezer import is_frozen
-from ._identity import identify
-from ._link_flows import NO_FLOWS, LinkFlows
-from ._node import CALLS_SENT_PER_COMMUNICATOR, PENDING_SENT, Details
-from ._origin import Origin, find_origin
-from ._pace import Pace
-from ._periods import Periods
-from ._plans import Plans
-from ._ring import LARGEST_COMMUNICATOR, Ring
-from ._ring_format import Rows
-from ._unpacking import messages
+from .. import proc
+from .._unpacking import messages
+from ..exits import Exit, Exits
+from ..freezer import is_frozen
+from ..ring import layout
+from ..ring.layout import Rows
+from ..ring.reader import LARGEST_COMMUNICATOR, Ring
+from . import sampling
+from .call_history import CallHistory
+from .durations import OwnTimes, Predecessors, timed
+from .identity import identify
+from .link_flows import NO_FLOWS, LinkFlows
+from .node import CALLS_SENT_PER_COMMUNICATOR, PENDING_SENT, Details
+from .origin import Origin, find_origin
+from .pace import Pace
+from .periods import Periods
+from .step_plans import StepPlans
 
 # Rows kept while the analyzer is out of reach. They are running totals, so the newest are enough.
 _BUFFERED_ROWS = 256
-# Time between two reads counts as a wait only up to this: the agent may have been suspended together with the job.
+# Only this much of a gap between reads counts as waiting: the agent may have been suspended with the job.
 _LONGEST_GAP_S = 2.0
-# An agent that is part of the job looks four times a second. After a gap this long, it was paused with the job.
+# An agent inside the job checks four times a second. A gap this long means that it was paused with the job.
 _PAUSED_GAP_S = 3.0
-# Long enough that a job in full flow sends no standstills.
-REST_AFTER_S = 0.45
+# A rank counts as quiet after this long. That is long enough that a busy job sends no standstills.
+QUIET_AFTER_S = 0.45
 _TAIL_RECORDS = 2048
 
 
 class Rank:
     def __init__(self, ring: Ring, now: float, exits: Exits | None = None, *, own_agent: bool = False) -> None:
-        """`own_agent`: the agent belongs to the rank's `ccld run`, so what pauses the job may pause the agent too."""
+        """Track a ring. `own_agent` says that the agent is in the rank's `ccld run`, and may be paused with it."""
         self.ring, self._exits, self.own_agent = ring, exits, own_agent
-        self.resumed = False  # it has gone on after a pause, at `liveness_at` if it lives
-        self._spans_pause = False  # the next records may
+        self.resumed = False  # it continued after a pause, at `liveness_at` if it is alive
+        self._spans_pause = False  # the times in the next records may include a pause
         self._origin = Origin()
         self.exit: Exit | None = None
-        self.calls = Calls()
+        self.calls = CallHistory()
         self.header = ring.first_header
         self.found_at = self.run_seen_at = now
         self.process = 0
         self.identity: wire.Identity | None = None
         self.pid = 0
-        self.writer: _proc.Process | None = None  # who has the ring's lock, where that can be seen
-        self.skipped = False  # at the latest read, so its tables may be behind
+        self.writer: proc.Process | None = None  # the holder of the ring's lock, if visible
+        self.skipped = False  # the latest read left it out, so its tables may be stale
         self.liveness = wire.LIVENESS_UNSPECIFIED
         self.progress = -1
         self.read_at = self.moved_at = self.liveness_at = now
@@ -62,7 +63,7 @@ class Rank:
         self.peers: Rows = np.empty(0, layout.PEER)
         self.timings: Rows = np.empty(0, tables.TIMING)
         self.marks: Rows = np.empty(0, tables.MARK)
-        self.pace, self.plans, self.periods = Pace(), Plans(), Periods()
+        self.pace, self.plans, self.periods = Pace(), StepPlans(), Periods()
         self._own_times = OwnTimes()
         self.run_queue_ns: int | None = None
         self.pinned_cores = 0
@@ -71,7 +72,7 @@ class Rank:
         self._links = LinkFlows(time.monotonic_ns() - self.age_ns())
         self._predecessors = Predecessors()
         self._paced_dropped = 0
-        self._excerpted = False  # the hook times only some steps, so pace and periods go by its excerpts
+        self._excerpted = False  # the hook times only some steps, so pace and periods use its excerpt records
         self._generation = -1
         self._details: tuple[object, Details] | None = None
         self._details_of: object = None
@@ -84,22 +85,36 @@ class Rank:
         return self.liveness == wire.LIVENESS_DEAD
 
     @property
-    def at_rest(self) -> bool:
-        """Nothing has changed for a while, so the tables agree with each other."""
-        return self.dead or (self.read_at - self.moved_at >= REST_AFTER_S and not self.skipped)
+    def is_quiet(self) -> bool:
+        """Whether the rank is dead or has made no recent progress, so that its tables are consistent."""
+        return self.dead or (self.read_at - self.moved_at >= QUIET_AFTER_S and not self.skipped)
 
     @property
     def foreign(self) -> bool:
-        """The process that has the lock is not its owner's, and so is left alone."""
+        """Whether the lock's holder runs as another user than the ring's owner. The agent must not inspect it."""
         return self.writer is not None and self.writer.user != self.ring.owner
 
-    def glance(self, now: float) -> bool:
-        """Whether it should be read at once."""
+    @property
+    def exited_cleanly(self) -> bool:
+        """Whether the rank exited with no error. `os._exit` counts too, if the rank destroyed its process group."""
+        ending, departure = int(self.header["ending"]), int(self.header["departure"])
+        exited = ending in (layout.ENDING_EXIT, layout.ENDING_EXIT_WITH_HANDLER)
+        left = ending == layout.ENDING_NONE and departure == layout.DEPARTURE_ORDERLY
+        failed = self.header["exception"] or departure == layout.DEPARTURE_LET_DOWN or (self.exit and self.exit.status)
+        return self.dead and (exited or left) and not failed
+
+    def close_if_unlinked(self) -> None:
+        """Close a dead rank's ring if its file was removed, as by a new rank. An open file still takes memory."""
+        if self.dead and not self.ring.closed and self.ring.is_unlinked():
+            self.ring.close()
+
+    def needs_read(self, now: float) -> bool:
+        """Check the ring's header and lock, and return whether the rank needs a full read now."""
         if self.liveness == wire.LIVENESS_UNSPECIFIED or self.dead:
             return not self.dead
         header = self.ring.header()
         self._note_progress(header, now)
-        # The analyzer must hear of a timeout before the dump that follows it looks like work.
+        # The analyzer must learn of a timeout before the dump that follows it can look like useful work.
         return self.ring.writer() is None or bool(header["notes"] & ~self.header["notes"] & layout.NOTE_TIMED_OUT)
 
     def read(self, now: float) -> None:
@@ -113,7 +128,9 @@ class Rank:
         self._note_progress(self.header, now)
         self.communicators = self.ring.communicators(self.header)
         peers = self.ring.peers()
-        self.peers = peers.compress(layout.belong(peers, self.communicators["number"])) if len(peers) else peers
+        self.peers = (
+            peers.compress(layout.in_communicators(peers, self.communicators["number"])) if len(peers) else peers
+        )
         records = self.ring.new_records(self.header, last_time=self.dead)
         after_loss = self.ring.dropped != self._paced_dropped
         if not self._excerpted and (records["kind"] == layout.RECORD_EXCERPT).any():
@@ -126,7 +143,7 @@ class Rank:
             self._forget_times(records)
         elif len(records):
             finished = timed(records)
-            self.timings = _buffered(self.timings, _sampling.timings(finished, self._predecessors))
+            self.timings = _buffered(self.timings, sampling.timings(finished, self._predecessors))
             if self._excerpted:
                 finished = timed(records, layout.RECORD_EXCERPT)
             own_times = self._own_times.of(finished, self.communicators, after_loss=after_loss)
@@ -134,17 +151,17 @@ class Rank:
             self.periods.add(records, own_times, self.ring.dropped - self._paced_dropped)
             self._paced_dropped = self.ring.dropped
         if len(records):
-            self.marks = _buffered(self.marks, _sampling.marks(self.calls.add(records), self.communicators))
+            self.marks = _buffered(self.marks, sampling.marks(self.calls.add(records), self.communicators))
             surplus = len(self._tail) + len(records) - _TAIL_RECORDS
             self._tail = layout.joined(self._tail[max(surplus, 0) :], records[-_TAIL_RECORDS:])
         self.periods.close(now, self.identity.world_size if self.identity else 0, last_time=self.dead)
         if self.communicators["clock"].any():
             self.link_flows = self._links.read(self.ring.links(), self.communicators, time.monotonic_ns())
-        if self.at_rest:
+        if self.is_quiet:
             self._unfinished = self.ring.unfinished()
-            self._note_progress(self.ring.header(), now)  # it may have set off again during these reads
+            self._note_progress(self.ring.header(), now)  # the rank may have continued during these reads
         if first_read and self.dead:
-            # It may be left from an earlier attempt, so its death is dated by the last thing that it did.
+            # The ring may be left from an earlier attempt, so date the death by the rank's last operation.
             idle_ns = time.monotonic_ns() - int(self._tail["submitted_ns"].max(initial=0))
             self.moved_at = self.liveness_at = now - max(min(idle_ns, self.age_ns()), 0) / 1e9
 
@@ -170,29 +187,30 @@ class Rank:
         return messages(wire.Operation, self.pending_rows())
 
     def pending_rows(self) -> Rows:
-        """Operations that failed with no success after them, then unfinished ones; each oldest first."""
+        """Return the failures since the last success, then running and unstarted operations, each oldest first."""
         finished = self._tail.compress(self._tail["kind"] == layout.RECORD_FINISH)
-        finished = finished.compress(finished["flags"] & layout.UNOBSERVABLE == 0)  # as when clean-up drops a Work
-        succeeded = np.flatnonzero(finished["flags"] & layout.FAILED == 0)
+        finished = finished.compress(finished["flags"] & codes.UNOBSERVABLE == 0)  # as when clean-up drops a Work
+        succeeded = np.flatnonzero(finished["flags"] & codes.FAILED == 0)
         failed = finished[succeeded[-1] + 1 :] if len(succeeded) else finished
         failures = layout.converted(failed[:PENDING_SENT], tables.OPERATION)
         failures["started"] = failed["start_ns"][:PENDING_SENT] != 0
         running = self._unfinished["state"] & np.uint64(0xFF) == layout.PHASE_STARTED
-        places = np.concatenate([running.nonzero()[0][:PENDING_SENT], (~running).nonzero()[0][:PENDING_SENT]])
-        slots = self._unfinished.take(places)
+        indices = np.concatenate([running.nonzero()[0][:PENDING_SENT], (~running).nonzero()[0][:PENDING_SENT]])
+        slots = self._unfinished.take(indices)
         unfinished = layout.converted(slots, tables.OPERATION)
-        unfinished["started"] = running[places]
-        # In an operation of the hook's, `channels_started` is `awaited`.
-        for column, flag in (("occupying", layout.DEFERRED), ("channels_started", layout.ASYNC)):
+        unfinished["started"] = running[indices]
+        # For the hook's operations, `channels_started` says that the rank has waited for the operation.
+        for column, flag in (("occupying", codes.DEFERRED), ("channels_started", codes.ASYNC)):
             unfinished["flags"][slots[column] != 0] &= ~np.uint16(flag)
         return layout.joined(failures, unfinished)
 
     def unconfirmed(self) -> bool:
+        """Return whether the probe could not see if the rank's last operation finished."""
         if self.header["notes"] & layout.NOTE_UNCONFIRMED:
             return True
         finished = self._tail.compress(self._tail["kind"] == layout.RECORD_FINISH)
         latest = finished[finished["submitted_ns"] == finished["submitted_ns"].max(initial=0)]
-        return bool((latest["flags"] & (layout.UNOBSERVABLE | layout.UNTRUSTED)).any())
+        return bool((latest["flags"] & (codes.UNOBSERVABLE | codes.UNTRUSTED)).any())
 
     def last_calls(self, communicator: int, calls: int) -> list[wire.Operation]:
         return messages(wire.Operation, self.calls.between(communicator, calls - CALLS_SENT_PER_COMMUNICATOR, calls))
@@ -212,39 +230,39 @@ class Rank:
             self.progress, self.moved_at = progress, now
 
     def _resume(self, now: float) -> None:
-        """Starts its waits afresh, since a job that was paused has not been waiting."""
+        """Restart the rank's wait timers, because the time that a job was paused is not a stall."""
         self.moved_at, self.resumed, self._spans_pause = now, True, True
         if not self.dead:
             self.liveness_at = now
 
     def _forget_times(self, records: Rows) -> None:
-        """Leaves these records, and the step under way, out of all timing."""
+        """Exclude these records and the current step from all timing, because they span a pause."""
         self.timings, self.periods, self._predecessors = self.timings[:0], Periods(), Predecessors()
         self.pace.add(self._own_times.of(timed(records[:0]), self.communicators, after_loss=True), after_loss=True)
 
-    def _is_stopped(self, pid: int, stat: _proc.Stat, now: float) -> bool:
-        # Reading a process's cgroups takes a lock of the whole kernel, so a rank on the move is not asked about.
-        still = self.liveness != wire.LIVENESS_ALIVE or now - self.moved_at >= REST_AFTER_S
+    def _is_stopped(self, pid: int, stat: proc.Stat, now: float) -> bool:
+        # Reading a process's cgroups takes a kernel-wide lock, so skip it for a rank that makes progress.
+        still = self.liveness != wire.LIVENESS_ALIVE or now - self.moved_at >= QUIET_AFTER_S
         return stat.stopped or (still and is_frozen(pid))
 
     def _read_liveness(self, now: float) -> None:
         writer, since = self.ring.writer(), now
-        stat = _proc.read_stat(writer) if writer else None
+        stat = proc.read_stat(writer) if writer else None
         if not (writer and stat):
             self.writer = None
         elif self.writer is None or self.writer[:2] != (writer, stat.start_ticks):
-            self.writer = _proc.describe(writer)
+            self.writer = proc.describe(writer)
             self._origin = find_origin(self.writer) if self.writer and not self.foreign else Origin()
         if self.foreign:
             writer, stat = 0, None
-        self.run_queue_ns = _proc.run_queue_ns(writer) if writer else None
-        self.pinned_cores = _proc.pinned_cores(writer) if writer else 0
+        self.run_queue_ns = proc.run_queue_ns(writer) if writer else None
+        self.pinned_cores = proc.pinned_cores(writer) if writer else 0
         if writer is None:
             liveness = wire.LIVENESS_DEAD
             if not self.pid and self.header["pid_namespace"] == os.stat("/proc/self/ns/pid").st_ino:
-                self.pid = int(self.header["pid"]) % 2**32  # the ring's own word, so a label and never a target
+                self.pid = int(self.header["pid"]) % 2**32  # unverified, so only for display and never to be acted on
             if self._exits and self.exit:
-                self._exits.settle(self.exit)
+                self._exits.record_now(self.exit)
                 since = min(self.exit.at or now, now)
         else:
             self.pid = writer

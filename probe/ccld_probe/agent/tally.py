@@ -1,4 +1,4 @@
-"""What the agent counts of its own work. It is served to anybody, so it names no job, user, rank or process."""
+"""The agent's counters for /metrics. Anybody can read those, so they name no job, user, rank or process."""
 
 import time
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass(slots=True)
 class Tally:
-    """Only the agent's own thread writes it. Mappings are replaced whole, so that another thread may read them."""
+    """Counters that only the agent's main thread writes. It replaces mappings whole, so other threads need no lock."""
 
     read_at: float = field(default_factory=time.monotonic)
     reads: int = 0
@@ -21,4 +21,4 @@ class Tally:
     streams: int = 0
     batches: int = 0
     skipped_reports: int = 0
-    collectors: Mapping[str, bool] = field(default_factory=dict)  # whether each one's latest look worked
+    collectors: Mapping[str, bool] = field(default_factory=dict)  # by name, whether the latest poll succeeded

@@ -1,36 +1,36 @@
-"""A period's operations by kind: their totals, and a few of each that the other members send too."""
+"""Totals and samples of one period's operations, grouped by kind: the function and the approximate size."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from ccld_proto import tables
+from ccld_proto import codes, tables
 
-from . import _ring_format as layout
-from ._ring_format import Rows
+from ..ring import layout
+from ..ring.layout import Rows
 
-# A gap up to this long is the next call being made, and no computation. Python takes some 20 µs over a call to NCCL,
-# and several times that where gloo's threads share its cores.
+# A gap up to this long is call overhead and not computation. Python takes about 20 µs to call NCCL, and several times
+# that where gloo's threads share its cores.
 _GPU_GAP_S, _HOST_GAP_S = 50e-6, 150e-6
-# A small operation that is slow on the host waits for cores, and then so does the call. So there the gap may also be
-# this share of the mean operation of its kind, up to a limit.
+# A small CPU operation is slow when it waits for a core, and then the next call waits too. So for those, the overhead
+# may also be this share of the mean duration, up to a limit.
 _SMALL_BYTES, _CROWDED_SHARE, _CROWDED_GAP_S = 32 << 10, 0.25, 1e-3
-# Of a rank in a period. Those that took longest go.
-MOST_KINDS = 128
-# For a whole job, and the bounds for each rank and for each kind.
-_SAMPLES, _MOST_SAMPLES, _FEWEST_OF_A_KIND = 4096, 128, 2
+# For one rank and period. The kinds that took the most time are sent.
+MAX_KINDS = 128
+# Samples in one period: the total for a job, the max for a rank, and the min for a kind.
+_SAMPLES, _MAX_SAMPLES, _MIN_SAMPLES_PER_KIND = 4096, 128, 2
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Operations(NamedTuple):
-    """As much of their records as a period needs. Columns take half the memory, and far less time."""
+    """The fields of operation records that a period needs, as columns, which are smaller and faster than rows."""
 
-    keys: Rows  # the communicator, and below that the kind's code
+    keys: Rows  # the communicator's number, with the kind's code in the low 16 bits
     sequence: Rows
     bytes: Rows
     step: Rows
     overlapping: Rows
-    whole: Rows  # its own time is its duration, and not only the end of that
+    whole: Rows  # `own_ns` is the whole duration, and not only the wait at its end
     start_ns: Rows
     end_ns: Rows
     idle_ns: Rows
@@ -43,22 +43,22 @@ class Operations(NamedTuple):
         sequence, step, *times_ns = (
             records[name].copy() for name in ("sequence", "step", "start_ns", "end_ns", "idle_ns")
         )
-        manner = flags & layout.OVERLAPPING != 0, flags & layout.DEFERRED == 0
-        return cls._make((keys, sequence, sizes, step, *manner, *times_ns, own_ns))
+        modes = flags & codes.OVERLAPPING != 0, flags & codes.DEFERRED == 0
+        return cls._make((keys, sequence, sizes, step, *modes, *times_ns, own_ns))
 
     def between(self, first: int, end: int | None = None) -> "Operations":
         return Operations._make(column[first:end] for column in self)
 
 
 def kind_codes(functions: Rows, sizes: Rows, flags: Rows | int = 0) -> Rows:
-    """A size that may differ between members does not count."""
+    """Return each operation's kind: its function and its size in quarter octaves, or size 0 if ranks' sizes differ."""
     octaves = np.rint(4 * np.log2(np.maximum(sizes, 1, dtype=np.float32)))
-    codes = np.minimum(octaves, 255).astype(np.int32) * (flags & layout.UNEVEN == 0)
-    return np.asarray(functions.astype(np.int32) << 8 | codes)
+    size_codes = np.minimum(octaves, 255).astype(np.int32) * (flags & codes.UNEVEN == 0)
+    return np.asarray(functions.astype(np.int32) << 8 | size_codes)
 
 
 def samples_of_a_kind(world_size: int, kinds: int) -> int:
-    return max(min(_SAMPLES // max(world_size, 1), _MOST_SAMPLES) // kinds, _FEWEST_OF_A_KIND)
+    return max(min(_SAMPLES // max(world_size, 1), _MAX_SAMPLES) // kinds, _MIN_SAMPLES_PER_KIND)
 
 
 def by_kind(
@@ -70,10 +70,10 @@ def by_kind(
     *,
     on_gpu: bool,
 ) -> tuple[Rows, Rows]:
-    """Rows of TOTAL and of SAMPLE.
+    """Group operations by kind, and return their totals (TOTAL rows) and a sample of them (SAMPLE rows).
 
-    `weights` are above 1 where each also stands for some that were dropped. `gaps_ns` are since the rank went on from
-    the call before.
+    A weight above 1 makes up for dropped records. `hidden_ns` is the time that overlapped with computation. `gaps_ns`
+    is the time since the rank returned from the previous call.
     """
     ordered = np.sort(operations.keys)
     firsts = layout.run_starts(ordered)
@@ -94,14 +94,14 @@ def by_kind(
     chained = ((gaps_ns <= longest_gaps_s * 1e9) & operations.whole).nonzero()[0]
     totals["chained"] = np.bincount(which[chained], None if weights is None else weights[chained], len(keys))
     totals["chained_s"], totals["launch_s"] = total(exposed_ns, chained) / 1e9, total(gaps_ns, chained) / 1e9
-    collective = (keys >> 8 & 0xFF != layout.FUNCTION_SEND) & (keys >> 8 & 0xFF != layout.FUNCTION_RECV)
+    collective = (keys >> 8 & 0xFF != codes.SEND) & (keys >> 8 & 0xFF != codes.RECV)
     shares = collective * samples_of_a_kind(world_size, len(keys)) / counts
-    chosen = _sampled(operations.sequence, shares, which)[-2 * max(_MOST_SAMPLES, MOST_KINDS) :]
-    samples, theirs = np.zeros(len(chosen), tables.SAMPLE), operations.keys[chosen]
-    samples["sequence"], samples["communicator"] = operations.sequence[chosen], theirs >> 16
-    samples["kind"], samples["duration_s"] = theirs & 0xFFFF, own_ns[chosen] * operations.whole[chosen] / 1e9
+    chosen = _sampled(operations.sequence, shares, which)[-2 * max(_MAX_SAMPLES, MAX_KINDS) :]
+    samples, sample_keys = np.zeros(len(chosen), tables.SAMPLE), operations.keys[chosen]
+    samples["sequence"], samples["communicator"] = operations.sequence[chosen], sample_keys >> 16
+    samples["kind"], samples["duration_s"] = sample_keys & 0xFFFF, own_ns[chosen] * operations.whole[chosen] / 1e9
     samples["exposed_s"] = exposed_ns[chosen] / 1e9
-    return totals.take(np.sort(np.argsort(-totals["duration_s"])[:MOST_KINDS])), samples
+    return totals.take(np.sort(np.argsort(-totals["duration_s"])[:MAX_KINDS])), samples
 
 
 def _host_gaps_s(totals: Rows) -> Rows:
@@ -110,10 +110,10 @@ def _host_gaps_s(totals: Rows) -> Rows:
 
 
 def _sampled(sequence: Rows, shares: Rows, which: Rows) -> Rows:
-    """The places of about those shares of each kind.
+    """Return the indices of a sample with about the given share of each kind. `which` is each operation's kind.
 
-    Each number has a place between 0 and 1, so a member that takes a larger share takes all that another does. Unlike
-    a stride, that falls on every operation of a step in turn.
+    The choice goes by a hash of the sequence number, so a rank with a larger share samples every operation that a rank
+    with a smaller share does. A fixed stride could miss the same operation in every step.
     """
     bounds = (np.minimum(shares, 1) * 2**32).astype(np.uint64)
     return np.asarray((sequence * _GOLDEN >> np.uint64(32) < bounds[which]).nonzero()[0])

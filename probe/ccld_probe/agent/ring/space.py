@@ -1,12 +1,12 @@
-"""How much of a file system rings may take. native/ring_space.c enforces this, and `ccld check` forecasts it."""
+"""The share of a file system that rings may use. native/ring_space.c enforces it, and `ccld check` predicts it."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import _ring_format as layout
-from ._directory import Directory
+from . import layout
+from .directory import Directory
 
 OWN_SHARE, TOTAL_SHARE = 8, 4
 RINGS_IN_SHARE = 10
@@ -14,7 +14,7 @@ SPARED_BYTES = 16 << 20
 
 
 def ring_bytes(space: os.statvfs_result) -> int:
-    """Return the size of a ring in this file system. One without a limit reports no blocks."""
+    """Return the size that a new ring gets in this file system. A tmpfs without a size limit reports 0 blocks."""
     share = space.f_blocks * space.f_frsize // OWN_SHARE
     sizes = [layout.RECORDS_AT + records * layout.RECORD.itemsize for records in layout.LOG_LENGTHS]
     return max((size for size in sizes if not share or RINGS_IN_SHARE * size <= share), default=min(sizes))
@@ -25,11 +25,11 @@ def room_for_rings(directory: Path, space: os.statvfs_result) -> int | None:
     if not space.f_blocks:
         return None
     live = dead = others = 0
-    for status, held in _rings_beside(directory):
+    for status, locked in _rings_beside(directory):
         size = min(status.st_size, layout.SIZE)
         if status.st_uid != os.geteuid():
             others += size
-        elif held:
+        elif locked:
             live += size
         else:
             dead += size
@@ -44,5 +44,5 @@ def _rings_beside(path: Path) -> Iterator[tuple[os.stat_result, bool]]:
     for folder in {path, path.parent / "ccld", *path.parent.glob("ccld-run-*")}:
         with contextlib.closing(Directory(folder)) as directory, contextlib.suppress(OSError):
             if folder == path or (not folder.is_symlink() and folder.stat().st_dev == path.parent.stat().st_dev):
-                for entry in directory.look():
-                    yield directory.status(entry), directory.may_be_held(entry)
+                for entry in directory.list_next():
+                    yield directory.status(entry), directory.may_be_locked(entry)

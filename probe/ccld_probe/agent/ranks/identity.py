@@ -1,4 +1,4 @@
-"""Which job and rank a ring belongs to."""
+"""Works out which job and rank a ring belongs to, from its header and the launcher's variables in it."""
 
 import contextlib
 import functools
@@ -14,11 +14,11 @@ from typing import Any
 from ccld_proto.runs import claimed_run
 from ccld_proto.v1.telemetry_pb2 import Identity
 
-from . import _ring_format as layout
-from ._ring import LARGEST_COMMUNICATOR
+from ..ring import layout
+from ..ring.reader import LARGEST_COMMUNICATOR
 
 # In characters: as many as the analyzer keeps.
-_LONGEST_NAME = 200
+_MAX_NAME_LENGTH = 200
 # Innermost launcher first: torchrun under srun leaves every rank on a node with the same SLURM_PROCID.
 # Each row: the rank, the size, and what tells one launch from another.
 _RANK_VARIABLES = (
@@ -30,9 +30,9 @@ _RANK_VARIABLES = (
 
 
 def identify(header: Any, owner: int) -> tuple[int, Identity] | None:
-    """The process's key and identity, or None while its rank is unknown."""
+    """Return a unique key for the ring's process and its identity, or None while its rank is unknown."""
     environment = variables(bytes(header["environment"]))
-    rank, world_size = _place(header, environment)
+    rank, world_size = _rank_and_size(header, environment)
     if not 0 <= rank < (world_size or LARGEST_COMMUNICATOR) <= LARGEST_COMMUNICATOR:
         return None
     rendezvous = _rendezvous(header, environment, world_size)
@@ -44,32 +44,32 @@ def identify(header: Any, owner: int) -> tuple[int, Identity] | None:
     name = environment.get("CCLD_JOB") or environment.get("SLURM_JOB_NAME") or environment.get("program", "")
     local_size = _count(environment.get("LOCAL_WORLD_SIZE") or environment.get("OMPI_COMM_WORLD_LOCAL_SIZE"))
     identity = Identity(
-        job=job[:_LONGEST_NAME],
+        job=job[:_MAX_NAME_LENGTH],
         launch=_digest(launch).hex(),
-        name=name[:_LONGEST_NAME],
+        name=name[:_MAX_NAME_LENGTH],
         user=_user(owner),
-        run=claimed_run(environment.get("CCLD_RUN", "")[:_LONGEST_NAME]),
+        run=claimed_run(environment.get("CCLD_RUN", "")[:_MAX_NAME_LENGTH]),
         rank=rank,
         world_size=world_size,
         local_world_size=local_size if local_size <= LARGEST_COMMUNICATOR else 0,
         hang_after_s=_seconds(environment.get("CCLD_HANG_AFTER", "")),
         one_host=rendezvous.startswith("localhost-"),
     )
-    # The outermost launcher that agrees: a script may have set RANK itself, where no other process can see it.
-    for meeting, *place in meetings(environment, owner, int(header["net_namespace"])):
-        identity.meeting = meeting if place == [rank, world_size] else identity.meeting
+    # Use the outermost launcher that agrees: a script may have set RANK itself, which /proc does not show.
+    for meeting, *numbering in meetings(environment, owner, int(header["net_namespace"])):
+        identity.meeting = meeting if numbering == [rank, world_size] else identity.meeting
     process = [int(header[field]) for field in ("pid_namespace", "pid", "start_ticks", "opened_ns")]
     return int.from_bytes(_digest((_boot(), process, job, launch, rank)), "little"), identity
 
 
 def variables(block: bytes) -> dict[str, str]:
-    """From NAME=value entries that each end in a zero byte, as in a ring and in /proc."""
+    """Parse NAME=value entries that each end in a zero byte, as in a ring and in /proc/PID/environ."""
     entries = block.decode(errors="replace").split("\0")
     return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
 
 
 def meetings(environment: dict[str, str], owner: int, network: int) -> Iterator[tuple[int, int, int]]:
-    """For each launcher that numbered the process: a digest that its ranks share, the rank and the size."""
+    """Yield (meeting, rank, size) for each launcher that numbered the process. A meeting is the hash of one launch."""
     for rank, size, names in _RANK_VARIABLES:
         values = [environment.get(name, "") for name in (*names, "CCLD_JOB")]
         if _is_count(environment.get(rank)) and any(values):
@@ -78,15 +78,15 @@ def meetings(environment: dict[str, str], owner: int, network: int) -> Iterator[
             yield int.from_bytes(digest, "little"), int(environment[rank]), _count(environment.get(size))
 
 
-def _place(header: Any, environment: dict[str, str]) -> tuple[int, int]:
-    told = int(header["rank"]), max(int(header["world_size"]), 0)
+def _rank_and_size(header: Any, environment: dict[str, str]) -> tuple[int, int]:
+    reported = int(header["rank"]), max(int(header["world_size"]), 0)
     if header["identity_source"] == layout.IDENTITY_TORCH:
-        return told[0], told[1] or _count(environment.get("WORLD_SIZE"))
+        return reported[0], reported[1] or _count(environment.get("WORLD_SIZE"))
     for rank, size, _ in _RANK_VARIABLES:
-        # A launcher that started fewer tasks than NCCL has members is numbering something else.
-        if _is_count(environment.get(rank)) and not 0 < _count(environment.get(size)) < told[1]:
+        # A launcher that started fewer tasks than NCCL has ranks did not number these ranks.
+        if _is_count(environment.get(rank)) and not 0 < _count(environment.get(size)) < reported[1]:
             return int(environment[rank]), _count(environment.get(size))
-    return told
+    return reported
 
 
 def _rendezvous(header: Any, environment: dict[str, str], world_size: int) -> str:

@@ -1,4 +1,4 @@
-"""The ring directory, the lock on it that says an agent serves it, and the file that turns probes off."""
+"""The ring directory's path, the lock that shows an agent is reading it, and the file that turns probes off."""
 
 import contextlib
 import errno
@@ -11,23 +11,23 @@ import stat
 import time
 from pathlib import Path
 
-from . import _proc
+from .. import proc
 
 _log = logging.getLogger("ccld.agent")
 
 DEFAULT_DIRECTORY = Path("/dev/shm/ccld")
-# Probes and `ccld run` hold the lock for an instant, to see whether anybody else does.
-_LOCK_PATIENCE_S = 1.0
-# Reading /proc/locks holds up every file lock on the node for a moment, and `ccld run` asks once a second.
-_HOLDERS_KNOWN_FOR_S = 30.0
+# How long to retry the lock. Probes and `ccld run` take it for an instant, to test for an agent.
+_LOCK_TIMEOUT_S = 1.0
+# Reading /proc/locks briefly blocks every file lock on the host, and `ccld run` asks once a second.
+_HOLDERS_CACHED_S = 30.0
 
 
 class DirectoryTaken(Exception):
-    pass
+    """Another agent already reads this ring directory."""
 
 
 def make_directory(path: Path) -> None:
-    """Every user's ranks write here, as in /tmp."""
+    """Create the ring directory if it is missing, with the mode of /tmp so that every user's ranks can write."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(FileExistsError):
         path.mkdir()
@@ -39,7 +39,7 @@ def make_directory(path: Path) -> None:
 
 
 def open_directory(path: Path) -> int:
-    """It may be a symbolic link only of root's or this user's: anybody can put one in /dev/shm."""
+    """Open a directory. Follow a symlink only if root or this user owns it: anybody can put one in /dev/shm."""
     found = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     try:
         status = os.fstat(found)
@@ -53,12 +53,12 @@ def open_directory(path: Path) -> int:
 
 
 def _trusted_users() -> tuple[int, ...]:
-    """In a user namespace root goes by another number, the one that owns /dev/null."""
+    """Return the uids of root and this user. Inside a user namespace, the host's root is the owner of /dev/null."""
     return 0, os.geteuid(), os.stat(os.devnull).st_uid
 
 
 def off_switch(directory: Path) -> Path | None:
-    """The file that keeps this user's ranks from making rings, as native/surroundings.c looks for it."""
+    """Return the `off` file that disables this user's probes, if any. native/surroundings.c has the same search."""
     for folder in (Path("/etc/ccld"), DEFAULT_DIRECTORY, directory):
         with contextlib.suppress(OSError):
             if (folder / "off").lstat().st_uid in _trusted_users():
@@ -67,22 +67,22 @@ def off_switch(directory: Path) -> Path | None:
 
 
 def take_directory(path: Path) -> int:
-    """Marks the directory as served for as long as the returned descriptor is open."""
+    """Lock the directory to show that an agent reads it. The lock lasts until the returned descriptor is closed."""
     make_directory(path)
     directory = open_directory(path)
     if path == DEFAULT_DIRECTORY and not os.geteuid():
-        # Whoever ran a job first made it, and as its owner could remove everybody's rings.
+        # The first user to run a job created it, and as its owner could remove everybody's rings.
         with contextlib.suppress(OSError):
             os.fchown(directory, 0, 0)
             os.fchmod(directory, 0o1777)
-    deadline = time.monotonic() + _LOCK_PATIENCE_S
+    deadline = time.monotonic() + _LOCK_TIMEOUT_S
     while time.monotonic() < deadline:
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return directory
         time.sleep(0.02)
-    if not os.geteuid() and _is_locked_by_strangers(_name_in_locks(directory)):
-        _log.warning("another user's process has the lock on %s. This agent serves it all the same.", path)
+    if not os.geteuid() and _is_locked_by_other_users(_name_in_locks(directory)):
+        _log.warning("another user's process has the lock on %s. This agent reads the directory anyway.", path)
         return directory
     os.close(directory)
     raise DirectoryTaken(path)
@@ -94,18 +94,18 @@ def _name_in_locks(directory: int) -> str:
 
 
 @functools.lru_cache(16)
-def _was_locked_by_strangers(file: str, _period: float) -> bool:
-    return _is_locked_by_strangers(file)
+def _is_locked_by_other_users_cached(file: str, _period: float) -> bool:
+    return _is_locked_by_other_users(file)
 
 
-def _is_locked_by_strangers(file: str) -> bool:
-    """Return whether only others than root and this user hold the lock. They cannot read this user's rings."""
+def _is_locked_by_other_users(file: str) -> bool:
+    """Return whether every holder of the lock is an untrusted user, who cannot read this user's rings."""
     holders = []
     with contextlib.suppress(OSError):
         # 1: FLOCK  ADVISORY  WRITE 2560 00:1a:7 0 EOF
         holders = re.findall(rf": FLOCK +\w+ +\w+ (\d+) {file} ", Path("/proc/locks").read_text())
-    processes = [_proc.describe(int(pid)) for pid in holders]
-    # A holder that is out of sight, as from a container, is taken for the node's agent.
+    processes = [proc.describe(int(pid)) for pid in holders]
+    # A holder that we cannot see, as from inside a container, is assumed to be the host's agent.
     return bool(processes) and all(process and process.user not in _trusted_users() for process in processes)
 
 
@@ -116,7 +116,9 @@ def is_served(path: Path) -> bool:
         try:
             fcntl.flock(directory, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            return not _was_locked_by_strangers(_name_in_locks(directory), time.monotonic() // _HOLDERS_KNOWN_FOR_S)
+            return not _is_locked_by_other_users_cached(
+                _name_in_locks(directory), time.monotonic() // _HOLDERS_CACHED_S
+            )
         finally:
             os.close(directory)
     return False

@@ -1,4 +1,4 @@
-"""The few facts about a process that psutil does not give, or gives only with a read that can block."""
+"""Facts about a process from /proc, which psutil either lacks or gets by a read that can block."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 # A kernel without CONFIG_PROC_CHILDREN needs a scan of all processes, which all callers share.
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _SCAN_EVERY_S = 2.0
-_MOST_DESCRIPTORS = 65_536
+_MAX_DESCRIPTORS = 65_536
 _scanning = threading.Lock()
 
 
@@ -26,7 +26,7 @@ class Stat(NamedTuple):
     flags: int
     major_faults: int
     cpu_s: float
-    reaped_cpu_s: float  # of the children that it has waited for
+    reaped_cpu_s: float  # used by the children that the process has waited for
     start_ticks: int
     exit_status: int
 
@@ -36,15 +36,15 @@ class Stat(NamedTuple):
 
 
 class Process(NamedTuple):
-    """Two of these differ if the pid has been reused, or the process has changed its user."""
+    """A process's identity. It changes if the pid is reused, or if the process changes its user."""
 
     pid: int
     start_ticks: int
-    user: int | None  # None if it has more than one, as a setuid program does
+    user: int | None  # None if its real, effective and saved uids differ, as in a setuid program
 
 
 def read_line(path: str) -> bytes:
-    """A file of at most a page, as in /proc and /sys, in a third of the system calls that `open` would make."""
+    """Read a /proc or /sys file of up to one page, with a third of the system calls that `open` makes."""
     file = os.open(path, os.O_RDONLY)
     try:
         return os.read(file, 4096)
@@ -77,7 +77,7 @@ def describe(pid: int) -> Process | None:
 
 
 def run_queue_ns(pid: int) -> int | None:
-    """How long the main thread has been ready to run with no core free."""
+    """Return how long the main thread has been ready to run but has had no free core."""
     try:
         _, waited_ns, turns = map(int, read_line(f"/proc/{pid}/schedstat").split()[:3])
     except (OSError, ValueError):
@@ -86,7 +86,7 @@ def run_queue_ns(pid: int) -> int | None:
 
 
 def pinned_cores(pid: int) -> int:
-    """How many cores it may run on, if that is fewer than the host has; else 0."""
+    """Return how many cores the process may run on, or 0 if it may run on all of the host's."""
     try:
         cores = len(os.sched_getaffinity(pid))
     except OSError:
@@ -95,19 +95,19 @@ def pinned_cores(pid: int) -> int:
 
 
 def io_bytes(path: str) -> int:
-    """Bytes read and written, under /proc. One long write shows only in the storage counts until it returns."""
+    """Return the bytes of I/O in /proc/`path`/io. Until a long write returns, only the storage counters show it."""
     lines = Path(f"/proc/{path}/io").read_text().splitlines()
     count = {name: int(value) for name, _, value in (line.partition(":") for line in lines)}
     return count["rchar"] + count["wchar"] + count.get("read_bytes", 0) + count.get("write_bytes", 0)
 
 
 def open_files(pid: int) -> list[str]:
-    """What each of its descriptors leads to."""
+    """Return the target of each of the process's open file descriptors."""
     targets = []
     folder = os.open(f"/proc/{pid}/fd", os.O_RDONLY | os.O_DIRECTORY)
     try:
         with os.scandir(folder) as descriptors:
-            for descriptor in itertools.islice(descriptors, _MOST_DESCRIPTORS):
+            for descriptor in itertools.islice(descriptors, _MAX_DESCRIPTORS):
                 with contextlib.suppress(FileNotFoundError):  # closed meanwhile
                     # Not stat, which would wait for a hung file system.
                     targets.append(os.readlink(descriptor.name, dir_fd=folder))

@@ -1,4 +1,4 @@
-"""The files of the ring directory, which any user may have filled with anything."""
+"""Lists, opens and removes files in the ring directory, where any user may have put anything."""
 
 import contextlib
 import itertools
@@ -8,32 +8,32 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ._location import open_directory
-from ._ring import BadRing, Ring, lock_holder, open_regular
+from .location import open_directory
+from .reader import BadRing, Ring, lock_holder, open_regular
 
-# A few milliseconds' worth. A larger directory is gone through over several looks.
-NAMES_PER_LOOK = 2048
+# Listing this many names takes a few milliseconds. A larger directory is listed over several calls.
+NAMES_PER_LISTING = 2048
 
 
 class Entry(NamedTuple):
     name: str
-    inode: int  # as listed; it tells a file from an earlier one of that name
+    inode: int  # distinguishes the file from an earlier one of the same name
 
 
 class Directory:
-    """Names are looked up from a descriptor, so that a link put in the directory's place leads the agent nowhere."""
+    """The ring directory, accessed by descriptor so that replacing it with a symlink cannot redirect the agent."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._descriptor: int | None = None
-        self.laps = 0  # listings begun
+        self.listings = 0  # how many times a listing has started from the top
         self._listing: Generator[Entry, None, None] | None = None
 
-    def look(self) -> Iterator[Entry]:
-        """The next of the files that are named like rings. It raises OSError if the directory cannot be listed."""
+    def list_next(self) -> Iterator[Entry]:
+        """Continue the listing, and return the next files named *.ring. Raise OSError if listing fails."""
         listing, self._listing = self._listing or self._list(), None
-        entries = list(itertools.islice(listing, NAMES_PER_LOOK))
-        if len(entries) == NAMES_PER_LOOK:
+        entries = list(itertools.islice(listing, NAMES_PER_LISTING))
+        if len(entries) == NAMES_PER_LISTING:
             self._listing = listing
         return (entry for entry in entries if entry.name.endswith(".ring"))
 
@@ -45,7 +45,7 @@ class Directory:
     def open(self, entry: Entry) -> Ring:
         return Ring(Path(entry.name), self._descriptor)
 
-    def may_be_held(self, entry: Entry) -> bool:
+    def may_be_locked(self, entry: Entry) -> bool:
         try:
             if not stat.S_ISREG(self.status(entry).st_mode):
                 return False
@@ -58,7 +58,7 @@ class Directory:
             return True
 
     def remove(self, entry: Entry, file: tuple[int, int] | None = None) -> None:
-        """With `file`, a device and an inode, only if the name is still that file's."""
+        """Remove a file if permitted. Given `file` (device, inode), do so only if the name still refers to it."""
         with contextlib.suppress(OSError):  # another user's, in a sticky directory
             status = self.status(entry)
             if file in (None, (status.st_dev, status.st_ino)):
@@ -72,10 +72,10 @@ class Directory:
         self._descriptor = self._listing = None
 
     def _list(self) -> Generator[Entry, None, None]:
-        # Opened anew each time, since it may have been removed and made again.
+        # Reopen the directory each time, since it may have been removed and created again.
         self.close()
         self._descriptor = open_directory(self._path)
-        self.laps += 1
+        self.listings += 1
         with os.scandir(self._descriptor) as entries:
             for entry in entries:
                 yield Entry(entry.name, entry.inode())

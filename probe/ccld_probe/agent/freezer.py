@@ -1,4 +1,4 @@
-"""Whether a process's cgroup is frozen, as by `docker pause`. Its state in /proc then shows only a sleep."""
+"""Detects that a process's cgroup is frozen, as by `docker pause`. In /proc such a process only seems asleep."""
 
 import contextlib
 import functools
@@ -6,20 +6,20 @@ import re
 import time
 from pathlib import Path, PurePosixPath
 
-from . import _proc
+from . import proc
 
 _MOUNTS_KEPT_S = 10.0
-# By the file system's type: the file that tells, and what it says in a frozen cgroup or below one.
-_SIGNS = {"cgroup": ("freezer.state", (b"FROZEN", b"FREEZING")), "cgroup2": ("cgroup.events", (b"frozen 1",))}
+# For each type of file system: the state file, and its contents if the cgroup or an ancestor is frozen.
+_FROZEN_STATES = {"cgroup": ("freezer.state", (b"FROZEN", b"FREEZING")), "cgroup2": ("cgroup.events", (b"frozen 1",))}
 
-# Where cgroup v2 holds a frozen thread. The compiler may have merged the first function into the second.
+# The kernel functions in which cgroup v2 parks a frozen thread. The first may be inlined into the second.
 _V2_TRAPS = (b"do_freezer_trap", b"get_signal")
 
 
 def is_frozen(pid: int) -> bool:
     # An agent in a pod has only its own cgroup mounted, but may see where the process sleeps.
     with contextlib.suppress(OSError):
-        if _proc.read_line(f"/proc/{pid}/wchan").startswith(_V2_TRAPS):
+        if proc.read_line(f"/proc/{pid}/wchan").startswith(_V2_TRAPS):
             return True
     try:
         memberships = Path(f"/proc/{pid}/cgroup").read_text(errors="surrogateescape")
@@ -34,19 +34,19 @@ def is_frozen(pid: int) -> bool:
 
 
 def _says_frozen(kind: str, cgroup: PurePosixPath, mounts: list[tuple[str, str, str]]) -> bool:
-    name, signs = _SIGNS[kind]
-    for its_kind, root, place in mounts:
-        # Both paths start from the agent's own cgroup namespace, and lead out of it by `..`.
+    name, states = _FROZEN_STATES[kind]
+    for its_kind, root, mount_point in mounts:
+        # Both paths are relative to the agent's cgroup namespace, and use `..` for cgroups outside it.
         if its_kind == kind and cgroup.is_relative_to(root) and ".." not in (below := cgroup.relative_to(root)).parts:
             with contextlib.suppress(OSError):  # the root cgroup has no such file, and a mount may be covered
-                state = _proc.read_line(f"{place}/{below}/{name}")
-                return any(sign in state for sign in signs)
+                state = proc.read_line(f"{mount_point}/{below}/{name}")
+                return any(frozen in state for frozen in states)
     return False
 
 
 @functools.lru_cache(1)
 def _mounts(period: int) -> list[tuple[str, str, str]]:
-    """Lists the mounts of hierarchies that can freeze: each one's type, the cgroup at its top, and where it is."""
+    """Return the type, root cgroup and mount point of each freezer hierarchy. A new `period` renews the cache."""
     found = []
     for line in Path("/proc/self/mountinfo").read_text(errors="surrogateescape").split("\n")[:-1]:
         fields = line.split(" ")

@@ -1,4 +1,4 @@
-"""When and how ranks die. The agent is not their parent, so it has the kernel tell it through a pidfd."""
+"""Records when and how ranks exit. The agent is not their parent, so it watches each one through a pidfd."""
 
 import contextlib
 import fcntl
@@ -9,10 +9,10 @@ import threading
 import time
 from dataclasses import dataclass
 
-from ._proc import read_stat
+from .proc import read_stat
 
-# Each takes a descriptor, beside its ring's.
-_MOST_WATCHED = 256
+# Each watched process takes a file descriptor, besides that of its ring.
+_MAX_WATCHED = 256
 # Linux 6.15 and later keep a reaped process's status in its pidfd.
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 _PIDFD_INFO = struct.Struct("=Q52xi")
@@ -32,49 +32,49 @@ class Exits:
         self._lock = threading.Lock()
         self._poll = select.epoll()
         self._closed = False
-        threading.Thread(target=self._follow, name="ccld-exits", daemon=True).start()
+        threading.Thread(target=self._run, name="ccld-exits", daemon=True).start()
 
     def watch(self, pid: int) -> Exit:
-        """The result is filled in when the process dies, if the kernel allows."""
-        awaited = Exit(pid)
+        """Return an Exit whose time and status are filled in when the process exits, if the kernel reports them."""
+        record = Exit(pid)
         with self._lock, contextlib.suppress(OSError, AttributeError):
-            if len(self._watched) < _MOST_WATCHED and not self._closed:
+            if len(self._watched) < _MAX_WATCHED and not self._closed:
                 descriptor = os.pidfd_open(pid)
-                self._watched[descriptor] = awaited
+                self._watched[descriptor] = record
                 self._poll.register(descriptor, select.EPOLLIN)
-        return awaited
+        return record
 
-    def settle(self, awaited: Exit) -> None:
-        """For a process whose ring is unlocked. That comes first, by seconds if it has a GPU to give back."""
+    def record_now(self, record: Exit) -> None:
+        """Record the exit now, because the ring's lock is gone. Freeing a GPU can delay the real exit by seconds."""
         with self._lock:
-            for descriptor in [descriptor for descriptor, other in self._watched.items() if other is awaited]:
-                self._note(descriptor, time.monotonic())
+            for descriptor in [descriptor for descriptor, other in self._watched.items() if other is record]:
+                self._record_exit(descriptor, time.monotonic())
 
     def close(self) -> None:
         self._closed = True
 
-    def _follow(self) -> None:
+    def _run(self) -> None:
         while not self._closed:
             ready = self._poll.poll(1)
             now = time.monotonic()
             with self._lock:
-                # Asked again, since a descriptor may have been settled and reused meanwhile.
+                # Poll again under the lock: a descriptor may have been closed and reused since.
                 for descriptor, _ in self._poll.poll(0) if ready else ():
-                    self._note(descriptor, now)
+                    self._record_exit(descriptor, now)
         with self._lock:
             while self._watched:
                 os.close(self._watched.popitem()[0])
             self._poll.close()
 
-    def _note(self, descriptor: int, now: float) -> None:
-        awaited = self._watched.pop(descriptor)
-        awaited.at, awaited.status = now, _unreaped_status(awaited.pid) or _reaped_status(descriptor)
+    def _record_exit(self, descriptor: int, now: float) -> None:
+        record = self._watched.pop(descriptor)
+        record.at, record.status = now, _unreaped_status(record.pid) or _reaped_status(descriptor)
         self._poll.unregister(descriptor)
         os.close(descriptor)
 
 
 def _unreaped_status(pid: int) -> int:
-    """0 is also what a reader without permission sees."""
+    """Return the wait status of a process that is exiting. Return 0 if it is not, or if the agent may not see it."""
     stat = read_stat(pid)
     return stat.exit_status if stat and stat.flags & _PF_EXITING else 0
 

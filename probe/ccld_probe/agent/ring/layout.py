@@ -1,7 +1,7 @@
-"""Versions 1 and 2 of the ring file, as native/ring_format.h lays it out.
+"""The layout of the ring file, versions 1 and 2, as native/ring_format.h defines it, and functions on its rows.
 
-Choose rows with `take` or `compress`, and join them with `joined`. An index in brackets, `copy` and `concatenate` move
-them field by field, which takes some twenty times as long.
+Select rows with `take` or `compress`, and join them with `joined`. Indexing with brackets, `copy` and `concatenate`
+copy a structured array field by field, which is about twenty times slower.
 """
 
 from typing import Any
@@ -19,12 +19,7 @@ ENDING_NONE, ENDING_EXIT, ENDING_EXIT_WITH_HANDLER = 0, 1, 4
 DEPARTURE_ORDERLY, DEPARTURE_LET_DOWN = 1, 2
 RECORD_CALL, RECORD_FINISH, RECORD_OVERLAP, RECORD_EXCERPT = 1, 2, 3, 4
 NOTE_BYPASS, NOTE_TIMED_OUT, NOTE_UNCONFIRMED = 1, 2, 4
-COMMUNICATOR_FOLLOWED = 32
 PHASE_SUBMITTED, PHASE_STARTED = 2, 3
-FUNCTION_OTHER, FUNCTION_ALL_REDUCE, FUNCTION_SEND, FUNCTION_RECV = 0, 1, 10, 11
-CAPTURED, UNOBSERVABLE, UNTRUSTED, FAILED, UNEVEN, DEFERRED, ASYNC = 1, 2, 4, 8, 16, 32, 64
-OVERLAPPING = 128
-UNTIMED = CAPTURED | UNOBSERVABLE | UNTRUSTED | FAILED
 
 
 def _layout(fields: str) -> np.dtype[Any]:
@@ -93,28 +88,28 @@ def _words(rows: Rows) -> Rows:
     return rows.view("<u8").reshape(len(rows), rows.dtype.itemsize // 8)
 
 
-def whole_records(records: Rows, first_index: int) -> Rows:
-    """A mask of the records that are complete and belong to this lap of the log."""
+def valid_records(records: Rows, first_index: int) -> Rows:
+    """Return a mask of the records whose checksum shows that they are fully written and not overwritten."""
     index = np.arange(first_index, first_index + len(records), dtype=np.uint64)
     return np.asarray(_checksum(index, _words(records)[:, 1:]) == records["check"])
 
 
-def whole_operations(operations: Rows) -> Rows:
-    """A mask of the slots whose description belongs to the ticket that they hold."""
+def valid_operations(operations: Rows) -> Rows:
+    """Return a mask of the operation slots whose checksum matches, which fails while a slot is being reused."""
     return np.asarray(_checksum(operations["state"] >> np.uint64(8), _words(operations)[:, 2:8]) == operations["check"])
 
 
-def whole_plans(header: Any) -> tuple[Rows, Rows]:
-    """The indices of the plans that are complete, oldest first, and those plans."""
+def valid_plans(header: Any) -> tuple[Rows, Rows]:
+    """Return the sequence numbers and the rows of the fully written trainer plans in a header, oldest first."""
     end = int(header["plans"])
     index = np.array(range(max(end - PLAN_COUNT, 0), end), np.uint64)
     plans = np.frombuffer(header["plan_log"].tobytes(), PLAN).take((index % np.uint64(PLAN_COUNT)).astype(np.intp))
-    whole = _checksum(index, _words(plans)[:, 1:]) == plans["check"]
-    return index[whole], plans.compress(whole)
+    valid = _checksum(index, _words(plans)[:, 1:]) == plans["check"]
+    return index[valid], plans.compress(valid)
 
 
-def belong(rows: Rows, numbers: Rows) -> Rows:
-    """A mask of the rows of these communicators, of which no two share a slot."""
+def in_communicators(rows: Rows, numbers: Rows) -> Rows:
+    """Return a mask of the rows that belong to the communicators `numbers`, which must have distinct ring slots."""
     by_slot = np.full(COMMUNICATOR_COUNT, -1)
     by_slot[numbers % COMMUNICATOR_COUNT] = numbers
     theirs = rows["communicator"].astype(np.intp)
@@ -122,23 +117,23 @@ def belong(rows: Rows, numbers: Rows) -> Rows:
 
 
 def run_starts(column: Rows) -> Rows:
-    """The first place of each run of equal values."""
+    """Return the index at which each run of equal values starts."""
     starts = np.ones(len(column), bool)
     np.not_equal(column[1:], column[:-1], starts[1:])
     return starts.nonzero()[0]
 
 
-def as_calls(records: Rows, places: Rows) -> Rows:
-    return np.asarray(records.view(_CALL_IN_RECORD)["call"][places].view(CALL))
+def as_calls(records: Rows, indices: Rows) -> Rows:
+    return np.asarray(records.view(_CALL_IN_RECORD)["call"][indices].view(CALL))
 
 
 def joined(*parts: Rows) -> Rows:
-    """A copy, which cannot be written to."""
+    """Concatenate tables of one layout into a read-only table."""
     return np.frombuffer(b"".join(part.view(np.uint8).data for part in parts), parts[0].dtype)
 
 
 def converted(rows: Rows, dtype: np.dtype[Any], **sources: str) -> Rows:
-    """A copy in another layout. Each field is its namesake, or the one that `sources` names for it, or else zero."""
+    """Copy rows into another layout. A field comes from its entry in `sources`, else by its own name, else is 0."""
     if rows.dtype == dtype:
         return np.frombuffer(bytearray(rows.tobytes()), dtype)
     table, present = np.zeros(len(rows), dtype), rows.dtype.names or ()

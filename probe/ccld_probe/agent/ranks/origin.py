@@ -1,7 +1,7 @@
-"""Whose process writes a ring, by the kernel's word. A ring itself can claim anything.
+"""Finds the tenant whose process writes a ring. It asks the kernel, because a ring can claim anything.
 
-One user can have many uids and make many namespaces, and must still count as one tenant. The namespaces of the agent
-and of pid 1 stand for the host's.
+One user can have many uids and namespaces, and must still count as one tenant. The namespaces of the agent and of pid 1
+are taken to be the host's.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
-from . import _proc
+from .. import proc
 
 # From linux/nsfs.h.
 _NS_GET_PARENT, _NS_GET_OWNER_UID = 0xB702, 0xB704
@@ -28,19 +28,19 @@ class Origin(NamedTuple):
     host_root: bool = False  # it runs as root, outside any container
 
 
-def find_origin(writer: _proc.Process) -> Origin:
-    """Establishes the origin of the process that has a ring's lock and runs as the ring's owner."""
+def find_origin(writer: proc.Process) -> Origin:
+    """Return the tenant of the process that holds a ring's lock and runs as the ring's owner."""
     try:
         origin = Origin() if writer.user is None else _origin(writer.pid, writer.user)
     except OSError:
         return Origin()
-    return origin if _proc.describe(writer.pid) == writer else Origin()
+    return origin if proc.describe(writer.pid) == writer else Origin()
 
 
 def _origin(pid: int, user: int) -> Origin:
     own_users = _namespace(pid, "user") == _namespace("self", "user")
-    if not own_users and (maker := _maker_of_user_namespace(pid)):
-        return Origin(_as_user(maker))
+    if not own_users and (creator := _creator_of_user_namespace(pid)):
+        return Origin(_as_user(creator))
     # Any container that it is in was made by root.
     on_host = own_users and _namespace(pid, "pid") == _namespace("self", "pid") and _has_host_mounts(pid)
     if not on_host and (pod := _pod(pid)) not in (None, _pod("self")):
@@ -55,21 +55,21 @@ def _namespace(pid: int | str, kind: str) -> int:
 
 
 def _has_host_mounts(pid: int) -> bool:
-    """Compares with pid 1 too, since systemd gives the agent mounts of its own."""
+    """Return whether the process shares mounts with the agent or with pid 1. systemd gives the agent its own."""
     return any(_namespace(pid, "mnt") == _namespace(other, "mnt") for other in ("self", 1))
 
 
-def _maker_of_user_namespace(pid: int) -> int:
-    """Returns the uid that made the outermost user namespace between the agent's and the process's."""
-    host, maker = _namespace("self", "user"), 0
+def _creator_of_user_namespace(pid: int) -> int:
+    """Return the uid that created the outermost user namespace between the agent's and the process's."""
+    host, creator = _namespace("self", "user"), 0
     with contextlib.ExitStack() as opened:
         namespace = os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
         opened.callback(os.close, namespace)
         while os.fstat(namespace).st_ino != host:
-            (maker,) = struct.unpack("I", fcntl.ioctl(namespace, _NS_GET_OWNER_UID, bytes(4)))
+            (creator,) = struct.unpack("I", fcntl.ioctl(namespace, _NS_GET_OWNER_UID, bytes(4)))
             namespace = fcntl.ioctl(namespace, _NS_GET_PARENT)
             opened.callback(os.close, namespace)
-    return maker
+    return creator
 
 
 def _cgroups(pid: int | str) -> str:
@@ -82,7 +82,7 @@ def _pod(pid: int | str) -> str | None:
 
 
 def _as_user(uid: int) -> str:
-    """Names the user who has this uid. A setuid file lets a user run as a subordinate uid outside any namespace."""
+    """Return `user:UID` for a uid. A subordinate uid counts as its owner, who can run as it through a setuid file."""
     with contextlib.suppress(FileNotFoundError):
         ranges = re.findall(r"^([^:\n]+):([0-9]+):([0-9]+)$", _SUBORDINATE_UIDS.read_text(errors="replace"), re.M)
         for holder, first, count in ranges:

@@ -1,0 +1,1 @@
+"""Ring files, in which the probe records a rank's operations, and the directory that holds them."""
