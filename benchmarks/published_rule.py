@@ -9,6 +9,7 @@ import math
 import statistics
 from dataclasses import dataclass
 
+from support.batches import rows
 from support.slowdowns.recordings import Recording
 
 WINDOW_S = 4  # published: 60
@@ -88,10 +89,10 @@ def _rounds(recording: Recording) -> list[_Round]:
     for at, batch in recording.batches:
         for update in batch.ranks:
             memberships |= {(update.process, one.number): one for one in update.memberships}
-        timings = batch.timings
-        columns = timings.rank, timings.communicator, timings.sequence, timings.duration_ns
-        for index, number, sequence, duration_ns in zip(*columns, strict=True):
-            process = batch.ranks[index].process
+        processes = rows(batch, "ranks")["process"].tolist()
+        timings = rows(batch, "timings")[["rank", "communicator", "sequence", "duration_ns"]]
+        for index, number, sequence, duration_ns in timings.tolist():
+            process = processes[index]
             if membership := memberships.get((process, number)):
                 heard = durations[membership.id, sequence]
                 heard[ranks[process]] = duration_ns

@@ -62,7 +62,7 @@ def judge(recording: Recording, *, live: bool) -> Result:
         onset_error_s = started - recording.unix_offset_s - truth.onset
         if truth.cost is not None:
             cost_error = max(one["slowdown"] or 0 for one in matching) - truth.cost
-    heard = [at for at, batch in recording.batches if batch.positions.rank]
+    heard = [at for at, batch in recording.batches if batch.tables.positions]
     minutes = (heard[-1] - heard[0]) / 60 if heard else 0
     return Result(truth, minutes, ccld, _published(recording), seconds, cost_error, onset_error_s)
 

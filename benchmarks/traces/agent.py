@@ -6,10 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from ccld_probe.agent.ranks.sampling import TIMINGS_PER_READ, _thin
+from ccld_proto.codes import RECV, SEND
 from ccld_proto.v1 import telemetry_pb2 as wire
+from support.batches import BatchBuilder
 
 from .probe import PIPELINE, TIMING_COLUMNS, Ring
-from .reading import RECV, SEND
 
 _SECOND_NS = 10**9
 _PACE_COLUMNS = ("clock_ns", "idle_ns", "longest_operation_ns", "longest_gap_ns", "operations")
@@ -18,10 +19,10 @@ _PACE_COLUMNS = ("clock_ns", "idle_ns", "longest_operation_ns", "longest_gap_ns"
 def batches(job: str, rings: list[Ring]) -> Iterator[wire.Batch]:
     readers = [_Reader(job, ring) for ring in rings]
     for second in range(max(int(ring.step_ends_ns[-1]) for ring in rings) // _SECOND_NS + 1):
-        batch = wire.Batch()
+        batch = BatchBuilder()
         for reader in readers:
             reader.add(batch, (second + 1) * _SECOND_NS)
-        yield batch
+        yield batch.build()
 
 
 class _Reader:
@@ -36,44 +37,35 @@ class _Reader:
     def add(self, batch, now_ns):
         ring, read = self._ring, int(np.searchsorted(self._ends_ns, now_ns))
         records, self._read = ring.records[self._read : read], read
-        update = batch.ranks.add(process=ring.rank + 1, liveness=wire.LIVENESS_ALIVE, progress=read, operations=read)
-        update.reading.end, update.joins = read, len(ring.memberships)
+        steps = int(np.searchsorted(ring.step_ends_ns, now_ns))
+        counts = {"progress": read, "operations": read, "end": read, "joins": len(ring.memberships), "steps": steps}
+        update = batch.add_rank(process=ring.rank + 1, liveness=wire.LIVENESS_ALIVE, **counts)
         if now_ns == _SECOND_NS:
             update.identity.CopyFrom(wire.Identity(job=self._job, name=self._job, launch="replay", rank=ring.rank))
             update.memberships.extend(ring.memberships)
-        self._add_steps(update, now_ns)
+        if steps > self._steps:
+            totals = dict(zip(_PACE_COLUMNS, ring.paces[steps - 1].tolist(), strict=True))
+            batch.add_row("paces", reader=1, steps=steps - 1, overlapping=totals["operations"], **totals)
+        self._steps = steps
         if len(records):
             exchanged = records["communicator"] == PIPELINE
-            self._add_peers(update, records[exchanged])
+            self._add_peers(batch, records[exchanged])
             self._add_positions(batch, records)
             for row in _thin(records[~exchanged], "sequence", TIMINGS_PER_READ)[TIMING_COLUMNS].tolist():
-                _add_row(batch.timings, len(batch.ranks) - 1, *row)
+                batch.add_row("timings", **dict(zip(TIMING_COLUMNS, row, strict=True)))
 
-    def _add_steps(self, update, now_ns):
-        update.steps = int(np.searchsorted(self._ring.step_ends_ns, now_ns))
-        if update.steps > self._steps:
-            totals = dict(zip(_PACE_COLUMNS, self._ring.paces[update.steps - 1].tolist(), strict=True))
-            update.pace.CopyFrom(
-                wire.Pace(reader=1, steps=update.steps - 1, overlapping=totals["operations"], **totals)
-            )
-        self._steps = update.steps
-
-    def _add_peers(self, update, records):
+    def _add_peers(self, batch, records):
         self._exchanges.update(records[["peer", "function"]].tolist())
         for peer in set(records["peer"].tolist()) - {-1}:
-            told = update.peers.add(communicator=PIPELINE, peer=peer)
-            told.sends = told.sends_started = self._exchanges[peer, SEND]
-            told.receives = told.receives_started = self._exchanges[peer, RECV]
+            sends = dict.fromkeys(("sends", "sends_started"), self._exchanges[peer, SEND])
+            receives = dict.fromkeys(("receives", "receives_started"), self._exchanges[peer, RECV])
+            batch.add_row("peers", communicator=PIPELINE, peer=peer, **sends, **receives)
 
     def _add_positions(self, batch, records):
         for number, sequence in records[["communicator", "sequence"]].tolist():
             self._timed[number] += 1
             self._completed[number] = max(self._completed[number], sequence)
         for number in set(records["communicator"].tolist()):
-            stages = [self._completed[number]] * 5  # called, settled, submitted, started and completed
-            _add_row(batch.positions, len(batch.ranks) - 1, number, 0, *stages, self._timed[number], 0)
-
-
-def _add_row(columns, *values):
-    for column, value in zip(columns.DESCRIPTOR.fields, values, strict=True):
-        getattr(columns, column.name).append(value)
+            stages = ("calls", "settled_call", "submitted", "started", "completed")
+            reached = dict.fromkeys(stages, self._completed[number])
+            batch.add_row("positions", communicator=number, timed=self._timed[number], **reached)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ccld_proto.tables import TIMING
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from .reading import LOSS_MEAN, OPERATIONS
@@ -16,7 +17,7 @@ _NOMINAL_BYTES, _NOMINAL_SIZES, _SCALAR_BYTES = 1 << 24, 32, 4
 _GROUP_OF = np.array([GROUPS.index(optype.group) for optype in OPERATIONS])
 _FUNCTION_OF = np.array([optype.function for optype in OPERATIONS])
 _TOWARDS = np.array([optype.towards for optype in OPERATIONS])
-TIMING_COLUMNS = [column.name for column in wire.Timings.DESCRIPTOR.fields][1:]
+TIMING_COLUMNS = [name for name in TIMING.names if name not in ("rank", "spare")]
 _RECORD = np.dtype([(name, np.int64) for name in (*TIMING_COLUMNS, "peer")])
 
 

@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ccld_proto.codes import ALL_GATHER, ALL_REDUCE, RECV, REDUCE_SCATTER, SEND
+
 MOST_ROWS = 20_000_000
 MAX_RANKS = 16_384
 # A replay takes a batch for each second, with an update for each rank.
@@ -15,8 +17,6 @@ MOST_SECONDS, MOST_RANK_SECONDS = 86_400, 10_000_000
 _WHOLE_SHARE = 0.5
 _STEP_GAP_NS = 1000
 _NAMES_SHOWN = 8
-
-ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, SEND, RECV = 1, 2, 3, 10, 11  # the ring's codes
 
 
 class Optype(NamedTuple):

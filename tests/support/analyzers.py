@@ -14,31 +14,29 @@ from ccld_analyzer.store import claims, store, write_queue
 from ccld_analyzer.store.records import Records
 from ccld_analyzer.store.store import Store
 from ccld_analyzer.store.write_queue import Saver
+from ccld_proto.tables import STANDSTILL
 from ccld_proto.v1 import telemetry_pb2 as wire
+from support.batches import BatchBuilder, change_rank
 from support.databases import sql
 from support.lab import TIMEOUT_S
 
 
 def batch(job, state="running", *, ranks=range(3), first=100, size=3, operations=4, quiet_s=20):
     """The job is running or dead, or it is hung and waits for rank 1. Rank 0 is process `first`."""
-    told = wire.Batch(host="node")
-    for index, rank in enumerate(ranks):
-        update = told.ranks.add(process=first + rank, operations=operations, progress=operations)
-        identity = {"job": job, "launch": "launch", "rank": rank, "world_size": size, "run": job, "age_ns": 10**12}
-        update.identity.CopyFrom(wire.Identity(**identity))
-        update.liveness = wire.LIVENESS_DEAD if state == "dead" else wire.LIVENESS_ALIVE
-        update.memberships.add(number=1, id=7, local_rank=rank, size=size)
-        begun = operations + (state == "hung" and rank != 1)
-        if state == "hung":
-            update.quiet_ns = quiet_s * 10**9
-            update.standstill.SetInParent()
-        if begun > operations:
-            update.standstill.pending.add(communicator=1, function=1, peer=-1, call=begun, sequence=begun, started=True)
-        row = dict.fromkeys(("calls", "submitted", "started"), begun) | {"rank": index, "communicator": 1}
-        row |= dict.fromkeys(("settled_call", "completed", "timed"), operations) | {"flags": 0, "untimed": 0}
-        for name, value in row.items():
-            getattr(told.positions, name).append(value)
-    return told
+    builder, hung = BatchBuilder("node"), state == "hung"
+    for rank in ranks:
+        builder.add_rank(
+            process=first + rank,
+            operations=operations,
+            progress=operations,
+            identity=wire.Identity(job=job, launch="launch", rank=rank, world_size=size, run=job, age_ns=10**12),
+            liveness=wire.LIVENESS_DEAD if state == "dead" else wire.LIVENESS_ALIVE,
+            memberships=[wire.Membership(number=1, id=7, local_rank=rank, size=size)],
+            quiet_ns=quiet_s * 10**9 * hung,
+            flags=STANDSTILL * hung,
+        )
+        builder.add_position(operations, blocked=hung and rank != 1)
+    return builder.build()
 
 
 class Hook:
@@ -123,10 +121,10 @@ def away():
 def killed(job, first, *others):
     """The hung job, of which one rank was killed and the launcher then ended the others."""
     told = batch(job, "hung")
-    told.ranks[1].quiet_ns = 0  # its ring does not show for how long it had stalled
+    change_rank(told, 1, quiet_ns=0)  # its ring does not show for how long it had stalled
     for rank in others:
-        told.ranks[rank].MergeFrom(wire.RankUpdate(liveness=wire.LIVENESS_DEAD, ending=wire.ENDING_SIGNAL))
-    told.ranks[first].MergeFrom(wire.RankUpdate(liveness=wire.LIVENESS_DEAD, liveness_ns=3 * 10**9, signal=9))
+        change_rank(told, rank, liveness=wire.LIVENESS_DEAD, ending=wire.ENDING_SIGNAL)
+    change_rank(told, first, liveness=wire.LIVENESS_DEAD, liveness_ns=3 * 10**9, signal=9)
     return told
 
 

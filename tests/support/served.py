@@ -9,13 +9,14 @@ import httpx
 import numpy as np
 
 from ccld_analyzer._access import OPEN
-from ccld_analyzer.ingest._packing import pack
 from ccld_analyzer.service.analyzer import Analyzer
 from ccld_analyzer.service.server import Address, Server
 from ccld_analyzer.store.store import Store
 from ccld_probe.agent._uplink import open_channel
+from ccld_proto.tables import STANDSTILL
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
+from support.batches import BatchBuilder
 from support.lab import TIMEOUT_S
 from support.planned import plan_rows
 
@@ -63,35 +64,29 @@ def get(server, path, *, token=None, tls=False):
 
 
 def with_plans(told, steps, slower):
-    """The batch, in tables, with plans that each rank overruns by its factor in `slower`."""
+    """Add plans to the batch, which each rank overruns by its factor in `slower`."""
     ranks, chance = np.repeat(np.arange(len(told.ranks)), len(steps)), np.random.default_rng(0)
     planned_s = chance.uniform(0.5, 0.6, len(ranks))
     measured_s = planned_s * np.array(slower)[ranks]
     rows = plan_rows(len(ranks), np.tile(steps, len(slower)), planned_s, rank=ranks, measured_s=measured_s, elapsed_s=1)
-    return wire.Batch(host=told.host, ranks=told.ranks, tables=wire.Tables(**pack(told) | {"plans": rows.tobytes()}))
+    told.tables.plans = rows.tobytes()
+    return told
 
 
 def batch(job, *, crashed=None, size=3):
     """Each rank has a run of its own, named as in job-0."""
-    ranks = []
+    builder = BatchBuilder("node-a")
     for rank in range(size):
-        update = wire.RankUpdate(
+        blocked = crashed not in (None, rank)
+        state = {"liveness": wire.LIVENESS_ALIVE, "quiet_ns": 20 * 10**9 * blocked, "flags": STANDSTILL * blocked}
+        if rank == crashed:
+            state = {"liveness": wire.LIVENESS_DEAD, "liveness_ns": 20 * 10**9}
+            state |= {"ending": wire.ENDING_EXCEPTION, "exception": "ValueError"}
+        builder.add_rank(
             process=int.from_bytes(hashlib.sha256(f"{job}-{rank}".encode()).digest()[:8]),
             identity=wire.Identity(job=job, rank=rank, world_size=size, run=f"{job}-{rank}"),
             memberships=[wire.Membership(number=1, id=7, local_rank=rank, size=size)],
-            liveness=wire.LIVENESS_ALIVE,
+            **state,
         )
-        if rank == crashed:
-            update.liveness, update.liveness_ns = wire.LIVENESS_DEAD, 20 * 10**9
-            update.ending, update.exception = wire.ENDING_EXCEPTION, "ValueError"
-        elif crashed is not None:
-            update.quiet_ns = 20 * 10**9
-            update.standstill.pending.add(communicator=1, function=1, peer=-1, call=5, sequence=5, started=True)
-        ranks.append(update)
-    done, zeros = [4] * size, [0] * size
-    begun = [4 if crashed in (None, rank) else 5 for rank in range(size)]
-    stages = {"calls": begun, "submitted": begun, "started": begun, "settled_call": done, "completed": done}
-    positions = wire.Positions(
-        rank=range(size), communicator=[1] * size, flags=zeros, timed=done, untimed=zeros, **stages
-    )
-    return wire.Batch(host="node-a", ranks=ranks, positions=positions)
+        builder.add_position(4, blocked=blocked)
+    return builder.build()

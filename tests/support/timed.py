@@ -4,12 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ccld_analyzer.ingest._packing import pack
 from ccld_analyzer.state.operations import function_code
 from ccld_probe.agent.ranks.durations import OwnTimes
 from ccld_probe.agent.ranks.periods import Period, Periods
 from ccld_probe.agent.ring import layout
-from ccld_proto.v1 import telemetry_pb2 as wire
 from support.analyzers import batch
 
 
@@ -52,9 +50,9 @@ class TimedJob:
             periods.latest = Period()
             membership = told.ranks[rank].memberships[0]
             membership.name, membership.gpu_clock = self._group, bool(self._communicators["clock"][0])
-        tables = (np.concatenate(parts).tobytes() for parts in zip(*made, strict=True))
-        tables = pack(told) | dict(zip(("periods", "totals", "samples"), tables, strict=True))
-        return wire.Batch(host=told.host, ranks=told.ranks, tables=wire.Tables(**tables))
+        for name, parts in zip(("periods", "totals", "samples"), zip(*made, strict=True), strict=True):
+            setattr(told.tables, name, np.concatenate(parts).tobytes())
+        return told
 
     def _next_step(self):
         calls, ranks = self.calls(self._step), np.arange(self.size)[:, None]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ccld_proto import tables as layout
+from ccld_proto.rows import from_messages
 from ccld_proto.tables import Rows
 from ccld_proto.v1 import telemetry_pb2 as wire
 
@@ -15,7 +16,6 @@ from ..state.operations import CALL, operations
 from ..state.ranks import Member
 from ..state.settling import add_marks
 from ..state.standstills import CALLS_KEPT, note_calls
-from . import _packing
 from .progress import counts
 
 
@@ -41,13 +41,13 @@ def apply_answers(job: Job, answers: Sequence[tuple[Member, wire.Calls]]) -> Non
     for member, told in answers:
         for divergence in member.communicator.divergences:
             if (divergence.after, divergence.last) == (told.after, told.last):
-                calls = narrowed(_packing.rows(layout.OPERATION, [(0, told.operations)]), CALL)
+                calls = narrowed(from_messages(layout.OPERATION, told.operations), CALL)
                 divergence.learn(member.local_rank, operations(calls), answer=True)
         if told.last - told.after <= CALLS_KEPT:  # a longer answer is about a divergence alone
             member.answered_call = told.last % 2**63
-            kept.append((0, told.operations[:CALLS_KEPT]))
-            members += [member.row] * len(kept[-1][1])
+            kept += (recent := told.operations[:CALLS_KEPT])
+            members += [member.row] * len(recent)
     if members:
-        told_calls = _packing.rows(layout.OPERATION, kept)
+        told_calls = from_messages(layout.OPERATION, kept)
         told_calls["communicator"] = job.member_table.number[members]
         apply_calls(job, np.array(members), told_calls)

@@ -8,7 +8,6 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 
 from ..schema.text import plain
 from ..state.settling import settle
-from ._packing import pack
 from .answers import apply_answers, has_answers
 from .attempts import Attempt, Attempts
 from .limits import MOST_RANKS_IN_BATCH, BadBatch, NoRoom
@@ -104,8 +103,11 @@ def _tables(batch: wire.Batch) -> dict[str, bytes]:
     packed = batch.tables
     if max(len(batch.ranks), len(packed.ranks) // _WIDTHS["ranks"]) > MOST_RANKS_IN_BATCH:
         raise BadBatch(f"a batch speaks of at most {MOST_RANKS_IN_BATCH} ranks")
-    if not batch.HasField("tables"):
-        return pack(batch)
+    # A batch of answers or withdrawals alone needs no tables.
+    if not batch.HasField("tables") and not all(update.withdrawn for update in batch.ranks):
+        raise BadBatch(
+            "this agent sends ranks as messages, not as tables, so it predates the first release; upgrade it"
+        )
     tables = {name: getattr(packed, name) for name in _WIDTHS}
     for name, width in _WIDTHS.items():
         if len(tables[name]) % width:

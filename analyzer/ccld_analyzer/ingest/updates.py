@@ -41,7 +41,7 @@ def apply_update(attempts: Attempts, update: wire.RankUpdate, host: str, now: fl
     ranges = ((one.first, max(one.stride, 1), one.count) for one in update.joining_with[:_RANGES_KEPT])
     rank.joining_with = tuple(range(first, first + stride * count, stride) for first, stride, count in ranges)
     if update.flows:
-        vitals.apply_connections(attempt.job, rank, [flow for flow in update.flows if flow.address], now)
+        vitals.apply_connections(attempt.job, rank, update.flows, now)
 
 
 def _find_rank(

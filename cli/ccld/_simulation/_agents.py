@@ -65,8 +65,7 @@ class Agents:
         """The first request since `hang_up` begins a stream."""
         host = self._hosts[number]
         if host.stream is None:
-            encoder = Encoder(host.name, takes_tables=request.takes_tables)
-            host.stream = _Stream(encoder, Answers(self.cluster, host.ranks), request)
+            host.stream = _Stream(Encoder(host.name), Answers(self.cluster, host.ranks), request)
         else:
             host.stream.request = request
             self._wake(number)

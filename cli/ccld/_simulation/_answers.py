@@ -3,9 +3,9 @@
 import numpy as np
 
 from ccld_analyzer.schema.verdicts import Verdict
-from ccld_probe.agent._unpacking import messages
 from ccld_probe.agent.ranks.call_history import CALLS_KEPT
 from ccld_proto import tables
+from ccld_proto.rows import messages
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from ._cluster import Cluster

@@ -4,13 +4,13 @@ import time
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
+from ccld_proto.rows import messages
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from . import proc
 from ._examination import Examination
 from ._latecomers import Latecomers, Place
 from ._surveys import Surveys
-from ._unpacking import messages
 from ._wanted import Wanted
 from .collectors._hardware import Hardware
 from .freezer import is_frozen

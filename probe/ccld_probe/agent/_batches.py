@@ -12,7 +12,6 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 
 from ._snapshot import snapshot
 from ._told import Told
-from ._unpacking import unpack
 from .ranks.node import PEERS_SENT_ON_THE_MOVE, Details, Node
 from .ranks.rank import Rank
 from .ring import layout
@@ -42,9 +41,9 @@ class _Process:
 class Encoder:
     """One for each stream, since a new stream may lead to an analyzer that knows nothing."""
 
-    def __init__(self, host: str, *, takes_tables: bool = False, earlier: "Encoder | None" = None) -> None:
+    def __init__(self, host: str, *, earlier: "Encoder | None" = None) -> None:
         """`earlier` is that of the stream before, which may have broken before it said that a process was withdrawn."""
-        self._host, self._takes_tables = host, takes_tables
+        self._host = host
         self.buried: set[int] = set()  # the processes whose death has been told
         self._processes: dict[int, _Process] = {}  # in the order of the latest node's ranks
         self._order: list[int] = []
@@ -86,11 +85,7 @@ class Encoder:
                 rows.update(periods=node.periods, totals=node.totals, samples=node.samples)
         if np.count_nonzero(resting):
             rows.update(self._standstills(node, resting))
-        batches = self._divide(withdrawn, places, updates, rows)
-        if not self._takes_tables:
-            for batch in batches:
-                unpack(batch)
-        return batches
+        return self._divide(withdrawn, places, updates, rows)
 
     def add_hardware(self, batches: Sequence[wire.Batch], hardware: wire.Hardware, now: float) -> None:
         """The analyzer keeps a host's health only while it knows of ranks there."""
@@ -124,7 +119,7 @@ class Encoder:
     def _updates(self, node: Node, places: Sequence[int], *, shedding: bool) -> dict[int, wire.RankUpdate]:
         """By place, the news for which no table has room."""
         details, tcp_flows = list(node.details), {} if shedding else node.tcp_flows
-        if details == self._details and not tcp_flows and self._takes_tables:
+        if details == self._details and not tcp_flows:
             return {}
         self._details, updates = details, {}
         states = layout.tuples(node.ranks, "process", "liveness", "liveness_ns", "progress")
@@ -136,8 +131,7 @@ class Encoder:
             if (flows := tcp_flows.get(place)) and flows is not told.tcp_flows:
                 told.tcp_flows, news = flows, True
                 update.flows.extend(flows)
-            # Without tables, an update that lacks these two says that they are empty.
-            if news or (not self._takes_tables and (now.exception or now.joining_with)):
+            if news:
                 update.process, update.progress, update.exception = process, progress, now.exception
                 update.liveness, update.liveness_ns = liveness, liveness_ns
                 update.joining_with.extend(now.joining_with)

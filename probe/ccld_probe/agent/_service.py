@@ -69,7 +69,7 @@ class Agent:
             self._stream, self._receipts = stream, Receipts()
             if stream is not None:
                 self.tally.streams += 1
-                self._encoder = Encoder(self._host, takes_tables=stream.takes_tables, earlier=self._encoder)
+                self._encoder = Encoder(self._host, earlier=self._encoder)
         if stream is None:
             self._answers.watch(wire.Request(), ranks)
             return

@@ -1,5 +1,6 @@
 """Real ranks as the encoder's input."""
 
+import dataclasses
 import functools
 import os
 import time
@@ -12,13 +13,14 @@ from ccld_proto import tables
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from .ranks.node import Node, Standstill
+from .ranks.pace import PaceTotals
 from .ranks.periods import Period
 from .ranks.rank import Rank
 from .ring import layout
 from .ring.layout import Rows
 
 _ENDINGS = frozenset(wire.Ending.values())
-_PACE_TOTALS = [field.name for field in wire.Pace.DESCRIPTOR.fields]
+_PACE_TOTALS = [field.name for field in dataclasses.fields(PaceTotals)]
 
 
 def snapshot(found: Sequence[Rank], gpus: Mapping[int, wire.Gpu], buried: Collection[int] = ()) -> Node:

@@ -44,7 +44,6 @@ class Stream:
     def __init__(self) -> None:
         self.outbox: queue.SimpleQueue[wire.Batch | None] = queue.SimpleQueue()
         self.request = wire.Request()  # the analyzer's latest
-        self.takes_tables = False  # said only in the first request
         self.accepted_ns = time.monotonic_ns()
         self.farewell = threading.Event()
         self.delivered = False
@@ -141,7 +140,7 @@ class Uplink:
         return lasted_s
 
     def _accept(self, stream: Stream) -> None:
-        stream.takes_tables, stream.accepted_ns = stream.request.takes_tables, time.monotonic_ns()
+        stream.accepted_ns = time.monotonic_ns()
         # A token is checked before a stream is accepted, but a batch may be refused again in a moment.
         self._refusals.discard(grpc.StatusCode.UNAUTHENTICATED)
         if not self._refusals:

@@ -18,6 +18,7 @@ from ccld_probe.agent.ranks.rings import DEAD_RING_KEPT_S, Rings
 from ccld_probe.agent.ring import layout
 from ccld_probe.agent.ring.reader import Ring
 from ccld_proto.v1 import telemetry_pb2 as wire
+from support.batches import rows
 from support.lab import wait_for
 from support.native import build
 from support.ring_files import WRITER, write
@@ -83,7 +84,7 @@ def test_overwritten_records_reach_the_report_once_however_many_agents_read(lab)
     analyzer = Analyzer()
     for _ in range(2):
         for batch in Encoder("node").batches(Rings(lab.rings).read(time.monotonic()), {}):
-            assert 12 <= len(batch.timings.sequence) <= 24
+            assert 12 <= len(rows(batch, "timings")) <= 24
             analyzer.take(batch)
     analyzer.review()
     ((job, _),) = analyzer.summaries()

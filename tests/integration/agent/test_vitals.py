@@ -15,11 +15,13 @@ from ccld_probe.agent._tcp_flows import TcpFlows
 from ccld_probe.agent.ranks import sampling
 from ccld_probe.agent.ranks.durations import OwnTimes, Predecessors
 from ccld_probe.agent.ranks.link_flows import LinkFlows
-from ccld_probe.agent.ranks.pace import Pace
+from ccld_probe.agent.ranks.pace import Pace, PaceTotals
 from ccld_probe.agent.ranks.rings import Rings
 from ccld_probe.agent.ring import layout
 from ccld_proto import codes
+from ccld_proto.tables import HAS_RUN_QUEUE
 from ccld_proto.v1 import telemetry_pb2 as wire
+from support.batches import rows
 from support.lab import wait_for
 from support.system.network import INTERFACE
 
@@ -89,14 +91,13 @@ def test_a_gloo_job_tells_its_steps_and_which_operations_overlap(lab):
         process.until("done")
     node = Node(lab)
     batch, updates = node.report()
-    for update in updates.values():
-        pace = update.pace
-        assert (update.steps, pace.steps, pace.operations, pace.overlapping) == (10, 3, 15, 6)
-        assert 0 < pace.longest_gap_ns <= pace.idle_ns < pace.clock_ns
-        assert 0 < pace.longest_operation_ns <= pace.clock_ns - pace.idle_ns
-        assert update.HasField("run_queue_ns") == os.path.exists("/proc/self/schedstat")
-    assert ALL_REDUCE in batch.timings.function and len(batch.timings.duration_ns) == len(batch.timings.size) > 0
-    assert not any(update.HasField("pace") for update in node.report()[1].values())
+    for rank, pace in zip(rows(batch, "ranks"), rows(batch, "paces"), strict=True):
+        assert (rank["steps"], pace["steps"], pace["operations"], pace["overlapping"]) == (10, 3, 15, 6)
+        assert 0 < pace["longest_gap_ns"] <= pace["idle_ns"] < pace["clock_ns"]
+        assert 0 < pace["longest_operation_ns"] <= pace["clock_ns"] - pace["idle_ns"]
+        assert bool(rank["flags"] & HAS_RUN_QUEUE) == os.path.exists("/proc/self/schedstat")
+    assert len(updates) == 2 and ALL_REDUCE in rows(batch, "timings")["function"]
+    assert not node.report()[0].tables.paces
 
 
 def test_both_ends_of_a_tcp_connection_between_hosts_are_sent(lab, hosts):
@@ -126,10 +127,11 @@ def test_an_nccl_link_is_sent_when_it_has_moved_with_the_send_in_flight(lab):
     """
     lab.probed([sys.executable, lab.script(body)], RANK=0, WORLD_SIZE=3).until("sending")
     node = Node(lab)
-    (flow,) = node.report()[1][0].flows
-    assert (flow.peer, flow.channels, flow.bytes, flow.address) == (1, 1, 4 * 4096, "")
-    assert flow.busy_ns > lab.read_rings()[0].ring.links()["wire_ns"].max() > 0
-    assert not node.report()[1][0].flows
+    batch, updates = node.report()
+    (flow,) = rows(batch, "flows")
+    assert (flow["peer"], flow["channels"], flow["bytes"]) == (1, 1, 4 * 4096) and not updates[0].flows
+    assert flow["busy_ns"] > lab.read_rings()[0].ring.links()["wire_ns"].max() > 0
+    assert not node.report()[0].tables.flows
 
 
 def test_a_send_in_flight_counts_even_by_the_clock_of_another_time_namespace():
@@ -180,7 +182,7 @@ def steps_of_100_ns(count):
 def pace_of(steps, reader, overlapping=0):
     each = {"clock_ns": 100, "idle_ns": 66, "longest_operation_ns": 30, "longest_gap_ns": 60, "operations": 2}
     totals = {name: value * steps for name, value in each.items()}
-    return wire.Pace(reader=reader, steps=steps, overlapping=overlapping, **totals)
+    return PaceTotals(reader=reader, steps=steps, overlapping=overlapping, **totals)
 
 
 @pytest.mark.parametrize("reads", [1, 3, 20])

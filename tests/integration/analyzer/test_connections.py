@@ -124,12 +124,12 @@ def test_a_batch_that_is_refused_on_every_stream_is_told_of_once(server, caplog)
     uplink = Uplink(str(server.grpc_address))
     for _ in range(3):
         stream = uplink.stream(TIMEOUT_S)
-        stream.send([wire.Batch(timings=wire.Timings(rank=[0]))])
+        stream.send([wire.Batch(tables=wire.Tables(marks=bytes(25)))])
         assert stream.ended.wait(TIMEOUT_S)
     uplink.warn_of_outage()
     uplink.close(TIMEOUT_S)
     _, refusal = (record.message for record in caplog.records if record.name == "ccld.agent")
-    assert "do not line up" in refusal
+    assert "whole rows" in refusal
 
 
 def test_an_outbox_that_the_analyzer_does_not_drain_ends_its_stream(server, monkeypatch):

@@ -6,6 +6,7 @@ from ccld_analyzer._time_sheet import TimeSheet
 from ccld_analyzer.store import database
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.analyzers import age, batch
+from support.batches import change_rank
 from support.databases import sql
 
 NIGHT_S, DAY_S = 19 * 3600, 86_400
@@ -30,9 +31,9 @@ class Job:
     def tell(self, running, state="running", *, seconds=1, dead_s=0, **options):
         for _ in range(seconds):
             told = batch(self._name, state, first=self._first, **options)
-            for rank in told.ranks:
+            for index, rank in enumerate(told.ranks):
                 rank.identity.age_ns = int((self._clock.now + 1 - self._born_at) * 1e9)
-                rank.liveness_ns = dead_s * 10**9
+                change_rank(told, index, liveness_ns=dead_s * 10**9)
             running.hear(told)
         return running
 
@@ -127,8 +128,8 @@ def test_a_clock_that_was_set_back_does_not_keep_a_lost_job_running(start, sqlit
 def test_a_pause_of_the_whole_job_is_not_charged_to_an_open_hang(start, sqlite, wall):
     running = start(sqlite).hear(batch("j"), seconds=2).hear(batch("j", "hung", quiet_s=7), seconds=2)
     paused = batch("j", "hung", quiet_s=9)
-    for rank in paused.ranks:
-        rank.liveness = wire.LIVENESS_STOPPED
+    for index in range(3):
+        change_rank(paused, index, liveness=wire.LIVENESS_STOPPED)
     running.hear(paused, seconds=300, save=False)
     for operations in range(10, 20):
         running.hear(batch("j", operations=operations))

@@ -36,11 +36,11 @@ EDGES = (0, 1, 2, 3, 7, 10, 11, 15, 16, 255, 2**20, 2**21 - 1, 2**31 - 1, 2**31,
 
 
 @functools.cache
-def stream(fault, takes_tables):
+def stream(fault):
     """For each second, the bytes that a simulated job's two agents send."""
     agents = Agents(Cluster(16, 0, Injection(Verdict(fault), 3, after_s=1)), "hostile")
     for host in agents.hosts:
-        agents.hear(host, wire.Request(takes_tables=takes_tables))
+        agents.hear(host, wire.Request())
     seconds = [[one for _, batches in agents.batches(now) for one in batches] for now in range(1, 2)]
     processes = [update.process for batch in seconds[0] for update in batch.ranks]
     calls = [wire.Calls(process=process, communicator=2, after=1, last=9) for process in processes[:2]]
@@ -108,12 +108,12 @@ def spoilt(chance, data, rate):
     suppress_health_check=HealthCheck,
     phases=[Phase.generate],
 )
-@given(st.sampled_from(FAULTS), st.booleans(), st.sampled_from([0.5, 0.8, 0.95]), st.integers(0, 2**32))
-def test_a_spoilt_stream_raises_nothing_and_harms_no_other_job(caplog, monkeypatch, fault, takes_tables, rate, seed):
+@given(st.sampled_from(FAULTS), st.sampled_from([0.5, 0.8, 0.95]), st.integers(0, 2**32))
+def test_a_spoilt_stream_raises_nothing_and_harms_no_other_job(caplog, monkeypatch, fault, rate, seed):
     monkeypatch.setattr(logging.getLogger("ccld.analyzer.peers"), "filters", [])
     chance, attempts, ledgers, downlinks = random.Random(seed), Attempts(), {}, Downlinks()
     inbox, downlink = Inbox(attempts), downlinks.open()
-    for now, second in enumerate(stream(fault, takes_tables), 1000):
+    for now, second in enumerate(stream(fault), 1000):
         inbox.take(served.batch("other", crashed=1 if now > 1000 else None), now)
         for data in second:
             try:
@@ -138,10 +138,13 @@ def test_a_spoilt_stream_raises_nothing_and_harms_no_other_job(caplog, monkeypat
 @pytest.mark.parametrize(
     ("batch", "reason"),
     [
-        (wire.Batch(timings=wire.Timings(rank=[0])), "do not line up"),
+        (wire.Batch(ranks=[wire.RankUpdate(process=1)]), "predates the first release"),
         (wire.Batch(tables=wire.Tables(marks=bytes(25))), "whole rows of 24 bytes"),
         (wire.Batch(tables=wire.Tables(ranks=bytes(layout.RANK.itemsize * 4097))), "at most 4096 ranks"),
-        (wire.Batch(ranks=[wire.RankUpdate(identity=wire.Identity(job="j", rank=4, world_size=4))]), "world size"),
+        (
+            wire.Batch(ranks=[wire.RankUpdate(identity=wire.Identity(job="j", rank=4, world_size=4))], tables={}),
+            "world size",
+        ),
     ],
 )
 def test_a_bad_batch_is_refused_with_its_reason_and_the_analyzer_goes_on(batch, reason):

@@ -20,6 +20,7 @@ from ccld_analyzer.service.lag import Lag
 from ccld_analyzer.service.load import SHEDDING, Load
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support import served
+from support.batches import change_rank
 from support.lab import verdict, wait_for
 
 
@@ -32,7 +33,7 @@ class Strained:
         clock = SimpleNamespace(monotonic=lambda: 1000 + self.now, time=lambda: 1e9 + self.now)
         monkeypatch.setattr(analyzer, "time", clock)
         for host in self._agents.hosts:
-            self._agents.hear(host, wire.Request(takes_tables=True))
+            self._agents.hear(host, wire.Request())
 
     def run(self, seconds, busy=0.1, unread=()):
         for _ in range(seconds):
@@ -106,13 +107,12 @@ def test_a_flooded_analyzer_says_so_everywhere_and_still_names_a_culprit(monkeyp
 def test_a_death_that_is_read_late_keeps_its_place_before_the_one_that_it_caused():
     def died(rank, signal):
         batch = served.batch("job", crashed=rank, size=4)
-        batch.ranks[rank].MergeFrom(wire.RankUpdate(signal=signal))
-        batch.ranks[rank].ending, batch.ranks[rank].exception, batch.ranks[rank].liveness_ns = 0, "", 0
+        change_rank(batch, rank, signal=signal, ending=0, exception="", liveness_ns=0)
         return batch
 
     def only(batch, ranks):
         for rank in set(range(4)) - ranks:
-            batch.ranks[rank].process = 0
+            change_rank(batch, rank, process=0)
             batch.ranks[rank].ClearField("identity")
         return batch
 

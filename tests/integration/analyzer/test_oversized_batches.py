@@ -39,13 +39,13 @@ SHAPES = {
     "ranks": lambda: many(field(2)),
     "examinations": lambda: many(field(7)),
     "lines of a stack": lambda: field(7, many(field(5))),
-    "operations, three deep": lambda: field(2, field(20, many(field(1)))),
+    "operations": lambda: field(9, many(field(5))),
     "events, spread over GPUs": lambda: field(11, many(field(1, field(2) * 20))),
     "entries of a map": lambda: field(11, field(2, many(field(4, field(1, b"a"))))),
-    "a packed column": lambda: field(4, field(3, many(b"\0"))),
-    "a column that is not packed": lambda: field(4, many(b"\x18\0")),
+    "a packed list": lambda: field(2, field(19, many(b"\0"))),
+    "a list that is not packed": lambda: field(2, many(b"\x98\x01\0")),
     "unknown fields": lambda: many(b"\xf8\x07\0\x30\x01"),
-    "unknown fields in a flat message": lambda: field(2, field(7, many(b"\x78\0\x08\x01"))),
+    "unknown fields in a flat message": lambda: field(2, field(18, many(b"\x78\0\x08\x01"))),
 }
 
 
@@ -117,10 +117,9 @@ def node_with_full_rings(calls_for_communicator, size=16):
     return Node(0, ranks, details, positions, peers, paces, timings, marks, flows, lambda *_: stuck)
 
 
-@pytest.mark.parametrize("takes_tables", [True, False])
 @pytest.mark.parametrize(("size", "calls"), [(16, 4), (4, 2 * CALLS_SENT_PER_COMMUNICATOR)])
-def test_the_largest_batch_of_an_agent_is_within_the_limits(takes_tables, size, calls):
-    (batch,) = Encoder("node-a", takes_tables=takes_tables).encode(node_with_full_rings(calls, size))
+def test_the_largest_batch_of_an_agent_is_within_the_limits(size, calls):
+    (batch,) = Encoder("node-a").encode(node_with_full_rings(calls, size))
     answers = wire.Batch(
         calls=[wire.Calls(operations=[wire.Operation(call=1 << 20, hash=1)] * 2 * _answers._CALLS_PER_BATCH)],
         surveys=[wire.Survey(links=[wire.Link(posted=1 << 20)] * ring.LINK_COUNT)] * 16,

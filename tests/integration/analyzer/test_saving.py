@@ -12,6 +12,7 @@ from ccld_analyzer.service import analyzer
 from ccld_analyzer.store import owners
 from ccld_proto.runs import run_digest
 from support.analyzers import age, batch
+from support.batches import change_rank
 from support.databases import load_released, sql
 
 DAY_S = 86_400
@@ -145,7 +146,7 @@ def test_an_agent_that_is_down_across_a_restart_is_missed_once_and_until_it_is_b
 def test_ranks_that_may_have_ended_long_before_a_restart_are_not_missed(sqlite, start):
     start(sqlite).hear(batch("j"), batch("k", first=200))
     last = batch("j", ranks=[0])
-    last.ranks[0].quiet_ns = 700 * 10**9
+    change_rank(last, 0, quiet_ns=700 * 10**9)
     assert not start(sqlite).hear(last, batch("k", "dead", ranks=[0], first=200), seconds=10).diagnoses()
 
 

@@ -119,7 +119,7 @@ def test_every_size_has_a_layout():
 def test_a_seed_repeats_the_cluster_but_not_the_launch():
     def sent(seed):
         agents = Agents(Cluster(8, seed))
-        agents.hear(0, wire.Request(takes_tables=True))
+        agents.hear(0, wire.Request())
         batches = [batch for now in (1, 2) for _, batches in agents.batches(now) for batch in batches]
         timings = np.frombuffer(batches[1].tables.timings, tables.TIMING)
         assert 8 * 12 <= len(timings) <= 8 * 24  # of some 24,000

@@ -12,8 +12,8 @@ _TICK_S = 0.5
 
 
 class Streaming:
-    def __init__(self, cluster, *, takes_tables=True):
-        self.cluster, self.agents, self.now, self._takes_tables = cluster, Agents(cluster), 0.0, takes_tables
+    def __init__(self, cluster):
+        self.cluster, self.agents, self.now = cluster, Agents(cluster), 0.0
         self.restart()
 
     @property
@@ -28,7 +28,7 @@ class Streaming:
         self._inbox = Inbox(self._attempts)
         for host in self.agents.hosts:
             self.agents.hang_up(host)
-            self.agents.hear(host, wire.Request(takes_tables=self._takes_tables))
+            self.agents.hear(host, wire.Request())
 
     def run(self, seconds):
         """Yields all diagnoses so far, open and resolved, after each review. A job that has ended gets one more."""

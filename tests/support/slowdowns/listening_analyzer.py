@@ -1,11 +1,9 @@
 """Runs `ccld` with an analyzer that also appends each batch, and when it came, to a file in its working directory."""
 
-import copy
 import runpy
 import time
 
 from ccld_analyzer.service.analyzer import Analyzer
-from ccld_probe.agent._unpacking import unpack
 
 from .recordings import HEARD, frame
 
@@ -13,11 +11,8 @@ _take = Analyzer.take
 
 
 def take(analyzer, batch, lag_s):
-    messages = copy.deepcopy(batch)  # which a recording stores in less room
-    if messages.HasField("tables"):
-        unpack(messages)
     with open(HEARD, "ab") as file:
-        file.write(frame(time.monotonic(), messages))
+        file.write(frame(time.monotonic(), batch))
     return _take(analyzer, batch, lag_s)
 
 

@@ -1,21 +1,26 @@
-"""What an analyzer heard in one run, as a file, and its replay through today's rules.
+"""A recording holds every batch that an analyzer received in one run. This module stores and replays recordings.
 
-A file is xz: a line of JSON, and then the batches. To keep it small, the times in their Timings are cut to whole
-microseconds, and each running total is stored as its growth since the member's previous row.
+A file is xz: a line of JSON, each table with the rows of all batches, and then the batches without their tables. To
+keep it small, the times in `timings` are cut to whole microseconds, and tables are stored as `_packed` describes.
 """
 
 import collections
 import copy
+import io
 import json
 import lzma
 import struct
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import numpy as np
+
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import apply_batch
 from ccld_analyzer.monitor.ledger import Ledger
+from ccld_proto.tables import LAYOUTS
 from ccld_proto.v1 import telemetry_pb2 as wire
+from support.batches import rows
 
 from .truth import Truth
 
@@ -23,9 +28,8 @@ HEARD = "heard"
 REVIEW_EVERY_S = 0.5
 
 _FRAME = struct.Struct("<dI")
-_TOTALS = ("sequence", "clock_ns", "busy_ns", "idle_ns", "bytes", "step")
-_UNITS = dict.fromkeys(("clock_ns", "busy_ns", "idle_ns", "duration_ns"), 1000)
-_WRAP = 2**64
+_TIMES = ("clock_ns", "busy_ns", "idle_ns", "duration_ns")
+_KEYS = ("rank", "communicator")
 
 
 @dataclass(frozen=True)
@@ -52,38 +56,68 @@ def frames(data):
 
 def save(recording, path):
     head = {"truth": asdict(recording.truth), "live": recording.live, "unix_offset_s": recording.unix_offset_s}
-    batches = copy.deepcopy(recording.batches)
-    for column, row, name, before, member in _cells(batches):
-        value = column[row] // _UNITS.get(name, 1)
-        column[row] = (value - before[member]) % _WRAP
-        before[member] = value * (name in _TOTALS)
-    data = b"".join([json.dumps(head).encode(), b"\n", *(frame(at, batch) for at, batch in batches)])
+    batches, packed = copy.deepcopy(recording.batches), []
+    head["rows"] = {name: [len(rows(batch, name)) for _, batch in batches] for name in LAYOUTS}
+    for name, layout in LAYOUTS.items():
+        table = np.frombuffer(bytearray().join(getattr(batch.tables, name) for _, batch in batches), layout)
+        for column in _TIMES if name == "timings" else ():
+            table[column] //= 1000
+        packed.append(_packed(table))
+        for _, batch in batches:
+            batch.tables.ClearField(name)
+    data = b"".join([json.dumps(head).encode(), b"\n", *packed, *(frame(at, batch) for at, batch in batches)])
     draft = path.with_suffix(".draft")
     draft.write_bytes(lzma.compress(data, filters=[{"id": lzma.FILTER_LZMA2, "lc": 2, "pb": 0, "nice_len": 273}]))
     draft.replace(path)
 
 
 def load(path):
-    line, _, data = lzma.decompress(Path(path).read_bytes()).partition(b"\n")
-    head, batches = json.loads(line), list(frames(data))
-    for column, row, name, before, member in _cells(batches):
-        value = (column[row] + before[member]) % _WRAP
-        column[row] = value * _UNITS.get(name, 1)
-        before[member] = value * (name in _TOTALS)
+    file = io.BytesIO(lzma.decompress(Path(path).read_bytes()))
+    head = json.loads(file.readline())
+    tables = {
+        name: _unpacked(file.read(sum(counts) * LAYOUTS[name].itemsize), LAYOUTS[name])
+        for name, counts in head["rows"].items()
+    }
+    for column in _TIMES:
+        tables["timings"][column] *= 1000
+    batches = list(frames(file.read()))
+    for name, table in tables.items():
+        for (_, batch), own in zip(batches, np.split(table, np.cumsum(head["rows"][name])), strict=False):
+            if len(own):
+                setattr(batch.tables, name, own.tobytes())
     truth = Truth(**head["truth"] | {side: tuple(head["truth"][side]) for side in ("culprits", "suspects")})
     return Recording(truth, batches, [tuple(change) for change in head["live"]], head["unix_offset_s"])
 
 
-def _cells(batches):
-    """Each number of the Timings that is stored in another form, with a place to keep its column's previous ones."""
-    previous = collections.defaultdict(collections.Counter)
-    for _, batch in batches:
-        timings = batch.timings
-        members = [(batch.ranks[i].process, n) for i, n in zip(timings.rank, timings.communicator, strict=True)]
-        for name in (*_TOTALS, "duration_ns"):
-            column = getattr(timings, name)
-            for row in range(len(column)):
-                yield column, row, name, previous[name], members[row]
+def _packed(table):
+    """Return a table in a form that compresses well.
+
+    Counters are sorted by member, and each is stored as its difference from the one before. Then come the first bytes
+    of all rows, their second bytes, and so on.
+    """
+    order = _by_member(table)
+    for column in _counters(table.dtype):
+        table[column] = np.diff(table[column][order], prepend=table.dtype[column].type(0))
+    return table.view(np.uint8).reshape(-1, table.itemsize).T.tobytes()
+
+
+def _unpacked(data, layout):
+    table = np.frombuffer(data, np.uint8).reshape(layout.itemsize, -1).T.copy().view(layout).ravel()
+    order = _by_member(table)
+    for column in _counters(layout):
+        table[column][order] = table[column].cumsum(dtype=layout[column])
+    return table
+
+
+def _by_member(table):
+    keys = [table[key] for key in _KEYS if key in table.dtype.names]
+    return np.lexsort(keys or [table["process"]])
+
+
+def _counters(layout):
+    return [
+        name for name in layout.names if layout[name].kind == "u" and name not in (*_KEYS, "process", "duration_ns")
+    ]
 
 
 def replay(recording):

@@ -9,6 +9,7 @@ from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import apply_batch
 from ccld_analyzer.monitor.ledger import Ledger
 from ccld_proto.v1 import telemetry_pb2 as wire
+from support.batches import BatchBuilder
 
 GROUPS = ([[0, 1, 2, 3]], [[0, 1], [2, 3], [0, 2], [1, 3]], [[0, 1, 2, 3], [0, 1], [2]], [[0, 2], [1, 3]], [[0], [1]])
 TIMES = ("clock_ns", "idle_ns", "longest_operation_ns", "longest_gap_ns")
@@ -24,7 +25,7 @@ def batches(chance):
     totals, odd = [Counter() for _ in range(4)], [set() for _ in range(4)]
     for now in range(1, 70):
         mishap, name = chance.choice(MISHAPS) if chance.random() < 0.1 else "", chance.choice(TOTALS)
-        victims, batch = chance.choice([[0], [1], range(4)]), wire.Batch()
+        victims, batch = chance.choice([[0], [1], range(4)]), BatchBuilder()
         for rank, total in enumerate(totals):
             slow, hit = now > 20 and rank == 1, mishap * (rank in victims)
             idle, transfer = 0.4 + late * slow + chance.random() / 50, 0.03 * (link if now > 20 else 1)
@@ -36,11 +37,17 @@ def batches(chance):
             odd[rank] ^= {name if hit == "freeze" else hit}
             if "silence" in odd[rank]:
                 continue
-            update = batch.ranks.add(process=rank + 1, progress=now, operations=now, steps=total["steps"])
-            update.identity.CopyFrom(wire.Identity(job="j", rank=rank, world_size=4))
-            update.liveness = wire.LIVENESS_DEAD if "die" in odd[rank] and now > 50 else wire.LIVENESS_ALIVE
-            update.collection_ns, update.run_queue_ns = total["gc"], total["queue"]
-            update.pace.CopyFrom(wire.Pace(**{key: total[key] for key in TOTALS[:7]}))
+            update = batch.add_rank(
+                process=rank + 1,
+                progress=now,
+                operations=now,
+                steps=total["steps"],
+                identity=wire.Identity(job="j", rank=rank, world_size=4),
+                liveness=wire.LIVENESS_DEAD if "die" in odd[rank] and now > 50 else wire.LIVENESS_ALIVE,
+                collection_ns=total["gc"],
+                run_queue_ns=total["queue"],
+            )
+            batch.add_row("paces", **{key: total[key] for key in TOTALS[:7]})
             sent = {"bytes": total["bytes"], "busy_ns": total["flight"], "held_ns": total["held"]}
             for number, ranks in enumerate([*groups, *[[0, 1, 2, 3]] * staged], 1):
                 if "leave" in odd[rank] and number == 1:
@@ -49,15 +56,14 @@ def batches(chance):
                     own, place = number + 100 * ("replace" in odd[rank]), ranks.index(rank)
                     update.memberships.add(number=own, id=number, local_rank=place, size=len(ranks), gpu_clock=gpu)
                     if flows:
-                        update.flows.add(communicator=own, peer=place ^ 1, clock_ns=total["clock_ns"], **sent)
+                        batch.add_row("flows", communicator=own, peer=place ^ 1, clock_ns=total["clock_ns"], **sent)
                     if number > len(groups):
-                        update.peers.add(communicator=own, peer=place ^ 1, sends=now)
+                        batch.add_row("peers", communicator=own, peer=place ^ 1, sends=now)
                         continue
-                    row = len(batch.ranks) - 1, own, now, total["clock_ns"], total["busy"], total["idle_ns"], 0
-                    row += total["steps"] % 2**32, 1, 1 << 20, int(transfer * 1e9)
-                    for column, value in zip(wire.Timings.DESCRIPTOR.fields, row, strict=True):
-                        getattr(batch.timings, column.name).append(value)
-        yield now, batch
+                    row = {"clock_ns": total["clock_ns"], "busy_ns": total["busy"], "idle_ns": total["idle_ns"]}
+                    row |= {"step": total["steps"] % 2**32, "duration_ns": int(transfer * 1e9)}
+                    batch.add_row("timings", communicator=own, sequence=now, function=1, size=1 << 20, **row)
+        yield now, batch.build()
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,4 +1,4 @@
-"""What a stream is told of a node, in tables and without them."""
+"""What the encoder sends of a node's state."""
 
 import dataclasses
 
@@ -53,7 +53,7 @@ def filled(batch):
 
 @pytest.fixture
 def encoder():
-    return Encoder("node", takes_tables=True)
+    return Encoder("node")
 
 
 def test_only_changes_are_told_even_when_ranks_change_places(encoder):
@@ -105,20 +105,20 @@ def test_what_is_shed_waits_or_is_left_out(encoder):
 def test_a_new_stream_is_told_everything_and_who_was_withdrawn_meanwhile(encoder):
     encoder.encode(node_of([1, 2, 3]))
     encoder.encode(node_of([2, 3]))
-    (batch,) = Encoder("node", takes_tables=True, earlier=Encoder("node", earlier=encoder)).encode(node_of([3]))
-    (fresh,) = Encoder("node", takes_tables=True).encode(node_of([3]))
+    (batch,) = Encoder("node", earlier=Encoder("node", earlier=encoder)).encode(node_of([3]))
+    (fresh,) = Encoder("node").encode(node_of([3]))
     assert batch.ranks[:2] == [wire.RankUpdate(process=process, withdrawn=True) for process in (1, 2)]
     assert (batch.ranks[2:], batch.tables) == (fresh.ranks[:], fresh.tables)
 
 
-def test_without_tables_rows_point_to_their_ranks_in_batches_of_16_and_an_exception_is_repeated():
+def test_rows_point_to_their_ranks_in_batches_of_16():
     encoder = Encoder("node")
     encoder.encode(node_of([100, 101, 102]))
-    node = node_of(range(1, 41))
-    node.details[-1] = dataclasses.replace(node.details[-1], exception="E")
-    batches = encoder.encode(node)
+    batches = encoder.encode(node_of(range(1, 41)))
     assert [len(batch.ranks) for batch in batches] == [16, 16, 11]
-    assert [batch.ranks[place].process for batch in batches for place in batch.timings.rank] == [*range(1, 41)]
-    assert [sequence for batch in batches for sequence in batch.timings.sequence] == [*range(1, 41)]
-    assert not any(batch.HasField("tables") for batch in batches)
-    assert encoder.encode(node)[-1].ranks[-1].exception == "E"
+    timed = [
+        (rows(batch, "ranks", "process")[rank][0], sequence)
+        for batch in batches
+        for rank, sequence in rows(batch, "timings", "rank", "sequence")
+    ]
+    assert timed == [(process, process) for process in range(1, 41)]

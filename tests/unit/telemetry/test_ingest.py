@@ -5,9 +5,11 @@ import pytest
 
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import apply_batch
+from ccld_analyzer.ingest.limits import BadBatch
 from ccld_probe.agent.ranks.identity import identify
 from ccld_probe.agent.ring import layout
 from ccld_proto.v1 import telemetry_pb2 as wire
+from support.batches import BatchBuilder
 from support.scenes import diagnose
 
 
@@ -48,10 +50,14 @@ def test_the_job_is_the_users_else_the_schedulers_else_the_rendezvous(given, job
 
 
 def announce(attempts, process, rank, now, *, launch="x", age_s=0, dead_s=None, host="node"):
-    update = wire.RankUpdate(process=process, liveness=wire.LIVENESS_ALIVE if dead_s is None else wire.LIVENESS_DEAD)
-    update.liveness_ns = int((dead_s or 0) * 1e9)
-    update.identity.CopyFrom(wire.Identity(job="j", launch=launch, rank=rank, world_size=2, age_ns=int(age_s * 1e9)))
-    apply_batch(attempts, wire.Batch(host=host, ranks=[update]), now)
+    batch = BatchBuilder(host)
+    batch.add_rank(
+        process=process,
+        liveness=wire.LIVENESS_ALIVE if dead_s is None else wire.LIVENESS_DEAD,
+        liveness_ns=int((dead_s or 0) * 1e9),
+        identity=wire.Identity(job="j", launch=launch, rank=rank, world_size=2, age_ns=int(age_s * 1e9)),
+    )
+    apply_batch(attempts, batch.build(), now)
     return attempts.find(process)[0].job.attempt
 
 
@@ -86,28 +92,23 @@ def test_names_are_cut_and_lose_their_control_characters():
     assert attempts.find(1)[0].job.ranks[0].host == "\N{REPLACEMENT CHARACTER}[2J<b>" + "x" * 193
 
 
-def first_word(rank, **fields):
+def introduce(batch, rank):
     identity = wire.Identity(job="job", rank=rank, world_size=3)
     membership = wire.Membership(number=1, id=7, local_rank=rank, size=3)
-    return wire.RankUpdate(process=rank + 1, identity=identity, memberships=[membership], **fields)
+    batch.add_rank(process=rank + 1, identity=identity, memberships=[membership])
 
 
 def test_an_agent_that_sends_no_durations_or_vitals_still_shows_a_straggler_and_a_repeated_batch_does_no_harm():
     attempts = Attempts()
     for second in range(1, 12):
-        idle_ns = [second * share * 10**7 for share in (50, 90, 50)]
-        timings = wire.Timings(
-            rank=range(3),
-            communicator=[1] * 3,
-            sequence=[second] * 3,
-            clock_ns=[second * 10**9] * 3,
-            busy_ns=[second * 10**9 - idle for idle in idle_ns],
-            idle_ns=idle_ns,
-            bytes=[0] * 3,
-            step=[0] * 3,
-        )
+        batch = BatchBuilder()
+        for rank, share in enumerate((50, 90, 50)):
+            introduce(batch, rank)
+            clock_ns, idle_ns = second * 10**9, second * share * 10**7
+            times = {"clock_ns": clock_ns, "busy_ns": clock_ns - idle_ns, "idle_ns": idle_ns}
+            batch.add_row("timings", communicator=1, sequence=second, **times)
         for _ in range(2):
-            apply_batch(attempts, wire.Batch(ranks=[*map(first_word, range(3))], timings=timings), second)
+            apply_batch(attempts, batch.build(), second)
     (finding,) = diagnose(next(iter(attempts)).job, second)
     assert (finding.cause, finding.culprits, finding.slowdown) == ("straggler", (1,), 0.4)
 
@@ -115,8 +116,23 @@ def test_an_agent_that_sends_no_durations_or_vitals_still_shows_a_straggler_and_
 def test_totals_that_another_agent_began_afresh_start_a_new_series():
     attempts = Attempts()
     for now, (reader, total) in enumerate([(1, 10), (1, 20), (2, 30), (2, 40), (2, 5)]):
-        pace, flow = wire.Pace(reader=reader, steps=total), wire.Flow(communicator=1, bytes=total, clock_ns=now)
-        apply_batch(attempts, wire.Batch(ranks=[first_word(0, pace=pace, flows=[flow])]), now)
+        batch = BatchBuilder()
+        introduce(batch, 0)
+        batch.add_row("paces", reader=reader, steps=total)
+        batch.add_row("flows", communicator=1, bytes=total, clock_ns=now)
+        apply_batch(attempts, batch.build(), now)
         rank = next(iter(attempts)).job.ranks[0]
         (flow,) = rank.flows.values()
         assert (len(rank.paces), len(flow.readings)) == [(1, 1), (2, 2), (1, 3), (2, 4), (1, 1)][now]
+
+
+def test_ranks_without_tables_are_refused_but_answers_and_withdrawals_need_none():
+    attempts, batch = Attempts(), BatchBuilder()
+    introduce(batch, 0)
+    with pytest.raises(BadBatch, match="predates the first release; upgrade it"):
+        apply_batch(attempts, wire.Batch(ranks=batch.build().ranks), 0)
+    assert not list(attempts)
+    apply_batch(attempts, batch.build(), 0)
+    apply_batch(attempts, wire.Batch(examinations=[wire.Examination(process=1)]), 1)  # answers that overflowed a batch
+    apply_batch(attempts, wire.Batch(ranks=[wire.RankUpdate(process=1, withdrawn=True)]), 2)
+    assert next(iter(attempts)).job.ranks[0].gone

@@ -30,6 +30,7 @@ from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent._surveys import Surveys
 from ccld_probe.agent.ranks.rings import Rings
 from ccld_proto.v1 import telemetry_pb2 as wire
+from support import batches
 from support.paths import RELEASED
 
 # Version 1's codes, restated so that a change to the agent's own cannot pass.
@@ -43,8 +44,8 @@ def fields(messages, names):
     return list(map(attrgetter(*names.split()), messages))
 
 
-def rows(table, names):
-    return list(zip(*attrgetter(*names.split())(table), strict=True))
+def rows(batch, table, names):
+    return batches.rows(batch, table)[names.split()].tolist()
 
 
 @pytest.fixture
@@ -65,9 +66,9 @@ def test_v1_says_who_the_rank_was(batch):
     assert fields([update.identity], "job rank world_size local_world_size hang_after_s one_host") == [
         ("released", 0, 2, 2, 120, True)
     ]
-    assert (update.liveness, update.ending) == (wire.LIVENESS_DEAD, wire.ENDING_UNSPECIFIED)
-    assert fields([update], "operations steps joins collections collection_ns") == [(14, 4, 1, 1, 1361079223)]
-    assert update.reading == wire.Reading(first=0, end=23, dropped=0)
+    assert rows(batch, "ranks", "liveness ending") == [(wire.LIVENESS_DEAD, wire.ENDING_UNSPECIFIED)]
+    assert rows(batch, "ranks", "operations steps joins collections collection_ns") == [(14, 4, 1, 1, 1361079223)]
+    assert rows(batch, "ranks", "first end dropped") == [(0, 23, 0)]
     assert fields(update.memberships, "number id local_rank size name gpu_clock") == [
         (GLOO, 11626196655518627984, 0, 2, "default_pg", False),
         (NCCL, 11676900065108078367, 0, 2, "", True),
@@ -76,26 +77,26 @@ def test_v1_says_who_the_rank_was(batch):
 
 
 def test_v1_says_where_the_rank_stopped(batch):
-    (update,) = batch.ranks
-    assert rows(batch.positions, "communicator flags calls settled_call submitted started completed timed untimed") == [
+    assert rows(
+        batch, "positions", "communicator flags calls settled_call submitted started completed timed untimed"
+    ) == [
         (GLOO, 0, 5, 4, 5, 5, 4, 5, 0),
         (NCCL, 0, 6, 4, 6, 5, 4, 5, 0),
         (SPLIT, CLOSED, 1, 1, 1, 1, 1, 1, 0),
     ]
-    assert fields(update.standstill.pending, "communicator function dtype flags bytes call sequence started") == [
+    assert rows(batch, "pending", "communicator function dtype flags bytes call sequence started") == [
         (GLOO, ALL_REDUCE, INT64, ASYNC_AND_OVERLAPPING, 64, 5, 5, True),
         (NCCL, ALL_REDUCE, FLOAT32, 0, 1024, 5, 5, True),
         (NCCL, ALL_GATHER, INT8, 0, 32, 6, 6, False),  # NCCL runs an all-gather on bytes
     ]
-    assert fields(update.peers, "communicator peer sends receives sends_started receives_started") == [
+    assert rows(batch, "peers", "communicator peer sends receives sends_started receives_started") == [
         (GLOO, 1, 1, 0, 1, 0),
         (NCCL, 1, 1, 0, 1, 0),
     ]
 
 
 def test_v1_gives_the_calls_and_their_hashes(batch):
-    calls = batch.ranks[0].standstill.calls
-    assert fields(calls, "communicator call function dtype peer bytes") == [
+    assert rows(batch, "calls", "communicator call function dtype peer bytes") == [
         *((GLOO, call, ALL_REDUCE, FLOAT32, -1, 16) for call in range(1, 5)),
         (GLOO, 5, ALL_REDUCE, INT64, -1, 64),
         *((NCCL, call, ALL_REDUCE, FLOAT32, -1, 4096) for call in range(1, 5)),
@@ -103,22 +104,22 @@ def test_v1_gives_the_calls_and_their_hashes(batch):
         (NCCL, 6, ALL_GATHER, FLOAT32, -1, 32),
         (SPLIT, 1, BROADCAST, FLOAT32, 1, 64),
     ]
-    assert [call.hash for call in calls[-2:]] == [14288395528582467361, 5757616785329112062]
-    assert (SPLIT, 1, 5757616785329112062) in rows(batch.marks, "communicator call hash")
+    assert rows(batch, "calls", "hash")[-2:] == [(14288395528582467361,), (5757616785329112062,)]
+    assert (SPLIT, 1, 5757616785329112062) in rows(batch, "marks", "communicator call hash")
 
 
 def test_v1_gives_times_by_both_clocks(batch):
-    timings = rows(batch.timings, "communicator sequence clock_ns busy_ns idle_ns bytes step size duration_ns")
+    timings = rows(batch, "timings", "communicator sequence clock_ns busy_ns idle_ns bytes step size duration_ns")
     assert [row[:2] for row in timings] == [*((n, call) for call in range(1, 5) for n in (GLOO, NCCL)), (SPLIT, 1)]
     assert timings[6:8] == [
         (GLOO, 4, 24078492458568, 239707394, 1460018687, 64, 3, 16, 43758694),
         (NCCL, 4, 1798222265851229415, 845188713, 231988878, 16384, 3, 4096, 32574081),
     ]
-    assert fields([batch.ranks[0].pace], "steps operations clock_ns idle_ns") == [(3, 3, 268619507, 231988878)]
+    assert rows(batch, "paces", "steps operations clock_ns idle_ns") == [(3, 3, 268619507, 231988878)]
 
 
 def test_v1_gives_the_network_steps(ranks, batch):
-    assert fields(batch.ranks[0].flows, "communicator peer channels bytes") == [(NCCL, 1, 2, 33824), (SPLIT, 0, 1, 128)]
+    assert rows(batch, "flows", "communicator peer channels bytes") == [(NCCL, 1, 2, 33824), (SPLIT, 0, 1, 128)]
     ranks[0].pid = 0  # the writer's number may be some other process's by now
     surveys = Surveys()
     (survey,) = surveys.report(ranks)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ccld_proto import codes, tables
+from ccld_proto.rows import messages
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from .. import proc
-from .._unpacking import messages
 from ..exits import Exit, Exits
 from ..freezer import is_frozen
 from ..ring import layout
