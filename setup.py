@@ -1,6 +1,6 @@
-"""Builds the probe's C library, and packs deploy/.
+"""Builds the probe's C library, and packs deploy/ into the wheel as ccld/deploy/files.
 
-The library is loaded by NCCL and ctypes, never imported, so it suits every Python.
+NCCL and ctypes load the library, and Python never imports it, so one wheel works with every Python version.
 """
 
 import shutil
@@ -22,7 +22,7 @@ class BuildWithDeployFiles(build_py):
     def run(self) -> None:
         super().run()
         if not self.editable_mode:
-            packed = Path(self.build_lib, "ccld", "deploy")
+            packed = Path(self.build_lib, "ccld", "deploy", "files")
             shutil.rmtree(packed, ignore_errors=True)
             shutil.copytree("deploy", packed, ignore=shutil.ignore_patterns("__pycache__"))
 

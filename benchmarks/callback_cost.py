@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ccld._environment import PROBE
+from ccld.environment import PROBE
 from ccld_probe.agent.ranks.rings import Rings
 
 SOURCE = Path(__file__).with_suffix(".c")

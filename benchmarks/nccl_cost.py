@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ccld._environment import PROBE
+from ccld.environment import PROBE
 from ccld_probe.agent.ranks.rings import Rings
 from support import nccl_rig
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.text import Text
 from traces import agent, probe, reading, untraced
 
-from ccld._terminal import plain, show, verdict
+from ccld.output.terminal import plain, show, verdict
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import apply_batch
 from ccld_analyzer.monitor.ledger import Ledger

@@ -69,7 +69,7 @@ def ccld(monkeypatch, capsys, tmp_path):
     """The command, in this process. It returns the status, and what was printed."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    monkeypatch.setattr("ccld._messages.log_to_stderr", lambda level: None)
+    monkeypatch.setattr("ccld.output.messages.log_to_stderr", lambda level: None)
 
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["ccld", *map(str, arguments)])

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import pytest
 
-from ccld._environment import with_probes
+from ccld.environment import with_probes
 from support import nccl_rig
 from support.paths import ROOT, TESTS
 from support.records import finished, spelled

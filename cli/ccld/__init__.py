@@ -1,1 +1,5 @@
-"""The `ccld` command. Its modules are private: the public surface is the command line, the report and HTTP."""
+"""The `ccld` command. It has no Python API: programs use the command line, the report file and HTTP.
+
+`main` calls `commands`, which declares the flags. Each command's work is in `run`, `services`, `client`, `check`,
+`diagnose`, `deploy`, `demo` or `simulation`. These do not import each other, and share the remaining modules.
+"""

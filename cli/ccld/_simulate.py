@@ -14,13 +14,13 @@ from datetime import UTC, datetime
 from ccld_analyzer.schema.verdicts import Verdict
 from ccld_probe.agent._credentials import Credentials
 
-from ._errors import BadInput
-from ._messages import plain
 from ._simulation._agents import Agents
 from ._simulation._cluster import Cluster
 from ._simulation._faults import CAUSES, Injection
 from ._simulation._layout import RANKS_PER_HOST
 from ._simulation._streams import Streams, check_analyzer
+from .errors import BadInput
+from .output.messages import plain
 
 _log = logging.getLogger("ccld.simulate")
 
@@ -49,7 +49,7 @@ def simulate(
     seed: int,
     job: str | None,
     credentials: Credentials,
-) -> int:
+) -> None:
     if not 2 <= ranks <= _MOST_RANKS:
         raise BadInput(f"a job of {ranks} cannot be simulated. Give --ranks a number from 2 to {_MOST_RANKS}.")
     if seed < 0:
@@ -72,7 +72,6 @@ def simulate(
         await _Run(agents, Streams(analyzer, credentials, agents), stopping).until(seconds or math.inf)
 
     asyncio.run(run())
-    return 0
 
 
 def _injection(ranks: int, fault: str | None, culprit: int | None, after_s: float, seed: int) -> Injection | None:

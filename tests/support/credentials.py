@@ -8,7 +8,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from ccld._guard import Guard, access_for
+from ccld.services.security import Guard, access_for
 
 AGENTS, READERS = "agents-0123456789abcdef", "readers-0123456789abcdef"
 TOKENS = {"agent_token_file": "agent.token", "reader_token_file": "reader.token"}

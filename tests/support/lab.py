@@ -19,7 +19,7 @@ import urllib.request
 
 import psutil
 
-from ccld._environment import with_probes
+from ccld.environment import with_probes
 from ccld_probe.agent.ranks.rings import Rings
 from support.fork_server import ForkServer, settled_at_start
 from support.paths import ROOT, TESTS

@@ -15,8 +15,8 @@ from ccld_probe.agent._uplink import CHANNEL_OPTIONS
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
 
-from .._errors import BadInput
-from .._messages import plain
+from ..errors import BadInput
+from ..output.messages import plain
 from ._agents import Agents
 
 # A gRPC server cancels calls once too many wait to be accepted.

@@ -1,4 +1,4 @@
-"""What `--on-hang stop` saves before it ends the job: the report, and where each of this node's ranks stood."""
+"""What `--on-hang stop` saves before it ends the job: the report, and each local rank's stack and last calls."""
 
 import contextlib
 import logging
@@ -19,52 +19,56 @@ from ccld_probe.agent.ring import layout
 from ccld_proto import codes
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from .._messages import plain
-from .report_file import as_json, replace_file
+from ..files import replace_file
+from ..output.messages import plain
+from .report_file import as_json
 
 _log = logging.getLogger("ccld")
-# For gathering, and again for saving. The job is stopped whatever has been saved: the disk may be what it hangs on.
-_PATIENCE_S = 10.0
-# Two reads this far apart tell whether a rank is at rest.
+# The limit for collecting, and again for saving. The job is stopped even if this fails: the disk may be why it hangs.
+_TIMEOUT_S = 10.0
+# Two reads this far apart show whether a rank is still making calls.
 _BETWEEN_READS_S = 0.5
 
 
 class Evidence:
-    """Gathered when it is made. Its folder tells scripts that ccld has stopped the job, so it is saved only then."""
+    """The report and the state of this node's ranks, collected in memory when the object is created.
+
+    Scripts take the saved folder as proof that ccld stopped the job, so call `save` only when stopping it.
+    """
 
     def __init__(self, report: Report, beside: Path, rings: Path, run: str) -> None:
-        # The same on every node, and another when the job is run again and hangs at the same place.
+        # The folder's name is the same on every node, but differs if a rerun hangs at the same operation.
         cause = next((one for one in report.diagnoses if one.severity == Severity.CRITICAL), None)
         found_at, name = (cause.detected_at, cause.id) if cause else (datetime.now(UTC), "")
         self._folder = beside / f"ccld-evidence-{found_at:%Y%m%dT%H%M%SZ}-{''.join(filter(str.isalnum, name))}"
         self._texts = {"report.json": as_json(report)}
-        _try_in_time("reading the ranks", lambda: self._texts.update(_gather(rings, run)))
+        _try_with_timeout("reading the ranks", lambda: self._texts.update(_gather(rings, run)))
 
     def save(self) -> None:
-        _try_in_time(f"saving the evidence in {self._folder}", self._write)
+        _try_with_timeout(f"saving the evidence in {self._folder}", self._write)
 
     def discard(self) -> None:
-        _try_in_time(f"removing {self._folder}", lambda: shutil.rmtree(self._folder, ignore_errors=True))
+        _try_with_timeout(f"removing {self._folder}", lambda: shutil.rmtree(self._folder, ignore_errors=True))
 
     def _write(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)  # every node's `ccld run` adds its own ranks
         for name, text in list(self._texts.items()):
-            replace_file(self._folder / name, text)
+            replace_file(self._folder / name, text.encode())
         _log.warning("the report, and each rank's stack and last calls, are in %s.", self._folder)
 
 
-def _try_in_time(what: str, work: Callable[[], object]) -> None:
+def _try_with_timeout(what: str, work: Callable[[], object]) -> None:
     def attempt() -> None:
         try:
             work()
-        except Exception as error:  # the job is to be stopped all the same
+        except Exception as error:  # the job must be stopped anyway
             _log.warning("%s failed: %s.", what, getattr(error, "strerror", None) or repr(error))
 
     worker = threading.Thread(target=attempt, name="ccld-evidence", daemon=True)
     worker.start()
-    worker.join(_PATIENCE_S)
+    worker.join(_TIMEOUT_S)
     if worker.is_alive():
-        _log.warning("gave up %s after %.0f s.", what, _PATIENCE_S)
+        _log.warning("gave up %s after %.0f s.", what, _TIMEOUT_S)
 
 
 def _gather(directory: Path, run: str) -> dict[str, str]:
@@ -72,7 +76,7 @@ def _gather(directory: Path, run: str) -> dict[str, str]:
     with contextlib.closing(Rings(directory, run)) as rings:
         stacks = _take_stacks(rings.read(time.monotonic()))
         time.sleep(_BETWEEN_READS_S)
-        # Oldest first, so that the rank of the latest attempt is the one that stays.
+        # Oldest first, so that a rank of the latest attempt overwrites the same rank of an earlier one.
         for rank in sorted(rings.read(time.monotonic()), key=lambda rank: int(rank.header["opened_ns"])):
             if rank.identity is not None:
                 lines = [*_describe(rank), "", "Stack:", *(f"  {line}" for line in stacks.get(rank, ["none"]))]
@@ -89,11 +93,11 @@ def _take_stacks(ranks: list[Rank]) -> dict[Rank, list[str]]:
         except _stacks.NoStack as error:
             stacks[rank] = [f"none, because {error}"]
 
-    takers = [threading.Thread(target=take, args=[rank], daemon=True) for rank in ranks if rank.pid and not rank.dead]
-    for taker in takers:
-        taker.start()
-    for taker in takers:
-        taker.join()
+    threads = [threading.Thread(target=take, args=[rank], daemon=True) for rank in ranks if rank.pid and not rank.dead]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
     return stacks
 
 
@@ -108,12 +112,13 @@ def _describe(rank: Rank) -> Iterator[str]:
         yield ""
         yield f"{name}, as member {row['rank']} of {row['size']}: {calls} calls, {row['completed']} completed."
         for call in rank.last_calls(number, calls):
-            yield f"  call {call.call}: {_spelled(call)}"
+            yield f"  call {call.call}: {_describe_operation(call)}"
         for operation in (operation for operation in pending if operation.communicator == number):
             stage = "failed" if operation.flags & codes.FAILED else "running" if operation.started else "not started"
-            yield f"  {stage}: {_spelled(operation)}" + (f" (call {operation.call})" if operation.call else "")
+            number_of_call = f" (call {operation.call})" if operation.call else ""
+            yield f"  {stage}: {_describe_operation(operation)}{number_of_call}"
 
 
-def _spelled(operation: wire.Operation) -> str:
+def _describe_operation(operation: wire.Operation) -> str:
     data = f", {operation.bytes:,} bytes of {dtype_name(operation.dtype)}" if operation.bytes else ""
     return function_name(operation.function) + data + (f", member {operation.peer}" if operation.peer >= 0 else "")

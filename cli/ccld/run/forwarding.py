@@ -1,4 +1,4 @@
-"""Gives the job the signals that it would have had without ccld, and stops the parent when the job stops."""
+"""Forwards signals, so that the job gets the same ones as without ccld. Also suspends the parent along with the job."""
 
 import contextlib
 import os
@@ -13,10 +13,11 @@ from .witness import Witness
 
 
 class Forwarder:
-    """The job starts in the parent's process group, beside a witness.
+    """Forwards the parent's signals to the job, unless a witness process shows that the job received them too.
 
-    A job may then make a group of its own, as `timeout` does. A second witness, in no group of the parent's, then shows
-    what the job has had, and the first shows what was meant for its whole group.
+    The job starts in the parent's process group, with one witness. If the job then creates its own group, as `timeout`
+    does, a second witness starts outside both groups. The second shows what the job received, and the first shows what
+    was sent to the whole original group.
     """
 
     def __init__(self, job: int, command: Sequence[str]) -> None:
@@ -24,14 +25,14 @@ class Forwarder:
         self._source, self._relay = signals.open_all(), Relay()
         self._inside: Witness | None = None
         self._outside: Witness | None = None
-        self._sent_to_group_at: dict[int, float] = {}  # by signal
+        self._sent_to_group_at: dict[int, float] = {}  # by signal number
         self._job_has_left = False
-        self.job_stopped_by = 0  # a signal, until the parent has stopped too
+        self.job_stopped_by = 0  # the signal that suspended the job, until the parent is suspended too
         self.start_witnesses()
 
     @property
     def descriptors(self) -> list[int]:
-        """Return those that are readable when there is a signal to look at."""
+        """Return the file descriptors that become readable when a signal arrives."""
         return [self._source, *(witness.line.fileno() for witness in self._witnesses)]
 
     @property
@@ -43,10 +44,10 @@ class Forwarder:
         return [witness for witness in (self._inside, self._outside) if witness]
 
     def start_witnesses(self) -> None:
-        """Start any that is missing. If that fails, the next call tries again."""
+        """Start any witness that is missing. If that fails, the next call tries again."""
         with contextlib.suppress(OSError):
             self._inside = self._inside or Witness(self._job, self._command, self._source)
-            if self._look_at_group() and not self._outside:
+            if self._check_group() and not self._outside:
                 self._outside = Witness(self._job, self._command, self._source)
                 os.setpgid(self._outside.pid, 0)
 
@@ -60,15 +61,16 @@ class Forwarder:
                 self.start_witnesses()
 
     def pass_on(self) -> None:
-        # In this order, so that the parent's copy of every signal that a witness reports is read as well.
+        """Read new signals from the witnesses and the parent, and send the job those that it has not received."""
+        # Ask the witnesses first, so that the parent's copy of every signal that they report is read too.
         inside, outside = (self._meant_for_job(one.ask() if one else []) for one in (self._inside, self._outside))
         received, now = self.read(), time.monotonic()
         self._sent_to_group_at.update((one.number, now) for one in inside)
-        for one in self._relay.due(received, outside if self._look_at_group() else inside, now):
+        for one in self._relay.due(received, outside if self._check_group() else inside, now):
             self._send(one, now)
-        if self.job_stopped_by and not self._relay.next_due and self._inside:  # one that is held may be SIGCONT
+        if self.job_stopped_by and not self._relay.next_due and self._inside:  # a delayed signal may be SIGCONT
             number, self.job_stopped_by = self.job_stopped_by, 0
-            self._inside.stop_parent(number)  # which is how a shell learns that its job has stopped
+            self._inside.stop_parent(number)  # this is how a shell learns that its job is suspended
 
     def read(self) -> list[Signal]:
         """Return the parent's new signals."""
@@ -87,18 +89,18 @@ class Forwarder:
         others = (one for one in all_signals if one.sender not in ours)
         return [one for one in others if not (one.number == signal.SIGCHLD and one.code > 0)]
 
-    def _look_at_group(self) -> bool:
-        """Return whether the job has left the parent's process group."""
+    def _check_group(self) -> bool:
+        """Return whether the job has left the parent's process group. The first time, hand it the terminal."""
         if not self._job_has_left and os.getpgid(self._job) != os.getpgrp():
             self._job_has_left = True
-            if process.hand_over_terminal(self._job):  # it may have been stopped for reading there
+            if process.hand_over_terminal(self._job):  # reading the terminal may have suspended the job
                 os.killpg(os.getpgid(self._job), signal.SIGCONT)
                 self.job_stopped_by = 0
         return self._job_has_left
 
     def _send(self, one: Signal, now: float) -> None:
         to_group = self._job_has_left and now - self._sent_to_group_at.pop(one.number, 0) < 2 * WINDOW_S
-        # Without ccld, the job would be the leader of the parent's group if the parent is, and else have left it.
+        # Without ccld, the job would have left this group, unless it led the group as the parent does now.
         if to_group and os.getpgrp() != os.getpid():
             return
         if one.number == signal.SIGCONT:

@@ -1,4 +1,7 @@
-"""The options of `ccld run`. A bad flag is an error. A bad variable or file costs a warning, and the job starts."""
+"""The options of `ccld run`, parsed with argparse so that the job starts quickly.
+
+A bad flag is an error. A bad variable or TOML file only causes a warning, and the job still starts.
+"""
 
 import argparse
 import os
@@ -9,8 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from ccld_probe.agent.ring.location import DEFAULT_DIRECTORY
 
-from .. import _config, _values
-from .._errors import BadInput
+from ..errors import BadInput
+from ..settings import config, values
 
 SUMMARY = "Run a command, and watch every rank that it starts."
 
@@ -18,7 +21,7 @@ SUMMARY = "Run a command, and watch every rank that it starts."
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
     command: Sequence[str]
-    analyzer: str | None = None  # with None, the watcher runs one of its own
+    analyzer: str | None = None  # if None, the watcher starts its own analyzer
     job: str | None = None
     report: Path | None = None
     hang_after: float | None = None
@@ -35,36 +38,36 @@ def _report_path(text: str) -> Path:
     # The report is replaced by renaming, which must not happen to a device such as /dev/stdout.
     is_stream = os.path.islink(text) and os.path.abspath(text).startswith(("/dev/", "/proc/"))
     if is_stream or (os.path.exists(text) and not os.path.isfile(text)):
-        raise _values.BadValue(f"the report needs a regular file, and {text} is not one.")
+        raise values.BadValue(f"the report needs a regular file, and {text} is not one.")
     return Path(text)
 
 
 def _on_hang(text: str) -> str:
     if text not in ("report", "stop"):
-        raise _values.BadValue(f"{text!r} is neither report nor stop.")
+        raise values.BadValue(f"{text!r} is neither report nor stop.")
     return text
 
 
 class _Option(NamedTuple):
     parse: Callable[[str], Any]
     metavar: str
-    meaning: str
+    help: str
 
 
-_OPTIONS = {
-    "analyzer": _Option(_values.address, "HOST:PORT", "The analyzer to report to. A job on several nodes needs one."),
-    "job": _Option(_values.job_name, "NAME", "The job's key and name."),
-    "report": _Option(_report_path, "FILE", "Keep the report in this file, as JSON."),
-    "hang_after": _Option(_values.seconds, "SECONDS", "When a stall becomes critical. 300 unless given."),
+OPTIONS = {
+    "analyzer": _Option(values.address, "HOST:PORT", "The analyzer to report to. A job on several nodes needs one."),
+    "job": _Option(values.job_name, "NAME", "The job's name. Processes with the same name are one job."),
+    "report": _Option(_report_path, "FILE", "Write the report to this file as JSON, and keep it up to date."),
+    "hang_after": _Option(values.seconds, "SECONDS", "How long a stall lasts before it is critical. Default: 300."),
     "on_hang": _Option(
-        _on_hang, "report|stop", "With stop, a critical hang saves its evidence and ends the job with status 124."
+        _on_hang, "report|stop", "With stop, ccld ends the job on a critical hang, saves evidence, and exits with 124."
     ),
-    "ring_dir": _Option(Path, "DIR", f"Where ranks keep their rings. Usually {DEFAULT_DIRECTORY}."),
-    "host": _Option(str, "NAME", "This node's name in verdicts, if the scheduler has another for it."),
-    "agent_token_file": _Option(Path, "FILE", "The token that agents show to the analyzer."),
-    "tls_ca": _Option(Path, "FILE", "Use TLS, and trust an analyzer that this CA has signed."),
-    "client_cert": _Option(Path, "FILE", "The certificate to show, for mutual TLS."),
-    "client_key": _Option(Path, "FILE", "That certificate's private key."),
+    "ring_dir": _Option(Path, "DIR", f"The directory for the ranks' ring files. Usually {DEFAULT_DIRECTORY}."),
+    "host": _Option(str, "NAME", "This node's name in diagnoses, if it is not the hostname."),
+    "agent_token_file": _Option(Path, "FILE", "A file with the token that agents send to the analyzer."),
+    "tls_ca": _Option(Path, "FILE", "Use TLS, and verify the analyzer's certificate with this CA."),
+    "client_cert": _Option(Path, "FILE", "The client certificate, for mutual TLS."),
+    "client_key": _Option(Path, "FILE", "The private key of --client-cert."),
 }
 
 
@@ -75,13 +78,13 @@ def read(arguments: Sequence[str]) -> tuple[RunOptions, str | None]:
     command = flags["command"][1:] if flags["command"][:1] == ["--"] else flags["command"]
     if not command:
         parser.error("Missing argument '-- COMMAND...'")
-    file, problems, values = {}, [], {}
+    file, problems, parsed = {}, [], {}
     if path := flags["config"] or os.environ.get("CCLD_CONFIG"):
         try:
-            file = _config.read_config(Path(path))
+            file = config.read_config(Path(path))
         except BadInput as error:
             problems.append(str(error))
-    for name, option in _OPTIONS.items():
+    for name, option in OPTIONS.items():
         sources = (
             (_flag(name), flags[name]),
             (_variable(name), os.environ.get(_variable(name)) or None),
@@ -90,15 +93,15 @@ def read(arguments: Sequence[str]) -> tuple[RunOptions, str | None]:
         source, text = next((source for source in sources if source[1] is not None), ("", None))
         try:
             if text is not None:
-                values[name] = option.parse(text)
-        except _values.BadValue as error:
+                parsed[name] = option.parse(text)
+        except values.BadValue as error:
             if source == _flag(name):
                 parser.error(f"Invalid value for {source!r}: {error}")
             problems.append(f"{source}: {error}")
-    options = RunOptions(command=command, **values)
+    options = RunOptions(command=command, **parsed)
     if not problems:
         return options, None
-    # The lost setting may be a longer hang_after, so a stop could come too soon.
+    # The ignored setting may have been a longer hang_after, so a stop could come too soon.
     unstopped = ", and ccld will not stop it if it hangs" if options.on_hang == "stop" else ""
     return replace(options, on_hang="report"), f"{' '.join(problems)} The job starts without that setting{unstopped}."
 
@@ -120,12 +123,13 @@ def _parser() -> _Parser:
     parser = _Parser(
         "ccld run",
         usage="%(prog)s [OPTIONS] -- COMMAND...",
-        description=f"{SUMMARY}\nVerdicts go to standard error. Signals and the exit status are the command's.",
+        description=f"{SUMMARY}\nDiagnoses go to standard error.\n"
+        "ccld forwards signals to the command, and exits with the command's status.",
         epilog="Example:\n  ccld run --report ccld.json -- torchrun --nproc-per-node 8 train.py",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    for name, option in (_OPTIONS | {"config": _Option(Path, "FILE", "A TOML file of options.")}).items():
-        parser.add_argument(_flag(name), metavar=option.metavar, help=f"{option.meaning} [env var: {_variable(name)}]")
+    for name, option in (OPTIONS | {"config": _Option(Path, "FILE", "A TOML file of options.")}).items():
+        parser.add_argument(_flag(name), metavar=option.metavar, help=f"{option.help} [env var: {_variable(name)}]")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser

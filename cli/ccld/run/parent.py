@@ -1,4 +1,4 @@
-"""The job's parent. It waits for the job, and outlasts whatever befalls the watcher."""
+"""The job's parent process. It waits for the job and forwards signals, whatever happens to the watcher."""
 
 import contextlib
 import logging
@@ -11,18 +11,18 @@ from collections.abc import Callable, Sequence
 
 from . import process
 from .forwarding import Forwarder
-from .watcher import JOB_FAILED, JOB_SUCCEEDED, StopState
+from .link import JOB_FAILED, JOB_SUCCEEDED, StopState
 
 _log = logging.getLogger("ccld")
 
 STOPPED_STATUS = 124
-# Patience is counted in ticks, so that time in which this process was itself suspended does not count.
+# Timeouts are counted in ticks, so that time during which this process was suspended does not count.
 _TICK_S = 0.5
-# Somebody who resumes a whole job process by process gets to the watcher sooner than this.
+# The parent resumes a suspended watcher after this. Someone who resumes the whole job gets to it sooner.
 _WATCHER_STOPPED_TICKS = 4
-# The most that the last read of the rings, the last report and the rest of a stop may add to the job's own time.
-_WIND_UP_TICKS = 80
-# The same, once the parent has been told to end. The signal may be the one that ended the job.
+# How long the watcher may take after the job ends, to read the rings, write the report and finish a stop.
+_SHUTDOWN_TICKS = 80
+# The shorter limit once the parent gets one of these signals, which may be the signal that ended the job.
 _HURRIED_TICKS = 8
 _ENDING = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM
 
@@ -36,12 +36,12 @@ class Parent:
         self._line.setblocking(False)
         self._status: int | None = None
         self._stop = StopState.NONE
-        self._ticks_left = _WIND_UP_TICKS
+        self._ticks_left = _SHUTDOWN_TICKS
         self._warned = False
 
     def start_watcher(self, work: Callable[[socket.socket], None]) -> None:
         def watch() -> None:
-            # The witness and the watcher each learn of the parent's death when its end of their line closes.
+            # The witness and the watcher detect the parent's death when its socket closes, so keep no copy open.
             for descriptor in (self._line.fileno(), *self._signals.descriptors):
                 os.close(descriptor)
             work(self._watchers_line)
@@ -53,7 +53,7 @@ class Parent:
                 self._warn(f"cannot start the watcher ({error.strerror}), so this job runs unwatched.")
 
     def wait(self) -> int:
-        """Return the job's exit status, or minus the signal that killed it."""
+        """Wait for the job and the watcher. Return the job's exit status, or minus the signal that killed it."""
         tick_at = time.monotonic() + _TICK_S
         while self._status is None or (self._watcher and self._ticks_left > 0):
             wake_at = min(tick_at, self._signals.next_due or tick_at)
@@ -69,14 +69,14 @@ class Parent:
                 self._tick()
         if self._watcher:
             os.kill(self._watcher, signal.SIGKILL)
-            self._warn("the watcher did not finish in time, so its last verdicts and report may be missing.")
-        self._hear_watcher()
-        # A job that fails while its stop is ordered was stopped by another node's `ccld run`.
+            self._warn("the watcher did not finish in time, so its last diagnoses and report may be missing.")
+        self._read_stop_state()
+        # If the job fails after a stop was ordered, another node's `ccld run` has stopped it.
         stopped = self._stop is StopState.STOPPING or (self._stop is StopState.ORDERED and self._status)
         return STOPPED_STATUS if stopped else self._status
 
     def _reap(self) -> None:
-        """As a container's first process, this one also adopts the job's orphans."""
+        """Handle every child that has changed state. As PID 1 in a container, this also reaps the job's orphans."""
         with contextlib.suppress(ChildProcessError):
             while (change := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
                 pid, status = change
@@ -99,15 +99,15 @@ class Parent:
         self._watcher_stopped_for = 0 if os.WIFSTOPPED(status) else None
         if os.WIFEXITED(status) or os.WIFSIGNALED(status):
             self._watcher = 0
-            self._hear_watcher()
-            if self._stop is StopState.ORDERED and self._status is None:  # nobody is left to withdraw it
+            self._read_stop_state()
+            if self._stop is StopState.ORDERED and self._status is None:  # the order can no longer be cancelled
                 self._stop = StopState.NONE
             if code := os.waitstatus_to_exitcode(status):
                 ending = f"died ({signal.strsignal(-code)})" if code < 0 else f"failed with status {code}"
                 self._warn(f"the watcher {ending}, so this job is no longer watched. The job is not affected.")
 
     def _tick(self) -> None:
-        self._hear_watcher()
+        self._read_stop_state()
         if self._watcher_stopped_for is not None:
             self._watcher_stopped_for += 1
             if self._watcher_stopped_for == _WATCHER_STOPPED_TICKS:
@@ -118,7 +118,7 @@ class Parent:
         else:
             self._ticks_left -= 1
 
-    def _hear_watcher(self) -> None:
+    def _read_stop_state(self) -> None:
         with contextlib.suppress(OSError):
             while state := self._line.recv(1):
                 self._stop = StopState(state)

@@ -1,4 +1,4 @@
-"""Starting the job exactly as the shell would have, and forking ccld's own helpers."""
+"""Starts the job exactly as a shell would, and forks ccld's own helper processes."""
 
 import contextlib
 import ctypes
@@ -13,12 +13,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from .._errors import BadInput
+from ..errors import BadInput
 
 _log = logging.getLogger("ccld")
 
 ALL_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
-# Numbered as in proc(5).
+# Fields of /proc/PID/stat, numbered as in proc(5).
 _STATE, _PARENT, _GROUP, _ARGUMENTS_START, _ARGUMENTS_END = 3, 4, 5, 48, 49
 
 
@@ -30,7 +30,7 @@ class Job:
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         self._ignores_children = signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
         self.environment = dict(os.environ)
-        # In the C locale, Python sets LC_CTYPE as it starts. The kernel still has what it was given.
+        # In the C locale, Python sets LC_CTYPE at start-up. /proc still has the original environment.
         with contextlib.suppress(OSError):
             entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
             self.environment.pop("LC_CTYPE", None)
@@ -38,7 +38,7 @@ class Job:
 
     def start(self, environment: Mapping[str, str]) -> int:
         """Start the job as a child, and return its pid. From here on, this process blocks every signal."""
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it was ignored, the exit status would be thrown away
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it stayed ignored, the exit status would be lost
         signal.pthread_sigmask(signal.SIG_BLOCK, ALL_SIGNALS)
         errors, to_parent = os.pipe()
         try:
@@ -57,15 +57,15 @@ class Job:
         with open(errors, "rb") as pipe:
             if message := pipe.read():
                 raise BadInput(os.fsdecode(message))
-        _let_go_of_the_jobs_files()
+        _close_inherited_files()
         return pid
 
     def run_unwatched(self) -> NoReturn:
-        """Replace this process with the job, with the probe off, so that ccld takes nothing from it."""
+        """Replace this process with the job, with the probe off, so that ccld uses none of the job's resources."""
         self._replace_this_process({"CCLD_DETAIL": "off"})
 
     def _replace_this_process(self, variables: Mapping[str, str]) -> NoReturn:
-        # Python ignores the first two as it starts, and catches the third unless that was ignored.
+        # At start-up, Python ignores SIGPIPE and SIGXFSZ, and catches SIGINT unless it was ignored. Undo that.
         caught = [signal.SIGINT] if signal.getsignal(signal.SIGINT) != signal.SIG_IGN else []
         for number in (signal.SIGPIPE, signal.SIGXFSZ, *caught):
             signal.signal(number, signal.SIG_DFL)
@@ -79,15 +79,15 @@ class Job:
             except OSError as error:
                 if error.errno != errno.ENOEXEC:
                     raise
-            # A script with no #! line, which shells and env give to sh.
+            # The program is a script with no #! line. Shells and env run those with sh.
             os.execve("/bin/sh", ["/bin/sh", shutil.which(program) or program, *arguments], environment)
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", error)
             raise BadInput(f"cannot run {program!r}: {reason}. Check the command after `--`.") from error
 
 
-def _let_go_of_the_jobs_files() -> None:
-    """Close all but standard error, so that the other end of a pipe sees it when the job closes its own."""
+def _close_inherited_files() -> None:
+    """Close every file except standard error, so that a pipe's other end sees EOF when the job closes its copy."""
     os.closerange(3, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     point_at_null(0, 1, *([] if sys.stderr else [2]))
 
@@ -130,9 +130,10 @@ def is_stopped(pid: int) -> bool:
 
 
 def hand_over_terminal(job: int) -> bool:
-    """Give the terminal to a job that made its own process group, and return whether it did.
+    """Give the terminal to a job that created its own process group, and return whether that was done.
 
-    Without ccld, that job would have led the foreground group already. The rest of a pipeline keeps the terminal.
+    Without ccld, the job would already lead the foreground group. If it is part of a pipeline, the pipeline keeps the
+    terminal.
     """
     with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
         if os.tcgetpgrp(terminal.fileno()) == os.getpid() and not any(map(_is_in_pipeline, os.listdir("/proc"))):
@@ -159,6 +160,6 @@ def forbid_core_dump() -> None:
 
 
 def take_signal(number: int) -> None:
-    """Let one signal have its usual effect on this process, which otherwise blocks them all."""
+    """Raise a signal in this process and unblock it briefly, so that it has its usual effect."""
     signal.raise_signal(number)
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_UNBLOCK, {number}))

@@ -1,33 +1,24 @@
-"""Keeps `--report` up to date."""
+"""Keeps the JSON file of `ccld run --report` up to date."""
 
 import json
 import logging
-import os
 import threading
 from pathlib import Path
 
 from ccld_analyzer.schema.report import Report
 
+from ..files import replace_file
+
 _log = logging.getLogger("ccld")
-_PATIENCE_S = 2.0
+_WRITE_WAIT_S = 2.0
 
 
 def as_json(report: Report) -> str:
     return json.dumps(report.model_dump(mode="json"), indent=1) + "\n"
 
 
-def replace_file(path: Path, text: str) -> None:
-    # Every node's `ccld run` may be writing the same file, on a shared disk.
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    try:
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 class ReportFile:
-    """Writes on a thread of its own: the file system may be the very thing that hangs the job."""
+    """Writes the report on a separate thread, because the file system may be the reason why the job hangs."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -40,7 +31,7 @@ class ReportFile:
         with self._changed:
             self._unwritten, self._last = report, last
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._unwritten is None, _PATIENCE_S)
+            self._changed.wait_for(lambda: self._unwritten is None, _WRITE_WAIT_S)
 
     def _keep_writing(self) -> None:
         while True:
@@ -56,9 +47,9 @@ class ReportFile:
     def _replace(self, report: Report) -> None:
         last = self._last
         try:
-            if last:  # and no sooner, since a job's own `mkdir` fails where the folder exists
+            if last:  # not earlier, because the job's own `mkdir` would fail if the folder existed
                 self._path.parent.mkdir(parents=True, exist_ok=True)
-            replace_file(self._path, as_json(report))
+            replace_file(self._path, as_json(report).encode())
         except OSError as error:
             if not self._warned and (last or not isinstance(error, FileNotFoundError)):
                 self._warned = True

@@ -1,4 +1,4 @@
-"""The directory for a run's rings: the node's shared one, or a private one that lasts as long as the run."""
+"""The directory for a run's rings: either the node's shared one, or a private one that is removed after the run."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from ccld_probe.agent.ring.location import DEFAULT_DIRECTORY, DirectoryTaken, is_served, make_directory, take_directory
 
 _PRIVATE_PREFIX = "ccld-run-"
-# A private directory that is younger than this may be one whose `ccld run` has yet to lock it.
+# A younger private directory may belong to a `ccld run` that has not locked it yet.
 _ABANDONED_AFTER_S = 60.0
 
 
@@ -30,13 +30,13 @@ def is_private(path: Path) -> bool:
 
 
 def hold(directory: Path) -> None:
-    """Mark a private directory as in use, until this process and its later forks have ended."""
+    """Lock a private directory as in use, until this process and the children that it forks later have exited."""
     with contextlib.suppress(OSError, DirectoryTaken):  # the job has already removed it
         take_directory(directory)
 
 
 def remove_abandoned(beside: Path) -> None:
-    """Remove the private directories of this user's runs that were killed. They would hold memory until a reboot."""
+    """Remove the private directories left by this user's killed runs. Otherwise they use memory until a reboot."""
     for other in beside.parent.glob(_PRIVATE_PREFIX + "*"):
         with contextlib.suppress(OSError):
             status = other.lstat()

@@ -1,4 +1,4 @@
-"""Starts the job. Only a bad flag, or a command that cannot be run, keeps it from starting."""
+"""The entry point of `ccld run`. Only a bad flag, or a command that cannot be run, keeps the job from starting."""
 
 import contextlib
 import logging
@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from ccld_probe.agent.ring.location import DEFAULT_DIRECTORY
 
-from .._environment import with_probes
+from ..environment import with_probes
 from . import limits, process, ring_directory, watcher
 from .options import RunOptions, read
 from .parent import Parent
@@ -23,7 +23,7 @@ _log = logging.getLogger("ccld")
 def run(arguments: Sequence[str]) -> NoReturn:
     """Run the job, and end this process as the job ended: with its status, or by its signal."""
     options, problem = read(arguments)
-    if options.ring_dir and ring_directory.is_private(options.ring_dir):  # inherited from a `ccld run` around this one
+    if options.ring_dir and ring_directory.is_private(options.ring_dir):  # inherited from an outer `ccld run`
         options = replace(options, ring_dir=None)
     job = process.Job(options.command)
     if limit := limits.too_low():
@@ -46,7 +46,7 @@ def run(arguments: Sequence[str]) -> NoReturn:
     token = os.urandom(16).hex()
     try:
         parent = Parent(job.start(with_probes(job.environment) | _settings(options, token, directory)), options.command)
-        # Or `pkill python` would match this process and the job, but not the witness.
+        # Otherwise `pkill python` would match this process and the job, but not the witness.
         process.rename("ccld", "\0".join(["ccld", "run", *arguments]))
         if private:
             ring_directory.hold(directory)
@@ -56,11 +56,11 @@ def run(arguments: Sequence[str]) -> NoReturn:
         if private:
             shutil.rmtree(directory, ignore_errors=True)
     if status < 0:
-        process.forbid_core_dump()  # it would replace the job's
+        process.forbid_core_dump()  # it would overwrite the job's core dump
         with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
             signal.signal(-status, signal.SIG_DFL)
         process.take_signal(-status)
-    # A container's first process cannot kill itself. And `sys.exit` gives 120 if a warning could not be written.
+    # PID 1 of a container survives its own signal. Avoid `sys.exit`, which gives 120 if a warning was not written.
     os._exit(status if status >= 0 else 128 - status)
 
 

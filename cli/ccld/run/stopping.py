@@ -1,4 +1,7 @@
-"""`--on-hang stop`. A verdict can be stale, so the rings and the analyzer are asked again before the job is ended."""
+"""`--on-hang stop`: ends a hung job.
+
+A diagnosis can be stale, so this checks the rings and the analyzer again first.
+"""
 
 import contextlib
 import logging
@@ -18,16 +21,18 @@ from ccld_proto import codes
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from .evidence import Evidence
+from .link import StopState
 from .watched_job import WatchedJob
-from .watcher import StopState
 
 _log = logging.getLogger("ccld")
-# Time to write a checkpoint or a Flight Recorder dump. A rank that is stuck in a collective may ignore SIGTERM.
+# The time between SIGTERM and SIGKILL, for a checkpoint or a Flight Recorder dump. A stuck rank may ignore SIGTERM.
 _GRACE_S = 10.0
 _RETRY_S = 2.0
 
 
 class Stopper:
+    """Carries out the analyzer's order to stop the job, on its own thread. The order can be withdrawn until then."""
+
     def __init__(self, job: WatchedJob, directory: Path, run: str, beside: Path) -> None:
         self._job, self._directory, self._run, self._beside = job, directory, run, beside
         self._ordered: Report | None = None
@@ -43,7 +48,7 @@ class Stopper:
         self._ordered = None
 
     def close(self) -> None:
-        """Wait for a stop that is under way."""
+        """Wait until a stop that has begun is complete."""
         if self._thread is not None:
             self._thread.join()
 
@@ -62,10 +67,10 @@ class Stopper:
             self._job.ended.wait(_RETRY_S)
 
     def _prepare(self, report: Report, still_ordered: Callable[[], bool]) -> bool:
-        """Save the evidence, and return whether the job has hung throughout."""
+        """Save the evidence, and return whether the job stayed hung the whole time."""
         with contextlib.closing(Rings(self._directory, self._run)) as rings:
             hang = _Hang(rings, report)
-            # This takes half a second or more, and comes first: other nodes are about to end their ranks.
+            # Collect first, because other nodes are about to end their ranks. It takes half a second or more.
             evidence = Evidence(report, self._beside, self._directory, self._run)
             if not (still_ordered() and hang.lasts()) or self._job.succeeded:
                 return False
@@ -79,37 +84,40 @@ class Stopper:
 
 
 class _Hang:
-    """The ranks of this node that a critical hang holds up, from one look at their rings to the next."""
+    """Tracks the ranks of this node that a critical hang blocks, to notice if they start moving again."""
 
     def __init__(self, rings: Rings, report: Report) -> None:
         self._rings = rings
         critical = [one for one in report.diagnoses if one.severity == Severity.CRITICAL and one.state == "open"]
-        self._held = {rank for one in critical for rank in one.waiting}
-        self._held |= {named.rank for one in critical for named in one.culprits if named.rank is not None}
+        self._blocked = {rank for one in critical for rank in one.waiting}
+        self._blocked |= {named.rank for one in critical for named in one.culprits if named.rank is not None}
         self._first = {rank: (rank.progress, rank.liveness) for rank in self._live_ranks()}
 
     def lasts(self) -> bool:
+        """Return whether the job still hangs. A job whose ranks are all suspended does not count as hung."""
         ranks = self._live_ranks()
         paused = [rank for rank in ranks if rank.liveness == wire.LIVENESS_STOPPED]
         if any(rank.identity and 0 < rank.identity.world_size <= len(paused) for rank in paused):
             return False
-        held = [rank for rank in ranks if rank.identity and (rank.identity.rank in self._held or not self._held)]
-        # Once another node has stopped its ranks, these move too, but only to fail.
-        if any((rank.pending_rows()["flags"] & codes.FAILED).any() for rank in held):
+        blocked = [
+            rank for rank in ranks if rank.identity and (rank.identity.rank in self._blocked or not self._blocked)
+        ]
+        # When another node stops its ranks, the operations here fail. That is movement, but not recovery.
+        if any((rank.pending_rows()["flags"] & codes.FAILED).any() for rank in blocked):
             return True
-        return all(self._first.get(rank) == (rank.progress, rank.liveness) for rank in held)
+        return all(self._first.get(rank) == (rank.progress, rank.liveness) for rank in blocked)
 
     def _live_ranks(self) -> list[Rank]:
         return [rank for rank in self._rings.read(time.monotonic()) if not rank.dead]
 
 
 def _end(processes: list[psutil.Process]) -> None:
-    for numbers, patience_s in (((signal.SIGTERM, signal.SIGCONT), _GRACE_S), ((signal.SIGKILL,), 1.0)):
+    for numbers, timeout_s in (((signal.SIGTERM, signal.SIGCONT), _GRACE_S), ((signal.SIGKILL,), 1.0)):
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 for number in numbers:
                     process.send_signal(number)
-        _, processes = psutil.wait_procs(processes, patience_s)
+        _, processes = psutil.wait_procs(processes, timeout_s)
         for survivor in list(processes):  # a launcher may have started new workers meanwhile
             with contextlib.suppress(psutil.Error):
                 processes += survivor.children(recursive=True)

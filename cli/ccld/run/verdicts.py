@@ -1,4 +1,4 @@
-"""Follows one run's verdicts: tells the user of each, and keeps the report file."""
+"""Receives one run's diagnoses from the analyzer, prints them, and updates the report file."""
 
 import contextlib
 import logging
@@ -18,8 +18,8 @@ from ccld_probe.agent._uplink import open_channel
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
 
-from .. import _terminal
-from .._time_text import closing_summary
+from ..output import terminal
+from ..output.time_report import closing_summary
 from .options import RunOptions
 from .report_file import ReportFile
 from .stopping import Stopper
@@ -34,9 +34,9 @@ class Verdicts:
     ) -> None:
         self._options, self._run, self._stopper = options, run, stopper
         self._report = Report(job=options.job, name=options.job)
-        # Kept here as well, because the analyzer forgets attempts that ended long ago.
+        # The diagnoses are kept here too, because the analyzer forgets attempts that ended long ago.
         self._diagnoses: dict[str, Diagnosis] = {}
-        self._said: set[str] = set()
+        self._printed: set[str] = set()
         self._closed = threading.Event()
         self._file = ReportFile(options.report) if options.report else None
         self._write_report()
@@ -63,10 +63,10 @@ class Verdicts:
         self._channel.close()
         self._write_report(last=True)
         if (spent := self._report.time) and spent.shares:
-            _terminal.show(closing_summary(self._report.job or "", spent.model_dump()))
+            terminal.show(closing_summary(self._report.job or "", spent.model_dump()))
 
     def _ask(self) -> wire.Verdicts:
-        """Return the analyzer's verdicts as of now, or none if it does not answer."""
+        """Request the analyzer's current verdicts once. Return an empty message if it does not answer."""
         with contextlib.suppress(grpc.RpcError):
             request = wire.WatchRequest(run=self._run, once=True)
             answers = self._analyzer.Watch(
@@ -88,28 +88,28 @@ class Verdicts:
                 for verdicts in self._call:
                     self._take(verdicts)
             except grpc.RpcError as error:
-                # Of any other failure, the agent's own stream has the same to tell.
+                # The agent's own stream reports all other failures.
                 if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
                     self._warn_once("refused", refusal(self._address, error.code(), error.details()) or "")
-            self._stopper.withdraw()  # the analyzer repeats a stop that still stands
+            self._stopper.withdraw()  # if the stop still applies, the analyzer orders it again
             self._closed.wait(backoff.wait_s(time.monotonic() - began))
 
     def _take(self, verdicts: wire.Verdicts) -> None:
         if not verdicts.report:
             return
         self._report = Report.model_validate_json(verdicts.report)
-        news = [(self._diagnoses.get(diagnosis.id), diagnosis) for diagnosis in reversed(self._report.diagnoses)]
-        self._diagnoses.update((diagnosis.id, diagnosis) for _, diagnosis in news)
+        changes = [(self._diagnoses.get(diagnosis.id), diagnosis) for diagnosis in reversed(self._report.diagnoses)]
+        self._diagnoses.update((diagnosis.id, diagnosis) for _, diagnosis in changes)
         self._write_report()
-        if verdicts.page_url and self._options.analyzer and "page" not in self._said:
-            self._said.add("page")
+        if verdicts.page_url and self._options.analyzer and "page" not in self._printed:
+            self._printed.add("page")
             job = urllib.parse.quote(self._report.job or "", safe="")
-            _terminal.show(_terminal.page(f"{verdicts.page_url}#/jobs/{job}"))
-        for earlier, diagnosis in news:
+            terminal.show(terminal.page(f"{verdicts.page_url}#/jobs/{job}"))
+        for earlier, diagnosis in changes:
             if earlier is None or earlier.headline() != diagnosis.headline():
-                self._tell(earlier, diagnosis)
+                self._print_change(earlier, diagnosis)
             elif diagnosis.stacks() and not earlier.stacks() and diagnosis.severity != Severity.INFO:
-                _terminal.show(_terminal.stacks(diagnosis.model_dump(mode="json")))
+                terminal.show(terminal.stacks(diagnosis.model_dump(mode="json")))
         if verdicts.ranks_elsewhere and self._options.analyzer is None:
             self._warn_once(
                 "partial",
@@ -121,12 +121,12 @@ class Verdicts:
         else:
             self._stopper.withdraw()
 
-    def _tell(self, earlier: Diagnosis | None, diagnosis: Diagnosis) -> None:
+    def _print_change(self, earlier: Diagnosis | None, diagnosis: Diagnosis) -> None:
         fields = diagnosis.model_dump(mode="json")
         if earlier is None or diagnosis.model_copy(update={"state": "open"}).headline() != earlier.headline():
-            _terminal.show(_terminal.verdict(fields))
+            terminal.show(terminal.verdict(fields))
         elif diagnosis.resolution == "recovered":
-            _terminal.show(_terminal.recovery(fields))
+            terminal.show(terminal.recovery(fields))
 
     def _whole_report(self) -> Report:
         return self._report.model_copy(update={"diagnoses": list(self._diagnoses.values())[::-1]})
@@ -136,6 +136,6 @@ class Verdicts:
             self._file.write(self._whole_report(), last=last)
 
     def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
+        if topic not in self._printed:
+            self._printed.add(topic)
             _log.warning("%s", message)

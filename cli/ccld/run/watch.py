@@ -1,4 +1,4 @@
-"""The watcher's work: an agent unless the node has one, an analyzer unless one is named, and the verdicts."""
+"""The watcher's main loop. It prints diagnoses, and runs an agent and an analyzer unless they already exist."""
 
 import contextlib
 import logging
@@ -14,10 +14,10 @@ from ccld_probe.agent._credentials import Credentials
 from ccld_probe.agent._service import READ_EVERY_S, Agent, node_name
 from ccld_probe.agent.ring.location import is_served, off_switch
 
-from .. import _terminal
-from .._environment import PROBE
-from .._errors import BadInput
-from .._secrets import agent_credentials
+from ..environment import PROBE
+from ..errors import BadInput
+from ..output import terminal
+from ..settings.secrets import agent_credentials
 from . import limits
 from .options import RunOptions
 from .stopping import Stopper
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ccld_analyzer.service.server import Server
 
 _log = logging.getLogger("ccld")
-# A command that ends sooner than this may never have meant to start a rank.
+# Do not warn that no rank was seen if the command ends sooner than this. It may not be a training job.
 _LONG_ENOUGH_FOR_RANKS_S = 20.0
 
 
@@ -39,11 +39,11 @@ def watch(options: RunOptions, run: str, directory: Path, pid: int, line: socket
             options.agent_token_file, options.tls_ca, options.client_cert, options.client_key
         )
     else:
-        credentials = Credentials(token=os.urandom(32).hex())  # any user of the node can reach loopback
+        credentials = Credentials(token=os.urandom(32).hex())  # other users of the node can connect to loopback
         server, page = _start_analyzer(credentials)
         analyzer = str(server.grpc_address)
         if not job.ended.is_set():
-            _terminal.show(_terminal.page(page))
+            terminal.show(terminal.page(page))
     agent = Agent(directory, analyzer, options.host or node_name(), run, credentials)
     stopper = Stopper(job, directory, run, options.report.parent if options.report else Path())
     verdicts = Verdicts(options, run, analyzer, credentials, stopper)
@@ -52,14 +52,14 @@ def watch(options: RunOptions, run: str, directory: Path, pid: int, line: socket
     was_served = warned = unhooked = False
     while not job.ended.is_set():
         if limit := limits.nearly_reached():
-            raise BadInput(f"the job is close to {limit}, so ccld gives its own threads back.")
+            raise BadInput(f"the job is close to {limit}, so ccld stops its own threads.")
         served = server is None and is_served(directory)
         if served:
             agent.check_uplink()
         else:
             if was_served and not warned:
                 warned = True
-                _log.warning("the agent for %s has gone, so `ccld run` reads this job's rings itself.", directory)
+                _log.warning("the agent for %s has stopped, so `ccld run` reads this job's rings itself.", directory)
             agent.report()
         was_served = served
         if not (unhooked or verdicts.saw_ranks) and (unhooked := _runs_torch_without_hook(job)):
@@ -72,7 +72,7 @@ def watch(options: RunOptions, run: str, directory: Path, pid: int, line: socket
         else:
             agent.rest(job.ended)
     stopper.close()
-    # Even where the node has an agent: its next read would come too late for the report.
+    # Do this even if the node has an agent, whose next read would be too late for the report.
     delivered = agent.finish(remove_dead=not is_served(directory))
     verdicts.close(ask_once_more=delivered)
     if server is not None:
@@ -91,7 +91,7 @@ def _start_analyzer(credentials: Credentials) -> tuple["Server", str]:
     from ccld_analyzer.service.server import Address, Server
     from ccld_analyzer.store.store import Store
 
-    for name in ("ccld.analyzer.readers", "uvicorn"):  # a stray request is no matter for the job's log
+    for name in ("ccld.analyzer.readers", "uvicorn"):  # stray requests do not belong in the job's log
         logging.getLogger(name).setLevel(logging.ERROR)
     anywhere, access = Address("127.0.0.1", 0), Access(Door(credentials.token), Door(os.urandom(16).hex()))
     server = Server(anywhere, anywhere, Store("sqlite://"), access=access, private=True)
@@ -102,7 +102,7 @@ def _runs_torch_without_hook(job: WatchedJob) -> bool:
     for process in job.processes():
         with contextlib.suppress(psutil.Error, OSError):
             environment = process.environ()
-            # A process that sets its own title overwrites what can be seen of its environment.
+            # A process that sets its own title overwrites its environment in /proc, and then has no CCLD_RUN.
             if "CCLD_RUN" in environment and str(PROBE) not in environment.get("PYTHONPATH", ""):
                 libraries = Path(f"/proc/{process.pid}/maps").read_bytes()
                 if b"libtorch_python" in libraries and b"libccld" not in libraries:

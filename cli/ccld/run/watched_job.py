@@ -1,4 +1,4 @@
-"""The job as the watcher knows it: through the parent, and by its pid if the parent is killed."""
+"""The watcher's view of the job. The parent reports the job's end, and if the parent is killed, the pid is polled."""
 
 import contextlib
 import logging
@@ -11,10 +11,10 @@ import time
 
 import psutil
 
-from .watcher import JOB_SUCCEEDED, StopState
+from .link import JOB_SUCCEEDED, StopState
 
 _log = logging.getLogger("ccld")
-_LOOK_EVERY_S = 1.0
+_POLL_S = 1.0
 
 
 class WatchedJob:
@@ -28,31 +28,31 @@ class WatchedJob:
 
     def processes(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
-            if self._process and self._runs():
+            if self._process and self._is_running():
                 return [self._process, *self._process.children(recursive=True)]
         return []
 
     def tell_parent(self, state: StopState) -> None:
         with contextlib.suppress(OSError):
-            self._line.send(state.value, socket.MSG_DONTWAIT)  # the parent may be stopped, with the job
+            self._line.send(state.value, socket.MSG_DONTWAIT)  # the parent may be suspended along with the job
 
     def _await_end(self) -> None:
-        told = b""
+        message = b""
         with contextlib.suppress(OSError):
-            while not select.select([self._line], [], [], _LOOK_EVERY_S)[0]:
-                if not self._runs() and os.getppid() == self._parent:
-                    os.kill(self._parent, signal.SIGCONT)  # it may have been stopped with the job, and not resumed
-            told = self._line.recv(1)
-        if not told:
-            time.sleep(_LOOK_EVERY_S)  # whoever killed the parent may be about to kill the job
-            if self._runs():
-                _log.warning("`ccld run` was killed. Its job goes on as process %d, and is still watched.", self._pid)
-            while self._runs():
-                time.sleep(_LOOK_EVERY_S)
-        self.succeeded = told == JOB_SUCCEEDED
+            while not select.select([self._line], [], [], _POLL_S)[0]:
+                if not self._is_running() and os.getppid() == self._parent:
+                    os.kill(self._parent, signal.SIGCONT)  # it may have been suspended with the job, and not resumed
+            message = self._line.recv(1)
+        if not message:
+            time.sleep(_POLL_S)  # whoever killed the parent may be about to kill the job
+            if self._is_running():
+                _log.warning("`ccld run` was killed. Its job continues as process %d, and is still watched.", self._pid)
+            while self._is_running():
+                time.sleep(_POLL_S)
+        self.succeeded = message == JOB_SUCCEEDED
         self.ended.set()
 
-    def _runs(self) -> bool:
+    def _is_running(self) -> bool:
         with contextlib.suppress(psutil.Error):
             return bool(self._process and self._process.is_running() and self._process.status() != psutil.STATUS_ZOMBIE)
         return False

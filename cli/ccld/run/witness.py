@@ -1,4 +1,4 @@
-"""The witness: an idle process that gets every signal that is sent to the job's group, or to each of its processes.
+"""The witness: an idle process that receives any signal sent to the job's whole group, or to each of its processes.
 
 The kernel does not tell the parent whether a signal was for it alone. If the witness got it too, so did the job.
 """
@@ -15,13 +15,15 @@ from . import process, signals
 from .signals import Signal
 
 _ANSWER_S = 2.0
-_LOOK_EVERY_S = 0.1
-# From the parent. The witness answers the first with a record of signal 0, after all the signals that it has had.
+_POLL_S = 0.1
+# Messages from the parent. The witness answers _ASK with its new signals, and then a record of signal 0.
 _ASK, _PARENT_STOPS, _PARENT_RUNS = b"?", b"s", b"r"
 _END_OF_ANSWER = bytes(signals.RECORD_BYTES)
 
 
 class Witness:
+    """Forks a witness process, and lets the parent query it."""
+
     def __init__(self, job: int, command: Sequence[str], source: int) -> None:
         self.line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._unanswered = 0
@@ -37,9 +39,9 @@ class Witness:
             self.pid = process.fork("signal-witness", " ".join(["(witness)", *command]), serve)
 
     def ask(self) -> list[Signal]:
-        """Return the signals that it has had since the last call."""
+        """Return the signals that the witness has received since the last call."""
         seen: list[Signal] = []
-        with contextlib.suppress(OSError):  # it has died, or does not answer
+        with contextlib.suppress(OSError):  # the witness has died, or does not answer
             self.line.settimeout(_ANSWER_S)
             self.line.send(_ASK)
             self._unanswered += 1
@@ -49,7 +51,7 @@ class Witness:
         return seen
 
     def stop_parent(self, number: int) -> None:
-        """Stop this process with that signal. The witness resumes it if the job resumes or ends without it."""
+        """Suspend the calling process with this signal. The witness resumes it when the job resumes or ends."""
         with contextlib.suppress(OSError):
             self.line.send(_PARENT_STOPS)
             process.take_signal(number)
@@ -57,7 +59,7 @@ class Witness:
 
 
 def _gaps(*kept: int) -> list[tuple[int, int]]:
-    """Return the ranges of descriptors from 3 up that leave out these."""
+    """Return the ranges of file descriptors, from 3 up, that cover everything except the descriptors in `kept`."""
     edges = [2, *sorted(kept), os.sysconf("SC_OPEN_MAX")]
     return [(low + 1, high) for low, high in itertools.pairwise(edges) if low + 1 < high]
 
@@ -65,7 +67,7 @@ def _gaps(*kept: int) -> list[tuple[int, int]]:
 def _serve(job: int, source: int, line: socket.socket) -> None:
     parent, parent_stopped = os.getppid(), False
     while True:
-        ready, _, _ = select.select([line.fileno(), source], [], [], _LOOK_EVERY_S if parent_stopped else None)
+        ready, _, _ = select.select([line.fileno(), source], [], [], _POLL_S if parent_stopped else None)
         while records := signals.read_records(source):
             line.send(records)
         if line.fileno() in ready:

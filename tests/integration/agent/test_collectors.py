@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from ccld._check._gpus import free_gpus
-from ccld._check._survey import survey
+from ccld.check.gpus import free_gpus
+from ccld.check.survey import survey
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.gpus import Gpus
 from support.infiniband import Ports

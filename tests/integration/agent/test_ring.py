@@ -11,7 +11,7 @@ import time
 import numpy as np
 import pytest
 
-from ccld._environment import PROBE
+from ccld.environment import PROBE
 from ccld_analyzer.service.analyzer import Analyzer
 from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent.ranks.rings import DEAD_RING_KEPT_S, Rings

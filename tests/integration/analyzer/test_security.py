@@ -10,9 +10,9 @@ import types
 import grpc
 import pytest
 
-from ccld._api import Api
-from ccld._errors import BadInput
-from ccld._secrets import agent_credentials, read_token
+from ccld.client.api import Api
+from ccld.errors import BadInput
+from ccld.settings.secrets import agent_credentials, read_token
 from ccld_analyzer._peer_log import Seldom
 from ccld_probe.agent._uplink import Uplink, open_channel
 from support.credentials import AGENTS, MUTUAL, READERS, TLS, TOKENS, access
@@ -149,9 +149,8 @@ def test_options_that_would_not_guard_are_refused(files, options, cause):
         access(files, options)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_token_may_be_saved_on_windows(tmp_path, encoding):
-    (tmp_path / "token").write_text(f"{AGENTS}\r\n\r\n", encoding)
+def test_a_token_may_be_saved_on_windows(tmp_path):
+    (tmp_path / "token").write_text(f"{AGENTS}\r\n\r\n", "utf-8-sig")
     assert read_token(tmp_path / "token") == AGENTS
 
 

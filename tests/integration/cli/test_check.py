@@ -10,13 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from ccld._check import _pytorch, _survey
-from ccld._check._detail import check_detail
-from ccld._check._gpus import check_gpus, free_gpus
-from ccld._check._nccl import check_nccl, check_plugin
-from ccld._check._ports import check_ports
-from ccld._check._rings import check_rings
-from ccld._environment import PROBE
+from ccld.check import pytorch, survey
+from ccld.check.detail import check_detail
+from ccld.check.gpus import check_gpus, free_gpus
+from ccld.check.nccl import check_nccl, check_plugin
+from ccld.check.ports import check_ports
+from ccld.check.rings import check_rings
+from ccld.environment import PROBE
 from ccld_probe.agent.ring.location import take_directory
 from support.gpus import Gpus
 from support.infiniband import Ports
@@ -135,9 +135,11 @@ def test_a_passing_slowdown_and_an_applications_xid_fail_nothing(gpus):
         gpus.xid(3, 13)
 
     threading.Thread(target=change, daemon=True).start()
-    result = check_gpus(_survey.survey())
+    result = check_gpus(survey.survey())
     assert result.status == "warning" and len(result.seen) == 4, result
-    assert all(words in said(result) for words in ("but runs at 1980", "x8, of x16", "Xid 13", "1 GPU with no fault"))
+    assert all(
+        words in said(result) for words in ("but runs at 1980", "x8 instead of x16", "Xid 13", "1 GPU with no fault")
+    )
 
 
 @pytest.mark.parametrize(
@@ -151,21 +153,21 @@ def test_a_passing_slowdown_and_an_applications_xid_fail_nothing(gpus):
 )
 def test_a_gpu_that_needs_recovery_takes_no_launch(gpus, setting, status, words):
     gpus.set(0, **setting)
-    found = _survey.survey()
+    found = survey.survey()
     gpu = f"GPU 0 ({gpus.uuid(0)}, PCI {gpus.pci(0)})"
     assert said(check_gpus(found)) == f"{status}: {gpu}: {words}. 3 GPUs with no fault."
     assert free_gpus(found) == [gpus.uuid(number) for number in (1, 2, 3)]
 
 
 def test_lost_sick_and_silent_gpus_fail_and_take_no_launch(gpus, monkeypatch):
-    monkeypatch.setattr(_survey, "PATIENCE_S", 3.0)
+    monkeypatch.setattr(survey, "READ_TIMEOUT_S", 3.0)
     gpus.lose(0)
     gpus.set(1, ecc=2)
     gpus.block(2, "nvmlDeviceGetClockInfo")
-    found = _survey.survey()
+    found = survey.survey()
     lost, sick, silent, _ = check_gpus(found).seen
     assert "GPU 0" in lost and "lost" in lost and "2 uncorrectable ECC" in sick
-    assert gpus.uuid(2) in silent and "no answer" in silent
+    assert gpus.uuid(2) in silent and "did not answer" in silent
     assert (check_gpus(found).status, free_gpus(found)) == ("failed", [gpus.uuid(3)])
 
 
@@ -179,25 +181,25 @@ def test_lost_sick_and_silent_gpus_fail_and_take_no_launch(gpus, monkeypatch):
     ],
 )
 def test_nvml_that_does_not_start(gpus, tmp_path, monkeypatch, driver, has_gpu, status):
-    monkeypatch.setattr(_survey, "PATIENCE_S", 3.0)
+    monkeypatch.setattr(survey, "READ_TIMEOUT_S", 3.0)
     gpus.set_driver(**driver)
     (device := tmp_path / "sys/bus/pci/devices/0000:3a:00.0").mkdir(parents=True)
     (device / "vendor").write_text("0x10de\n" if has_gpu else "0x8086\n")
     (device / "class").write_text("0x030200\n")
-    assert check_gpus(_survey.survey()).status == status
+    assert check_gpus(survey.survey()).status == status
 
 
 def test_nvml_that_crashes(node, tmp_path):
     compiled(tmp_path / "libnvidia-ml.so.1", "void abort(void); int nvmlInitWithFlags(void) { abort(); }")
     node(LD_LIBRARY_PATH=tmp_path)
-    assert said(check_gpus(_survey.survey())) == "failed: The process that reads the GPUs crashed (Aborted)."
+    assert said(check_gpus(survey.survey())) == "failed: The process that reads the GPUs crashed (Aborted)."
 
 
 def test_a_port_that_is_down_fails_only_if_it_is_needed(node, tmp_path):
     ports = Ports(tmp_path / "sys")
     ports.add("mlx5_0:1")
     ports.add("mlx5_1:1", "DOWN")
-    found = _survey.survey()
+    found = survey.survey()
     assert said(check_ports(found)) == "warning: Port mlx5_1:1 is DOWN. 1 active port: mlx5_0:1."
     choices = {
         "mlx5": "warning",
@@ -283,8 +285,8 @@ def test_each_failure_has_a_cure_and_the_machines_text_stays_text(ccld, node):
     status, out, err = ccld("check", "--analyzer", f"127.0.0.1:{free_port()}", "--host", "node-a")
     lines = out.splitlines()
     assert (status, err) == (1, "") and lines[-1].startswith("node-a failed 2 checks")
-    assert "[red]?[2Jother" in out and "`import torch` crashed (Aborted)" in out and "out of reach" in out
-    assert all("Cure: " in lines[at + 1] for at, line in enumerate(lines) if line.startswith("failed"))
+    assert "[red]?[2Jother" in out and "`import torch` crashed (Aborted)" in out and "is unreachable" in out
+    assert all("Fix: " in lines[at + 1] for at, line in enumerate(lines) if line.startswith("failed"))
 
 
 def test_bad_usage_exits_with_2(ccld):
@@ -306,7 +308,7 @@ def test_without_py_spy_there_is_a_warning(monkeypatch, check):
 def test_nccl_is_found_without_torch(node, tmp_path, code, nccl, plugin):
     compiled(tmp_path / "libnccl.so.2", f"int ncclGetVersion(int *code) {{ *code = {code}; return 0; }}")
     node(LD_LIBRARY_PATH=tmp_path)
-    result, version = check_nccl(_pytorch.ask_pytorch(None, launching=False))
+    result, version = check_nccl(pytorch.ask_pytorch(None, launching=False))
     assert said(result).startswith(nccl) and plugin in said(check_plugin(version))
 
 
@@ -314,7 +316,7 @@ def test_the_plugin_that_nccl_would_get_is_the_one_that_is_loaded(node, tmp_path
     node(NCCL_PROFILER_PLUGIN=(plugin := tmp_path / "libccld.so"))
     assert "No such file" in said(check_plugin((2, 30, 7)))
     compiled(plugin, "int nothing;")
-    assert said(check_plugin((2, 30, 7))) == f"failed: {plugin} has no ncclProfiler_v6 of ccld's."
+    assert said(check_plugin((2, 30, 7))) == f"failed: {plugin} does not export ccld's ncclProfiler_v6."
     shutil.copy(PROBE / "libccld.so", plugin)
     assert check_plugin((2, 30, 7)).status == "ok"
     node(CCLD_NEXT_PROFILER="inspector")
@@ -334,12 +336,12 @@ def test_a_launch_keeps_off_gpus_that_are_in_use(check, gpus, node, tmp_path):
 
 
 def test_a_launch_that_hangs_is_ended(node, monkeypatch, tmp_path):
-    monkeypatch.setattr(_pytorch, "LIMIT_S", 3.0)
+    monkeypatch.setattr(pytorch, "LIMIT_S", 3.0)
     hang = "import time; cuda.synchronize = lambda: (print(os.getpid(), file=open('pid', 'w')), time.sleep(99))"
     monkeypatch.chdir(tmp_path)
     node(CUDA_TORCH + hang, TENSORS=os.devnull)
-    torch = _pytorch.ask_pytorch(None, launching=True)
-    assert said(_pytorch.check_launch(torch, 2, None, passive=False)).endswith("cuda:0 did not end in 3 s.")
+    torch = pytorch.ask_pytorch(None, launching=True)
+    assert said(pytorch.check_launch(torch, 2, None, passive=False)).endswith("cuda:0 did not finish within 3 s.")
     assert torch.facts["version"] == "2.13.0" and not Path("/proc", Path("pid").read_text().strip()).exists()
 
 
@@ -348,7 +350,7 @@ def test_if_ccld_has_no_pytorch_the_jobs_python_on_the_path_is_checked(node, tmp
     (next(tmp_path.glob("job/lib/*/site-packages")) / "torch.py").write_text(CUDA_TORCH)
     node(PYTHONPATH="", PATH=tmp_path / "job/bin")
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert _pytorch.ask_pytorch(None, launching=False).facts["cuda"] == "13.0"
+    assert pytorch.ask_pytorch(None, launching=False).facts["cuda"] == "13.0"
 
 
 def test_only_pytorch_is_imported_from_the_jobs_path(check, node, tmp_path):

@@ -85,7 +85,7 @@ def test_a_port_or_a_ring_directory_that_is_taken_is_refused(lab):
     first.finish()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_flag_beats_a_variable_which_beats_the_file(ccld, monkeypatch, tmp_path, encoding):
     (tmp_path / "ccld.toml").write_text('ring-dir = "/from/file"\r\nhang_after = 60\r\n', encoding)
     monkeypatch.setenv("CCLD_CONFIG", "ccld.toml")
@@ -102,6 +102,13 @@ def test_a_bad_file_is_refused(ccld, tmp_path, text, cause):
     (tmp_path / "ccld.toml").write_text(text)
     status, _, err = ccld("env", "--config", "ccld.toml")
     assert status == 2 and cause in err
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_file_that_is_not_utf_8_is_refused_with_the_fix(ccld, tmp_path, encoding):
+    (tmp_path / "ccld.toml").write_text('host = "caf\xe9"', encoding)
+    status, _, err = ccld("env", "--config", "ccld.toml")
+    assert status == 2 and "ccld.toml is not UTF-8" in err and "Save it as UTF-8" in err
 
 
 def test_the_only_nccl_variable_is_the_plugins_and_the_users_own_profiler_is_kept(ccld, monkeypatch, caplog):

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from ccld import _deploy
-from ccld._errors import BadInput
 from ccld._main import main
+from ccld.deploy import install
+from ccld.errors import BadInput
 from support.lab import TIMEOUT_S, free_port
 from support.paths import ROOT
 from support.programs import needs
@@ -26,7 +26,7 @@ BOTH = {"agent", "analyzer"}
 def deploy_as(command, directory, roles=BOTH):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", [str(command)])
-        _deploy.deploy(directory, roles)
+        install.deploy(directory, roles)
 
 
 def link_to_ccld(home):
@@ -160,8 +160,8 @@ def test_files_that_it_did_not_write_are_kept(tmp_path):
 def test_it_warns_of_an_installation_that_the_analyzers_user_cannot_reach(tmp_path):
     (tmp_path / "home").mkdir(mode=0o700)
     (tmp_path / "home/ccld").touch()
-    assert any("is closed" in hazard for hazard in _deploy._hazards(tmp_path / "home/ccld", {"analyzer"}))
-    assert not any("is closed" in hazard for hazard in _deploy._hazards(tmp_path / "home/ccld", {"agent"}))
+    assert any("cannot access" in hazard for hazard in install._hazards(tmp_path / "home/ccld", {"analyzer"}))
+    assert not any("cannot access" in hazard for hazard in install._hazards(tmp_path / "home/ccld", {"agent"}))
 
 
 def test_bad_places_are_refused(tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ccld import _environment
+from ccld import environment
 from support.paths import ROOT
 
 SOURCE = ROOT / "deploy/slurm"
@@ -28,7 +28,7 @@ def script(path, text):
 @pytest.fixture
 def node(tmp_path):
     """The scripts' system paths lead here."""
-    _environment.install(tmp_path / "opt/ccld-probe")
+    environment.install(tmp_path / "opt/ccld-probe")
     (tmp_path / "run/ccld").mkdir(parents=True)
     (tmp_path / "etc/ccld").mkdir(parents=True)
     for name in ("task-prolog", "enroot-hook.sh", "requeue.sbatch"):
@@ -45,7 +45,7 @@ def after_prolog(node, shell="/bin/sh", **variables):
 def probed(node):
     probe = node / "opt/ccld-probe"
     plain = {"PYTHONPATH": str(probe / "site"), "CCLD_RING_DIR": str(node / "run/ccld")}
-    return plain | _environment.nccl_variables(probe, {})
+    return plain | environment.nccl_variables(probe, {})
 
 
 @pytest.mark.parametrize("shell", ["/bin/sh", "/bin/bash"])
@@ -66,7 +66,7 @@ def test_the_prolog_keeps_the_users_settings(node):
 def test_the_users_profiler_goes_behind_ccld_s_however_often_the_variables_are_set(node):
     moved = after_prolog(node, NCCL_PROFILER_PLUGIN="inspector.so")
     assert moved == probed(node) | {"CCLD_NEXT_PROFILER": "inspector.so"} == after_prolog(node, **moved)
-    assert _environment.with_probes(moved)["CCLD_NEXT_PROFILER"] == "inspector.so"
+    assert environment.with_probes(moved)["CCLD_NEXT_PROFILER"] == "inspector.so"
     assert after_enroot_hook(node, "NCCL_PROFILER_PLUGIN=inspector.so\n") == moved
 
 
@@ -80,11 +80,11 @@ def test_the_hook_and_the_plugin_come_from_one_copy_of_the_probe(node, monkeypat
     def copies(variables):
         return Path(variables["PYTHONPATH"].split(":")[0]).parent, Path(variables["NCCL_PROFILER_PLUGIN"]).parent
 
-    ours = _environment.PROBE, _environment.PROBE
-    under_run = _environment.with_probes(probed(node))
+    ours = environment.PROBE, environment.PROBE
+    under_run = environment.with_probes(probed(node))
     assert copies(under_run) == copies(after_prolog(node, **under_run)) == ours
     monkeypatch.setattr(os, "environ", probed(node))
-    lines = [*_environment.export_lines(_environment.PROBE, None), "env"]
+    lines = [*environment.export_lines(environment.PROBE, None), "env"]
     shown = subprocess.run(["/bin/sh", "-c", "\n".join(lines)], env=probed(node), capture_output=True, text=True).stdout
     assert copies(dict(line.split("=", 1) for line in shown.splitlines())) == ours
 

@@ -48,7 +48,7 @@ def test_a_killed_parent_leaves_the_job_running_and_watched(lab):
     helpers = [helper_of(run.pid, name) for name in ("ccld-watcher", "signal-witness")]
     run.kill()
     try:
-        run.until("goes on as process")
+        run.until("continues as process")
     finally:
         (lab.folder / "go").touch()
     wait_for(lambda: not any(one.is_running() and one.status() != "zombie" for one in helpers))

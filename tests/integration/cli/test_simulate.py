@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ccld._errors import BadInput
 from ccld._simulate import simulate
 from ccld._simulation import _streams
 from ccld._simulation._agents import Agents
@@ -24,6 +23,7 @@ from ccld._simulation._links import links_of
 from ccld._simulation._programs import Programs, stage_programs
 from ccld._simulation._scenario import Fault
 from ccld._simulation._steps import steps_of
+from ccld.errors import BadInput
 from ccld_analyzer._access import Access, Door
 from ccld_analyzer.schema.verdicts import Verdict
 from ccld_probe.agent._credentials import NO_CREDENTIALS

@@ -19,7 +19,7 @@ import zipfile
 
 import pytest
 
-from ccld import _diagnose as command
+from ccld import diagnose as command
 from ccld_analyzer.postmortem import _diagnose, _files, _reading
 from support.postmortem import log_lines
 from support.postmortem.dumps import stalled, trained, verdicts

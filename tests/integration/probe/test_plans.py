@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ccld._environment import install
+from ccld.environment import install
 from ccld_probe.agent.ring import layout
 from ccld_probe.hook import _plans
 from support.lab import wait_for

@@ -1,1 +1,0 @@
-"""`ccld check`: a module for each thing that is tested."""

@@ -1,0 +1,1 @@
+"""`ccld status` and `ccld report`, which read a running analyzer's REST API."""

@@ -1,0 +1,46 @@
+"""`ccld status --hosts` and `--exclude`: prints the hosts that recent diagnoses have blamed."""
+
+import json
+import logging
+import re
+import sys
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from rich.text import Text
+
+from ccld_analyzer.schema.verdicts import Remedy
+
+from ..output import terminal
+from ..output.messages import plain
+from .api import Api
+
+_log = logging.getLogger("ccld")
+# The list goes into commands. Slurm would expand ALL and brackets, and read a name with a slash as a file's.
+_NODE_NAME = re.compile(r"(?!(?i:all)\Z)[A-Za-z0-9][A-Za-z0-9_.-]*")
+
+
+def print_exclude_list(api: Api, days: float) -> None:
+    names = sorted({host["host"] for host in _blamed_hosts(api, days, remedy=Remedy.DRAIN_HOST)})
+    for name in names:
+        if not _NODE_NAME.fullmatch(name):
+            _log.warning("%r is to be drained, but is left out, since it is no name of a node.", name)
+    print(",".join(filter(_NODE_NAME.fullmatch, names)))
+
+
+def print_hosts(api: Api, days: float, *, as_json: bool) -> None:
+    hosts = _blamed_hosts(api, days)
+    if as_json:
+        print(json.dumps({"hosts": hosts}, indent=1))
+        return
+    rows: list[tuple[str, ...]] = [("HOST", "REMEDY", "JOBS", "BLAMED", "OPEN", "LAST", "VERDICTS")]
+    for host in hosts:
+        causes = ", ".join(dict.fromkeys(f"{one['class']}/{one['cause']}" for one in host["latest"]))
+        cells = (host[name] for name in ("host", "remedy", "jobs", "convictions", "open", "last_convicted_at"))
+        rows.append(tuple(map(plain, (*cells, causes))))
+    nothing = Text(f"No host has been blamed in the last {days:g} day{'s' * (days != 1)}.")
+    terminal.show(terminal.table(rows) if hosts else nothing, sys.stdout)
+
+
+def _blamed_hosts(api: Api, days: float, **filters: Any) -> list[dict[str, Any]]:
+    return api.items("hosts", since=(datetime.now(UTC) - timedelta(days)).isoformat(), **filters)

@@ -1,0 +1,60 @@
+import logging
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from ..output import messages
+from ..settings import values
+from ..settings.libraries import configure_libraries
+from .flags import AgentToken, Analyzer, ClientCert, ClientKey, Config, Job, TlsCa, parsed
+
+app = typer.Typer()
+
+
+@app.command(
+    "simulate",
+    epilog="\b\nExample:\n  ccld simulate --analyzer 127.0.0.1:7770 --ranks 1024 --fault not_entered --culprit 517",
+)
+def _simulate(
+    analyzer: Analyzer,
+    ranks: Annotated[int, Option(envvar="CCLD_RANKS", metavar="N", help="How many ranks the job has.")],
+    fault: Annotated[
+        str | None, Option(envvar="CCLD_FAULT", metavar="CLASS[/CAUSE]", help="The fault to inject, if any.")
+    ] = None,
+    culprit: Annotated[
+        int | None, Option(envvar="CCLD_CULPRIT", min=0, metavar="RANK", help="The rank that has the fault.")
+    ] = None,
+    after: Annotated[float, parsed("CCLD_AFTER", values.delay, "SECONDS", "When the fault begins.")] = 20,
+    seconds: Annotated[
+        float | None,
+        parsed("CCLD_SECONDS", values.seconds, "SECONDS", "When the job ends. Default: at Ctrl-C.", "--seconds"),
+    ] = None,
+    seed: Annotated[int, Option(envvar="CCLD_SEED", min=0, metavar="N", help="The random seed.")] = 0,
+    job: Job = None,
+    agent_token_file: AgentToken = None,
+    tls_ca: TlsCa = None,
+    client_cert: ClientCert = None,
+    client_key: ClientKey = None,
+    config: Config = None,
+) -> None:
+    """Send a simulated cluster's telemetry to an analyzer.
+
+    Each host of 8 ranks has its own stream, as with real agents.
+    """
+    configure_libraries()
+    from .._simulate import simulate
+    from ..settings.secrets import agent_credentials
+
+    messages.log_to_stderr(logging.INFO)
+    simulate(
+        analyzer,
+        ranks,
+        fault=fault,
+        culprit=culprit,
+        after_s=after,
+        seconds=seconds,
+        seed=seed,
+        job=job,
+        credentials=agent_credentials(agent_token_file, tls_ca, client_cert, client_key),
+    )

@@ -1,0 +1,49 @@
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ..errors import BadInput
+from ..settings import values
+from .flags import DEFAULT_URL, ClientCert, ClientKey, Config, Json, ReaderToken, TlsCa, Url, parsed
+
+app = typer.Typer()
+
+
+@app.command(
+    "status",
+    epilog="\b\nExample:\n  ccld status --url http://head-node:7771 slurm-8841.0\n"
+    "  bad=$(sinfo -ahNo %N | sort -u | grep -Fx \"$(ccld status --exclude | tr , '\\n')\" | paste -sd,)\n"
+    '  sbatch --exclude="$bad" train.sbatch',
+)
+def _status(
+    key: Annotated[str | None, Argument(metavar="[JOB]", help="Show this job, with its past diagnoses.")] = None,
+    url: Url = DEFAULT_URL,
+    token_file: ReaderToken = None,
+    tls_ca: TlsCa = None,
+    client_cert: ClientCert = None,
+    client_key: ClientKey = None,
+    as_json: Json = False,
+    hosts: Annotated[bool, Option("--hosts", help="List blamed hosts instead of jobs.")] = False,
+    exclude: Annotated[
+        bool, Option("--exclude", help="Print the hosts that should be drained, as a list for Slurm's --exclude.")
+    ] = False,
+    days: Annotated[float, parsed("CCLD_DAYS", values.days, "DAYS", "How far back --hosts and --exclude look.")] = 7,
+    config: Config = None,
+) -> None:
+    """Show jobs and their diagnoses, from a running analyzer."""
+    from ..client.api import Api
+    from ..client.hosts import print_exclude_list, print_hosts
+    from ..client.status import status
+
+    if key is not None and (hosts or exclude):
+        raise BadInput("--hosts and --exclude cover all jobs. Leave JOB out.")
+    if exclude and (hosts or as_json):
+        raise BadInput("--exclude prints a plain list for Slurm. For a table or JSON, give --hosts instead.")
+    api = Api(url, token_file, tls_ca, client_cert, client_key)
+    if exclude:
+        print_exclude_list(api, days)
+    elif hosts:
+        print_hosts(api, days, as_json=as_json)
+    else:
+        status(api, key, as_json=as_json)

@@ -1,0 +1,1 @@
+"""`ccld demo`: a small training job, and the code that injects faults into it."""

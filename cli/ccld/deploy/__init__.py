@@ -1,0 +1,1 @@
+"""`ccld deploy`: writes the files for systemd, Slurm, Prometheus and Grafana."""

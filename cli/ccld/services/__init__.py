@@ -1,0 +1,1 @@
+"""The main loops of `ccld agent` and `ccld analyzer`: start-up, security options, signals and systemd."""

@@ -1,0 +1,37 @@
+"""Handles a service's stop signals, and reports its state to systemd."""
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+
+
+class Supervisor:
+    """A service's link to whatever started it.
+
+    SIGTERM or SIGINT sets `stopping`. The methods notify systemd, and do nothing if NOTIFY_SOCKET is not set.
+    """
+
+    def __init__(self) -> None:
+        self.stopping = threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            # Set from a new thread, because the handler may interrupt this thread while it holds the event's lock.
+            signal.signal(number, lambda *_: threading.Thread(target=self.stopping.set).start())
+        address = os.environ.pop("NOTIFY_SOCKET", "")  # child processes must not inherit it
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+
+    def ready(self) -> None:
+        self._notify("READY=1")
+
+    def alive(self) -> None:
+        """Reset systemd's watchdog. systemd restarts a service that does not call this within WatchdogSec."""
+        self._notify("WATCHDOG=1")
+
+    def leaving(self) -> None:
+        self._notify("STOPPING=1")
+
+    def _notify(self, state: str) -> None:
+        if self._address:
+            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
+                line.sendto(state.encode(), socket.MSG_DONTWAIT, self._address)
