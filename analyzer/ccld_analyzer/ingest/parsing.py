@@ -14,8 +14,7 @@ _UNWEIGHED_BYTES = 64 << 10
 _WEIGHTS = {
     **dict.fromkeys(("Batch.ranks", "Batch.examinations", "Batch.surveys", "Batch.calls", "Batch.latecomers"), 32),
     **dict.fromkeys(("RankUpdate.memberships", "RankUpdate.flows"), 16),
-    "Standstill.pending": 4,
-    **dict.fromkeys(("RankUpdate.forgotten", "RankUpdate.peers", "Standstill.calls"), 2),
+    "RankUpdate.forgotten": 2,
 }
 # So many bytes of a packed list of numbers count as one field.
 _PACKED_BYTES = 8

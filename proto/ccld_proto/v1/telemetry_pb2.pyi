@@ -59,12 +59,9 @@ GPU_EVENT_KIND_RECOVERY_ACTION: GpuEventKind
 GPU_EVENT_KIND_RESET_REQUIRED: GpuEventKind
 
 class Batch(_message.Message):
-    __slots__ = ("host", "ranks", "positions", "timings", "marks", "answers_requests", "examinations", "surveys", "calls", "latecomers", "hardware", "leaving", "tables", "stream_age_ns", "receipt")
+    __slots__ = ("host", "ranks", "answers_requests", "examinations", "surveys", "calls", "latecomers", "hardware", "leaving", "tables", "stream_age_ns", "receipt")
     HOST_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
-    POSITIONS_FIELD_NUMBER: _ClassVar[int]
-    TIMINGS_FIELD_NUMBER: _ClassVar[int]
-    MARKS_FIELD_NUMBER: _ClassVar[int]
     ANSWERS_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     EXAMINATIONS_FIELD_NUMBER: _ClassVar[int]
     SURVEYS_FIELD_NUMBER: _ClassVar[int]
@@ -77,9 +74,6 @@ class Batch(_message.Message):
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
     host: str
     ranks: _containers.RepeatedCompositeFieldContainer[RankUpdate]
-    positions: Positions
-    timings: Timings
-    marks: Marks
     answers_requests: bool
     examinations: _containers.RepeatedCompositeFieldContainer[Examination]
     surveys: _containers.RepeatedCompositeFieldContainer[Survey]
@@ -90,10 +84,17 @@ class Batch(_message.Message):
     tables: Tables
     stream_age_ns: int
     receipt: int
-    def __init__(self, host: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankUpdate, _Mapping]]] = ..., positions: _Optional[_Union[Positions, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., marks: _Optional[_Union[Marks, _Mapping]] = ..., answers_requests: bool = ..., examinations: _Optional[_Iterable[_Union[Examination, _Mapping]]] = ..., surveys: _Optional[_Iterable[_Union[Survey, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., latecomers: _Optional[_Iterable[_Union[Latecomer, _Mapping]]] = ..., hardware: _Optional[_Union[Hardware, _Mapping]] = ..., leaving: bool = ..., tables: _Optional[_Union[Tables, _Mapping]] = ..., stream_age_ns: _Optional[int] = ..., receipt: _Optional[int] = ...) -> None: ...
+    def __init__(self, host: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankUpdate, _Mapping]]] = ..., answers_requests: bool = ..., examinations: _Optional[_Iterable[_Union[Examination, _Mapping]]] = ..., surveys: _Optional[_Iterable[_Union[Survey, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., latecomers: _Optional[_Iterable[_Union[Latecomer, _Mapping]]] = ..., hardware: _Optional[_Union[Hardware, _Mapping]] = ..., leaving: bool = ..., tables: _Optional[_Union[Tables, _Mapping]] = ..., stream_age_ns: _Optional[int] = ..., receipt: _Optional[int] = ...) -> None: ...
 
 class Tables(_message.Message):
-    __slots__ = ("ranks", "positions", "timings", "marks", "paces", "peers", "flows", "pending", "calls", "plans", "periods", "totals", "samples")
+    __slots__ = ("ranks", "positions", "timings", "marks", "paces", "peers", "flows", "pending", "calls", "plans", "periods", "totals", "samples", "declared")
+    class DeclaredEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     RANKS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
@@ -107,6 +108,7 @@ class Tables(_message.Message):
     PERIODS_FIELD_NUMBER: _ClassVar[int]
     TOTALS_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    DECLARED_FIELD_NUMBER: _ClassVar[int]
     ranks: bytes
     positions: bytes
     timings: bytes
@@ -120,7 +122,8 @@ class Tables(_message.Message):
     periods: bytes
     totals: bytes
     samples: bytes
-    def __init__(self, ranks: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., timings: _Optional[bytes] = ..., marks: _Optional[bytes] = ..., paces: _Optional[bytes] = ..., peers: _Optional[bytes] = ..., flows: _Optional[bytes] = ..., pending: _Optional[bytes] = ..., calls: _Optional[bytes] = ..., plans: _Optional[bytes] = ..., periods: _Optional[bytes] = ..., totals: _Optional[bytes] = ..., samples: _Optional[bytes] = ...) -> None: ...
+    declared: _containers.ScalarMap[str, bytes]
+    def __init__(self, ranks: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., timings: _Optional[bytes] = ..., marks: _Optional[bytes] = ..., paces: _Optional[bytes] = ..., peers: _Optional[bytes] = ..., flows: _Optional[bytes] = ..., pending: _Optional[bytes] = ..., calls: _Optional[bytes] = ..., plans: _Optional[bytes] = ..., periods: _Optional[bytes] = ..., totals: _Optional[bytes] = ..., samples: _Optional[bytes] = ..., declared: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("examine", "survey", "calls", "searches", "farewell", "says_farewell", "takes_tables", "shedding", "refusal", "receipt", "keep")
@@ -171,96 +174,33 @@ class Verdicts(_message.Message):
     def __init__(self, report: _Optional[str] = ..., stop: bool = ..., ranks_elsewhere: _Optional[int] = ..., page_url: _Optional[str] = ...) -> None: ...
 
 class RankUpdate(_message.Message):
-    __slots__ = ("process", "identity", "liveness", "progress", "quiet_ns", "operations", "reading", "steps", "collections", "collection_ns", "joins", "joining", "calling", "incomplete", "ending", "exception", "liveness_ns", "memberships", "forgotten", "standstill", "peers", "withdrawn", "signal", "exit_code", "joining_with", "finished", "let_down", "run_queue_ns", "pace", "flows", "pinned_cores")
+    __slots__ = ("process", "identity", "liveness", "progress", "exception", "liveness_ns", "memberships", "forgotten", "withdrawn", "joining_with", "flows")
     PROCESS_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     LIVENESS_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
-    QUIET_NS_FIELD_NUMBER: _ClassVar[int]
-    OPERATIONS_FIELD_NUMBER: _ClassVar[int]
-    READING_FIELD_NUMBER: _ClassVar[int]
-    STEPS_FIELD_NUMBER: _ClassVar[int]
-    COLLECTIONS_FIELD_NUMBER: _ClassVar[int]
-    COLLECTION_NS_FIELD_NUMBER: _ClassVar[int]
-    JOINS_FIELD_NUMBER: _ClassVar[int]
-    JOINING_FIELD_NUMBER: _ClassVar[int]
-    CALLING_FIELD_NUMBER: _ClassVar[int]
-    INCOMPLETE_FIELD_NUMBER: _ClassVar[int]
-    ENDING_FIELD_NUMBER: _ClassVar[int]
     EXCEPTION_FIELD_NUMBER: _ClassVar[int]
     LIVENESS_NS_FIELD_NUMBER: _ClassVar[int]
     MEMBERSHIPS_FIELD_NUMBER: _ClassVar[int]
     FORGOTTEN_FIELD_NUMBER: _ClassVar[int]
-    STANDSTILL_FIELD_NUMBER: _ClassVar[int]
-    PEERS_FIELD_NUMBER: _ClassVar[int]
     WITHDRAWN_FIELD_NUMBER: _ClassVar[int]
-    SIGNAL_FIELD_NUMBER: _ClassVar[int]
-    EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
     JOINING_WITH_FIELD_NUMBER: _ClassVar[int]
-    FINISHED_FIELD_NUMBER: _ClassVar[int]
-    LET_DOWN_FIELD_NUMBER: _ClassVar[int]
-    RUN_QUEUE_NS_FIELD_NUMBER: _ClassVar[int]
-    PACE_FIELD_NUMBER: _ClassVar[int]
     FLOWS_FIELD_NUMBER: _ClassVar[int]
-    PINNED_CORES_FIELD_NUMBER: _ClassVar[int]
     process: int
     identity: Identity
     liveness: Liveness
     progress: int
-    quiet_ns: int
-    operations: int
-    reading: Reading
-    steps: int
-    collections: int
-    collection_ns: int
-    joins: int
-    joining: bool
-    calling: bool
-    incomplete: bool
-    ending: Ending
     exception: str
     liveness_ns: int
     memberships: _containers.RepeatedCompositeFieldContainer[Membership]
     forgotten: _containers.RepeatedScalarFieldContainer[int]
-    standstill: Standstill
-    peers: _containers.RepeatedCompositeFieldContainer[Peer]
     withdrawn: bool
-    signal: int
-    exit_code: int
     joining_with: _containers.RepeatedCompositeFieldContainer[RankRange]
-    finished: bool
-    let_down: bool
-    run_queue_ns: int
-    pace: Pace
     flows: _containers.RepeatedCompositeFieldContainer[Flow]
-    pinned_cores: int
-    def __init__(self, process: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., liveness: _Optional[_Union[Liveness, str]] = ..., progress: _Optional[int] = ..., quiet_ns: _Optional[int] = ..., operations: _Optional[int] = ..., reading: _Optional[_Union[Reading, _Mapping]] = ..., steps: _Optional[int] = ..., collections: _Optional[int] = ..., collection_ns: _Optional[int] = ..., joins: _Optional[int] = ..., joining: bool = ..., calling: bool = ..., incomplete: bool = ..., ending: _Optional[_Union[Ending, str]] = ..., exception: _Optional[str] = ..., liveness_ns: _Optional[int] = ..., memberships: _Optional[_Iterable[_Union[Membership, _Mapping]]] = ..., forgotten: _Optional[_Iterable[int]] = ..., standstill: _Optional[_Union[Standstill, _Mapping]] = ..., peers: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., withdrawn: bool = ..., signal: _Optional[int] = ..., exit_code: _Optional[int] = ..., joining_with: _Optional[_Iterable[_Union[RankRange, _Mapping]]] = ..., finished: bool = ..., let_down: bool = ..., run_queue_ns: _Optional[int] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., flows: _Optional[_Iterable[_Union[Flow, _Mapping]]] = ..., pinned_cores: _Optional[int] = ...) -> None: ...
-
-class Pace(_message.Message):
-    __slots__ = ("reader", "steps", "clock_ns", "idle_ns", "longest_operation_ns", "longest_gap_ns", "operations", "overlapping")
-    READER_FIELD_NUMBER: _ClassVar[int]
-    STEPS_FIELD_NUMBER: _ClassVar[int]
-    CLOCK_NS_FIELD_NUMBER: _ClassVar[int]
-    IDLE_NS_FIELD_NUMBER: _ClassVar[int]
-    LONGEST_OPERATION_NS_FIELD_NUMBER: _ClassVar[int]
-    LONGEST_GAP_NS_FIELD_NUMBER: _ClassVar[int]
-    OPERATIONS_FIELD_NUMBER: _ClassVar[int]
-    OVERLAPPING_FIELD_NUMBER: _ClassVar[int]
-    reader: int
-    steps: int
-    clock_ns: int
-    idle_ns: int
-    longest_operation_ns: int
-    longest_gap_ns: int
-    operations: int
-    overlapping: int
-    def __init__(self, reader: _Optional[int] = ..., steps: _Optional[int] = ..., clock_ns: _Optional[int] = ..., idle_ns: _Optional[int] = ..., longest_operation_ns: _Optional[int] = ..., longest_gap_ns: _Optional[int] = ..., operations: _Optional[int] = ..., overlapping: _Optional[int] = ...) -> None: ...
+    def __init__(self, process: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., liveness: _Optional[_Union[Liveness, str]] = ..., progress: _Optional[int] = ..., exception: _Optional[str] = ..., liveness_ns: _Optional[int] = ..., memberships: _Optional[_Iterable[_Union[Membership, _Mapping]]] = ..., forgotten: _Optional[_Iterable[int]] = ..., withdrawn: bool = ..., joining_with: _Optional[_Iterable[_Union[RankRange, _Mapping]]] = ..., flows: _Optional[_Iterable[_Union[Flow, _Mapping]]] = ...) -> None: ...
 
 class Flow(_message.Message):
-    __slots__ = ("communicator", "peer", "channels", "address", "port", "peer_address", "peer_port", "interface", "clock_ns", "bytes", "busy_ns", "held_ns")
-    COMMUNICATOR_FIELD_NUMBER: _ClassVar[int]
-    PEER_FIELD_NUMBER: _ClassVar[int]
-    CHANNELS_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("address", "port", "peer_address", "peer_port", "interface", "clock_ns", "bytes", "busy_ns", "held_ns")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
     PEER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -270,9 +210,6 @@ class Flow(_message.Message):
     BYTES_FIELD_NUMBER: _ClassVar[int]
     BUSY_NS_FIELD_NUMBER: _ClassVar[int]
     HELD_NS_FIELD_NUMBER: _ClassVar[int]
-    communicator: int
-    peer: int
-    channels: int
     address: str
     port: int
     peer_address: str
@@ -282,7 +219,7 @@ class Flow(_message.Message):
     bytes: int
     busy_ns: int
     held_ns: int
-    def __init__(self, communicator: _Optional[int] = ..., peer: _Optional[int] = ..., channels: _Optional[int] = ..., address: _Optional[str] = ..., port: _Optional[int] = ..., peer_address: _Optional[str] = ..., peer_port: _Optional[int] = ..., interface: _Optional[str] = ..., clock_ns: _Optional[int] = ..., bytes: _Optional[int] = ..., busy_ns: _Optional[int] = ..., held_ns: _Optional[int] = ...) -> None: ...
+    def __init__(self, address: _Optional[str] = ..., port: _Optional[int] = ..., peer_address: _Optional[str] = ..., peer_port: _Optional[int] = ..., interface: _Optional[str] = ..., clock_ns: _Optional[int] = ..., bytes: _Optional[int] = ..., busy_ns: _Optional[int] = ..., held_ns: _Optional[int] = ...) -> None: ...
 
 class RankRange(_message.Message):
     __slots__ = ("first", "stride", "count")
@@ -293,16 +230,6 @@ class RankRange(_message.Message):
     stride: int
     count: int
     def __init__(self, first: _Optional[int] = ..., stride: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
-
-class Reading(_message.Message):
-    __slots__ = ("first", "end", "dropped")
-    FIRST_FIELD_NUMBER: _ClassVar[int]
-    END_FIELD_NUMBER: _ClassVar[int]
-    DROPPED_FIELD_NUMBER: _ClassVar[int]
-    first: int
-    end: int
-    dropped: int
-    def __init__(self, first: _Optional[int] = ..., end: _Optional[int] = ..., dropped: _Optional[int] = ...) -> None: ...
 
 class Identity(_message.Message):
     __slots__ = ("job", "launch", "name", "user", "run", "rank", "world_size", "pid", "hang_after_s", "age_ns", "gpu", "local_world_size", "meeting", "one_host", "tenant", "host_root")
@@ -366,78 +293,6 @@ class Membership(_message.Message):
     gpu_clock: bool
     def __init__(self, number: _Optional[int] = ..., id: _Optional[int] = ..., local_rank: _Optional[int] = ..., size: _Optional[int] = ..., name: _Optional[str] = ..., gpu_clock: bool = ...) -> None: ...
 
-class Positions(_message.Message):
-    __slots__ = ("rank", "communicator", "flags", "calls", "settled_call", "submitted", "started", "completed", "timed", "untimed")
-    RANK_FIELD_NUMBER: _ClassVar[int]
-    COMMUNICATOR_FIELD_NUMBER: _ClassVar[int]
-    FLAGS_FIELD_NUMBER: _ClassVar[int]
-    CALLS_FIELD_NUMBER: _ClassVar[int]
-    SETTLED_CALL_FIELD_NUMBER: _ClassVar[int]
-    SUBMITTED_FIELD_NUMBER: _ClassVar[int]
-    STARTED_FIELD_NUMBER: _ClassVar[int]
-    COMPLETED_FIELD_NUMBER: _ClassVar[int]
-    TIMED_FIELD_NUMBER: _ClassVar[int]
-    UNTIMED_FIELD_NUMBER: _ClassVar[int]
-    rank: _containers.RepeatedScalarFieldContainer[int]
-    communicator: _containers.RepeatedScalarFieldContainer[int]
-    flags: _containers.RepeatedScalarFieldContainer[int]
-    calls: _containers.RepeatedScalarFieldContainer[int]
-    settled_call: _containers.RepeatedScalarFieldContainer[int]
-    submitted: _containers.RepeatedScalarFieldContainer[int]
-    started: _containers.RepeatedScalarFieldContainer[int]
-    completed: _containers.RepeatedScalarFieldContainer[int]
-    timed: _containers.RepeatedScalarFieldContainer[int]
-    untimed: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, rank: _Optional[_Iterable[int]] = ..., communicator: _Optional[_Iterable[int]] = ..., flags: _Optional[_Iterable[int]] = ..., calls: _Optional[_Iterable[int]] = ..., settled_call: _Optional[_Iterable[int]] = ..., submitted: _Optional[_Iterable[int]] = ..., started: _Optional[_Iterable[int]] = ..., completed: _Optional[_Iterable[int]] = ..., timed: _Optional[_Iterable[int]] = ..., untimed: _Optional[_Iterable[int]] = ...) -> None: ...
-
-class Timings(_message.Message):
-    __slots__ = ("rank", "communicator", "sequence", "clock_ns", "busy_ns", "idle_ns", "bytes", "step", "function", "size", "duration_ns")
-    RANK_FIELD_NUMBER: _ClassVar[int]
-    COMMUNICATOR_FIELD_NUMBER: _ClassVar[int]
-    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
-    CLOCK_NS_FIELD_NUMBER: _ClassVar[int]
-    BUSY_NS_FIELD_NUMBER: _ClassVar[int]
-    IDLE_NS_FIELD_NUMBER: _ClassVar[int]
-    BYTES_FIELD_NUMBER: _ClassVar[int]
-    STEP_FIELD_NUMBER: _ClassVar[int]
-    FUNCTION_FIELD_NUMBER: _ClassVar[int]
-    SIZE_FIELD_NUMBER: _ClassVar[int]
-    DURATION_NS_FIELD_NUMBER: _ClassVar[int]
-    rank: _containers.RepeatedScalarFieldContainer[int]
-    communicator: _containers.RepeatedScalarFieldContainer[int]
-    sequence: _containers.RepeatedScalarFieldContainer[int]
-    clock_ns: _containers.RepeatedScalarFieldContainer[int]
-    busy_ns: _containers.RepeatedScalarFieldContainer[int]
-    idle_ns: _containers.RepeatedScalarFieldContainer[int]
-    bytes: _containers.RepeatedScalarFieldContainer[int]
-    step: _containers.RepeatedScalarFieldContainer[int]
-    function: _containers.RepeatedScalarFieldContainer[int]
-    size: _containers.RepeatedScalarFieldContainer[int]
-    duration_ns: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, rank: _Optional[_Iterable[int]] = ..., communicator: _Optional[_Iterable[int]] = ..., sequence: _Optional[_Iterable[int]] = ..., clock_ns: _Optional[_Iterable[int]] = ..., busy_ns: _Optional[_Iterable[int]] = ..., idle_ns: _Optional[_Iterable[int]] = ..., bytes: _Optional[_Iterable[int]] = ..., step: _Optional[_Iterable[int]] = ..., function: _Optional[_Iterable[int]] = ..., size: _Optional[_Iterable[int]] = ..., duration_ns: _Optional[_Iterable[int]] = ...) -> None: ...
-
-class Marks(_message.Message):
-    __slots__ = ("rank", "communicator", "call", "hash")
-    RANK_FIELD_NUMBER: _ClassVar[int]
-    COMMUNICATOR_FIELD_NUMBER: _ClassVar[int]
-    CALL_FIELD_NUMBER: _ClassVar[int]
-    HASH_FIELD_NUMBER: _ClassVar[int]
-    rank: _containers.RepeatedScalarFieldContainer[int]
-    communicator: _containers.RepeatedScalarFieldContainer[int]
-    call: _containers.RepeatedScalarFieldContainer[int]
-    hash: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, rank: _Optional[_Iterable[int]] = ..., communicator: _Optional[_Iterable[int]] = ..., call: _Optional[_Iterable[int]] = ..., hash: _Optional[_Iterable[int]] = ...) -> None: ...
-
-class Standstill(_message.Message):
-    __slots__ = ("pending", "calls", "unconfirmed")
-    PENDING_FIELD_NUMBER: _ClassVar[int]
-    CALLS_FIELD_NUMBER: _ClassVar[int]
-    UNCONFIRMED_FIELD_NUMBER: _ClassVar[int]
-    pending: _containers.RepeatedCompositeFieldContainer[Operation]
-    calls: _containers.RepeatedCompositeFieldContainer[Operation]
-    unconfirmed: bool
-    def __init__(self, pending: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., unconfirmed: bool = ...) -> None: ...
-
 class Operation(_message.Message):
     __slots__ = ("communicator", "function", "dtype", "flags", "peer", "bytes", "call", "sequence", "started", "hash")
     COMMUNICATOR_FIELD_NUMBER: _ClassVar[int]
@@ -461,22 +316,6 @@ class Operation(_message.Message):
     started: bool
     hash: int
     def __init__(self, communicator: _Optional[int] = ..., function: _Optional[int] = ..., dtype: _Optional[int] = ..., flags: _Optional[int] = ..., peer: _Optional[int] = ..., bytes: _Optional[int] = ..., call: _Optional[int] = ..., sequence: _Optional[int] = ..., started: bool = ..., hash: _Optional[int] = ...) -> None: ...
-
-class Peer(_message.Message):
-    __slots__ = ("communicator", "peer", "sends", "receives", "sends_started", "receives_started")
-    COMMUNICATOR_FIELD_NUMBER: _ClassVar[int]
-    PEER_FIELD_NUMBER: _ClassVar[int]
-    SENDS_FIELD_NUMBER: _ClassVar[int]
-    RECEIVES_FIELD_NUMBER: _ClassVar[int]
-    SENDS_STARTED_FIELD_NUMBER: _ClassVar[int]
-    RECEIVES_STARTED_FIELD_NUMBER: _ClassVar[int]
-    communicator: int
-    peer: int
-    sends: int
-    receives: int
-    sends_started: int
-    receives_started: int
-    def __init__(self, communicator: _Optional[int] = ..., peer: _Optional[int] = ..., sends: _Optional[int] = ..., receives: _Optional[int] = ..., sends_started: _Optional[int] = ..., receives_started: _Optional[int] = ...) -> None: ...
 
 class Calls(_message.Message):
     __slots__ = ("process", "communicator", "after", "last", "operations")

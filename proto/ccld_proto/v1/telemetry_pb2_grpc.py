@@ -30,16 +30,16 @@ class AnalyzerServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Stream(self, request_iterator, context):
-        """An agent's batches. The analyzer answers when it accepts the stream and whenever its wishes change, and ends its
-        side when it has taken in the last batch. A stream starts from nothing: its first word on a rank is complete, and
-        later ones are changes.
+        """Carries one agent's batches. The analyzer replies when it accepts the stream and whenever its request changes, and
+        closes its side after it has applied the last batch. An agent sends nothing before the first reply. A stream's
+        first batch about a rank is complete, and later ones hold only changes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Watch(self, request, context):
-        """The report on the job that one `ccld run` started: at once, and then at each change of verdict.
+        """Sends the report on the job that one `ccld run` started: at once, and then at each change of verdict.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
