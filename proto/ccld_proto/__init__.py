@@ -1,1 +1,1 @@
-"""The gRPC contract between agents and the analyzer."""
+"""What agents and the analyzer share: the gRPC protocol, the layouts of its tables, and the codes in them."""

@@ -1,4 +1,4 @@
-"""A run's token is the secret of one `ccld run`. Rings and identities carry its digest, which reads no report."""
+"""Digests of run tokens. A token is the secret of one `ccld run`, so rings and batches carry only its digest."""
 
 import hashlib
 
@@ -11,5 +11,5 @@ def run_digest(token: str) -> str:
 
 
 def claimed_run(run: str) -> str:
-    """Return the digest of the run that a ring or an identity names. Older probes wrote the token itself."""
+    """Return the digest of the run that a ring or an identity names. Released probes write the token itself."""
     return run if not run or run.startswith(_MARK) else run_digest(run)

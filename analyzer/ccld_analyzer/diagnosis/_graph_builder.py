@@ -40,7 +40,7 @@ def _add_operations(graph: Graph, holds: Holds, now: float) -> None:
     owners = members.rank[holds.member]
     kept = _is_held(job, holds, waits, lacked, unknown)
     holds, waits, owners = holds.take(np.flatnonzero(kept)), waits[kept], owners[kept]
-    failed = holds.has(Trait.FAILED) | (ranks.dead & ranks.let_down)[owners]
+    failed = holds.has(Trait.FAILED) | (ranks.dead & ranks.transport_failed)[owners]
     unlaunched = ~holds.seen & (members.submitted[holds.member] < members.calls[holds.member])
     connecting = ranks.calling[owners] & (unlaunched | ~job.communicator_table.gpu_clock[shared[waits]])
     held = Held(waits, owners, holds.seen & ~failed & _is_blocked(job, holds), failed)

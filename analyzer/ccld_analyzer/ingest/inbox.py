@@ -12,15 +12,14 @@ from .answers import apply_answers, has_answers
 from .attempts import Attempt, Attempts
 from .limits import MOST_RANKS_IN_BATCH, BadBatch, NoRoom
 from .updates import apply_update
-from .waves import Parcel, apply_wave, contained
+from .waves import Parcel, apply_wave, contained, layout_of
 
 # Past these, what is held is applied at once. numpy is no faster on more of one job, and needs room to work in.
 _BYTES_HELD_FOR_JOB, _MOST_HELD_BYTES, _MOST_WAVES = 8 << 20, 64 << 20, 4
 # Answers are held as messages, which can take 50 times their size on the wire.
 _MOST_HELD_ANSWER_BYTES = 1 << 20
-_WIDTHS = {name: kind.itemsize for name, kind in layout.LAYOUTS.items()}
 # Only the slow rules and the report on time need these.
-_DETAIL = dict.fromkeys(("timings", "paces", "flows", "periods", "totals", "samples"), b"")
+_SHED = "timings", "paces", "flows", "periods", "totals", "samples"
 
 
 @dataclass
@@ -51,7 +50,7 @@ class Inbox:
                 except NoRoom as error:  # the node's other jobs are still heard
                     refusal = str(error)
         if self.shedding:
-            tables |= _DETAIL
+            tables |= dict.fromkeys((*_SHED, *layout.DECLARED), b"")
         if self._held[host] == len(self._waves):
             self._waves.append(_Wave())
         wave = self._waves[self._held[host]]
@@ -101,15 +100,16 @@ def _without_tables(batch: wire.Batch) -> wire.Batch:
 
 def _tables(batch: wire.Batch) -> dict[str, bytes]:
     packed = batch.tables
-    if max(len(batch.ranks), len(packed.ranks) // _WIDTHS["ranks"]) > MOST_RANKS_IN_BATCH:
-        raise BadBatch(f"a batch speaks of at most {MOST_RANKS_IN_BATCH} ranks")
+    if max(len(batch.ranks), len(packed.ranks) // layout.RANK.itemsize) > MOST_RANKS_IN_BATCH:
+        raise BadBatch(f"a batch may hold at most {MOST_RANKS_IN_BATCH} ranks")
     # A batch of answers or withdrawals alone needs no tables.
     if not batch.HasField("tables") and not all(update.withdrawn for update in batch.ranks):
         raise BadBatch(
             "this agent sends ranks as messages, not as tables, so it predates the first release; upgrade it"
         )
-    tables = {name: getattr(packed, name) for name in _WIDTHS}
-    for name, width in _WIDTHS.items():
-        if len(tables[name]) % width:
+    tables = {name: getattr(packed, name) for name in layout.LAYOUTS}
+    tables |= {name: packed.declared.get(name, b"") for name in layout.DECLARED}
+    for name, data in tables.items():
+        if data and len(data) % (width := layout_of(name).itemsize):
             raise BadBatch(f"the table of {name} does not hold whole rows of {width} bytes")
     return tables

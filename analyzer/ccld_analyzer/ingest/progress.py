@@ -72,7 +72,7 @@ def apply_progress(attempt: Attempt, rows: Column, told: Rows, at: Column, sent_
     )
     ranks.operations[rows], ranks.joins[rows] = counts(told["operations"]), counts(told["joins"])
     ranks.joining[rows], ranks.calling[rows] = flags & layout.JOINING, flags & layout.CALLING
-    ranks.finished[rows], ranks.let_down[rows] = flags & layout.FINISHED, flags & layout.LET_DOWN
+    ranks.finished[rows], ranks.transport_failed[rows] = flags & layout.FINISHED, flags & layout.TRANSPORT_FAILED
     ranks.bypasses[rows], ranks.timed_out[rows] = flags & layout.BYPASSES, flags & layout.TIMED_OUT
     ranks.incomplete[rows] = (flags & layout.INCOMPLETE) | ranks.overflowed[rows]
     for place in np.flatnonzero(dead | (told["ending"] != ranks.ending[rows])).tolist():

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,7 +40,7 @@ def apply_wave(attempts: Attempts, parcels: Sequence[Parcel]) -> list[Attempt]:
     told = _joined(parcels, "ranks")
     heard = np.repeat([parcel[1:] for parcel in parcels], lengths, axis=0).T
     spoken_of, owners, rows = attempts.rows_of(told["process"])
-    tables = {name: _table(parcels, name, lengths) for name in layout.LAYOUTS if name != "ranks"}
+    tables = {name: _table(parcels, name, lengths) for name in parcels[0].tables if name != "ranks"}
     tables["ranks"] = _Table(np.arange(len(told)), told)
     for attempt, own in zip(spoken_of, _by_job(tables, owners, len(spoken_of)), strict=True):
         with contained(f"job {attempt.job.key}"):
@@ -55,6 +55,10 @@ def contained(subject: str) -> Iterator[None]:
         yield
     except Exception:
         peer_log.exception("News of %s could not be taken in. Please report this as a bug.", subject)
+
+
+def layout_of(name: str) -> np.dtype[Any]:
+    return layout.LAYOUTS[name] if name in layout.LAYOUTS else layout.DECLARED[name].layout
 
 
 def _believed(job: Job, tables: Mapping[str, _Table], rows: Column) -> dict[str, _Table]:
@@ -75,6 +79,9 @@ def _apply(attempt: Attempt, tables: Mapping[str, _Table], rows: Column, heard: 
     vitals.apply_usage(job.rank_table, rows[places], told, at[places])
     if len((paces := tables["paces"]).rows):
         vitals.apply_paces(job.rank_table, rows[paces.places], paces.rows, at[paces.places])
+    for name in layout.DECLARED:
+        if len((declared := tables[name]).rows):
+            job.rank_table.set_latest(layout.DECLARED[name], rows[declared.places], declared.rows, at[declared.places])
     if len((plans := tables["plans"]).rows):
         _plans.apply_plans(job, rows[plans.places], plans.rows, at[plans.places].max().item())
     for name, apply in (
@@ -122,11 +129,11 @@ def _members(job: Job, rows: Column, table: _Table) -> tuple[Column, _Table]:
 
 
 def _lengths(parcels: Sequence[Parcel], name: str) -> Column:
-    return np.asarray(np.array([len(parcel.tables[name]) for parcel in parcels]) // layout.LAYOUTS[name].itemsize)
+    return np.asarray(np.array([len(parcel.tables[name]) for parcel in parcels]) // layout_of(name).itemsize)
 
 
 def _joined(parcels: Sequence[Parcel], name: str) -> Rows:
-    return np.frombuffer(b"".join([parcel.tables[name] for parcel in parcels]), layout.LAYOUTS[name])
+    return np.frombuffer(b"".join([parcel.tables[name] for parcel in parcels]), layout_of(name))
 
 
 def _table(parcels: Sequence[Parcel], name: str, ranks: Column) -> _Table:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ccld_proto import tables
+
 from .agreement import Divergence
 from .answers import Examination, Survey
 from .columns import Cell, Column, Table, column, picked
@@ -49,6 +51,16 @@ class Pause(NamedTuple):
     steps: int = 0  # the optimizer steps that it had made by then
 
 
+class _Latest(Table):
+    """Each rank's latest row of one declared table."""
+
+    received_at = column(np.float64, -math.inf)
+
+    def __init__(self, declared: tables.Table) -> None:
+        self.values = column(declared.layout)
+        super().__init__()
+
+
 class Ranks(Table):
     """In the order in which they were first heard of."""
 
@@ -59,7 +71,7 @@ class Ranks(Table):
     liveness_at = column(np.float64)
     ending = column(np.uint8)  # as its agent last coded it
     finished = column(bool)  # it has destroyed its world with no exception on its way
-    let_down = column(bool)  # a join or gloo's transport raised, though no operation may show it
+    transport_failed = column(bool)  # a join or gloo's transport raised, though no operation may show it
     progress = column(np.int64, -1)
     quiet_s = column(np.float64)  # for how long it had done nothing, when it was last heard from
     resting = column(bool)  # its pending operations are known, as are the next three
@@ -93,6 +105,7 @@ class Ranks(Table):
         self.pauses = Series(_PAUSES_KEPT, len(Pause._fields), Pause._make)
         self.usage = Series(MAX_READINGS, len(Usage._fields), Usage._make)
         self.paces = Series(MAX_READINGS, len(Pace._fields), Pace._make)
+        self.declared: dict[tables.Table, _Latest] = {}
 
     def add(self, number: int, host: str | None = None, pid: int | None = None, gpu: Gpu | None = None) -> Rank:
         for series in (self.pauses, self.usage, self.paces):
@@ -101,6 +114,13 @@ class Ranks(Table):
         self.number[row] = number
         self.views.append(Rank(self, row, number, host, pid, gpu))
         return self.views[row]
+
+    def set_latest(self, declared: tables.Table, rows: Column, values: Column, received_at: Column | float) -> None:
+        """Store rows of a declared table as the latest values of the ranks in `rows`."""
+        if (latest := self.declared.get(declared)) is None:
+            latest = self.declared[declared] = _Latest(declared)
+        latest.extend(len(self) - len(latest))
+        latest.values[rows], latest.received_at[rows] = values, received_at
 
     def at(self, rows: Column) -> list[Rank]:
         return picked(self.views, rows)
@@ -119,7 +139,7 @@ class Ranks(Table):
 
     @property
     def failed(self) -> Column:
-        return np.asarray((self.dead & self.let_down) | (self.resting & self.failing) | self.timed_out)
+        return np.asarray((self.dead & self.transport_failed) | (self.resting & self.failing) | self.timed_out)
 
     def silent(self, now: float) -> Column:
         return np.asarray(~self.dead & ((self.liveness == _WITHDRAWN) | (now - self.received_at > STALE_AFTER_S)))
@@ -139,7 +159,7 @@ class Rank:
     liveness = Cell(Liveness)
     liveness_at = Cell[float]()
     finished = Cell[bool]()
-    let_down = Cell[bool]()
+    transport_failed = Cell[bool]()
     progress = Cell[int]()
     quiet_s = Cell[float]()
     resting = Cell[bool]()
@@ -215,7 +235,7 @@ class Rank:
     @property
     def failed(self) -> bool:
         failing = self.resting and self.table.failing.item(self.row)
-        return bool((self.dead and self.let_down) or failing or self.table.timed_out.item(self.row))
+        return bool((self.dead and self.transport_failed) or failing or self.table.timed_out.item(self.row))
 
     @property
     def has_closed_all(self) -> bool:
@@ -227,6 +247,14 @@ class Rank:
         """Its operations that have started, and that it has not put off waiting for."""
         rows = np.frombuffer(self.active_rows if self.resting else b"", PENDING)
         return [operation for operation in operations(rows) if operation.started]
+
+    def latest(self, declared: tables.Table) -> dict[str, float] | None:
+        """Return the rank's latest values in a declared table by column, with `received_at`; or None if it has none."""
+        latest = self.table.declared.get(declared)
+        if latest is None or self.row >= len(latest) or latest.received_at[self.row] == -math.inf:
+            return None
+        values = dict(zip(declared.columns, latest.values.item(self.row), strict=False))
+        return values | {"received_at": latest.received_at.item(self.row)}
 
     def member_row(self, number: int) -> int:
         """Return the rank's row in the table of members, for the communicator that it calls `number`."""

@@ -76,7 +76,9 @@ class Agents:
     def has_finished(self, number: int) -> bool:
         """Its stream has been told that all of its ranks are dead."""
         host = self._hosts[number]
-        return host.stream is not None and (host.stream.withdrawn or len(host.stream.encoder.buried) == len(host.ranks))
+        return host.stream is not None and (
+            host.stream.withdrawn or len(host.stream.encoder.reported_dead) == len(host.ranks)
+        )
 
     def batches(self, now: float, backed_up: Container[int] = ()) -> Iterator[tuple[int, list[wire.Batch]]]:
         """From each host whose read is due. One that is `backed_up` keeps its news for the next."""

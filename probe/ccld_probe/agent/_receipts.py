@@ -12,11 +12,11 @@ class Receipts:
         self._latest = 0
         self._numbers: dict[int, int] = {}  # by process, the receipt that covers its death
 
-    def ask(self, batch: wire.Batch, buried: Set[int]) -> None:
-        """Ask for a receipt if a death is new. `batch` is a report's last, and `buried` every death told so far."""
-        if buried - self._numbers.keys():
+    def ask(self, batch: wire.Batch, reported_dead: Set[int]) -> None:
+        """Ask for a receipt in `batch`, the last of a report, if `reported_dead` has a new death."""
+        if reported_dead - self._numbers.keys():
             self._latest = batch.receipt = self._latest + 1
-        self._numbers = {process: self._numbers.get(process, self._latest) for process in buried}
+        self._numbers = {process: self._numbers.get(process, self._latest) for process in reported_dead}
 
     def confirmed(self, request: wire.Request) -> set[int]:
         """Return the dead processes that the analyzer is done with. One that turns ranks away does not say which."""

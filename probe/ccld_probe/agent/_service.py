@@ -84,7 +84,7 @@ class Agent:
                 self._encoder.add_hardware(batches, self._hardware.snapshot(), time.monotonic())
             self._answers.add(batches, self._request, ranks)
             batches[-1].leaving = leaving
-            self._receipts.ask(batches[-1], self._encoder.buried)
+            self._receipts.ask(batches[-1], self._encoder.reported_dead)
             stream.send(batches)
             self.tally.batches += len(batches)
         else:

@@ -21,14 +21,17 @@ from .ring.layout import Rows
 
 _ENDINGS = frozenset(wire.Ending.values())
 _PACE_TOTALS = [field.name for field in dataclasses.fields(PaceTotals)]
+ReadingsByPid = Mapping[tables.Table, Mapping[int, Sequence[float]]]
 
 
-def snapshot(found: Sequence[Rank], gpus: Mapping[int, wire.Gpu], buried: Collection[int] = ()) -> Node:
+def snapshot(
+    found: Sequence[Rank], gpus: Mapping[int, wire.Gpu], readings: ReadingsByPid, reported_dead: Collection[int]
+) -> Node:
     """It takes the ranks' timings, marks, flows and periods away from them."""
     # Of a ring and its copy, the one that is being written stands.
     present = {rank.process: rank for rank in sorted(found, key=lambda rank: not rank.dead) if rank.identity}
     ranks = sorted(present.values(), key=lambda rank: int(rank.header["opened_ns"]))
-    live = {place: rank for place, rank in enumerate(ranks) if rank.process not in buried}
+    live = {place: rank for place, rank in enumerate(ranks) if rank.process not in reported_dead}
     paces = [
         (*(getattr(rank.pace.totals, name) for name in _PACE_TOTALS), place, 0, 0)
         for place, rank in live.items()
@@ -50,6 +53,12 @@ def snapshot(found: Sequence[Rank], gpus: Mapping[int, wire.Gpu], buried: Collec
         periods=_table(tables.PERIOD, {place: rank.periods.latest.row for place, rank in live.items()}),
         totals=_table(tables.TOTAL, {place: rank.periods.latest.totals for place, rank in live.items()}),
         samples=_table(tables.SAMPLE, {place: rank.periods.latest.samples for place, rank in live.items()}),
+        readings={
+            table: table.rows(
+                {place: values[rank.pid] for place, rank in live.items() if not rank.dead and rank.pid in values}
+            )
+            for table, values in readings.items()
+        },
     )
     for rank in live.values():
         rank.timings, rank.marks, rank.link_flows = rank.timings[:0], rank.marks[:0], rank.link_flows[:0]
@@ -67,7 +76,7 @@ def _row(rank: Rank) -> tuple[int, ...]:
         | tables.CALLING * bool(header["calling"])
         | tables.INCOMPLETE * bool(header["communicators_lost"])
         | tables.FINISHED * (departure == layout.DEPARTURE_ORDERLY)
-        | tables.LET_DOWN * (departure == layout.DEPARTURE_LET_DOWN)
+        | tables.TRANSPORT_FAILED * (departure == layout.DEPARTURE_LET_DOWN)
         | tables.STANDSTILL * rank.is_quiet
         | tables.BYPASSES * bool(header["notes"] & layout.NOTE_BYPASS)
         | tables.TIMED_OUT * bool(header["notes"] & layout.NOTE_TIMED_OUT)

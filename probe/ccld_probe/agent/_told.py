@@ -1,4 +1,4 @@
-"""The rows of one table as a stream was last told them."""
+"""Remembers which rows of a table a stream has sent, so that only changed rows are sent again."""
 
 from typing import Any
 
@@ -8,42 +8,46 @@ from .ring import layout
 from .ring.layout import Rows
 
 
-class Told:
-    """Rows are compared and moved as strings of bytes, which takes a fraction of the time that their fields would."""
+class SentRows:
+    """The sent rows of one table. Rows are compared as byte strings, which is much faster than field by field."""
 
     def __init__(self, dtype: np.dtype[Any], *keys: str, compared_bytes: int = 0) -> None:
-        """`rank` and the `keys` name a row. With `compared_bytes`, a change to the rest of a row is no news."""
+        """Identify a row by `rank` and the `keys`. With `compared_bytes`, compare only that many leading bytes."""
         self._dtype, self._keys = dtype, ("rank", *keys)
         self._whole = np.dtype(f"S{dtype.itemsize}")
         self._compared = np.dtype(f"S{compared_bytes}") if compared_bytes else None
         self._given: Rows = np.empty(0, dtype)
         self._shape: list[bytes] = []
-        self._told: Rows = np.empty(0, self._whole)  # in the order of `_given`; zeros for a row not yet told
+        self._sent: Rows = np.empty(0, self._whole)  # in the order of `_given`; zeros for an unsent row
 
-    def news(self, rows: Rows, waiting: Rows | None = None, *, tell_new: bool = False) -> Rows:
-        """Those that have changed, but for the mask `waiting`. With `tell_new`, a row's first telling does not wait."""
+    def changed(self, rows: Rows, held_back: Rows | None = None, *, send_new: bool = False) -> Rows:
+        """Return the rows that have changed, and count them as sent.
+
+        Rows in the mask `held_back` are kept for later. With `send_new`, a row that was never sent is not held back.
+        """
         data, shape = rows.tobytes(), [rows[key].tobytes() for key in self._keys]
-        now, before = np.frombuffer(data, self._whole), self._told if shape == self._shape else self._lined_up(rows)
-        self._given, self._shape, self._told = np.frombuffer(data, self._dtype), shape, now
+        now, before = np.frombuffer(data, self._whole), self._sent if shape == self._shape else self._lined_up(rows)
+        self._given, self._shape, self._sent = np.frombuffer(data, self._dtype), shape, now
         changed = (
             before != now if self._compared is None else before.astype(self._compared) != now.astype(self._compared)
         )
-        if waiting is not None:
-            waiting = waiting & (before != b"") if tell_new else waiting
-            changed &= ~waiting
-            self._told = np.where(waiting, before, now)
+        if held_back is not None:
+            held_back = held_back & (before != b"") if send_new else held_back
+            changed &= ~held_back
+            self._sent = np.where(held_back, before, now)
         return self._given.compress(changed)
 
     def renumber(self, places: Rows) -> None:
-        """`places` has each rank's new place, or -1."""
+        """Follow a change in the order of ranks. `places` has each rank's new index, or -1 if the rank is gone."""
         kept = places[self._given["rank"]] >= 0
-        self._given, told = self._given.compress(kept), self._told.compress(kept).view(self._dtype)
-        told["rank"] = self._given["rank"] = places[self._given["rank"]]
-        self._told, self._shape = told.view(self._whole), []
+        self._given, sent = self._given.compress(kept), self._sent.compress(kept).view(self._dtype)
+        sent["rank"] = self._given["rank"] = places[self._given["rank"]]
+        self._sent, self._shape = sent.view(self._whole), []
 
     def _lined_up(self, rows: Rows) -> Rows:
+        """Return what was last sent for each of these rows, or zeros."""
         if not len(self._given):
             return np.zeros(len(rows), self._whole)
         places = {key: place for place, key in enumerate(layout.tuples(self._given, *self._keys))}
-        padded = np.concatenate([self._told, np.zeros(1, self._whole)])
+        padded = np.concatenate([self._sent, np.zeros(1, self._whole)])
         return np.asarray(padded.take([places.get(key, -1) for key in layout.tuples(rows, *self._keys)]))

@@ -51,6 +51,9 @@ def stream(fault):
 
 
 def spoil_table(chance, tables):
+    if chance.random() < 0.1:
+        row = layout.CPU.rows({chance.randrange(12): chance.choices(EDGES, k=3)}).tobytes()
+        tables.declared[chance.choice(["cpu", "unknown"])] = chance.choice([row, row * 2, row[1:]])
     name = chance.choice(list(layout.LAYOUTS))
     kind, data = layout.LAYOUTS[name], getattr(tables, name)
     rows = np.frombuffer(data[: len(data) // kind.itemsize * kind.itemsize] or bytes(3 * kind.itemsize), kind).copy()

@@ -42,6 +42,7 @@ SHAPES = {
     "operations": lambda: field(9, many(field(5))),
     "events, spread over GPUs": lambda: field(11, many(field(1, field(2) * 20))),
     "entries of a map": lambda: field(11, field(2, many(field(4, field(1, b"a"))))),
+    "declared tables": lambda: field(13, many(field(14, field(1, b"a")))),
     "a packed list": lambda: field(2, field(19, many(b"\0"))),
     "a list that is not packed": lambda: field(2, many(b"\x98\x01\0")),
     "unknown fields": lambda: many(b"\xf8\x07\0\x30\x01"),

@@ -234,7 +234,7 @@ def test_ranks_that_fail_while_they_wait_for_a_lost_or_frozen_node_were_not_paus
                 scene.hold(scene.world[rank], [failed])
         if second == die_s:
             scene.kill([0, 1], ago_s=-second, exception="RuntimeError")
-            table.let_down[:2] = True
+            table.transport_failed[:2] = True
         settle(scene.job, now)
         ledger.review(now, 1e9 + second, ended=False)
     standing = [one for one in ledger.diagnoses if one.state == "open"]

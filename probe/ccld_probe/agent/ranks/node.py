@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ccld_proto.tables import PERIOD, PLAN, SAMPLE, TOTAL, Rows
+from ccld_proto.tables import PERIOD, PLAN, SAMPLE, TOTAL, Rows, Table
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 # More peers than this in one communicator means an all-to-all, whose counts matter only once it stops.
@@ -68,3 +68,5 @@ class Node:
     periods: Rows = field(default_factory=lambda: np.empty(0, PERIOD))
     totals: Rows = field(default_factory=lambda: np.empty(0, TOTAL))
     samples: Rows = field(default_factory=lambda: np.empty(0, SAMPLE))
+    # The latest rows of each declared table, which are sent with every report.
+    readings: Mapping[Table, Rows] = field(default_factory=dict)
