@@ -8,7 +8,7 @@ import threading
 import httpx
 import numpy as np
 
-from ccld_analyzer._access import OPEN
+from ccld_analyzer.access import OPEN
 from ccld_analyzer.service.analyzer import Analyzer
 from ccld_analyzer.service.server import Address, Server
 from ccld_analyzer.store.store import Store

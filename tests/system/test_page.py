@@ -9,7 +9,7 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect
 
-from ccld_analyzer._access import Access, Door
+from ccld_analyzer.access import Access, AccessPolicy
 from ccld_analyzer.schema.report import NamedRank
 from ccld_analyzer.store.store import Changes, Store
 from support.lab import wait_for
@@ -81,7 +81,7 @@ def tab():
 def address(tab):
     store = Store("sqlite://")
     crashed = {"healthy": None, "..": None, "llama": 1, ODD: 2}
-    with serving(Access(readers=Door(TOKEN)), store=store) as server, reporting(server, crashed):
+    with serving(Access(readers=AccessPolicy(TOKEN)), store=store) as server, reporting(server, crashed):
         store.save(Changes(diagnoses={one.id: one for one in PAST}))
         until_diagnosed(server, 2)
         yield f"http://{server.http_address}/"

@@ -15,11 +15,11 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .._peer_log import Seldom
+from ..peer_log import RateLimitFilter
 from ..schema.events import Event
 
 _log = logging.getLogger("ccld.analyzer.webhook")
-_log.addFilter(Seldom())
+_log.addFilter(RateLimitFilter())
 
 TIMEOUT_S = 10.0
 FIRST_WAIT_S, _LONGEST_WAIT_S, GIVE_UP_S = 1.0, 10.0, 7 * 86_400.0

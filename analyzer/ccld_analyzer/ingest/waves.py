@@ -9,7 +9,7 @@ import numpy as np
 from ccld_proto import tables as layout
 from ccld_proto.tables import Rows
 
-from .._peer_log import peer_log
+from ..peer_log import peer_log
 from ..state.columns import Column, marked
 from ..state.job import Job
 from ..state.operations import PENDING

@@ -4,8 +4,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from .._roster import Recorder
-from .._time_sheet import TimeSheet
 from ..ingest.attempts import Attempt
 from ..schema.events import Event, changes
 from ..schema.report import Diagnosis, JobSummary, shifted
@@ -13,6 +11,8 @@ from ..schema.resolutions import reopen
 from ..state.job import Job
 from ..store.claims import Grant
 from .ledger import Ledger
+from .views.roster import Recorder
+from .views.time_sheet import TimeSheet
 
 # Agents try again every few seconds. When no more of a job's ranks have been heard for this long, no more will be.
 _GATHERED_AFTER_S = 8.0

@@ -5,7 +5,6 @@ import math
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
-from .._drain_rule import Witnesses, apply_drain_rule
 from ..diagnosis._silence import find_unheard
 from ..diagnosis.engine import assess
 from ..diagnosis.finding import Finding
@@ -18,6 +17,7 @@ from ..state.requests import Requests
 from .descriptions import continued, describe, traced
 from .incident import Incident, pair
 from .saved_stall_limit import Rhythm
+from .witnesses import Witnesses, apply_drain_rule
 
 # Figures in the text of a diagnosis whose verdict stands are renewed this often.
 _REFRESH_S = 5.0

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._roster import Roster
-from .._time_sheet import TimeSheet
 from ..schema.report import Diagnosis, JobSummary
+from .views.roster import Roster
+from .views.time_sheet import TimeSheet
 
 # How long an ended attempt stays in memory. Agents delete a dead rank's ring sooner, so the analyzer still recognises
 # a ring that is reported again.

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from .._roster import MOMENT_S
-from .._time_sheet import time_sheet
 from ..diagnosis.blind_spots import blind_spots
 from ..ingest.attempts import Attempt
 from ..schema.report import JobSummary, moment
 from ..service.load import SHEDDING
 from .job_monitor import Followed
+from .views.roster import MOMENT_S
+from .views.time_sheet import time_sheet
 
 _LARGEST_COUNT = 2**63 - 1
 

@@ -1,7 +1,22 @@
-from pydantic import BaseModel, ConfigDict
+"""The base class of every model that ccld serves or stores."""
+
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, model_validator
 
 
 class Model(BaseModel):
-    """Of what is served and stored. It keeps the fields that a later release has added."""
+    """An immutable model that keeps unknown fields, so that it passes on what a newer release added."""
 
     model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True, extra="allow")
+
+
+class ComputedModel(Model):
+    """A model with computed fields. Their values in the input are dropped, because they could go out of date."""
+
+    @model_validator(mode="after")
+    def _drop_computed(self) -> Self:
+        for name in type(self).model_computed_fields:
+            (self.model_extra or {}).pop(name, None)
+            self.model_fields_set.discard(name)
+        return self

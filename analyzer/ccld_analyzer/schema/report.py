@@ -1,18 +1,22 @@
-"""The report, schema 1, as `--report` writes it and REST serves it. Later releases only add fields and values."""
+"""The report (schema 1) that `--report` writes and REST serves, and the rule for which hosts to drain.
 
-from collections.abc import Sequence
+Later releases only add fields and values. Fields hold plain strings, not enums, so an older `ccld run` can read them.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from itertools import groupby, islice
 from typing import Self, TypeVar
 
-from pydantic import Field
+from pydantic import Field, computed_field
 
-from .model import Model
+from .model import ComputedModel, Model
+from .node_names import is_node_name
 from .time_report import TimeReport
 from .verdicts import Remedy, Severity, Verdict, VerdictClass
 
 _VERDICTS: dict[tuple[str, str], Verdict] = {(verdict.kind, verdict.cause): verdict for verdict in Verdict}
-_MOST_SPANS = 16
+_MAX_SPANS = 16
 _Dated = TypeVar("_Dated", bound=Model)
 
 
@@ -21,9 +25,16 @@ def moment(unix_s: float) -> datetime:
 
 
 def shifted(dated: _Dated, step_s: float) -> _Dated:
-    """Return a copy with all of its times moved by so much."""
+    """Return a copy with all of its times moved by `step_s` seconds."""
     step = timedelta(seconds=round(step_s))
     return dated.model_copy(update={name: at + step for name, at in dated if isinstance(at, datetime)})
+
+
+def rank_spans(ordered: Iterable[int]) -> Iterator[tuple[int, int]]:
+    """Yield the first and last number of each run of consecutive ranks."""
+    for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        run = list(pairs)
+        yield run[0][1], run[-1][1]
 
 
 class NamedRank(Model):
@@ -39,23 +50,22 @@ class NamedRank(Model):
 
 class RankSet(Model):
     count: int
-    spans: list[tuple[int, int]] = Field(description=f"first and last of each run of ranks; at most {_MOST_SPANS}")
+    spans: list[tuple[int, int]] = Field(description=f"first and last of consecutive ranks; at most {_MAX_SPANS}")
 
     @classmethod
     def of(cls, ordered: Sequence[int]) -> Self:
-        runs = ([rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]))
-        return cls(count=len(ordered), spans=[(run[0], run[-1]) for run in islice(runs, _MOST_SPANS)])
+        return cls(count=len(ordered), spans=list(islice(rank_spans(ordered), _MAX_SPANS)))
 
 
 class Waiting(Model):
-    depth: int = Field(description="0: a named rank is in it; 1: it waits for a named rank; 2: for one of those; ...")
+    depth: int = Field(description="0: includes a named rank; 1: waits for a named rank; 2: waits for depth 1; ...")
     ranks: RankSet
-    operation: str | None = Field(description="one of the operations; null for all waits that were not followed")
+    operation: str | None = Field(description="an example; null in the entry for all waits that were not traced")
     operations: int
     awaited: RankSet
 
 
-class Diagnosis(Model):
+class Diagnosis(ComputedModel):
     id: str
     job: str
     attempt: int
@@ -80,7 +90,7 @@ class Diagnosis(Model):
     action: str
     waits: list[Waiting] = Field(default=[], description="who waits for whom in a hang, nearest the named ranks first")
     witness: str | None = Field(
-        default=None, description="whose job convicted a host's hardware, as `user:UID` or `namespace:NAME`"
+        default=None, description="whose job showed a hardware fault, as `user:UID` or `namespace:NAME`"
     )
 
     @property
@@ -88,32 +98,40 @@ class Diagnosis(Model):
         """Return None for a class and cause that only a newer release knows."""
         return _VERDICTS.get((self.kind, self.cause))
 
+    @computed_field(description="the hosts that should be drained; each is safe to use as one Slurm node name")  # type: ignore[prop-decorator]
+    @property
+    def drain_hosts(self) -> list[str]:
+        return hosts_to_drain(self)
+
     def headline(self) -> tuple[object, ...]:
-        """What must change for a person to be told again."""
+        """Return the parts of the diagnosis whose change is worth telling a person about."""
         named = [[named.rank for named in side] for side in (self.culprits, self.suspects)]
         return self.kind, self.cause, self.severity, self.state, named
 
-    def convicted_hosts(self) -> set[str]:
-        """A port that is down convicts its host, though the ranks there are only suspected of using it.
-
-        The status page has this rule and the next in drain.js.
-        """
+    def blamed_hosts(self) -> set[str]:
+        """Return the culprits' hosts, and any host whose port is down, though its ranks are only suspects."""
         failed = (self.kind, self.remedy) == (VerdictClass.HARDWARE_FAULT, Remedy.DRAIN_HOST)
         named = self.culprits + (self.suspects if failed else [])
         return {rank.host for rank in named if rank.host and self.severity != Severity.INFO}
 
-    def lasting_remedy(self) -> str:
-        """A link that came back is no reason to drain, nor is a slowdown that passed. A failed GPU stays one."""
+    def current_remedy(self) -> str:
+        """Return the remedy that still applies. After a recovery, only a failed GPU is a reason to drain."""
         healed = self.resolution == "recovered" and self.verdict is not Verdict.GPU_FAULT
         return Remedy.INVESTIGATE if healed and self.remedy == Remedy.DRAIN_HOST else self.remedy
 
-    def lasting_witness(self) -> str | None:
-        """Return the tenant whose word can confirm another's. A fault that has passed confirms nothing."""
+    def current_witness(self) -> str | None:
+        """Return the tenant whose job showed this hardware fault, or None if the job has recovered from it."""
         return None if self.resolution == "recovered" else self.witness
 
     def stacks(self) -> list[int | None]:
-        """The named ranks whose stacks have come."""
+        """Return the named ranks whose Python stacks have arrived."""
         return [named.rank for named in self.culprits + self.suspects if named.stack]
+
+
+def hosts_to_drain(diagnosis: Diagnosis) -> list[str]:
+    """Return the hosts that should be drained, leaving out any name that Slurm would not read as one node."""
+    drain = diagnosis.current_remedy() == Remedy.DRAIN_HOST
+    return sorted(filter(is_node_name, diagnosis.blamed_hosts())) if drain else []
 
 
 class JobSummary(Model):
@@ -126,12 +144,12 @@ class JobSummary(Model):
     ranks_seen: int = 0
     operations: int = 0
     dropped_records: int = 0
-    blind_spots: list[str] = Field(default=[], description="what ccld cannot see of this job, a sentence or two each")
+    blind_spots: list[str] = Field(default=[], description="what ccld cannot see in this job, in sentences")
     state: str | None = Field(default=None, description="running, silent (no agent reports it) or ended")
     started_at: datetime | None = None
     ended_at: datetime | None = None
     last_heard_at: datetime | None = Field(default=None, description="when a rank was last known to be alive")
-    time: TimeReport | None = Field(default=None, description="where its time went, once it has ended; null in lists")
+    time: TimeReport | None = Field(default=None, description="the time report of an ended job; null in lists")
 
 
 class Report(JobSummary):
@@ -148,11 +166,16 @@ class Conviction(Model):
     detected_at: datetime
 
 
-class Host(Model):
+class Host(ComputedModel):
     host: str
     convictions: int
-    jobs: int = Field(description="the different jobs in which it was convicted")
+    jobs: int = Field(description="the number of different jobs in which the host was blamed")
     open: int
-    remedy: str = Field(description="drain_host if that is the remedy of any of its convictions, and else investigate")
+    remedy: str = Field(description="drain_host if any diagnosis of the host has that remedy; otherwise investigate")
     last_convicted_at: datetime
-    latest: list[Conviction] = Field(description="up to 5, newest first")
+    latest: list[Conviction] = Field(description="up to 5 diagnoses that blame the host, newest first")
+
+    @computed_field(description="this host, if it should be drained and is safe to use as one Slurm node name")  # type: ignore[prop-decorator]
+    @property
+    def drain_hosts(self) -> list[str]:
+        return [self.host] if self.remedy == Remedy.DRAIN_HOST and is_node_name(self.host) else []

@@ -1,9 +1,11 @@
-LONGEST_NAME = 200
+"""Cleaning of text that comes from users' jobs."""
+
+MAX_NAME_LENGTH = 200
 
 
-def plain(text: str, longest: int = LONGEST_NAME) -> str:
-    """Users' text is kept as it is, but for its length and for characters that would act on a terminal or a log."""
-    text = text[:longest]
+def plain(text: str, max_length: int = MAX_NAME_LENGTH) -> str:
+    """Cut the text to `max_length`, and replace the characters that could control a terminal or forge a log line."""
+    text = text[:max_length]
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else "\N{REPLACEMENT CHARACTER}" for letter in text)

@@ -1,4 +1,4 @@
-"""Where a job's time goes, as REST serves it. Later releases only add fields and values."""
+"""The time report: where a job's time goes, and what to fix. Later releases only add fields and values."""
 
 from pydantic import Field
 
@@ -6,10 +6,10 @@ from .model import Model
 
 
 class Parts(Model):
-    """They add up to the whole."""
+    """The four parts of a job's time. They add up to the total."""
 
     computation: float
-    waiting: float = Field(description="for late ranks, and in a pipeline for other stages")
+    waiting: float = Field(description="waiting for late ranks, or for other pipeline stages")
     transfer: float
     launch_overhead: float
 
@@ -17,13 +17,13 @@ class Parts(Model):
 class Bandwidth(Model):
     communicator: str
     ranks: int
-    first_rank: int | None = Field(description="the lowest of them that is known, since communicators share names")
+    first_rank: int | None = Field(description="its lowest known rank, to tell communicators of one name apart")
     operation: str
-    bytes: int = Field(description="the whole buffer, as nccl-tests counts it; a mean, where sizes are within 19%")
-    per_second: float = Field(description="operations on each rank")
+    bytes: int = Field(description="the whole buffer, as nccl-tests counts it; sizes within 19% are averaged")
+    per_second: float = Field(description="operations per second on each rank")
     per_step: float | None
-    seconds: float | None = Field(description="of one operation, on the last rank to come")
-    fixed_seconds: float | None = Field(description="the part of that which its bytes do not explain")
+    seconds: float | None = Field(description="the time of one operation, on the last rank to arrive")
+    fixed_seconds: float | None = Field(description="the part of `seconds` that does not depend on the size")
     algorithm_bytes_per_second: float | None
     bus_bytes_per_second: float | None
 
@@ -33,25 +33,29 @@ class Fix(Model):
         description="replace_straggler, mend_link, balance_work, fuse_collectives, overlap_transfers, add_cores or "
         "schedule_gc"
     )
-    gain: float = Field(description="the most that it could save, as a share of step time")
-    proven: bool = Field(description="false if computation that ccld cannot see may hide that time already")
-    ranks: list[int] = Field(default=[], description="the culprits of its diagnosis")
-    diagnosis: str | None = Field(default=None, description="the id of the one that it rests on")
+    gain: float = Field(description="the most that the fix could save, as a share of step time")
+    proven: bool = Field(description="false if that time may already overlap computation that ccld cannot see")
+    ranks: list[int] = Field(default=[], description="the culprits of the diagnosis")
+    diagnosis: str | None = Field(default=None, description="the id of the diagnosis behind the fix")
     summary: str
     action: str
 
 
 class TimeReport(Model):
-    seconds: float = Field(default=0, description="the recent time that is split, for a typical rank")
-    steps: int | None = Field(default=None, description="in that time; null with no optimizer, as is `step_seconds`")
+    seconds: float = Field(default=0, description="the length of the measured window, for a typical rank")
+    steps: int | None = Field(default=None, description="steps in the window; null if no optimizer is seen")
     step_seconds: float | None = None
-    shares: Parts | None = Field(default=None, description="of that time, over all ranks; null until it is known")
-    step_parts: Parts | None = Field(default=None, description="the same, as seconds of a step")
-    hidden_share: float | None = Field(default=None, description="of communication; null where it cannot be seen")
-    fixes: list[Fix] = Field(default=[], description="those that are proven first, and then by gain")
-    bandwidths: list[Bandwidth] = Field(default=[], description="the costliest of each shape first")
-    more_bandwidths: int = Field(default=0, description="how many are left out")
-    gpu_hours: float = Field(description="its ranks times its age")
-    lost_gpu_hours: float = Field(description="to the hangs and slowdowns that have been diagnosed")
-    not_computing_gpu_hours: float = Field(description="in waiting, transfer and launch overhead, diagnosed or not")
-    notes: list[str] = Field(default=[], description="what limits these figures, a sentence or two each")
+    shares: Parts | None = Field(default=None, description="shares of the window, over all ranks; null until known")
+    step_parts: Parts | None = Field(default=None, description="`shares`, as seconds per step")
+    hidden_share: float | None = Field(
+        default=None, description="of communication, overlapping computation; null if unseen"
+    )
+    fixes: list[Fix] = Field(default=[], description="proven fixes first, then the largest gain first")
+    bandwidths: list[Bandwidth] = Field(default=[], description="the costliest of each type and size first")
+    more_bandwidths: int = Field(default=0, description="the number of rows left out of `bandwidths`")
+    gpu_hours: float = Field(description="the number of ranks times the job's age")
+    lost_gpu_hours: float = Field(description="lost to diagnosed hangs and slowdowns")
+    not_computing_gpu_hours: float = Field(
+        description="spent in waiting, transfer and launch overhead, diagnosed or not"
+    )
+    notes: list[str] = Field(default=[], description="the limits of these figures, in sentences")

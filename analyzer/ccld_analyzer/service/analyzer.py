@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from .._drain_rule import Witnesses
-from .._roster import Recorder, Roster
-from .._time_sheet import TimeSheet
 from ..ingest.attempts import Attempt, Attempts
 from ..ingest.inbox import Inbox
 from ..monitor.job_monitor import Followed
 from ..monitor.ledger import Ledger
-from ..monitor.snapshot import ENDED_JOB_KEPT_S
+from ..monitor.snapshot import ENDED_JOB_KEPT_S, JobSnapshot
 from ..monitor.summaries import last_heard_s, summarize, with_time
+from ..monitor.views.roster import Recorder, Roster
+from ..monitor.views.time_sheet import TimeSheet
+from ..monitor.witnesses import Witnesses
 from ..schema.report import Diagnosis, JobSummary, Report
 from ..schema.time_report import TimeReport
 from ..state.ranks import STALE_AFTER_S
@@ -125,6 +125,19 @@ class Analyzer:
     def summaries(self) -> list[tuple[JobSummary, list[Diagnosis]]]:
         """As of the last review. Any thread may call it."""
         return self._summaries
+
+    def snapshots(self) -> list[JobSnapshot]:
+        return [
+            JobSnapshot(job, diagnoses, self._rosters.get((job.job or "", job.attempt or 0)))
+            for job, diagnoses in self._summaries
+        ]
+
+    def find(self, job: str, attempt: int) -> JobSnapshot:
+        key = job, attempt
+        diagnoses = [
+            one for summary, shown in self._summaries if (summary.job, summary.attempt) == key for one in shown
+        ]
+        return JobSnapshot(JobSummary(job=job), diagnoses, self._rosters.get(key), self._time_sheets.get(key))
 
     def rosters(self) -> dict[tuple[str, int], Roster]:
         """By job and attempt. Any thread may call it."""

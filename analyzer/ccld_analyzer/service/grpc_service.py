@@ -13,11 +13,11 @@ from google.protobuf.message import DecodeError
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from .._access import Door, why_not_own_user
-from .._peer_log import Seldom, peer_log
-from .._socket_owner import Ip, client_uid, plain_ip
+from ..access import AccessPolicy, why_not_own_user
 from ..ingest.limits import MAX_MESSAGE_BYTES, BadBatch, NoRoom
 from ..ingest.parsing import parse_batch
+from ..peer_log import RateLimitFilter, peer_log
+from ..socket_owner import Ip, client_uid, plain_ip
 from .downlinks import Downlink
 from .lag import Lag, Lags
 from .watchers import Watchers
@@ -33,7 +33,7 @@ _LARGEST_WATCH_REQUEST_BYTES = 1024
 STUCK_AFTER_S = 30.0
 
 # It logs whatever a handler raises, which an agent would bring about again with each new stream.
-logging.getLogger("grpc._cython.cygrpc").addFilter(Seldom())
+logging.getLogger("grpc._cython.cygrpc").addFilter(RateLimitFilter())
 
 
 def server_options(most_connections: int) -> list[tuple[str, int]]:
@@ -59,7 +59,7 @@ def server_options(most_connections: int) -> list[tuple[str, int]]:
 
 
 class Service:
-    def __init__(self, analyzer: "Analyzer", reviewed: asyncio.Condition, door: Door) -> None:
+    def __init__(self, analyzer: "Analyzer", reviewed: asyncio.Condition, door: AccessPolicy) -> None:
         self._analyzer, self._reviewed, self._door = analyzer, reviewed, door
         self._watchers = Watchers(analyzer)
         self.listening_on: Collection[tuple[Ip, int]] = ()  # a door with `own_user_only` needs these
@@ -195,7 +195,7 @@ class Service:
 
     def _why_not_admitted(self, context: Any) -> str:
         shown = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), "")
-        if not self._door.takes(shown.encode(errors="replace")):
+        if not self._door.accepts(shown.encode(errors="replace")):
             return "that is not the agents' token" if shown else "this analyzer needs the agents' token"
         if self._door.own_user_only and (why := why_not_own_user(self._caller_uid(context.peer()))):
             return f"with no token it {why}; start it with --agent-token-file, or with --insecure to admit all users"

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import grpc
 
-from .._access import OPEN, Access
-from .._socket_owner import Ip, plain_ip
+from ..access import OPEN, Access
+from ..socket_owner import Ip, plain_ip
 from ..store.store import Store
 from .analyzer import Analyzer
 from .grpc_service import MOST_CALLS, Service, server_options
@@ -21,7 +21,7 @@ from .main_loop import Reviews
 
 if TYPE_CHECKING:
     from ..actions.webhook import Webhook
-    from ..web._http import Http
+    from ..web.listener import HttpServer
 
 # One for each agent and each watcher, and some over, so that those past the limits can be told why.
 MOST_CONNECTIONS = 2 * MOST_CALLS + 1024
@@ -73,7 +73,7 @@ class Server:
         self._service = Service(self._analyzer, self._reviewed, access.agents)
         self._closing = threading.Event()
         check_free(grpc_address)  # gRPC would log a page of its own, and not say why it failed
-        self._http: Http | None = None
+        self._http: HttpServer | None = None
         self.http_address = http_address and self._open_http(http_address, access, on_demand=private)
         self.page_url = self._analyzer.page_url = public_url or _page_url(self.http_address, access)
         listening: concurrent.futures.Future[int] = concurrent.futures.Future()
@@ -124,15 +124,23 @@ class Server:
         return Address(address.host, listener.getsockname()[1])
 
     def _serve_http(self, listener: socket.socket, access: Access) -> None:
-        from ..web._app import make_app
-        from ..web._delivery_metrics import DeliveryMetrics
-        from ..web._http import Http
+        from ..web.app import make_app
+        from ..web.listener import HttpServer
+        from ..web.sources import Sources
+        from .metrics import DeliveryMetrics, ServiceMetrics
 
-        records = self._reviews.records
-        app = make_app(
-            self._analyzer, self._service, records, access.readers, [DeliveryMetrics(records, self._webhook)]
+        analyzer, service, records = self._analyzer, self._service, self._reviews.records
+        collectors = ServiceMetrics(analyzer, service), DeliveryMetrics(records, self._webhook)
+        sources = Sources(
+            analyzer.snapshots,
+            analyzer.find,
+            records,
+            lambda: analyzer.reviews > 0,
+            lambda: service.stuck_s,
+            collectors,
         )
-        self._http = Http(app, listener, access, self._host_names)
+        app = make_app(sources, access.readers)
+        self._http = HttpServer(app, listener, access, self._host_names)
 
     async def _serve(self, address: Address, access: Access, listening: concurrent.futures.Future[int]) -> None:
         try:

@@ -68,7 +68,7 @@ def _options(url: sa.URL) -> dict[str, Any]:
 
 def _json(value: object) -> str:
     """In ASCII, which a database of any encoding takes."""
-    text = pydantic_core.to_json(value).decode()
+    text = pydantic_core.to_json(value, round_trip=True).decode()  # without computed fields
     return text if text.isascii() else json.dumps(json.loads(text))
 
 

@@ -93,5 +93,5 @@ class Records:
 
 def _matches(item: JobSummary | Diagnosis, where: Mapping[str, object]) -> bool:
     wanted = (("kind" if name == "class" else name, value) for name, value in where.items() if value is not None)
-    hosts = item.convicted_hosts if isinstance(item, Diagnosis) else set
+    hosts = item.blamed_hosts if isinstance(item, Diagnosis) else set
     return all(value in hosts() if name == "host" else getattr(item, name) == value for name, value in wanted)

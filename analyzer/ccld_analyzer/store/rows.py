@@ -55,9 +55,9 @@ def save_diagnosis(connection: sa.Connection, diagnosis: Diagnosis) -> None:
 
 def conviction_rows(diagnosis: Diagnosis) -> list[dict[str, Any]]:
     shared = _verdict_columns(diagnosis)
-    shared |= {"remedy": diagnosis.lasting_remedy(), "detected_at": diagnosis.detected_at.timestamp()}
-    shared |= {"witness": storable(tenant) if (tenant := diagnosis.lasting_witness()) else None}
-    return [shared | {"host": host} for host in set(map(storable, diagnosis.convicted_hosts()))]
+    shared |= {"remedy": diagnosis.current_remedy(), "detected_at": diagnosis.detected_at.timestamp()}
+    shared |= {"witness": storable(tenant) if (tenant := diagnosis.current_witness()) else None}
+    return [shared | {"host": host} for host in set(map(storable, diagnosis.blamed_hosts()))]
 
 
 def _verdict_columns(diagnosis: Diagnosis) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .._drain_rule import CONFIRMS_FOR_S
 from ..monitor.job_monitor import Followed
+from ..monitor.witnesses import WITNESS_VALID_S
 from ..schema.events import Event
 from ..schema.report import Diagnosis, JobSummary
 from ..service.analyzer import Analyzer
@@ -125,7 +125,7 @@ class Saver:
         if self.behind:  # this shows whether it is back even if there is nothing to save, and may free a full disk
             yield from _wait_for(lambda: self._store.expire(self._keep_days))
         if now >= self._upkeep_at and not last:  # first, so that the first verdict after a restart has them
-            self._analyzer.witnesses.recall((yield from _wait_for(lambda: self._store.witnesses(CONFIRMS_FOR_S))))
+            self._analyzer.witnesses.recall((yield from _wait_for(lambda: self._store.witnesses(WITNESS_VALID_S))))
         due = [one for one in everything if one.is_due or (renew and one.claimed and one.summary.ended_at is None)]
         for start in range(0, len(due), BATCH):
             yield from self._claim([one for one in due[start : start + BATCH] if not one.claimed], last)

@@ -1,1 +1,1 @@
-"""REST and Prometheus metrics."""
+"""The HTTP server: REST routes, Prometheus metrics and the status page. It only reads."""

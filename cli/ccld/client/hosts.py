@@ -2,13 +2,13 @@
 
 import json
 import logging
-import re
 import sys
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from rich.text import Text
 
+from ccld_analyzer.schema.node_names import is_node_name
 from ccld_analyzer.schema.verdicts import Remedy
 
 from ..output import terminal
@@ -16,16 +16,14 @@ from ..output.messages import plain
 from .api import Api
 
 _log = logging.getLogger("ccld")
-# The list goes into commands. Slurm would expand ALL and brackets, and read a name with a slash as a file's.
-_NODE_NAME = re.compile(r"(?!(?i:all)\Z)[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 
 def print_exclude_list(api: Api, days: float) -> None:
     names = sorted({host["host"] for host in _blamed_hosts(api, days, remedy=Remedy.DRAIN_HOST)})
     for name in names:
-        if not _NODE_NAME.fullmatch(name):
+        if not is_node_name(name):
             _log.warning("%r is to be drained, but is left out, since it is no name of a node.", name)
-    print(",".join(filter(_NODE_NAME.fullmatch, names)))
+    print(",".join(filter(is_node_name, names)))
 
 
 def print_hosts(api: Api, days: float, *, as_json: bool) -> None:

@@ -87,13 +87,16 @@ def watch(options: RunOptions, run: str, directory: Path, pid: int, line: socket
 
 def _start_analyzer(credentials: Credentials) -> tuple["Server", str]:
     """Start this run's own analyzer, and return it with the address of its status page."""
-    from ccld_analyzer._access import Access, Door
+    from ccld_analyzer.access import Access, AccessPolicy
     from ccld_analyzer.service.server import Address, Server
     from ccld_analyzer.store.store import Store
 
     for name in ("ccld.analyzer.readers", "uvicorn"):  # stray requests do not belong in the job's log
         logging.getLogger(name).setLevel(logging.ERROR)
-    anywhere, access = Address("127.0.0.1", 0), Access(Door(credentials.token), Door(os.urandom(16).hex()))
+    anywhere, access = (
+        Address("127.0.0.1", 0),
+        Access(AccessPolicy(credentials.token), AccessPolicy(os.urandom(16).hex())),
+    )
     server = Server(anywhere, anywhere, Store("sqlite://"), access=access, private=True)
     return server, f"{server.page_url}#token={access.readers.token}"
 

@@ -15,7 +15,7 @@ from ..settings.values import split_address
 from .supervisor import Supervisor
 
 if TYPE_CHECKING:
-    from ccld_analyzer._access import Access
+    from ccld_analyzer.access import Access
 
 _log = logging.getLogger("ccld")
 # An HTTP request releases the GIL dozens of times. During a review, it waits this long each time to get it back.

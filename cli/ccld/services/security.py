@@ -6,8 +6,8 @@ import ssl
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ccld_analyzer._access import Access, Door, Tls
-from ccld_analyzer._socket_owner import plain_ip
+from ccld_analyzer.access import Access, AccessPolicy, Tls
+from ccld_analyzer.socket_owner import plain_ip
 
 from ..errors import BadInput
 from ..settings.secrets import as_pem, check_pair, load_identity, read_certificates, read_token
@@ -36,7 +36,7 @@ def access_for(guard: Guard, grpc: str, http: str) -> Access:
     tls = _tls(guard)
     agent_cas, reader_cas = (read_certificates(path) if path else [] for path in (guard.agent_ca, guard.reader_ca))
     agents, readers = (
-        Door(read_token(path) if path else None, as_pem(cas) or None)
+        AccessPolicy(read_token(path) if path else None, as_pem(cas) or None)
         for path, cas in ((guard.agent_token_file, agent_cas), (guard.reader_token_file, reader_cas))
     )
     if agents.token is not None and agents.token == readers.token:

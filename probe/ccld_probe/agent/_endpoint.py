@@ -11,7 +11,7 @@ from collections.abc import Callable
 from http import HTTPStatus
 
 # For a request to arrive and be answered. Others wait meanwhile, and Prometheus gives up after 10 s.
-LONGEST_EXCHANGE_S = 2.0
+EXCHANGE_TIMEOUT_S = 2.0
 # Between two answers. It bounds the share of the agent's time that callers can take.
 REST_S = 0.1
 _LARGEST_HEAD_BYTES = 8 << 10
@@ -38,7 +38,7 @@ class Endpoint:
     def _accept(self, text: Callable[[], bytes]) -> None:
         while not self._closed.is_set():
             with contextlib.suppress(OSError), self._listener.accept()[0] as caller:
-                deadline = time.monotonic() + LONGEST_EXCHANGE_S
+                deadline = time.monotonic() + EXCHANGE_TIMEOUT_S
                 caller.sendall(_answer(_read_head(caller, deadline), text))
             self._closed.wait(REST_S)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ccld_analyzer._drain_rule import Witnesses, apply_drain_rule
 from ccld_analyzer.diagnosis.finding import Finding
+from ccld_analyzer.monitor.witnesses import Witnesses, apply_drain_rule
 from ccld_analyzer.schema.report import NamedRank
 from ccld_analyzer.schema.verdicts import Remedy, Severity, Verdict
 from ccld_probe.agent import proc

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ccld_analyzer._time_sheet import TimeSheet
+from ccld_analyzer.monitor.views.time_sheet import TimeSheet
 from ccld_analyzer.store import database
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.analyzers import age, batch

@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from ccld._simulation._agents import Agents
 from ccld._simulation._cluster import Cluster
 from ccld._simulation._faults import Injection
-from ccld_analyzer._time_sheet import time_sheet
 from ccld_analyzer.ingest import limits
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import Inbox, apply_batch
 from ccld_analyzer.monitor.ledger import Ledger
+from ccld_analyzer.monitor.views.time_sheet import time_sheet
 from ccld_analyzer.schema.report import JobSummary
 from ccld_analyzer.schema.time_report import TimeReport
 from ccld_analyzer.schema.verdicts import Verdict

@@ -12,15 +12,14 @@ import httpx
 import numpy as np
 import pytest
 
-from ccld_analyzer._access import Access, Door
-from ccld_analyzer._plan_sheet import plan_sheet
-from ccld_analyzer._roster import Place, RankState
+from ccld_analyzer.access import Access, AccessPolicy
+from ccld_analyzer.monitor.snapshot import JobSnapshot
+from ccld_analyzer.monitor.views.plan_sheet import plan_sheet
+from ccld_analyzer.monitor.views.roster import Place, RankState
 from ccld_analyzer.schema.report import Diagnosis, JobSummary, NamedRank, moment
-from ccld_analyzer.service.analyzer import Analyzer
-from ccld_analyzer.service.grpc_service import Service
 from ccld_analyzer.service.server import Address, Server
 from ccld_analyzer.store.store import Store
-from ccld_analyzer.web._metrics import Metrics
+from ccld_analyzer.web.metrics.collector import Metrics
 from ccld_probe.agent import _endpoint
 from ccld_probe.agent.ring.layout import RECORD_COUNT
 from support import served
@@ -31,7 +30,7 @@ from support.system.scraping import promtool, samples, value
 
 # docs/metrics.md states these.
 FIXED, OF_A_JOB, OF_PLANS, MOST = 53, 22, 18, 18_037
-OF_OTHER_COLLECTORS = 12  # the process's, the database's and the webhook's
+OF_OTHER_COLLECTORS = 33  # the process's and the service's own, which a real server's test counts
 
 
 def labels_of(found, name):
@@ -51,14 +50,13 @@ class Fleet:
     """An analyzer's snapshots, made up, since so many ranks would take it seconds to hear."""
 
     def __init__(self):
-        self.analyzer, self._random = Analyzer(), np.random.default_rng(0)
-        self._metrics = Metrics(self.analyzer, Service(self.analyzer, None, Door()))
+        self.snapshots, self._random = [], np.random.default_rng(0)
+        self._metrics = Metrics(lambda: self.snapshots)
 
     def add(self, key, size, diagnoses=(), rank_state=RankState.RUNNING, sheet=None, **fields):
         job = JobSummary(**{"job": key, "attempt": 0, "world_size": size, "state": "running"} | fields)
         job = job.model_copy(update={"started_at": job.started_at or moment(time.time())})
-        self.analyzer.summaries().append((job, list(diagnoses)))
-        self.analyzer.rosters()[key, job.attempt] = SimpleNamespace(
+        roster = SimpleNamespace(
             number=np.arange(size),
             places=[Place(f"{key}-{rank // 8}", 1, None) for rank in range(size)],
             state=np.full(size, rank_state, np.uint8),
@@ -67,6 +65,7 @@ class Fleet:
             compute_ratio=self._random.random(size),
             sheet=sheet,
         )
+        self.snapshots.append(JobSnapshot(job, list(diagnoses), roster))
 
     def scrape(self):
         found = [sample for family in self._metrics.collect() for sample in family.samples]
@@ -81,11 +80,11 @@ def identities(found):
 def test_a_large_job_has_as_few_series_as_a_small_one_and_keeps_the_same_ones():
     fleet, seen = Fleet(), set()
     for _ in range(3):
-        fleet.analyzer.summaries().clear()
+        fleet.snapshots.clear()
         fleet.add("large", 16_384)
         seen |= identities(found := fleet.scrape())
     assert len(seen) == len(found) == FIXED - OF_OTHER_COLLECTORS + OF_A_JOB - 4  # no rank is named
-    ratios = fleet.analyzer.rosters()["large", 0].compute_ratio
+    ratios = fleet.snapshots[0].roster.compute_ratio
     assert value(found, "ccld_job_highest_compute_rank") == ratios.argmax()
     assert value(found, "ccld_job_compute_ratio", of="median") == pytest.approx(np.median(ratios), abs=0.001)
 
@@ -154,7 +153,7 @@ def test_namesakes_and_attempts_stay_apart_and_only_a_diagnosis_that_ended_its_j
 def test_totals_neither_fall_when_a_job_is_forgotten_nor_leap_for_one_from_before_a_restart():
     fleet, totals = Fleet(), []
     for new, old in [(5, 1000), (7, 1010), (None, 1010)]:
-        fleet.analyzer.summaries().clear()
+        fleet.snapshots.clear()
         fleet.add("old", 1, dropped_records=old, started_at=moment(0))
         if new:
             fleet.add("new", 1, dropped_records=new)
@@ -180,7 +179,7 @@ def test_odd_names_stay_text_and_promtool_finds_nothing_to_say():
 
 
 def test_refusals_are_counted():
-    with served.serving(Access(agents=Door("secret"))) as server, served.stub(server) as stub:
+    with served.serving(Access(agents=AccessPolicy("secret"))) as server, served.stub(server) as stub:
         bad = served.batch("job")
         bad.tables.ranks = b"x"
         for metadata in ((), (), (("authorization", "Bearer secret"),)):
@@ -226,7 +225,7 @@ def test_the_agent_tells_of_its_own_work_and_nothing_of_a_job(lab):
 
 
 def test_callers_that_stall_or_babble_cost_the_agent_one_thread_and_a_moment(monkeypatch):
-    monkeypatch.setattr(_endpoint, "LONGEST_EXCHANGE_S", 0.3)
+    monkeypatch.setattr(_endpoint, "EXCHANGE_TIMEOUT_S", 0.3)
     with contextlib.closing(_endpoint.Endpoint("127.0.0.1", 0)) as endpoint, contextlib.ExitStack() as callers:
         endpoint.serve(lambda: b"up 1\n")
 

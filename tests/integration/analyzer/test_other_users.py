@@ -10,9 +10,9 @@ import tempfile
 import httpx
 import pytest
 
-from ccld_analyzer._access import Access, Door
-from ccld_analyzer._socket_owner import client_uid, plain_ip
+from ccld_analyzer.access import Access, AccessPolicy
 from ccld_analyzer.service.server import Address, Server
+from ccld_analyzer.socket_owner import client_uid, plain_ip
 from ccld_analyzer.store.store import Store
 from support.credentials import TLS, access
 from support.lab import CCLD, TIMEOUT_S, free_port
@@ -122,7 +122,7 @@ def test_each_kind_of_loopback_address_tells_users_apart(lab, files, listened, c
 
 @as_root
 def test_the_token_in_a_jobs_log_does_not_open_its_page_to_another_user(lab):
-    doors = Access(Door("agents"), Door("readers"))
+    doors = Access(AccessPolicy("agents"), AccessPolicy("readers"))
     with contextlib.closing(Server(ANYWHERE, ANYWHERE, Store("sqlite://"), access=doors, private=True)) as server:
         answers = [knock(lab, uid, server.grpc_address, server.http_address, token="readers") for uid in (0, STRANGER)]
         assert [answer.split()[2] for answer in answers] == ["200", "403"]

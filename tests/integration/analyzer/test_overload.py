@@ -65,7 +65,7 @@ def test_while_it_sheds_a_slowdown_stays_open_and_afterwards_keeps_its_diagnosis
 
 
 def test_a_bug_in_the_heat_map_is_logged_once_and_costs_no_verdict(monkeypatch, caplog):
-    monkeypatch.setattr("ccld_analyzer._roster.recent_ratios", lambda job, now: 1 / 0)
+    monkeypatch.setattr("ccld_analyzer.monitor.views.roster.recent_ratios", lambda job, now: 1 / 0)
     strained = Strained(monkeypatch, Injection(Verdict.STALLED, 20, after_s=3))
     assert strained.run(14) == [("stalled", [20], "open")]
     assert caplog.text.count("report this as a bug") == 1

@@ -14,7 +14,7 @@ from schemathesis.specs.openapi import checks
 from ccld_analyzer.schema.report import Diagnosis
 from ccld_analyzer.service import grpc_service
 from ccld_analyzer.store.store import Changes, Store
-from ccld_analyzer.web import _http
+from ccld_analyzer.web import listener
 from support.lab import TIMEOUT_S, wait_for
 from support.served import batch, get, held, serving, stub
 
@@ -114,7 +114,7 @@ def test_a_request_that_is_too_large_or_too_slow_is_cut_off(server, monkeypatch)
     with socket.create_connection(server.http_address, TIMEOUT_S) as large:
         large.sendall(b"GET /" + b"x" * 20_000)
         assert b" 400 " in large.recv(100)
-    monkeypatch.setattr(_http, "LONGEST_EXCHANGE_S", 0.1)
+    monkeypatch.setattr(listener, "EXCHANGE_TIMEOUT_S", 0.1)
     with socket.create_connection(server.http_address, TIMEOUT_S) as slow:
         slow.sendall(b"GET /")
         with contextlib.suppress(ConnectionResetError):

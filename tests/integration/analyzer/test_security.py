@@ -13,7 +13,7 @@ import pytest
 from ccld.client.api import Api
 from ccld.errors import BadInput
 from ccld.settings.secrets import agent_credentials, read_token
-from ccld_analyzer._peer_log import Seldom
+from ccld_analyzer.peer_log import RateLimitFilter
 from ccld_probe.agent._uplink import Uplink, open_channel
 from support.credentials import AGENTS, MUTUAL, READERS, TLS, TOKENS, access
 from support.lab import TIMEOUT_S, wait_for
@@ -155,16 +155,16 @@ def test_a_token_may_be_saved_on_windows(tmp_path):
 
 
 def test_a_log_that_peers_cause_says_each_thing_once_a_minute(monkeypatch):
-    seldom = Seldom()
+    seldom = RateLimitFilter()
 
     def shown(at_s, message):
         record = logging.makeLogRecord({"msg": message})
         with monkeypatch.context() as patch:
-            patch.setattr("ccld_analyzer._peer_log.time", types.SimpleNamespace(monotonic=lambda: at_s))
+            patch.setattr("ccld_analyzer.peer_log.time", types.SimpleNamespace(monotonic=lambda: at_s))
             return seldom.filter(record) and record.getMessage()
 
     said = [shown(*one) for one in [(0, "No."), (1, "No."), (2, "Other."), (59, "No."), (61, "No.")]]
-    assert said == ["No.", False, "Other.", False, "No. (2 like it were left out.)"]
+    assert said == ["No.", False, "Other.", False, "No. (2 similar messages were left out.)"]
 
 
 def test_a_run_gets_its_report_over_tls_and_its_job_never_sees_the_token(analyzers, files, lab):

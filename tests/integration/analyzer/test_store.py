@@ -11,7 +11,7 @@ import sqlalchemy
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from ccld_analyzer._access import Access, Door
+from ccld_analyzer.access import Access, AccessPolicy
 from ccld_analyzer.schema.report import JobSummary, moment
 from ccld_analyzer.store.claims import Claim
 from ccld_analyzer.store.hosts import HostFilter
@@ -37,7 +37,10 @@ def test_a_released_database_opens_whole_with_the_tables_that_the_code_uses(data
     with contextlib.closing(Store(database)) as store:
         for (listed, _), stored in ((store.jobs({}, 9, None), jobs), (store.diagnoses({}, 9, None), diagnoses)):
             assert [item.attempt for item in listed] == [1, 0]
-            bodies = (item.model_dump(mode="json", exclude_unset=True, exclude={"last_heard_at"}) for item in listed)
+            bodies = (
+                item.model_dump(mode="json", round_trip=True, exclude_unset=True, exclude={"last_heard_at"})
+                for item in listed
+            )
             assert sorted(bodies, key=str) == stored
         (unended,), _ = store.jobs({"state": "running"}, 9, None)
         assert [(unended.last_heard_at,)] == [
@@ -130,7 +133,7 @@ def test_diagnoses_are_paged_newest_first_and_filtered(database):
     assert [[one["id"] for one in page["diagnoses"]] for page in pages] == [["4", "3"], ["2", "1"], ["0"], ["3", "1"]]
     assert " ".join(pages[0]["diagnoses"][0]) == (
         "id job attempt class cause severity remedy state resolution started_at detected_at updated_at resolved_at "
-        "culprits suspects waiting communicator slowdown summary evidence path action waits witness"
+        "culprits suspects waiting communicator slowdown summary evidence path action waits witness drain_hosts"
     )
     assert pages[0]["diagnoses"][0]["detected_at"] == "2001-09-09T01:46:40Z"
 
@@ -165,7 +168,10 @@ def test_status_takes_the_pages_address_and_shows_what_a_long_job_died_of(ccld):
     passing = a_diagnosis(resolution="recovered", **over)
     found = [passing.model_copy(update={"id": "gpu", "job": "long"} | fatal)]
     found += (passing.model_copy(update={"id": str(n), "job": f"short-{n}" if n else "long"}) for n in range(22))
-    with contextlib.closing(Store("sqlite://")) as store, serving(Access(readers=Door(token)), store=store) as server:
+    with (
+        contextlib.closing(Store("sqlite://")) as store,
+        serving(Access(readers=AccessPolicy(token)), store=store) as server,
+    ):
         end(store, {"long": 99} | {f"short-{n}": n for n in range(22)})
         store.save(Changes(diagnoses={one.id: one for one in found}))
         status, table, _ = ccld("status", "--url", f"http://{server.http_address}/#token={token}")

@@ -7,7 +7,7 @@ import pytest
 
 from ccld._simulation._cluster import Cluster
 from ccld._simulation._faults import Injection
-from ccld_analyzer._time_sheet import TimeSheet, time_sheet
+from ccld_analyzer.monitor.views.time_sheet import TimeSheet, time_sheet
 from ccld_analyzer.schema.report import JobSummary, NamedRank, moment
 from ccld_analyzer.schema.verdicts import Verdict
 from support.paces.streaming import Streaming

@@ -24,7 +24,7 @@ from ccld._simulation._programs import Programs, stage_programs
 from ccld._simulation._scenario import Fault
 from ccld._simulation._steps import steps_of
 from ccld.errors import BadInput
-from ccld_analyzer._access import Access, Door
+from ccld_analyzer.access import Access, AccessPolicy
 from ccld_analyzer.schema.verdicts import Verdict
 from ccld_probe.agent._credentials import NO_CREDENTIALS
 from ccld_proto import tables
@@ -211,5 +211,5 @@ def test_bad_usage_names_the_cure(options, words, monkeypatch):
 
 
 def test_a_missing_token_is_one_message():
-    with served.serving(Access(agents=Door("a" * 32))) as server:
+    with served.serving(Access(agents=AccessPolicy("a" * 32))) as server:
         assert "--agent-token-file" in refusal(str(server.grpc_address))

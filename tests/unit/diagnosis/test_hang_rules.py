@@ -253,7 +253,7 @@ def test_a_port_that_is_down_convicts_its_host_and_none_of_the_ranks_that_may_sh
     scene.ranks[2].hardware = scene.ranks[3].hardware = Hardware(ports=[Port("mlx5_1:1", "DOWN", NOW - 8)])
     assert scene.verdicts() == [(LINK, [], [2, 3])]
     (diagnosis,) = Ledger(scene.job, "").review(NOW, 1e9, ended=False)
-    assert (diagnosis.remedy, diagnosis.convicted_hosts()) == ("drain_host", {"node1"})
+    assert (diagnosis.remedy, diagnosis.blamed_hosts()) == ("drain_host", {"node1"})
     assert "Nothing shows which of these ranks use a port that is down." in diagnosis.evidence
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from ccld_analyzer._plan_sheet import plan_sheet
 from ccld_analyzer.ingest.plans import apply_plans
+from ccld_analyzer.monitor.views.plan_sheet import plan_sheet
 from ccld_analyzer.state.answers import Examination
 from ccld_analyzer.state.hardware import Gpu, GpuHealth, Hardware
 from ccld_analyzer.state.ranks import Liveness

@@ -5,9 +5,9 @@ import pytest
 
 from ccld._simulation._cluster import Cluster
 from ccld._simulation._faults import Injection
-from ccld_analyzer._roster import COLUMNS, RankState, Recorder
+from ccld_analyzer.monitor.views.roster import COLUMNS, RankState, Recorder
 from ccld_analyzer.schema.verdicts import Verdict
-from ccld_analyzer.web._heat_map import heat_map
+from ccld_analyzer.web.routes.heat_map import heat_map
 from support.paces.streaming import Streaming
 from support.scenes import NOW, Scene
 

@@ -1,4 +1,4 @@
-"""An attempt's ranks as readers see them: where each stands, and how each has fared. Any thread may read a Roster."""
+"""The roster: a read-only copy of each rank's current state and recent history, for REST and the heat map."""
 
 import math
 from collections import deque
@@ -8,24 +8,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._plan_sheet import PlanSheet, plan_sheet
-from .state.columns import Column
-from .state.compute_ratios import recent_ratios
-from .state.hardware import Gpu
-from .state.job import Job
-from .state.pause import is_paused
+from ...state.columns import Column
+from ...state.compute_ratios import recent_ratios
+from ...state.hardware import Gpu
+from ...state.job import Job
+from ...state.pause import is_paused
+from .plan_sheet import PlanSheet, plan_sheet
 
-MOMENT_S = 2.0
-# A timeline has so many columns: of one moment each, or of 15.
+MOMENT_S = 2.0  # ranks are sampled this often, and one sample is called a moment
+# A timeline has 120 columns. A column is one moment in the 4-minute timeline, and 15 in the hour's.
 COLUMNS, MOMENTS_MERGED = 120, 15
-# A ratio is kept in a byte.
+# A compute ratio is stored in one byte, as a level from 0 to 250.
 RATIO_STEPS, NO_RATIO = 250, 255
-# Ranks rest for a shorter time in any job.
+# Shorter pauses between calls happen in every healthy job.
 _STILL_AFTER_S = 2.0
 
 
 class RankState(IntEnum):
-    """Where ranks or moments share a cell of the timeline, the highest tells the most."""
+    """What a rank is doing. A timeline cell that covers several ranks or moments shows the highest value."""
 
     UNHEARD = 0
     RUNNING = 1
@@ -43,7 +43,7 @@ class Place(NamedTuple):
 
 
 class Timeline(NamedTuple):
-    """Each column has a state and a ratio for each rank that was known then, by its row in the job's table."""
+    """The ranks' history. A column packs a state and a compute ratio for each rank known then, in table order."""
 
     column_s: float
     ends_at: float  # in Unix seconds
@@ -52,7 +52,7 @@ class Timeline(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Roster:
-    """In the order of the ranks' numbers."""
+    """One attempt's ranks at one moment, as arrays in rank order. Any thread may read it."""
 
     row: Column
     number: Column
@@ -62,19 +62,21 @@ class Roster:
     steps: Column
     dropped_records: Column
     quiet_s: Column
-    step_s: Column  # NaN where unknown, as is the next
-    compute_ratio: Column
+    step_s: Column  # NaN where unknown
+    compute_ratio: Column  # NaN where unknown
     minutes: Timeline
     hour: Timeline
     sheet: PlanSheet | None  # for a job whose trainer reports plans
 
     @property
     def weight(self) -> int:
-        """In ranks, as which each kilobyte of plans counts too."""
+        """Estimate the roster's memory in kilobytes: one for each rank, plus its plans."""
         return len(self.row) + (self.sheet.plans.nbytes >> 10 if self.sheet else 0)
 
 
 class Recorder:
+    """Samples one attempt's ranks every 2 s, and keeps their timelines and the latest `Roster`."""
+
     def __init__(self) -> None:
         self.roster: Roster | None = None
         self._moment, self._ended = 0, False
@@ -82,7 +84,7 @@ class Recorder:
         self._merged: deque[bytes] = deque(maxlen=COLUMNS)
 
     def note(self, job: Job, now: float, unix_s: float, *, ended: bool, deaf: bool) -> None:
-        """When `deaf`, ranks may only seem silent. So do those of a job that is paused with its own agents."""
+        """Take a sample if one is due. No rank shows as silent if the analyzer lags (`deaf`) or the job is paused."""
         moment, earlier = math.floor(now / MOMENT_S), self.roster
         if not job.ranks or (ended == self._ended and (ended or moment <= self._moment)):
             return
@@ -92,7 +94,7 @@ class Recorder:
         step_s, ratios = recent_ratios(job, now)
         ratios[states != RankState.RUNNING] = np.nan
         levels = np.where(np.isnan(ratios), NO_RATIO, np.rint(ratios * RATIO_STEPS))
-        moment = max(moment, self._moment + 1)  # its end has a column of its own
+        moment = max(moment, self._moment + 1)  # the job's end has a column of its own
         self._add(moment, np.array([states, levels], np.uint8).tobytes())
         self._ended = ended
         # A rank's GPU may become known later than the rank.
@@ -128,7 +130,7 @@ class Recorder:
 
 
 def unpack(columns: list[bytes] | tuple[bytes, ...], ranks: int) -> tuple[Column, Column]:
-    """States and ratios' levels, by column and by row of the job's table."""
+    """Return a timeline's states and compute ratio levels, each indexed by column and then by rank table row."""
     states, levels = np.zeros((len(columns), ranks), np.uint8), np.full((len(columns), ranks), NO_RATIO, np.uint8)
     for place, column in enumerate(columns):
         known = len(column) // 2

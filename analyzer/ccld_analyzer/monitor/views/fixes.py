@@ -1,37 +1,37 @@
-"""What is worth fixing. No fix gains more than the time that it shortens, and only a diagnosis names a rank."""
+"""The fixes that a time report suggests. A fix names a rank only if a diagnosis does."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from .diagnosis.slow._launches import Fusion
-from .diagnosis.slow._split import Split
-from .diagnosis.units import amount
-from .schema.report import Diagnosis
-from .schema.time_report import Fix
-from .schema.verdicts import Verdict
-from .state.columns import Column
+from ...diagnosis.slow._launches import Fusion
+from ...diagnosis.slow._split import Split
+from ...diagnosis.units import amount
+from ...schema.report import Diagnosis
+from ...schema.time_report import Fix
+from ...schema.verdicts import Verdict
+from ...state.columns import Column
 
-# Less than this share of step time is lost in the noise of measuring it.
-_LEAST_GAIN = 0.02
-# Waiting is laid to a slow rank, and not to uneven work, if one rank's steady excess explains so much of it.
+# Less than this share of step time is within measurement noise.
+_MIN_GAIN = 0.02
+# If one rank's extra computing time explains this share of the waiting, the cause is that rank, not uneven work.
 _STEADY = 0.6
 _HOSTS_NAMED = 3
 _BALANCE = (
-    "Even out the work of a step. Where sequence lengths differ, pack or bucket samples by length, or let ccld_dcp "
-    "choose each batch's parallelism. Its exchanges take some of the gain back, the more so the shorter a step is."
+    "Give all ranks equal work in each step. If sequence lengths differ, pack or bucket samples by length, or let "
+    "ccld_dcp choose each batch's parallelism. ccld_dcp adds communication, which reduces the gain for short steps."
 )
 
 
 def rank_fixes(
     split: Split | None, fusion: Fusion | None, diagnoses: list[Diagnosis], paused_s: float, *, planned: bool
 ) -> list[Fix]:
-    """`paused_s` of the waiting has passed. `planned`: a trainer balances the job's work already."""
-    standing = [one for one in diagnoses if one.slowdown and one.resolution != "recovered"]
-    fixes = [fix for one in standing for fix in _of_diagnosis(one, split)]
+    """Return fixes, best first. `paused_s` is one-off waiting. `planned` means a trainer balances the work already."""
+    current = [one for one in diagnoses if one.slowdown and one.resolution != "recovered"]
+    fixes = [fix for one in current for fix in _of_diagnosis(one, split)]
     if split:
-        fixes += _of_split(split, fusion, fixes, {one.verdict: one for one in standing}, paused_s, planned=planned)
-    worthwhile = (fix.model_copy(update={"gain": round(fix.gain, 3)}) for fix in fixes if fix.gain >= _LEAST_GAIN)
+        fixes += _of_split(split, fusion, fixes, {one.verdict: one for one in current}, paused_s, planned=planned)
+    worthwhile = (fix.model_copy(update={"gain": round(fix.gain, 3)}) for fix in fixes if fix.gain >= _MIN_GAIN)
     return sorted(worthwhile, key=lambda fix: (not fix.proven, -fix.gain))
 
 
@@ -52,16 +52,16 @@ def _of_diagnosis(diagnosis: Diagnosis, split: Split | None) -> Iterator[Fix]:
     whole, who = diagnosis.slowdown or 0, _whom(diagnosis)
     if diagnosis.verdict is Verdict.MIXED_STRAGGLER:
         late = min(_steady_excess(split), whole) if split else whole / 2
-        # Its culprits are those of two faults, and only its text says which rank has which.
+        # The culprits of both faults are in one list, and only the text says which rank has which fault.
         told = {"ranks": [], "action": f"{diagnosis.summary} {diagnosis.action}"}
         yield fix("replace_straggler", late, "Replace or speed up the straggler").model_copy(update=told)
-        yield fix("mend_link", whole - late, "Mend the slow link").model_copy(update=told)
+        yield fix("mend_link", whole - late, "Repair the slow link").model_copy(update=told)
     elif diagnosis.verdict in (Verdict.STRAGGLER, Verdict.THROTTLED):
-        # Under overlap a diagnosis gives only the cost that it can prove, and the split may see the rest.
+        # When transfers overlap computation, a diagnosis gives only the proven cost. The breakdown may show more.
         seen = _excess_of(ranks, split) if split and split.sees_overlap and not split.staged_s else 0
         yield fix("replace_straggler", max(whole, seen), f"Replace or speed up the straggler ({who})")
     elif diagnosis.verdict in (Verdict.SLOW_LINK, Verdict.SLOW_TRANSFERS):
-        yield fix("mend_link", whole, f"Mend the slow link ({who})")
+        yield fix("mend_link", whole, f"Repair the slow link ({who})")
     elif diagnosis.verdict is Verdict.CPU_CONTENTION:
         yield fix("add_cores", whole, f"Give the ranks more cores ({who})")
     elif diagnosis.verdict is Verdict.GC:
@@ -81,7 +81,7 @@ def _of_split(
     *,
     planned: bool,
 ) -> Iterator[Fix]:
-    """For the time that those fixes leave."""
+    """Yield fixes for the lost time that the `diagnosed` fixes do not explain."""
 
     def fix(name: str, gain: float, summary: str, action: str, verdict: Verdict | None = None) -> Fix:
         diagnosis = by_verdict[verdict].id if verdict and verdict in by_verdict else None
@@ -97,12 +97,12 @@ def _of_split(
         unsteady = late or paused_s or split.staged_s or Verdict.WORKLOAD_IMBALANCE in by_verdict
         steady = 0 if unsteady else _steady_excess(split)
         if steady >= _STEADY * waiting > 0:
-            action = "The evidence convicts no rank, so drain nothing. Compare the ranks on the job's page."
+            action = "No single rank is clearly at fault, so do not drain a host. Compare the ranks on the job's page."
             yield fix("replace_straggler", min(steady, 2 * waiting), "Find out why some ranks are always late", action)
         else:
             yield fix("balance_work", waiting, "Balance the work with DCP", _BALANCE, Verdict.WORKLOAD_IMBALANCE)
     if fusion and fusion.operations >= 1:
-        summary = f"Fuse {amount(fusion.operations)} small collectives a {fusion.unit}, most in {fusion.communicator}"
+        summary = f"Fuse {amount(fusion.operations)} small collectives per {fusion.unit}, most in {fusion.communicator}"
         yield fix("fuse_collectives", fusion.gain, summary, fusion.action, Verdict.LAUNCH_OVERHEAD)
     transfer = min(split.transfer_s - split.undivided_s, split.computation_s - split.hidden_s) / clock_s
     action = "Start each transfer as soon as its data is ready: smaller buckets in DDP, prefetching, or async_op=True."
@@ -110,26 +110,26 @@ def _of_split(
 
 
 def _steady_excess(split: Split) -> float:
-    """By what share of the time the rank that computes longest does so for longer than a typical one."""
+    """Return how much more of its time the busiest rank spends computing than the median rank."""
     shares = np.sort(_computing(split))
     return float(shares[-1] - shares[(len(shares) - 1) // 2])
 
 
 def _excess_of(ranks: list[int], split: Split) -> float:
-    """By what share of the time the slowest of these computes for longer than the slowest of the others."""
+    """Return how much more of its time the busiest of `ranks` spends computing than the busiest other rank."""
     shares, named = _computing(split), np.isin(split.numbers[split.ranks.clock_s > 0], ranks)
     return float(shares[named].max(initial=0) - shares[~named].max()) if not named.all() else 0
 
 
 def _computing(split: Split) -> Column:
-    """The share of its time, for each rank that has been heard."""
+    """Return the share of time spent computing, for each rank that has reported."""
     clock_s, idle_s, hidden_s = (part[split.ranks.clock_s > 0] for part in split.ranks[:3])
     return np.asarray((idle_s + hidden_s) / clock_s)
 
 
 def _whom(diagnosis: Diagnosis) -> str:
     if not (named := diagnosis.culprits or diagnosis.suspects):
-        return f"under {diagnosis.communicator or 'the job'}; no rank is named"
+        return f"in {diagnosis.communicator or 'the job'}; no rank is named"
     hosts = sorted({rank.host for rank in named if rank.host})
     where = f" on {', '.join(hosts) if len(hosts) <= _HOSTS_NAMED else f'{len(hosts)} hosts'}" if hosts else ""
     ranks = f"rank {named[0].rank}" if len(named) == 1 else f"{len(named)} ranks"

@@ -1,10 +1,10 @@
-"""The status page's own files. They say nothing of any job, and get all that they show from REST."""
+"""Serves the status page's static files. They hold no job data: the scripts get that from REST."""
 
 from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Response
 
-_FOLDER = Path(__file__).parent / "page"
+_FOLDER = Path(__file__).parents[1] / "page"
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'",
@@ -16,10 +16,11 @@ _HEADERS = {
 
 def page_routes() -> APIRouter:
     routes = APIRouter(include_in_schema=False)
-    # Read once, so that the page goes on matching this analyzer while the package is upgraded under it.
-    files = {file.name: file.read_bytes() for file in _FOLDER.glob("*") if file.suffix in _TYPES}
+    # Read once, so that the page still matches this analyzer if the package is upgraded while it runs.
+    # A request only looks up this table, so no path in it can reach another file.
+    files = {str(file.relative_to(_FOLDER)): file.read_bytes() for file in _FOLDER.rglob("*") if file.suffix in _TYPES}
 
-    @routes.get("/page/{name}")
+    @routes.get("/page/{name:path}")
     async def part(name: str) -> Response:
         if name not in files:
             raise HTTPException(404)

@@ -1,11 +1,11 @@
-"""What the metrics of jobs and of diagnoses share."""
+"""Labels and constructors that the job metrics and the diagnosis metrics share."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ..schema.report import JobSummary
+from ...schema.report import JobSummary
 
 Labels = tuple[str, ...]
 # A mapping, since two jobs can share a name and Prometheus refuses a repeated series.
@@ -19,12 +19,12 @@ def job_name(job: JobSummary) -> str:
 
 
 def job_labels(job: JobSummary) -> tuple[str, str]:
-    """The id tells namesakes apart. It is also what dashboards select by, since Grafana does not escape quotes."""
+    """Return a job's name and a unique id. Dashboards select by the id, because Grafana does not escape quotes."""
     return job_name(job), hashlib.blake2b(repr((job.job, job.attempt)).encode(), digest_size=6).hexdigest()
 
 
 def family(name: str, meaning: str, labels: Sequence[str], series: Series) -> Metric:
-    """A counter if its name says so, and else a gauge."""
+    """Return a counter if `name` ends in `_total`, and otherwise a gauge."""
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     metric = kind(name, meaning, labels=labels)
     for values, value in series.items():

@@ -1,4 +1,4 @@
-"""An attempt's time as readers see it. Any thread may make a report from a TimeSheet."""
+"""Builds a job's time report: its time breakdown, bandwidths and lost GPU-hours."""
 
 import itertools
 import math
@@ -8,24 +8,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._fixes import rank_fixes
-from .diagnosis.slow._launches import Fusion, fusion
-from .diagnosis.slow._split import Kinds, Split, split_time
-from .schema.report import Diagnosis, JobSummary
-from .schema.time_report import Bandwidth, Parts, TimeReport
-from .schema.verdicts import HANG_CLASSES, Severity, Verdict
-from .state.columns import Column, run_starts
-from .state.job import Job
-from .state.operations import function_name
+from ...diagnosis.slow._launches import Fusion, fusion
+from ...diagnosis.slow._split import Kinds, Split, split_time
+from ...schema.report import Diagnosis, JobSummary
+from ...schema.time_report import Bandwidth, Parts, TimeReport
+from ...schema.verdicts import HANG_CLASSES, Severity, Verdict
+from ...state.columns import Column, run_starts
+from ...state.job import Job
+from ...state.operations import function_name
+from .fixes import rank_fixes
 
-# Rows of bandwidth that can be asked for, and those in a report that is stored or sent to `ccld run`.
-MOST_BANDWIDTHS, BANDWIDTHS_STORED = 1000, 32
+# The most bandwidth rows that REST returns, and the number in a report that is stored or sent to `ccld run`.
+MAX_BANDWIDTHS, BANDWIDTHS_STORED = 1000, 32
 # A share of time that is worth a note.
 _NOTABLE = 0.02
-# Waiting is taken for a pause if so much of it came at once.
+# Waiting counts as a one-off pause if this share of it came in one burst.
 _AT_ONCE = 0.7
 _UNKNOWN = 2**62
-_HOLD_UP_ALL = (Verdict.ALL_STALLED, Verdict.DEADLOCK, Verdict.DEAD_LINK, Verdict.LATE_UNKNOWN, Verdict.STUCK_OPERATION)
+# These hangs stop a job even when the diagnosis lists no waiting rank.
+_BLOCK_ALL = (Verdict.ALL_STALLED, Verdict.DEADLOCK, Verdict.DEAD_LINK, Verdict.LATE_UNKNOWN, Verdict.STUCK_OPERATION)
 
 
 class _Listed(NamedTuple):
@@ -37,15 +38,17 @@ class _Listed(NamedTuple):
 
 @dataclass(frozen=True)
 class TimeSheet:
+    """A read-only copy of one attempt's time measurements. Any thread may build a report from it."""
+
     unix_s: float
     diagnoses: list[Diagnosis]
     split: Split | None = None
     fusion: Fusion | None = None
     listed: tuple[_Listed, ...] = ()
     not_computing_s: float = 0.0
-    untimed: bool = False  # it has lately had operations whose time cannot be seen
+    untimed: bool = False  # some recent operations could not be timed
     planned: bool = False
-    paused_s: float = 0.0  # of the split's waiting
+    paused_s: float = 0.0  # the part of the waiting that was a one-off pause
     costs_s: Mapping[str, float] = field(default_factory=dict)  # what slowdowns have cost a rank so far, by id
 
     def report(
@@ -55,7 +58,7 @@ class TimeSheet:
         until = last_known.timestamp() if last_known else self.unix_s
         began = job.started_at.timestamp() if job.started_at else until
         lost_s = ranks * _lost_s(self.diagnoses, self.costs_s, began, until)
-        # A hang is in no period until the job goes on.
+        # Agents report a hang's waiting time only once the job moves again, so add it here.
         hangs = [one for one in self.diagnoses if one.slowdown is None and one.resolution != "recovered"]
         not_computing_s = max(self.not_computing_s + ranks * _lost_s(hangs, self.costs_s, began, until), lost_s)
         report = TimeReport(
@@ -91,28 +94,28 @@ class TimeSheet:
     def _notes(self, job: JobSummary) -> Iterator[str]:
         if not (split := self.split):
             if self.untimed:
-                yield "ccld cannot see when this job's operations start and end, so its time cannot be split."
+                yield "ccld cannot see when this job's operations start and end, so it has no time breakdown."
             else:
-                yield "No whole step has been timed. That takes a few steps, and agents of this release or a later one."
+                yield "No whole step has been timed. ccld needs a few steps, and agents of this release or newer."
             return
-        if (heard := np.count_nonzero(split.ranks.clock_s)) < (job.world_size or 0):
-            yield f"The split is of {heard:,} of the job's {job.world_size:,} ranks."
+        if (seen := np.count_nonzero(split.ranks.clock_s)) < (job.world_size or 0):
+            yield f"The breakdown covers {seen:,} of the job's {job.world_size:,} ranks."
         if not split.sees_overlap:
             yield (
-                "ccld cannot see whether these ranks compute during their operations, as it never can on a GPU. "
-                "Operations count in full, so the share of computation is a lower bound, and the others are upper ones."
+                "ccld cannot see whether these ranks compute while they communicate (on GPUs it never can). "
+                "So the share of computation is a lower bound, and the other shares are upper bounds."
             )
         if self.untimed:
             yield "Some operations cannot be timed, and count as computation. The job's blind spots say which."
         if self.paused_s >= _NOTABLE * split.clock_s:
-            yield "The waiting is not laid to uneven work, since this time had a pause, or a fault that has ended."
+            yield "The waiting time includes a pause or a past fault, so ccld does not count it as uneven work."
         if split.staged_s >= _NOTABLE * split.clock_s:
             share = split.staged_s / split.waiting_s
-            yield f"Of the waiting, {share:.0%} is in sends and receives, and includes their transfer."
+            yield f"{share:.0%} of the waiting time is in sends and receives, and includes their transfer time."
         if split.undivided_s >= _NOTABLE * split.clock_s:
             yield (
-                f"{split.undivided_s / split.clock_s:.0%} of the time is in operations that not all members have "
-                "reported. It counts as their own cost, though it may be waiting."
+                f"{split.undivided_s / split.clock_s:.0%} of the time is in operations that some ranks have not "
+                "reported. ccld counts it as the cost of those operations, but it may be waiting."
             )
 
 
@@ -144,7 +147,7 @@ def time_sheet(
 
 
 def _paused_s(job: Job, split: Split, diagnoses: list[Diagnosis], began: float) -> float:
-    """The waiting that says nothing of the steps to come."""
+    """Return the seconds of waiting caused by a pause or a past fault, which future steps will not repeat."""
     ends = (one.resolved_at for one in diagnoses if one.resolution == "recovered" and one.severity != Severity.INFO)
     if any(end and end.timestamp() > began for end in ends):
         return split.waiting_s
@@ -153,12 +156,12 @@ def _paused_s(job: Job, split: Split, diagnoses: list[Diagnosis], began: float) 
 
 
 def _costliest(kinds: Kinds, members: Column) -> Column:
-    """A large job has thousands of like communicators, so the costliest of each shape comes before any second."""
+    """Order bandwidth rows by cost, with one of each type and size first: large jobs have thousands of similar rows."""
     shapes = (members << 8 | kinds.functions) << 8 | np.rint(np.log2(kinds.bytes + 1)).astype(np.int64)
     order = np.lexsort((-kinds.cost_s, shapes))
     places = np.arange(len(order))
     turns = places - np.maximum.accumulate(places * run_starts(shapes[order]))
-    return np.asarray(order[np.lexsort((-kinds.cost_s[order], turns))[:MOST_BANDWIDTHS]])
+    return np.asarray(order[np.lexsort((-kinds.cost_s[order], turns))[:MAX_BANDWIDTHS]])
 
 
 def _bandwidth(kinds: Kinds, row: _Listed) -> Bandwidth:
@@ -180,12 +183,12 @@ def _bandwidth(kinds: Kinds, row: _Listed) -> Bandwidth:
 
 
 def _lost_s(diagnoses: list[Diagnosis], costs_s: Mapping[str, float], began: float, until: float) -> float:
-    """A hang takes all of its time, and a slowdown its mean share. Of those at one moment, only the worst counts."""
+    """Return the seconds that a rank lost to hangs and slowdowns. When several overlap, count only the worst."""
     losses = []
     for one in diagnoses:
-        holds_up = one.kind in HANG_CLASSES and (one.waiting or one.verdict in _HOLD_UP_ALL)
+        blocks = one.kind in HANG_CLASSES and (one.waiting or one.verdict in _BLOCK_ALL)
         started, ended = one.started_at.timestamp(), one.resolved_at.timestamp() if one.resolved_at else until
-        share = 1 if holds_up else one.slowdown or 0
+        share = 1 if blocks else one.slowdown or 0
         if share and one.id in costs_s:
             share = min(costs_s[one.id] / max(ended - started, 1), 1)
         losses.append((started, ended, share))

@@ -1,4 +1,4 @@
-"""Lets readers in, before a request is routed. A route is closed unless it is named here."""
+"""Checks a reader's credentials before a request is routed. Every route needs them unless it is listed here."""
 
 import logging
 import re
@@ -7,33 +7,33 @@ from collections.abc import Collection
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .._access import Door, why_not_own_user
-from .._peer_log import Seldom
-from .._socket_owner import plain_ip
+from ..access import AccessPolicy, why_not_own_user
+from ..peer_log import RateLimitFilter
+from ..socket_owner import plain_ip
 
 _log = logging.getLogger("ccld.analyzer.readers")
-_log.addFilter(Seldom())
+_log.addFilter(RateLimitFilter())
 
-# They say nothing of any job.
+# These reveal nothing about any job.
 _OPEN_PATHS = frozenset({"/healthz", "/readyz", "/docs", "/openapi.json", "/"})
-_PAGES_FILES = "/page/"
-CERTIFIED = "certified"  # in a request's state: its connection showed a certificate from the readers' CA
-UID = "uid"  # also there: the user at the connection's other end, or None if that is no process of this host
+_PAGE_FILES = "/page/"
+CERTIFIED = "certified"  # key in a request's state: the client presented a certificate from the readers' CA
+UID = "uid"  # key in a request's state: the client's user, or None if the client is not on this host
 _PORT = re.compile(r":\d*$")
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, door: Door, host_names: Collection[str]) -> None:
-        self._app, self._door, self._host_names = app, door, host_names
+    def __init__(self, app: ASGIApp, policy: AccessPolicy, host_names: Collection[str]) -> None:
+        self._app, self._policy, self._host_names = app, policy, host_names
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in _OPEN_PATHS or scope["path"].startswith(_PAGES_FILES):
+        if scope["path"] in _OPEN_PATHS or scope["path"].startswith(_PAGE_FILES):
             answer = self._app
-        elif self._door.ca is not None and not scope["state"].get(CERTIFIED):
+        elif self._policy.ca is not None and not scope["state"].get(CERTIFIED):
             answer = _refusal(scope, 403, "This analyzer needs a reader's certificate. Give it as --client-cert.")
-        elif not self._door.takes(dict(scope["headers"]).get(b"authorization", b"")):
+        elif not self._policy.accepts(dict(scope["headers"]).get(b"authorization", b"")):
             answer = _refusal(scope, 401, "This analyzer needs the readers' token.")
-        elif self._door.own_user_only and (why := self._why_not_local(scope)):
+        elif self._policy.own_user_only and (why := self._why_not_local(scope)):
             answer = _refusal(scope, 403, why)
         else:
             answer = self._app
@@ -41,19 +41,19 @@ class Gate:
 
     def _why_not_local(self, scope: Scope) -> str:
         why = why_not_own_user(scope["state"].get(UID))
-        if self._door.guarded:  # only inside `ccld run`
+        if self._policy.guarded:  # only inside `ccld run`
             return why and f"This analyzer {why}. Connect as the user who started the job."
         if why:
             return (
                 f"With no token, this analyzer {why}. Connect as a user that it admits, or start it with "
                 "--reader-token-file, or with --insecure to admit all users."
             )
-        # A web page whose own name was made to resolve to loopback calls as the browser's user, but under that name.
+        # DNS rebinding: a hostile page whose name resolves to loopback connects as the browser's user, with its Host.
         host = dict(scope["headers"]).get(b"host", b"localhost").decode("latin-1")
         if not self._is_own_name(_PORT.sub("", host).lower().removesuffix(".")):
             return (
-                "The request's Host is not a name of this analyzer. Call it as localhost, or start it with that "
-                "name in --public-url, or with --reader-token-file."
+                "The request's Host header is not a name of this analyzer. Use localhost, or start the analyzer with "
+                "that name in --public-url, or with --reader-token-file."
             )
         return ""
 

@@ -1,4 +1,4 @@
-"""The route to a job's plans, which only the memory of the analyzer that follows it has."""
+"""The route for a trainer's plans. Only the analyzer that tracks the job has them, in memory."""
 
 from typing import Annotated, Literal
 
@@ -6,18 +6,18 @@ import numpy as np
 from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field
 
-from .._roster import Roster
-from ..ingest.limits import MAX_RANKS
-from ..service.analyzer import Analyzer
-from ..state.columns import Column
-from ..state.plans import COUNTS
-from ..store.records import Records
-from ._parameters import NO_JOB, Cursor, JobKey, Limit, Text, WhichAttempt
-from ._rank_routes import known
-from ._record_routes import find_job
+from ...ingest.limits import MAX_RANKS
+from ...monitor.views.roster import Roster
+from ...state.columns import Column
+from ...state.plans import COUNTS
+from ..sources import Sources
+from .paging import json_response
+from .parameters import NO_JOB, Cursor, JobKey, Limit, Text, WhichAttempt
+from .ranks import rounded
+from .records import find_snapshot
 
 _Ranks = Annotated[
-    list[Annotated[int, Field(ge=0, lt=2**31)]] | None, Query(max_length=64, description="Any of these.")
+    list[Annotated[int, Field(ge=0, lt=2**31)]] | None, Query(max_length=64, description="Only these ranks.")
 ]
 
 
@@ -25,16 +25,16 @@ class PlanItem(BaseModel):
     step: int
     rank: int
     host: str | None
-    parallel_size: int = Field(description="the largest sequence-parallel size among its passes")
-    passes: int = Field(description="its gradient accumulation; 0 for a rank with no work")
-    recomputed_layers: int = Field(description="the most in any of its passes")
+    parallel_size: int = Field(description="the largest sequence-parallel size among the rank's passes")
+    passes: int = Field(description="gradient accumulation passes; 0 for a rank with no work")
+    recomputed_layers: int = Field(description="the maximum over the rank's passes")
     layers: int
     tokens: int
-    planned_seconds: float = Field(description="its own computing, without exchanges or waits")
-    measured_seconds: float | None = Field(description="the same, once the step is over")
-    expected_seconds: float | None = Field(description="its plan, at the pace that its peers kept in this step")
-    opening_seconds: float | None = Field(description="from the end of the step before until it was ready for this one")
-    step_seconds: float | None = Field(description="the whole step, with exchanges and waits")
+    planned_seconds: float = Field(description="planned computing time, without communication or waiting")
+    measured_seconds: float | None = Field(description="measured computing time; null until the step is over")
+    expected_seconds: float | None = Field(description="planned time, scaled by the peers' speed in this step")
+    opening_seconds: float | None = Field(description="step setup time, from the end of the previous step")
+    step_seconds: float | None = Field(description="the whole step, with communication and waiting")
 
 
 class PlanPage(BaseModel):
@@ -42,7 +42,7 @@ class PlanPage(BaseModel):
     next: str | None
 
 
-def plan_routes(analyzer: Analyzer, records: Records) -> APIRouter:
+def plan_routes(sources: Sources) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("/v1/jobs/{job}/plans", response_model=PlanPage, responses=NO_JOB)
@@ -56,8 +56,8 @@ def plan_routes(analyzer: Analyzer, records: Records) -> APIRouter:
         limit: Limit = 100,
         cursor: Cursor = None,
     ) -> Response:
-        """Each rank's plan for each of the latest steps: the newest step first, and then by rank."""
-        roster = analyzer.rosters().get((job, find_job(records, job, attempt).attempt or 0))
+        """List each rank's plan for the latest steps: the newest step first, then by rank."""
+        roster = find_snapshot(sources, job, attempt).roster
         page = PlanPage(plans=[], next=None)
         if roster and roster.sheet:
             cells = roster.sheet.plans
@@ -69,13 +69,13 @@ def plan_routes(analyzer: Analyzer, records: Records) -> APIRouter:
             if state is not None:
                 wanted &= np.isfinite(cells["measured_s"]) == (state == "measured")
             page = _page(roster, cells, wanted, limit, cursor)
-        return Response(page.model_dump_json(), media_type="application/json")
+        return json_response(page)
 
     return routes
 
 
 def _page(roster: Roster, cells: Column, wanted: Column, limit: int, cursor: str | None) -> PlanPage:
-    # A key falls along the list, so a cursor holds its place while new steps come.
+    # Keys decrease along the list, so a cursor stays valid when new steps arrive.
     keys = cells["step"] * MAX_RANKS + (MAX_RANKS - 1 - roster.number[:, None])
     places, steps = (wanted & (keys <= int(cursor)) if cursor else wanted).nonzero()
     order = (-keys[places, steps]).argsort()[: limit + 1]
@@ -89,9 +89,9 @@ def _item(roster: Roster, place: int, plan: Column) -> PlanItem:
         rank=roster.number.item(place),
         host=roster.places[place].host,
         planned_seconds=round(float(plan["planned_s"]), 4),
-        measured_seconds=known(float(plan["measured_s"])),
-        expected_seconds=known(float(plan["expected_s"])),
-        opening_seconds=known(float(plan["opening_s"])),
-        step_seconds=known(float(plan["elapsed_s"])),
+        measured_seconds=rounded(float(plan["measured_s"])),
+        expected_seconds=rounded(float(plan["expected_s"])),
+        opening_seconds=rounded(float(plan["opening_s"])),
+        step_seconds=rounded(float(plan["elapsed_s"])),
         **{name: int(plan[name]) for name in ("step", "tokens", *COUNTS)},
     )

@@ -1,4 +1,4 @@
-"""What routes take, and the problems that they answer with."""
+"""The query parameters and error responses that several routes share."""
 
 from typing import Annotated, Any
 from urllib.parse import unquote
@@ -7,11 +7,11 @@ from fastapi import Depends, Path, Query
 from pydantic import BaseModel
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-Limit = Annotated[int, Query(ge=1, le=1000, description="The most items to return. A page also ends near 512 KiB.")]
+Limit = Annotated[int, Query(ge=1, le=1000, description="The maximum number of items. A page ends near 512 KiB.")]
 Cursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,18}$", description="The previous page's `next`.")]
 Text = Annotated[str | None, Query(max_length=200, pattern=r"^[^\x00]*$")]
 Number = Annotated[int | None, Query(ge=0, lt=2**31)]
-WhichAttempt = Annotated[int | None, Query(ge=0, lt=2**31, description="The latest, unless given.")]
+WhichAttempt = Annotated[int | None, Query(ge=0, lt=2**31, description="The default is the latest attempt.")]
 
 
 async def _job(job: Annotated[str, Path(description="The job's key, with a slash as %2F.")]) -> str:
@@ -22,7 +22,7 @@ JobKey = Annotated[str, Depends(_job)]
 
 
 class KeepKeysQuoted:
-    """A job's key may hold slashes, which the server has decoded by the time that a route is chosen."""
+    """Middleware that keeps %2F encoded in job paths, so that a slash in a job's key does not change the route."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -1,24 +1,24 @@
-"""The series of a job's plans. Steps differ by design and scrapes are seldom, so each is a mean over recent steps."""
+"""The metrics of a trainer's plans. Steps differ by design and scrapes are rare, so each is a mean of recent steps."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from .._plan_sheet import PlanSheet
-from ._series import Sample
+from ...monitor.views.plan_sheet import PlanSheet
+from .families import Sample
 
 _STEPS_AVERAGED = 16
 PLAN_FAMILIES = {
     "ccld_job_planned_seconds": ("A rank's planned computing time in a step.", ("of",)),
     "ccld_job_measured_seconds": ("A rank's measured computing time in a step.", ("of",)),
     "ccld_job_plan_parallel_size": ("A rank's largest sequence-parallel size in a step.", ("of",)),
-    "ccld_job_plan_passes": ("A rank's passes in a step, over which it accumulates gradients.", ("of",)),
+    "ccld_job_plan_passes": ("A rank's gradient accumulation passes in a step.", ("of",)),
     "ccld_job_plan_recomputed_ratio": ("The largest share of layers that a rank recomputes in a step.", ("of",)),
 }
 
 
 def plan_samples(sheet: PlanSheet) -> Iterator[Sample]:
-    """Of the mean rank, and of each step's highest."""
+    """Yield two samples for each plan metric: the mean over all ranks, and the mean of each step's highest rank."""
     measured = (sheet.plans["step"] >= 0) & np.isfinite(sheet.plans["measured_s"])
     ranks = measured.sum(axis=0)
     # Agents report in turn, so the newest steps lack some ranks.

@@ -1,4 +1,4 @@
-"""Routes to a job's ranks, which only the memory of the analyzer that follows it has."""
+"""The routes for a job's ranks and heat map. Only the analyzer that tracks the job has them, in memory."""
 
 import math
 from typing import Annotated, Literal
@@ -7,14 +7,13 @@ import numpy as np
 from fastapi import APIRouter, HTTPException, Query, Response
 from pydantic import BaseModel, Field
 
-from .._roster import RankState, Roster
-from ..monitor.snapshot import ENDED_JOB_KEPT_S
-from ..schema.report import JobSummary
-from ..service.analyzer import Analyzer
-from ..store.records import Records
-from ._heat_map import HeatMap, heat_map
-from ._parameters import NO_DATABASE, Cursor, JobKey, Limit, Number, Text, WhichAttempt, problem
-from ._record_routes import find_job
+from ...monitor.snapshot import ENDED_JOB_KEPT_S, JobSnapshot
+from ...monitor.views.roster import RankState, Roster
+from ..sources import Sources
+from .heat_map import HeatMap, heat_map
+from .paging import json_response
+from .parameters import NO_DATABASE, Cursor, JobKey, Limit, Number, Text, WhichAttempt, problem
+from .records import find_snapshot
 
 State = Literal["running", "waiting", "idle", "stopped", "silent", "exited", "unheard"]
 Role = Literal["culprit", "suspect", "waiting"]
@@ -29,13 +28,13 @@ class RankItem(BaseModel):
     gpu_index: int | None
     pci: str | None
     state: State
-    role: Role | None = Field(description="in the attempt's open diagnoses")
+    role: Role | None = Field(description="the rank's role in the open diagnoses")
     operations: int
     steps: int
-    quiet_seconds: float = Field(description="for how long it had done nothing when it was last heard")
+    quiet_seconds: float = Field(description="how long the rank had made no call, at its last report")
     step_seconds: float | None
-    compute_ratio: float | None = Field(description="the share of its recent time with no operation running")
-    plan_ratio: float | None = Field(description="its recent computing time over its plans', at its peers' pace")
+    compute_ratio: float | None = Field(description="the share of recent time with no operation running")
+    plan_ratio: float | None = Field(description="measured over planned computing time, relative to the peers")
     dropped_records: int
 
 
@@ -44,17 +43,17 @@ class RankPage(BaseModel):
     next: str | None
 
 
-def rank_routes(analyzer: Analyzer, records: Records) -> APIRouter:
+def rank_routes(sources: Sources) -> APIRouter:
     routes = APIRouter()
 
-    def find(job: str, attempt: int | None) -> tuple[JobSummary, Roster]:
-        summary = find_job(records, job, attempt)
-        if roster := analyzer.rosters().get((job, summary.attempt or 0)):
-            return summary, roster
-        if summary.state == "ended":
+    def find(job: str, attempt: int | None) -> tuple[JobSnapshot, Roster]:
+        snapshot = find_snapshot(sources, job, attempt)
+        if snapshot.roster:
+            return snapshot, snapshot.roster
+        if snapshot.summary.state == "ended":
             why = f"An ended job's ranks are kept for {ENDED_JOB_KEPT_S / 60:.0f} minutes, by the analyzer that saw it."
             raise HTTPException(404, why)
-        raise HTTPException(404, "This analyzer has not heard that job's ranks. Another may follow it.")
+        raise HTTPException(404, "This analyzer has no data on that job's ranks. Another analyzer may track the job.")
 
     @routes.get("/v1/jobs/{job}/ranks", response_model=RankPage, responses=_NO_RANKS)
     def ranks(
@@ -67,9 +66,9 @@ def rank_routes(analyzer: Analyzer, records: Records) -> APIRouter:
         limit: Limit = 100,
         cursor: Cursor = None,
     ) -> Response:
-        """The ranks that have been heard, in order."""
-        summary, roster = find(job, attempt)
-        roles, wanted = _roles(analyzer, summary), roster.number >= min(int(cursor or 0), 2**31 - 1)
+        """List the ranks that have reported, in order."""
+        snapshot, roster = find(job, attempt)
+        roles, wanted = _roles(snapshot), roster.number >= min(int(cursor or 0), 2**31 - 1)
         if rank is not None:
             wanted &= roster.number == rank
         if host is not None:
@@ -80,7 +79,7 @@ def rank_routes(analyzer: Analyzer, records: Records) -> APIRouter:
             wanted &= np.isin(roster.number, [number for number, its in roles.items() if its == role])
         items = [_item(roster, place, roles) for place in np.flatnonzero(wanted)[: limit + 1].tolist()]
         page = RankPage(ranks=items[:limit], next=str(items[-1].rank) if len(items) > limit else None)
-        return Response(page.model_dump_json(), media_type="application/json")
+        return json_response(page)
 
     @routes.get("/v1/jobs/{job}/timeline", response_model=HeatMap, responses=_NO_RANKS)
     def timeline(
@@ -89,23 +88,20 @@ def rank_routes(analyzer: Analyzer, records: Records) -> APIRouter:
         span: Annotated[Literal["minutes", "hour"], Query(description="The last 4 minutes, or 60.")] = "minutes",
         first: Annotated[int, Query(ge=0, lt=2**31, description="The first rank.")] = 0,
         last: Annotated[Number, Query(description="The last rank.")] = None,
-        rows: Annotated[int, Query(ge=1, le=256, description="With more ranks than this, they share rows.")] = 128,
+        rows: Annotated[int, Query(ge=1, le=256, description="If there are more ranks, they share rows.")] = 128,
     ) -> Response:
-        """Ranks over time, as the status page draws them."""
-        summary, roster = find(job, attempt)
-        highest = max((summary.world_size or 0) - 1, roster.number.item(-1))
+        """Get the ranks' states over time, which the status page draws as a heat map."""
+        snapshot, roster = find(job, attempt)
+        highest = max((snapshot.summary.world_size or 0) - 1, roster.number.item(-1))
         shown = range(first, 1 + (highest if last is None else min(last, highest)))
         drawn = heat_map(roster, roster.hour if span == "hour" else roster.minutes, shown, rows)
-        return Response(drawn.model_dump_json(), media_type="application/json")
+        return json_response(drawn)
 
     return routes
 
 
-def _roles(analyzer: Analyzer, job: JobSummary) -> dict[int, Role]:
-    held = (
-        shown for summary, shown in analyzer.summaries() if (summary.job, summary.attempt) == (job.job, job.attempt)
-    )
-    unresolved = [diagnosis for shown in held for diagnosis in shown if diagnosis.state == "open"]
+def _roles(snapshot: JobSnapshot) -> dict[int, Role]:
+    unresolved = [diagnosis for diagnosis in snapshot.diagnoses if diagnosis.state == "open"]
     roles: dict[int, Role] = {rank: "waiting" for one in unresolved for rank in one.waiting}
     roles.update((named.rank, "suspect") for one in unresolved for named in one.suspects if named.rank is not None)
     roles.update((named.rank, "culprit") for one in unresolved for named in one.culprits if named.rank is not None)
@@ -127,12 +123,12 @@ def _item(roster: Roster, place: int, roles: dict[int, Role]) -> RankItem:
         operations=roster.operations.item(place),
         steps=roster.steps.item(place),
         quiet_seconds=round(roster.quiet_s.item(place), 1),
-        step_seconds=known(roster.step_s.item(place)),
-        compute_ratio=known(roster.compute_ratio.item(place)),
-        plan_ratio=known(roster.sheet.ratio.item(place)) if roster.sheet else None,
+        step_seconds=rounded(roster.step_s.item(place)),
+        compute_ratio=rounded(roster.compute_ratio.item(place)),
+        plan_ratio=rounded(roster.sheet.ratio.item(place)) if roster.sheet else None,
         dropped_records=roster.dropped_records.item(place),
     )
 
 
-def known(value: float) -> float | None:
+def rounded(value: float) -> float | None:
     return None if math.isnan(value) else round(value, 4)

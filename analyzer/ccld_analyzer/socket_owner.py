@@ -1,4 +1,4 @@
-"""Asks the kernel which user has the client's end of a TCP connection on this host. See sock_diag(7)."""
+"""Finds which user owns the client's end of a TCP connection on this host. See sock_diag(7)."""
 
 import ipaddress
 import socket
@@ -8,7 +8,7 @@ Ip = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
 _ANY_STATE = _NO_COOKIE = 0xFFFFFFFF
-# Naming it also finds a client that is bound to it, as with `curl --interface lo`.
+# Naming the interface also finds a client that is bound to it, as with `curl --interface lo`.
 _LOOPBACK_INTERFACE = 1
 _HEADER = struct.Struct("=IHH8x")  # nlmsghdr: length, type, flags
 _ENDS = struct.Struct("!HH16s16s")  # inet_diag_sockid: sport, dport, src, dst
@@ -17,13 +17,13 @@ _ANSWER = struct.Struct("=4x4s56xII")  # inet_diag_msg: both ports, uid, inode
 
 
 def plain_ip(text: str) -> Ip:
-    """Parses an address, and turns ::ffff:127.0.0.1 into the IPv4 address that it stands for."""
+    """Parse an IP address, and turn ::ffff:127.0.0.1 into the IPv4 address that it stands for."""
     address = ipaddress.ip_address(text)
     return getattr(address, "ipv4_mapped", None) or address
 
 
 def client_uid(client: Ip, client_port: int, server: Ip, server_port: int) -> int | None:
-    """Returns None if no process holds such a connection, or if the kernel does not say.
+    """Return the uid that owns the client's socket, or None if it is not on this host or the kernel does not say.
 
     This is one lookup in the kernel's hash table, however many connections the host has.
     """

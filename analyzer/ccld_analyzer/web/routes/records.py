@@ -1,4 +1,4 @@
-"""Routes to what the database keeps: jobs, diagnoses and hosts."""
+"""The routes for what the database stores: jobs, diagnoses and blamed hosts."""
 
 from datetime import UTC, datetime
 from functools import partial
@@ -7,12 +7,14 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, HTTPException, Query, Response
 from pydantic import BaseModel
 
-from ..schema.report import Diagnosis, Host, JobSummary, Report
-from ..schema.verdicts import Remedy, Severity, VerdictClass
-from ..store.hosts import HostFilter
-from ..store.records import Records
-from ._paging import first_items, page
-from ._parameters import NO_DATABASE, NO_JOB, Cursor, JobKey, Limit, Number, Text, WhichAttempt, problem
+from ...monitor.snapshot import JobSnapshot
+from ...schema.report import Diagnosis, Host, JobSummary, Report
+from ...schema.verdicts import Remedy, Severity, VerdictClass
+from ...store.hosts import HostFilter
+from ...store.records import Records
+from ..sources import Sources
+from .paging import first_items, json_response, page
+from .parameters import NO_DATABASE, NO_JOB, Cursor, JobKey, Limit, Number, Text, WhichAttempt, problem
 
 _DIAGNOSES_REPORTED = 100
 
@@ -32,11 +34,18 @@ class HostPage(BaseModel):
     next: str | None
 
 
-def find_job(records: Records, job: str, attempt: int | None) -> JobSummary:
+def _find_job(records: Records, job: str, attempt: int | None) -> JobSummary:
     found, _ = records.jobs({"job": job, "attempt": attempt}, 1, None, certain=True)
     if not found:
         raise HTTPException(404, "No job has that key." if attempt is None else "No job has that key and attempt.")
     return found[0]
+
+
+def find_snapshot(sources: Sources, job: str, attempt: int | None) -> JobSnapshot:
+    """Return an attempt's summary as REST lists it, with whatever this analyzer has of the attempt in memory."""
+    summary = _find_job(sources.records, job, attempt)
+    snapshot = sources.find(job, summary.attempt or 0)
+    return snapshot._replace(summary=summary) if snapshot else JobSnapshot(summary)
 
 
 def record_routes(records: Records) -> APIRouter:
@@ -51,26 +60,26 @@ def record_routes(records: Records) -> APIRouter:
         limit: Limit = 100,
         cursor: Cursor = None,
     ) -> Response:
-        """One item for each attempt, newest first. With `state=ended`, the last to end is first."""
+        """List job attempts, newest first. With `state=ended`, the last to end is first."""
         where = {"job": job, "name": name, "user": user, "state": state}
 
         def fetch(count: int, before: int | None) -> tuple[list[JobSummary], int | None]:
             found, following = records.jobs(where, count, before)
-            # A report on time would make each item 40 times as long, and pages as much shorter.
+            # The time report would make each item 40 times larger, so far fewer would fit on a page.
             return [one.model_copy(update={"time": None}) if one.time else one for one in found], following
 
         return page("jobs", fetch, limit, cursor)
 
     @routes.get("/v1/jobs/{job}", response_model=Report, responses=NO_JOB)
     def job(job: JobKey, attempt: WhichAttempt = None) -> Response:
-        """One attempt, with its open diagnoses and a page of its latest resolved ones, newest first."""
-        summary = find_job(records, job, attempt)
+        """Get one attempt, with its open diagnoses and a page of its latest resolved ones, newest first."""
+        summary = _find_job(records, job, attempt)
         listed: dict[str, Diagnosis] = {}
-        for state in ("open", "resolved"):  # one that is resolved in between is listed once
+        for state in ("open", "resolved"):  # one that is resolved between the two reads is listed once
             fetch = partial(records.diagnoses, {"job": job, "attempt": summary.attempt, "state": state})
             listed |= {one.id: one for one in first_items(fetch, _DIAGNOSES_REPORTED)}
         newest_first = sorted(listed.values(), key=lambda one: one.detected_at, reverse=True)
-        return _json(Report(**dict(summary), diagnoses=newest_first))
+        return json_response(Report(**dict(summary), diagnoses=newest_first))
 
     @routes.get("/v1/diagnoses", response_model=DiagnosisPage, responses=NO_DATABASE)
     def diagnoses(
@@ -81,11 +90,11 @@ def record_routes(records: Records) -> APIRouter:
         cause: Text = None,
         severity: Severity | None = None,
         remedy: Remedy | None = None,
-        host: Annotated[Text, Query(description="Those that convict this host.")] = None,
+        host: Annotated[Text, Query(description="Only diagnoses that blame this host.")] = None,
         limit: Limit = 100,
         cursor: Cursor = None,
     ) -> Response:
-        """Open and resolved diagnoses, newest first."""
+        """List open and resolved diagnoses, newest first."""
         verdict = {"class": kind, "cause": cause, "severity": severity, "remedy": remedy}
         where = {"job": job, "attempt": attempt, "state": state, "host": host, **verdict}
         return page("diagnoses", partial(records.diagnoses, where), limit, cursor)
@@ -95,26 +104,22 @@ def record_routes(records: Records) -> APIRouter:
         items, _ = records.diagnoses({"id": id.replace("\0", "?")}, 1, None, certain=True)
         if not items:
             raise HTTPException(404, "No diagnosis has that id.")
-        return _json(items[0])
+        return json_response(items[0])
 
     @routes.get("/v1/hosts", response_model=HostPage, responses=NO_DATABASE)
     def hosts(
         host: Text = None,
         remedy: Literal["drain_host", "investigate"] | None = None,
-        min_jobs: Annotated[int, Query(ge=1, lt=2**31, description="Convicted in at least so many jobs.")] = 1,
+        min_jobs: Annotated[int, Query(ge=1, lt=2**31, description="Only hosts blamed in this many jobs or more.")] = 1,
         since: Annotated[
-            datetime | None, Query(description="Count only diagnoses from then on, and open ones. UTC unless said.")
+            datetime | None, Query(description="Count only open or later diagnoses. UTC by default.")
         ] = None,
         limit: Limit = 100,
         cursor: Cursor = None,
     ) -> Response:
-        """Hosts that diagnoses have convicted, those with the most jobs first."""
+        """List blamed hosts. Those blamed in the most jobs are first."""
         since_s = since.replace(tzinfo=since.tzinfo or UTC).timestamp() if since else None
         found, skipped = records.hosts(HostFilter(host, remedy, min_jobs, since_s), limit, int(cursor or 0))
-        return _json(HostPage(hosts=found, next=str(skipped) if skipped else None))
+        return json_response(HostPage(hosts=found, next=str(skipped) if skipped else None))
 
     return routes
-
-
-def _json(answer: BaseModel) -> Response:
-    return Response(answer.model_dump_json(), media_type="application/json")

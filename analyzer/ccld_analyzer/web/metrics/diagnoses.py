@@ -1,4 +1,4 @@
-"""The series of diagnoses. Past a limit, the most severe are kept, and of those the oldest."""
+"""The metrics of diagnoses. When there are too many, the most severe are kept, and among those the oldest."""
 
 import itertools
 from collections import Counter
@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from prometheus_client.core import Metric
 
-from ..schema.report import Diagnosis, JobSummary, NamedRank
-from ..schema.verdicts import Severity
-from ._series import JOB_LABELS, Labels, by_label, family, job_labels, job_name
+from ...schema.report import Diagnosis, JobSummary, NamedRank, rank_spans
+from ...schema.verdicts import Severity
+from .families import JOB_LABELS, Labels, by_label, family, job_labels, job_name
 
-MOST_OPEN, MOST_CULPRITS, MOST_DESCRIBED = 4096, 4096, 1024
-_MOST_LISTED = 8  # hosts, or runs of ranks, in one label
+MAX_OPEN, MAX_CULPRITS, MAX_DESCRIBED = 4096, 4096, 1024
+_MAX_LISTED = 8  # hosts, or runs of ranks, in one label
 _VERDICT = ("class", "cause", "severity", "remedy")
 _NAMED = ("rank", "host", "suspect_rank", "suspect_host")
 
@@ -19,44 +19,39 @@ Found = tuple[JobSummary, Diagnosis]
 
 
 def diagnosis_metrics(found: Sequence[Found], left_out: Counter[str]) -> Iterator[Metric]:
-    # A crash, or a hang that is stopped, ends its job between two scrapes. Alerts must still hear of it.
-    told = sorted(
+    # A crash, or a hang that is stopped, ends its job between two scrapes. Alerts must still fire for it.
+    alerting = sorted(
         (pair for pair in found if pair[1].state == "open" or pair[1].resolution == "job_ended"), key=_urgency
     )
-    unresolved = [pair for pair in told if pair[1].state == "open"]
+    unresolved = [pair for pair in alerting if pair[1].state == "open"]
     counts = dict.fromkeys(map(str, Severity), 0) | Counter(diagnosis.severity for _, diagnosis in unresolved)
     yield by_label("ccld_diagnoses", "Open diagnoses.", "severity", counts)
     yield family(
         "ccld_diagnosis_open",
         "1 for each open diagnosis.",
         ["job_name", "id", "class", "cause", "severity"],
-        {(job_name(job), one.id, one.kind, one.cause, one.severity): 1 for job, one in unresolved[:MOST_OPEN]},
+        {(job_name(job), one.id, one.kind, one.cause, one.severity): 1 for job, one in unresolved[:MAX_OPEN]},
     )
     yield family(
         "ccld_culprit",
         "1 for each culprit of an open diagnosis.",
         ["job_name", "rank", "host", "class", "cause"],
-        dict.fromkeys(itertools.islice(_culprits(unresolved), MOST_CULPRITS), 1),
+        dict.fromkeys(itertools.islice(_culprits(unresolved), MAX_CULPRITS), 1),
     )
-    yield from _descriptions(told[:MOST_DESCRIBED])
-    left_out["open_diagnoses"] = max(len(unresolved) - MOST_OPEN, 0)
-    left_out["culprits"] = max(sum(len(one.culprits) for _, one in unresolved) - MOST_CULPRITS, 0)
-    left_out["described_diagnoses"] = max(len(told) - MOST_DESCRIBED, 0)
+    yield from _descriptions(alerting[:MAX_DESCRIBED])
+    left_out["open_diagnoses"] = max(len(unresolved) - MAX_OPEN, 0)
+    left_out["culprits"] = max(sum(len(one.culprits) for _, one in unresolved) - MAX_CULPRITS, 0)
+    left_out["described_diagnoses"] = max(len(alerting) - MAX_DESCRIBED, 0)
 
 
 def _urgency(found: Found) -> tuple[object, ...]:
     one = found[1]
-    return (
-        one.severity == Severity.INFO,
-        one.state != "open",
-        one.severity != Severity.CRITICAL,
-        one.detected_at,
-        one.id,
-    )
+    advice, critical = one.severity == Severity.INFO, one.severity == Severity.CRITICAL
+    return advice, one.state != "open", not critical, one.detected_at, one.id
 
 
 def _culprits(found: Sequence[Found]) -> Iterator[Labels]:
-    """The first of each diagnosis, then the second, so that one with thousands hides no other's."""
+    """Yield each diagnosis's first culprit, then each one's second, so that a huge diagnosis hides no other."""
     for place in itertools.count():
         if not (found := [pair for pair in found if place < len(pair[1].culprits)]):
             return
@@ -70,25 +65,25 @@ def _descriptions(found: Sequence[Found]) -> Iterator[Metric]:
     keyed = {(*job_labels(job), one.id): one for job, one in found}
     yield family(
         "ccld_diagnosis_info",
-        "1 for each diagnosis that is open, or was when its job ended a while ago. Rank and host are those convicted.",
+        "1 for each diagnosis that is open, or was open when its job recently ended. Rank and host are those blamed.",
         [*labels, "job_key", "attempt", "state", *_VERDICT, *_NAMED],
         {(*key, *_describe(one)): 1 for key, one in keyed.items()},
     )
     yield family(
         "ccld_diagnosis_start_time_seconds",
-        "When its fault began, in Unix time.",
+        "When the fault began, in Unix time.",
         labels,
         {key: one.started_at.timestamp() for key, one in keyed.items()},
     )
     yield family(
         "ccld_diagnosis_end_time_seconds",
-        "When the analyzer learned that its job had ended, in Unix time.",
+        "When the analyzer learned that the job had ended, in Unix time.",
         labels,
         {key: one.updated_at.timestamp() for key, one in keyed.items() if one.resolved_at},
     )
     yield family(
         "ccld_diagnosis_waiting_ranks",
-        "The ranks that it holds up.",
+        "The number of ranks that the fault blocks.",
         labels,
         {key: len(one.waiting) for key, one in keyed.items() if one.state == "open"},
     )
@@ -103,23 +98,20 @@ def _descriptions(found: Sequence[Found]) -> Iterator[Metric]:
 def _describe(one: Diagnosis) -> Labels:
     verdict = one.kind, one.cause, one.severity, one.remedy
     at_fault, suspected = ({rank.host for rank in side if rank.host} for side in (one.culprits, one.suspects))
-    with_dead_ports = one.convicted_hosts() - at_fault
-    named = *_list(one.culprits, at_fault | with_dead_ports), *_list(one.suspects, suspected - with_dead_ports)
+    with_dead_ports = one.blamed_hosts() - at_fault
+    named = (
+        *_labels_for(one.culprits, at_fault | with_dead_ports),
+        *_labels_for(one.suspects, suspected - with_dead_ports),
+    )
     return one.job, str(one.attempt), one.state, *verdict, *named
 
 
-def _list(named: Sequence[NamedRank], on: set[str]) -> tuple[str, str]:
-    """As in `0-3,7` and `node-a,node-b`."""
-    runs: list[list[int]] = []
-    for rank in sorted({one.rank for one in named if one.rank is not None}):
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    spans = [f"{first}-{last}" if last > first else str(first) for first, last in runs[:_MOST_LISTED]]
-    hosts = sorted(on)
-    more_ranks = sum(last - first + 1 for first, last in runs[_MOST_LISTED:])
-    return _join(spans, more_ranks), _join(hosts[:_MOST_LISTED], len(hosts[_MOST_LISTED:]))
+def _labels_for(named: Sequence[NamedRank], on: set[str]) -> tuple[str, str]:
+    """Return the rank label and the host label, such as `0-3,7` and `node-a,node-b`."""
+    runs, hosts = list(rank_spans(sorted({one.rank for one in named if one.rank is not None}))), sorted(on)
+    spans = [f"{first}-{last}" if last > first else str(first) for first, last in runs[:_MAX_LISTED]]
+    more_ranks = sum(last - first + 1 for first, last in runs[_MAX_LISTED:])
+    return _join(spans, more_ranks), _join(hosts[:_MAX_LISTED], len(hosts[_MAX_LISTED:]))
 
 
 def _join(items: Sequence[str], more: int) -> str:

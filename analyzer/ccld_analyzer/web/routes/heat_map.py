@@ -1,13 +1,13 @@
-"""A timeline in a bounded number of rows. A row keeps its ranks' extremes, so that one in thousands still shows."""
+"""The heat map's data. Ranks share rows, and a row keeps their extremes, so one slow rank in thousands still shows."""
 
 from datetime import datetime
 
 import numpy as np
 from pydantic import BaseModel, Field
 
-from .._roster import NO_RATIO, RATIO_STEPS, Roster, Timeline, unpack
-from ..schema.report import moment
-from ..state.columns import Column
+from ...monitor.views.roster import NO_RATIO, RATIO_STEPS, Roster, Timeline, unpack
+from ...schema.report import moment
+from ...state.columns import Column
 
 _LETTERS = np.frombuffer(b".rwiqsx", np.uint8)  # by RankState
 _RATIOS = np.array([level / RATIO_STEPS if level != NO_RATIO else None for level in range(256)], object)
@@ -16,24 +16,24 @@ _RATIOS = np.array([level / RATIO_STEPS if level != NO_RATIO else None for level
 class HeatRow(BaseModel):
     first: int
     last: int
-    host: str | None = Field(description="null unless its ranks share one")
-    highest: list[float | None] = Field(description="of its ranks' compute_ratio, in each column")
+    host: str | None = Field(description="null unless all of the row's ranks are on one host")
+    highest: list[float | None] = Field(description="the highest compute_ratio in the row, for each column")
     lowest: list[float | None]
-    states: str = Field(description="r running, w waiting, i idle, q silent, s stopped, x exited, . unheard")
+    states: str = Field(description="r running, w waiting, i idle, q silent, s stopped, x exited, . no data")
 
 
 class HeatMap(BaseModel):
     start: datetime
     column_seconds: float
     columns: int
-    median: list[float | None] = Field(description="of compute_ratio, over all of the job's ranks")
+    median: list[float | None] = Field(description="the median compute_ratio of all ranks, for each column")
     rows: list[HeatRow]
 
 
-def heat_map(roster: Roster, timeline: Timeline, shown: range, most_rows: int) -> HeatMap:
+def heat_map(roster: Roster, timeline: Timeline, shown: range, max_rows: int) -> HeatMap:
     states, levels = unpack(timeline.columns, len(roster.row))
     # A power of two, so that rows mostly hold whole hosts.
-    height = 1 << max(-(-len(shown) // most_rows) - 1, 0).bit_length()
+    height = 1 << max(-(-len(shown) // max_rows) - 1, 0).bit_length()
     rows = []
     for first in shown[::height]:
         last = min(first + height - 1, shown[-1])
@@ -61,6 +61,6 @@ def heat_map(roster: Roster, timeline: Timeline, shown: range, most_rows: int) -
 
 
 def _median(levels: Column) -> float | None:
-    """Of an even number the lower, so that of two ranks the slower stands out."""
+    """Return the lower median of the ranks' compute ratios, so that the slower of two ranks stands out."""
     below = np.bincount(levels, minlength=256)[:NO_RATIO].cumsum()
     return int(below.searchsorted(below[-1] / 2)) / RATIO_STEPS if below[-1] else None

@@ -1,4 +1,4 @@
-"""Who may come in: agents by gRPC and readers by HTTP, each through a door of their own."""
+"""Who may connect to the analyzer. Agents (gRPC) and readers (HTTP) each have their own policy."""
 
 import hmac
 import os
@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Door:
-    """A client needs the token if there is one, and a certificate from the CA if there is one."""
+class AccessPolicy:
+    """What a client must present: the token, if one is set, and a certificate from the CA, if one is set."""
 
     token: str | None = field(default=None, repr=False)
     ca: bytes | None = None  # PEM
-    own_user_only: bool = False  # the client must also be a process of this host, of the analyzer's user or root
+    own_user_only: bool = False  # the client must also run on this host, as the analyzer's user or root
 
     @property
     def guarded(self) -> bool:
         return self.token is not None or self.ca is not None
 
-    def takes(self, authorization: bytes) -> bool:
-        """Whether an `authorization` header, empty if there was none, will do."""
+    def accepts(self, authorization: bytes) -> bool:
+        """Return whether a request's `authorization` header (empty if absent) passes the token check."""
         if self.token is None:
             return True
         scheme, _, shown = authorization.partition(b" ")
@@ -27,12 +27,12 @@ class Door:
 
 
 def why_not_own_user(uid: int | None) -> str:
-    """Says why a door with `own_user_only` refuses a client of this user. Returns "" if it does not."""
+    """Return why a policy with `own_user_only` refuses a client that runs as `uid`, or "" if it admits the client."""
     own = os.geteuid()
     if uid in (0, own):
         return ""
     admitted = f"root and its own user (uid {own})" if own else "root"
-    client = "the kernel does not name the caller's user" if uid is None else f"the caller is uid {uid}"
+    client = "the kernel cannot identify the caller's user" if uid is None else f"the caller is uid {uid}"
     return f"admits only {admitted}, and {client}"
 
 
@@ -47,8 +47,8 @@ class Tls:
 
 @dataclass(frozen=True)
 class Access:
-    agents: Door = Door()
-    readers: Door = Door()
+    agents: AccessPolicy = AccessPolicy()
+    readers: AccessPolicy = AccessPolicy()
     tls: Tls | None = None
 
 

@@ -1,4 +1,4 @@
-"""A page of a list, as JSON. One diagnosis of a large job can take 100 KB, so a page is bounded in bytes as well."""
+"""JSON responses, and paging of lists. One diagnosis can take 100 KB, so a page also has a limit in bytes."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -10,10 +10,15 @@ from pydantic import BaseModel
 _Item = TypeVar("_Item", bound=BaseModel)
 Fetch = Callable[[int, int | None], tuple[Sequence[_Item], int | None]]
 
-# A page ends early once it has this much, so that it is answered within 100 ms even during a review.
+# A page ends early once it has this many bytes, so that it is answered within 100 ms even during a review.
 _FULL_PAGE_BYTES = 512 << 10
 # Items are fetched in growing parts, since their size is not known beforehand.
 _FIRST_PART, _GROWTH = 4, 4
+
+
+def json_response(answer: BaseModel) -> Response:
+    """Serialise with pydantic directly, which skips FastAPI's slower validation of a returned model."""
+    return Response(answer.model_dump_json(), media_type="application/json")
 
 
 def page(kind: str, fetch: Fetch[_Item], limit: int, cursor: str | None) -> Response:

@@ -1,8 +1,8 @@
-"""When a standing analyzer may advise draining a host.
+"""The check that stops one user from getting a host drained with forged telemetry.
 
-Any user of a host can write rings that convict it. So `drain_host` needs evidence that an agent read for itself, or
-rings of the host's own root, or a second tenant's job that convicts the same host. A tenant is a user, or a Kubernetes
-namespace. Only the agent says whose a ring is.
+Any user of a host can write rings that blame it. So `drain_host` needs one of: evidence that an agent read itself,
+rings written by the host's root, or a job of a second tenant (a witness) that blames the same host. A tenant is a user
+or a Kubernetes namespace. The agent, not the ring, says which tenant owns a ring.
 """
 
 from collections import defaultdict
@@ -10,18 +10,18 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from .diagnosis.finding import Finding
-from .diagnosis.wording import MAX_EVIDENCE_LINES
-from .schema.report import Diagnosis
-from .schema.verdicts import Remedy
-from .state.job import Job
+from ..diagnosis.finding import Finding
+from ..diagnosis.wording import MAX_EVIDENCE_LINES
+from ..schema.report import Diagnosis
+from ..schema.verdicts import Remedy
+from ..state.job import Job
 
-# A broken host soon fails its next job too. An older conviction may be from before a repair.
-CONFIRMS_FOR_S = 86_400.0
-# A conviction is in the database long before this, unless that is away.
+# A broken host soon fails its next job too. Older blame may date from before a repair.
+WITNESS_VALID_S = 86_400.0
+# Unless the database is down, a diagnosis is saved long before this.
 _REMEMBERED_S = 3600.0
 _WHY_NOT = (
-    "Only this job's own rings show the fault, and a job can write anything there. "
+    "Only this job's own rings (its telemetry files) show the fault, and a job can forge them. "
     "No agent has seen the fault itself, and no other user's job has shown it."
 )
 
@@ -33,26 +33,26 @@ class _Recent(NamedTuple):
 
 
 class Witnesses:
-    """The tenants whose jobs have lately convicted each host of a hardware fault."""
+    """The tenants whose jobs have recently blamed each host for a hardware fault."""
 
     def __init__(self) -> None:
         self._stored: dict[str, set[str]] = {}
         self._recent: dict[str, _Recent] = {}  # by the diagnosis's id
 
     def recall(self, stored: Iterable[tuple[str, str]]) -> None:
-        """Takes the database's pairs of host and tenant, in place of those that it gave before."""
+        """Replace the saved witnesses with these (host, tenant) pairs from the database."""
         self._stored = defaultdict(set)
         for host, tenant in stored:
             self._stored[host].add(tenant)
 
     def note(self, changed: list[Diagnosis], now: float) -> None:
-        """Counts these diagnoses at once, since the database may not have them yet."""
+        """Count these diagnoses as witnesses at once, since the database may not have them yet."""
         if not changed:
             return
         self._recent = {id: one for id, one in self._recent.items() if now - one.noted_at < _REMEMBERED_S}
         for diagnosis in changed:
-            if tenant := diagnosis.lasting_witness():
-                self._recent[diagnosis.id] = _Recent(diagnosis.convicted_hosts(), tenant, now)
+            if tenant := diagnosis.current_witness():
+                self._recent[diagnosis.id] = _Recent(diagnosis.blamed_hosts(), tenant, now)
             else:
                 self._recent.pop(diagnosis.id, None)
 
@@ -61,7 +61,7 @@ class Witnesses:
 
 
 def apply_drain_rule(finding: Finding, job: Job, witnesses: Witnesses) -> Finding:
-    """Turns a `drain_host` that one user could have forged into `investigate`. The culprits stay."""
+    """Lower the remedy `drain_host` to `investigate` if one user could have forged the evidence. Keep the culprits."""
     if finding.remedy != Remedy.DRAIN_HOST:
         return finding
     ranks = job.ranks.values()
@@ -74,12 +74,14 @@ def apply_drain_rule(finding: Finding, job: Job, witnesses: Witnesses) -> Findin
         return finding
     doubted = sorted(host for host in hosts if not (tenant and witnesses.against(host) - {tenant}))
     if not doubted:
-        return replace(finding, evidence=(*finding.evidence, f"Another user's job has also convicted {_some(hosts)}."))
+        return replace(
+            finding, evidence=(*finding.evidence, f"Another user's job has also shown a fault on {_some(hosts)}.")
+        )
     return replace(
         finding,
         remedy=Remedy.INVESTIGATE,
         evidence=(*finding.evidence, _WHY_NOT),
-        path=(*finding.path, "Does anything outside this job's rings confirm it? No."),
+        path=(*finding.path, "Does an agent or another user's job confirm the fault? No."),
         action=f"Test the NIC, cable and switch port of {_some(doubted)} yourself: only this job reports the fault.",
     )
 

@@ -1,0 +1,1 @@
+"""Read-only copies of a job attempt's ranks, plans and time breakdown, which the web threads serve."""
