@@ -7,8 +7,8 @@ import argparse
 import statistics
 import time
 
-from ccld._simulation._cluster import Cluster
-from ccld._simulation._faults import Injection
+from ccld.simulation.cluster.faults import Injection
+from ccld.simulation.cluster.state import Cluster
 from ccld_analyzer.diagnosis.engine import assess
 from ccld_analyzer.schema.verdicts import Verdict
 from support.paces.streaming import Streaming

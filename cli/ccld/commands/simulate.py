@@ -43,8 +43,8 @@ def _simulate(
     Each host of 8 ranks has its own stream, as with real agents.
     """
     configure_libraries()
-    from .._simulate import simulate
     from ..settings.secrets import agent_credentials
+    from ..simulation.realtime import simulate
 
     messages.log_to_stderr(logging.INFO)
     simulate(

@@ -12,9 +12,9 @@ from google.protobuf.message import DecodeError
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from ccld._simulation._agents import Agents
-from ccld._simulation._cluster import Cluster
-from ccld._simulation._faults import Injection
+from ccld.simulation.cluster.faults import Injection
+from ccld.simulation.cluster.state import Cluster
+from ccld.simulation.telemetry.agents import Agents
 from ccld_analyzer.ingest import limits
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import Inbox, apply_batch
@@ -40,12 +40,12 @@ def stream(fault):
     """For each second, the bytes that a simulated job's two agents send."""
     agents = Agents(Cluster(16, 0, Injection(Verdict(fault), 3, after_s=1)), "hostile")
     for host in agents.hosts:
-        agents.hear(host, wire.Request())
+        agents.receive(host, wire.Request())
     seconds = [[one for _, batches in agents.batches(now) for one in batches] for now in range(1, 2)]
     processes = [update.process for batch in seconds[0] for update in batch.ranks]
     calls = [wire.Calls(process=process, communicator=2, after=1, last=9) for process in processes[:2]]
     for host in agents.hosts:
-        agents.hear(host, wire.Request(examine=processes[:4], survey=processes, calls=calls))
+        agents.receive(host, wire.Request(examine=processes[:4], survey=processes, calls=calls))
     seconds += [[one for _, batches in agents.batches(now) for one in batches] for now in range(2, 10)]
     return [[batch.SerializeToString() for batch in second] for second in seconds]
 

@@ -6,9 +6,9 @@ import time
 from signal import SIGSEGV, SIGTERM
 from types import SimpleNamespace
 
-from ccld._simulation._agents import Agents
-from ccld._simulation._cluster import Cluster
-from ccld._simulation._faults import Injection
+from ccld.simulation.cluster.faults import Injection
+from ccld.simulation.cluster.state import Cluster
+from ccld.simulation.telemetry.agents import Agents
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import Inbox
 from ccld_analyzer.monitor.ledger import Ledger
@@ -33,7 +33,7 @@ class Strained:
         clock = SimpleNamespace(monotonic=lambda: 1000 + self.now, time=lambda: 1e9 + self.now)
         monkeypatch.setattr(analyzer, "time", clock)
         for host in self._agents.hosts:
-            self._agents.hear(host, wire.Request())
+            self._agents.receive(host, wire.Request())
 
     def run(self, seconds, busy=0.1, unread=()):
         for _ in range(seconds):

@@ -5,8 +5,8 @@ import datetime
 import numpy as np
 import pytest
 
-from ccld._simulation._cluster import Cluster
-from ccld._simulation._faults import Injection
+from ccld.simulation.cluster.faults import Injection
+from ccld.simulation.cluster.state import Cluster
 from ccld_analyzer.monitor.views.time_sheet import TimeSheet, time_sheet
 from ccld_analyzer.schema.report import JobSummary, NamedRank, moment
 from ccld_analyzer.schema.verdicts import Verdict

@@ -10,20 +10,20 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ccld._simulate import simulate
-from ccld._simulation import _streams
-from ccld._simulation._agents import Agents
-from ccld._simulation._cluster import Cluster
-from ccld._simulation._faults import CAUSES, Injection
-from ccld._simulation._groups import GROUPS, PIPELINE, USED, groups_of
-from ccld._simulation._hangs import Hang
-from ccld._simulation._jobs import job_for, layout_for
-from ccld._simulation._layout import Layout
-from ccld._simulation._links import links_of
-from ccld._simulation._programs import Programs, stage_programs
-from ccld._simulation._scenario import Fault
-from ccld._simulation._steps import steps_of
 from ccld.errors import BadInput
+from ccld.simulation import streams
+from ccld.simulation.cluster.faults import CAUSES, Injection
+from ccld.simulation.cluster.groups import GROUPS, PIPELINE, USED, groups_of
+from ccld.simulation.cluster.hangs import Hang
+from ccld.simulation.cluster.jobs import job_for, layout_for
+from ccld.simulation.cluster.links import links_of
+from ccld.simulation.cluster.programs import Programs, stage_programs
+from ccld.simulation.cluster.state import Cluster
+from ccld.simulation.cluster.steps import steps_of
+from ccld.simulation.realtime import simulate
+from ccld.simulation.telemetry.agents import Agents
+from ccld.simulation.timing.layout import Layout
+from ccld.simulation.timing.scenario import Fault
 from ccld_analyzer.access import Access, AccessPolicy
 from ccld_analyzer.schema.verdicts import Verdict
 from ccld_probe.agent._credentials import NO_CREDENTIALS
@@ -119,7 +119,7 @@ def test_every_size_has_a_layout():
 def test_a_seed_repeats_the_cluster_but_not_the_launch():
     def sent(seed):
         agents = Agents(Cluster(8, seed))
-        agents.hear(0, wire.Request())
+        agents.receive(0, wire.Request())
         batches = [batch for now in (1, 2) for _, batches in agents.batches(now) for batch in batches]
         timings = np.frombuffer(batches[1].tables.timings, tables.TIMING)
         assert 8 * 12 <= len(timings) <= 8 * 24  # of some 24,000
@@ -206,7 +206,7 @@ def refusal(analyzer, ranks=16, **options):
     ],
 )
 def test_bad_usage_names_the_cure(options, words, monkeypatch):
-    monkeypatch.setattr(_streams, "_STARTING_S", 0)
+    monkeypatch.setattr(streams, "_STARTING_S", 0)
     assert re.search(words, refusal(f"127.0.0.1:{free_port()}", **options))
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ccld._simulation._hardware import FALLEN_OFF_THE_BUS
-from ccld._simulation._layout import RANKS_PER_HOST
+from ccld.simulation.telemetry.hardware import FALLEN_OFF_THE_BUS
+from ccld.simulation.timing.layout import RANKS_PER_HOST
 from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent.ranks.node import CALLS_SENT_PER_COMMUNICATOR, PENDING_SENT, Details, Node, Standstill
 from ccld_proto import tables

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from ccld._simulation._programs import INT32, REDUCE, REDUCE_SCATTER
+from ccld.simulation.cluster.programs import INT32
+from ccld_proto.codes import REDUCE, REDUCE_SCATTER
 
 from .programs import COMPUTE, STEP, STEPS, TAIL, Launch
 

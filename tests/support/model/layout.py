@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ccld._simulation import _layout
+from ccld.simulation.timing import layout as _layout
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from ccld._simulation._calls import hash_term
+from ccld.simulation.cluster.calls import hash_term
 
 from .programs import SEND, Call
 

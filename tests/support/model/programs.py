@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ccld._simulation._programs import ALL_GATHER, ALL_REDUCE, BFLOAT16, BROADCAST, Call
+from ccld.simulation.cluster.programs import BFLOAT16, Call
+from ccld_proto.codes import ALL_GATHER, ALL_REDUCE, BROADCAST, SEND
 from ccld_proto.codes import RECV as RECEIVE
-from ccld_proto.codes import SEND
 
 from .layout import communicators
 

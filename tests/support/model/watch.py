@@ -1,6 +1,6 @@
 """An analyzer that hears from a cluster's agents once a second, by a made-up clock."""
 
-from ccld._simulation._layout import RANKS_PER_HOST
+from ccld.simulation.timing.layout import RANKS_PER_HOST
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import Inbox
 from ccld_analyzer.monitor.ledger import Ledger

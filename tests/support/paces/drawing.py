@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import replace
 
-from ccld._simulation._layout import RANKS_PER_HOST
+from ccld.simulation.timing.layout import RANKS_PER_HOST
 
 from .scenario import Fault, Noise, Scenario
 from .truth import FAULTS

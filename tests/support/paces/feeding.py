@@ -6,8 +6,8 @@ from itertools import compress
 
 import numpy as np
 
-from ccld._simulation._layout import RANKS_PER_HOST
-from ccld._simulation._timeline import runs
+from ccld.simulation.timing.layout import RANKS_PER_HOST
+from ccld.simulation.timing.timeline import runs
 from ccld_analyzer.state.hardware import Gpu, Hardware
 from ccld_analyzer.state.job import Job
 from ccld_analyzer.state.members import peer_keys
@@ -86,7 +86,7 @@ class _Feed:
 
     def take(self, steps, count):
         """Yields the times of the reports within this run."""
-        stepping = self._scenario.optimizer and steps.spell.training
+        stepping = self._scenario.optimizer and steps.phase.training
         clock_s = totals(np.array([self._now]), steps.seconds[:count]).ravel()
         # An evaluation is part of the next step, whose longest operation and gap are seldom in it.
         longest = steps.longest_operation * stepping, steps.longest_gap * stepping
@@ -103,7 +103,7 @@ class _Feed:
                 told = ended
             if due:
                 self._due_at = max(self._due_at + _REPORT_EVERY_S, now + _REPORT_EVERY_S / 2)
-                self._report(steps.spell, stepping)
+                self._report(steps.phase, stepping)
                 yield now
 
     def _advance(self, steps, ended, count, stepping):
@@ -113,9 +113,9 @@ class _Feed:
             self._counts[group] += count * len(operations.sizes)
             self._samplers[group].send(self.job, ended - 1, self._now, self._scenario.optimizer)
         if "data" in steps.groups:
-            self._links.carry(count * int(steps.groups["data"].sizes.sum()), steps.spell.faulty)
+            self._links.carry(count * int(steps.groups["data"].sizes.sum()), steps.phase.faulty)
 
-    def _report(self, spell, stepping):
+    def _report(self, phase, stepping):
         now, steps, scenario = self._now, self._steps, self._scenario
         collectives = self._counts.total() - self._counts["pipeline"]
         ranks, rows = self.job.rank_table, np.arange(scenario.ranks)
@@ -129,7 +129,7 @@ class _Feed:
             pace = Pace(now, steps, now, idle_s, operation_s, gap_s, operations, overlapping)
             ranks.paces.append(rows, readings(len(rows), pace))
         self._report_members()
-        self._gpus.report(now, spell.faulty)
+        self._gpus.report(now, phase.faulty)
         self._links.report(now)
 
     def _report_members(self):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ccld._simulation._layout import RANKS_PER_HOST
-from ccld._simulation._timeline import NETWORK_BYTES_A_SECOND
+from ccld.simulation.timing.layout import RANKS_PER_HOST
+from ccld.simulation.timing.timeline import NETWORK_BYTES_PER_SECOND
 from ccld_analyzer.state.hardware import GpuHealth
 from ccld_analyzer.state.vitals import Neighbour, Sent
 
@@ -57,7 +57,7 @@ class Links:
             self._flows.open(job.ranks[sender], Neighbour(number, peer), 0.0)
         slow = np.isin(senders, fault.ranks) | (np.isin(successors[senders], fault.ranks) & fault.both_ways)
         self._slowness = np.where(slow & (fault.kind != "nvlink"), fault.link_factor, 1.0)
-        self._rates = NETWORK_BYTES_A_SECOND * self._rng.lognormal(0, _LINK_SPREAD, len(senders))
+        self._rates = NETWORK_BYTES_PER_SECOND * self._rng.lognormal(0, _LINK_SPREAD, len(senders))
         self._bytes, self._busy_s = 0, np.zeros(len(senders))
 
     def carry(self, size, faulty):

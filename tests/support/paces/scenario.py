@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from ccld._simulation import _scenario
-from ccld._simulation._scenario import Fault, Noise
+from ccld.simulation.timing import scenario
+from ccld.simulation.timing.scenario import Fault, Noise
 
 from .truth import Truth, truth_of
 
@@ -12,7 +12,7 @@ __all__ = ["Fault", "Noise", "Scenario"]
 
 
 @dataclass(frozen=True)
-class Scenario(_scenario.Scenario):
+class Scenario(scenario.Scenario):
     @cached_property
     def truth(self) -> Truth:
         return truth_of(self)

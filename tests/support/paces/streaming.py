@@ -1,6 +1,6 @@
 """An analyzer that hears from the agents of `ccld simulate`, in one process and by a made-up clock."""
 
-from ccld._simulation._agents import Agents
+from ccld.simulation.telemetry.agents import Agents
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import Inbox
 from ccld_analyzer.monitor.ledger import Ledger
@@ -27,8 +27,8 @@ class Streaming:
         self._links = [self._downlinks.open() for _ in self.agents.hosts]
         self._inbox = Inbox(self._attempts)
         for host in self.agents.hosts:
-            self.agents.hang_up(host)
-            self.agents.hear(host, wire.Request())
+            self.agents.disconnect(host)
+            self.agents.receive(host, wire.Request())
 
     def run(self, seconds):
         """Yields all diagnoses so far, open and resolved, after each review. A job that has ended gets one more."""
@@ -52,5 +52,5 @@ class Streaming:
         for host, link in enumerate(self._links):
             if link.changed.is_set():
                 link.changed.clear()
-                self.agents.hear(host, link.request)
+                self.agents.receive(host, link.request)
         return self.ledger.diagnoses

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from ccld._simulation._episodes import Spell
-from ccld._simulation._timeline import Timeline
+from ccld.simulation.timing.phases import Phase
+from ccld.simulation.timing.timeline import Timeline
 
 # The cost is a mean over this many steps, or over fewer of a large job, whose slowest rank varies less.
 _COST_STEPS, _LEAST_COST_STEPS, _COST_RANK_STEPS = 400, 16, 32_768
@@ -65,5 +65,5 @@ def _mean_step_s(scenario, faulty):
     timeline, seconds = Timeline(replace(scenario, noise=replace(scenario.noise, hiccups=0.0))), []
     wanted = max(min(_COST_STEPS, _COST_RANK_STEPS // scenario.ranks), _LEAST_COST_STEPS)
     while len(seconds) < wanted:
-        seconds += timeline.steps(Spell(faulty=faulty), wanted - len(seconds)).seconds.tolist()
+        seconds += timeline.steps(Phase(faulty=faulty), wanted - len(seconds)).seconds.tolist()
     return sum(seconds) / len(seconds)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from ccld._simulation._cluster import Cluster
-from ccld._simulation._faults import Injection
+from ccld.simulation.cluster.faults import Injection
+from ccld.simulation.cluster.state import Cluster
 from ccld_analyzer.monitor.views.roster import COLUMNS, RankState, Recorder
 from ccld_analyzer.schema.verdicts import Verdict
 from ccld_analyzer.web.routes.heat_map import heat_map

@@ -1,4 +1,4 @@
-"""What agents find in their ranks' rings, for many hosts at once."""
+"""Simulates what agents read from their ranks' rings, vectorized over many hosts."""
 
 import functools
 import itertools
@@ -16,24 +16,24 @@ from ccld_proto import tables
 from ccld_proto.tables import Rows
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from . import _standstills
-from ._cluster import Cluster, Places
-from ._faults import has_a_slow_wire
-from ._groups import GROUPS, PIPELINE, TENSOR, USED
-from ._identities import Launch
-from ._layout import RANKS_PER_HOST, Array
-from ._links import GROUP_OF, LINK_SPREAD
-from ._periods import Periods
-from ._programs import COUNTERS, FROM_NEXT, FROM_PREVIOUS, TO_NEXT, TO_PREVIOUS
-from ._samples import Samples
-from ._timeline import LATENCY_S, NETWORK_BYTES_A_SECOND
+from ..cluster.faults import can_blame_a_nic
+from ..cluster.groups import GROUPS, PIPELINE, TENSOR, USED
+from ..cluster.links import GROUP_OF, LINK_SPREAD
+from ..cluster.programs import COUNTERS, FROM_NEXT, FROM_PREVIOUS, TO_NEXT, TO_PREVIOUS
+from ..cluster.state import Cluster, Places
+from ..timing.layout import RANKS_PER_HOST, Array
+from ..timing.timeline import LATENCY_S, NETWORK_BYTES_PER_SECOND
+from . import standstills
+from .identities import Launch
+from .periods import Periods
+from .samples import Samples
 
 _SENDS, _RECEIVES = np.array([TO_PREVIOUS, TO_NEXT]), np.array([FROM_PREVIOUS, FROM_NEXT])
 
 
 class Reading(NamedTuple):
     node: Node
-    links: Callable[[], Rows]  # of its ranks at rest
+    links: Callable[[], Rows]  # the link counters of the host's quiet ranks
 
 
 class Readings:
@@ -46,16 +46,16 @@ class Readings:
         self._completed, self._submitted = np.zeros((2, size, COUNTERS), np.int64)
         self._progress, self._moved_s = np.zeros(size, np.int64), np.zeros(size)
         self._wire_s = np.zeros((size, COUNTERS))
-        self._rates = NETWORK_BYTES_A_SECOND * self._rng.lognormal(0, LINK_SPREAD, (size, COUNTERS))
+        self._rates = NETWORK_BYTES_PER_SECOND * self._rng.lognormal(0, LINK_SPREAD, (size, COUNTERS))
         sizes = np.bincount(programs.counters, programs.operations["bytes"].astype(float), COUNTERS)
         self._mean_sizes = sizes / np.maximum(programs.each_step.sum(axis=0), 1)
         self._mean_sizes[TENSOR] /= RANKS_PER_HOST  # a group that spans hosts divides its bytes among their NICs
         self._slowness = np.ones((size, COUNTERS))
-        if cluster.injection and has_a_slow_wire(cluster.layout):
+        if cluster.injection and can_blame_a_nic(cluster.layout):
             self._slowness[cluster.links.touching(cluster.injection.culprit)] = cluster.scenario.fault.link_factor
 
     def read(self, hosts: Array, details: Sequence[Sequence[Details]], now: float) -> Iterator[Reading]:
-        """One for each of these hosts, given every host's details. Use them before the cluster moves on."""
+        """Yield a reading for each host in `hosts`. The readings are lazy, so use them before the cluster advances."""
         cluster = self._cluster
         ranks = (hosts[:, None] * RANKS_PER_HOST + np.arange(RANKS_PER_HOST)).ravel()
         ranks = ranks[ranks < cluster.layout.size]
@@ -77,15 +77,15 @@ class Readings:
 
         @functools.cache
         def is_quiet(table: Callable[[Cluster, Array, Places], tuple[Rows, Array]]) -> list[Rows]:
-            resting = np.flatnonzero(states["flags"] & tables.STANDSTILL)
-            rows, owners = table(cluster, ranks[resting], Places(*(place[resting] for place in places)))
-            return split((rows, resting[owners]))
+            quiet = np.flatnonzero(states["flags"] & tables.STANDSTILL)
+            rows, owners = table(cluster, ranks[quiet], Places(*(place[quiet] for place in places)))
+            return split((rows, quiet[owners]))
 
         def standstill(index: int, due: Sequence[int], moved: Rows) -> Standstill:
-            return _wanted(is_quiet(_standstills.pending)[index], is_quiet(_standstills.last_calls)[index], due, moved)
+            return _wanted(is_quiet(standstills.pending)[index], is_quiet(standstills.last_calls)[index], due, moved)
 
         def links(index: int) -> Rows:
-            return is_quiet(_standstills.links)[index]
+            return is_quiet(standstills.links)[index]
 
         for index, host in enumerate(hosts.tolist()):
             positions, peers, paces, timings, marks, flows, *period = next(parts)
@@ -112,26 +112,26 @@ class Readings:
         rows["run_queue_ns"] = (step.before.run_queue[ranks] * (1 - share) + step.after.run_queue[ranks] * share) * 1e9
         rows["flags"] = tables.HAS_RUN_QUEUE | tables.STANDSTILL * (quiet_s >= QUIET_AFTER_S)
         rows["liveness"], rows["liveness_ns"] = wire.LIVENESS_ALIVE, int(now * 1e9)
-        self._add_fates(ranks, rows, now)
+        self._add_liveness(ranks, rows, now)
         return rows
 
-    def _add_fates(self, ranks: Array, rows: Rows, now: float) -> None:
+    def _add_liveness(self, ranks: Array, rows: Rows, now: float) -> None:
         cluster = self._cluster
 
-        def befall(chosen: Array, since_s: float, **values: int) -> None:
+        def set_liveness(chosen: Array, since_s: float, **values: int) -> None:
             for name, value in (values | {"liveness_ns": int((now - since_s) * 1e9)}).items():
                 rows[name][chosen] = value
 
         dead = {"liveness": wire.LIVENESS_DEAD, "flags": tables.STANDSTILL}
-        if injection := cluster.struck(now, Verdict.FROZEN):
-            befall(ranks == injection.culprit, cluster.onset_s, liveness=wire.LIVENESS_STOPPED)
+        if injection := cluster.active_fault(now, Verdict.FROZEN):
+            set_liveness(ranks == injection.culprit, cluster.onset_s, liveness=wire.LIVENESS_STOPPED)
         if now >= cluster.ends_s and cluster.hang:
-            befall(slice(None), cluster.ends_s, **dead, signal=signal.SIGTERM)
+            set_liveness(slice(None), cluster.ends_s, **dead, signal=signal.SIGTERM)
         elif now >= cluster.ends_s:
             flags = tables.STANDSTILL | tables.FINISHED | tables.HAS_EXIT_CODE
-            befall(slice(None), cluster.ends_s, **dead | {"flags": flags}, ending=wire.ENDING_EXIT)
-        if injection := cluster.struck(now, Verdict.EXITED):
-            befall(ranks == injection.culprit, cluster.onset_s, **dead, signal=signal.SIGKILL)
+            set_liveness(slice(None), cluster.ends_s, **dead | {"flags": flags}, ending=wire.ENDING_EXIT)
+        if injection := cluster.active_fault(now, Verdict.EXITED):
+            set_liveness(ranks == injection.culprit, cluster.onset_s, **dead, signal=signal.SIGKILL)
 
     def _positions(self, ranks: Array, completed: Array, started: Array, submitted: Array) -> tuple[Rows, Array]:
         rows = np.zeros((len(ranks), len(GROUPS)), tables.POSITION)
@@ -151,7 +151,7 @@ class Readings:
         return _where(rows, rows["sends"] + rows["receives"] > 0)
 
     def _paces(self, ranks: Array, places: Places) -> tuple[Rows, Array]:
-        """A step is whole once an operation of the next has finished."""
+        """Return each rank's step totals. A step counts only once an operation of the next step has completed."""
         steps, rows, whole = self._cluster.steps, np.zeros(len(ranks), tables.PACE), places.completed > 0
         now, before = steps[-1], steps[max(len(steps) - 2, 0)]
         rows["reader"], rows["steps"] = self._launch.readers[ranks], np.where(whole, now.number, before.number)
@@ -163,7 +163,10 @@ class Readings:
         return _where(rows[:, None], rows["steps"][:, None] > 0)
 
     def _flows(self, ranks: Array, completed: Array, now: float) -> tuple[Rows, Array]:
-        """Each link is busy for as long as its own rate needs, however slow its ring is."""
+        """Return each link's bytes and busy time.
+
+        Busy time depends on the link's own rate, not on its slowest neighbour.
+        """
         cluster, counts = self._cluster, completed - self._completed[ranks]
         owners, counters = np.nonzero((cluster.links.receivers[ranks] >= 0) & (counts > 0))
         links, sizes, groups = (ranks[owners], counters), self._mean_sizes[counters], GROUP_OF[counters]
@@ -178,13 +181,13 @@ class Readings:
 
 
 def _where(rows: Rows, mask: Array) -> tuple[Rows, Array]:
-    """From a table with a line of rows for each rank."""
+    """Select rows from a table indexed by rank and row. Return them, and the index of each row's rank."""
     chosen = np.flatnonzero(mask)
     return rows.ravel().take(chosen), chosen // mask.shape[1]
 
 
 def _by_host(ranks: Array, table: tuple[Rows, Array]) -> list[Rows]:
-    """Only the last host may be short."""
+    """Split rows that are sorted by rank into one table for each host. Only the last host may have fewer ranks."""
     rows, owners = table
     rows["rank"] = owners % RANKS_PER_HOST
     ends = np.searchsorted(owners, range(0, len(ranks) + RANKS_PER_HOST, RANKS_PER_HOST)).tolist()

@@ -1,4 +1,4 @@
-"""Where ranks sit. Arrays over ranks have a layout's shape, and flatten into the order of their numbers."""
+"""A job's parallel layout. Arrays over ranks have the shape (stages, data, tensor), and flatten into rank order."""
 
 import math
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# numpy's stubs lose the type of most arithmetic, so this only says what is meant.
+# numpy's stubs lose the type in most arithmetic, so this alias is only documentation.
 Array = Any
 
 RANKS_PER_HOST = 8
@@ -36,13 +36,13 @@ class Layout(NamedTuple):
         return np.arange(self.size).reshape(self)
 
     def members(self, group: str) -> Array:
-        """Ranks, by communicator and local rank."""
+        """Return a group's global ranks, indexed by communicator and local rank."""
         axes = _AXES[group]
         moved = np.moveaxis(self.numbers, axes, range(-len(axes), 0))
         return moved.reshape(-1, math.prod(self[axis] for axis in axes))
 
     def successors(self) -> Array:
-        """By rank, the next in its data-parallel ring between hosts. NCCL gives each GPU's NIC a ring of its own."""
+        """Return each rank's next rank in its data-parallel ring between hosts. NCCL gives each NIC its own ring."""
         return np.roll(self.numbers, -max(RANKS_PER_HOST // self.tensor, 1), REPLICAS).ravel()
 
     def host_of(self, rank: int) -> range:

@@ -1,4 +1,4 @@
-"""The timings and marks that agents keep of their ranks' collectives. The others are never made."""
+"""Simulates the timing samples and call hashes that agents send. Unsampled collectives are never computed."""
 
 import functools
 
@@ -7,19 +7,19 @@ import numpy as np
 from ccld_probe.agent.ranks.sampling import MARKS_PER_READ, TIMINGS_PER_READ, strides
 from ccld_proto.tables import MARK, TIMING, Rows
 
-from ._cluster import Cluster
-from ._groups import USED
-from ._layout import Array
+from ..cluster.groups import USED
+from ..cluster.state import Cluster
+from ..timing.layout import Array
 
 # A GPU's clock counts from about the Unix epoch, and those of two GPUs are days apart and drift.
 GPU_EPOCH_NS, CLOCKS_APART_NS = 1_800_000_000 * 10**9, 10**15
 _DRIFT = 50e-6
-# Tells a read's counts from another's.
+# Random weights that hash a rank's counts, so that ranks with equal counts share one computation.
 _MIX = np.random.default_rng(0).integers(1, 2**62, USED)
 
 
 class Samples:
-    """Each method takes ranks and their counters at two reads. It returns rows, and whose they are among those."""
+    """Given ranks and their counters at two reads, returns the sampled rows and the index of each row's rank."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, rng = cluster, np.random.default_rng([cluster.scenario.seed, 6])
@@ -64,7 +64,7 @@ _strides = functools.lru_cache(maxsize=4096)(strides)
 
 
 def between(after: Array, last: Array) -> tuple[Array, Array]:
-    """All the numbers above each of `after` and up to its `last`, each preceded by the index of its pair."""
+    """Expand each range (after[i], last[i]] into its integers. Return the `i` of each integer, and the integers."""
     counts = np.maximum(last - after, 0)
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, np.arange(len(owners)) + (last + 1 - counts.cumsum())[owners]

@@ -1,12 +1,12 @@
-"""The faults that can be injected, each named by its right verdict."""
+"""The faults that `ccld simulate` can inject. Each is named by the verdict that the analyzer should give."""
 
 from typing import NamedTuple
 
 from ccld_analyzer.schema.verdicts import HANG_CLASSES, SILENCES, SLOW_CLASSES, Verdict, VerdictClass
 
-from ._jobs import LEAST_HOSTS, LEAST_REPLICAS
-from ._layout import RANKS_PER_HOST, Layout
-from ._scenario import Fault
+from ..timing.layout import RANKS_PER_HOST, Layout
+from ..timing.scenario import Fault
+from .jobs import MIN_HOSTS, MIN_REPLICAS
 
 _NOT_SIMULATED = {
     Verdict.NEVER_JOINED,
@@ -15,18 +15,18 @@ _NOT_SIMULATED = {
     Verdict.SLOW_TRANSFERS,
     Verdict.INSUFFICIENT_EVIDENCE,
 }
-# By class. The first is the default.
+# The causes of each class. The first is the default.
 CAUSES = {
     str(kind): tuple(one.cause for one in Verdict if one.kind is kind and one not in _NOT_SIMULATED)
     for kind in VerdictClass
 }
 
-# How many times longer work and transfers take. Each costs a fifth of step time or more.
+# Slowdown factors for computation and for transfers. Each adds at least a fifth to the step time.
 _SLOWER, _SLOWER_LINK = 1.5, 3.5
-# Beside a slow link, the analyzer believes lateness only from 15% of a step, which the link has made longer.
+# With a slow link, the analyzer counts a rank as late only from 15% of a step, which the link has made longer.
 _SLOWER_IF_MIXED = 1.7
 _COLLECTION_STEPS = 0.5
-_MOST_TURN_STEPS = 200
+_MAX_TURN_STEPS = 200
 _LENGTHS_SIGMA = 0.25
 
 
@@ -52,7 +52,7 @@ class Injection(NamedTuple):
         return self.verdict in SILENCES
 
     def ranks(self, layout: Layout) -> range:
-        """Those that have the fault."""
+        """Return the ranks that have the fault."""
         if self.verdict in (Verdict.ALL_STALLED, Verdict.GC, Verdict.WORKLOAD_IMBALANCE):
             return range(layout.size)
         if self.silences or self.verdict is Verdict.CPU_CONTENTION:
@@ -60,9 +60,9 @@ class Injection(NamedTuple):
         return range(self.culprit, self.culprit + 1)
 
 
-def has_a_slow_wire(layout: Layout) -> bool:
-    """Whether slow transfers are a NIC's fault. In a smaller job they are the GPU's, and no flow shows them."""
-    return layout.data * layout.tensor >= LEAST_HOSTS * RANKS_PER_HOST
+def can_blame_a_nic(layout: Layout) -> bool:
+    """Return whether the job spans enough hosts to blame a NIC. In a smaller job, the GPU's transfers are slowed."""
+    return layout.data * layout.tensor >= MIN_HOSTS * RANKS_PER_HOST
 
 
 def timeline_fault(injection: Injection | None, layout: Layout) -> Fault:
@@ -70,14 +70,14 @@ def timeline_fault(injection: Injection | None, layout: Layout) -> Fault:
         return Fault()
     ranks, onset_s = tuple(injection.ranks(layout)), injection.after_s
     if injection.verdict.kind != VerdictClass.COMPUTATION_SLOW:
-        # With no ring of replicas over several hosts, it takes all of a GPU's transfers to point at its rank.
-        tensor_too = layout.data < LEAST_REPLICAS or not has_a_slow_wire(layout)
+        # Without a data-parallel ring over several hosts, all of a GPU's transfers must be slow to single it out.
+        tensor_too = layout.data < MIN_REPLICAS or not can_blame_a_nic(layout)
         kind, factor = (
             ("mixed", _SLOWER_IF_MIXED) if injection.verdict.kind == VerdictClass.MIXED_SLOW else ("link", 1.0)
         )
         return Fault(kind, ranks, onset_s, factor, _SLOWER_LINK, both_ways=True, tensor_too=tensor_too)
     if injection.verdict is Verdict.GC:
-        return Fault("gc", (), onset_s, 1 + _COLLECTION_STEPS, turn_steps=min(2 * layout.size, _MOST_TURN_STEPS))
+        return Fault("gc", (), onset_s, 1 + _COLLECTION_STEPS, turn_steps=min(2 * layout.size, _MAX_TURN_STEPS))
     if injection.verdict is Verdict.WORKLOAD_IMBALANCE:
         return Fault("uneven", (), onset_s, 1 + _LENGTHS_SIGMA)
     return Fault(injection.verdict.cause, ranks, onset_s, _SLOWER)

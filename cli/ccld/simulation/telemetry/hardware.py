@@ -1,12 +1,12 @@
-"""What NVML and InfiniBand's sysfs say on one host."""
+"""The readings of NVML and of InfiniBand's sysfs on one simulated host."""
 
 import numpy as np
 
 from ccld_analyzer.schema.verdicts import Verdict
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from ._cluster import Cluster
-from ._identities import Launch
+from ..cluster.state import Cluster
+from .identities import Launch
 
 MAX_MHZ, LOADED_MHZ, CLOCK_SPREAD, PCIE_WIDTH = 1980, 1755, 0.01, 16
 SOFTWARE_POWER_CAP = 0x4
@@ -14,7 +14,7 @@ THROTTLES = (0x20, 0x8 | 0x40, 0x8 | 0x80)  # heat by software, heat by hardware
 FALLEN_OFF_THE_BUS = 79  # an Xid
 
 
-def sound_hardware(launch: Launch, ranks: range, rng: np.random.Generator) -> wire.Hardware:
+def healthy_hardware(launch: Launch, ranks: range, rng: np.random.Generator) -> wire.Hardware:
     hardware = wire.Hardware(collectors=[wire.CollectorHealth(name=name) for name in ("nvml", "infiniband")])
     for index, rank in enumerate(ranks):
         hardware.ports.add(name=f"mlx5_{index}:1", state="ACTIVE")
@@ -29,13 +29,13 @@ def sound_hardware(launch: Launch, ranks: range, rng: np.random.Generator) -> wi
     return hardware
 
 
-def failed_hardware(sound: wire.Hardware, ranks: range, cluster: Cluster, now: float) -> wire.Hardware | None:
-    """None while nothing shows on this host."""
-    injection = cluster.struck(now, Verdict.GPU_FAULT, Verdict.DEAD_LINK, Verdict.THROTTLED)
+def failed_hardware(healthy: wire.Hardware, ranks: range, cluster: Cluster, now: float) -> wire.Hardware | None:
+    """Return a host's readings with the injected fault in them, or None if the fault does not show there now."""
+    injection = cluster.active_fault(now, Verdict.GPU_FAULT, Verdict.DEAD_LINK, Verdict.THROTTLED)
     if injection is None or injection.culprit not in ranks:
         return None
     hardware, index, age_ns = wire.Hardware(), injection.culprit - ranks.start, int((now - cluster.onset_s) * 1e9)
-    hardware.CopyFrom(sound)
+    hardware.CopyFrom(healthy)
     gpu, port = hardware.gpus[index], hardware.ports[index]
     if injection.verdict is Verdict.GPU_FAULT:
         gpu.events.add(kind=wire.GPU_EVENT_KIND_XID, value=FALLEN_OFF_THE_BUS, age_ns=age_ns)

@@ -1,4 +1,7 @@
-"""The collectives that ranks have called, with the ring's rolling hash. All communicators of a group make the same."""
+"""The collective calls of the simulated ranks, with their rolling hash.
+
+A group's communicators all make the same calls.
+"""
 
 from typing import NamedTuple
 
@@ -7,17 +10,17 @@ import numpy as np
 from ccld_probe.agent.ring.layout import MAGIC
 from ccld_proto.tables import Rows
 
-from ._groups import USED
-from ._layout import Array
-from ._programs import Call, Programs
+from ..timing.layout import Array
+from .groups import USED
+from .programs import Call, Programs
 
-# Of each group. That is more than an agent keeps of all together.
+# How many hashes are kept for each group. A real agent keeps fewer for all groups together.
 CALLS_KEPT = 1 << 16
 _WORD = 2**64 - 1
 
 
 class OddCall(NamedTuple):
-    """One rank makes it in place of the call that the other members make."""
+    """An injected mismatch: the call that one rank makes in place of the call that the other members make."""
 
     rank: int
     group: int
@@ -26,7 +29,7 @@ class OddCall(NamedTuple):
 
 
 def hash_term(call: Call, number: Array) -> Array:
-    """As in native/operations.c. It takes Python's integers, or arrays of uint64."""
+    """Return one call's term of the rolling hash, as in native/operations.c. Takes integers or uint64 arrays."""
     term = MAGIC
     for word in (number, (call.peer & 0xFFFFFFFF) << 16 | call.dtype << 8 | call.function, call.bytes):
         term = (term ^ word) * 0x9E3779B97F4A7C15 & _WORD
@@ -43,7 +46,7 @@ class Calls:
         self.each_step = np.array([len(rows) for rows in each])
         self._rows, self._firsts = np.concatenate(each), self.each_step.cumsum() - self.each_step
         self._moved = np.concatenate([rows["bytes"].astype(np.int64).cumsum() for rows in each])
-        self.bytes_a_step = np.array([int(rows["bytes"].sum()) for rows in each])
+        self.bytes_per_step = np.array([int(rows["bytes"].sum()) for rows in each])
         self._hashes = np.zeros((USED, CALLS_KEPT), np.uint64)
 
     def add_step(self, step: int) -> None:
@@ -54,14 +57,14 @@ class Calls:
         self._hashes[groups, (before + within) % CALLS_KEPT] = sums + self._hashes[groups, before % CALLS_KEPT]
 
     def rows(self, ranks: Array, groups: Array, numbers: Array) -> Rows:
-        """Rows of OPERATION, as a record of a call has them."""
+        """Return the calls with these ranks, groups and call numbers, as OPERATION rows."""
         rows = self._usual(groups, numbers)
         rows["call"], rows["sequence"], rows["hash"] = numbers, 0, self.hashes(ranks, groups, numbers)
-        self.spoil(ranks, rows)
+        self.insert_odd_call(ranks, rows)
         return rows
 
-    def spoil(self, ranks: Array, rows: Rows) -> None:
-        """Puts the odd call in, if it is among these."""
+    def insert_odd_call(self, ranks: Array, rows: Rows) -> None:
+        """Overwrite the row of the mismatched call, if it is among `rows`."""
         if odd := self.odd:
             chosen = (ranks == odd.rank) & (rows["communicator"] == odd.group + 1) & (rows["call"] == odd.number)
             for name, value in odd.call._asdict().items():
@@ -72,19 +75,19 @@ class Calls:
         if odd := self.odd:
             number = np.array([odd.number])
             usual = _terms(self._usual(np.array([odd.group]), number), number)
-            parted = (ranks == odd.rank) & (groups == odd.group) & (numbers >= odd.number)
-            hashes[parted] += np.uint64(hash_term(odd.call, odd.number)) - usual
+            diverged = (ranks == odd.rank) & (groups == odd.group) & (numbers >= odd.number)
+            hashes[diverged] += np.uint64(hash_term(odd.call, odd.number)) - usual
         return hashes
 
     def in_a_step(self, group: int) -> Rows:
         return self._rows[self._firsts[group] : self._firsts[group] + self.each_step[group]]
 
     def describe(self, group: int, number: int) -> tuple[int, int, int]:
-        """A call's function and size, and the group's bytes up to it."""
+        """Return a call's function and size, and the total bytes of its group's calls up to and including it."""
         step, within = divmod(number - 1, int(self.each_step[group]))
         place = self._firsts[group] + within
         row = self._rows[place]
-        return int(row["function"]), int(row["bytes"]), int(step * self.bytes_a_step[group] + self._moved[place])
+        return int(row["function"]), int(row["bytes"]), int(step * self.bytes_per_step[group] + self._moved[place])
 
     def _usual(self, groups: Array, numbers: Array) -> Rows:
         return np.asarray(self._rows.take(self._firsts[groups] + (numbers - 1) % self.each_step[groups]))

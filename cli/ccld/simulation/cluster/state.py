@@ -1,4 +1,4 @@
-"""What every rank is doing at any moment. Times are seconds from the job's start, and never go back."""
+"""The position of every simulated rank at any moment. Times are seconds since the job started, and never go back."""
 
 import math
 from collections import deque
@@ -8,24 +8,24 @@ import numpy as np
 
 from ccld_analyzer.schema.verdicts import Verdict
 
-from ._calls import Calls
-from ._faults import Injection, timeline_fault
-from ._groups import TENSOR, USED, groups_of
-from ._hangs import Hang
-from ._jobs import job_for, layout_for
-from ._layout import Array
-from ._links import links_of
-from ._programs import Programs, stage_programs
-from ._steps import Step, steps_of
+from ..timing.layout import Array
+from .calls import Calls
+from .faults import Injection, timeline_fault
+from .groups import TENSOR, USED, groups_of
+from .hangs import Hang
+from .jobs import job_for, layout_for
+from .links import links_of
+from .programs import Programs, stage_programs
+from .steps import Step, steps_of
 
-# How many kernels a host may be ahead of its GPU, which it waits for at each step's end.
+# The range of how many kernels a rank submits ahead of its GPU. It waits for the GPU at the end of each step.
 _LEADS = 48, 96
-# Agents read each second. One that comes after more steps than these has lost records, as from a ring.
+# Agents read every second. One that is more steps behind than this loses records, as with a real ring.
 _STEPS_KEPT = 8
 
 
 class Places(NamedTuple):
-    """Of some ranks, in the step under way."""
+    """For each of some ranks: how many of this step's kernels have completed, started and been submitted, and when."""
 
     completed: Array
     started: Array
@@ -45,7 +45,7 @@ class Cluster:
         self.roles = np.arange(ranks) // (ranks // self.layout.stages)
         self.calls = Calls(self.programs)
         self.hang: Hang | None = None
-        # Each is known shortly before it comes.
+        # The fault's start and the job's end are infinite until shortly before they happen.
         self.onset_s = injection.after_s if injection and not (injection.hangs or injection.slows) else math.inf
         self.ends_s = math.inf
         self.steps: deque[Step] = deque(maxlen=_STEPS_KEPT)
@@ -59,12 +59,12 @@ class Cluster:
             self._begin(next(self._coming))
 
     def end(self, now: float) -> None:
-        """The job makes this step its last. One that hangs is cancelled."""
+        """Make the current step the job's last. A hung job is cancelled at once."""
         self.advance(now)
         self.ends_s = min(self.ends_s, now if self.hang else self.steps[-1].ends_s)
 
-    def struck(self, now: float, *verdicts: Verdict) -> Injection | None:
-        """The fault, if it has begun and is one of these."""
+    def active_fault(self, now: float, *verdicts: Verdict) -> Injection | None:
+        """Return the injected fault if it has begun and is one of the given verdicts, and otherwise None."""
         injection = self.injection
         return (
             injection if injection and injection.verdict in verdicts and self.onset_s <= min(now, self.ends_s) else None
@@ -82,7 +82,7 @@ class Cluster:
         return Places(completed, started, submitted, since_s)
 
     def totals(self, ranks: Array, places: Array) -> Array:
-        """By rank and counter."""
+        """Return how many operations the ranks have passed at these places since the job began, by rank and counter."""
         return self.programs.totals(self.steps[-1].number, self.roles[ranks], places)
 
     def _begin(self, step: Step) -> None:

@@ -1,17 +1,17 @@
-"""How long each rank works in each step, and how slow its links are, before anyone waits for anyone."""
+"""Draws each rank's working time in each step, and its links' slowdown, before any waiting is added."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from ._episodes import Spell
-from ._layout import Array
-from ._scenario import Scenario
+from .layout import Array
+from .phases import Phase
+from .scenario import Scenario
 
 FORWARD_SHARE = 1 / 3
-# Of a step. The lead is what comes before its first operation: the previous step's optimizer, and the loader.
+# Shares of a step. The lead is the time before its first operation: the previous optimizer step, and data loading.
 _LEAD_SHARE, _COMPUTE_SHARE = 0.04, 0.9
-_HICCUP_SHARE, _HICCUP_TAIL, _LONGEST_HICCUP_S = 0.05, 1.5, 3.0
+_HICCUP_SHARE, _HICCUP_TAIL, _MAX_HICCUP_S = 0.05, 1.5, 3.0
 _SMALL_COLLECTION_S = 0.002
 _RUN_QUEUE_SHARE = 0.003
 _CONTENTION_SIGMA = 0.3
@@ -19,11 +19,11 @@ _SLOWER_THROUGHOUT = ("straggler", "slow_host", "throttled", "mixed", "heavy_sta
 
 
 class Work(NamedTuple):
-    """Seconds by step and rank."""
+    """The seconds that each rank spends on its own work, indexed by step and rank."""
 
     lead: Array
     compute: Array
-    collection: Array  # part of the lead
+    collection: Array  # garbage collection, which is part of the lead
     run_queue: Array
 
 
@@ -40,18 +40,18 @@ class Workers:
         )
         self._compute_s = scenario.step_s * (_COMPUTE_SHARE - transfers) * (1 - bubble)
 
-    def work(self, spell: Spell, count: int) -> Work:
+    def work(self, phase: Phase, count: int) -> Work:
         scenario, rng, noise = self._scenario, self._rng, self._scenario.noise
         shape = count, *scenario.layout
-        pace = self._lasting * spell.crawl * spell.batch * rng.lognormal(0, noise.jitter, shape)
-        pace *= 1 if spell.training else FORWARD_SHARE
+        pace = self._lasting * phase.slowdown * phase.batch * rng.lognormal(0, noise.jitter, shape)
+        pace *= 1 if phase.training else FORWARD_SHARE
         collection = (rng.random(shape) < noise.collections) * rng.exponential(_SMALL_COLLECTION_S, shape)
         compute = self._compute_s * pace
         work = Work(scenario.step_s * _LEAD_SHARE * pace, compute, collection, compute * _RUN_QUEUE_SHARE)
-        if spell.faulty:
-            self._spoil(work)
+        if phase.faulty:
+            self._apply_fault(work)
         work.lead[:] += collection + self._hiccups_s(shape)
-        work.lead[0] += spell.stall_s
+        work.lead[0] += phase.stall_s
         self._steps += count
         return work
 
@@ -59,10 +59,10 @@ class Workers:
         rng, scenario, hiccups_s = self._rng, self._scenario, np.zeros(shape)
         count = rng.poisson(scenario.noise.hiccups * shape[0])
         lengths_s = (1 + rng.pareto(_HICCUP_TAIL, count)) * _HICCUP_SHARE * scenario.step_s
-        hiccups_s.flat[rng.integers(hiccups_s.size, size=count)] = np.minimum(lengths_s, _LONGEST_HICCUP_S)
+        hiccups_s.flat[rng.integers(hiccups_s.size, size=count)] = np.minimum(lengths_s, _MAX_HICCUP_S)
         return hiccups_s
 
-    def _spoil(self, work: Work) -> None:
+    def _apply_fault(self, work: Work) -> None:
         fault, layout, (lead, compute, collection, run_queue) = self._scenario.fault, self._scenario.layout, work
         factors, excess = layout.where(fault.ranks, fault.factor), fault.factor - 1
         if fault.kind in _SLOWER_THROUGHOUT:
@@ -84,8 +84,8 @@ class Workers:
         return self._rng.lognormal(-(sigma**2) / 2, sigma, shape)
 
 
-def link_factors(scenario: Scenario, spell: Spell, group: str) -> Array:
-    """By rank, how many times longer a transfer through it takes. Tensor parallelism seldom leaves the host."""
+def link_factors(scenario: Scenario, phase: Phase, group: str) -> Array:
+    """Return each rank's transfer slowdown in a group. A NIC fault spares tensor parallelism, which uses NVLink."""
     fault = scenario.fault
-    slowed = spell.faulty and (group != "tensor" or fault.kind == "nvlink" or fault.tensor_too)
+    slowed = phase.faulty and (group != "tensor" or fault.kind == "nvlink" or fault.tensor_too)
     return scenario.layout.where(fault.ranks if slowed else (), fault.link_factor)

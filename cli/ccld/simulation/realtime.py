@@ -1,4 +1,4 @@
-"""`ccld simulate`: a simulated cluster that reports to an analyzer in real time."""
+"""Runs the simulated cluster in real time, and sends its telemetry to an analyzer."""
 
 import asyncio
 import contextlib
@@ -14,28 +14,28 @@ from datetime import UTC, datetime
 from ccld_analyzer.schema.verdicts import Verdict
 from ccld_probe.agent._credentials import Credentials
 
-from ._simulation._agents import Agents
-from ._simulation._cluster import Cluster
-from ._simulation._faults import CAUSES, Injection
-from ._simulation._layout import RANKS_PER_HOST
-from ._simulation._streams import Streams, check_analyzer
-from .errors import BadInput
-from .output.messages import plain
+from ..errors import BadInput
+from ..output.messages import plain
+from .cluster.faults import CAUSES, Injection
+from .cluster.state import Cluster
+from .streams import Streams, check_analyzer
+from .telemetry.agents import Agents
+from .timing.layout import RANKS_PER_HOST
 
 _log = logging.getLogger("ccld.simulate")
 
-# Beyond this, one process has neither the time nor the ports.
-_MOST_RANKS = 131_072
+# With more ranks, one process runs out of CPU time and TCP ports.
+_MAX_RANKS = 131_072
 _SPARE_DESCRIPTORS = 64
-# The agents that are due are read together, so often.
+# How often all agents that are due report together.
 _TICK_S = 0.05
-# The cluster's time passes no further in one tick: the rest is lost, as when this process lacks a core.
-_LONGEST_TICK_S = 1.0
-_LOST_WORTH_A_WARNING_S = 1.0
-# The job starts after so long even if some streams have not been accepted.
+# Simulated time advances by at most this much in a tick. If this process is starved of CPU, the rest is dropped.
+_MAX_TICK_S = 1.0
+_WARN_AT_LOST_S = 1.0
+# The job starts after this long even if the analyzer has not accepted every stream.
 _CONNECTING_S = 30.0
-# How long the job's end may take to reach an analyzer that is there, and one that is away.
-_ENDING_S, _ENDING_UNHEARD_S = 20.0, 3.0
+# How long to try to report the job's end, when the analyzer is connected and when it is not.
+_ENDING_S, _ENDING_DISCONNECTED_S = 20.0, 3.0
 
 
 def simulate(
@@ -50,8 +50,8 @@ def simulate(
     job: str | None,
     credentials: Credentials,
 ) -> None:
-    if not 2 <= ranks <= _MOST_RANKS:
-        raise BadInput(f"a job of {ranks} cannot be simulated. Give --ranks a number from 2 to {_MOST_RANKS}.")
+    if not 2 <= ranks <= _MAX_RANKS:
+        raise BadInput(f"cannot simulate a job of {ranks} ranks. Give --ranks a number from 2 to {_MAX_RANKS}.")
     if seed < 0:
         raise BadInput(f"the seed {seed} is negative. Give --seed a number from 0.")
     injection = _injection(ranks, fault, culprit, after_s, seed)
@@ -81,7 +81,7 @@ def _injection(ranks: int, fault: str | None, culprit: int | None, after_s: floa
         return None
     kind, slash, cause = fault.partition("/")
     if kind not in CAUSES:
-        raise BadInput(f"{kind!r} is no class of fault. Give --fault one of {', '.join(CAUSES)}.")
+        raise BadInput(f"{kind!r} is not a class of fault. Give --fault one of {', '.join(CAUSES)}.")
     if slash and cause not in CAUSES[kind]:
         raise BadInput(f"{kind} has no simulated cause {cause!r}. Choose one of {', '.join(CAUSES[kind])}.")
     if culprit is not None and not 0 <= culprit < ranks:
@@ -98,12 +98,12 @@ def _injection(ranks: int, fault: str | None, culprit: int | None, after_s: floa
 def _allow_descriptors(needed: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard < needed:
-        raise BadInput(f"so many streams need {needed} open files, and {hard} are allowed. Raise `ulimit -Hn`.")
+        raise BadInput(f"this many ranks need {needed} open files, but the limit is {hard}. Raise `ulimit -Hn`.")
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
 
 
 def _say(line: str) -> None:
-    """A closed pipe is no reason to leave the job without an end."""
+    """Print a line. Ignore a closed pipe, because the job's end must still reach the analyzer."""
     with contextlib.suppress(OSError):
         print(line, flush=True)
 
@@ -124,12 +124,12 @@ def _fault(cluster: Cluster) -> str:
 
 
 class _Run:
-    """The cluster's clock, which starts once the analyzer has accepted every stream."""
+    """Drives the simulated clock, which starts when the analyzer has accepted every stream."""
 
     def __init__(self, agents: Agents, streams: Streams, stopping: asyncio.Event) -> None:
         self._agents, self._streams, self._stopping = agents, streams, stopping
         self._now = self._lost_s = self._began = 0.0
-        self._warn_at_s, self._struck, self._away = _LOST_WORTH_A_WARNING_S, False, False
+        self._warn_at_s, self._fault_began, self._disconnected = _WARN_AT_LOST_S, False, False
 
     async def until(self, seconds: float) -> None:
         try:
@@ -147,43 +147,43 @@ class _Run:
             raise refusals.exceptions[0] from None
 
     async def _train(self, seconds: float) -> None:
-        gc.freeze()  # or each full collection would walk all the ranks' details and all the streams
+        gc.freeze()  # otherwise each full collection would walk every rank and stream
         self._began = time.monotonic()
         while not self._stopping.is_set() and time.monotonic() - self._began < seconds:
             await self._tick()
-            if not (self._streams.accepted or self._away):
-                _log.warning("the analyzer has gone. The job goes on, and its agents keep calling.")
-            self._away = not self._streams.accepted
+            if not (self._streams.accepted or self._disconnected):
+                _log.warning("lost the connection to the analyzer. The job continues, and its agents keep retrying.")
+            self._disconnected = not self._streams.accepted
 
     async def _end(self, tasks: list[asyncio.Task[None]]) -> None:
-        """A second signal cuts this short."""
+        """End the job, and wait until every host has reported that. A second signal stops the wait."""
         self._stopping.clear()
         self._agents.cluster.end(self._now)
         ended = time.monotonic()
         while not all(task.done() for task in tasks):
-            patience_s = _ENDING_S if self._streams.accepted else _ENDING_UNHEARD_S
-            if self._stopping.is_set() or time.monotonic() - ended > patience_s:
-                _log.warning("the analyzer has not heard of the job's end from every host.")
+            timeout_s = _ENDING_S if self._streams.accepted else _ENDING_DISCONNECTED_S
+            if self._stopping.is_set() or time.monotonic() - ended > timeout_s:
+                _log.warning("not every host could report the job's end to the analyzer.")
                 return
             await self._tick()
         agents = self._agents
         _say(
             f"The job ended after {agents.cluster.ends_s:.1f} s. Its agents made {agents.reports} reports, "
-            f"and put off {agents.put_off} because the one before had not left."
+            f"and skipped {agents.skipped_reports} because the previous one was still unsent."
         )
 
     async def _tick(self) -> None:
         spent_s = time.monotonic() - self._began - self._lost_s - self._now
-        # However late it is, the streams need time to send what the last tick made.
-        await asyncio.sleep(max(_TICK_S - spent_s, min(spent_s, _LONGEST_TICK_S) / 2))
+        # Sleep even when behind, because the streams need time to send the last tick's batches.
+        await asyncio.sleep(max(_TICK_S - spent_s, min(spent_s, _MAX_TICK_S) / 2))
         elapsed_s, unix_s, cluster = time.monotonic() - self._began, time.time(), self._agents.cluster
-        self._now = min(elapsed_s - self._lost_s, self._now + _LONGEST_TICK_S)
+        self._now = min(elapsed_s - self._lost_s, self._now + _MAX_TICK_S)
         self._lost_s = elapsed_s - self._now
         if self._lost_s >= self._warn_at_s:
             self._warn_at_s = 4 * self._lost_s
             _log.warning("cannot keep up with real time, and has lost %.1f s. Simulate fewer ranks.", self._lost_s)
         for host, batches in self._agents.batches(self._now, self._streams.backed_up):
             self._streams.send(host, batches)
-        if not self._struck and cluster.onset_s <= min(self._now, cluster.ends_s):
-            self._struck, onset = True, datetime.fromtimestamp(unix_s - (self._now - cluster.onset_s), UTC)
+        if not self._fault_began and cluster.onset_s <= min(self._now, cluster.ends_s):
+            self._fault_began, onset = True, datetime.fromtimestamp(unix_s - (self._now - cluster.onset_s), UTC)
             _say(f"Onset at {onset.isoformat(timespec='milliseconds')}: {_fault(cluster)}.")

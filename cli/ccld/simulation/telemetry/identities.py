@@ -1,4 +1,7 @@
-"""The names and numbers of one launch. They are never seeded, so two runs are two attempts on different hosts."""
+"""The host names, process ids and communicator ids of a simulated job.
+
+They are random, so each run is a new attempt.
+"""
 
 import secrets
 import uuid
@@ -8,10 +11,10 @@ import numpy as np
 from ccld_probe.agent.ranks.node import Details
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from ._groups import GROUPS, Groups
-from ._layout import RANKS_PER_HOST
+from ..cluster.groups import GROUPS, Groups
+from ..timing.layout import RANKS_PER_HOST
 
-# The ranks spent this long on setting up before their first step.
+# How long the ranks appear to have spent starting up before their first step.
 _SETTING_UP_NS = 20 * 10**9
 _FIRST_PID = 4000
 
@@ -39,7 +42,7 @@ class Launch:
             name=self.job,
             user="simulator",
             tenant="user:0",
-            host_root=True,  # the simulator plays the agents too, so its hardware faults lead to a drain
+            host_root=True,  # as from a root agent, so that hardware faults lead to a drain
             rank=rank,
             world_size=len(self.processes),
             local_world_size=on_host,

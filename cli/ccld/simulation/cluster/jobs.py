@@ -1,37 +1,37 @@
-"""A Megatron-like job for any number of ranks."""
+"""Chooses the parallel layout and timing of a Megatron-style job for any number of ranks."""
 
 import math
 
-from ._layout import RANKS_PER_HOST, Layout
-from ._scenario import Fault, Noise, Scenario
+from ..timing.layout import RANKS_PER_HOST, Layout
+from ..timing.scenario import Fault, Noise, Scenario
 
 # A slowdown shows only over several steps, and should be named within 10 s.
 _STEP_S = 0.5
-_OPERATIONS_A_SECOND = 3000
-# Each doubling of the ranks makes the wait for the slowest longer, by about this share of a step.
+_OPERATIONS_PER_SECOND = 3000
+# Each doubling of the ranks lengthens the wait for the slowest one by about this share of a step.
 _WAITING = 0.009
-_MICROBATCHES_A_STAGE = 4
-# A spike holds up all of a step's tensor-parallel transfers, so a large job would have a long one in every step.
+_MICROBATCHES_PER_STAGE = 4
+# A spike delays all of a step's tensor-parallel transfers. Without this cap, large jobs would spike in every step.
 _SPIKING_RANKS = 2
-# One rank is told from the others by a majority of its replicas, and one link by two that lead to other hosts.
-LEAST_REPLICAS = LEAST_HOSTS = 3
+# Blaming a rank needs a majority of its replicas, and blaming a link needs two others that go to other hosts.
+MIN_REPLICAS = MIN_HOSTS = 3
 
 
 def layout_for(ranks: int) -> Layout:
-    """With no small factor, all ranks make up one tensor-parallel group."""
+    """Split ranks into pipeline, data and tensor parallelism. With no small factor, all form one tensor group."""
     widths = [width for width in (8, 4, 2, 7, 5, 3) if ranks % width == 0]
-    tensor = next((width for width in widths if ranks // width >= LEAST_REPLICAS), widths[-1] if widths else ranks)
+    tensor = next((width for width in widths if ranks // width >= MIN_REPLICAS), widths[-1] if widths else ranks)
     for stages in (8, 4, 6, 5, 3, 2):
         data, left = divmod(ranks // tensor, stages)
-        if not left and data >= LEAST_REPLICAS and data * tensor >= LEAST_HOSTS * RANKS_PER_HOST:
+        if not left and data >= MIN_REPLICAS and data * tensor >= MIN_HOSTS * RANKS_PER_HOST:
             return Layout(stages, data, tensor)
     return Layout(1, ranks // tensor, tensor)
 
 
 def job_for(layout: Layout, seed: int, fault: Fault) -> Scenario:
-    microbatches, piped = _MICROBATCHES_A_STAGE * layout.stages, layout.stages > 1
+    microbatches, piped = _MICROBATCHES_PER_STAGE * layout.stages, layout.stages > 1
     transfers = 4 * microbatches * (layout.stages - 1) / layout.stages
-    operations = _OPERATIONS_A_SECOND * _STEP_S * (1 + _WAITING * math.log2(layout.size))
+    operations = _OPERATIONS_PER_SECOND * _STEP_S * (1 + _WAITING * math.log2(layout.size))
     each_pass = round((operations - transfers) / 2 / microbatches)
     return Scenario(
         seed=seed,
@@ -39,7 +39,7 @@ def job_for(layout: Layout, seed: int, fault: Fault) -> Scenario:
         data=layout.data,
         stages=layout.stages,
         step_s=_STEP_S,
-        buckets=4 if piped else 1,  # either way they follow the last backward pass, so a rank does one thing at a time
+        buckets=4 if piped else 1,  # they follow the last backward pass, so nothing overlaps
         microbatches=microbatches,
         tensor_operations=2 * microbatches * each_pass,
         data_share=0.1,

@@ -1,4 +1,4 @@
-"""The periods that agents make of their ranks' steps. All ranks' are worked out at once, as a period ends."""
+"""Simulates the periodic totals that agents send for the time report. All ranks are computed when a period ends."""
 
 from typing import NamedTuple
 
@@ -10,21 +10,21 @@ from ccld_proto import tables
 from ccld_proto.codes import RECV
 from ccld_proto.tables import Rows
 
-from ._cluster import Cluster
-from ._groups import PIPELINE, USED
-from ._layout import Array
-from ._steps import Step
-from ._timeline import LATENCY_S
+from ..cluster.groups import PIPELINE, USED
+from ..cluster.state import Cluster
+from ..cluster.steps import Step
+from ..timing.layout import Array
+from ..timing.timeline import LATENCY_S
 
-# Each takes a pass over all ranks, and the simulator's operations of a kind differ little.
-_MOST_SAMPLES = 4
+# Each sample costs a pass over all ranks, and simulated operations of the same kind differ little.
+_MAX_SAMPLES = 4
 
 
 class _Kind(NamedTuple):
     group: int
     code: int
-    places: Array  # among its group's calls in a step
-    bytes: int  # of them all
+    places: Array  # positions among the group's calls in a step
+    bytes: int  # their total
 
 
 class Periods:
@@ -40,11 +40,11 @@ class Periods:
                 self._kinds.append(_Kind(group, code, places, int(calls["bytes"][places].sum())))
         self._begun = cluster.steps[0]
         self._unsent = np.zeros(size, bool)
-        # Each has a line of rows for each rank, in which `rank` says whether the row is to be sent.
+        # Each table is indexed by rank, then row. Until a row is sent, its `rank` column says whether to send it.
         self._tables = [np.zeros((size, 0), kind) for kind in (tables.PERIOD, tables.TOTAL, tables.SAMPLE)]
 
     def take(self, ranks: Array) -> list[tuple[Rows, Array]]:
-        """The rows of PERIOD, TOTAL and SAMPLE that are due, each with whose they are among those ranks."""
+        """Return the unsent rows of PERIOD, TOTAL and SAMPLE for these ranks, each with its rank's index in `ranks`."""
         steps = self._cluster.steps
         if steps[-1].number >= self._begun.number + self._steps:
             self._tables = [self._rows(steps[-1]), self._totals(steps[-1]), self._samples(steps[-2])]
@@ -73,11 +73,11 @@ class Periods:
             column["operations"], column["bytes"] = steps * len(kind.places), steps * kind.bytes
             column["rank"] = cluster.groups.communicator[:, kind.group] >= 0
             if kind.group in end.busy_before:
-                share = kind.bytes / cluster.calls.bytes_a_step[kind.group]
+                share = kind.bytes / cluster.calls.bytes_per_step[kind.group]
                 column["duration_s"] = (end.busy_before[kind.group] - begun.busy_before[kind.group]) * share
             else:
                 column["duration_s"] = steps * len(kind.places) * LATENCY_S
-        # The rest of a stage's time in operations is in its sends and receives.
+        # The rest of a pipeline stage's time in operations is spent in sends and receives.
         busy_s = end.began_s - begun.began_s - (end.before.idle - begun.before.idle)
         staged = rows[:, -1]
         staged["duration_s"] = np.maximum(busy_s - rows["duration_s"].sum(axis=1), 0)
@@ -88,7 +88,7 @@ class Periods:
 
     def _samples(self, step: Step) -> Rows:
         cluster = self._cluster
-        wanted = min(samples_of_a_kind(cluster.layout.size, len(self._kinds)), _MOST_SAMPLES)
+        wanted = min(samples_of_a_kind(cluster.layout.size, len(self._kinds)), _MAX_SAMPLES)
         chosen = [(kind, place) for kind in self._kinds for place in kind.places[-wanted:].tolist()]
         rows = np.zeros((cluster.layout.size, len(chosen)), tables.SAMPLE)
         for column, (kind, place) in zip(rows.T, chosen, strict=True):

@@ -1,4 +1,4 @@
-"""A run of like steps, all computed at once, as a probe would count them.
+"""Computes the times that the probe would measure, for many similar steps at once.
 
 Each step starts when the last rank has finished the one before. A rank that finished earlier spends the difference
 waiting in its next operation. A step's many tensor-parallel collectives are spread evenly over its computation.
@@ -10,20 +10,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import _schedules as schedules
-from ._episodes import Episodes, Spell
-from ._layout import REPLICAS, SHARDS, STAGES, Array
-from ._scenario import Scenario
-from ._schedules import Collectives, Passes
-from ._work import FORWARD_SHARE, Work, Workers, link_factors
+from . import schedules
+from .layout import REPLICAS, SHARDS, STAGES, Array
+from .phases import Phase, Phases
+from .scenario import Scenario
+from .schedules import Collectives, Passes
+from .work import FORWARD_SHARE, Work, Workers, link_factors
 
-NETWORK_BYTES_A_SECOND, _NVLINK_BYTES_A_SECOND = 25e9, 200e9
+NETWORK_BYTES_PER_SECOND, _NVLINK_BYTES_PER_SECOND = 25e9, 200e9
 LATENCY_S, _SCALAR_BYTES = 30e-6, 4
-HOPS_SHARE = 0.01  # of a step, in a stage's sends
+HOPS_SHARE = 0.01  # the share of a step that a pipeline stage spends sending
 _SPIKE_TAIL = 2.0
 _FIRST_BUCKET = 0.1  # DDP keeps it small
-# Steps times operations times ranks in one run, which should fit in the processor's cache.
-_MOST_VALUES, _MOST_STEPS = 200_000, 256
+# The limit on steps x operations x ranks that are computed together, so that they fit in the CPU's cache.
+_MAX_VALUES, _MAX_STEPS = 200_000, 256
 
 
 class Operations(NamedTuple):
@@ -32,12 +32,12 @@ class Operations(NamedTuple):
     functions: list[str]
     sizes: Array
     busy: Array  # by step and rank
-    # From steps and places in them, to each rank's clock, busy and idle time in the step so far, and the duration.
+    # Maps steps and places to each rank's clock, busy and idle time within the step, and the operation's duration.
     at: Callable[[Array, Array], tuple[Array, ...]]
 
 
 class Steps(NamedTuple):
-    spell: Spell
+    phase: Phase
     seconds: Array
     work: Work
     idle: Array
@@ -50,21 +50,21 @@ class Steps(NamedTuple):
 
 
 class _Shards(NamedTuple):
-    """What tensor-parallel partners take together, since they keep in step."""
+    """The times of a tensor-parallel group, whose ranks run in lockstep at the pace of the slowest."""
 
     lead: Array
     compute: Array
 
 
 def runs(scenario: Scenario) -> Iterator[tuple[Steps, int]]:
-    """Without end, each with how many of its steps happen before the spell is over."""
-    episodes = Episodes(scenario, np.random.default_rng([scenario.seed, 1]))
+    """Yield blocks of steps forever, each with the number of its steps that happen before its phase ends."""
+    phases = Phases(scenario, np.random.default_rng([scenario.seed, 1]))
     timeline, now = Timeline(scenario), 0.0
     while True:
-        spell = episodes.spell(now)
-        steps = timeline.steps(spell, math.ceil(min((spell.until_s - now) / scenario.step_s, _MOST_STEPS)))
+        phase = phases.phase(now)
+        steps = timeline.steps(phase, math.ceil(min((phase.until_s - now) / scenario.step_s, _MAX_STEPS)))
         ends = now + steps.seconds.cumsum()
-        count = min(int(np.searchsorted(ends, spell.until_s)) + 1, len(ends))
+        count = min(int(np.searchsorted(ends, phase.until_s)) + 1, len(ends))
         yield steps, count
         now = float(ends[count - 1])
 
@@ -74,99 +74,99 @@ class Timeline:
         self._scenario, self._rng = scenario, np.random.default_rng([scenario.seed, 2])
         self._workers = Workers(scenario, np.random.default_rng([scenario.seed, 3]))
 
-    def steps(self, spell: Spell, wanted: int) -> Steps:
-        """At least one, and fewer than wanted of a large job."""
+    def steps(self, phase: Phase, wanted: int) -> Steps:
+        """Compute up to `wanted` steps of a phase. A large job gets fewer, but always at least one."""
         scenario = self._scenario
-        functions, sizes = self._data_operations(spell)
-        count = max(min(wanted, _MOST_VALUES // (scenario.ranks * (len(sizes) + 4))), 1)
-        work = self._workers.work(spell, count)
-        shards = self._shards(spell, work)
-        passes = self._passes(spell, shards)
+        functions, sizes = self._data_operations(phase)
+        count = max(min(wanted, _MAX_VALUES // (scenario.ranks * (len(sizes) + 4))), 1)
+        work = self._workers.work(phase, count)
+        shards = self._shards(phase, work)
+        passes = self._passes(phase, shards)
         idle, finished, longest = work.lead + work.compute, passes.done, passes.longest_wait
         longest_gap = work.lead + work.compute * (1 - FORWARD_SHARE) / scenario.microbatches
         groups, done = {}, passes.done
         if scenario.data > 1:
-            collectives = self._collectives(spell, shards, passes, sizes)
+            collectives = self._collectives(phase, shards, passes, sizes)
             gaps, durations = _gaps_and_durations(collectives)
             longest_gap = longest_gap if scenario.stages > 1 else gaps.max(axis=1)
             groups["data"], idle = _data(functions, sizes, collectives, gaps, durations, work, shards, passes)
             done, finished, longest = collectives.done, collectives.end[:, -1], np.maximum(longest, durations.max(1))
-        norm = scenario.norm and spell.training
+        norm = scenario.norm and phase.training
         seconds = finished.max((STAGES, REPLICAS, SHARDS), keepdims=True) + LATENCY_S * norm
         early = np.broadcast_to(seconds - finished, idle.shape)
         if norm:
             groups["model"] = _norm(seconds, early, idle)
         if scenario.tensor > 1:
             carried = early * (not norm and scenario.stages == 1)
-            groups["tensor"] = self._tensor(spell, work, shards, done, idle, carried)
+            groups["tensor"] = self._tensor(phase, work, shards, done, idle, carried)
             longest = np.maximum(
-                longest, shards.lead - work.lead + (shards.compute - work.compute) / self._count(spell)
+                longest, shards.lead - work.lead + (shards.compute - work.compute) / self._count(phase)
             )
-            longest_gap = work.lead + work.compute / self._count(spell)
+            longest_gap = work.lead + work.compute / self._count(phase)
         exchanges = scenario.microbatches * (scenario.stages > 1)
         longest = np.maximum(longest, early)
-        return Steps(spell, seconds.ravel(), work, idle, longest, longest_gap, groups, exchanges, shards.lead, done)
+        return Steps(phase, seconds.ravel(), work, idle, longest, longest_gap, groups, exchanges, shards.lead, done)
 
     def _noisy(self, seconds: Array, shape: tuple[int, ...]) -> Array:
         sigma, rng = self._scenario.noise.transfer_jitter, self._rng
         spikes = (rng.random(shape) < self._scenario.noise.spikes * bool(sigma)) * rng.pareto(_SPIKE_TAIL, shape)
         return seconds * (rng.lognormal(0, sigma, shape) + spikes)
 
-    def _count(self, spell: Spell) -> int:
-        return max(self._scenario.tensor_operations // (1 if spell.training else 2), 1)
+    def _count(self, phase: Phase) -> int:
+        return max(self._scenario.tensor_operations // (1 if phase.training else 2), 1)
 
-    def _tensor_size(self, spell: Spell) -> int:
+    def _tensor_size(self, phase: Phase) -> int:
         scenario = self._scenario
-        seconds = scenario.step_s * scenario.tensor_share * spell.batch / scenario.tensor_operations
-        return round(seconds * _NVLINK_BYTES_A_SECOND)
+        seconds = scenario.step_s * scenario.tensor_share * phase.batch / scenario.tensor_operations
+        return round(seconds * _NVLINK_BYTES_PER_SECOND)
 
-    def _shards(self, spell: Spell, work: Work) -> _Shards:
+    def _shards(self, phase: Phase, work: Work) -> _Shards:
         if self._scenario.tensor == 1:
             return _Shards(work.lead, work.compute)
         lead, compute = work.lead.max(SHARDS, keepdims=True), work.compute.max(SHARDS, keepdims=True)
-        slowness = link_factors(self._scenario, spell, "tensor").max(SHARDS, keepdims=True)
-        transfers_s = self._count(spell) * self._tensor_size(spell) / _NVLINK_BYTES_A_SECOND * slowness
+        slowness = link_factors(self._scenario, phase, "tensor").max(SHARDS, keepdims=True)
+        transfers_s = self._count(phase) * self._tensor_size(phase) / _NVLINK_BYTES_PER_SECOND * slowness
         return _Shards(lead, compute + self._noisy(transfers_s, compute.shape))
 
-    def _passes(self, spell: Spell, shards: _Shards) -> Passes:
+    def _passes(self, phase: Phase, shards: _Shards) -> Passes:
         scenario = self._scenario
         if scenario.stages == 1:
             return Passes(shards.lead + shards.compute, *np.zeros((2, *shards.lead.shape)))
-        slowness = link_factors(scenario, spell, "pipeline").max(SHARDS, keepdims=True)
-        hop_s = scenario.step_s * HOPS_SHARE * spell.batch / scenario.microbatches / 2 * slowness
+        slowness = link_factors(scenario, phase, "pipeline").max(SHARDS, keepdims=True)
+        hop_s = scenario.step_s * HOPS_SHARE * phase.batch / scenario.microbatches / 2 * slowness
         return schedules.pipeline(*shards, self._noisy(hop_s, shards.lead.shape), scenario.microbatches)
 
-    def _data_operations(self, spell: Spell) -> tuple[list[str], Array]:
+    def _data_operations(self, phase: Phase) -> tuple[list[str], Array]:
         scenario = self._scenario
-        step_bytes = scenario.step_s * scenario.data_share * NETWORK_BYTES_A_SECOND
+        step_bytes = scenario.step_s * scenario.data_share * NETWORK_BYTES_PER_SECOND
         if scenario.layers:
-            functions = schedules.layer_functions(scenario.layers, spell.training)
+            functions = schedules.layer_functions(scenario.layers, phase.training)
             return functions, np.full(len(functions), round(step_bytes / 3 / scenario.layers))
-        if not spell.training:
+        if not phase.training:
             return ["all_reduce"], np.array([_SCALAR_BYTES])  # of a metric
         shares = np.array([_FIRST_BUCKET, *[1.0] * (scenario.buckets - 1)])
         return ["all_reduce"] * scenario.buckets, (step_bytes * shares / shares.sum()).astype(np.int64)
 
-    def _collectives(self, spell: Spell, shards: _Shards, passes: Passes, sizes: Array) -> Collectives:
+    def _collectives(self, phase: Phase, shards: _Shards, passes: Passes, sizes: Array) -> Collectives:
         scenario, count = self._scenario, len(shards.lead)
-        slowness = link_factors(scenario, spell, "data").max(REPLICAS, keepdims=True)
-        usual_s = LATENCY_S + sizes.reshape(-1, 1, 1, 1) / NETWORK_BYTES_A_SECOND * slowness
+        slowness = link_factors(scenario, phase, "data").max(REPLICAS, keepdims=True)
+        usual_s = LATENCY_S + sizes.reshape(-1, 1, 1, 1) / NETWORK_BYTES_PER_SECOND * slowness
         transfers = self._noisy(usual_s, (count, *usual_s.shape))
         if scenario.stages > 1:
             return schedules.in_turn(passes.done[:, None], transfers, passes.done)
         if not scenario.layers:
             return schedules.buckets(*shards, transfers)
-        weights = np.repeat([FORWARD_SHARE, 1 - FORWARD_SHARE][: 1 + spell.training], scenario.layers)
+        weights = np.repeat([FORWARD_SHARE, 1 - FORWARD_SHARE][: 1 + phase.training], scenario.layers)
         shape = count, len(weights), *shards.compute.shape[1:]
-        reach = math.sqrt(3) * scenario.noise.jitter  # of a uniform draw with that sigma, which is quick to make
+        reach = math.sqrt(3) * scenario.noise.jitter  # a uniform draw with the same sigma is faster than a normal one
         shares = weights.reshape(-1, 1, 1, 1) * self._rng.uniform(1 - reach, 1 + reach, shape)
         shares *= shards.compute[:, None] / shares.sum(axis=1, keepdims=True)
         return schedules.layers(shards.lead, shares, transfers, scenario.layers)
 
     def _tensor(
-        self, spell: Spell, work: Work, shards: _Shards, done: Array, idle: Array, carried: Array
+        self, phase: Phase, work: Work, shards: _Shards, done: Array, idle: Array, carried: Array
     ) -> Operations:
-        count, first_wait, waits = self._count(spell), shards.lead - work.lead, shards.compute - work.compute
+        count, first_wait, waits = self._count(phase), shards.lead - work.lead, shards.compute - work.compute
 
         def at(steps: Array, places: Array) -> tuple[Array, ...]:
             shares = ((places + 1) / count).reshape(-1, 1, 1, 1)
@@ -176,7 +176,7 @@ class Timeline:
             clock, busy = lead + shares * (done[steps] - lead), first_wait[steps] + shares * waits[steps]
             return clock, busy, own_lead + shares * (idle[steps] - own_lead), duration
 
-        sizes = np.full(count, self._tensor_size(spell))
+        sizes = np.full(count, self._tensor_size(phase))
         return Operations(["all_reduce"] * count, sizes, first_wait + waits + carried, at)
 
 
@@ -196,7 +196,7 @@ def _data(
     shards: _Shards,
     passes: Passes,
 ) -> tuple[Operations, Array]:
-    """Also each step's idle time: that of the gaps, less what the other groups' operations fill."""
+    """Return the data-parallel operations, and each step's idle time: their gaps, minus other groups' operations."""
     outside, working = gaps.cumsum(axis=1), work.compute / shards.compute
 
     def idle(steps: Array, outside: Array) -> Array:

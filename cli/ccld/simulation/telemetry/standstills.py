@@ -1,24 +1,24 @@
-"""What ranks at rest show. Each table comes with whose its rows are, among those ranks."""
+"""The details that agents send about quiet ranks. Each function returns rows, and the index of each row's rank."""
 
 import numpy as np
 
 from ccld_probe.agent.ranks.node import CALLS_SENT_PER_COMMUNICATOR
 from ccld_proto.tables import Rows
 
-from ._cluster import Cluster, Places
-from ._groups import USED
-from ._layout import Array
-from ._links import GROUP_OF
-from ._samples import between
+from ..cluster.groups import USED
+from ..cluster.links import GROUP_OF
+from ..cluster.state import Cluster, Places
+from ..timing.layout import Array
+from .samples import between
 
-# A Link of the protocol, and its rank.
+# The fields of the protocol's Link message, and the rank that it belongs to.
 _LINK = np.dtype([(name, "i8") for name in ("rank", "communicator", "peer", "sending", "posted", "moved", "done")])
-# NCCL offers so many steps at once. On a dead link, half of them get as far as the network.
+# NCCL posts this many network steps at once. On a dead link, half of them reach the network.
 _STEPS = 8
 
 
 def pending(cluster: Cluster, ranks: Array, places: Places) -> tuple[Rows, Array]:
-    """A host is never so far ahead that an agent would leave some out."""
+    """Return all operations that are submitted but not completed. There are never so many that an agent drops some."""
     programs, roles = cluster.programs, cluster.roles[ranks]
     owners, chosen = between(programs.firsts[roles, places.completed] - 1, programs.firsts[roles, places.submitted] - 1)
     rows, counters = programs.operations.take(chosen), programs.counters[chosen]
@@ -26,22 +26,22 @@ def pending(cluster: Cluster, ranks: Array, places: Places) -> tuple[Rows, Array
     rows["sequence"] += earlier.astype(np.uint64)
     rows["call"] = rows["sequence"] * (counters < USED)
     rows["started"] = programs.places[chosen] < places.started[owners]
-    cluster.calls.spoil(ranks[owners], rows)
+    cluster.calls.insert_odd_call(ranks[owners], rows)
     return rows, owners
 
 
 def last_calls(cluster: Cluster, ranks: Array, places: Places) -> tuple[Rows, Array]:
-    """Those around the last that completed, and the last of all."""
+    """Return each communicator's calls around its last completed one, and its most recent calls."""
     settled, made = (cluster.totals(ranks, place)[:, :USED] for place in (places.completed, places.submitted))
     first, half = made - CALLS_SENT_PER_COMMUNICATOR, CALLS_SENT_PER_COMMUNICATOR // 2
     after, last = np.stack([settled - half, first], axis=2), np.stack([np.minimum(settled + half, first), made], axis=2)
-    stretches, numbers = between(np.maximum(after, 0).ravel(), last.ravel())
-    owners = stretches // (2 * USED)
-    return cluster.calls.rows(ranks[owners], stretches // 2 - owners * USED, numbers), owners
+    ranges, numbers = between(np.maximum(after, 0).ravel(), last.ravel())
+    owners = ranges // (2 * USED)
+    return cluster.calls.rows(ranks[owners], ranges // 2 - owners * USED, numbers), owners
 
 
 def links(cluster: Cluster, ranks: Array, places: Places) -> tuple[Rows, Array]:
-    """NCCL's steps to and from other hosts, on one channel."""
+    """Return the counters of NCCL's network steps to and from other hosts, for a single channel."""
     done, posted = (cluster.totals(ranks, place) * _STEPS for place in (places.completed, places.started))
     ends = np.stack([cluster.links.senders[ranks], cluster.links.receivers[ranks]], axis=2)
     owners, counters, sending = np.nonzero((ends >= 0) & (posted > 0)[:, :, None])

@@ -1,12 +1,12 @@
-"""The communicators that Megatron makes on each rank. A group's number on a rank is its place here, plus 1."""
+"""The process groups that Megatron creates. A communicator's number on a rank is its group's index here, plus 1."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from ._layout import Array, Layout
+from ..timing.layout import Array, Layout
 
-# Each with the layout's group that it spans. Those from TENSOR_AND_CONTEXT on are made and never used.
+# Each group's name, and the layout axes that it spans. Those from TENSOR_AND_CONTEXT on are never used.
 GROUPS = {
     "default_pg": "world",
     "DATA_PARALLEL_GROUP": "data",
@@ -15,7 +15,7 @@ GROUPS = {
     "TENSOR_MODEL_PARALLEL_GROUP": "tensor",
     "PIPELINE_MODEL_PARALLEL_GROUP": "pipeline",
     "TENSOR_AND_DATA_PARALLEL_GROUP": "stage",
-    "EMBEDDING_GROUP": "pipeline",  # only its two ends
+    "EMBEDDING_GROUP": "pipeline",  # only the first and last stages
     "TENSOR_AND_CONTEXT_PARALLEL_GROUP": "tensor",
     "EXPERT_TENSOR_PARALLEL_GROUP": "tensor",
     "EXPERT_TENSOR_AND_MODEL_PARALLEL_GROUP": "tensor",

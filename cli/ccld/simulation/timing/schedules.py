@@ -1,23 +1,23 @@
-"""Who waits for whom within a step. Times count from the step's start; arrays are by step, [operation,] and rank.
+"""Computes the waits within a step. Times count from its start, and arrays are by step, [operation,] and rank.
 
 A collective starts on a rank when it is ready and the one before has ended. It ends on all members together, one
-transfer after the last of them has started it.
+transfer time after the last member started it.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from ._layout import REPLICAS, STAGES, Array
-from ._work import FORWARD_SHARE
+from .layout import REPLICAS, STAGES, Array
+from .work import FORWARD_SHARE
 
 
 class Collectives(NamedTuple):
-    """Those of the data-parallel communicators."""
+    """When each data-parallel collective was ready on each rank, and when it ended."""
 
     ready: Array
     end: Array
-    done: Array  # when the rank had computed all of the step
+    done: Array  # when the rank finished the step's computation
 
 
 class Passes(NamedTuple):
@@ -33,7 +33,7 @@ def in_turn(ready: Array, transfers: Array, done: Array) -> Collectives:
 
 
 def buckets(lead: Array, compute: Array, transfers: Array) -> Collectives:
-    """DDP reduces each bucket as the backward pass fills it, and only the step's end waits for them."""
+    """Schedule DDP: each bucket is reduced when the backward pass fills it, and only the step's end waits for it."""
     shares = np.linspace(FORWARD_SHARE, 1, transfers.shape[1] + 1)[1:].reshape(-1, 1, 1, 1)
     return in_turn(lead[:, None] + compute[:, None] * shares, transfers, lead + compute)
 
@@ -44,7 +44,7 @@ def layer_functions(layers: int, training: bool) -> list[str]:
 
 
 def layers(lead: Array, passes: Array, transfers: Array, forward: int) -> Collectives:
-    """FSDP gathers the next layer as it begins one, and scatters a layer's gradients when it has them."""
+    """Schedule FSDP: starting a layer gathers the next one, and finishing its backward pass scatters its gradients."""
     ready, end = np.empty(np.broadcast_shapes(transfers.shape, lead[:, None].shape)), np.zeros_like(transfers)
     places = iter(range(transfers.shape[1]))
 
@@ -66,7 +66,7 @@ def layers(lead: Array, passes: Array, transfers: Array, forward: int) -> Collec
 
 
 def pipeline(lead: Array, compute: Array, hop: Array, microbatches: int) -> Passes:
-    """Roughly 1F1B: one microbatch goes through every stage and back, and the slowest stage paces the others."""
+    """Approximate 1F1B: one microbatch goes through all stages and back, and the slowest stage sets the pace."""
     each = compute / microbatches + 2 * hop
     whole, earlier = each.sum(STAGES, keepdims=True), each.cumsum(STAGES) - each
     began = lead.max(STAGES, keepdims=True)

@@ -1,7 +1,7 @@
-"""The kernels of one step, in the order in which each rank runs them. Each blocks the next.
+"""The communication kernels of one step, in the order in which each rank runs them. Each blocks the next.
 
-A rank's place is the number of the step's kernels that lie behind it. Its counters are its collectives in each used
-group, and then its sends and receives.
+A rank's "place" is how many of the step's kernels it has passed. Its "counters" count its collectives in each group
+that is used, and then its sends and receives.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,17 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ccld_proto.codes import RECV, SEND
+from ccld_proto.codes import ALL_REDUCE, BROADCAST, DTYPE_NAMES, RECV, SEND
 from ccld_proto.tables import OPERATION
 
-from ._groups import DATA, EMBEDDING, GRADIENTS, MODEL, PIPELINE, STAGE, TENSOR, USED, WORLD
-from ._layout import Array
-from ._scenario import Scenario
-from ._timeline import HOPS_SHARE, NETWORK_BYTES_A_SECOND, Steps
+from ..timing.layout import Array
+from ..timing.scenario import Scenario
+from ..timing.timeline import HOPS_SHARE, NETWORK_BYTES_PER_SECOND, Steps
+from .groups import DATA, EMBEDDING, GRADIENTS, MODEL, PIPELINE, STAGE, TENSOR, USED, WORLD
 
-# The ring's codes.
-ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, REDUCE = 1, 2, 3, 4, 5
-INT32, FLOAT16, FLOAT32, BFLOAT16 = 3, 7, 8, 10
+INT32, FLOAT32, BFLOAT16 = map(DTYPE_NAMES.index, ("int32", "float32", "bfloat16"))
 
 TO_NEXT, FROM_NEXT, TO_PREVIOUS, FROM_PREVIOUS = range(USED, USED + 4)
 COUNTERS = USED + 4
@@ -36,10 +34,10 @@ class Call(NamedTuple):
         return self.function not in (SEND, RECV)
 
 
-# A collective, or a send and a receive that NCCL runs together; each by its counter.
+# A kernel is one collective, or a send and a receive that NCCL runs together. The keys are counters.
 Kernel = dict[int, Call]
 
-# What follows the gradient's norm. None of them takes much more than its latency.
+# The small collectives after the gradient norm. Each takes about one network latency.
 TAIL = (
     (EMBEDDING, Call(ALL_REDUCE, 1 << 18, BFLOAT16)),
     (DATA, Call(ALL_REDUCE, 8)),  # the loss
@@ -50,7 +48,7 @@ TAIL = (
 
 
 class Programs:
-    """Tables by role. A role is a stage of the pipeline, or after those, a rank that goes its own way."""
+    """Tables of a step's kernels for each role. A role is a pipeline stage, or a rank whose order a fault changed."""
 
     def __init__(self, kernels: Sequence[Sequence[Kernel]]) -> None:
         self.kernels = kernels
@@ -64,7 +62,7 @@ class Programs:
         roles, places, self.counters, *fields = np.array(flat).T
         made = np.zeros((len(kernels), self.lengths.max() + 1, COUNTERS), np.int64)
         made[roles, places + 1, self.counters] = 1
-        # By role and place: each counter, and the first of `operations` that is still to come.
+        # By role and place: the value of each counter, and the index in `operations` of the next operation.
         self.counts = made.cumsum(axis=1)
         self.each_step = self.counts[:, -1]
         self.firsts = self.counts.sum(axis=2) + np.searchsorted(roles, np.arange(len(kernels)))[:, None]
@@ -76,16 +74,16 @@ class Programs:
         self.places = places
 
     def place_of(self, role: int, counter: int, count: int) -> int:
-        """The place at which a counter's operation of that number, from 1, is next."""
+        """Return the place at which a counter's operation number `count` (from 1) is the next to run."""
         return int(np.searchsorted(self.counts[role, :, counter], count)) - 1
 
     def totals(self, step: int, roles: Array, places: Array) -> Array:
-        """By rank and counter, since the job began."""
+        """Return the counters since the job began, by rank and counter."""
         return self.counts[roles, places] + step * self.each_step[roles]
 
 
 def stage_programs(scenario: Scenario, steps: Steps) -> list[list[Kernel]]:
-    """The sizes are those by which these steps were timed."""
+    """Return the kernels of each pipeline stage, with the operation sizes that `steps` was timed with."""
     sizes = {group: operations.sizes.tolist() for group, operations in steps.groups.items()}
     layer = {TENSOR: Call(ALL_REDUCE, sizes["tensor"][0], BFLOAT16)}
     one_pass = [layer] * (scenario.tensor_operations // scenario.microbatches // 2)
@@ -100,8 +98,8 @@ def stage_programs(scenario: Scenario, steps: Steps) -> list[list[Kernel]]:
 
 
 def _passes(scenario: Scenario, stage: int, one_pass: list[Kernel]) -> Iterator[Kernel]:
-    """Megatron's 1F1B. A kernel is empty where it would need a stage before the first or after the last."""
-    size = round(scenario.step_s * HOPS_SHARE / scenario.microbatches / 2 * NETWORK_BYTES_A_SECOND)
+    """Yield a stage's kernels in Megatron's 1F1B schedule. An exchange with a stage that does not exist is empty."""
+    size = round(scenario.step_s * HOPS_SHARE / scenario.microbatches / 2 * NETWORK_BYTES_PER_SECOND)
 
     def exchange(*counters: int) -> Kernel:
         peers = {counter: stage + (1 if counter in (TO_NEXT, FROM_NEXT) else -1) for counter in counters}

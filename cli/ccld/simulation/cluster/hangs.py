@@ -1,34 +1,24 @@
-"""How each hang begins, and where every rank then comes to rest."""
+"""Injects a hang, and works out the operation at which every other rank then blocks."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from ccld_analyzer.schema.verdicts import MISMATCHES, Verdict
+from ccld_proto.codes import ALL_GATHER
 
-from ._calls import OddCall
-from ._faults import Injection
-from ._groups import GRADIENTS, PIPELINE, STAGE, TENSOR, USED, WORLD, Groups
-from ._jobs import LEAST_REPLICAS
-from ._layout import Array, Layout
-from ._links import Links
-from ._programs import (
-    ALL_GATHER,
-    BFLOAT16,
-    COUNTERS,
-    FLOAT32,
-    FROM_NEXT,
-    FROM_PREVIOUS,
-    TO_NEXT,
-    TO_PREVIOUS,
-    Call,
-    Programs,
-)
-from ._steps import Step
+from ..timing.layout import Array, Layout
+from .calls import OddCall
+from .faults import Injection
+from .groups import GRADIENTS, PIPELINE, STAGE, TENSOR, USED, WORLD, Groups
+from .jobs import MIN_REPLICAS
+from .links import Links
+from .programs import BFLOAT16, COUNTERS, FLOAT32, FROM_NEXT, FROM_PREVIOUS, TO_NEXT, TO_PREVIOUS, Call, Programs
+from .steps import Step
 
 
 class Limits(NamedTuple):
-    """By rank, how many of a step's kernels it will ever complete, start and submit."""
+    """For each rank, how many of the hung step's kernels it will ever complete, start and submit."""
 
     completed: Array
     started: Array
@@ -36,14 +26,14 @@ class Limits(NamedTuple):
 
 
 class Hang:
-    """What becomes of the job's last step."""
+    """The step in which a job hangs: any changes to the ranks' programs, and how far each rank gets."""
 
     def __init__(
         self, injection: Injection, step: Step, programs: Programs, roles: Array, groups: Groups, links: Links
     ) -> None:
         self.programs, self.roles = programs, roles.copy()
         self.odd: OddCall | None = None
-        self.cut_off = injection.culprit if injection.verdict is Verdict.DEAD_LINK else None  # its NIC carries nothing
+        self.cut_off = injection.culprit if injection.verdict is Verdict.DEAD_LINK else None  # the rank with a dead NIC
         self._culprit, self._groups = injection.culprit, groups
         self.limits = Limits(*np.tile(programs.lengths[roles], (3, 1)))
         if injection.verdict is Verdict.DEADLOCK:
@@ -52,7 +42,7 @@ class Hang:
             self._mismatch(injection.verdict, step)
         elif injection.verdict in (Verdict.DEAD_LINK, Verdict.STUCK_OPERATION):
             crossing = links.touching(self._culprit).any(axis=0)
-            self._hold(next((group for group in (GRADIENTS, TENSOR) if crossing[group]), WORLD), 1)
+            self._block(next((group for group in (GRADIENTS, TENSOR) if crossing[group]), WORLD), 1)
         else:
             self._stop(injection, step)
         self.limits = _spread(self.programs, self.roles, groups, self.limits)
@@ -60,7 +50,7 @@ class Hang:
     def _stop(self, injection: Injection, step: Step) -> None:
         ranks = list(injection.ranks(step.layout))
         places = 0 if injection.verdict is Verdict.ALL_STALLED else self._places(ranks, TENSOR, self._layer(step))
-        # A host goes on submitting to a GPU that has stopped.
+        # The CPU keeps submitting kernels to a GPU that has stopped.
         for limit in self.limits[: 2 if injection.verdict in (Verdict.DEVICE_STALLED, Verdict.GPU_FAULT) else 3]:
             limit[ranks] = places
 
@@ -72,18 +62,18 @@ class Hang:
         usual = self.programs.kernels[role][self.programs.place_of(role, group, count)][group]
         number = step.number * int(self.programs.each_step[role, group]) + count
         self.odd = OddCall(self._culprit, group, number, _odd_call(cause, usual))
-        self._hold(group, count)
+        self._block(group, count)
 
     def _swap(self) -> None:
-        """The culprit goes to the world before its stage."""
+        """Cause a deadlock: the culprit runs the world's collective before its stage's, unlike all other ranks."""
         role = self.roles[self._culprit]
         kernels, place = list(self.programs.kernels[role]), self.programs.place_of(role, STAGE, 1)
         kernels[place : place + 2] = kernels[place + 1], kernels[place]
         self.roles[self._culprit], self.limits.completed[self._culprit] = len(self.programs.kernels), place
         self.programs = Programs([*self.programs.kernels, kernels])
 
-    def _hold(self, group: int, count: int) -> None:
-        """That operation of the culprit's communicator never completes."""
+    def _block(self, group: int, count: int) -> None:
+        """Make operation number `count` of the culprit's communicator in this group never complete."""
         members = self._groups.of(self._culprit, group)
         self.limits.completed[members] = self._places(members, group, count)
 
@@ -92,13 +82,13 @@ class Hang:
         return np.array(by_role)[self.roles[ranks]]
 
     def _layer(self, step: Step) -> int:
-        """Any of the step's tensor-parallel collectives, and always the same in one job."""
+        """Choose one of the step's tensor-parallel collectives at random, by the job's seed."""
         rng = np.random.default_rng([step.seed, 7])
         return int(rng.integers(2, self.programs.each_step[0, TENSOR]))
 
 
 def _votes_by_tensor(layout: Layout) -> bool:
-    return layout.tensor >= LEAST_REPLICAS or layout.data < LEAST_REPLICAS
+    return layout.tensor >= MIN_REPLICAS or layout.data < MIN_REPLICAS
 
 
 def _odd_call(cause: Verdict, usual: Call) -> Call:
@@ -114,7 +104,7 @@ def _odd_call(cause: Verdict, usual: Call) -> Call:
 
 
 def _spread(programs: Programs, roles: Array, groups: Groups, limits: Limits) -> Limits:
-    """A kernel completes only if all its other ranks start theirs. The step ends in the world, so nobody leaves it."""
+    """Lower the limits until they are stable: a kernel completes only if all ranks in it have started it."""
     completed, by_role = limits.completed, [np.flatnonzero(roles == role) for role in range(len(programs.lengths))]
     while True:
         started = np.minimum(limits.started, completed + 1)
@@ -129,7 +119,7 @@ def _spread(programs: Programs, roles: Array, groups: Groups, limits: Limits) ->
 
 
 def _matched(groups: Groups, started: Array) -> Array:
-    """By rank and counter, how many operations all of their ranks have started."""
+    """Return, by rank and counter, how many operations have been started by every rank that takes part."""
     matched = np.zeros((len(started), COUNTERS), np.int64)
     for group, members in enumerate(groups.members[:USED]):
         matched[members, group] = started[members, group].min(axis=1, keepdims=True)

@@ -1,4 +1,4 @@
-"""A connection and a gRPC stream for each simulated agent, made again whenever it breaks."""
+"""Keeps one gRPC connection and stream open for each simulated agent, and reconnects when it breaks."""
 
 import asyncio
 import contextlib
@@ -17,11 +17,11 @@ from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
 
 from ..errors import BadInput
 from ..output.messages import plain
-from ._agents import Agents
+from .telemetry.agents import Agents
 
 # A gRPC server cancels calls once too many wait to be accepted.
 _CALLING_AT_ONCE = 128
-# An analyzer that was started beside us may not listen yet, and one that listens may be busy.
+# An analyzer that started at the same time may not listen yet, and one that listens may be busy.
 _STARTING_S, _CHECK_EVERY_S, _ANSWER_S = 3.0, 0.25, 15.0
 
 
@@ -44,11 +44,11 @@ class Streams:
         self._outboxes[host].put_nowait(batches)
 
     async def keep(self, host: int) -> None:
-        """Until the analyzer has taken in the death of the host's ranks."""
+        """Keep a host's stream open until the analyzer has received the end of all its ranks."""
         backoff = Backoff()
         while True:
             accepted_at = math.inf
-            # As an agent does: a channel that is kept would wait by a backoff of its own.
+            # Like a real agent, open a new channel each time. A reused one would add its own backoff.
             async with self._credentials.aio_channel(self._address, CHANNEL_OPTIONS) as channel:
                 try:
                     async with self._calling:
@@ -66,18 +66,18 @@ class Streams:
         writing = asyncio.create_task(self._write(host, call))
         try:
             while request is not grpc.aio.EOF:
-                self._agents.hear(host, request)
+                self._agents.receive(host, request)
                 request = await call.read()
             return self._agents.has_finished(host)
         finally:
             writing.cancel()
-            self._agents.hang_up(host)
+            self._agents.disconnect(host)
             self.backed_up.discard(host)
             del self._outboxes[host]
 
     async def _write(self, host: int, call: Any) -> None:
         outbox = self._outboxes[host]
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the reader is told too
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the reading task fails too
             while True:
                 for batch in await outbox.get():
                     await call.write(batch)
@@ -88,7 +88,7 @@ class Streams:
 
 
 async def check_analyzer(address: str, credentials: Credentials) -> None:
-    """With a stream that says nothing."""
+    """Open an empty stream to the analyzer, and raise BadInput if it is unreachable or refuses the stream."""
     until = time.monotonic() + _STARTING_S
     while True:
         async with credentials.aio_channel(address, CHANNEL_OPTIONS) as channel:

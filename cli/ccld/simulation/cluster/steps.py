@@ -1,4 +1,4 @@
-"""One step of the timeline, as the ranks' rings would show it at any moment."""
+"""Maps the timing of one simulated step to each rank's position at any moment within it."""
 
 import math
 from collections.abc import Iterator
@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._groups import GRADIENTS, MODEL, TENSOR
-from ._layout import Array
-from ._programs import TAIL
-from ._scenario import Scenario
-from ._timeline import LATENCY_S, Steps, runs
+from ..timing.layout import Array
+from ..timing.scenario import Scenario
+from ..timing.timeline import LATENCY_S, Steps, runs
+from .groups import GRADIENTS, MODEL, TENSOR
+from .programs import TAIL
 
 _TIMED = {GRADIENTS: "data", TENSOR: "tensor", MODEL: "model"}
 _TAIL_S = LATENCY_S * len(TAIL)
 
 
 class Totals(NamedTuple):
-    """Seconds by rank."""
+    """Each rank's running totals since the job began, in seconds."""
 
     idle: Array
     longest_operation: Array
@@ -43,11 +43,14 @@ class Step:
         self.launching_s = self.began_s + self._own(run.work.lead)
         buckets = range(len(timed[GRADIENTS].sizes)) if GRADIENTS in timed else ()
         ends = [self._flat(timed[GRADIENTS].at(np.array([index]), np.array([place]))[0][0]) for place in buckets]
-        # By rank, when its passes begin and end, and when each bucket does.
+        # By rank: when its forward and backward passes begin and end, then when each gradient bucket ends.
         self._moments_s = self.began_s + np.stack([self._own(run.began), self._own(run.done), *ends], axis=1)
 
     def places(self, ranks: Array, passes: Array, lengths: Array, now: float) -> Array:
-        """For ranks with so many kernels in their passes, which are spread evenly, and so many in all."""
+        """Count each rank's completed kernels at `now`.
+
+        It has `lengths` kernels, `passes` of them evenly spaced first.
+        """
         if now >= self.ends_s:
             return lengths
         moments_s = self._moments_s[ranks]
@@ -55,7 +58,7 @@ class Step:
         return (share * passes).astype(np.int64) + (moments_s[:, 2:] <= now).sum(axis=1)
 
     def reached_s(self, ranks: Array, passes: Array, places: Array) -> Array:
-        """When they came to these places."""
+        """Return the time at which each rank had completed `places` kernels."""
         moments_s, beyond = self._moments_s[ranks], places - passes + 1
         within_s = moments_s[:, 0] + places / passes * (moments_s[:, 1] - moments_s[:, 0])
         bucket_s = moments_s[np.arange(len(ranks)), np.clip(beyond, 0, moments_s.shape[1] - 1)]
@@ -63,7 +66,7 @@ class Step:
         return np.where(places == 0, self.launching_s[ranks], np.where(places < passes, within_s, after_s))
 
     def point(self, group: int, place: int) -> Array:
-        """By rank, as a collective completed: the nanoseconds in all, busy and idle so far, and in this one."""
+        """Return each rank's clock, total busy time, total idle time and duration, in ns, as a collective completed."""
         if (group, place) not in self._points:
             columns = self._timed(group, place) if group in _TIMED else self._in_tail(group, place)
             point = self._points[group, place] = np.empty((self.layout.size, 4), np.int64)

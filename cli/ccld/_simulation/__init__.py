@@ -1,1 +1,0 @@
-"""A seeded training cluster: the timing of its steps, its faults, and what its agents would say of it."""

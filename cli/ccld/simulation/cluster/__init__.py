@@ -1,0 +1,1 @@
+"""Turns the simulated step times into the operations that each rank has reached, and injects faults."""

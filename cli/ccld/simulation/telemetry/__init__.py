@@ -1,0 +1,1 @@
+"""Produces the batches that real agents would send about the simulated cluster."""
