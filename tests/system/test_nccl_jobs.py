@@ -103,7 +103,7 @@ def test_the_culprit_stands_through_the_watchdogs_timeout_and_the_abort(lab, sta
     (diagnosis,) = json.loads(report.read_text())["diagnoses"]
     assert (verdict(diagnosis), diagnosis["resolution"]) == ((STALLED, [1], []), "job_ended")
     if backend == "nccl":  # nccl2 aborts at once
-        assert diagnosis["severity"] == "critical" and re.search("watchdog has given up", str(diagnosis["evidence"]))
+        assert diagnosis["severity"] == "critical" and re.search("watchdog has timed out", str(diagnosis["evidence"]))
         assert (lab.folder / "trace_1").exists()
 
 

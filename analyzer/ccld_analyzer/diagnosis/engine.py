@@ -5,10 +5,10 @@ from typing import NamedTuple
 from ..state.job import Job
 from ..state.pause import is_paused
 from ..state.requests import Requests
-from ._hangs import find_hangs
-from ._paused_jobs import excuse_pause
-from ._silence import find_silence
 from .finding import Finding
+from .hang.paused_jobs import discount_pause
+from .hang.rules import find_hangs
+from .hang.silence import find_silence
 from .slow._slowdowns import find_slowdowns
 from .slow._view import Memory, is_between_steps
 
@@ -30,4 +30,4 @@ def assess(job: Job, now: float, memory: Memory | None = None, *, timed: bool = 
     untimed = not timed or is_between_steps(job, now) or bool(job.rank_table.timed_out.any())
     untimed = untimed or is_paused(job.rank_table, now) or job.pause.distorts_timing(now)
     slowdowns = [] if untimed else find_slowdowns(job, now, memory or {})
-    return Assessment(excuse_pause(job, now, hangs + silence) + slowdowns, requests, untimed)
+    return Assessment(discount_pause(job, now, hangs + silence) + slowdowns, requests, untimed)

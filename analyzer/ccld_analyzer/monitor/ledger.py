@@ -5,9 +5,9 @@ import math
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
-from ..diagnosis._silence import find_unheard
 from ..diagnosis.engine import assess
 from ..diagnosis.finding import Finding
+from ..diagnosis.hang.silence import find_unheard
 from ..schema.report import Diagnosis, JobSummary, moment
 from ..schema.resolutions import resolve
 from ..schema.verdicts import Severity, Verdict

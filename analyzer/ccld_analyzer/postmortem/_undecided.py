@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from ..diagnosis._graph_builder import wait_graph
 from ..diagnosis.finding import Finding
+from ..diagnosis.hang.waits.builder import wait_graph
 from ..diagnosis.wording import MAX_EVIDENCE_LINES, listed
 from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state.ranks import unheard

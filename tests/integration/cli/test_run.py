@@ -159,7 +159,7 @@ def test_a_wrong_dtype_in_the_last_moment_of_a_job_is_looked_up_before_ccld_run_
     """
     job = run(lab, "--", *torchrun(3, lab.script(GLOO, body))).finish()
     assert verdicts(lab) == [("inconsistent/dtype_mismatch", [0], [])]
-    assert "call 77 of default_pg. The job went on, with wrong numbers." in job.err
+    assert "call 77 of default_pg. The job went on, with wrong results." in job.err
 
 
 def test_a_rank_that_raises_is_named_and_not_those_that_die_of_it(lab):

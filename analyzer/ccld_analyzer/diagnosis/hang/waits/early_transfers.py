@@ -1,16 +1,20 @@
-"""A GPU's open transfer does not keep a rank from a collective that a peer reached with the same one open."""
+"""Finds sends and receives on a GPU that were posted early, and do not block their rank."""
 
 import numpy as np
 
-from ..state.columns import Column, run_starts, spans
-from ..state.job import Job
-from . import peers as _peers
-from ._graph import Held, Lacked
-from ._holds import TRANSFER, Holds
+from ....state.columns import Column, run_starts, spans
+from ....state.job import Job
+from ... import peers as _peers
+from .graph import Held, Lacked
+from .holds import TRANSFER, Holds
 
 
-def excused(job: Job, now: float, firsts: Holds, early: Column, held: Held, lacked: Lacked) -> Column:
-    """By wait. `early` are those that were seen running, and may have been posted ahead of time."""
+def harmless_transfers(job: Job, now: float, firsts: Holds, early: Column, held: Held, lacked: Lacked) -> Column:
+    """Return a mask of the waits for open transfers that do not explain why their rank is missing from a collective.
+
+    A transfer is harmless if a peer reached that collective with a similar one open. `early` marks the waits that
+    were seen running, and may have been posted ahead of time.
+    """
     harmless, transfer, absent = np.zeros(len(early), bool), firsts.counted_by == TRANSFER, ~lacked.halted
     edges = np.flatnonzero(absent & (early & transfer)[lacked.wait])
     if not len(edges):
@@ -25,7 +29,7 @@ def excused(job: Job, now: float, firsts: Holds, early: Column, held: Held, lack
     compared = ~transfer & alike[job.member_table.communicator[firsts.member]]
 
     def open_transfers(collectives: Column, ranks: Column) -> tuple[Column, Column]:
-        """Of each of these ranks: the transfer, and a key for its shape beside that collective."""
+        """Return these ranks' open transfers, each with a key that is equal for similar ones at one collective."""
         places = spans((counts.cumsum() - counts)[ranks], counts[ranks])
         return waits[places], np.repeat(collectives, counts[ranks]) * len(shapes) + shapes[places]
 
@@ -36,7 +40,7 @@ def excused(job: Job, now: float, firsts: Holds, early: Column, held: Held, lack
 
 
 def _labels(*columns: Column) -> Column:
-    """Equal for equal rows."""
+    """Label the rows of these columns, so that equal rows get equal labels."""
     order, labels = np.lexsort(columns), np.empty(len(columns[0]), np.int64)
     labels[order] = np.cumsum(np.any([run_starts(column[order]) for column in columns], axis=0)) - 1
     return labels

@@ -1,18 +1,18 @@
-"""What GPU utilisation says of a resting rank. One that waits in a kernel spins, and one stalled on its host idles."""
+"""Reads a quiet rank's GPU utilisation. The GPU is busy if it waits in a kernel, and idle if its host has stalled."""
 
 import numpy as np
 
-from ..state.answers import GpuUse
-from ..state.columns import Column
-from ..state.job import Job
-from ..state.ranks import STALE_AFTER_S, Rank
+from ....state.answers import GpuUse
+from ....state.columns import Column
+from ....state.job import Job
+from ....state.ranks import STALE_AFTER_S, Rank
 
-# NVML's figure covers up to a second, so a use must last longer than that.
+# NVML's figure covers up to a second, so a reading counts only once it has lasted longer.
 _LASTING_S = 1.4
 
 
 def lasting_use(rank: Rank, now: float) -> GpuUse | None:
-    """Return how the rank has been using its GPU, or None if its agent is about to know."""
+    """Return how the rank has been using its GPU, or None if the reading has not lasted long enough yet."""
     survey = rank.survey
     if survey is None or now - survey.received_at > STALE_AFTER_S or not survey.gpu_readable:
         return GpuUse.UNKNOWN
@@ -20,7 +20,7 @@ def lasting_use(rank: Rank, now: float) -> GpuUse | None:
 
 
 def using(job: Job, now: float, use: GpuUse, among: Column, *, lastingly: bool = True) -> Column:
-    """Narrow a mask of ranks to those whose GPU has this use."""
+    """Narrow a mask of ranks to the quiet ones whose GPU utilisation is `use`."""
     found = np.zeros(len(among), bool)
     ranks = job.rank_table.at(among & job.rank_table.resting)
     alike = (rank for rank in ranks if rank.survey and rank.survey.gpu_use is use)

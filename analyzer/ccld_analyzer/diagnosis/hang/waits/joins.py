@@ -1,12 +1,11 @@
-"""Waits that no operation shows: for a world, a group or a connection that is being made, and for any sender."""
+"""Adds waits for the creation of a group or a connection, and guesses whom a wait needs when it names no rank."""
 
 import itertools
 from collections import defaultdict
 
-from ..state.columns import Column, marked
-from ..state.ranks import Rank, unheard
-from ._graph import Graph
-from ._wait import Wait
+from ....state.columns import Column, marked
+from ....state.ranks import Rank, unheard
+from .graph import Graph, Wait
 
 
 def add_joins(graph: Graph, resting: Column) -> None:
@@ -15,7 +14,7 @@ def add_joins(graph: Graph, resting: Column) -> None:
     for rank in table.at(resting & ~table.dead & (table.joining | table.calling)):
         if rank.joining or rank.joining_with:
             joiners[rank.joins if rank.joining else 0, rank.joining_with].append(rank)
-    waits, joins, strangers = [], table.joins.tolist() if joiners else [], dict(job.latecomers)
+    waits, joins, ringless = [], table.joins.tolist() if joiners else [], dict(job.latecomers)
     for (count, ranges), holders in joiners.items():
         # Every rank creates every group, in one order. A first use has no such count.
         name = "init_process_group" if count == 1 else "the creation of a group" if count else "a first connection"
@@ -25,7 +24,7 @@ def add_joins(graph: Graph, resting: Column) -> None:
         for number in itertools.islice(itertools.chain(*ranges), len(world)) if ranges else world:
             if (member := job.ranks.get(number)) is None:
                 if count == 1:
-                    wait.absent.append(strangers.get(number) or strangers.setdefault(number, unheard(number)))
+                    wait.absent.append(ringless.get(number) or ringless.setdefault(number, unheard(number)))
                 else:
                     wait.unknown += 1
             elif joins[member.row] < count if count else member not in inside:
@@ -36,7 +35,7 @@ def add_joins(graph: Graph, resting: Column) -> None:
 
 
 def add_guesses(graph: Graph, now: float, resting: Column) -> None:
-    """Where a wait does not say whom it needs, it needs one of the ranks that are not waiting themselves."""
+    """Point each wait that names no rank, such as a receive from any rank, at the ranks that are not waiting."""
     ranks, members, waits = graph.job.rank_table, graph.job.member_table, graph.waits
     # NCCL connects to a peer at the first transfer, before it says which.
     if connecting := ranks.at(resting & ranks.calling & ~ranks.dead & ~graph.holders[: len(ranks)]):
@@ -56,7 +55,7 @@ def add_guesses(graph: Graph, now: float, resting: Column) -> None:
         else:  # NCCL splits a group off with all of the world's ranks
             others = ranks.joins < wait.holders[0].joins
         wait.guessed = waits.guessed[wait.row] = True
-        # While any of them moves, it may be the one.
+        # While any candidate still makes calls, it may be about to arrive.
         if not (others & free & moving).any():
             wait.absent = sorted(ranks.at(others & free), key=lambda rank: rank.number)
     graph.lack([(wait.row, wait.absent) for wait in vague])

@@ -1,23 +1,54 @@
-"""The wait-for graph: ranks point at the waits that hold them, and waits at the ranks that they lack.
+"""The wait-for graph. A rank points at the waits that it is in, and a wait at the ranks that are missing from it.
 
-A stopped job has a wait for every few ranks, so they are columns, and a rule asks for the few that it is about.
+A wait is one unfinished operation. The ranks in it are its holders, and it lacks the missing ones. A stopped job has a
+wait for every few ranks, so waits are stored as columns, and a `Wait` object is made only when a rule asks for it.
 """
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from ..state.columns import Column, Table, column, marked, picked
-from ..state.job import Job
-from ..state.ranks import Rank
-from ._wait import Wait
-from .connectivity import reached
+from ....state.columns import Column, Table, column, marked, picked
+from ....state.job import Job
+from ....state.operations import Operation
+from ....state.ranks import Communicator, Rank
+from ...connectivity import reached
+
+
+@dataclass(eq=False)
+class Wait:
+    """One unfinished operation, or one group's creation, shared by the ranks that are in it."""
+
+    communicator: Communicator | None  # None while there is no communicator yet
+    anchor: str
+    name: str
+    operation: Operation | None = None  # as its first holder made it
+    holders: list[Rank] = field(default_factory=list)  # the ranks that are in it
+    absent: list[Rank] = field(default_factory=list)  # members that have not reached it
+    halted: list[Rank] = field(default_factory=list)  # members that were stopped, died or went silent inside it
+    unknown: int = 0  # members of which nothing is known
+    failed_on: list[Rank] = field(default_factory=list)
+    certain: bool = False  # it was seen to be running or to fail, and was not just called
+    may_be_early: bool = False  # ranks post such an operation ahead of their peers, and go on without waiting
+    joining: bool = False  # its holders are still connecting
+    guessed: bool = False  # it is unknown which rank it waits for, and `absent` lists the candidates
+    waited_s: float = 0.0  # by the agents' own reports, so that the analyzer's lag is never taken for a wait
+    row: int = -1  # in its graph
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} of {self.communicator.label}" if self.communicator else self.name
+
+    @property
+    def collective(self) -> bool:
+        return self.operation is None or self.operation.collective
 
 
 class Waits(Table):
-    """The columns are named for Wait's fields."""
+    """A row for each wait in the graph. The columns mean the same as the fields of `Wait`."""
 
     communicator = column(np.int32, -1)
     collective = column(bool, True)
@@ -28,46 +59,46 @@ class Waits(Table):
     joining = column(bool)
     guessed = column(bool)
     waited_s = column(np.float64)
-    # How many ranks hold it, how many of them it failed on, and how many it lacks.
+    # How many ranks are in it, how many of them it failed on, and how many are missing from it.
     holders = column(np.int64)
     failures = column(np.int64)
     lacking = column(np.int64)
-    from_anyone = column(bool)  # a receive
+    from_anyone = column(bool)  # a receive from any rank
 
 
 class Held(NamedTuple):
-    """A row for each rank that holds a wait, in the order of the waits."""
+    """The graph's edges from each rank to the waits that it is in, sorted by wait."""
 
     wait: Column
     rank: Column
-    blocked: Column  # it surely cannot go on until the wait ends
+    blocked: Column  # the rank surely cannot go on until the wait ends
     failed: Column
 
 
 class Lacked(NamedTuple):
-    """A row for each rank that a wait lacks, in the order of the waits."""
+    """The graph's edges from each wait to the ranks that are missing from it, sorted by wait."""
 
     wait: Column
     rank: Column
-    halted: Column  # and not absent
-    queued: Column  # it has submitted the operation to its GPU
+    halted: Column  # the rank entered the operation, and then was stopped, died or went silent
+    queued: Column  # the rank has submitted the operation to its GPU
 
 
 class Graph:
-    """Ranks are by their rows in the job. After those come strangers, which have no ring."""
+    """A job's wait-for graph. Ranks have the same rows as in the job, followed by any ranks that have no ring yet."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.waits, self.ranks = job, Waits(), job.rank_table.views
         rows, flags = np.empty(0, int), np.empty(0, bool)
         self.held, self.lacked = Held(rows, rows, flags, flags), Lacked(rows, rows, flags, flags)
-        self.describe: Callable[[int], Wait]  # all that is not in the columns
+        self.describe: Callable[[int], Wait]  # makes a Wait with the fields that are not in the columns
         self._made: dict[int, Wait] = {}
-        self._strangers: dict[Rank, int] = {}
+        self._ringless: dict[Rank, int] = {}
         self._by_rank: dict[type, tuple[Column, Column]] = {}
 
     def row(self, rank: Rank) -> int:
-        """Or -1."""
-        return rank.row if rank.table is self.job.rank_table else self._strangers.get(rank, -1)
+        """Return a rank's row in the graph, or -1 if it has none."""
+        return rank.row if rank.table is self.job.rank_table else self._ringless.get(rank, -1)
 
     def rows(self, ranks: Iterable[Rank]) -> Column:
         rows = np.fromiter(map(self.row, ranks), np.intp)
@@ -76,9 +107,9 @@ class Graph:
     def ranks_at(self, rows: Column) -> list[Rank]:
         return picked(self.ranks, rows)
 
-    def by_rank(self, values: Column, of_strangers: object) -> Column:
-        """One of the job's columns, made long enough for the strangers."""
-        return np.append(values, np.full(len(self._strangers), of_strangers, values.dtype))
+    def by_rank(self, values: Column, of_ringless: object) -> Column:
+        """Extend a column of the job's ranks with `of_ringless` for each rank that has no ring."""
+        return np.append(values, np.full(len(self._ringless), of_ringless, values.dtype))
 
     def wait(self, row: int) -> Wait:
         if row not in self._made:
@@ -96,18 +127,19 @@ class Graph:
         return (self._made.get(row) or self.describe(row)).anchor
 
     def select(self, rows: Column) -> list[Wait]:
-        """By their rows, or by a mask."""
+        """Return the waits at these rows, or in this mask."""
         return list(map(self.wait, (np.flatnonzero(rows) if rows.dtype == bool else rows).tolist()))
 
     def holding(self, rank: Rank) -> Column:
-        """The rows of the waits that hold it."""
+        """Return the rows of the waits that a rank is in."""
         return self._waits_of(self.held, rank)
 
     def lacking(self, rank: Rank) -> Column:
+        """Return the rows of the waits that a rank is missing from."""
         return self._waits_of(self.lacked, rank)
 
     def waits_lacking(self, ranks: Column) -> Column:
-        """By wait, from a mask by rank."""
+        """Return a mask of the waits that lack any rank in this mask."""
         return marked(self.lacked.wait[ranks[self.lacked.rank]], len(self.waits))
 
     def waits_holding(self, ranks: Column) -> Column:
@@ -115,17 +147,24 @@ class Graph:
 
     @property
     def holders(self) -> Column:
-        """By rank."""
+        """Return a mask of the ranks that are in any wait."""
         return marked(self.held.rank, len(self.ranks))
 
     @property
+    def all_entered(self) -> Column:
+        """Return a mask of the operations that every member is seen to have entered, unless they failed on all."""
+        waits = self.waits
+        alive = waits.failures < waits.holders
+        return np.asarray(waits.certain & alive & (waits.lacking == 0) & (waits.unknown == 0) & ~waits.guessed)
+
+    @property
     def edges(self) -> tuple[Column, Column]:
-        """Starts and ends, first of `held` and then of `lacked`. Waits are numbered after the ranks."""
+        """Return the starts and ends of the edges in `held`, then `lacked`. Waits are numbered after the ranks."""
         first = len(self.ranks)
         return np.append(self.held.rank, self.lacked.wait + first), np.append(self.held.wait + first, self.lacked.rank)
 
     def behind(self, waits: Column) -> Column:
-        """By rank: whether it waits for these, however indirectly."""
+        """Return a mask of the ranks that are in these waits, or that wait for them indirectly."""
         if not len(waits):
             return np.zeros(len(self.ranks), bool)
         starts, ends = self.edges
@@ -154,7 +193,7 @@ class Graph:
         self.count()
 
     def count(self) -> None:
-        """Brings the columns that follow from the edges up to date."""
+        """Update the columns of the waits that are computed from the edges."""
         table, held, ranks = self.waits, self.held, self.job.rank_table
         table.holders[:] = np.bincount(held.wait, minlength=len(table))
         table.failures[:] = np.bincount(held.wait[held.failed], minlength=len(table))
@@ -163,16 +202,16 @@ class Graph:
         self._by_rank = {}
 
     def longest_wait_for(self) -> Column:
-        """By rank: the longest of the waits that lack it."""
+        """Return, by rank, the longest time that any wait has waited for it, or -inf."""
         longest_s = np.full(len(self.ranks), -math.inf)
         np.maximum.at(longest_s, self.lacked.rank, self.waits.waited_s[self.lacked.wait])
         return longest_s
 
     def _edges(self, ranks_by_wait: Sequence[tuple[int, list[Rank]]]) -> tuple[Column, Column]:
         ranks = [rank for _, ranks in ranks_by_wait for rank in ranks]
-        if strangers := list(dict.fromkeys(rank for rank in ranks if self.row(rank) < 0)):
-            self._strangers |= {rank: row for row, rank in enumerate(strangers, len(self.ranks))}
-            self.ranks = self.ranks + strangers
+        if ringless := list(dict.fromkeys(rank for rank in ranks if self.row(rank) < 0)):
+            self._ringless |= {rank: row for row, rank in enumerate(ringless, len(self.ranks))}
+            self.ranks = self.ranks + ringless
         rows = np.array([row for row, _ in ranks_by_wait], np.intp)
         return np.repeat(rows, [len(ranks) for _, ranks in ranks_by_wait]), self.rows(ranks)
 

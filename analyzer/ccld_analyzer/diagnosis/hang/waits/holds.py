@@ -1,28 +1,28 @@
-"""What may hold each resting rank: the operations that it is seen in, and those that only its counts show."""
+"""Finds the operations that may block each quiet rank: those seen running, and those that only counters imply."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from ..state.columns import Column
-from ..state.job import Job
-from ..state.members import Condition
-from ..state.operations import PENDING, RECEIVE, SEND, Trait, is_transfer
+from ....state.columns import Column
+from ....state.job import Job
+from ....state.members import Condition
+from ....state.operations import PENDING, RECEIVE, SEND, Trait, is_transfer
 
 # What an operation's number counts.
 EXECUTION, CALL, TRANSFER = range(3)
-# An uncaptured call with a root that lies further back than this is not what a member's lead comes from.
+# A root can run ahead of its peers. An uncaptured call with a root explains a lead for this many calls.
 _ROOT_REMEMBERED = 48
 
 
 class Holds(NamedTuple):
-    """A row for each member and operation."""
+    """A row for each communicator member and each operation that may be blocking it."""
 
     member: Column
     counted_by: Column
     number: Column
     seen: Column  # running, or failing
-    operation: Column  # rows of PENDING. One that is not seen is blank, but for a transfer's function and peer.
+    operation: Column  # rows of PENDING; an unseen one has only its number, and a transfer's function and peer
 
     def take(self, rows: Column) -> "Holds":
         return Holds._make(part.take(rows) for part in self)
@@ -32,7 +32,7 @@ class Holds(NamedTuple):
 
 
 def find_holds(job: Job, resting: Column, idle: Column) -> Holds:
-    """`resting` is by rank, as is whether its GPU is `idle`. The holds are in the order of their ranks."""
+    """Return what may block the quiet ranks, sorted by rank. `idle` marks the ranks whose GPU is idle."""
     members, ranks = job.member_table, job.rank_table
     live = np.append(resting & ~ranks.dead, False).take(members.rank) & ~members.has(Condition.CLOSED)
     # An idle GPU is in no operation, but its host may be inside a call, connecting.
@@ -44,7 +44,7 @@ def find_holds(job: Job, resting: Column, idle: Column) -> Holds:
 
 
 def unseen_calls(job: Job, members: Column) -> Column:
-    """The last call that may be holding each member although no unfinished operation shows it, or 0.
+    """Return, for each member, the last call that may block it although no unfinished operation shows it, or 0.
 
     NCCL reports only the call for some collectives, for all of them at the lowest detail, and while it connects.
     """
@@ -54,14 +54,14 @@ def unseen_calls(job: Job, members: Column) -> Column:
     return np.where(hidden & (last > table.settled_call[members]), last, 0)
 
 
-def least(job: Job, by_member: Column) -> Column:
-    """By communicator, over its known members."""
+def min_over_members(job: Job, by_member: Column) -> Column:
+    """Return, for each communicator, the smallest value among its known members."""
     known = np.where(job.member_table.rank >= 0, by_member, np.iinfo(np.int64).max)
     return job.communicator_table.over(np.minimum, known)
 
 
 def _seen(job: Job, resting: Column, idle: Column) -> Holds:
-    """An operation that has not started waits for its own rank's earlier ones, and for nobody else."""
+    """Return the operations that are seen running or failing. An unstarted one waits only for its own rank."""
     packed = [rank.active_rows for rank in job.rank_table.at(resting)]
     rows = np.frombuffer(b"".join(packed), PENDING)
     counts = np.fromiter(map(len, packed), np.intp, len(packed)) // PENDING.itemsize
@@ -73,16 +73,19 @@ def _seen(job: Job, resting: Column, idle: Column) -> Holds:
 
 
 def _only_unreported(job: Job, holds: Holds, idle: Column) -> Column:
-    """Every other member has finished it. The hook needs the GIL to report that, and a stalled rank may hold it."""
+    """Return a mask of the operations that every other member has finished, so that they block nobody.
+
+    The last member may have finished too. The hook needs the GIL to record that, and a stalled rank may hold the GIL.
+    """
     members, table = job.member_table, job.communicator_table
     shared = members.communicator[holds.member]
     alone = (table.present == table.size)[shared] & (~table.gpu_clock[shared] | idle[members.rank[holds.member]])
     alone &= (holds.counted_by == EXECUTION) & ~holds.has(Trait.FAILED)
     if not alone.any():
         return np.asarray(alone)
-    fewest = least(job, members.completed)
+    fewest = min_over_members(job, members.completed)
     behind = members.completed == fewest[members.communicator]
-    others = least(job, np.where(behind, np.iinfo(np.int64).max, members.completed))
+    others = min_over_members(job, np.where(behind, np.iinfo(np.int64).max, members.completed))
     others = np.where(table.over(np.add, behind.astype(int)) > 1, fewest, others)[shared]
     others = np.where(table.size[shared] > 1, others, members.submitted[holds.member])
     return np.asarray(alone & behind[holds.member] & (others >= holds.number))
@@ -95,33 +98,33 @@ def _unseen(members: Column, counted_by: int, numbers: Column, function: int = 0
 
 
 def _calls(job: Job, live: Column) -> tuple[Holds, ...]:
-    """Its last hidden call, and the first that some member has not made."""
+    """Return each member's last call whose end is unseen, and its first call that another member has not made."""
     table = job.member_table
     members = np.flatnonzero(live & (table.calls > table.settled_call))
     last = unseen_calls(job, members)
     members, last = members[last > 0], last[last > 0]
     if not len(members):
         return ()
-    first = least(job, table.calls)[table.communicator[members]] + 1
+    first = min_over_members(job, table.calls)[table.communicator[members]] + 1
     return _unseen(members[first < last], CALL, first[first < last]), _unseen(members, CALL, last)
 
 
 def _replays(job: Job, live: Column) -> Holds:
-    """A graph's replay is no call, and may be reported as done while it waits."""
+    """Return the operations of replayed CUDA graphs that may wait. They are no calls, and may be reported as done."""
     table, communicators = job.member_table, job.communicator_table
     members = np.flatnonzero(live & table.has(Condition.CAPTURED) & ~table.has_pending)
     if not len(members):
         return _unseen(members, EXECUTION, members)
-    # A lead must surely be a wait. Without kernel events some replays go unreported, and a root runs ahead.
-    alike = least(job, table.has(Condition.CAPTURED) & ~table.has(Condition.CALLS_ONLY)) > 0
-    rooted = communicators.rooted > np.maximum(least(job, table.calls) - _ROOT_REMEMBERED, 0)
-    first, shared = least(job, table.submitted), table.communicator[members]
+    # Count a lead only if it must be a wait. Without kernel events some replays go unreported, and a root runs ahead.
+    alike = min_over_members(job, table.has(Condition.CAPTURED) & ~table.has(Condition.CALLS_ONLY)) > 0
+    rooted = communicators.rooted > np.maximum(min_over_members(job, table.calls) - _ROOT_REMEMBERED, 0)
+    first, shared = min_over_members(job, table.submitted), table.communicator[members]
     leading = (alike & ~rooted)[shared] & (table.submitted[members] > first[shared])
     return _unseen(members[leading], EXECUTION, first[shared[leading]] + 1)
 
 
 def _transfers(job: Job, live: Column) -> tuple[Holds, ...]:
-    """The last ones with each peer, where their starts and ends are not seen."""
+    """Return each member's last send and receive with each peer, where their starts and ends are not seen."""
     table = job.member_table
     members, peers = table.peers.member, table.peers.peer
     blind = table.condition[members] & int(Condition.UNTRUSTED) != 0

@@ -1,41 +1,43 @@
-"""Ranks that made different calls at the same place in a communicator, whether or not the job then hangs."""
+"""The rule for mismatches: ranks made different calls at the same position in a communicator, hang or no hang."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from signal import SIGKILL
 
 import numpy as np
 
-from ..schema.verdicts import Remedy, Severity, Verdict
-from ..state.agreement import Call, Divergence, agreed_part
-from ..state.columns import Column
-from ..state.members import Condition
-from ..state.ranks import Communicator, Liveness, Member, Rank
-from ._case import Case
-from ._holds import least
-from .finding import MAX_SIMILAR, Finding, first_of, numbers
-from .wording import listed, located
+from ...schema.verdicts import Remedy, Severity, Verdict
+from ...state.agreement import Call, Divergence, agreed_part
+from ...state.columns import Column
+from ...state.members import Condition
+from ...state.ranks import Communicator, Liveness, Member, Rank
+from ..finding import MAX_SIMILAR, Finding, first_of
+from ..wording import listed, located
+from .case import Case
+from .scene import Scene
+from .waits.holds import min_over_members
 
-_CAUSES = (Verdict.OP_MISMATCH, Verdict.DTYPE_MISMATCH, Verdict.SIZE_MISMATCH, Verdict.ROOT_MISMATCH)
+# By the first field of Call that differs.
+_VERDICTS = (Verdict.OP_MISMATCH, Verdict.DTYPE_MISMATCH, Verdict.SIZE_MISMATCH, Verdict.ROOT_MISMATCH)
 _SIDES_SHOWN = 4
-# How long agents have to say which call it was.
+# Agents have this long to report the calls in which a mismatch lies.
 _ANSWER_WITHIN_S = 3.0
 # No host gets this many calls ahead of an operation that is stuck.
-_FURTHEST_AHEAD = 4096
-# A rank that fails within so many calls of wrong numbers has failed of them.
-_CALLS_OF_AFTERMATH = 16
+_MAX_CALLS_AHEAD = 4096
+# If a rank dies within this many calls after a mismatch, the mismatch is the cause.
+_MAX_CALLS_TO_FAILURE = 16
 _CALLS_ASKED_FOR = 16
-# With more members to ask than this, only those are asked that may be stuck in a call which has not been compared.
-_MOST_ASKED = 1024
+# Above this many members, ask only those that may be stuck in a call which has not been compared.
+_MAX_MEMBERS_ASKED = 1024
 
 
 @dataclass
 class _Mismatch:
     communicator: Communicator
-    call: int  # the first that differs, or where that is unknown the last that it can be
-    latest: int
-    sides: list[tuple[Call | None, list[Member]]]  # the largest first
+    call: int  # the first call that differs or, if that is unknown, the last that it could be
+    latest: int  # the last call of the last window in which the sides differed
+    sides: list[tuple[Call | None, list[Member]]]  # members grouped by their call, the largest group first
     since: float
 
     @property
@@ -48,16 +50,16 @@ class _Mismatch:
 
     @property
     def passed(self) -> bool:
-        """Every member has got beyond it, so it is not what holds the job."""
+        """Return whether every member has got past the mismatched call, so that it is not what blocks the job."""
         members = self.communicator.members.values()
-        return all(max(member.settled_call, member.calls - _FURTHEST_AHEAD) >= self.latest for member in members)
+        return all(max(member.settled_call, member.calls - _MAX_CALLS_AHEAD) >= self.latest for member in members)
 
 
 def find_mismatches(case: Case) -> list[Finding]:
     mismatches = list(_mismatches(case)) if case.job.communicators else []
     distinct: list[_Mismatch] = []
     named: set[Rank] = set()
-    # A rank that departs from one communicator soon does from its others, where there may be no majority.
+    # A rank that differs in one communicator soon differs in its others, where there may be no majority.
     for mismatch in sorted(mismatches, key=lambda mismatch: (not mismatch.majority, mismatch.since)):
         _explain(case, mismatch)
         if not (mismatch.named <= named if mismatch.majority else mismatch.named & named):
@@ -70,7 +72,7 @@ def _mismatches(case: Case) -> Iterator[_Mismatch]:
     ranks, members, table = case.job.rank_table, case.job.member_table, case.job.communicator_table
     held = np.append(ranks.resting & ~ranks.silent(case.now), False).take(members.rank)
     held &= members.calls > members.settled_call
-    # One rank may capture a call that another makes at every step, and their counts then part.
+    # One rank may capture a call that another makes at every step, and their call counts then differ.
     comparable = ~table.over(np.logical_or, members.has(Condition.CAPTURED)) & (table.present > 0)
     stuck = table.over(np.logical_or, held) & comparable
     waited_s = table.over(np.maximum, np.where(ranks.dead, 0.0, ranks.quiet_s).take(members.rank) * held)
@@ -86,11 +88,11 @@ def _mismatches(case: Case) -> Iterator[_Mismatch]:
 
 
 def _ask_for_shared_calls(case: Case, stuck: Column) -> None:
-    """Hosts run ahead by different lengths, and then the last calls of one are not those of another."""
+    """Request the latest calls that all members have made. Hosts run ahead unevenly, so their last calls differ."""
     members, table = case.job.member_table, case.job.communicator_table
-    shared = least(case.job, members.calls)
+    shared = min_over_members(case.job, members.calls)
     asked = stuck & (shared > table.compared)
-    if table.present[asked].sum() > _MOST_ASKED:
+    if table.present[asked].sum() > _MAX_MEMBERS_ASKED:
         untimed = table.over(np.logical_or, members.has(Condition.CALLS_ONLY | Condition.UNTRUSTED))
         asked &= untimed | (table.compared <= table.over(np.maximum, members.settled_call))
     rows = np.flatnonzero(asked[members.communicator] & (members.rank >= 0))
@@ -102,9 +104,10 @@ def _ask_for_shared_calls(case: Case, stuck: Column) -> None:
 
 
 def _from_hashes(case: Case, communicator: Communicator, divergence: Divergence) -> _Mismatch | None:
+    """Return the mismatch that differing call hashes show, once agents have had time to report the calls."""
     members = communicator.members
-    speakers = (members[local] for local in sorted(divergence.unanswered) if local in members)
-    asked = [member for member in speakers if member.rank.answers_requests]
+    unanswered = (members[local] for local in sorted(divergence.unanswered) if local in members)
+    asked = [member for member in unanswered if member.rank.answers_requests]
     if asked and case.now - divergence.found_at < _ANSWER_WITHIN_S:
         case.requests.calls += [(one.rank.number, one.number, divergence.after, divergence.last) for one in asked]
         if divergence.first is None:
@@ -118,7 +121,7 @@ def _from_hashes(case: Case, communicator: Communicator, divergence: Divergence)
 
 
 def _from_last_calls(case: Case, communicator: Communicator, waited_s: float) -> _Mismatch | None:
-    """For calls that some member has not made, or not reported."""
+    """Find a mismatch among the members' last calls, which some member may not have made or reported yet."""
     members, compared = communicator.members.values(), communicator.compared
     calls: dict[int, dict[Call | int, list[Member]]] = defaultdict(lambda: defaultdict(list))
     for member in members:
@@ -129,11 +132,11 @@ def _from_last_calls(case: Case, communicator: Communicator, waited_s: float) ->
     if number is None:
         return None
     mismatch = _mismatch(communicator, number, number, calls[number], case.now - waited_s)
-    everybody_heard = sum(map(len, calls[number].values())) == communicator.size
-    over = waited_s >= case.patience_s or all(member.rank.dead for member in members)
-    if mismatch and not (mismatch.majority or everybody_heard or over):
+    all_reported = sum(map(len, calls[number].values())) == communicator.size
+    over = waited_s >= case.stall_limit_s or all(member.rank.dead for member in members)
+    if mismatch and not (mismatch.majority or all_reported or over):
         _explain(case, mismatch)
-        return None  # the ranks still to come may make a majority
+        return None  # the ranks still to arrive may form a majority
     return mismatch
 
 
@@ -146,7 +149,7 @@ def _mismatch(
 
 
 def _explain(case: Case, mismatch: _Mismatch) -> None:
-    """After a mismatch ranks stop, abort or leave at different places, and that says nothing about its cause."""
+    """Mark the ranks that stopped, aborted or exited because of a mismatch, so that later rules do not blame them."""
     passed, named = mismatch.passed, mismatch.named
     for member in mismatch.communicator.members.values():
         rank = member.rank
@@ -154,7 +157,7 @@ def _explain(case: Case, mismatch: _Mismatch) -> None:
         if reached < mismatch.call or rank.signal == SIGKILL or rank.liveness is Liveness.STOPPED:
             continue  # it has a fault of its own
         if rank.dead:
-            follows = rank in named or reached <= mismatch.latest + _CALLS_OF_AFTERMATH
+            follows = rank in named or reached <= mismatch.latest + _MAX_CALLS_TO_FAILURE
         else:
             follows = not passed and (rank in named or any(operation.started for operation in member.pending))
         if follows:
@@ -170,50 +173,51 @@ def _finding(case: Case, mismatch: _Mismatch) -> Finding:
     field = min((at for call in made for at in range(len(call)) if call[at] != made[0][at]), default=0)
     place = f"call {mismatch.call} of {communicator.label}"
     stuck = case.graph.waits.communicator == communicator.row
-    scene = case.scene([]) if mismatch.passed else case.scene(named, stuck)
+    scene = Scene.around(case, []) if mismatch.passed else Scene.around(case, named, stuck)
     vote = f"{len(most)} of {communicator.size} members agree"
-    goes_on = " The job went on, with wrong numbers." if mismatch.passed else ""
-    return Finding(
-        verdict=_CAUSES[field],
+    went_on = " The job went on, with wrong results." if mismatch.passed else ""
+    if made:
+        summary = f"{located(some)} called {odd} where {listed(most)} called {usual}, at {place}."
+        evidence = tuple(f"{listed(side).capitalize()}: {call}." for call, side in sides[:_SIDES_SHOWN])
+    else:
+        summary = f"{located(some)} made different calls from {listed(most)}, at or before {place}."
+        evidence = ("The hashes of their calls differ. The calls themselves are no longer on record.",)
+    return replace(scene, named=named).finding(
+        _VERDICTS[field],
+        sure=mismatch.majority,
         severity=Severity.CRITICAL,
         remedy=Remedy.FIX_CODE,
         anchor=f"{communicator.id:x}:call:{mismatch.call}",
         since=min(mismatch.since, case.now - scene.waited_s),
-        culprits=numbers(named) if mismatch.majority else (),
-        suspects=() if mismatch.majority else numbers(named),
-        waiting=numbers(scene.waiting),
         communicator=communicator.label,
-        hung=scene.waited_s >= case.patience_s,
-        summary=f"{located(some)} called {odd} where {listed(most)} called {usual}, at {place}.{goes_on}"
-        if made
-        else f"{located(some)} made other calls than {listed(most)}, at or before {place}.{goes_on}",
-        evidence=tuple(f"{listed(side).capitalize()}: {call}." for call, side in sides[:_SIDES_SHOWN])
-        if made
-        else ("The hashes of their calls differ. The calls themselves are no longer on record.",),
+        summary=summary + went_on,
+        evidence=evidence,
         path=(
             scene.first_question if scene.wait or not case.job.coverage.has_timing else "Is an operation stuck? No.",
             f"Do the ranks disagree on a call? Yes: on the {Call._fields[field] if made else 'hash'} of {place}.",
             f"Is there a majority? {'Yes' if mismatch.majority else 'No'}: {vote}.",
         ),
-        action=advice(named if mismatch.majority else some),
+        action=mismatch_action(named if mismatch.majority else some),
     )
 
 
-def advice(ranks: set[Rank] | list[Rank]) -> str:
+def mismatch_action(ranks: set[Rank] | list[Rank]) -> str:
     return (
         f"Look for code that runs differently on {listed(ranks)}: a branch on the rank or the data, a swallowed "
-        "exception, a shard that ran out. Other hardware will not help."
+        "exception, or a data shard that ran out. Other hardware will not help."
     )
 
 
 def _spelled(case: Case, communicator: Communicator, call: Call | None) -> str:
     if call is None:
         return ""
-    if not case.job.coverage.has_byte_counts:  # a log gives a count of elements, with no type
+    if not case.job.coverage.has_byte_counts:  # the size counts elements, and the type may be unknown
         elements = f"{call.bytes or 0:,} element{'s' * (call.bytes != 1)}"
         data = " of ".join(filter(None, ["" if call.bytes is None else elements, call.dtype]))
         return call.function + f" ({data})" * bool(data)
     size = "" if call.bytes is None else f"{call.bytes:,} bytes of "
     data = "" if call.function == "barrier" else f" ({size}{call.dtype})"
     root = communicator.members.get(call.root)
-    return call.function + data + (f" with root {root.rank.number}" if root else "")
+    return (
+        call.function + data + (f" with root {root.rank.number if root.rank.has_number else 'unknown'}" if root else "")
+    )

@@ -1,20 +1,20 @@
-"""Builds the wait-for graph: which holds are one operation, and which of its members have not come."""
+"""Builds the wait-for graph: matches up the ranks' unfinished operations, and finds the members missing from each."""
 
 import functools
 
 import numpy as np
 
-from ..state.answers import GpuUse
-from ..state.columns import Column, marked, run_starts, spans
-from ..state.job import Job
-from ..state.members import LOCAL_RANK_BITS, Condition, peer_keys
-from ..state.operations import PENDING, RECEIVE, SEND, Operation, Trait, is_rooted, operations
-from ._early_transfers import excused
-from ._gpu_use import using
-from ._graph import Graph, Held, Lacked
-from ._holds import CALL, EXECUTION, TRANSFER, Holds, find_holds, least
-from ._joins import add_guesses, add_joins
-from ._wait import Wait
+from ....state.answers import GpuUse
+from ....state.columns import Column, marked, run_starts, spans
+from ....state.job import Job
+from ....state.members import LOCAL_RANK_BITS, Condition, peer_keys
+from ....state.operations import PENDING, RECEIVE, SEND, Operation, Trait, is_rooted, operations
+from ...wording import listed
+from .early_transfers import harmless_transfers
+from .gpu_use import using
+from .graph import Graph, Held, Lacked, Wait
+from .holds import CALL, EXECUTION, TRANSFER, Holds, find_holds, min_over_members
+from .joins import add_guesses, add_joins
 
 _COUNTED_BY = {EXECUTION: "execution", CALL: "call", TRANSFER: "transfer"}
 
@@ -46,7 +46,7 @@ def _add_operations(graph: Graph, holds: Holds, now: float) -> None:
     held = Held(waits, owners, holds.seen & ~failed & _is_blocked(job, holds), failed)
     certain, early = marked(waits[holds.seen], len(shared)), _may_be_early(job, firsts)
     real = marked(waits, len(shared))
-    real &= ~excused(job, now, firsts, real & certain & early, held, lacked)
+    real &= ~harmless_transfers(job, now, firsts, real & certain & early, held, lacked)
 
     table, rows = graph.waits, np.cumsum(real) - 1
     table.extend(int(real.sum()))
@@ -62,7 +62,7 @@ def _add_operations(graph: Graph, holds: Holds, now: float) -> None:
 
 
 def _grouped(job: Job, holds: Holds) -> tuple[Holds, Column, Holds]:
-    """The holds in the order of their operations, each one's operation, and each operation's first hold."""
+    """Group holds by operation. Return them sorted, the operation's index for each, and each operation's first hold."""
     members, rows = job.member_table, holds.operation
     own, other = members.local_rank[holds.member].astype(np.int64), np.clip(rows["peer"], -1, 1 << 20).astype(np.int64)
     senders, receivers = np.where(rows["function"] == SEND, (own, other), (other, own)) + 1
@@ -75,7 +75,7 @@ def _grouped(job: Job, holds: Holds) -> tuple[Holds, Column, Holds]:
 
 
 def _lacked(job: Job, firsts: Holds, now: float) -> tuple[Lacked, Column]:
-    """And by wait, how many of its members are unknown."""
+    """Return the edges from waits to their missing ranks, and for each wait, how many members are unknown."""
     members, table, ranks = job.member_table, job.communicator_table, job.rank_table
     halted = ranks.stopped | ranks.silent(now) | (ranks.dead & ~ranks.failed)
     transfer, shared = firsts.counted_by == TRANSFER, members.communicator[firsts.member]
@@ -91,11 +91,9 @@ def _lacked_by_collectives(job: Job, firsts: Holds, waits: Column, halted: Colum
     members, table = job.member_table, job.communicator_table
     shared = members.communicator[firsts.member]
     if (by_call := firsts.counted_by == CALL).any():  # most of these are calls that everybody has made
-        waits = waits[(~by_call | (firsts.number > least(job, members.calls)[shared]))[waits]]
-    rows, waits = (
-        spans(table.first[shared[waits]], table.size[shared[waits]]),
-        np.repeat(waits, table.size[shared[waits]]),
-    )
+        waits = waits[(~by_call | (firsts.number > min_over_members(job, members.calls)[shared]))[waits]]
+    sizes = table.size[shared[waits]]
+    rows, waits = spans(table.first[shared[waits]], sizes), np.repeat(waits, sizes)
     ranks, numbers, by_call = members.rank[rows], firsts.number[waits], by_call[waits]
     absent = (np.where(by_call, members.calls[rows], members.started[rows]) < numbers) & (ranks >= 0)
     inside = ~absent & ~by_call & np.append(halted, False)[ranks]
@@ -124,13 +122,12 @@ def _lacked_by_transfers(job: Job, firsts: Holds, waits: Column, halted: Column,
     if len(asked := np.flatnonzero(inside & ~job.rank_table.silent(now)[ranks])):
         inside[asked] = np.isin(peer_keys(peers[asked], own[asked]), _pending_peers(job, ranks[asked]))
     kept = np.flatnonzero(inside | (known & ~reached))
-    return Lacked(waits[kept], ranks[kept].astype(np.intp), inside[kept], np.zeros(len(kept), bool)), ~known & (
-        named >= 0
-    )
+    unknown = ~known & (named >= 0)
+    return Lacked(waits[kept], ranks[kept].astype(np.intp), inside[kept], np.zeros(len(kept), bool)), unknown
 
 
 def _pending_peers(job: Job, ranks: Column) -> Column:
-    """The keys of the peers with which these ranks have something unfinished."""
+    """Return the keys of the peers with which these ranks have an unfinished send or receive."""
     ranks = np.flatnonzero(marked(ranks, len(job.ranks)) & job.rank_table.resting)
     packed = [rank.pending_rows for rank in job.rank_table.at(ranks)]
     rows = np.frombuffer(b"".join(packed), PENDING)
@@ -141,7 +138,7 @@ def _pending_peers(job: Job, ranks: Column) -> Column:
 def _is_held(job: Job, holds: Holds, waits: Column, lacked: Lacked, unknown: Column) -> Column:
     members, count = job.member_table, len(job.ranks)
     ranks = members.rank[holds.member]
-    # Only what is seen running can be stuck with everybody in it.
+    # If no member is missing, only an operation that is seen running counts as a wait.
     held = holds.seen | (marked(lacked.wait[~lacked.halted], len(unknown)) | (unknown > 0))[waits]
     if len(dead := np.flatnonzero(job.rank_table.dead[ranks])):
         held[dead] &= ~np.isin((waits * count + ranks)[dead], (lacked.wait * count + lacked.rank)[lacked.halted])
@@ -191,7 +188,7 @@ def _describe(job: Job, firsts: Holds, row: int) -> Wait:
         ends = [member.local_rank, operation.peer][::way]
         name = f"{operation.function} {number}" if operation.peer >= 0 else "a recv from any rank"
         if peer := communicator.members.get(operation.peer):
-            sender, receiver = (member.rank.number, peer.rank.number)[::way]
-            name = f"transfer {number} from rank {sender} to rank {receiver}"
+            sender, receiver = (member.rank, peer.rank)[::way]
+            name = f"transfer {number} from {listed([sender])} to {listed([receiver])}"
     anchor = f"{communicator.id:x}:{(_COUNTED_BY[firsts.counted_by.item(row)], number, *ends)}"
     return Wait(communicator, anchor, name, operation)

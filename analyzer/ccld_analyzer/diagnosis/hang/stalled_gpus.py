@@ -1,57 +1,59 @@
-"""GPUs that have not begun an operation which every member has submitted, as behind a kernel that never returns.
+"""The rule for stalled GPUs: all members submitted an operation, but one GPU is stuck before it, as in a kernel.
 
-On a followed communicator no kernel is seen to start. NCCL's network steps show whose GPU could move data and does not.
+Where only PyTorch's hook follows a communicator, no kernel is seen to start. NCCL's network steps then show which GPU
+could move data and does not.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ..schema.verdicts import Remedy, Severity, Verdict
-from ..state.answers import Route, Steps
-from ..state.ranks import Member, Rank
-from ._case import Case
-from ._dead_links import lacking_nobody, routes
-from ._wait import Wait
-from .finding import Finding, numbers
-from .wording import MAX_EVIDENCE_LINES, listed, located
+from ...schema.verdicts import Severity, Verdict
+from ...state.answers import Route, Steps
+from ...state.ranks import Member, Rank
+from ..finding import Finding
+from ..wording import host_names, listed, located
+from .case import Case
+from .dead_links import routes
+from .scene import WAITING_FOR, Scene
+from .waits.graph import Wait
 
-# Waits in one review. A stalled GPU holds up a few directly, and all others lack a rank that those hold.
-_MOST_EXAMINED = 64
+# A stalled GPU blocks only a few operations directly. The others wait for a rank that is in one of those.
+_MAX_WAITS_EXAMINED = 64
 
 
 def find_stalled_gpus(case: Case) -> list[Finding]:
     graph, ranks = case.graph, case.job.rank_table
-    restless = graph.by_rank((ranks.quiet_s < case.patience_s) | ranks.dead, True) | case.among(case.explained)
-    stuck = (case.overdue & lacking_nobody(case) & ~graph.waits_holding(restless)).nonzero()[0]
+    restless = graph.by_rank((ranks.quiet_s < case.stall_limit_s) | ranks.dead, True) | case.among(case.explained)
+    stuck = (case.overdue & case.graph.all_entered & ~graph.waits_holding(restless)).nonzero()[0]
     if not len(stuck):
         return []
     # A GPU may be in another of its rank's operations, which waits for a reason of its own.
     elsewhere = graph.waits_lacking(~graph.behind(stuck)) | (graph.waits.unknown > 0)
     culprits: dict[Rank, Wait] = {}
     suspects: dict[Rank, Wait] = {}
-    for wait in graph.select(stuck[:_MOST_EXAMINED]):
-        inside = _inside(wait)
+    for wait in graph.select(stuck[:_MAX_WAITS_EXAMINED]):
+        inside = _members_in(wait)
         if all(member.followed for member in inside) and case.is_still(wait.holders, wait.waited_s):
             named, sure = _in_collective(wait, inside) if wait.collective else (list(_in_transfer(wait, inside)), True)
             for rank in (member.rank for member in named if not elsewhere[graph.holding(member.rank)].any()):
-                # An operation whose end is unknown, or a kernel outside NCCL, may be what holds its GPU.
+                # An operation whose end is unknown, or a kernel outside NCCL, may be what blocks its GPU.
                 alone = sure and not (rank.unconfirmed or rank.incomplete or case.bypassing)
                 (culprits if alone else suspects)[rank] = wait
     if not culprits and (case.explained or case.disputed or not suspects):
         return []
     case.explained.update(culprits or suspects)
-    return [_finding(case, culprits or suspects, convicted=bool(culprits))]
+    return [_finding(case, culprits or suspects, sure=bool(culprits))]
 
 
 def may_all_be_computing(wait: Wait) -> bool:
-    """Return whether no member of a followed operation shows that its GPU has got there."""
-    inside = _inside(wait)
+    """Return whether no GPU shows that it has reached an operation whose kernels are not seen to start."""
+    inside = _members_in(wait)
     begun = (_is_under_way(steps) for member in inside for _, steps in routes(member))
     return any(member.followed for member in inside) and not any(begun)
 
 
-def _inside(wait: Wait) -> list[Member]:
-    """Return the holders' members, in the same order."""
+def _members_in(wait: Wait) -> list[Member]:
+    """Return the communicator's members that are in a wait, in the order of its holders."""
     by_rank = {member.rank: member for member in wait.communicator.members.values()} if wait.communicator else {}
     return [by_rank[rank] for rank in wait.holders if rank in by_rank]
 
@@ -82,8 +84,8 @@ def _has_produced(member: Member, peer: int | None = None) -> bool:
     return False
 
 
-def _lacks_nothing(member: Member) -> bool:
-    """Return whether data has arrived from all of its peers, on one channel or on any."""
+def _has_all_input(member: Member) -> bool:
+    """Return whether a member has data from all of its peers, on one channel or across channels."""
     by_channel, by_peer = defaultdict(list), defaultdict(list)
     for route, steps in _open_routes(member, sending=False):
         by_channel[route.channel].append(_has_arrived(steps))
@@ -92,10 +94,10 @@ def _lacks_nothing(member: Member) -> bool:
 
 
 def _in_collective(wait: Wait, inside: list[Member]) -> tuple[list[Member], bool]:
-    """Return those that have their input and produce nothing, and whether that singles one out."""
-    idle = [member for member in inside if _lacks_nothing(member) and not _has_produced(member)]
+    """Return the members that have their input and produce nothing, and whether the evidence singles out one."""
+    idle = [member for member in inside if _has_all_input(member) and not _has_produced(member)]
     if not idle:
-        return _silent_source(wait, inside), False
+        return _idle_root(wait, inside), False
     # A GPU may be waiting for a neighbour over NVLink, where there are no counts.
     if len(idle) == 1 and all(_open_routes(member, sending=False) for member in inside):
         return idle, True
@@ -103,7 +105,7 @@ def _in_collective(wait: Wait, inside: list[Member]) -> tuple[list[Member], bool
     return [member for member in inside if member.rank.host in hosts], False
 
 
-def _silent_source(wait: Wait, inside: list[Member]) -> list[Member]:
+def _idle_root(wait: Wait, inside: list[Member]) -> list[Member]:
     """Return the root of a broadcast that has no data yet, with its host's ranks if it reaches the network by them.
 
     A GPU that only receives gives no sign of having begun. So all of them may still be computing.
@@ -117,7 +119,7 @@ def _silent_source(wait: Wait, inside: list[Member]) -> list[Member]:
 
 
 def _in_transfer(wait: Wait, inside: list[Member]) -> Iterator[Member]:
-    """Yield a receiver that does not take what has come, or a sender that has room and sends nothing."""
+    """Yield a receiver that does not take the data that has arrived, or a sender that has room and sends nothing."""
     assert wait.communicator is not None and wait.operation is not None
     if not inside or (other := wait.communicator.members.get(wait.operation.peer)) is None:
         return
@@ -130,27 +132,22 @@ def _in_transfer(wait: Wait, inside: list[Member]) -> Iterator[Member]:
         yield sender
 
 
-def _finding(case: Case, waits: dict[Rank, Wait], *, convicted: bool) -> Finding:
-    ranks = sorted(waits, key=lambda rank: rank.number)
-    scene = case.scene(ranks, {*waits.values(), *(wait for rank in ranks for wait in case.lacking(rank))})
-    which = "" if convicted or len(ranks) == 1 else "one or more of "
-    hosts = ", ".join(sorted({rank.host or "its host" for rank in ranks})[:MAX_EVIDENCE_LINES])
-    return Finding(
-        verdict=Verdict.DEVICE_STALLED,
+def _finding(case: Case, waits: dict[Rank, Wait], *, sure: bool) -> Finding:
+    graph, ranks = case.graph, sorted(waits, key=lambda rank: rank.number)
+    scene = Scene.around(case, ranks, {*waits.values(), *graph.select(graph.waits_lacking(case.among(ranks)))})
+    several = not sure and len(ranks) > 1
+    which, title = "one or more of " * several + listed(ranks), waits[ranks[0]].title
+    return scene.finding(
+        Verdict.DEVICE_STALLED,
+        sure=sure,
         severity=Severity.CRITICAL if case.timed_out else scene.severity,
-        remedy=Remedy.INVESTIGATE,
-        culprits=numbers(ranks) if convicted else (),
-        suspects=() if convicted else numbers(ranks),
-        summary=f"{located(ranks)}: {'a' if which else 'the'} GPU has not begun {waits[ranks[0]].title}; "
-        f"{scene.victims}.",
+        summary=f"{located(ranks)}: {'a' if several else 'the'} GPU has not begun {title}; {scene.victims}.",
         evidence=(
-            f"The GPU of {which}{listed(ranks)} moves no data, though the network is ready and no earlier operation "
-            "holds it up.",
+            f"The GPU of {which} moves no data, though the network is ready and no earlier operation blocks it.",
         ),
         path=scene.path(
-            "Where do the waits end? In an operation that every member has submitted.",
-            f"Does a GPU have what it needs, and do nothing? Yes: that of {which}{listed(ranks)}.",
+            f"{WAITING_FOR} An operation that every member has submitted.",
+            f"Does a GPU have all that it needs, but move no data? Yes: that of {which}.",
         ),
-        action=f"Look for a kernel that does not return: `nvidia-smi` and `dmesg` on {hosts}.",
-        **scene.fields(),
+        action=f"Look for a kernel that does not return: run `nvidia-smi` and `dmesg` on {host_names(ranks)}.",
     )

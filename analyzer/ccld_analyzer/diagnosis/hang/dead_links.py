@@ -1,62 +1,53 @@
-"""Links that carry nothing, by TCP's state and NCCL's steps. A dead link leaves data in flight; a late peer, none."""
+"""The rule for dead links: TCP or NCCL shows data stuck in flight. A peer that is only late leaves none in flight."""
 
-from collections import Counter
 from collections.abc import Hashable, Iterator
 
-import numpy as np
+from ...schema.verdicts import Remedy, Verdict
+from ...state.answers import Route, Steps
+from ...state.hardware import Port
+from ...state.job import BrokenLink
+from ...state.ranks import Member, Rank
+from ..connectivity import clusters, common_ends
+from ..finding import Finding, hosts_of
+from ..wording import MAX_EVIDENCE_LINES, counted, host_names, listed, located
+from .case import Case
+from .scene import Scene
+from .waits.graph import Wait
 
-from ..schema.verdicts import Remedy, Verdict
-from ..state.answers import Route, Steps
-from ..state.columns import Column
-from ..state.hardware import Port
-from ..state.job import BrokenLink
-from ..state.ranks import Member, Rank
-from ._case import Case
-from ._wait import Wait
-from .connectivity import clusters, common_ends
-from .finding import Finding, hosts_of, numbers
-from .wording import MAX_EVIDENCE_LINES, listed, located
-
-# A port that went down longer than this before the wait began may be one that the job does not need.
-_LEADS_BY_S = 3.0
-_WORTH_A_NOTE_S = 60.0
+# The job may not need a port that went down more than this long before the wait began.
+_MAX_LEAD_S = 3.0
+_MAX_NOTE_AGE_S = 60.0
 
 
 def find_dead_links(case: Case) -> list[Finding]:
     if not (case.requests.survey or case.job.broken_links):
         return []
-    whole = lacking_nobody(case) & ~case.graph.waits_holding(case.among(case.explained))
+    whole = case.graph.all_entered & ~case.graph.waits_holding(case.among(case.explained))
     overdue = case.graph.select(whole & case.overdue)
     still = [wait for wait in overdue if case.is_still(wait.holders, wait.waited_s)]
     links = [*case.job.broken_links, *_stuck_connections(case)]
-    links = links or [link for wait in still for link in _stuck_wires(wait)]
+    links = links or [link for wait in still for link in _stuck_routes(wait)]
     ends = {rank for link in links for rank in (link.sender, link.receiver)}
     case.explained |= ends
     quiet_s = min((rank.quiet_s for rank in ends), default=0.0)
     # On a congested link one connection can starve while others flow.
-    if quiet_s >= case.patience_s and case.is_still(ends, quiet_s):
+    if quiet_s >= case.stall_limit_s and case.is_still(ends, quiet_s):
         return [_finding(case, links, *_blame(links))]
     if not links and (cut_off := [rank for wait in still for rank in wait.holders if _port_down(rank)]):
         case.explained.update(cut_off)
-        # The port's host is to be drained either way. Of several ranks there, only some may use that port.
-        return [_finding(case, [], set(cut_off), convicted=len(set(cut_off)) == 1)]
+        # The port's host should be drained either way, but only some of its ranks may use that port.
+        return [_finding(case, [], set(cut_off), sure=len(set(cut_off)) == 1)]
     return []
 
 
-def lacking_nobody(case: Case) -> Column:
-    """By wait."""
-    waits = case.graph.waits
-    alive = waits.failures < waits.holders
-    return np.asarray(waits.certain & alive & (waits.lacking == 0) & (waits.unknown == 0) & ~waits.guessed)
-
-
 def routes(member: Member) -> Iterator[tuple[Route, Steps]]:
+    """Yield NCCL's network step counts for each of a member's peers, channels and directions."""
     survey = member.rank.survey
     return (item for item in (survey.routes() if survey else {}).items() if item[0].communicator == member.number)
 
 
 def _stuck_connections(case: Case) -> Iterator[BrokenLink]:
-    """Only between the job's own ranks: a connection to a file server is no link of theirs."""
+    """Yield stuck TCP connections between the job's own ranks. Others, as to a file server, do not count."""
     table = case.job.rank_table
     ranks = table.at(table.resting & ~table.gone & ~table.silent(case.now))
     if not any(rank.survey and rank.survey.stuck for rank in ranks):
@@ -79,7 +70,7 @@ def _stuck_connections(case: Case) -> Iterator[BrokenLink]:
                 yield BrokenLink(rank, peers[0], evidence, stuck.interface, (stuck.address, stuck.peer_address))
 
 
-def _stuck_wires(wait: Wait) -> Iterator[BrokenLink]:
+def _stuck_routes(wait: Wait) -> Iterator[BrokenLink]:
     assert wait.communicator is not None
     members, inside = wait.communicator.members, set(wait.holders)
     for receiver in (member for member in members.values() if member.rank in inside):
@@ -93,17 +84,17 @@ def _stuck_wires(wait: Wait) -> Iterator[BrokenLink]:
                 counts = f"has sent {sent.moved} steps, and rank {receiver.rank.number} has received {received.moved}"
                 yield BrokenLink(sender.rank, receiver.rank, f"{ends} {counts} and is ready for more.")
             elif sent and sent.peer_wait and sent.moved == received.moved:
-                credit = f"waits for rank {receiver.rank.number} to be ready, which it is: the word was lost"
+                credit = f"waits for rank {receiver.rank.number} to be ready. It is ready, so its message was lost"
                 yield BrokenLink(sender.rank, receiver.rank, f"{ends} {credit}.")
 
 
 def _blame(links: list[BrokenLink]) -> tuple[set[Rank], bool]:
-    """The ranks at the one place that all of a cluster of stuck links share, or else all ends as suspects."""
+    """Return the ranks at the one end that connected stuck links share, and True; or else all ends, and False."""
     edges: list[tuple[Hashable, Hashable]] = []
     at: dict[Hashable, set[Rank]] = {}
     for link in links:
         ends = link.sender, link.receiver
-        # A link is its host's. Within one host it is its address's, and failing that its rank's.
+        # A link's ends are hosts. Within one host they are addresses, and with one address, ranks.
         choices: tuple[tuple[Hashable, Hashable], ...] = ((ends[0].host, ends[1].host), link.addresses, ends)
         edges.append(next((pair for pair in choices if pair[0] != pair[1]), ends))
         for place, rank in zip(edges[-1], ends, strict=True):
@@ -112,7 +103,7 @@ def _blame(links: list[BrokenLink]) -> tuple[set[Rank], bool]:
     for cluster in clusters(edges):
         common = common_ends(cluster)
         down = {place for place in frozenset().union(*cluster) if any(map(_port_down, at[place]))}
-        # A port that is down is surer than geometry: an innocent host can lie between two dead ones.
+        # A port that is down is better evidence than a shared end: a healthy host can lie between two dead ones.
         covered = down and not any(map(down.isdisjoint, cluster))
         for place in down if covered else common if len(common) == 1 else ():
             culprits |= at[place]
@@ -120,57 +111,53 @@ def _blame(links: list[BrokenLink]) -> tuple[set[Rank], bool]:
 
 
 def _port_down(rank: Rank) -> Port | None:
-    since = rank.moved_at - _LEADS_BY_S
+    since = rank.moved_at - _MAX_LEAD_S
     return next((port for port in (rank.hardware.ports if rank.hardware else ()) if port.down_at >= since), None)
 
 
 def port_notes(ranks: list[Rank]) -> Iterator[str]:
     for rank in {rank.host: rank for rank in ranks}.values():
-        since = rank.moved_at - _WORTH_A_NOTE_S
+        since = rank.moved_at - _MAX_NOTE_AGE_S
         for port in rank.hardware.ports if rank.hardware else ():
             if port.down_at >= since:
                 yield f"Port {port.name} on {rank.host} was active, and is {port.state}."
             elif port.errors_at >= since:
                 errors = ", ".join(f"{name} +{count}" for name, count in port.errors)
-                yield f"Port {port.name} on {rank.host} has counted errors: {errors}."
+                yield f"Port {port.name} on {rank.host} has new errors: {errors}."
 
 
-def _finding(case: Case, links: list[BrokenLink], named: set[Rank], convicted: bool) -> Finding:
+def _finding(case: Case, links: list[BrokenLink], named: set[Rank], sure: bool) -> Finding:
     ranks = sorted(named, key=lambda rank: rank.number)
     ends = named | {rank for link in links for rank in (link.sender, link.receiver)}
     waits = case.graph.waits_holding(case.among(ends)) | case.graph.waits_lacking(case.among(ends))
-    scene = case.scene(ranks, whole if (whole := waits & lacking_nobody(case)).any() else waits)
+    scene = Scene.around(case, ranks, whole if (whole := waits & case.graph.all_entered).any() else waits)
     nics = {link.sender.number: link.interface for link in links if link.interface}
     nics |= {rank.number: port.name for rank in ranks if (port := _port_down(rank))}
-    hosts = ", ".join(list(Counter(rank.host or "its host" for rank in ranks))[:MAX_EVIDENCE_LINES])
-    drain, live = convicted or not links, case.job.coverage.has_timing
-    where = f"The link of {located(ranks).replace('R', 'r', 1)}" if drain else f"A link between {listed(ranks)}"
-    unsure = ["Nothing shows which of these ranks use a port that is down."] if drain and not convicted else []
-    pairs = {frozenset((link.sender, link.receiver)): link.evidence for link in links}
+    hosts, drain = host_names(ranks), sure or not links
+    where = f"The link of {(at := located(ranks))[0].lower()}{at[1:]}" if drain else f"A link between {listed(ranks)}"
+    inside = f" in {scene.title}" if scene.wait or case.job.coverage.has_timing else ""
+    unsure = ["Nothing shows which of these ranks use a port that is down."] if drain and not sure else []
+    pairs = list({frozenset((link.sender, link.receiver)): link.evidence for link in links}.values())
     by_tcp = any(all(link.addresses) for link in links)  # NCCL's steps, which come from rings, have no addresses
-    return Finding(
-        verdict=Verdict.DEAD_LINK,
-        severity=scene.severity,
+    return scene.finding(
+        Verdict.DEAD_LINK,
+        sure=sure,
         remedy=Remedy.DRAIN_HOST if drain else Remedy.INVESTIGATE,
+        fallback_anchor=f"link:{ranks[0].number}",
         seen_by_agents=hosts_of(rank for rank in ranks if by_tcp or _port_down(rank)),
-        culprits=numbers(ranks) if convicted else (),
-        suspects=() if convicted else numbers(ranks),
         nics=nics,
-        summary=f"{where} carries nothing; {scene.victims}{f' in {scene.title}' * bool(scene.wait or live)}.",
+        summary=f"{where} carries nothing; {scene.victims}{inside}.",
         evidence=(
             *list(port_notes(ranks))[:MAX_EVIDENCE_LINES],
             *unsure,
-            *list(pairs.values())[:MAX_EVIDENCE_LINES],
-            *scene.holders,
+            *pairs[:MAX_EVIDENCE_LINES],
+            *scene.who_waits,
         ),
         path=scene.path(
-            f"Is data stuck between ranks? Yes: on {len(pairs)} link{'s' * (len(pairs) != 1)}."
-            if links
-            else "Is a port down? Yes.",
+            f"Is data stuck between ranks? Yes: on {counted(len(pairs), 'link')}." if links else "Is a port down? Yes.",
             f"Does the evidence point to one end? {f'Yes: {listed(ranks)}' if drain else 'No'}.",
         ),
-        action=f"Check the NIC, cable and switch port of {hosts}. If the link does not come back, drain it."
+        action=f"Check the NIC, cable and switch port of {hosts}. If the link does not come back, drain the host."
         if drain
-        else f"Test the path between the suspects, on {hosts}, and each one's path to a third host.",
-        **scene.fields(f"link:{ranks[0].number}"),
+        else f"Test the network between the suspects, on {hosts}, and from each of them to a third host.",
     )

@@ -1,39 +1,40 @@
-"""A call that some members make after others have finished their work and left."""
+"""The rule for extra calls: some members of a communicator make a call after others have finished and exited."""
 
-from ..schema.verdicts import Remedy, Severity, Verdict
-from ..state.ranks import Ending, Rank
-from ._case import Case
-from ._late import EXIT_TAKES_S, has_left
-from ._mismatches import advice
-from ._wait import Wait
-from .finding import Finding, numbers
-from .wording import have, listed, located
+from ...schema.verdicts import Remedy, Severity, Verdict
+from ...state.ranks import Ending, Rank
+from ..finding import Finding
+from ..wording import have, listed, located
+from .case import Case
+from .late_ranks import EXIT_TAKES_S, has_left
+from .mismatches import mismatch_action
+from .scene import Scene
+from .waits.graph import Wait
 
 
 def find_extra_calls(case: Case) -> list[Finding]:
     ties, graph, ranks, waits = [], case.graph, case.job.rank_table, case.graph.waits
     gone = graph.by_rank(ranks.dead | ranks.finished, False)
-    gone = case.among(rank for rank in graph.ranks_at(gone) if case.is_lacked(rank) and _has_left_cleanly(case, rank))
+    gone = case.among(rank for rank in graph.ranks_at(gone) if case.is_awaited(rank) and _has_left_cleanly(case, rank))
     for wait in graph.select(graph.waits_lacking(gone) & waits.collective & waits.certain):
         if not (wait.communicator and case.explained.isdisjoint(wait.holders)):
             continue
         left = [rank for rank in wait.absent if gone[rank.row]]
         if not left or any(rank.exception or rank in case.explained for rank in wait.absent if not rank.failed):
             continue
-        # A few that exit without ending their world have only exited.
+        # A minority that exits without destroy_process_group is left to the rule for dead ranks.
         orderly, size = all(rank.finished and _has_exited(rank) for rank in left), wait.communicator.size
         if 2 * len(left) > size:
             return [_finding(case, wait, left, wait.holders)]
         if orderly and 2 * len(wait.holders) > size:
             return [_finding(case, wait, left, left)]
-        to_come = any(not rank.dead and rank.quiet_s < EXIT_TAKES_S for rank in set(wait.absent) - set(left))
-        if orderly or (to_come and len(wait.absent) > len(wait.holders)):
-            ties.append((wait, left, to_come))
+        more_may_exit = any(not rank.dead and rank.quiet_s < EXIT_TAKES_S for rank in set(wait.absent) - set(left))
+        if orderly or (more_may_exit and len(wait.absent) > len(wait.holders)):
+            ties.append((wait, left, more_may_exit))
     # Another communicator may yet have a majority.
     settled = ties and (ranks.resting | ranks.silent(case.now)).all()
-    if settled and not any(to_come for _, _, to_come in ties):
+    if settled and not any(more_may_exit for _, _, more_may_exit in ties):
         return [_finding(case, ties[0][0], ties[0][1], [])]
-    case.explained.update(rank for _, left, _ in ties for rank in left)  # the next moments will show the odd side
+    case.explained.update(rank for _, left, _ in ties for rank in left)  # a later review will show the minority
     return []
 
 
@@ -48,22 +49,20 @@ def _has_left_cleanly(case: Case, rank: Rank) -> bool:
 def _finding(case: Case, wait: Wait, left: list[Rank], culprits: list[Rank]) -> Finding:
     named = culprits or wait.holders + left
     case.explained.update(wait.holders + wait.absent)
-    scene = case.scene(named, [wait])
-    return Finding(
-        verdict=Verdict.OP_MISMATCH,
+    scene = Scene.around(case, named, [wait])
+    return scene.finding(
+        Verdict.OP_MISMATCH,
+        sure=bool(culprits),
         severity=Severity.CRITICAL,
         remedy=Remedy.FIX_CODE,
-        culprits=numbers(culprits),
-        suspects=() if culprits else numbers(named),
         summary=f"{located(left)} {have(left)} finished without calling {wait.title}; {scene.victims}."
         if culprits is left
         else f"{located(wait.holders)} called {wait.title}, which {listed(left)} finished without calling.",
-        evidence=(f"{listed(left).capitalize()} left with no error, after fewer calls than {listed(wait.holders)}.",),
+        evidence=(f"{listed(left).capitalize()} exited with no error, after fewer calls than {listed(wait.holders)}.",),
         path=(
             scene.first_question,
             "Do the ranks disagree on a call? Yes: some never make it.",
             f"Is there a majority? {f'Yes: all but {listed(culprits)}' if culprits else 'No'}.",
         ),
-        action=advice(named),
-        **scene.fields(),
+        action=mismatch_action(named),
     )

@@ -1,20 +1,20 @@
-"""Who waits for whom in one finding, in a few lines however large the job is."""
+"""Sums up who waits for whom in one finding, in a few lines however large the job is."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from ..schema.verdicts import Verdict, VerdictClass
-from ..state.columns import Column, distinct, marked
-from ._graph import Graph
-from .finding import Finding, Hop
+from ....schema.verdicts import Verdict, VerdictClass
+from ....state.columns import Column, distinct, marked
+from ...finding import Finding, Hop
+from .graph import Graph
 
-# Waits are followed so far from the named ranks, and told apart in so many groups at each remove.
-_DEEPEST, _GROUPS = 5, 4
+# Follow waits for this many steps from the named ranks, and list this many groups of operations at each step.
+_MAX_DEPTH, _MAX_GROUPS = 5, 4
 
 
 def trace(graph: Graph, finding: Finding) -> list[Hop]:
-    """Nearest first. A waiting rank is listed at the first remove that reaches it."""
+    """Return the chain of waits, starting at a finding's named ranks. Each waiting rank is in its nearest hop only."""
     numbers = np.array([rank.number for rank in graph.ranks], np.int64)
     front, left = np.isin(numbers, finding.named), np.isin(numbers, finding.waiting)
     hops: list[Hop] = []
@@ -24,7 +24,7 @@ def trace(graph: Graph, finding: Finding) -> list[Hop]:
         inside = _holding(graph, own) & (front | left)
         hops += _hops(graph, numbers, 0, own, inside, np.ones(len(numbers), bool))
         front, left = front | inside, left & ~inside
-    for depth in range(1, _DEEPEST + 1):
+    for depth in range(1, _MAX_DEPTH + 1):
         waits = graph.waits_lacking(front) & graph.waits_holding(left)
         if not waits.any():
             break
@@ -39,10 +39,10 @@ def trace(graph: Graph, finding: Finding) -> list[Hop]:
 def _hops(graph: Graph, numbers: Column, depth: int, waits: Column, held: Column, awaited: Column) -> Iterator[Hop]:
     table, rows = graph.waits, np.flatnonzero(waits)
     groups = rows
-    if len(rows) > _GROUPS:  # communicators of one size mostly play one part, as tensor or data groups
+    if len(rows) > _MAX_GROUPS:  # communicators of one size mostly have one role, such as tensor or data groups
         sizes = np.append(graph.job.communicator_table.size, 0)[table.communicator[rows]]
         kinds = 2 * sizes + table.collective[rows]
-        groups = np.minimum(distinct(kinds).searchsorted(kinds), _GROUPS - 1)
+        groups = np.minimum(distinct(kinds).searchsorted(kinds), _MAX_GROUPS - 1)
     for group in distinct(groups).tolist():
         alike = rows[groups == group]
         these = marked(alike, len(table))
@@ -52,5 +52,5 @@ def _hops(graph: Graph, numbers: Column, depth: int, waits: Column, held: Column
 
 
 def _holding(graph: Graph, waits: Column) -> Column:
-    """By rank, from a mask by wait."""
+    """Return a mask of the ranks that are in any wait of this mask."""
     return marked(graph.held.rank[waits[graph.held.wait]], len(graph.ranks))

@@ -1,0 +1,261 @@
+"""The rule for late ranks: live ranks that others wait for, and that do not wait for anyone themselves."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...schema.verdicts import Remedy, Severity, Verdict
+from ...state.answers import GpuUse
+from ...state.columns import marked
+from ...state.members import Condition
+from ...state.ranks import Liveness, Member, Rank
+from ..finding import Finding
+from ..wording import MAX_EVIDENCE_LINES, have, host_names, listed, located, stack_command
+from .case import Case, idle_s
+from .scene import WAITING_FOR, Scene
+from .waits.holds import unseen_calls
+
+# A rank that closed a group, whose other members then failed, is exiting. After this long it is stuck.
+EXIT_TAKES_S = 3.0
+_PARENTS_EXAMINED = 2
+# What can be said of a late rank from its calls alone, when the evidence does not show its process.
+_STATES_BY_CALLS = {
+    Verdict.STALLED: "shows no unfinished operation, and has not made the call that others wait in",
+    Verdict.DEVICE_STALLED: "has submitted operations, but its GPU has run fewer of them than its peers' GPUs",
+}
+_MAY_WAIT_UNSEEN = "has not made the call that others wait in, but may wait in another that the evidence does not show"
+
+
+def find_late_ranks(case: Case) -> list[Finding]:
+    by_verdict = defaultdict(list)
+    for rank, late_s in _late_ranks(case):
+        verdict = _verdict(case, rank, late_s)
+        if verdict and verdict is not Verdict.LATE_UNKNOWN and _is_surely_needed(case, rank):
+            by_verdict[verdict].append(rank)
+    case.explained.update(*by_verdict.values())
+    return [late_finding(case, verdict, ranks) for verdict, ranks in sorted(by_verdict.items())]
+
+
+def find_unclear_ranks(case: Case) -> list[Finding]:
+    """Name late ranks as suspects, where they may be waiting unseen, or others may not be waiting for them."""
+    verdicts = {rank: verdict for rank, late_s in _late_ranks(case) if (verdict := _verdict(case, rank, late_s))}
+    case.explained.update(verdicts)
+    # A rank that is seen working may be all that the others are waiting for.
+    if busy := [rank for rank in verdicts if verdicts[rank] is Verdict.BUSY]:
+        return [late_finding(case, Verdict.BUSY, busy, sure=False)]
+    verdict = (
+        Verdict.LATE_UNKNOWN if Verdict.LATE_UNKNOWN in verdicts.values() else min(verdicts.values(), default=None)
+    )
+    return [late_finding(case, verdict, list(verdicts), sure=False)] if verdict else []
+
+
+def _late_ranks(case: Case) -> Iterator[tuple[Rank, float]]:
+    """Yield each live rank that is awaited and waits for nobody, with how long it has kept others waiting."""
+    # A failed operation counts however short its wait was, unless a dead rank already explains the failure.
+    failures_count = not any(rank.dead for rank in case.explained)
+    graph, ranks = case.graph, case.job.rank_table
+    waited_s, quiet_s = graph.longest_wait_for(), graph.by_rank(ranks.quiet_s, np.inf)
+    failed = marked(graph.lacked.rank[graph.waits.failures[graph.lacked.wait] > 0], len(waited_s)) & failures_count
+    ends = (waited_s >= 0) & ~graph.holders & ~graph.by_rank(ranks.dead, False)
+    # A rank that still makes calls is late only after --hang-after.
+    resting = graph.by_rank(ranks.resting, True) & (quiet_s >= case.ask_after_s)
+    ends &= failed | (waited_s >= np.where(resting | case.silent, case.ask_after_s, case.job.hang_after_s))
+    for row in np.flatnonzero(ends).tolist():
+        if (rank := graph.ranks[row]) in case.explained:
+            continue
+        if row >= len(ranks) and waited_s[row] >= case.ask_after_s:
+            case.requests.search.add(rank.number)
+        late_s = rank.quiet_s if failed[row] else waited_s.item(row)
+        if late_s >= case.ask_after_s and (not rank.silent(case.now) or _is_known_to_be_missing(case, rank)):
+            yield rank, late_s
+
+
+def _verdict(case: Case, rank: Rank, late_s: float) -> Verdict | None:
+    """Return why a rank is late, or None if it is too early to say."""
+    due = late_s >= case.stall_limit_s
+    if rank.silent(case.now):
+        # No process was found for it. It may be a child that another rank has only just spawned.
+        parents = [
+            case.is_working(other, late_s)
+            for other in case.graph.wait(case.graph.lacking(rank).item(0)).holders[:_PARENTS_EXAMINED]
+        ]
+        return None if not due else Verdict.BUSY if any(parents) else None if None in parents else Verdict.NEVER_JOINED
+    if rank.liveness is Liveness.ALIVE and not has_left(case, rank) and case.is_on_plan(rank, late_s):
+        return None
+    if not rank.resting or rank.quiet_s < case.ask_after_s:
+        return Verdict.BUSY if late_s >= case.job.hang_after_s else None  # it still makes calls
+    working = case.is_working(rank, min(late_s, rank.quiet_s))
+    if has_left(case, rank) and rank.quiet_s >= EXIT_TAKES_S:
+        return Verdict.STALLED
+    if not due or (rank.quiet_s < case.stall_limit_s and not working):
+        return None
+    if rank.liveness is Liveness.STOPPED:
+        return Verdict.FROZEN
+    return _verdict_if_quiet(case, rank, late_s, working)
+
+
+def _verdict_if_quiet(case: Case, rank: Rank, late_s: float, working: bool | None) -> Verdict | None:
+    """Return why a rank is late that is alive and not frozen, and has been quiet for too long."""
+    members = rank.members.values()
+    unsure = case.bypassing or rank.incomplete or any(map(_hides_operations, members))
+    if rank.unstarted and not (unsure or any(member.followed for member in members)):
+        # No running operation blocks its GPU, or it would wait for a peer. But a collective that NCCL hides might.
+        hidden = unseen_calls(case.job, np.array([member.row for member in members], int)).any()
+        return Verdict.LATE_UNKNOWN if hidden else Verdict.DEVICE_STALLED
+    if working is not False:
+        return Verdict.BUSY if working else None
+    if (use := case.gpu_use(rank, late_s)) is None:
+        return None
+    on_host = Verdict.NEVER_JOINED if case.graph.waits.joining[case.graph.lacking(rank)].any() else Verdict.STALLED
+    if use is GpuUse.IDLE and not rank.incomplete:
+        return on_host
+    if unsure or rank.unconfirmed or rank.unstarted:
+        return Verdict.LATE_UNKNOWN
+    if any(operation.collective for operation in rank.running):
+        # Its last operation looks unfinished, which on a slow or dead link it would be.
+        if not case.is_still([rank], late_s):
+            return None
+        if rank.answers_requests and not (rank.survey and rank.survey.endpoints is not None):
+            return Verdict.LATE_UNKNOWN
+    return Verdict.DEVICE_STALLED if use is GpuUse.BUSY and not rank.running else on_host
+
+
+def _hides_operations(member: Member) -> bool:
+    """Return whether a member's GPU may be in an operation that the probe does not report as running."""
+    if Condition.CAPTURED in member.condition and Condition.REPLAYS_TIMED not in member.condition:
+        return True
+    if Condition.CALLS_ONLY in member.condition:  # any later operation that was seen to end was not on the GPU
+        return bool(member.unseen) and not member.closed
+    # NCCL has left a kernel unreported, as from 2.31 it does most symmetric ones of a group.
+    return any(one.collective and not one.started and one.sequence < member.completed for one in member.pending)
+
+
+def has_left(case: Case, rank: Rank) -> bool:
+    """Return whether a rank closed a communicator, and an operation that it never entered then failed on the others."""
+    lacking = case.graph.lacking(rank)
+    failed = case.graph.waits.communicator[lacking[case.graph.waits.failures[lacking] > 0]].tolist()
+    closed = (member for member in rank.members.values() if member.closed)
+    return bool(failed) and not rank.failed and any(member.communicator.row in failed for member in closed)
+
+
+def _is_surely_needed(case: Case, rank: Rank) -> bool:
+    lacking, waits = case.graph.lacking(rank), case.graph.waits
+    return bool((~waits.guessed[lacking] | (waits.lacking[lacking] == 1)).any())
+
+
+def _is_known_to_be_missing(case: Case, rank: Rank) -> bool:
+    """Return whether a rank has no ring, although it belongs on a host whose agent would have seen one."""
+    job = case.job
+    if rank.number in job.ranks:
+        return False
+    per_node = job.local_world_size or job.one_host * (job.world_size or 0)
+    if not per_node or (job.world_size or 0) % per_node:
+        return False
+    first = rank.number - rank.number % per_node
+    neighbours = (job.ranks.get(number) for number in range(first, first + per_node))
+    return any(neighbour and not neighbour.silent(case.now) for neighbour in neighbours)
+
+
+def late_finding(case: Case, verdict: Verdict, ranks: list[Rank], *, sure: bool = True) -> Finding:
+    ranks = sorted(ranks, key=lambda rank: rank.number)
+    scene = Scene.around(case, ranks)
+    awaited = set(scene.wait.absent + scene.wait.halted) if scene.wait else set()
+    here = [rank for rank in ranks if rank in awaited] or ranks
+    verb = "finished" if scene.wait and here[0] in scene.wait.halted else "entered"
+    summary = f"{located(here)} {have(here)} not {verb} {scene.title}; {scene.victims}."
+    if elsewhere := set(ranks) - set(here):
+        summary += f" {located(elsewhere)} {have(elsewhere)} blocked other operations."
+    severity = _severity(case, scene, verdict)
+    states = (f"{listed([rank]).capitalize()} {_state(case, rank, verdict)}." for rank in ranks[:MAX_EVIDENCE_LINES])
+    return scene.finding(
+        verdict,
+        sure=sure,
+        severity=severity,
+        remedy=Remedy.NONE if severity is Severity.INFO else Remedy.INVESTIGATE,
+        hung=verdict is not Verdict.BUSY and scene.waited_s >= case.stall_limit_s,
+        summary=summary,
+        evidence=(*states, *scene.who_waits),
+        path=scene.path(
+            f"{WAITING_FOR} {(('' if sure else 'one or more of ') + listed(ranks)).capitalize()}.",
+            f"What state is {listed(ranks[:1])} in? It {_state(case, ranks[0], verdict)}.",
+        ),
+        action=(_action if case.job.coverage.has_process_state else _action_without_process)(ranks[0], verdict),
+    )
+
+
+def _severity(case: Case, scene: Scene, verdict: Verdict) -> Severity:
+    if verdict is Verdict.BUSY:
+        return Severity.WARNING if scene.waited_s >= case.job.hang_after_s else Severity.INFO
+    longest_idle_s = max(idle_s(rank) if rank.received_at >= 0 else scene.waited_s for rank in scene.named)
+    failed = case.timed_out or case.graph.waits.failures[case.graph.waits_lacking(case.among(scene.named))].any()
+    return (
+        Severity.CRITICAL
+        if failed or min(scene.waited_s, longest_idle_s) >= case.job.hang_after_s
+        else Severity.WARNING
+    )
+
+
+def _state(case: Case, rank: Rank, verdict: Verdict) -> str:
+    """Describe what a late rank is doing, as the rest of a sentence that starts with the rank."""
+    if not case.job.coverage.has_process_state:
+        return _STATES_BY_CALLS.get(verdict, _MAY_WAIT_UNSEEN)
+    found, joined = rank.examination, rank.number in case.job.ranks
+    quiet = f"has made no call for {rank.quiet_s:.0f} s" if joined else "has not called init_process_group"
+    match verdict:
+        case Verdict.BUSY if found and found.work:
+            return f"{quiet}, but {found.work}"
+        case Verdict.BUSY:
+            return "is making other calls" if joined else f"{quiet}, but processes of the job are still starting"
+        case Verdict.FROZEN:
+            return "is stopped by a signal, a debugger or its cgroup's freezer"
+        case Verdict.DEVICE_STALLED if rank.unstarted:
+            return f"has submitted operations, but its GPU has started none for {rank.quiet_s:.0f} s"
+        case Verdict.DEVICE_STALLED:
+            return f"{quiet}, and its GPU is busy with a kernel that is not NCCL's"
+        case Verdict.LATE_UNKNOWN:
+            place = (
+                "for others in a kernel that is not NCCL's"
+                if case.bypassing
+                else "in an operation that ccld cannot see"
+            )
+            return f"has made no progress for {rank.quiet_s:.0f} s, but may be waiting {place}"
+    if rank.pid is None and not joined:
+        return f"{quiet}, and no process was found for it"
+    if rank.dead:
+        return "was alive but made no call until the others timed out, and was then killed"
+    if has_left(case, rank):
+        why = f"raised {rank.exception}, " if rank.exception else ""
+        return f"{why}closed the group while the others still used it, and is stuck while exiting"
+    if rank.exception:
+        return f"raised {rank.exception}, and has been stuck in its clean-up for {rank.quiet_s:.0f} s"
+    if found and found.in_kernel:
+        quiet += "; it is in uninterruptible sleep, as on a hung file system"
+    elif found and found.watched_s and not (found.obstacle or case.timed_out):
+        quiet += "; it shows no I/O or other work"
+    return f"waits for no other rank and {quiet}{'; its GPU is idle' * (case.gpu_use(rank, 0) is GpuUse.IDLE)}"
+
+
+def _action_without_process(rank: Rank, verdict: Verdict) -> str:
+    output = f"the output of {listed([rank])}"
+    if verdict is Verdict.DEVICE_STALLED:
+        return f"Look for a CUDA error in {output}, and for an Xid in `dmesg` on {host_names([rank])}."
+    return (
+        f"Read the end of {output} to see what it did after its last call. If it is still running, "
+        f"try {stack_command([rank])}. The waiting ranks are not at fault."
+    )
+
+
+def _action(rank: Rank, verdict: Verdict) -> str:
+    host, resume = host_names([rank]), f"`kill -CONT {rank.pid or 'PID'}`"
+    look = "Read its stack" if rank.examination and rank.examination.stack else f"Try {stack_command([rank])}"
+    if rank.pid is None and verdict is Verdict.NEVER_JOINED:
+        return f"Look in the launcher's log for why {listed([rank])} is slow to start, or has died."
+    return {
+        Verdict.BUSY: "Nothing, if that work is expected. A checkpoint can be sharded, or written in the background.",
+        Verdict.FROZEN: f"Resume it with {resume} on {host}, or thaw its cgroup. Then find what stopped it.",
+        Verdict.STALLED: f"{look} to see where it is stuck. The waiting ranks are not at fault.",
+        Verdict.NEVER_JOINED: f"{look} to see what keeps it from joining. The waiting ranks are not at fault.",
+        Verdict.DEVICE_STALLED: f"Look for a kernel that does not return: run `nvidia-smi` and `dmesg` on {host}.",
+        Verdict.LATE_UNKNOWN: "Drain nothing yet. Compare the suspects' stacks: a victim is waiting for its GPU.",
+    }[verdict]
