@@ -11,16 +11,16 @@ from ..diagnosis.finding import Finding
 from ..monitor.descriptions import opened_from, waits_of
 from ..schema.report import Diagnosis, JobSummary, NamedRank, moment
 from ..schema.verdicts import VerdictClass
-from . import _dumps, _files
-from ._dump import Dump
-from ._evidence import Process
-from ._moments import weigh
-from ._reading import Input, Reading
 from ._state import State
 from ._undecided import spelled
 from ._verdict import judge_state, xid_notes
-from .logs._prefixes import quoted
-from .logs._reader import Logs
+from .dumps import merging
+from .dumps.corrections import correct_evidence
+from .dumps.dump import Dump
+from .evidence import Evidence, Process
+from .files import unpacking
+from .files.reading import Input, Reading
+from .logs.prefixes import quoted
 
 NO_FAULT, FAULT, UNDETERMINED = 0, 1, 3
 _REASONS_GIVEN = 3
@@ -50,34 +50,33 @@ class Postmortem(JobSummary):
 def diagnose(paths: Sequence[str], progress: Callable[[int, int], None] = lambda done, total: None) -> Postmortem:
     """Raises Refused. `progress` is in bytes, and its total leaves out streams."""
     reading, done = Reading(), 0
-    sizes = _files.find(paths, reading.skip)
+    sizes = unpacking.find(paths, reading.skip)
     total = sum(sizes.values())
 
     def advance(count: int) -> None:
         nonlocal done
         progress(done := done + count, total)
 
-    visitor = _files.Visitor(reading.read, reading.skip, advance)
+    visitor = unpacking.Visitor(reading.read, reading.skip, advance)
     with contextlib.closing(reading.sandbox):
         for path, size in sizes.items():
-            _files.visit(path, size, visitor)
-    evidence, dumps = reading.evidence, _dumps.choose(reading.dumps, reading.set_aside)
-    if (span := _dumps.span_of(dumps)) and evidence.draft(Logs).is_apart_from(*span):
+            unpacking.visit(path, size, visitor)
+    evidence, dumps = Evidence(), merging.select_dumps(reading.dumps, reading.set_aside)
+    if (span := merging.span_of(dumps)) and reading.logs.failed_outside(*span):
         day = time.strftime("%Y-%m-%d", time.gmtime(span[0]))
         for rank in list(dumps):
             reading.set_aside(dumps.pop(rank).name, _OTHER_RUN.format(day))
-    evidence.dumps_span = _dumps.span_of(dumps)
+    evidence.dumps_span = merging.span_of(dumps)
     if reading.lost and not dumps:
         evidence.unread = f"{quoted(reading.lost[0].name)} was skipped, since {reading.lost[0].skipped_because}"
     files = list(reading.files.values())
     if not any(file.used_as for file in files):
-        raise _files.Refused(_nothing_of_use(paths, files))
+        raise unpacking.Refused(_nothing_of_use(paths, files))
     if dumps:
-        _dumps.fold(dumps, evidence)
-    for draft in list(evidence.drafts.values()):
-        draft.fold(evidence)
+        merging.add_dumps(dumps, evidence)
+    reading.ras.add_to(evidence, hosts=reading.logs.add_to(evidence))
     if dumps:
-        weigh(dumps, evidence)
+        correct_evidence(dumps, evidence)
     if guessed := [dump for dump in dumps.values() if dump.rank_guessed]:
         evidence.unsure = evidence.ranks_guessed = True
         evidence.caveats.append(_GUESSED.format(guessed[-1].rank, quoted(guessed[-1].name)))

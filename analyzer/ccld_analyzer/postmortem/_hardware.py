@@ -1,17 +1,12 @@
 """Puts the kernel's and NCCL's words on GPUs and links into the job's state."""
 
-import re
-
-from ..diagnosis.gpu_events import RECOVERY_XID
 from ..state.hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth, Hardware, Port
 from ..state.job import BrokenLink
 from ..state.ranks import Rank
-from ._evidence import LinkError, LinkTrouble, Process, Xid
 from ._state import State
+from .evidence import LinkError, LinkTrouble, Process, Xid
 
 MOST_EVENTS = 256
-# GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)
-_NEW_ACTION = re.compile(r"recovery action changed from .{1,60}? to 0x([\da-fA-F]{1,8})\b")
 
 
 def add_hardware(state: State, xids: list[Xid]) -> None:
@@ -42,15 +37,9 @@ def owner(state: State, xid: Xid) -> Process | None:
     return next((found[0] for found in (by_pid, by_address) if len(found) == 1), None)
 
 
-def recovery_action(xid: Xid) -> int | None:
-    """Returns the new action that an Xid 154 announces."""
-    match = _NEW_ACTION.search(xid.line) if xid.code == RECOVERY_XID else None
-    return int(match[1], 16) if match else None
-
-
 def as_event(xid: Xid, at: float = 0.0) -> GpuEvent:
-    if (action := recovery_action(xid)) is not None:
-        return GpuEvent(GpuEventKind.RECOVERY_ACTION, action, at, xid.undated)
+    if xid.action is not None:
+        return GpuEvent(GpuEventKind.RECOVERY_ACTION, xid.action, at, xid.undated)
     return GpuEvent(GpuEventKind.XID, xid.code, at, xid.undated)
 
 

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ._calls import ROOTED, UNKNOWN, function_of
-from ._evidence import Group, Position, Transfer
+from .collectives import ROOTED, UNKNOWN, function_of
+from .evidence import Group, Position, Transfer
 
 
 @dataclass(eq=False)

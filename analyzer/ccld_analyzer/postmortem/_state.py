@@ -12,9 +12,9 @@ from ..state.members import Exchanges, peer_keys
 from ..state.operations import PENDING, RECEIVE, SEND, function_code
 from ..state.ranks import Communicator, Ending, Liveness, Member, Rank
 from ..state.standstills import add_standstills
-from ._calls import ROOTED, first_difference
-from ._evidence import MAX_RANKS, WORLD, Death, Evidence, Group, LinkTrouble, Position, Process
 from ._standing import Standing, settle_starts, standings
+from .collectives import ROOTED, first_difference
+from .evidence import MAX_RANKS, WORLD, Death, Evidence, Group, LinkTrouble, Position, Process
 
 NOW = 10_000.0
 UNNAMED = "a group that the files do not name"
@@ -32,7 +32,7 @@ class State:
         self.strangers: dict[int, Process] = {}  # processes whose rank no file tells, by a number of ours
         self._pending: list[tuple[Member, dict[str, int]]] = []
         self._exchanges: dict[tuple[int, int], list[int]] = defaultdict(lambda: [0] * len(Exchanges._fields))
-        everywhere = [at for g in evidence.groups.values() for at in (*g.positions.values(), *g.unplaced.values())]
+        everywhere = [at for g in evidence.groups.values() for at in (*g.positions.values(), *g.unranked.values())]
         self.failed = any(at.failed is not None for at in everywhere)
         self.stood_still = self.failed or any(at.waited_s for at in everywhere)
         self.dead = {rank: death for rank, one in evidence.processes.items() if (death := self._own_death(one))}
@@ -60,7 +60,7 @@ class State:
 
     def _own_death(self, process: Process) -> Death | None:
         death = process.death
-        if death is None or death.second_hand or death.unsure or (death.exit_code == 0 and not death.exception):
+        if death is None or death.secondary or death.unsure or (death.exit_code == 0 and not death.exception):
             return None
         # gloo aborts the rank that is sent too much, which is seldom the odd one.
         sizes_differ = any(error.trouble is LinkTrouble.SIZE_MISMATCH for error in self.evidence.link_errors)
@@ -71,9 +71,9 @@ class State:
         for number in sorted(evidence.processes):
             self.rank(number)
         for group in evidence.groups.values():
-            positions = group.positions | {self.stranger().number: at for at in group.unplaced.values()}
+            positions = group.positions | {self.stranger().number: at for at in group.unranked.values()}
             groups.append((group, positions, standings(group, positions)))
-        if evidence.moving:
+        if evidence.still_running:
             for standing in (standing for _, _, members in groups for standing in members):
                 standing.completed, standing.transfers = standing.enqueued, []
         settle_starts([members for _, _, members in groups])
@@ -83,7 +83,7 @@ class State:
             rank
             for _, positions, _ in groups
             for rank, at in positions.items()
-            if at.failed is not None or (at.inside and not evidence.moving)
+            if at.failed is not None or (at.in_collective and not evidence.still_running)
         }
         vague |= {rank for rank, process in evidence.processes.items() if process.joining is not None}
         for number in sorted(vague - self.dead.keys() - {member.rank.number for member, _ in self._pending}):
@@ -108,7 +108,7 @@ class State:
         ranks = {*group.members.values(), *positions}
         dead = self.dead.keys() if group.key == WORLD else self.dead.keys() & ranks
         known = sorted({member.rank for member in members} | dead)
-        local_ranks = (*group.members, *group.unplaced)
+        local_ranks = (*group.members, *group.unranked)
         size = group.size or (self.size if group.key == WORLD else max(local_ranks, default=0) + 1)
         size = max(size, len(known), 1 if group.size else 2)
         label = group.name or ("default_pg" if group.key == WORLD else _label(group.key))
@@ -187,7 +187,7 @@ class State:
                 rank.liveness_at = NOW - (len(orders) - orders.index(death.order) + 1) * _DEATHS_APART_S
                 rank.signal, rank.exit_code, rank.exception = death.signal, death.exit_code, death.exception
                 rank.ending = Ending.EXCEPTION if death.exception else Ending.EXIT if death.exit_code else Ending.ABRUPT
-            elif process.death and process.death.second_hand and number not in self.waiting:
+            elif process.death and process.death.secondary and number not in self.waiting:
                 rank.liveness_at, rank.signal = NOW, SIGTERM
             else:
                 continue
@@ -201,8 +201,8 @@ class State:
         several = len(waited_in) > 1 or any(group.size and group.size < self.size for group in evidence.groups.values())
         on_host = {member.rank.number for member, _ in self._pending if not member.communicator.gpu_clock}
         for number, process in evidence.processes.items():
-            hides = (process.hides_waits or (several and not process.dumped)) and free > 1
-            hides |= process.hides_waits and evidence.world_size is None  # there may be ranks that left no dump
+            hides = (process.may_wait_unseen or (several and not process.dumped)) and free > 1
+            hides |= process.may_wait_unseen and evidence.world_size is None  # there may be ranks that left no dump
             self.rank(number).unconfirmed = number not in self.dead and (hides or number in on_host)
 
 

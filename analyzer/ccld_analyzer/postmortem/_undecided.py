@@ -7,9 +7,9 @@ from ..diagnosis.hang.waits.builder import wait_graph
 from ..diagnosis.wording import MAX_EVIDENCE_LINES, listed
 from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state.ranks import unheard
-from ._evidence import LinkTrouble
 from ._hardware import log_says
 from ._state import NOW, UNNAMED, State
+from .evidence import LinkTrouble
 
 # In a job that is larger than this, to suspect most of the ranks is no answer.
 _FEW_RANKS = 8
@@ -81,8 +81,8 @@ def _signs(state: State) -> Iterator[str]:
     evidence = state.evidence
     yield from evidence.symptoms
     ended = ((one.rank, one.death) for one in evidence.processes.values() if one.death and one.death.exit_code != 0)
-    for rank, death in sorted(ended, key=lambda pair: (pair[1].second_hand, pair[1].order, pair[0])):
-        if not (death.second_hand and rank in state.waiting):
+    for rank, death in sorted(ended, key=lambda pair: (pair[1].secondary, pair[1].order, pair[0])):
+        if not (death.secondary and rank in state.waiting):
             yield f"Rank {rank} ended{f': {death.line.strip()}' if death.line else '.'}"
     if silent := [process.rank for process in evidence.processes.values() if process.unresponsive]:
         yield f"NCCL's RAS could not reach {spelled(silent)}."
@@ -106,7 +106,7 @@ def _suspects(state: State, doubted: set[int]) -> tuple[set[int], list[str]]:
     free = set(range(state.size)) - state.waiting
     dumped = {rank for rank in free if rank in processes and processes[rank].dumped}
     # A rank whose dump shows all that it did, and for which nobody waits, is cleared.
-    cleared = {rank for rank in dumped - doubted if not processes[rank].hides_waits}
+    cleared = {rank for rank in dumped - doubted if not processes[rank].may_wait_unseen}
     free -= cleared if doubted or free - cleared else set()
     free |= doubted - state.strangers.keys()
     absent, seen = free - processes.keys(), free & processes.keys()
@@ -117,7 +117,7 @@ def _suspects(state: State, doubted: set[int]) -> tuple[set[int], list[str]]:
         return set(), [
             "Every rank in the files was waiting. The job may have others; or a root, a link or a GPU may be at fault."
         ]
-    hidden = all(rank in dumped and processes[rank].hides_waits for rank in free)
+    hidden = all(rank in dumped and processes[rank].may_wait_unseen for rank in free)
     if 2 * len(free) > state.size and not (hidden and len(free) <= _FEW_RANKS):
         why += [f"They may all have stopped, or {spelled(state.waiting)} may have made a call too many."] * (not absent)
         return set(), [*why, "That is most of the job, so no rank is listed as a suspect."]

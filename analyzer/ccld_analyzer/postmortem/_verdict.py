@@ -6,11 +6,11 @@ from dataclasses import replace
 from ..diagnosis.engine import assess
 from ..diagnosis.finding import Finding
 from ..schema.verdicts import MISMATCHES, Remedy, Verdict, VerdictClass
-from ._evidence import Evidence, LinkTrouble, Xid
 from ._hardware import MOST_EVENTS, add_hardware, log_says
 from ._state import NOW, State
 from ._undecided import advice, spelled, undecided
 from ._xids import Doubt, doubt, suspected_gpus
+from .evidence import Evidence, LinkTrouble, Xid
 
 _NOTES = 4
 _CHECK_LINKS = "Drain nothing yet. See whether the suspects' processes were alive. If so, check their NICs and cables."
@@ -67,7 +67,7 @@ def _stands(state: State, finding: Finding) -> bool:
 def _qualified(state: State, finding: Finding) -> Finding:
     evidence = state.evidence
     # A call that differs does so at whatever moments the dumps were taken.
-    timeless = evidence.moving and finding.verdict in MISMATCHES and not evidence.ranks_guessed
+    timeless = evidence.still_running and finding.verdict in MISMATCHES and not evidence.ranks_guessed
     if finding.verdict is Verdict.DEAD_LINK:
         finding = _between_hosts(state, finding)
         ports_down = any(error.trouble is LinkTrouble.PORT_DOWN for error in evidence.link_errors)

@@ -5,10 +5,10 @@ from enum import Enum
 from ..diagnosis.finding import Finding
 from ..diagnosis.gpu_events import FALLEN_XID, HARDWARE_XIDS, is_of_hardware, spelled
 from ..schema.verdicts import Remedy, Severity, Verdict, VerdictClass
-from ._evidence import Xid
 from ._hardware import as_event, gpu_of, owner
 from ._state import NOW, State
 from ._undecided import shows_trouble
+from .evidence import Xid
 
 _HOSTS_NAMED = 4
 

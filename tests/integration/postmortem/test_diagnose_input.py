@@ -20,7 +20,8 @@ import zipfile
 import pytest
 
 from ccld import diagnose as command
-from ccld_analyzer.postmortem import _diagnose, _files, _reading
+from ccld_analyzer.postmortem import _diagnose
+from ccld_analyzer.postmortem.files import reading, unpacking
 from support.postmortem import log_lines
 from support.postmortem.dumps import stalled, trained, verdicts
 
@@ -190,7 +191,7 @@ _DUMP_BEGINS = b"\x80\x02}X\7\0\0\0entries"
         (b"\x1f\x8bnot gzip", "cut off or damaged"),
         (b"\x28\xb5\x2f\xfd...", "zstd; unpack it"),
         (b"epoch 1, loss 2.3\n", "no line of PyTorch"),
-        (pickle.dumps([1]), "a pickle, but no"),
+        (pickle.dumps([1]), "a pickle, but not"),
         (json.dumps(stalled().document(0)).encode()[:600], "JSON is cut off"),
         (b'{"version": "2.10", "pg_config": {}, "entries": [{"state": 1}]}', "an entry has no 'process_group'"),
         (b'{"pg_config": ' + b"[" * 100_000, "more memory or time"),
@@ -200,7 +201,7 @@ _DUMP_BEGINS = b"\x80\x02}X\7\0\0\0entries"
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_unusable_input_gets_one_message_with_the_cause(ccld, tmp_path, monkeypatch, data, said):
-    monkeypatch.setattr("ccld_analyzer.postmortem._sandbox._CPU_S", 0.2)
+    monkeypatch.setattr("ccld_analyzer.postmortem.files.sandbox._CPU_S", 0.2)
     (tmp_path / "rank_0").write_bytes(data)
     status, out, err = ccld(tmp_path / "rank_0")
     assert (status, out, err.count("\n")) == (2, "", 1) and said in err and "Give Flight Recorder dumps" in err
@@ -215,15 +216,15 @@ def test_missing_endless_and_oversized_input_is_refused(ccld, tmp_path, monkeypa
     assert "there is no file in" in refused(tmp_path) and "No such file" in refused(tmp_path / "absent")
     assert "it is binary" in refused("/dev/zero") and "it is empty" in refused("-")
     with tempfile.NamedTemporaryFile(dir=tmp_path) as huge:
-        huge.truncate(_files.LARGEST_INPUT + 1)
+        huge.truncate(unpacking.MAX_INPUT_BYTES + 1)
         assert "it is over 16 GiB" in refused(tmp_path)
     nested = b"text"
     for _ in range(9):
         nested = gzip.compress(nested)
     assert "archives within archives" in refused("-", stdin=nested)
-    monkeypatch.setattr(_reading, "LARGEST_DOCUMENT", 1 << 20)
+    monkeypatch.setattr(reading, "MAX_DOCUMENT_BYTES", 1 << 20)
     assert "over the 1 MiB" in refused("-", stdin=_DUMP_BEGINS + bytes(3 << 20))
-    monkeypatch.setattr(_files, "MOST_FILES", 3)
+    monkeypatch.setattr(unpacking, "MOST_FILES", 3)
     assert "over 3 files" in refused("-", stdin=tarred(pickles())) + refused(stalled().write(tmp_path))
 
 
@@ -247,7 +248,7 @@ def test_an_archive_that_expands_without_end_is_refused_under_a_memory_cap_with_
 
 def test_a_closed_standard_input_is_refused(monkeypatch):
     monkeypatch.setattr(sys, "stdin", None)
-    with pytest.raises(_files.Refused, match="standard input is closed"):
+    with pytest.raises(unpacking.Refused, match="standard input is closed"):
         _diagnose.diagnose(["-"])
 
 
@@ -301,7 +302,7 @@ def test_damaged_dumps_give_a_report_or_a_refusal(tmp_path, monkeypatch, seed):
             for _ in range(chance.choice([0, 0, 0, 1, 3])):
                 data[chance.randrange(len(data))] = chance.randrange(256)
             (tmp_path / f"rank_{rank}").write_bytes(data)
-        with contextlib.suppress(_files.Refused):
+        with contextlib.suppress(unpacking.Refused):
             report = _diagnose.diagnose([str(tmp_path)])
             assert len(json.loads(report.model_dump_json())["files"]) == 4
             assert all(bool(file.used_as) or file.skipped_because for file in report.files)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ccld_analyzer.postmortem._diagnose import diagnose
-from ccld_analyzer.postmortem._files import Refused
+from ccld_analyzer.postmortem.files.unpacking import Refused
 from support import pins
 from support.postmortem.log_lines import Torch
 

@@ -9,8 +9,8 @@ from datetime import timedelta
 import pytest
 
 from ccld_analyzer.postmortem._diagnose import diagnose
-from ccld_analyzer.postmortem._documents import parse
-from ccld_analyzer.postmortem._sandbox import Sandbox
+from ccld_analyzer.postmortem.files.documents import parse
+from ccld_analyzer.postmortem.files.sandbox import Sandbox
 from support.paths import ROOT
 from support.postmortem import log_lines
 from support.postmortem.dumps import BEGAN_NS, Recorders, pinned_report, stalled, summed_up, trained, verdicts

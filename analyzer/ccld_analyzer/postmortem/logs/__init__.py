@@ -1,1 +1,1 @@
-"""Reads PyTorch's, NCCL's, the launchers' and the kernel's logs into evidence."""
+"""Reads the logs of PyTorch, NCCL, launchers and the kernel into evidence. Start at reader.py."""

@@ -1,0 +1,1 @@
+"""Finds and unpacks the input files, and passes each one to the reader for dumps, logs or RAS reports."""

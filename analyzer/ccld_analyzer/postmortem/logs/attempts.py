@@ -1,0 +1,137 @@
+"""Finds the last attempt that failed, in logs that hold several attempts or several jobs.
+
+No line marks a restart for sure: hosts' logs may be interleaved or joined end to end, and their clocks differ. So a log
+is cut wherever an attempt might end, and the pieces are joined again unless they cannot be from one attempt.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any, NamedTuple, TypeVar
+
+from .clock import later_by
+
+# This bounds memory. It allows about 6 facts for each of 65,536 ranks.
+MAX_FACTS = 400_000
+# A victim may enqueue its last operation one long step after the fault.
+_MAX_GAP_S = 300
+# A rank may take this long to die after a timeout: 8 minutes for an abort that hangs, and then a core dump.
+_DYING_S = 1800
+
+_Fact = TypeVar("_Fact")
+
+
+class Span(NamedTuple):
+    """An interval of log time, in seconds since the start of the year."""
+
+    start: float
+    end: float
+
+    def overlaps(self, other: "Span | None") -> bool:
+        return other is not None and max(later_by(other.start, self.end), later_by(self.start, other.end)) < 0
+
+    def distance(self, at: float) -> float:
+        return max(later_by(self.start, at), later_by(at, self.end), 0)
+
+    def joined(self, other: "Span | None") -> "Span":
+        if other is None:
+            return self
+        return Span(
+            self.start + min(0, later_by(other.start, self.start)), self.end + max(0, later_by(other.end, self.end))
+        )
+
+
+class Attempt:
+    """The facts that logs give about one attempt of a job, or about a piece of one."""
+
+    def __init__(self, marks: dict[Hashable, Hashable] | None = None) -> None:
+        self._facts: dict[type, dict[Hashable, Any]] = defaultdict(dict)
+        self.marks = dict(marks or {})  # values that cannot change within an attempt, such as a rank's pid
+        self.numbers: set[int] = set()  # of the operations that timed out
+        self.span: Span | None = None  # from the start of the first wait to the last sign of failure
+        self.failed_at: float | None = None  # the first sign of failure
+        self.only_deaths = True  # no timeout has added to the span
+        self.failed = self.started = False  # whether the lines include a failure, and a launch
+        self.restarts = self.size = 0
+        self.full = False  # facts beyond MAX_FACTS were dropped
+
+    def all(self, kind: type[_Fact]) -> list[_Fact]:
+        return list(self._facts[kind].values())
+
+    def has(self, kind: type) -> bool:
+        return bool(self._facts[kind])
+
+    def get(self, kind: type[_Fact], key: Hashable) -> _Fact | None:
+        return self._facts[kind].get(key)
+
+    def put(self, key: Hashable, fact: object) -> None:
+        facts = self._facts[type(fact)]
+        new = key not in facts
+        self.full |= new and self.size >= MAX_FACTS
+        if not (new and self.full):
+            facts[key] = fact
+            self.size += new
+
+    def mark(self, key: Hashable, value: Hashable) -> None:
+        if len(self.marks) < MAX_FACTS:
+            self.marks[key] = value
+
+    def add_failure(self, span: Span, failed_at: float, only_deaths: bool) -> None:
+        self.span = span.joined(self.span)
+        self.only_deaths &= only_deaths
+        if self.failed_at is None or later_by(self.failed_at, failed_at) > 0:
+            self.failed_at = failed_at
+
+    def absorb(self, piece: "Attempt") -> None:
+        for facts in piece._facts.values():
+            for key, fact in facts.items():
+                self.put(key, fact)
+        for key, value in piece.marks.items():
+            self.mark(key, value)
+        if len(self.numbers) < MAX_FACTS:
+            self.numbers |= piece.numbers
+        if piece.span and piece.failed_at is not None:
+            self.add_failure(piece.span, piece.failed_at, piece.only_deaths)
+        self.failed |= piece.failed
+        self.started |= piece.started
+        self.full |= piece.full
+        self.restarts = max(self.restarts, piece.restarts)
+
+    def is_separate_from(self, piece: "Attempt") -> bool:
+        """Return whether the two cannot be from one attempt, because their marks differ or their failures are apart."""
+        differing = {key for key, value in piece.marks.items() if self.marks.get(key, value) != value}
+        # Each host counts its own restarts, so attempt numbers may differ for one failure.
+        if differing - {"attempt"} or (differing and not (self.span and self.span.overlaps(piece.span))):
+            return True
+        if not (self.span and piece.span) or not self.numbers.isdisjoint(piece.numbers):
+            return False
+        return self._begins_after(piece.span) or piece._begins_after(self.span)
+
+    def _begins_after(self, span: Span) -> bool:
+        leeway_s = _DYING_S if self.only_deaths and not self.started else _MAX_GAP_S
+        return self.span is not None and later_by(self.span.start, span.end) > leeway_s
+
+    def is_before(self, other: "Attempt") -> bool:
+        if self.span and other.span:
+            return later_by(other.span.end, self.span.end) > 0
+        numbers = ((self.marks.get(key), other.marks.get(key)) for key in ("job", "attempt"))
+        return next((one < two for one, two in numbers if type(one) is int and type(two) is int and one != two), False)
+
+
+class LastFailure:
+    """Joins pieces into the last attempt that failed. Pieces with no time or number count in the order of arrival."""
+
+    def __init__(self) -> None:
+        self.attempt = Attempt()
+        self.earlier = 0  # failures that were left out; this counts attempts only if they arrived in order
+        self.restarted = False  # the job was started again after the failure
+
+    def add(self, piece: Attempt) -> None:
+        kept = self.attempt
+        if not kept.is_separate_from(piece):
+            kept.absorb(piece)
+        elif kept.failed and not piece.failed:
+            self.restarted |= not piece.is_before(kept)
+        else:
+            self.earlier += kept.failed
+            if not (kept.failed and piece.is_before(kept)):
+                self.attempt, self.restarted = piece, False

@@ -1,0 +1,87 @@
+"""Collects the NVIDIA driver's errors from kernel logs. These logs span many jobs, so errors are matched by time."""
+
+import re
+from collections.abc import Hashable
+
+from ...diagnosis.gpu_events import spelled_action
+from ..evidence import Evidence, Xid
+from .attempts import Attempt, Span
+from .clock import MAX_ZONE_S, later_by, log_time_of
+
+_MAX_EVENTS = 20_000
+_LEEWAY_S = 900  # for clocks that differ, and for `dmesg -T`, which drifts
+_SKEW_S = 60  # for clocks that are synchronised
+
+
+class KernelLog:
+    def __init__(self) -> None:
+        self._errors: dict[Hashable, tuple[Xid, int | None, str, int]] = {}  # with its time, file and count of loads
+        self._uuids: dict[tuple[str, str | None, str], str] = {}  # by file, host and PCI address
+        self._loads: dict[tuple[str, str | None], int] = {}  # how often the driver was loaded, by file and host
+
+    def add_error(self, file: str, xid: Xid, at: int | None) -> None:
+        """Keep one error of a type for each 15 minutes. A GPU may repeat it before, during and after the failure."""
+        loads = self._loads.get((file, xid.host), 0)
+        key = file, xid.host, xid.pci, xid.code, xid.action, loads, at and at // _LEEWAY_S
+        if len(self._errors) >= _MAX_EVENTS:
+            del self._errors[next(iter(self._errors))]
+        if key not in self._errors or xid.pid:
+            self._errors[key] = xid, at, file, loads
+
+    def add_load(self, file: str, host: str | None) -> None:
+        if len(self._loads) < _MAX_EVENTS:
+            self._loads[file, host] = self._loads.get((file, host), 0) + 1
+
+    def add_uuid(self, file: str, host: str | None, pci: str, uuid: str) -> None:
+        if len(self._uuids) < _MAX_EVENTS:
+            self._uuids[file, host, pci] = uuid
+
+    def add_to(self, evidence: Evidence, attempt: Attempt, hosts: dict[str, str]) -> None:
+        """Add the dated errors to the evidence. `hosts` maps each address and name of the job's hosts to the name."""
+        named = {file: _host_in(file, hosts) for file in {file for _, _, file, _ in self._errors.values()}}
+        nearest: dict[Hashable, Xid] = {}
+        for xid, at, file, loads in self._errors.values():
+            host = hosts.get(xid.host, xid.host) if xid.host else named[file]
+            dated = _dated(xid._replace(host=host), at, attempt, evidence)
+            # An undated error from before a reboot does not count against the host.
+            if dated.undated and loads < self._loads.get((file, xid.host), 0):
+                dated = dated._replace(old=True, when="from before the driver was last loaded")
+            if xid.action is not None:
+                dated = dated._replace(when=f"asking for {spelled_action(xid.action)}, {dated.when}")
+            key = host or file, xid.pci, xid.code, xid.action
+            nearest[key] = min(dated, nearest.get(key, dated), key=lambda one: (one.old, one.undated, one.late))
+        evidence.xids += [xid for xid in nearest.values() if xid.code]
+        others = [xid for xid in nearest.values() if not (xid.code or xid.old)]
+        evidence.symptoms += [f"{xid.host or 'A host'} reports: {xid.line}" for xid in others[:4]]
+        uuids = {(host or named.get(file), pci): uuid for (file, host, pci), uuid in self._uuids.items()}
+        for process in evidence.processes.values() if uuids else ():
+            if process.host and process.pci:
+                process.gpu_uuid = process.gpu_uuid or uuids.get((process.host, process.pci))
+
+
+def _dated(xid: Xid, at: int | None, attempt: Attempt, evidence: Evidence) -> Xid:
+    """Date an Xid against the job's log, assumed to be in the kernel's time zone, or else against the dumps, in UTC."""
+    if at is None:
+        return xid._replace(undated=True, when="with no date")
+    if attempt.span:
+        spans = [attempt.span]
+    elif times := evidence.dumps_span:
+        spans = [Span(*(log_time_of(one, local=local) for one in times)) for local in (False, True)]
+    else:
+        return xid._replace(undated=True, when="but no file shows when the job ran")
+    if near := next((span for span in spans if span.distance(at) <= _LEEWAY_S), None):
+        late = later_by(at, near.end if attempt.failed_at is None else attempt.failed_at) > _SKEW_S
+        return xid._replace(late=late, when="after the job had failed" if late else "at the time that the job stopped")
+    if not attempt.span and spans[0].distance(at) <= MAX_ZONE_S + _LEEWAY_S:
+        return xid._replace(undated=True, when="within hours of the dumps, in a time zone that no file gives")
+    return xid._replace(old=True, when="not from the time of the failure")
+
+
+def _host_in(file: str, hosts: dict[str, str]) -> str | None:
+    """Return the host that a path names, as in dmesg-node-a.txt or node-a/dmesg. The lines of dmesg name no host."""
+    found = {
+        host
+        for name, host in hosts.items()
+        if name in file and re.search(rf"(?<![A-Za-z\d]){re.escape(name)}(?![A-Za-z\d]|-\d)", file)
+    }
+    return found.pop() if len(found) == 1 else None
