@@ -223,8 +223,8 @@ def test_missing_endless_and_oversized_input_is_refused(ccld, tmp_path, monkeypa
         nested = gzip.compress(nested)
     assert "archives within archives" in refused("-", stdin=nested)
     monkeypatch.setattr(reading, "MAX_DOCUMENT_BYTES", 1 << 20)
-    assert "over the 1 MiB" in refused("-", stdin=_DUMP_BEGINS + bytes(3 << 20))
-    monkeypatch.setattr(unpacking, "MOST_FILES", 3)
+    assert "over 1 MiB, the limit" in refused("-", stdin=_DUMP_BEGINS + bytes(3 << 20))
+    monkeypatch.setattr(unpacking, "MAX_FILES", 3)
     assert "over 3 files" in refused("-", stdin=tarred(pickles())) + refused(stalled().write(tmp_path))
 
 
