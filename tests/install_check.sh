@@ -17,7 +17,7 @@ for requirement in "$(echo "$scratch"/dist/*.whl)" "git+file://$checkout"; do
   "${PYTHON:-python3}" -m venv --clear environment
   environment/bin/pip install --quiet "$requirement"
   environment/bin/python -c 'import importlib.util, ccld_analyzer.service.server; assert not importlib.util.find_spec("torch")'
-  test -s environment/lib/python*/site-packages/ccld_analyzer/web/page/index.html
+  test -s environment/lib/python*/site-packages/ccld_analyzer/web/page/heat/element.js
   rm -rf deployed && environment/bin/ccld deploy deployed >/dev/null
   git -C "$checkout" ls-tree -r --name-only HEAD:deploy | while read -r file; do test -s "deployed/$file"; done
   grep -q -F "$scratch/environment/bin/ccld" deployed/systemd/ccld-agent.service

@@ -177,7 +177,7 @@ def test_a_host_is_to_be_drained_for_a_port_that_is_down_and_not_for_one_that_ca
     assert page.locator(".command").count() == 0
 
 
-@pytest.mark.parametrize(("id", "words"), [("unsure", "None is convicted"), ("checkpoint", "Nothing is broken here")])
+@pytest.mark.parametrize(("id", "words"), [("unsure", "None is blamed"), ("checkpoint", "Nothing is broken here")])
 def test_neither_a_suspect_nor_a_busy_rank_is_called_a_culprit(visit, id, words):
     page = visit(f"/diagnoses/{id}")
     expect(page.locator(".named")).to_contain_text(words)
@@ -197,7 +197,7 @@ def test_a_refresh_keeps_what_the_reader_was_doing(visit, tab):
 
 def test_a_hidden_tab_asks_nothing(visit, tab):
     page = visit("/hosts")
-    expect(page.get_by_role("heading", name="Convicted hosts")).to_be_visible()
+    expect(page.get_by_role("heading", name="Blamed hosts")).to_be_visible()
     tab.hide(True)
     assert page.title().startswith("[Paused]")
     tab.requests.clear()
@@ -221,18 +221,18 @@ def test_nothing_is_wider_than_a_phone(visit):
     page.set_viewport_size(desk)
 
 
-def test_plans_are_drawn_and_only_a_convicted_ranks_overrun_is_a_warning(tab):
+def test_plans_are_drawn_and_only_a_blamed_ranks_overrun_is_a_warning(tab):
     page, factors = tab.page, {"level": [1.3] * 3, "slow": [1.3, 1.56, 1.3]}
     tab.complaints.clear()
     with serving() as server:
         with stub(server) as analyzer:
             list(analyzer.Stream(with_plans(batch(job), range(40), slower) for job, slower in factors.items()))
         wait_for(lambda: get(server, "/v1/diagnoses?cause=straggler").json()["diagnoses"])
-        for job, words, warnings in (("level", "1 level", 0), ("slow", "1 culprit20% slower", 1)):
+        for job, words, warnings in (("level", "1 normal", 0), ("slow", "1 culprit20% slower", 1)):
             page.goto(f"http://{server.http_address}/#/jobs/{job}")
             expect(page.locator(".plans tbody tr").filter(has_text=words)).to_contain_text("512231 of 4")
-            assert (page.locator("plan-bars span").count(), page.locator(".convicted").count()) == (3 * 32, warnings)
-        assert page.locator(".convicted .beyond").last.bounding_box()["height"] > 3
+            assert (page.locator("plan-bars span").count(), page.locator(".blamed").count()) == (3 * 32, warnings)
+        assert page.locator(".blamed .beyond").last.bounding_box()["height"] > 3
         page.goto("about:blank")
     assert tab.complaints == []
 
@@ -298,7 +298,7 @@ def test_without_the_analyzer_an_answer_is_shown_only_at_the_address_that_asked_
         expect(page.locator(".command")).to_contain_text(f"NodeName={host} ")
     page.goto(f"{hosts}?host=c")
     expect(page.locator("main h1")).to_have_text("No answer")
-    assert not re.search("scontrol|convict", page.locator("main").inner_text())
+    assert not re.search("scontrol|blame", page.locator("main").inner_text())
     page.goto("about:blank")
 
 
@@ -307,7 +307,7 @@ def test_a_hosts_command_is_hidden_while_the_answer_for_another_is_awaited(visit
     expect(page.locator(".command")).to_contain_text("NodeName=gpu-7 ")
     page.route("**/v1/hosts?host=gpu-8*", lambda request: None)
     with page.expect_request("**/v1/hosts?host=gpu-8*"):
-        page.get_by_label("A host's whole name").fill("gpu-8")
+        page.get_by_label("Exact host name").fill("gpu-8")
     expect(page.locator(".command")).to_be_hidden()
     page.unroute_all()  # which lets the request go on
     expect(page.locator(".command:visible")).to_contain_text("NodeName=gpu-8 ")

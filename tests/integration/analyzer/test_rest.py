@@ -1,6 +1,7 @@
 """The REST API against its own schema, and while the analyzer is busy."""
 
 import contextlib
+import http.client
 import socket
 from urllib.parse import quote
 
@@ -63,6 +64,16 @@ def test_a_job_is_found_by_its_key_whatever_that_holds(server, job):
     assert [rank["role"] for rank in get(server, f"{path}/ranks").json()["ranks"]] == ["waiting", "culprit", "waiting"]
     assert get(server, f"{path}/plans").json() == {"plans": [], "next": None}
     assert get(server, f"{path}?attempt=1").status_code == get(server, f"{path}x/ranks").status_code == 404
+
+
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [("core/api.js", 200), ("core", 404), ("../app.py", 404), ("%2e%2e/app.py", 404), ("../v1/jobs", 404)],
+)
+def test_the_page_route_serves_only_the_pages_own_files(server, path, status):
+    with contextlib.closing(http.client.HTTPConnection(*server.http_address, timeout=TIMEOUT_S)) as connection:
+        connection.request("GET", f"/page/{path}")  # other clients would remove the dots
+        assert connection.getresponse().status == status
 
 
 def test_ranks_and_diagnoses_are_filtered_and_ranks_are_paged(server):

@@ -42,6 +42,7 @@ def test_a_released_database_opens_whole_with_the_tables_that_the_code_uses(data
                 for item in listed
             )
             assert sorted(bodies, key=str) == stored
+        assert [one.model_dump()["drain_hosts"] for one in listed] == [[], []]  # no release stored this field
         (unended,), _ = store.jobs({"state": "running"}, 9, None)
         assert [(unended.last_heard_at,)] == [
             (moment(at),) for (at,) in sql(database, "SELECT written_at FROM jobs WHERE state = 'running'")

@@ -1,25 +1,25 @@
 // Shows the view that the address names, and keeps it up to date.
 
-import { Failure, get, now } from "./api.js";
-import * as diagnosisView from "./diagnosis-view.js";
-import { h, patch } from "./dom.js";
-import { showFreshness } from "./freshness.js";
-import * as hostsView from "./hosts-view.js";
-import * as jobView from "./job-view.js";
-import * as jobsView from "./jobs-view.js";
-import { currentRoute, query } from "./routes.js";
-import { takeTokenFromAddress, tokenForm } from "./token.js";
+import { Failure, get, now } from "./core/api.js";
+import * as diagnosisView from "./views/diagnosis.js";
+import { h, patch } from "./core/dom.js";
+import { showFreshness } from "./core/freshness.js";
+import * as hostsView from "./views/hosts.js";
+import * as jobView from "./views/job.js";
+import * as jobsView from "./views/jobs.js";
+import { currentRoute, query } from "./core/routes.js";
+import { takeTokenFromAddress, tokenForm } from "./core/token.js";
 
-// The analyzer renews what it shows of ranks this often.
+// The analyzer updates its rank data this often.
 const REFRESH_MS = 2000;
-// An analyzer that answers slowly is asked less often: the page also rests this many times as long as it waited.
-const REST = 3;
-const LONGEST_REST_MS = 10_000;
+// A slow analyzer is polled less often: the delay grows by this many times the last response time.
+const BACKOFF = 3;
+const MAX_DELAY_MS = 10_000;
 const TYPING_MS = 250;
-const MOST_REMEMBERED = 100;
+const MAX_REMEMBERED = 100;
 
 const main = document.querySelector("main");
-// The last answers, by question. An analyzer may end with its job, just when somebody wants to read the stack.
+// The last answers, by address. An analyzer may stop with its job, just when somebody wants to read the stack.
 const remembered = new Map();
 let timer;
 let round = 0;
@@ -32,10 +32,10 @@ function viewOf({ view, name }) {
   throw new Failure(404, "The page has no such address.");
 }
 
-/** Within one subject, the screen keeps its focus and scrolling, as when a filter is typed in. */
+/** Identify what a view is about. While that stays the same, as when filtering, focus and scrolling are kept. */
 const subjectOf = ({ view, name = "", options }) => JSON.stringify([view, name, options?.attempt]);
 
-/** An answer is good only for the very address that asked for it, with every option. */
+/** Return the cache key of an address. A saved answer is valid only for the same address, with every option. */
 function questionOf({ view, name = "", options = {} }) {
   return JSON.stringify([view, name, query(Object.fromEntries(Object.entries(options).sort()))]);
 }
@@ -46,8 +46,8 @@ async function refresh() {
   const [loaded, health] = await Promise.allSettled([load(route), get("healthz")]);
   if (mine !== round) return;
   if (loaded.reason?.status === 401) return askForToken();
-  const restMs = Math.min(REFRESH_MS + REST * (performance.now() - began), LONGEST_REST_MS);
-  if (!document.hidden) timer = setTimeout(refresh, restMs);
+  const delayMs = Math.min(REFRESH_MS + BACKOFF * (performance.now() - began), MAX_DELAY_MS);
+  if (!document.hidden) timer = setTimeout(refresh, delayMs);
   markSection(route);
   try {
     if (loaded.reason) throw loaded.reason;
@@ -59,14 +59,14 @@ async function refresh() {
   }
 }
 
-/** Whatever was asked before this will be ignored. */
+/** Stop the refresh timer, and ignore the answers to all earlier requests. */
 function cancel() {
   clearTimeout(timer);
   markOutdated();
   return ++round;
 }
 
-/** Until a new address is answered, the screen still shows the old one. The style sheet then hides its commands. */
+/** Mark the screen as outdated while a new address loads. The style sheet then hides the old drain commands. */
 function markOutdated() {
   main.classList.toggle("outdated", shown.question !== questionOf(currentRoute()));
 }
@@ -80,11 +80,11 @@ async function load(route) {
     remembered.delete(questionOf(where));
     remembered.set(questionOf(where), { data: what, asOf });
   }
-  for (const question of [...remembered.keys()].slice(0, -MOST_REMEMBERED)) remembered.delete(question);
+  for (const question of [...remembered.keys()].slice(0, -MAX_REMEMBERED)) remembered.delete(question);
   return { data, asOf };
 }
 
-/** Nothing more is asked until there is one, since the analyzer logs each refusal. */
+/** Show the sign-in form, and stop polling until a token is given, because the analyzer logs each refusal. */
 function askForToken() {
   show({ subject: "token", title: "Sign in" }, [tokenForm(refresh)]);
   main.querySelector("input").focus();
@@ -99,8 +99,8 @@ function showView(route, { data, asOf }) {
 
 function showFailure(route, error) {
   if (error.status >= 400 && error.status < 500) {
-    const title = error.status === 404 ? "Not found" : "The analyzer refused";
-    const why = error.message || `Its status was ${error.status}.`;
+    const title = error.status === 404 ? "Not found" : "The analyzer refused the request";
+    const why = error.message || `The HTTP status was ${error.status}.`;
     show({ subject: "refusal", title }, [h("section.panel", h("h1", title), h("p", why), allJobs())]);
     return showFreshness("live", shown);
   }
@@ -109,7 +109,7 @@ function showFailure(route, error) {
   if (earlier) showView(route, earlier);
   else if (shown.question !== questionOf(route)) showNoAnswer();
   if (!ours) return showFreshness(error.status ? "failing" : "gone", shown, error.message);
-  showFreshness("failing", shown, `The page could not read its answer (${error}). Try reloading.`);
+  showFreshness("failing", shown, `The page could not read the analyzer's answer (${error}). Try reloading.`);
   reportError(error);
 }
 

@@ -1,14 +1,14 @@
-// The named ranks' Python stacks. The user's own frames stand out, and long runs of the libraries' are folded.
+// The named ranks' Python stacks. The user's own frames stand out, and long runs of library frames are folded.
 
-import { h } from "./dom.js";
+import { h } from "../core/dom.js";
 import { note, panel } from "./parts.js";
-import { capital, count, rankSet, ranks } from "./words.js";
+import { capital, count, rankSet, ranks } from "../core/words.js";
 
 const STACKS_SHOWN = 8;
 const SHORTEST_FOLD = 3;
 const FRAME = /^(.*?) \((.*)\)$/;
 const THREAD = /^Thread .*:$/;
-// The second line is for ccld's hook, which may be mounted anywhere.
+// The second pattern is for ccld's hook, which may be mounted anywhere.
 const LIBRARY = [/\/lib(64)?\/python3|-packages\/|<frozen /, /\/(_kernels|_waits|_devices)\.py:|\/torch\/_ops\.py:/];
 
 const isOwn = (frame) => !LIBRARY.some((pattern) => pattern.test(frame));
@@ -24,7 +24,7 @@ export function stacks(sides) {
   return panel(
     alike.size > 1 ? "Stacks" : "Stack",
     [...alike.values()].slice(0, STACKS_SHOWN).map(oneStack),
-    alike.size > STACKS_SHOWN && note(`And ${alike.size - STACKS_SHOWN} more, which REST gives.`),
+    alike.size > STACKS_SHOWN && note(`And ${alike.size - STACKS_SHOWN} more, which the REST API has.`),
   );
 }
 

@@ -1,25 +1,25 @@
-// One attempt of a job: its diagnoses, its ranks over time and now, and where its time goes.
+// The view of one job attempt: its diagnoses, its ranks over time and now, and where its time goes.
 
-import { Failure, get, list, now, optional } from "./api.js";
-import { h } from "./dom.js";
-import { loadHeat } from "./heat-data.js";
-import { heatSection } from "./heat-section.js";
-import { lasted, rankCount } from "./jobs-view.js";
-import { facts, name, panel, section, table, trail } from "./parts.js";
-import { loadPlans, plansSection } from "./plans-section.js";
-import { loadRanks, ranksSection } from "./ranks-table.js";
-import { jobLink } from "./routes.js";
-import { timeSection } from "./time-section.js";
-import { allClear, byUrgency, card, isFault, isOpen } from "./verdicts.js";
-import { number, time } from "./words.js";
+import { Failure, get, list, now, optional } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { loadHeat } from "../heat/data.js";
+import { heatSection } from "../heat/section.js";
+import { lasted, rankCount } from "./jobs.js";
+import { facts, name, panel, section, table, trail } from "../widgets/parts.js";
+import { loadPlans, plansSection } from "../job/plans.js";
+import { loadRanks, ranksSection } from "../job/ranks.js";
+import { jobLink } from "../core/routes.js";
+import { timeSection } from "../job/time.js";
+import { allClear, byUrgency, card, isFault, isOpen } from "../widgets/verdicts.js";
+import { number, time } from "../core/words.js";
 
 const ATTEMPTS_SHOWN = 20;
 const PAST_SHOWN = 3;
-// As in the analyzer. Asking for an older job's ranks would only be refused.
+// The analyzer keeps an ended job's ranks for this long, and refuses later requests for them.
 const RANKS_KEPT_MS = 15 * 60_000;
 
 export async function load({ name: key, options }) {
-  // A browser drops such a part from a path, however it is encoded.
+  // A browser removes "." and ".." from a path, however they are encoded.
   const path = /^\.\.?$/.test(key) ? null : `v1/jobs/${encodeURIComponent(key)}`;
   const attempts = await list("jobs", { job: key }, ATTEMPTS_SHOWN);
   const job = await (path ? get(path, { attempt: options.attempt }) : fromLists(key, options.attempt));
@@ -27,7 +27,7 @@ export async function load({ name: key, options }) {
   if (!path || forgotten) {
     const missing = path
       ? "An ended job's ranks are kept for 15 minutes."
-      : "A browser cannot ask for this key's ranks.";
+      : "A browser cannot request the ranks of a job with this key.";
     return { job, attempts, heat: { missing }, spent: job.time };
   }
   const [heat, ranks, spent] = await Promise.all([
@@ -50,7 +50,7 @@ export const title = ({ job }) => job.name || job.job;
 
 export function render({ job, attempts, heat, ranks, spent, plans }, { options }) {
   const all = byUrgency(job.diagnoses);
-  // What a job ended of is as much its story as what is open.
+  // A fault that ended the job matters as much as an open one.
   const current = all.filter((one) => isOpen(one) || one.resolution === "job_ended");
   const past = all.filter((one) => !current.includes(one)).map((one) => card(one));
   const latest = attempts.items[0];
@@ -72,7 +72,7 @@ export function render({ job, attempts, heat, ranks, spent, plans }, { options }
     ),
     job.blind_spots.length > 0 &&
       panel(
-        "What ccld cannot see of this job",
+        "What ccld cannot see in this job",
         h(
           "ul.evidence",
           job.blind_spots.map((line) => h("li", line)),
@@ -99,8 +99,8 @@ export function render({ job, attempts, heat, ranks, spent, plans }, { options }
 
 function calm(job) {
   if (job.state === "running") return allClear("No fault is open");
-  const silent = ["No agent reports this job", ", so ccld cannot tell how it is."];
-  return h("p.reminder", job.state === "ended" ? "No fault was open when it ended." : silent);
+  const silent = ["No agent reports this job", ", so ccld cannot tell whether it is healthy."];
+  return h("p.reminder", job.state === "ended" ? "No fault was open when the job ended." : silent);
 }
 
 function about(job) {

@@ -1,16 +1,16 @@
-// What a trainer planned for the ranks at the top of the table of ranks, and how they kept to it.
+// Planned and measured computing time, for the ranks at the top of the rank table.
 
-import { get } from "./api.js";
-import { h } from "./dom.js";
-import { table } from "./parts.js";
-import { rankColumn } from "./ranks-table.js";
-import { isFault, isOpen } from "./verdicts.js";
-import { count, number, percent, shortTime } from "./words.js";
+import { get } from "../core/api.js";
+import { defineChart, h } from "../core/dom.js";
+import { table } from "../widgets/parts.js";
+import { rankColumn } from "./ranks.js";
+import { isFault, isOpen } from "../widgets/verdicts.js";
+import { count, number, percent, shortTime } from "../core/words.js";
 
 const RANKS_SHOWN = 16;
 const STEPS_SHOWN = 32;
-// Healthy ranks' paces differ by this much.
-const LEVEL = 0.04;
+// Healthy ranks differ in speed by up to this share.
+const NORMAL_SPREAD = 0.04;
 
 export async function loadPlans(path, job, { ranks = [] }) {
   const shown = ranks.slice(0, RANKS_SHOWN);
@@ -36,18 +36,18 @@ export function plansSection({ ranks, plans = [] }, job) {
     table(columns(job, steps, latest, plans), rows, (row) => row.rank),
     h(
       "p.quiet.help",
-      `The figures on the right are of step ${number(latest)}. `,
-      "The trainer gives ranks uneven work on purpose, so only time beyond a rank's own plan counts against it. ",
-      rows.length < all && `These are ${rows.length} of ${count(all, "rank")}, from the top of the table of ranks.`,
+      `The figures on the right are for step ${number(latest)}. `,
+      "The trainer gives ranks uneven work on purpose, so a rank is slow only if it exceeds its own plan. ",
+      rows.length < all && `These are ${rows.length} of ${count(all, "rank")}, from the top of the rank table.`,
     ),
   );
 }
 
 function columns(job, steps, latest, plans) {
   const longest = Math.max(...plans.flatMap((plan) => [plan.measured_seconds, plan.expected_seconds]));
-  const convicted = slowRanks(job);
+  const blamed = slowRanks(job);
   const bars = ({ rank, own }) =>
-    h("plan-bars", { model: { plans: steps.map((step) => own.get(step)), longest, convicted: convicted.has(rank) } });
+    h("plan-bars", { model: { plans: steps.map((step) => own.get(step)), longest, blamed: blamed.has(rank) } });
   const figure = (title, look, hint, show) => ({
     title,
     look: `figure ${look}`,
@@ -58,17 +58,17 @@ function columns(job, steps, latest, plans) {
     rankColumn(job),
     { title: `Computing time in the last ${count(steps.length, "step")}`, look: "bars", cell: bars },
     {
-      title: "Pace",
+      title: "Speed",
       look: "figure",
-      hint: "Its recent time for the work planned, beside the other ranks'",
-      cell: (row) => h(convicted.has(row.rank) ? "b" : "span", pace(row.plan_ratio)),
+      hint: "Recent time per unit of planned work, compared with the other ranks",
+      cell: (row) => h(blamed.has(row.rank) ? "b" : "span", speed(row.plan_ratio)),
     },
     figure("Planned", "wide", "By the trainer's cost model", (plan) => shortTime(plan.planned_seconds)),
-    figure("Measured", "wide", "Without exchanges or waits", (plan) => shortTime(plan.measured_seconds)),
+    figure("Measured", "wide", "Without communication or waiting", (plan) => shortTime(plan.measured_seconds)),
     figure("Tokens", "wide", null, (plan) => number(plan.tokens)),
-    figure("Parallel size", "wide", "The most ranks that it shares a sample with", (plan) => plan.parallel_size),
-    figure("Passes", "wide", "Over which it accumulates gradients", (plan) => plan.passes),
-    figure("Recomputed", "wide", "Layers, at most", (plan) => `${plan.recomputed_layers} of ${plan.layers}`),
+    figure("Parallel size", "wide", "The most ranks that share one sample", (plan) => plan.parallel_size),
+    figure("Passes", "wide", "Gradient accumulation passes", (plan) => plan.passes),
+    figure("Recomputed", "wide", "Most layers in one pass", (plan) => `${plan.recomputed_layers} of ${plan.layers}`),
   ];
 }
 
@@ -77,34 +77,24 @@ function slowRanks(job) {
   return new Set(slowdowns.flatMap((one) => one.culprits).map((named) => named.rank));
 }
 
-function pace(ratio) {
+function speed(ratio) {
   if (ratio === null) return "–";
   const apart = Math.abs(ratio - 1);
-  return apart < LEVEL ? "level" : `${percent(apart)} ${ratio > 1 ? "slower" : "faster"}`;
+  return apart < NORMAL_SPREAD ? "normal" : `${percent(apart)} ${ratio > 1 ? "slower" : "faster"}`;
 }
 
 const legend = (job) =>
   h(
     "div.legend",
-    h("span.key", h("i.swatch.more-2"), "within its plan, at the others' pace"),
-    h("span.key", h("i.swatch.more-4"), "beyond it"),
-    slowRanks(job).size > 0 && h("span.key", h("i.swatch.overrun"), "on a culprit"),
+    h("span.key", h("i.swatch.more-2"), "within the plan, at the other ranks' speed"),
+    h("span.key", h("i.swatch.more-4"), "over the plan"),
+    slowRanks(job).size > 0 && h("span.key", h("i.swatch.overrun"), "over the plan, on a culprit"),
   );
 
-/** An element of its own, since the page's security policy lets only a script set a height. */
-class PlanBars extends HTMLElement {
-  #model;
-
-  get model() {
-    return this.#model;
-  }
-
-  set model(model) {
-    this.#model = model;
-    this.classList.toggle("convicted", model.convicted);
-    this.replaceChildren(...model.plans.map((plan) => (plan ? bar(plan, model.longest) : h("span"))));
-  }
-}
+defineChart("plan-bars", ({ plans, longest, blamed }, element) => {
+  element.classList.toggle("blamed", blamed);
+  return plans.map((plan) => (plan ? bar(plan, longest) : h("span")));
+});
 
 function bar({ step, planned_seconds: planned, measured_seconds: measured, expected_seconds: expected }, longest) {
   const within = Math.min(measured, expected ?? measured);
@@ -116,5 +106,3 @@ function bar({ step, planned_seconds: planned, measured_seconds: measured, expec
   const title = `Step ${number(step)}: planned ${shortTime(planned)}, measured ${shortTime(measured)}`;
   return h("span", { title }, parts);
 }
-
-customElements.define("plan-bars", PlanBars);

@@ -1,12 +1,12 @@
-// The heat map's element: it redraws itself, tells of the cell under the pointer or the arrow keys, and zooms.
+// The heat map's element: it redraws itself, describes the cell selected by pointer or arrow keys, and zooms.
 
-import { h, patch } from "./dom.js";
-import { MOST_ROWS } from "./heat-data.js";
-import { cellAt, layOut } from "./heat-layout.js";
-import { STATES, paint } from "./heat-paint.js";
-import { name } from "./parts.js";
-import { changed } from "./routes.js";
-import { capital, clock, number, percent, span } from "./words.js";
+import { h, patch } from "../core/dom.js";
+import { MAX_ROWS } from "./data.js";
+import { cellAt, layOut } from "./layout.js";
+import { STATES, paint } from "./paint.js";
+import { name } from "../widgets/parts.js";
+import { changed } from "../core/routes.js";
+import { capital, clock, number, percent, span } from "../core/words.js";
 
 const CLOSEST_ZOOM = 32; // ranks
 const MOVES = {
@@ -68,7 +68,7 @@ class HeatMap extends HTMLElement {
     const named = heat.rows
       .flatMap((row) => row.marks ?? [])
       .map((mark) => `${mark.word} ${span([mark.first, mark.last])}: ${mark.what}.`);
-    const keys = "The arrow keys read it, Enter zooms in and Escape zooms out.";
+    const keys = "The arrow keys select a cell, Enter zooms in and Escape zooms out.";
     this.#canvas.setAttribute(
       "aria-label",
       [`Heat map of ranks ${span([heat.first, heat.last])}.`, ...named, keys].join(" "),
@@ -85,13 +85,8 @@ class HeatMap extends HTMLElement {
     if (!(event.key in MOVES)) return;
     event.preventDefault();
     const [down, on] = MOVES[event.key];
-    const first = {
-      band: Math.max(
-        rows.findIndex((row) => row.marks),
-        0,
-      ),
-      column: columns - 1,
-    };
+    const marked = rows.findIndex((row) => row.marks);
+    const first = { band: Math.max(marked, 0), column: columns - 1 };
     this.#point(this.#cell ? { band: this.#cell.band + down, column: this.#cell.column + on } : first);
     this.#cursor.scrollIntoView({ block: "nearest" });
   }
@@ -99,8 +94,8 @@ class HeatMap extends HTMLElement {
   #zoom() {
     const heat = this.#heat;
     if (!this.#cell || !canZoom(heat)) return;
-    const size = heat.ranksARow > 2 ? Math.max(MOST_ROWS, 4 * heat.ranksARow) : CLOSEST_ZOOM;
-    // Around the row, and from a round number, so that hosts stay whole.
+    const size = heat.ranksARow > 2 ? Math.max(MAX_ROWS, 4 * heat.ranksARow) : CLOSEST_ZOOM;
+    // Centre on the row, but start at a round number, so that hosts stay whole.
     const around = Math.round((heat.rows[this.#cell.band].first - size / 2) / (size / 4)) * (size / 4);
     const first = within(around, heat.first, heat.last + 1 - size);
     location.hash = changed({ first, last: first + size - 1, cursor: null });

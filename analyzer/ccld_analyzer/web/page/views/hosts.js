@@ -1,12 +1,12 @@
-// Hosts that have held culprits, those in the most jobs first.
+// The view of blamed hosts. Those blamed in the most jobs are first.
 
-import { get, optional } from "./api.js";
-import { h } from "./dom.js";
-import { drainCommand } from "./drain.js";
-import { choice, filter, host, name, note, pager, panel, table } from "./parts.js";
-import { diagnosisLink, jobLink } from "./routes.js";
-import { title as verdictTitle } from "./verdicts.js";
-import { ago, number, spoken, time } from "./words.js";
+import { get, optional } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { drainCommand, noCommand } from "../widgets/drain.js";
+import { choice, filter, host, name, note, pager, panel, table } from "../widgets/parts.js";
+import { diagnosisLink, jobLink } from "../core/routes.js";
+import { title as verdictTitle } from "../widgets/verdicts.js";
+import { ago, number, spoken, time } from "../core/words.js";
 
 const HOSTS_A_PAGE = 50;
 
@@ -22,21 +22,21 @@ export function render({ hosts = [], next, missing }, { options }) {
     ["drain_host", "To drain"],
   ];
   const wanted = options.host?.trim();
-  const nobody = options.remedy || options.cursor ? "No host matches." : "No host has been convicted.";
-  const none = wanted ? ["ccld has no such conviction of ", name(wanted), "."] : nobody;
+  const nobody = options.remedy || options.cursor ? "No host matches." : "No host has been blamed.";
+  const none = wanted ? ["No matching diagnosis blames ", name(wanted), "."] : nobody;
   return [
     h(
       "div.heading",
-      h("h1", "Convicted hosts"),
+      h("h1", "Blamed hosts"),
       h(
         "div.controls",
-        filter("host", options, "A host's whole name"),
+        filter("host", options, "Exact host name"),
         choice("remedy", options, "Remedy", remedies, { cursor: null }),
       ),
     ),
     note(
-      "A host is convicted when a culprit ran on it, or its port went down. A culprit is often the job's own doing: ",
-      "only “Drain” means lasting evidence against its hardware. ccld does not know whether a host has been drained ",
+      "A host is blamed when a culprit ran on it, or its network port went down. Often the job's own code is the ",
+      "cause: only “Drain” means that the hardware is at fault. ccld does not know whether a host has been drained ",
       "or repaired since.",
     ),
     hosts.length ? table(HOST_COLUMNS, hosts, (one) => one.host) : h("p.panel", missing ?? none),
@@ -45,12 +45,12 @@ export function render({ hosts = [], next, missing }, { options }) {
   ];
 }
 
-function record({ host, latest }) {
+function record({ host, latest, drain_hosts: nodes }) {
   const reason = latest.find((one) => one.remedy === "drain_host");
   return panel(
-    "Latest convictions",
-    reason && drainCommand([host], reason),
-    table(CONVICTION_COLUMNS, latest, (one) => one.id),
+    "Latest diagnoses",
+    reason && (drainCommand(nodes, reason) || noCommand([host])),
+    table(DIAGNOSIS_COLUMNS, latest, (one) => one.id),
   );
 }
 
@@ -64,12 +64,12 @@ const HOST_COLUMNS = [
   },
   { title: "Latest", cell: (one) => one.latest.slice(0, 1).map(verdict) },
   { title: "Jobs", look: "figure", cell: (one) => number(one.jobs) },
-  { title: "Convictions", look: "figure wide", cell: (one) => number(one.convictions) },
+  { title: "Diagnoses", look: "figure wide", cell: (one) => number(one.convictions) },
   { title: "Open", look: "figure wide", cell: (one) => number(one.open) },
-  { title: "Last convicted", look: "figure wide", cell: (one) => ago(one.last_convicted_at) },
+  { title: "Last blamed", look: "figure wide", cell: (one) => ago(one.last_convicted_at) },
 ];
 
-const CONVICTION_COLUMNS = [
+const DIAGNOSIS_COLUMNS = [
   { title: "Diagnosis", cell: verdict },
   { title: "Job", cell: (one) => h("a", { href: jobLink(one.job) }, name(one.job)) },
   { title: "Remedy", look: "wide", cell: (one) => spoken(one.remedy) },

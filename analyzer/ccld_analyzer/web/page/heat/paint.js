@@ -1,9 +1,9 @@
-// Draws the heat map. Running ranks are only ever shades of one calm colour; alarm comes from diagnoses alone.
+// Draws the heat map. Running ranks get shades of one calm colour; only diagnoses add alarm colours.
 
-import { plain } from "./dom.js";
-import { CAPTION } from "./heat-layout.js";
-import { title } from "./verdicts.js";
-import { clock, span } from "./words.js";
+import { plain } from "../core/dom.js";
+import { CAPTION } from "./layout.js";
+import { title } from "../widgets/verdicts.js";
+import { clock, span } from "../core/words.js";
 
 export const STATES = { r: "running", w: "waiting", i: "idle", s: "stopped", q: "silent", x: "exited", ".": "unheard" };
 
@@ -41,7 +41,7 @@ function shade(heat, row, column) {
   if (state !== "running") return state;
   const at = (place) =>
     [row.highest[place], heat.usual[place]].every(Number.isFinite) ? row.highest[place] - heat.usual[place] : 0;
-  // The middle of three, so that one step's hiccup leaves no speck. The newest column goes by the two before it.
+  // Take the median of three columns, so that one slow step leaves no speck. The newest uses the two before it.
   const middle = Math.min(column, heat.columns - 2);
   const near = [middle - 1, middle, middle + 1].map(at).sort((one, other) => one - other);
   const excess = heat.columnMs < LASTING_MS ? near[1] : at(column);
@@ -61,7 +61,7 @@ function cells({ pen, colour, box }, heat, { bands, x }) {
   }
 }
 
-/** Faint, but without it a healthy job would be one slab. Low rows get a line for each eight, which is often a host. */
+/** Draw a faint grid, so that a healthy job is not one block. Thin rows get a line every eight ranks: often a host. */
 function grid({ pen, colour, box }, heat, { bands, x, top, bottom, columnWidth }) {
   pen.fillStyle = colour("panel");
   pen.globalAlpha = 0.5;
@@ -112,7 +112,7 @@ function timeAxis({ pen, colour, font, box }, heat, { x, columnWidth, bottom, ri
   }
 }
 
-/** The most urgent gets its flag first, and others where there is room. */
+/** Mark when each fault began. The most urgent gets its label first, and the others if there is room. */
 function onsets({ pen, colour, font, box }, heat, { x, top, bottom, right }) {
   const taken = [];
   font(600, 11);

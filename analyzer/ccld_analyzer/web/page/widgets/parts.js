@@ -1,19 +1,19 @@
-// Pieces that several views are built of.
+// Panels, tables, filters and other elements that several views share.
 
-import { h } from "./dom.js";
-import { amend, changed, hostLink } from "./routes.js";
+import { h } from "../core/dom.js";
+import { amend, changed, hostLink } from "../core/routes.js";
 
 export const section = (title, ...content) => h("section", { key: title }, h("h2", title), content);
 export const panel = (title, ...content) => h("section.panel", { key: title }, h("h2", title), content);
 export const note = (...content) => h("p.quiet", content);
 
-/** In its own direction, so that a name in Arabic or Hebrew does not reorder the line around it. */
+/** Isolate a name's text direction, so that Arabic or Hebrew does not reorder the line around it. */
 export const name = (text) => h("bdi", text);
 export const host = (text) => (text ? h("a.host", { href: hostLink(text) }, name(text)) : "an unknown host");
 
 export const trail = (...steps) => h("nav.trail", { "aria-label": "Path" }, h("a", { href: "#/" }, "Jobs"), steps);
 
-/** Pairs of a term and its value. Those without a value are left out. */
+/** List [term, value] pairs, leaving out those without a value. */
 export function facts(pairs) {
   const known = pairs.filter(([, value]) => (value ?? false) !== false);
   return h(
@@ -22,7 +22,7 @@ export function facts(pairs) {
   );
 }
 
-/** A column has a `title`, a `cell` for an item, and a `look`: "figure" aligns right, and "wide" is not for phones. */
+/** Build a table. A column has a `title`, a `cell` function and a `look` ("figure": align right; "wide": no phones). */
 export function table(columns, items, key) {
   const cell = (tag, { look, hint }, content) => h(tag, { class: look, title: tag === "th" && hint }, content);
   const row = (item) =>
@@ -46,7 +46,7 @@ export function pager(cursor, next, [back, on]) {
   );
 }
 
-/** A box that sets one option of the address as it is typed in. */
+/** Build a search box that sets one option of the address as the user types. */
 export function filter(option, options, label, attributes = {}) {
   return h("input", {
     key: option,
@@ -61,7 +61,7 @@ export function filter(option, options, label, attributes = {}) {
   });
 }
 
-/** Links that set one option, given as pairs of a value and its words. The first is the default. */
+/** Build links that set one option, from [value, label] pairs. The first is the default. */
 export function choice(option, options, label, values, also = {}) {
   const chosen = options[option] ?? values[0][0];
   const one = ([value, words]) =>

@@ -1,4 +1,4 @@
-// Says whether what is on the screen is the present: in the header, in the tab's title, and by a banner.
+// Shows whether the data on the screen is current: in the header, in the tab's title, and in a banner.
 
 import { h, patch, plain } from "./dom.js";
 import { clock, duration } from "./words.js";
@@ -6,13 +6,13 @@ import { clock, duration } from "./words.js";
 const PULSES = { live: "Live", paused: "Paused", locked: "Signed out" };
 const OUTAGES = {
   gone: "The analyzer does not answer.",
-  failing: "The analyzer cannot give the present state.",
-  stuck: "The analyzer has stopped reviewing jobs, so this is not the present.",
+  failing: "The analyzer cannot return current data.",
+  stuck: "The analyzer has stopped reviewing jobs, so this data is out of date.",
 };
-const EMBEDDED = "One that ccld run or ccld demo started ends with its job.";
+const EMBEDDED = "An analyzer started by ccld run or ccld demo stops when its job ends.";
 const ZONE = new Intl.DateTimeFormat("en", { timeZoneName: "short" }).formatToParts().at(-1).value;
 
-/** `asOf` is when the view's data came, by the analyzer's clock (`there`) and by this machine's (`here`). */
+/** `asOf` is when the data arrived, by the analyzer's clock (`there`) and by this machine's (`here`). */
 export function showFreshness(state, { title = "", asOf }, detail) {
   const pulse = PULSES[state] ?? "Not live";
   const when = asOf && `${clock(asOf.there)} ${ZONE}`;

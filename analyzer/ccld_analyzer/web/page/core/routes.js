@@ -1,6 +1,6 @@
 // The page's addresses. Filters, pages and the heat map's zoom are in them, so a link shows what its sender saw.
 
-/** A path's parts, and the options that have a value. */
+/** Build an address from a path's parts and the options that have a value. */
 export function link(parts, options = {}) {
   return `#/${parts.map(encodeURIComponent).join("/")}${query(options)}`;
 }
@@ -24,14 +24,14 @@ export function currentRoute() {
   return { view: view || "jobs", name, options };
 }
 
-/** The current address, with some options changed. */
+/** Return the current address, with some options changed. */
 export function changed(options) {
   const route = currentRoute();
   const parts = route.name ? [route.view, route.name] : route.view === "jobs" ? [] : [route.view];
   return link(parts, { ...route.options, ...options });
 }
 
-/** For a filter, whose every letter should not be a step for the Back button. */
+/** Change options without adding to the history, so that Back does not undo a filter letter by letter. */
 export function amend(options) {
   history.replaceState(null, "", changed(options));
   dispatchEvent(new Event("amended"));

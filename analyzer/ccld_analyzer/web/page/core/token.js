@@ -1,4 +1,4 @@
-// The readers' token. It lives as long as the tab, and never stays in the address bar or the history.
+// The readers' token. It is kept until the tab closes, and never stays in the address bar or the history.
 
 import { h } from "./dom.js";
 import { changed, currentRoute } from "./routes.js";

@@ -1,11 +1,11 @@
-// A job's ranks as they stand now. Those that an open diagnosis names come first.
+// The table of a job's ranks and their current state. Ranks that an open diagnosis names come first.
 
-import { get } from "./api.js";
-import { h } from "./dom.js";
-import { filter, name, note, pager, table } from "./parts.js";
-import { amend } from "./routes.js";
-import { isFault, isOpen, sides, severityOf } from "./verdicts.js";
-import { duration, number, percent } from "./words.js";
+import { get } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { filter, name, note, pager, table } from "../widgets/parts.js";
+import { amend } from "../core/routes.js";
+import { isFault, isOpen, sides, severityOf } from "../widgets/verdicts.js";
+import { duration, number, percent } from "../core/words.js";
 
 const RANKS_A_PAGE = 32;
 const PINNED = 8;
@@ -19,14 +19,8 @@ export async function loadRanks(path, job, { find = "", state, cursor, first }) 
   const sought = find.trim();
   const where = { [/^\d+$/.test(sought) ? "rank" : "host"]: sought, state };
   const filtered = Boolean(sought || state);
-  const roles =
-    filtered || cursor
-      ? []
-      : new Set(
-          openFaults(job)
-            .flatMap(sides)
-            .map((side) => side.role),
-        );
+  const pinned = filtered || cursor ? [] : openFaults(job).flatMap(sides);
+  const roles = new Set(pinned.map((side) => side.role));
   const pages = await Promise.all([
     ...[...roles].sort().map((role) => ask({ role, limit: PINNED })),
     // This route's cursor is a rank's number, which lets the table start where the heat map does.
@@ -49,14 +43,14 @@ export function ranksSection({ ranks = [], next, missing }, job, options) {
     h(
       "div.heading",
       h("h2", "Ranks"),
-      h("div.controls", filter("find", options, "A rank, or a host's whole name"), state),
+      h("div.controls", filter("find", options, "Rank, or exact host name"), state),
     ),
     ranks.length ? table(columns, ranks, (rank) => rank.rank) : note(missing ?? "No rank matches."),
     pager(options.cursor, next, ["First", "Next"]),
   );
 }
 
-/** Not by the `role` that REST gives, which also calls the rank that writes a checkpoint a culprit. */
+/** Build the rank column. It ignores REST's `role`, which calls even a rank that writes a checkpoint a culprit. */
 export function rankColumn(job) {
   const chips = new Map();
   for (const diagnosis of openFaults(job)) {
@@ -83,7 +77,7 @@ const COLUMNS = [
   {
     title: "Computing",
     look: "figure",
-    hint: "The share of its recent time with no operation running",
+    hint: "The share of recent time with no operation running",
     cell: (rank) => known(rank.compute_ratio, percent),
   },
   {

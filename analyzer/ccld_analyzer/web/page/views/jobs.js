@@ -1,11 +1,10 @@
 // The front page: what is wrong now, then the jobs.
 
-import { get, list, now } from "./api.js";
-import { h } from "./dom.js";
-import { hostsToDrain } from "./drain.js";
-import { filter, host, name, note, pager, section, table } from "./parts.js";
-import { allClear, byUrgency, card, chip, isFault, jobName } from "./verdicts.js";
-import { ago, between, count, joined, number, time } from "./words.js";
+import { get, list, now } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { filter, host, name, note, pager, section, table } from "../widgets/parts.js";
+import { allClear, byUrgency, card, chip, isFault, jobName } from "../widgets/verdicts.js";
+import { ago, between, count, joined, number, time } from "../core/words.js";
 
 const ENDED_A_PAGE = 15;
 const ENDED_SEARCHED = 1000;
@@ -13,13 +12,13 @@ const CARDS_SHOWN = 30;
 const HOSTS_RECALLED = 20;
 const CHIPS_SHOWN = 3;
 const DAY_MS = 24 * 3600 * 1000;
-// By then an ended attempt's diagnoses no longer change, and need not be asked for again.
+// This long after an attempt ends, its diagnoses no longer change, so they are not requested again.
 const SETTLED_MS = 30_000;
 
 const idOf = (item) => `${item.attempt} ${item.job}`;
 let settled = new Map();
 
-/** A silent job may have ended, so its time stops when it was last heard. */
+/** Return how long a job has run. A silent job may have ended, so count only up to its last report. */
 export const lasted = (job) => job.started_at && between(job.started_at, job.ended_at ?? job.last_heard_at);
 
 export async function load({ options }) {
@@ -30,15 +29,15 @@ export async function load({ options }) {
     options.filter?.trim()
       ? search(options)
       : get("v1/jobs", { state: "ended", limit: ENDED_A_PAGE, cursor: options.cursor }),
-    convicted(),
+    blamedHosts(),
   ]);
   const past = await Promise.all(ended.jobs.map(async (job) => [idOf(job), await diagnosesOf(job)]));
   settled = new Map(past.filter((_, place) => now() - Date.parse(ended.jobs[place].ended_at) > SETTLED_MS));
   return { open, live: [...running.items, ...silent.items], ended, past: new Map(past), drained };
 }
 
-/** Only this needs the database. Without it the analyzer still tells of open faults, and so must the page. */
-async function convicted() {
+/** Load the hosts to drain. This needs the database; if that is down, the page must still show open faults. */
+async function blamedHosts() {
   try {
     return await get("v1/hosts", {
       remedy: "drain_host",
@@ -55,7 +54,7 @@ async function diagnosesOf({ job, attempt }) {
   return settled.get(idOf({ job, attempt })) ?? (await get("v1/diagnoses", { job, attempt, limit: 10 })).diagnoses;
 }
 
-/** REST matches whole values only. So parts of them are looked for among the latest jobs, and whole ones among all. */
+/** Search ended jobs. REST matches only whole values, so partial matches are found only among the latest jobs. */
 async function search(options) {
   const text = options.filter.trim();
   const asked = [{ limit: ENDED_SEARCHED }, { job: text }, { name: text }, { user: text }];
@@ -88,10 +87,10 @@ export function render({ open, live, ended, past, drained }, { options }) {
   const shown = live
     .filter(matching(options.filter))
     .sort((one, other) => troubled.has(idOf(other)) - troubled.has(idOf(one)));
-  const none = options.filter ? "None matches the filter." : "None.";
+  const none = options.filter ? "No job matches the filter." : "None.";
   return [
     faultsNow(urgent.filter(isFault), open.more, live),
-    stillToDrain(drained, urgent.flatMap(hostsToDrain)),
+    stillToDrain(drained, urgent.flatMap((one) => one.drain_hosts)),
     h("div.heading", h("h2", "Running jobs"), filter("filter", options, "Filter by job, name or user")),
     shown.length ? table(liveColumns(ofLive), shown, idOf) : note(none),
     section(
@@ -119,19 +118,19 @@ function faultsNow(faults, more, live) {
     h("h1.unseen", "Jobs"),
     faults.length ? h("h2.large", count(faults.length, "open fault"), more && " or more") : h("h2.unseen", "Faults"),
     faults.length ? cards : calm,
-    faults.length > CARDS_SHOWN && note("The others are beside their jobs, below."),
+    faults.length > CARDS_SHOWN && note("The other faults are listed below, next to their jobs."),
   );
 }
 
-/** A failed GPU soon ends its job, and with that its diagnosis. Its host is no better for it. */
+/** List hosts to drain that no card shows. A failed GPU ends its job and its diagnosis, but the host stays broken. */
 function stillToDrain({ hosts: all, next, missing }, onCards) {
-  if (missing) return h("p.reminder", h("b", "Earlier jobs and convictions may be missing. "), missing);
+  if (missing) return h("p.reminder", h("b", "Earlier jobs and blamed hosts may be missing. "), missing);
   const hosts = all.filter((item) => !onCards.includes(item.host));
   if (!hosts.length) return null;
   const one = (item) => [host(item.host), " (", ago(item.last_convicted_at), ")"];
   return h(
     "p.reminder",
-    h("b", "Hardware convicted in the last day: "),
+    h("b", "Hardware blamed in the last day: "),
     joined(hosts.map(one), ", "),
     next && " and more, under Hosts",
   );
@@ -166,11 +165,7 @@ function liveColumns(diagnosesOf) {
 
 function endedColumns(past) {
   const found = (job) => (past.get(idOf(job)).length ? chips(past.get(idOf(job))) : h("span.quiet", "None"));
-  const age = {
-    title: "Ran for",
-    look: "figure wide",
-    cell: lasted,
-  };
+  const age = { title: "Ran for", look: "figure wide", cell: lasted };
   const ended = { title: "Ended", look: "figure wide", cell: (job) => time(job.ended_at) };
   return [{ ...JOB, look: "first" }, { title: "Diagnoses", look: "status", cell: found }, USER, RANKS, age, ended];
 }

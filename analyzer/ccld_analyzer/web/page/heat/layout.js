@@ -1,15 +1,15 @@
 // Where each row and column of the heat map lies, in CSS pixels.
 
 const LEFT = 46;
-const TOP = 22; // for the onsets' flags
+const TOP = 22; // room for the labels that mark when faults began
 const BOTTOM = 22;
 const USUAL_HEIGHT = 384;
 const TALLEST_ROW = 26;
 const NAMED_ROW = 16;
 export const CAPTION = 26;
 const UNDER_NAMED = 6;
-// A young job's few columns are not stretched into slabs.
-const FEWEST_COLUMNS = 30;
+// This keeps the few columns of a new job narrow.
+const MIN_COLUMNS = 30;
 
 export function layOut(heat, width) {
   const rowHeight = Math.max(2, Math.min(TALLEST_ROW, Math.round(USUAL_HEIGHT / heat.rows.length)));
@@ -21,7 +21,7 @@ export function layOut(heat, width) {
     y = top + height + (alone ? UNDER_NAMED : 0);
     return { row, top, height };
   });
-  const slots = Math.max(heat.columns, FEWEST_COLUMNS);
+  const slots = Math.max(heat.columns, MIN_COLUMNS);
   const right = width - 2;
   const columnWidth = (right - LEFT) / slots;
   return {
@@ -37,7 +37,7 @@ export function layOut(heat, width) {
   };
 }
 
-/** A named row's caption counts as part of it. */
+/** Return the cell at a point, or null. A row's caption counts as part of the row. */
 export function cellAt(layout, heat, x, y) {
   const column = Math.floor((x - layout.left) / layout.columnWidth);
   const band = layout.bands.findIndex(({ top, height }) => y < top + height);

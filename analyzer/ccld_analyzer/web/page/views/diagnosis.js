@@ -1,29 +1,35 @@
-// One diagnosis: what to do and to whom, then why.
+// The view of one diagnosis: what to do, which ranks are named, and the evidence.
 
-import { get } from "./api.js";
-import { h } from "./dom.js";
-import { convictsSuspectsHosts, drainCommand, hostsToDrain } from "./drain.js";
-import { facts, host, name, note, panel, table, trail } from "./parts.js";
-import { jobLink } from "./routes.js";
-import { stacks } from "./stacks.js";
-import * as verdicts from "./verdicts.js";
-import { waits } from "./waits.js";
-import { count, joined, number, percent, spoken, time } from "./words.js";
+import { get } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { drainCommand, noCommand } from "../widgets/drain.js";
+import { facts, host, name, note, panel, table, trail } from "../widgets/parts.js";
+import { jobLink } from "../core/routes.js";
+import { stacks } from "../widgets/stacks.js";
+import * as verdicts from "../widgets/verdicts.js";
+import { waits } from "../widgets/waits.js";
+import { count, joined, number, percent, spoken, time } from "../core/words.js";
 
 const RANKS_LISTED = 64;
-const REMEDIES = { restart_job: "Restart the job", fix_code: "Fix the code", investigate: "Investigate" };
+const REMEDIES = {
+  drain_host: "Drain the host",
+  restart_job: "Restart the job",
+  fix_code: "Fix the code",
+  investigate: "Investigate",
+};
 const ROLE_NOTES = {
-  suspect: "The evidence cannot separate these. None is convicted, so do not drain a host on this alone.",
+  suspect: "ccld cannot tell which of these ranks is at fault. None is blamed, so do not drain a host on this alone.",
   concerned: "Nothing is broken here.",
 };
-const PORT_NOTE = "The evidence is against the host's port. It does not show which of these ranks use it.";
+const PORT_NOTE = "The host's network port is at fault. ccld cannot tell which of these ranks use it.";
 
 export const load = (route) => get(`v1/diagnoses/${encodeURIComponent(route.name)}`);
 export const title = (diagnosis) => `${verdicts.title(diagnosis)} · ${diagnosis.job}`;
 
 export function render(diagnosis) {
   const sides = verdicts.sides(diagnosis);
-  const notes = convictsSuspectsHosts(diagnosis) ? { ...ROLE_NOTES, suspect: PORT_NOTE } : ROLE_NOTES;
+  const portDown = !diagnosis.culprits.length && diagnosis.drain_hosts.length > 0;
+  const notes = portDown ? { ...ROLE_NOTES, suspect: PORT_NOTE } : ROLE_NOTES;
   const panelOf = (side) => named(side, notes[side.role]);
   const job = jobLink(diagnosis.job, diagnosis.attempt);
   return [
@@ -55,21 +61,24 @@ export function render(diagnosis) {
 }
 
 function action(diagnosis) {
-  const hosts = hostsToDrain(diagnosis);
+  const hosts = diagnosis.drain_hosts;
   const recovered = diagnosis.resolution === "recovered" && !hosts.length;
   const remedy = hosts.length ? ["Drain ", joined(hosts.map(name), ", ")] : REMEDIES[diagnosis.remedy];
+  const culprits = diagnosis.remedy === "drain_host" && !recovered ? diagnosis.culprits : [];
+  const leftOut = new Set(culprits.map((one) => one.host).filter((one) => one && !hosts.includes(one)));
   return panel(
     "What to do",
     h("p.headline", recovered ? "The job has recovered" : verdicts.isFault(diagnosis) ? remedy : "Nothing is broken"),
-    h("p", recovered && "While it lasted, the advice was: ", verdicts.prose(diagnosis.action)),
+    h("p", recovered && "During the fault, the advice was: ", verdicts.prose(diagnosis.action)),
     drainCommand(hosts, diagnosis),
+    noCommand([...leftOut]),
   );
 }
 
 function nobody(diagnosis) {
   const why = verdicts.isFault(diagnosis)
-    ? "The evidence points at no rank, so drain nothing."
-    : "It concerns the whole job.";
+    ? "The evidence points to no rank, so do not drain a host."
+    : "This concerns the whole job.";
   return panel("No rank is named", h("p", why));
 }
 
@@ -124,7 +133,7 @@ function path(diagnosis) {
     return h("li", h("span.quiet", line.slice(0, end)), h("div", line.slice(end).trim()));
   };
   const verdict = h("li.verdict", h("code", verdicts.code(diagnosis)));
-  return panel("The decision tree's path", h(`ol.path.${verdicts.tone(diagnosis)}`, diagnosis.path.map(step), verdict));
+  return panel("How ccld decided", h(`ol.path.${verdicts.tone(diagnosis)}`, diagnosis.path.map(step), verdict));
 }
 
 function record(diagnosis) {

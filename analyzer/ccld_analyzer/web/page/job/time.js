@@ -1,10 +1,10 @@
-// Where a job's time goes, and what is worth fixing.
+// The time report: where a job's time goes, and the suggested fixes.
 
-import { h } from "./dom.js";
-import { facts, name, note, table } from "./parts.js";
-import { diagnosisLink } from "./routes.js";
-import { prose } from "./verdicts.js";
-import { count, duration, number, percent, shortTime } from "./words.js";
+import { defineChart, h } from "../core/dom.js";
+import { facts, name, note, table } from "../widgets/parts.js";
+import { diagnosisLink } from "../core/routes.js";
+import { prose } from "../widgets/verdicts.js";
+import { count, duration, number, percent, shortTime } from "../core/words.js";
 
 const PARTS = {
   computation: "Computation",
@@ -56,7 +56,7 @@ function fix({ summary, gain, proven, action, diagnosis }) {
   return h(
     "li",
     h("b", diagnosis ? h("a", { href: diagnosisLink(diagnosis) }, summary) : summary),
-    `: saves at most ${percent(gain)}${proven ? "" : ", unless it is hidden already"}.`,
+    `: saves at most ${percent(gain)}${proven ? "" : ", unless that time already overlaps computation"}.`,
     h("p.quiet", prose(action)),
   );
 }
@@ -65,8 +65,8 @@ function totals(report) {
   return facts([
     ["GPU-hours so far", amount(report.gpu_hours)],
     ["Lost to diagnosed faults", amount(report.lost_gpu_hours)],
-    ["Seen not computing", report.shares && amount(report.not_computing_gpu_hours)],
-    ["Communication hidden behind computation", report.hidden_share !== null && percent(report.hidden_share)],
+    ["Spent waiting or communicating", report.shares && amount(report.not_computing_gpu_hours)],
+    ["Communication that overlaps computation", report.hidden_share !== null && percent(report.hidden_share)],
   ]);
 }
 
@@ -82,34 +82,21 @@ function columns({ step_seconds: step }) {
   return [
     { title: "Communicator", cell: (row) => name(row.communicator) },
     figure("Ranks", "wide", null, (row) => number(row.ranks)),
-    figure("First", "wide", "Its lowest rank", (row) => known(row.first_rank, String)),
+    figure("First", "wide", "The communicator's lowest rank", (row) => known(row.first_rank, String)),
     { title: "Operation", cell: (row) => row.operation },
     figure("Size", "", null, (row) => size(row.bytes)),
     figure(`Per ${unit}`, "wide", null, (row) => known(row[`per_${unit}`], amount)),
-    figure("Time", "wide", "On the last rank to come", (row) => known(row.seconds, shortTime)),
-    figure("Fixed", "wide", "The part that its bytes do not explain", (row) => known(row.fixed_seconds, shortTime)),
-    figure("Algorithm GB/s", "wide", "Size over time", rate("algorithm_bytes_per_second")),
+    figure("Time", "wide", "On the last rank to arrive", (row) => known(row.seconds, shortTime)),
+    figure("Fixed", "wide", "Time that does not depend on size", (row) => known(row.fixed_seconds, shortTime)),
+    figure("Algorithm GB/s", "wide", "Size divided by time", rate("algorithm_bytes_per_second")),
     figure("Bus GB/s", "", "As nccl-tests defines it", rate("bus_bytes_per_second")),
   ];
 }
 
-/** An element of its own, since the page's security policy lets only a script set a width. */
-class TimeBar extends HTMLElement {
-  #model;
-
-  get model() {
-    return this.#model;
-  }
-
-  set model(shares) {
-    this.#model = shares;
-    const piece = ([part, words]) => {
-      const element = h(`i.swatch.${part}`, { title: `${words}: ${percent(shares[part])}` });
-      element.style.width = `${100 * shares[part]}%`;
-      return element;
-    };
-    this.replaceChildren(...Object.entries(PARTS).map(piece));
-  }
-}
-
-customElements.define("time-bar", TimeBar);
+defineChart("time-bar", (shares) =>
+  Object.entries(PARTS).map(([part, words]) => {
+    const piece = h(`i.swatch.${part}`, { title: `${words}: ${percent(shares[part])}` });
+    piece.style.width = `${100 * shares[part]}%`;
+    return piece;
+  }),
+);

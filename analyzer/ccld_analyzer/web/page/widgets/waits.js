@@ -1,16 +1,16 @@
 // Who waits for whom: the named ranks on top, and under them each level of ranks that waits for the one above.
 
-import { h } from "./dom.js";
+import { h } from "../core/dom.js";
 import { name, note, panel } from "./parts.js";
 import { roleWord, tone, whereabouts } from "./verdicts.js";
-import { capital, count, rankSet, ranks } from "./words.js";
+import { capital, count, rankSet, ranks } from "../core/words.js";
 
 export function waits(diagnosis, sides) {
   const all = merged(diagnosis.waits ?? []);
   if (!all.length && !diagnosis.waiting.length) return null;
   const depths = [...new Set(all.map((wait) => wait.depth))].filter((depth) => depth > 0).sort((a, b) => a - b);
   const at = (depth) => all.filter((wait) => wait.depth === depth).map(waiting);
-  const levels = depths.length ? depths.map(at) : diagnosis.waiting.length ? [[heldUp(diagnosis)]] : [];
+  const levels = depths.length ? depths.map(at) : diagnosis.waiting.length ? [[blocked(diagnosis)]] : [];
   const top = sides.map((side) =>
     h(`div.node.${side.role}`, h("small", roleWord(side.role, side.named.length)), h("b", whereabouts(side))),
   );
@@ -23,14 +23,14 @@ export function waits(diagnosis, sides) {
       cycle.length > 0 &&
         h(
           "div.cycle",
-          h("small", diagnosis.cause === "deadlock" ? "↻ The waits go round" : "Stuck inside an operation"),
+          h("small", diagnosis.cause === "deadlock" ? "↻ The waits form a cycle" : "Stuck inside an operation"),
           h("div.level", cycle),
         ),
       levels.map((nodes, place) => level(nodes, place + top.length + cycle.length > 0)),
     ),
     sides.some((side) => side.role === "culprit") &&
       diagnosis.waiting.length > 0 &&
-      note(`In all, this holds up ${count(diagnosis.waiting.length, "rank")}. A rank that only waits is not at fault.`),
+      note(`This blocks ${count(diagnosis.waiting.length, "rank")}. A rank that only waits is not at fault.`),
   );
 }
 
@@ -38,7 +38,7 @@ function level(nodes, below) {
   return h(`div.level${below ? ".below" : ""}${nodes.length > 1 ? ".several" : ""}`, nodes);
 }
 
-/** A send and a receive between the same ranks are one wait to a reader. */
+/** Merge waits between the same ranks, since a reader sees a send and its receive as one wait. */
 function merged(all) {
   const alike = new Map();
   for (const wait of all) {
@@ -65,8 +65,8 @@ function waiting({ ranks: set, operation, operations, awaited }) {
   );
 }
 
-function heldUp({ waiting, communicator, slowdown }) {
-  const how = slowdown === null ? "held up" : "kept waiting, step after step";
+function blocked({ waiting, communicator, slowdown }) {
+  const how = slowdown === null ? "blocked" : "waiting in every step";
   return h(
     "div.node",
     group(rankSet(waiting)),

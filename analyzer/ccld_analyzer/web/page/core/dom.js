@@ -1,4 +1,4 @@
-// Builds elements, and brings the page in line with new ones. Strings only ever become text nodes or attributes.
+// Builds elements and updates the page in place. Strings only become text nodes or attributes, never HTML.
 
 // Control characters, and those that reorder or hide their neighbours.
 const UNPRINTABLE = /[\p{Cc}\p{Cf}\p{Cs}\p{Zl}\p{Zp}]/gu;
@@ -8,7 +8,7 @@ export const plain = (text) => String(text).replace(UNPRINTABLE, "\uFFFD");
 
 const absent = (value) => value === null || value === undefined || value === false;
 
-/** As in h("a.name", {href}, "text"). A `key` tells an element from its siblings; a `model` is handed to it whole. */
+/** Build an element: h("a.name", {href}, "text"). `key` identifies it among siblings; `model` is set as a property. */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag);
@@ -24,7 +24,23 @@ export function h(selector, ...children) {
   return element;
 }
 
-/** Changes as little as it can, so that focus, selections, scrolling and open details survive a refresh. */
+/** Define an element that `draw` fills from its `model`. The security policy lets only scripts set sizes. */
+export function defineChart(tag, draw) {
+  class Chart extends HTMLElement {
+    #model;
+
+    get model() {
+      return this.#model;
+    }
+
+    set model(model) {
+      this.replaceChildren(...draw((this.#model = model), this));
+    }
+  }
+  customElements.define(tag, Chart);
+}
+
+/** Update `parent`'s children with minimal changes, so that focus, selection, scrolling and open details survive. */
 export function patch(parent, wanted) {
   const focused = document.activeElement;
   patchChildren(parent, wanted.flat(Infinity).filter(Boolean));
@@ -55,7 +71,7 @@ function byIdentity(nodes) {
   );
 }
 
-/** Word by word, since a host's name may be selected in a sentence whose seconds count up. */
+/** Update text word by word, so that a selected host name stays selected while a number near it changes. */
 function patchText(old, fresh) {
   if (old.data === fresh.data) return;
   const [before, after] = [old.data.split(" "), fresh.data.split(" ")];

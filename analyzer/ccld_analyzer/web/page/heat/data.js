@@ -1,16 +1,16 @@
-// What the heat map shows: a timeline's rows, and among them a row of their own for the ranks that diagnoses name.
+// Loads the heat map's data: the timeline's rows, plus a separate row for the ranks that each diagnosis names.
 
-import { get } from "./api.js";
-import { byUrgency, roleWord, severityOf, sides, title } from "./verdicts.js";
-import { span } from "./words.js";
+import { get } from "../core/api.js";
+import { byUrgency, roleWord, severityOf, sides, title } from "../widgets/verdicts.js";
+import { span } from "../core/words.js";
 
-export const MOST_ROWS = 128;
-// Each costs a request. Further named ranks get a mark beside their row.
-const MOST_LABELS = 6;
+export const MAX_ROWS = 128;
+// Each labelled row costs a request. Further named ranks get a mark beside their row.
+const MAX_LABELS = 6;
 
 export async function loadHeat(path, job, options) {
   const ask = (range) => get(`${path}/timeline`, { attempt: job.attempt, span: options.span, ...range });
-  const timeline = await ask({ first: options.first, last: options.last, rows: MOST_ROWS });
+  const timeline = await ask({ first: options.first, last: options.last, rows: MAX_ROWS });
   if (!timeline.rows.length) return { missing: "This job has no such ranks." };
   const [first, last] = [timeline.rows[0].first, timeline.rows.at(-1).last];
   const start = Date.parse(timeline.start);
@@ -24,7 +24,7 @@ export async function loadHeat(path, job, options) {
     .filter((event) => event.to > 0);
   const marks = events.flatMap(marksOf).filter((mark) => mark.last >= first && mark.first <= last);
   const key = (mark) => span([mark.first, mark.last]);
-  const keys = [...new Set(marks.map(key))].slice(0, MOST_LABELS);
+  const keys = [...new Set(marks.map(key))].slice(0, MAX_LABELS);
   const labelled = keys.map((one) => marks.filter((mark) => key(mark) === one));
   const ranksARow = timeline.rows[0].last - first + 1;
   const rows = ranksARow === 1 ? markedRows(labelled, timeline) : await withOwnRows(labelled, timeline, ask);
@@ -44,7 +44,7 @@ export async function loadHeat(path, job, options) {
 }
 
 function marksOf({ diagnosis, from, to }) {
-  // A job's death is not over, though its diagnosis is.
+  // A fault that ended the job keeps its colour, though its diagnosis is resolved.
   const tone = diagnosis.resolution === "recovered" ? "past" : severityOf(diagnosis);
   const what = title(diagnosis) + (tone === "past" ? ", recovered" : "");
   return sides(diagnosis).flatMap(({ role, named, set }) =>
@@ -57,7 +57,7 @@ function marksOf({ diagnosis, from, to }) {
   );
 }
 
-/** Where each rank has a row already, a mark goes on the first of its ranks' rows. */
+/** Put each mark on the row of its first rank. This is for maps where every rank has its own row. */
 function markedRows(labelled, { rows }) {
   return rows.map((row) => {
     const marks = labelled.flat().filter((mark) => Math.max(mark.first, rows[0].first) === row.first);
@@ -83,7 +83,7 @@ async function ownRow(marks, timeline, ask) {
   return { ...row, highest: [...gap, ...row.highest], lowest: [...gap, ...row.lowest], states, marks };
 }
 
-/** What a cell is compared with. The highest of many ranks is above the job's median by chance alone. */
+/** Return each column's baseline. Shared rows use the median of their maxima, which exceed the job's by chance. */
 function usualRatios({ rows, median }) {
   if (rows[0].first === rows[0].last) return median;
   return median.map((_, column) => {

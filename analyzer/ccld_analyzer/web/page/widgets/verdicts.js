@@ -1,14 +1,15 @@
-// A diagnosis in brief. Only a fault has culprits, and only an open one has a loud colour.
+// Short forms of a diagnosis: title, badge, chip and card. Only an open fault gets a bright colour.
 
-import { h } from "./dom.js";
-import { drainCommand, hostsToDrain } from "./drain.js";
+import { h } from "../core/dom.js";
+import { drainCommand } from "./drain.js";
 import { name } from "./parts.js";
-import { diagnosisLink, jobLink } from "./routes.js";
-import { ago, between, capital, count, joined, rankSet, ranks, spoken } from "./words.js";
+import { diagnosisLink, jobLink } from "../core/routes.js";
+import { ago, between, capital, count, joined, rankSet, ranks, spoken } from "../core/words.js";
 
 const HOSTS_SHOWN = 3;
 const SEVERITIES = ["critical", "warning", "info"];
 
+// One title for each member of `Verdict` in schema/verdicts.py.
 const TITLES = {
   "not_entered/stalled": "Stalled",
   "not_entered/busy": "Busy with other work",
@@ -30,7 +31,7 @@ const TITLES = {
   "computation_slow/straggler": "Straggler",
   "computation_slow/throttled": "Throttled GPU",
   "computation_slow/gc": "Garbage collection",
-  "computation_slow/cpu_contention": "Short of cores",
+  "computation_slow/cpu_contention": "Too few CPU cores",
   "computation_slow/workload_imbalance": "Uneven work",
   "communication_slow/link": "Slow link",
   "communication_slow/launch_overhead": "Launch overhead",
@@ -47,7 +48,7 @@ export const isOpen = (diagnosis) => diagnosis.state === "open";
 export const severityOf = ({ severity }) => (SEVERITIES.includes(severity) ? severity : "warning");
 export const tone = (diagnosis) => (isOpen(diagnosis) ? severityOf(diagnosis) : "past");
 
-/** The named ranks, by role. "concerned" is any rank that a diagnosis of severity info names. */
+/** Group the named ranks by role. "concerned" is any rank that a diagnosis of severity info names. */
 export function sides(diagnosis) {
   const { culprits, suspects } = diagnosis;
   const roles = isFault(diagnosis)
@@ -62,14 +63,14 @@ export function roleWord(role, howMany) {
   return role === "concerned" ? "Concerns" : capital(role) + (howMany > 1 ? "s" : "");
 }
 
-/** As in "rank 3 on node-a". */
+/** Describe where ranks are, such as "rank 3 on node-a". */
 export function whereabouts({ named, set }) {
   const hosts = [...new Set(named.map((one) => one.host).filter(Boolean))];
   const where = hosts.length > HOSTS_SHOWN ? count(hosts.length, "host") : joined(hosts.map(name), ", ");
   return [set.count ? ranks(set, 3) : "an unknown rank", hosts.length > 0 && [" on ", where]];
 }
 
-/** Open before resolved, then the gravest, then those with a host to drain. Ties keep their order. */
+/** Sort diagnoses: open first, then the most severe, then those with a host to drain. Ties keep their order. */
 export function byUrgency(diagnoses) {
   const key = (one) => 10 * !isOpen(one) + 2 * SEVERITIES.indexOf(severityOf(one)) + (one.remedy !== "drain_host");
   return [...diagnoses].sort((one, other) => key(one) - key(other));
@@ -99,10 +100,10 @@ export function jobName(job) {
   return [h("a.job", { href: jobLink(job.job, job.attempt) }, name(job.name || job.job)), key];
 }
 
-/** With `job`, it says which job this is of. */
+/** Build a diagnosis's card. If `job` is given, the card also names the job. */
 export function card(diagnosis, job) {
   const [side] = sides(diagnosis);
-  const hosts = hostsToDrain(diagnosis);
+  const hosts = diagnosis.drain_hosts;
   const lasting = diagnosis.resolution !== "recovered" || hosts.length > 0;
   const headline = [title(diagnosis), side && [side.role === "suspect" ? ": suspect " : ": ", whereabouts(side)]];
   const drain = h("div.drain", h("strong", "Drain ", joined(hosts.map(name), ", ")), drainCommand(hosts, diagnosis));
@@ -120,7 +121,7 @@ export function card(diagnosis, job) {
   );
 }
 
-/** The analyzer's sentences mark commands with backticks. */
+/** Render one of the analyzer's sentences, with its `backticks` as code. */
 export const prose = (text) => text.split(/`([^`]+)`/).map((part, place) => (place % 2 ? h("code", part) : part));
 
 export const allClear = (headline, ...more) => h("div.card.clear", h("h3", headline), h("p.about", more));

@@ -1,4 +1,4 @@
-// Numbers, times and ranks, as a person reads them.
+// Formats numbers, times and ranks for people.
 
 import { now } from "./api.js";
 import { h } from "./dom.js";
@@ -29,7 +29,7 @@ export function shortTime(seconds) {
 
 export const between = (from, to) => duration(((to ? Date.parse(to) : now()) - Date.parse(from)) / 1000);
 
-/** In the reader's time zone, with UTC on hover. */
+/** Show a time in the reader's time zone, with UTC on hover. */
 export function time(iso) {
   if (!iso) return "–";
   const ms = Date.parse(iso);
@@ -39,7 +39,7 @@ export function time(iso) {
 
 export const ago = (iso) => h("time", { datetime: iso, title: iso }, `${between(iso)} ago`);
 
-/** Rank numbers in the form that REST gives a wait's: their count, and inclusive spans. */
+/** Convert rank numbers to REST's RankSet: their count, and inclusive spans. */
 export function rankSet(numbers) {
   const spans = [];
   const known = numbers.filter((rank) => rank !== null).sort((one, other) => one - other);
@@ -52,12 +52,12 @@ export function rankSet(numbers) {
 
 export const span = ([first, last]) => (first === last ? `${first}` : `${first}–${last}`);
 
-/** As in "rank 3" and "ranks 0–2, 4 and 12 more". */
-export function ranks({ count, spans }, most = SPANS_SHOWN) {
-  const shown = spans.slice(0, spans.length === most + 1 ? most + 1 : most);
+/** Format a RankSet, such as "rank 3" or "ranks 0–2, 4 and 12 more". */
+export function ranks({ count, spans }, max = SPANS_SHOWN) {
+  const shown = spans.slice(0, spans.length === max + 1 ? max + 1 : max);
   const left = count - shown.reduce((sum, [first, last]) => sum + last - first + 1, 0);
   return `${count === 1 ? "rank" : "ranks"} ${shown.map(span).join(", ")}${left ? ` and ${number(left)} more` : ""}`;
 }
 
-/** The parts that are there, with a mark between them. */
+/** Join the parts that are not empty, with `mark` between them. */
 export const joined = (parts, mark = " · ") => parts.filter(Boolean).map((part, place) => [place ? mark : null, part]);

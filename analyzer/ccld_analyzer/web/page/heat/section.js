@@ -1,11 +1,11 @@
 // The heat map with its controls and its legend.
 
-import { h } from "./dom.js";
-import { canZoom } from "./heat-map.js";
-import { STATES } from "./heat-paint.js";
-import { choice, note } from "./parts.js";
-import { changed } from "./routes.js";
-import { span } from "./words.js";
+import { h } from "../core/dom.js";
+import { canZoom } from "./element.js";
+import { STATES } from "./paint.js";
+import { choice, note } from "../widgets/parts.js";
+import { changed } from "../core/routes.js";
+import { span } from "../core/words.js";
 
 const SPANS = [
   [null, "4 minutes"],
@@ -17,7 +17,7 @@ const MEANINGS = {
   s: "stopped by a signal",
   q: "no telemetry",
   x: "exited",
-  ".": "not heard",
+  ".": "no data",
 };
 
 export function heatSection(heat, job, options, planned) {
@@ -52,7 +52,7 @@ function panning({ first, last }, job) {
   ];
 }
 
-/** Of the states, only those that are on the map. */
+/** Build the legend, with only the states that appear on the map. */
 function legend({ rows }) {
   const shades = ["less", "running", "more-1", "more-2", "more-3", "more-4"].map((shade) => h(`i.swatch.${shade}`));
   const present = Object.keys(MEANINGS).filter((letter) => rows.some((row) => row.states.includes(letter)));
@@ -68,6 +68,6 @@ function help(heat, planned) {
     "p.quiet.help",
     heat.ranksARow > 1 && `A row is ${heat.ranksARow} ranks, and shows the one that stands out. `,
     canZoom(heat) && "Click to zoom in. ",
-    `A shade alone is no fault: ${planned ? "the plans" : "pipeline stages"} differ.`,
+    `A different shade alone is not a fault: ${planned ? "plans" : "pipeline stages"} give ranks different work.`,
   );
 }
