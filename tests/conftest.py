@@ -154,7 +154,7 @@ def sqlite(tmp_path):
 
 
 @pytest.fixture
-def start(monkeypatch):
+def start():
     """Starts an analyzer in this process, on a database's URL."""
-    with analyzers.starting(monkeypatch) as start:
+    with analyzers.starting() as start:
         yield start

@@ -1,19 +1,19 @@
 """Analyzers over a real database, in the test's own process and on a clock that the test moves."""
 
+import asyncio
 import contextlib
 import json
 import logging
 import time
 import types
+import unittest.mock
 
 import pytest
 
-from ccld_analyzer.service import analyzer
+from ccld_analyzer.actions.dispatcher import Dispatcher
 from ccld_analyzer.service.analyzer import Analyzer
-from ccld_analyzer.store import claims, store, write_queue
-from ccld_analyzer.store.records import Records
+from ccld_analyzer.store.errors import Outage
 from ccld_analyzer.store.store import Store
-from ccld_analyzer.store.write_queue import Saver
 from ccld_proto.tables import STANDSTILL
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.batches import BatchBuilder, change_rank
@@ -40,7 +40,7 @@ def batch(job, state="running", *, ranks=range(3), first=100, size=3, operations
 
 
 class Hook:
-    """Stands for the webhook's queue. Its receiver takes each event at once, unless it is `down`."""
+    """Stands for the actions' dispatcher. Its receiver takes each event at once, unless it is `down`."""
 
     def __init__(self, receiver):
         self.receiver, self.down, self.posted, self._finished = receiver, False, [], 0
@@ -58,16 +58,49 @@ class Hook:
         return [json.loads(event.body) for event in self.posted]
 
 
+class InspectedAnalyzer(Analyzer):
+    """An analyzer with short ways to look at what it holds and shows."""
+
+    @property
+    def followed(self):
+        return [
+            types.SimpleNamespace(attempt=attempt, ledger=state.monitor.ledger, **state.snapshot._asdict())
+            for attempt, state in self.writes.tracked.items()
+        ]
+
+    def summaries(self):
+        return [(one.summary, one.diagnoses) for one in self.publisher.snapshots()]
+
+    def rosters(self):
+        return {key: one.roster for key, one in self.publisher._by_key.items() if one.roster}
+
+
+class AnalyzerWithoutDatabase(InspectedAnalyzer):
+    """An analyzer that saves nothing, and shows each review at once."""
+
+    def __init__(self, clock=time):
+        super().__init__(unittest.mock.NonCallableMock(spec=[]), Dispatcher(), 30, clock=clock)
+
+    def review(self):
+        super().review()
+        self.publisher.show(unsaved_too=True)
+
+
 class Running:
-    """One analyzer, from its start."""
+    """One analyzer, from its start. Its event loop runs only during `flush`."""
 
     def __init__(self, url, clock, keep_days=30, receiver="hook"):
-        self.clock, self.store = clock, Store(url)
-        self.analyzer = Analyzer(listening_since=clock.now, may_show_unsaved=lambda: False)
-        self.hook = Hook(receiver) if receiver else None
-        self.saver = Saver(self.analyzer, self.store, keep_days, self.hook)
-        self.records = Records(self.store, self.saver)
-        self.saver.flush(TIMEOUT_S)
+        self.clock, self.store, self.hook = clock, Store(url, clock), Hook(receiver)
+        self.analyzer = InspectedAnalyzer(self.store, self.hook, keep_days, clock=clock, listening_since=clock.now)
+        self.records, self._runner = self.analyzer.records, asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self.flush(TIMEOUT_S)
+
+    def flush(self, limit_s):
+        return self._runner.run(self.analyzer.publisher.flush(limit_s))
+
+    def close(self):
+        self._runner.close()
+        self.store.close()
 
     @property
     def events(self):
@@ -81,7 +114,7 @@ class Running:
                 self.analyzer.take(one)
             self.analyzer.review()
             if save:
-                self.saver.flush(TIMEOUT_S)
+                self.flush(TIMEOUT_S)
         return self
 
     def after(self, seconds):
@@ -110,7 +143,7 @@ def away():
     """No analyzer can claim an attempt or save it."""
 
     def fail(*_):
-        raise store.Outage("it is locked")
+        raise Outage("it is locked")
 
     with pytest.MonkeyPatch.context() as patch:
         for name in ("claim", "save", "expire", "inherit", "take_orphans", "delete_events"):
@@ -133,16 +166,14 @@ def warnings(caplog):
 
 
 @contextlib.contextmanager
-def starting(monkeypatch):
-    """Gives a function that starts one. All share a clock."""
+def starting():
+    """Yield a function that starts an analyzer. All of them share one clock."""
     clock = types.SimpleNamespace(now=10_000.0, monotonic=lambda: clock.now, time=time.time)
-    for module in (analyzer, write_queue, claims):
-        monkeypatch.setattr(module, "time", clock)
     with contextlib.ExitStack() as stores:
 
         def start(url, **options):
             running = Running(url, clock, **options)
-            stores.callback(running.store.close)
+            stores.callback(running.close)
             return running
 
         yield start

@@ -6,11 +6,11 @@ import time
 
 import pytest
 
-from ccld_analyzer.service.analyzer import Analyzer
 from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent.ranks.rings import Rings
 from ccld_probe.agent.ring import layout
 from ccld_probe.agent.ring.reader import Ring
+from support.analyzers import AnalyzerWithoutDatabase
 from support.native import build
 
 SEEDS = int(os.environ.get("CCLD_TEST_SEEDS", 2))
@@ -53,7 +53,7 @@ def test_no_sequence_of_callbacks_harms_the_process_or_tears_a_record(tmp_path, 
         assert ((records["kind"] == layout.RECORD_FINISH) & (records["flags"] == 0)).any() and len(ring.links())
         ring.close()
 
-        analyzer, reader = Analyzer(), Rings(rings)
+        analyzer, reader = AnalyzerWithoutDatabase(), Rings(rings)
         for batch in Encoder("node").batches(reader.read(time.monotonic()), {}):
             analyzer.take(batch)
         analyzer.review()

@@ -1,4 +1,4 @@
-"""Writes a finding down as a diagnosis, and carries over what an earlier version of it knew."""
+"""Converts a rule's finding to a diagnosis, and keeps what an earlier version of that diagnosis knew."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def describe(id: str, job: Job, finding: Finding, now: float, unix_s: float) -> 
 
 
 def opened_from(finding: Finding) -> dict[str, Any]:
-    """Return the fields that a new diagnosis takes from its finding, for a live job or for files alike."""
+    """Return the fields that a new diagnosis copies from its finding. Live jobs and post-mortem reports share them."""
     copied = ("kind", "cause", "severity", "remedy", "communicator", "summary", "action")
     return (
         {name: getattr(finding, name) for name in copied}
@@ -56,19 +56,20 @@ def waits_of(finding: Finding) -> list[Waiting]:
     ]
 
 
-def traced(diagnosis: Diagnosis, finding: Finding, earlier: list[Waiting]) -> Diagnosis:
-    """Ranks that have since been killed wait for nobody, but did."""
+def with_waits(diagnosis: Diagnosis, finding: Finding, earlier: list[Waiting]) -> Diagnosis:
+    """Add who waits for whom to a diagnosis. Keep the `earlier` list if the waiting ranks have since been killed."""
     waits = waits_of(finding)
     return diagnosis.model_copy(update={"waits": waits or (earlier if finding.waiting else [])})
 
 
 def continued(new: Diagnosis, old: Diagnosis) -> Diagnosis:
+    """Return the new version of a diagnosis, with the id, start times and stacks of the old version."""
     origin = {"id": old.id, "started_at": old.started_at, "detected_at": old.detected_at}
     return _with_stacks(new, old).model_copy(update=origin)
 
 
 def _with_stacks(new: Diagnosis, old: Diagnosis) -> Diagnosis:
-    """A stack that was taken stays, though the rank has since died or the analyzer has restarted."""
+    """Copy stacks from the old version of a diagnosis. They cannot be taken again from a rank that has died."""
     stacks = {named.rank: named.stack for named in old.culprits + old.suspects if named.stack}
     sides = {
         side: [

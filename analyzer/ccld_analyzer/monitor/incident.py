@@ -1,4 +1,4 @@
-"""One incident: which findings go on with it, which only follow from it, and when it is over."""
+"""An incident is one fault over time. This decides which findings continue it or result from it, and when it ends."""
 
 import math
 from collections.abc import Hashable, Iterable, Mapping
@@ -15,14 +15,16 @@ from ..state.columns import Column
 from ..state.job import Job
 from ..state.ranks import Ending, Rank
 
-_HELD_UP_S = 2.0
+# A rank that has made no call for this long is taken to be blocked.
+_BLOCKED_S = 2.0
+# After a restart, the analyzer must see this many steps before it can tell that a slowdown is over.
 _STEPS_TO_RELEARN = 32
 # A stored diagnosis is renewed every 5 s, and its times are whole seconds.
 _SAME_WAIT_S = 7.0
-# A slowdown that was not found for longer than this had gone meanwhile.
-_LONGEST_CHARGED_S = 5.0
-# After a longer time with no word of the job, nothing says that an incident has lasted meanwhile.
-_LONGEST_UNHEARD_S = 10.0
+# If a slowdown was not found for longer than this, the rest of the gap does not count towards its cost.
+_MAX_COSTED_GAP_S = 5.0
+# If a job sent nothing for longer than this, ccld does not assume that an incident lasted through the gap.
+_MAX_SILENT_GAP_S = 10.0
 
 
 @dataclass(eq=False)
@@ -33,12 +35,12 @@ class Incident:
     renewed_at: float
     lasted_until_s: float  # as far as is known, in Unix seconds
     opened_at: float = -math.inf
-    stored_operations: float = math.inf  # the job's, when an earlier analyzer last saved it
+    stored_operations: float = math.inf  # the job's operation count, as an earlier analyzer saved it
     memory: Mapping[Hashable, Any] = field(default_factory=dict)
-    cost_s: float | None = None  # of a slowdown so far, to each rank
-    paused_s: float = 0.0  # of its time, while the whole job was paused
-    _charged_at: float = 0.0
-    _moves: tuple[int, int] | None = None
+    cost_s: float | None = None  # the time that a slowdown has cost each rank so far
+    paused_s: float = 0.0  # how much of the incident's time the whole job was paused
+    _costed_at: float = 0.0
+    _progress: tuple[int, int] | None = None
 
     @property
     def open(self) -> bool:
@@ -62,61 +64,64 @@ class Incident:
         return set(self.job.ranks) if everybody else self.named | set(self.diagnosis.waiting)
 
     @property
-    def recalled(self) -> bool:
-        """Whether an earlier analyzer opened it."""
+    def restored(self) -> bool:
+        """Return whether the incident came from the database, where an earlier analyzer saved it."""
         return self.opened_at == -math.inf
 
     def confirm(self) -> None:
-        self._moves = self._count_moves()
+        self._progress = self._count_progress()
 
-    def note_time(self, heard_s: float, unix_s: float, *, found: bool) -> None:
-        """Count it as lasting until the job was last heard, if it is `found` again or has been watched all along."""
-        until_s = unix_s if self.about_silence else heard_s
-        if found or until_s - self.lasted_until_s <= _LONGEST_UNHEARD_S:
+    def note_time(self, alive_s: float, unix_s: float, *, found: bool) -> None:
+        """Extend the incident to when the job last reported, if it was `found` again or telemetry had no gap."""
+        until_s = unix_s if self.about_silence else alive_s
+        if found or until_s - self.lasted_until_s <= _MAX_SILENT_GAP_S:
             self.lasted_until_s = max(self.lasted_until_s, until_s)
 
     def ended_unseen_before(self, verdict: Verdict, began_s: float) -> bool:
-        """Tell whether a wait in another operation, which began at this time, shows that this one had ended."""
+        """Return whether a wait in another operation, which began at `began_s`, shows that this hang had ended."""
         old = self.diagnosis
         if Verdict.EXITED in (verdict, old.verdict) or self.slow or self.about_silence:
             return False
-        moved = self._moves is None and sum(self.job.rank_table.operations.tolist()) > self.stored_operations
+        moved = self._progress is None and sum(self.job.rank_table.operations.tolist()) > self.stored_operations
         since_restart = moved and verdict.cause == old.cause and began_s > old.updated_at.timestamp() + 1
-        return since_restart or began_s - self.lasted_until_s > _LONGEST_UNHEARD_S
+        return since_restart or began_s - self.lasted_until_s > _MAX_SILENT_GAP_S
 
     def shift(self, step_s: float) -> None:
         self.diagnosis = shifted(self.diagnosis, step_s)
-        self.lasted_until_s, self._charged_at = self.lasted_until_s + step_s, self._charged_at + step_s
+        self.lasted_until_s, self._costed_at = self.lasted_until_s + step_s, self._costed_at + step_s
 
-    def charge(self, share: float, unix_s: float) -> None:
-        """For the time since it was last found, or at first since it began."""
+    def add_cost(self, share: float, unix_s: float) -> None:
+        """Add to a slowdown's cost its `share` of the time since it was last found, or at first since it began."""
         if self.cost_s is None:
             self.cost_s = share * max(unix_s - self.diagnosis.started_at.timestamp(), 0)
         else:
-            self.cost_s += share * min(max(unix_s - self._charged_at, 0), _LONGEST_CHARGED_S)
-        self._charged_at = unix_s
+            self.cost_s += share * min(max(unix_s - self._costed_at, 0), _MAX_COSTED_GAP_S)
+        self._costed_at = unix_s
 
-    def goes_on_from(self, stored: Diagnosis) -> bool:
-        """Whether this is the stored incident, found again under another id while the database was away."""
+    def continues(self, stored: Diagnosis) -> bool:
+        """Return whether this is the stored fault, found again under another id during a database outage."""
         named = {rank.rank for rank in stored.culprits + stored.suspects}
-        alike = self.diagnosis.cause == stored.cause and (named == self.named or not named.isdisjoint(self.named))
+        similar = self.diagnosis.cause == stored.cause and (named == self.named or not named.isdisjoint(self.named))
         if self.slow:
-            return alike and stored.state == "open"
+            return similar and stored.state == "open"
         began_s = (self.diagnosis.started_at - stored.updated_at).total_seconds()
-        return alike and stored.resolution != "recovered" and began_s <= _SAME_WAIT_S
+        return similar and stored.resolution != "recovered" and began_s <= _SAME_WAIT_S
 
     def knows_less_than(self, stored: Diagnosis) -> bool:
-        """Whether this, found without the attempt's past, may show only what followed the stored conviction."""
-        convicted = bool(stored.culprits) and stored.severity != Severity.INFO and stored.resolution != "recovered"
-        return convicted and (
+        """Return whether this incident, found after a restart, may be only an effect of the stored culprit's fault."""
+        has_culprit = bool(stored.culprits) and stored.severity != Severity.INFO and stored.resolution != "recovered"
+        return has_culprit and (
             not self.diagnosis.culprits or self.diagnosis.verdict is Verdict.EXITED is not stored.verdict
         )
 
-    def accounts_for(self, finding: Finding, now: float, *, paired: bool) -> bool:
-        """What follows a verdict, as ranks time out and are killed or agents fall silent, does not undo it."""
+    def explains(self, finding: Finding, now: float, *, paired: bool) -> bool:
+        """Return whether the finding is only a result of this incident, and so must not replace its verdict.
+
+        After a hang, ranks time out or are killed, and agents fall silent. `paired` says that `pair` matched the two.
+        """
         old, ranks = self.diagnosis, self.job.rank_table
-        if finding.verdict is Verdict.TELEMETRY_MISSING and self.open and self._moves is None and self.named:
-            # It was stored before a restart, since which some of its ranks have not been heard.
+        if finding.verdict is Verdict.TELEMETRY_MISSING and self.open and self._progress is None and self.named:
+            # The incident was stored before a restart, and some of its ranks have not reported since.
             return not self.involved.isdisjoint(finding.involved)
         stands_alone = (
             finding.slowdown is not None or finding.verdict is Verdict.GPU_FAULT or finding.verdict in MISMATCHES
@@ -136,20 +141,20 @@ class Incident:
                 finding.verdict is Verdict.EXITED and self._was_only_slow_to_exit()
             )
             return not (goes_on and self.named.issubset(finding.culprits))
-        if old.culprits and ranks.timed_out.any():  # the abort lets the victims run on, and stop anywhere
+        if old.culprits and ranks.timed_out.any():  # after the abort, victims run on and may stop anywhere
             return involved.issuperset(finding.named)
         if paired and (old.verdict, finding.verdict) == (Verdict.SILENT_HOST, Verdict.TELEMETRY_MISSING):
-            return any(rank.dead for rank in self._ranks(old.waiting))  # they wait no longer, but never got through
+            return any(rank.dead for rank in self._ranks(old.waiting))  # they stopped waiting only because they died
         if finding.verdict is Verdict.EXITED:
             # A silent host's agent may come back and say who died there.
             learns_more = paired and old.verdict in (Verdict.EXITED, Verdict.SILENT_HOST)
-            # One that was still on the move when it died had not been held up by this.
-            held_up = all(
+            # A rank that was still making calls when it died was not blocked by this incident.
+            blocked = all(
                 rank.liveness_at > self.opened_at
-                and (rank.quiet_s >= _HELD_UP_S or not finding.culprits or self._was_aborted_waiting(rank))
+                and (rank.quiet_s >= _BLOCKED_S or not finding.culprits or self._was_aborted_waiting(rank))
                 for rank in self._ranks(finding.named)
             )
-            return involved.issuperset(finding.named) and held_up and not learns_more
+            return involved.issuperset(finding.named) and blocked and not learns_more
         vague = not (finding.culprits or finding.kind == VerdictClass.INCONSISTENT)
         return vague and not paired and not involved.isdisjoint(finding.involved)
 
@@ -157,7 +162,7 @@ class Incident:
         involved, ranks = self.involved, self.job.rank_table
         if self.about_silence and (ranks.silent(now) & ~ranks.gone).any():
             return False
-        if self._moves is None:  # the analyzer has restarted, and is still hearing from the ranks
+        if self._progress is None:  # the analyzer has restarted, and not all ranks have reported yet
             if self.job.ranks and involved <= self.job.ranks.keys():
                 self.confirm()
             return False
@@ -168,15 +173,18 @@ class Incident:
         verdict = self.diagnosis.verdict
         if verdict is Verdict.EXITED or verdict in MISMATCHES or (ranks.failed & self._among(involved)).any():
             return False
-        return all(moves > earlier for moves, earlier in zip(self._count_moves(), self._moves, strict=True))
+        return all(moves > earlier for moves, earlier in zip(self._count_progress(), self._progress, strict=True))
 
     def _was_aborted_waiting(self, rank: Rank) -> bool:
-        """Tell whether a watchdog ended its wait for the culprits. Its operation then seems to end a moment before."""
-        stuck = self.diagnosis.culprits and all(one.quiet_s >= _HELD_UP_S for one in self._ranks(self.named))
+        """Return whether a watchdog aborted the rank while it waited for the culprits.
+
+        The abort ends the rank's operation, so the rank seems to have made progress just before it died.
+        """
+        stuck = self.diagnosis.culprits and all(one.quiet_s >= _BLOCKED_S for one in self._ranks(self.named))
         return bool(stuck) and rank.signal == SIGABRT and rank.number in self.diagnosis.waiting
 
     def _was_only_slow_to_exit(self) -> bool:
-        """Its culprits had closed their groups when it opened, and have since died of an exception, unaided."""
+        """Return whether the stalled culprits were already exiting after an exception when the incident opened."""
         return self.diagnosis.verdict is Verdict.STALLED and all(
             rank.ending is Ending.EXCEPTION
             and not rank.signal
@@ -186,12 +194,12 @@ class Incident:
         )
 
     def _steps_seen(self) -> int:
-        """By this analyzer, which may have restarted since the slowdown was found."""
+        """Count the job's steps that this analyzer has seen. It may have restarted since the slowdown was found."""
         paces = next((rank.paces for rank in self.job.ranks.values() if rank.paces), None)
         return paces[-1].steps - paces[0].steps + 1 if paces else 0
 
-    def _count_moves(self) -> tuple[int, int]:
-        """Totals that grow when the culprits call again, and when those that waited get through."""
+    def _count_progress(self) -> tuple[int, int]:
+        """Return two counters: one grows when the culprits call again, and one when the waiting ranks move on."""
         ranks, members, waiting = self.job.rank_table, self.job.member_table, self.diagnosis.waiting
         counted = self._among(waiting) if waiting else np.ones(len(ranks), bool)
         finished = members.timed[np.append(counted, False).take(members.rank)].sum()
@@ -201,7 +209,7 @@ class Incident:
         return through, through
 
     def _among(self, numbers: Iterable[int]) -> Column:
-        """By rank's row."""
+        """Return a mask over the job's rank table that selects these ranks."""
         return np.isin(self.job.rank_table.number, np.fromiter(numbers, np.int64))
 
     def _ranks(self, numbers: Iterable[int]) -> list[Rank]:
@@ -209,12 +217,12 @@ class Incident:
 
 
 def pair(findings: list[Finding], incidents: list[Incident]) -> list[tuple[Finding, Incident | None]]:
-    """Each finding with the open incident that it goes on with. Those are taken out of `incidents`."""
+    """Match each finding with the open incident that it continues, if any, and remove that one from `incidents`."""
     paired: list[Incident | None] = [None] * len(findings)
     for is_same in (_has_the_same_verdict, _names_the_same, _is_refined_by):
         for place, finding in enumerate(findings):
-            alike = (incident for incident in incidents if incident.slow == (finding.slowdown is not None))
-            if paired[place] is None and (found := next((one for one in alike if is_same(one, finding)), None)):
+            similar = (incident for incident in incidents if incident.slow == (finding.slowdown is not None))
+            if paired[place] is None and (found := next((one for one in similar if is_same(one, finding)), None)):
                 paired[place] = found
                 incidents.remove(found)
     return list(zip(findings, paired, strict=True))
@@ -230,7 +238,7 @@ def _names_the_same(incident: Incident, finding: Finding) -> bool:
 
 
 def _is_refined_by(incident: Incident, finding: Finding) -> bool:
-    """The same ranks are held up, and it is now clearer by what. A conviction is never handed on to another rank."""
+    """Return whether the finding concerns the ranks of an incident that has no culprit yet. Blame never moves."""
     if incident.slow:
         return not (incident.diagnosis.culprits or incident.memory.keys().isdisjoint(finding.memory))
     return not (incident.diagnosis.culprits or incident.involved.isdisjoint(finding.involved))

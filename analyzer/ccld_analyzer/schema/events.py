@@ -1,4 +1,4 @@
-"""The webhook's events: which changes of a diagnosis are worth one, and what is posted."""
+"""Events, which tell actions such as the webhook that a diagnosis was opened, updated or resolved."""
 
 import json
 import uuid
@@ -10,9 +10,9 @@ from .resolutions import resolve
 
 
 class Event(NamedTuple):
-    id: str  # the same in each try, by whichever analyzer
-    diagnosis: str  # its id
-    body: bytes
+    id: str  # the same in every retry, from any analyzer
+    diagnosis: str  # the diagnosis's id
+    body: bytes  # JSON: {"event": "opened", "updated" or "resolved", "diagnosis": {...}}
 
     @classmethod
     def of(cls, kind: str, diagnosis: Diagnosis) -> Self:
@@ -23,19 +23,24 @@ class Event(NamedTuple):
         return Diagnosis.model_validate(json.loads(self.body)["diagnosis"])
 
 
-def changes(announced: Mapping[str, Diagnosis], present: Mapping[str, Diagnosis]) -> Iterator[tuple[str, Diagnosis]]:
-    """Yield the kinds of event, with their diagnoses, that bring a receiver up to date."""
+class Change(NamedTuple):
+    kind: str  # opened, updated or resolved
+    diagnosis: Diagnosis
+
+
+def changes(announced: Mapping[str, Diagnosis], present: Mapping[str, Diagnosis]) -> Iterator[Change]:
+    """Yield the changes from the `announced` diagnoses to the `present` ones. New figures alone are no change."""
     for id, shown in present.items():
         earlier = announced.get(id)
         if earlier is shown or (earlier and (earlier.headline(), earlier.remedy) == (shown.headline(), shown.remedy)):
             continue
         if earlier is None or (earlier.state, shown.state) == ("resolved", "open"):
-            yield "opened", shown
+            yield Change("opened", shown)
         elif earlier.state == shown.state:
-            yield "updated", shown
+            yield Change("updated", shown)
         if shown.state == "resolved" and (earlier is None or earlier.state == "open"):
-            yield "resolved", shown
+            yield Change("resolved", shown)
     for id, earlier in announced.items():
-        if id not in present and earlier.state == "open":  # found while the database was away, which had it already
+        if id not in present and earlier.state == "open":  # found in an outage, and stored under another id
             at = earlier.updated_at.timestamp()
-            yield "resolved", resolve(earlier, "superseded", at, at)
+            yield Change("resolved", resolve(earlier, "superseded", at, at))

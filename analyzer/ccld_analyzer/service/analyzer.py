@@ -1,250 +1,160 @@
-"""The analyzer's working memory: the attempts that it follows, and their diagnoses."""
+"""Tracks all attempts: takes agents' batches, has each attempt's monitor review it, and forgets ended attempts."""
 
-import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from ..ingest.attempts import Attempt, Attempts
 from ..ingest.inbox import Inbox
-from ..monitor.job_monitor import Followed
-from ..monitor.ledger import Ledger
-from ..monitor.snapshot import ENDED_JOB_KEPT_S, JobSnapshot
-from ..monitor.summaries import last_heard_s, summarize, with_time
-from ..monitor.views.roster import Recorder, Roster
-from ..monitor.views.time_sheet import TimeSheet
+from ..monitor.job_monitor import JobMonitor, LoadState
+from ..monitor.snapshot import ENDED_JOB_KEPT_S
 from ..monitor.witnesses import Witnesses
-from ..schema.report import Diagnosis, JobSummary, Report
+from ..schema.report import Report
 from ..schema.time_report import TimeReport
 from ..state.ranks import STALE_AFTER_S
-from ..store.upkeep import SILENT_JOB_ENDS_S
+from ..store.clocks import Clock
+from ..store.outbox import EventQueue
+from ..store.records import Records
+from ..store.save_state import SaveState
+from ..store.store import Store
+from ..store.write_queue import WriteQueue
 from .downlinks import Downlinks
 from .load import Load
+from .publisher import Publisher
 
 _log = logging.getLogger("ccld.analyzer")
 
-# Until then an ended attempt keeps its ranks, for the last words of a node that is late.
-ENDED_JOB_OPEN_S = 60.0
-MOST_ENDED_JOBS = 4096
-# In the rosters of ended attempts, at up to 1 KB each. The attempts that ended last keep theirs.
-_MOST_ENDED_RANKS = 65_536
-# When a review is later than this, the analyzer was the one that was silent, and batches are still on their way.
-_LONGEST_DELAY_S = 1.5
+# An ended attempt keeps its ranks for this long, in case a node's last batch comes late.
+_ENDED_JOB_OPEN_S = 60.0
+_MAX_ENDED_JOBS = 4096
+# In the rosters of ended attempts, at up to 1 KB each. The attempts that ended last keep their rosters.
+_MAX_ENDED_RANKS = 65_536
+# If a review is later than this, the analyzer itself was stopped, and batches are still on their way.
+_MAX_DELAY_S = 1.5
 
 
-@dataclass
 class Analyzer:
-    private: bool = False  # it is inside one `ccld run`, and advises only that run's user
-    attempts: Attempts = field(default_factory=Attempts)
-    stopping_runs: set[str] = field(default_factory=set)  # runs that asked for their job to be stopped if it hangs
-    batches: int = 0
-    reviews: int = 0
-    downlinks: Downlinks = field(default_factory=Downlinks)
-    round_s: float = 0.5  # from one review to the next, as planned
-    load: Load = field(default_factory=Load)
-    witnesses: Witnesses = field(default_factory=Witnesses)
-    # Those who keep a database set these four. Attempts that began before `listening_since` are heard bit by bit.
-    listening_since: float = -math.inf
-    inherited: list[tuple[JobSummary, list[Diagnosis]]] = field(default_factory=list)  # not heard since a restart
-    may_show_unsaved: Callable[[], bool] = lambda: True  # asked after each review
-    save_later: Callable[[Followed], None] = lambda _: None  # gets an attempt that is being forgotten
-    page_url: str = ""  # for `ccld run` to print
-    _followed: dict[Attempt, Followed] = field(default_factory=dict)
-    _departed: list[Followed] = field(default_factory=list)  # forgotten early, and kept only for their rosters
-    _summaries: list[tuple[JobSummary, list[Diagnosis]]] = field(default_factory=list)
-    _rosters: dict[tuple[str, int], Roster] = field(default_factory=dict)
-    _time_sheets: dict[tuple[str, int], TimeSheet] = field(default_factory=dict)
-    _reviewed_at: float = math.inf
-    _deaf_until: float = -math.inf
+    def __init__(
+        self,
+        store: Store,
+        events: EventQueue,
+        keep_days: float,
+        *,
+        clock: Clock = time,
+        listening_since: float = -math.inf,
+        private: bool = False,
+    ) -> None:
+        """Start with no attempts. The agents of a job that began before `listening_since` get time to reconnect.
 
-    def __post_init__(self) -> None:
-        self.inbox = Inbox(self.attempts)
-
-    @property
-    def agents(self) -> int:
-        return len(self.downlinks)
-
-    @property
-    def followed(self) -> Collection[Followed]:
-        return self._followed.values()
+        A `private` analyzer runs inside one `ccld run`. It advises only that user, so it trusts the job's rings.
+        """
+        self.clock, self._listening_since, self._private = clock, listening_since, private
+        self.attempts, self.downlinks, self.load, self._witnesses = Attempts(), Downlinks(), Load(), Witnesses()
+        self.writes = WriteQueue(store, events, self.attempts, self._witnesses, keep_days, clock)
+        self.records = Records(store)
+        self.publisher = Publisher(self.writes, self.records, clock)
+        self.stopping_runs: set[str] = set()  # runs that asked for their job to be stopped if it hangs
+        self.batches = self.reviews = 0
+        self.round_s = 0.5  # the planned time from one review to the next
+        self._inbox = Inbox(self.attempts)
+        self._forgotten: list[JobMonitor] = []  # kept only for their rosters
+        self._reviewed_at, self._lagging_until = math.inf, -math.inf
 
     def take(self, batch: wire.Batch, lag_s: float = 0.0) -> str:
-        """Returns why some of its ranks are not followed, if so."""
+        """Accept an agent's batch. If there is no room to track some of its ranks, return the reason."""
         self.batches += 1
-        return self.inbox.take(batch, time.monotonic(), lag_s)
+        return self._inbox.take(batch, self.clock.monotonic(), lag_s)
 
     def review(self) -> None:
-        now, unix_s = time.monotonic(), time.time()
-        self.inbox.settle(now)
-        self.inbox.shedding = self.load.shedding
-        if self.load.lagging or now - self._reviewed_at > self.round_s + _LONGEST_DELAY_S:
-            self._deaf_until = now + STALE_AFTER_S
+        """Review every attempt, and renew the requests to agents. The results are shown once they are published."""
+        now, unix_s, tracked = self.clock.monotonic(), self.clock.time(), self.writes.tracked
+        self._inbox.settle(now)
+        self._inbox.shedding = self.load.shedding
+        if self.load.lagging or now - self._reviewed_at > self.round_s + _MAX_DELAY_S:
+            self._lagging_until = now + STALE_AFTER_S
         self._reviewed_at, self.reviews = now, self.reviews + 1
+        load, requests = LoadState(now < self._lagging_until, self.load.shedding), {}
         for attempt in self.attempts:
-            if attempt not in self._followed:
-                ledger = Ledger(attempt.job, attempt.launch, attempt.processes)
-                self._followed[attempt] = Followed(attempt, ledger, epoch_s=unix_s - now)
-            followed = self._followed[attempt]
-            if followed.ended_at is None or attempt.received_at >= followed.ended_at:
-                self._review(attempt, followed, now, now + followed.epoch_s)
+            if attempt not in tracked:
+                witnesses = None if self._private else self._witnesses
+                tracked[attempt] = SaveState(JobMonitor(attempt, unix_s - now, self._listening_since, witnesses))
+            if (state := tracked[attempt]).has_moved:
+                self._forget(state)
+                continue
+            review = state.monitor.review(now, load, stop_on_hang=not attempt.runs.isdisjoint(self.stopping_runs))
+            if review.error:
+                _log.error(
+                    "Job %s could not be reviewed. Please report this as a bug.\n%s", attempt.job.key, review.error
+                )
+            state.note(review)
+            self._witnesses.note(review.changes, now)
+            requests[attempt] = review.requests
         self._retire(now)
-        requests = [(attempt, followed.ledger.requests) for attempt, followed in self._followed.items()]
-        self.downlinks.ask(requests, shedding=self.load.shedding, keep=list(self._rings_to_keep()))
-        if self.may_show_unsaved():
-            self.show(unsaved_too=True)
-
-    def show(self, *, unsaved_too: bool) -> None:
-        # Only the database can tell whether a new attempt is an inherited one, so until then just one is listed.
-        inherited_keys, replaced, own = {summary.job for summary, _ in self.inherited}, set(), []
-        for followed in self._followed.values():
-            shown = followed.show(unsaved_too=unsaved_too)
-            if (key := followed.attempt.job.key) in inherited_keys and not (followed.claimed or followed.unstorable):
-                if not shown and (followed.gathering or not unsaved_too):  # it has no verdicts of its own yet
-                    continue
-                replaced.add(key)
-            own.append((followed.summary, shown))
-        self._summaries = [pair for pair in self.inherited if pair[0].job not in replaced] + own
-        # Until the database has numbered it, a new attempt goes by 0, which may be an earlier one's number.
-        numbered = [
-            ((followed.attempt.job.key, followed.attempt.job.attempt), followed)
-            for followed in (*self._departed, *self._followed.values())
-            if followed.claimed or followed.unstorable or unsaved_too
-        ]
-        self._rosters = {key: roster for key, followed in numbered if (roster := followed.recorder.roster)}
-        self._time_sheets = {key: sheet for key, followed in numbered if (sheet := followed.time_sheet)}
-
-    def forget(self, followed: Followed) -> None:
-        if self._followed.pop(followed.attempt, None):
-            self.attempts.remove(followed.attempt)
-            self.downlinks.forget(followed.attempt)
-
-    def summaries(self) -> list[tuple[JobSummary, list[Diagnosis]]]:
-        """As of the last review. Any thread may call it."""
-        return self._summaries
-
-    def snapshots(self) -> list[JobSnapshot]:
-        return [
-            JobSnapshot(job, diagnoses, self._rosters.get((job.job or "", job.attempt or 0)))
-            for job, diagnoses in self._summaries
-        ]
-
-    def find(self, job: str, attempt: int) -> JobSnapshot:
-        key = job, attempt
-        diagnoses = [
-            one for summary, shown in self._summaries if (summary.job, summary.attempt) == key for one in shown
-        ]
-        return JobSnapshot(JobSummary(job=job), diagnoses, self._rosters.get(key), self._time_sheets.get(key))
-
-    def rosters(self) -> dict[tuple[str, int], Roster]:
-        """By job and attempt. Any thread may call it."""
-        return self._rosters
-
-    def time_sheets(self) -> dict[tuple[str, int], TimeSheet]:
-        """By job and attempt. Any thread may call it."""
-        return self._time_sheets
+        still_open = [(attempt, wanted) for attempt, wanted in requests.items() if not attempt.closed]
+        self.downlinks.ask(still_open, shedding=load.shedding, keep=list(self._rings_to_keep()))
 
     def verdicts(self, run: str) -> tuple[Report | None, bool, int]:
-        """The report on a run's latest attempt with the diagnoses of them all, whether to stop, and unseen ranks."""
-        attempts = sorted((a for a in self._followed if run in a.runs), key=lambda attempt: attempt.born_at)
+        """Return a `ccld run`'s report, whether it must stop its job, and how many ranks report elsewhere.
+
+        The report is on the run's latest attempt, and has the diagnoses of all its attempts.
+        """
+        tracked = self.writes.tracked
+        attempts = sorted((attempt for attempt in tracked if run in attempt.runs), key=lambda one: one.born_at)
         if not attempts:
             return None, False, 0
-        diagnoses = [diagnosis for attempt in attempts for diagnosis in self._followed[attempt].shown.values()]
-        latest, followed = attempts[-1], self._followed[attempts[-1]]
-        report = Report(**dict(followed.summary), diagnoses=diagnoses[::-1])
-        return report, any(self._followed[attempt].shown_stop for attempt in attempts), _ranks_elsewhere(latest)
+        shown = [self.publisher.shown(tracked[attempt]) for attempt in attempts]
+        diagnoses = [diagnosis for snapshot in shown for diagnosis in snapshot.diagnoses]
+        report = Report(**dict(shown[-1].summary), diagnoses=diagnoses[::-1])
+        return report, any(snapshot.stop for snapshot in shown), _ranks_elsewhere(attempts[-1])
 
     def time_so_far(self, attempt: Attempt) -> TimeReport | None:
-        followed = self._followed.get(attempt)
-        return followed.time_sheet.report(followed.summary) if followed and followed.time_sheet else None
-
-    def _review(self, attempt: Attempt, followed: Followed, now: float, unix_s: float) -> None:
-        followed.gather(now, self.listening_since)
-        ended = (attempt.over and not followed.gathering) or now - attempt.received_at > SILENT_JOB_ENDS_S
-        followed.ended_at = now if ended else None
-        if attempt.closed:
-            return
-        if not followed.gathering:  # part of a job would show ranks as missing that are only not heard yet
-            with _contained(followed):
-                self._diagnose(attempt, followed, ended, now, unix_s)
-        with _contained(followed):
-            followed.recorder.note(attempt.job, now, unix_s, ended=ended, deaf=now < self._deaf_until)
-        summary = summarize(attempt, followed.summary, ended, now, unix_s, shedding=self.load.shedding)
-        with _contained(followed):
-            summary = with_time(followed, summary, now, unix_s)
-        if summary != followed.summary:
-            followed.summary = summary
-
-    def _diagnose(self, attempt: Attempt, followed: Followed, ended: bool, now: float, unix_s: float) -> None:
-        changed = followed.ledger.review(
-            now,
-            unix_s,
-            ended=ended,
-            deaf=now < self._deaf_until,
-            shedding=self.load.shedding,
-            heard_s=last_heard_s(attempt, followed.summary, now, unix_s),
-            witnesses=None if self.private else self.witnesses,
-        )
-        if followed.ledger.requests.calls:  # a mismatch in the job's last moments is still being looked up
-            followed.ended_at = None
-        followed.note(changed)
-        self.witnesses.note(changed, now)
-        followed.stop &= followed.ledger.stop_stands
-        followed.stop |= followed.ledger.should_stop and not attempt.runs.isdisjoint(self.stopping_runs)
+        state = self.writes.tracked.get(attempt)
+        return sheet.report(state.snapshot.summary) if state and (sheet := state.snapshot.time_sheet) else None
 
     def _rings_to_keep(self) -> Iterator[int]:
-        """Yield the dead processes without whose rings the next analyzer would never see their attempt end."""
-        saves = self.listening_since > -math.inf
-        for attempt, followed in self._followed.items():
-            if followed.ended_at is None or (saves and not followed.end_is_saved):
+        """Yield the dead processes whose rings agents must keep, so that after a restart the attempt's end is seen."""
+        survives_restart = self._listening_since > -math.inf
+        for attempt, state in self.writes.tracked.items():
+            if state.monitor.ended_since is None or (survives_restart and not state.end_is_saved):
                 ranks = attempt.job.rank_table
                 yield from (attempt.processes[number] for number in ranks.number[ranks.dead].tolist())
 
     def _retire(self, now: float) -> None:
-        ended, ranks, departed = [], 0, []
-        for followed in (*self._departed, *self._followed.values()):
-            if followed.ended_at is None:
-                followed.over_since = None
-            else:
-                followed.over_since = followed.over_since or now
-                ended.append((now - followed.over_since, followed))
-        for place, (ended_s, followed) in enumerate(sorted(ended, key=lambda pair: pair[0])):
-            keep = ended_s <= ENDED_JOB_KEPT_S and place < MOST_ENDED_JOBS
-            ranks += followed.recorder.roster.weight if followed.recorder.roster else 0
-            if followed.recorder.roster and (ranks > _MOST_ENDED_RANKS or not keep):
-                followed.recorder = Recorder()
-            if not followed.attempt.closed and (ended_s > ENDED_JOB_OPEN_S or not keep):
-                # A rank that was not seen to die may be heard again. The database will then say whose it is.
-                keep &= bool(followed.attempt.job.rank_table.dead.all())
-                followed.close(now)
-            if not keep and followed.attempt in self._followed:
-                self.forget(followed)
-                self.save_later(followed)
-                if not followed.claimed:  # it is listed while it waits for the database
-                    self.inherited = [pair for pair in self.inherited if pair[0].job != followed.attempt.job.key]
-            if followed.recorder.roster and followed.attempt not in self._followed:
-                departed.append(followed)
-        self._departed = departed[::-1]  # an attempt that was heard again shows as it last ended
+        """Free the memory of ended attempts, as they get older or too many."""
+        monitors = (*self._forgotten, *(state.monitor for state in self.writes.tracked.values()))
+        ended = [(now - monitor.ended_since, monitor) for monitor in monitors if monitor.ended_since is not None]
+        ranks, forgotten = 0, []
+        for place, (ended_s, monitor) in enumerate(sorted(ended, key=lambda pair: pair[0])):
+            keep, roster = ended_s <= ENDED_JOB_KEPT_S and place < _MAX_ENDED_JOBS, monitor.roster
+            ranks += roster.weight if roster else 0
+            if roster and (ranks > _MAX_ENDED_RANKS or not keep):
+                monitor.drop_roster()
+            if state := self.writes.tracked.get(monitor.attempt):
+                if not monitor.attempt.closed and (ended_s > _ENDED_JOB_OPEN_S or not keep):
+                    # A rank that was not seen to die may report again. The database then matches it to this attempt.
+                    keep &= bool(monitor.attempt.job.rank_table.dead.all())
+                    state.note(monitor.close(now))
+                if not keep:
+                    self._forget(state)
+            if monitor.roster and monitor.attempt not in self.writes.tracked:
+                forgotten.append(monitor)
+        self._forgotten = forgotten[::-1]  # if an attempt ended twice, its latest roster is the one shown
+        self.publisher.forgotten = [monitor.snapshot() for monitor in self._forgotten]
 
-
-@contextlib.contextmanager
-def _contained(followed: Followed) -> Iterator[None]:
-    """One job's state must not blind us to the others."""
-    try:
-        yield
-    except Exception:
-        if not followed.broken:
-            _log.exception("Job %s could not be reviewed. Please report this as a bug.", followed.attempt.job.key)
-        followed.broken = True
+    def _forget(self, state: SaveState) -> None:
+        self.attempts.remove(state.attempt)
+        self.downlinks.forget(state.attempt)
+        self.writes.retire(state)
 
 
 def _ranks_elsewhere(attempt: Attempt) -> int:
+    """Count the job's ranks that run on other nodes and do not report to this analyzer."""
     unseen = (attempt.job.world_size or 0) - len(attempt.processes)
     if attempt.job.local_world_size:
         return unseen if attempt.job.local_world_size < (attempt.job.world_size or 0) else 0
-    # With no word from the launcher, a rank that is unseen once the job is under way is not on its way here.
+    # The launcher did not say. A rank that is still unseen once the job is under way will not report here.
     under_way = (attempt.job.member_table.completed > 1).any()
     return unseen if under_way and attempt.received_at - attempt.born_at > 3 else 0

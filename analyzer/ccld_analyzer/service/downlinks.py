@@ -1,4 +1,4 @@
-"""Sends each of the engine's requests to the agent that can grant it."""
+"""Routes the rules' requests, such as for a rank's stack, to the agents that can answer them."""
 
 import asyncio
 import itertools
@@ -10,18 +10,19 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from ..ingest.attempts import Attempt
 from ..state.requests import Requests
 
-# A rank that has no ring has no agent either, so all agents are asked. Past so many ranks, only their neighbours'.
-_MOST_SOUGHT_EVERYWHERE = 256
+# No agent is known for a rank that has no ring, so all agents are asked to look for it. If more ranks than this are
+# missing, only the agents of their neighbouring ranks are asked.
+_MAX_SOUGHT_EVERYWHERE = 256
 
 
 class Downlink:
-    """The way back to one agent. Only the latest request matters, so none queues."""
+    """The channel from the analyzer to one agent. It holds only the latest request, which replaces earlier ones."""
 
     def __init__(self) -> None:
         self.request = wire.Request()
         self.changed = asyncio.Event()
         self.processes: set[int] = set()
-        self.receipt = 0  # the latest that a batch asked for. The next review gives it, with the rings to keep.
+        self.receipt = 0  # the latest receipt that the agent asked for; the next review sends it
 
     def ask(self, request: wire.Request) -> None:
         if self.request.farewell:
@@ -32,7 +33,7 @@ class Downlink:
             self.request = request
             self.changed.set()
 
-    def bid_farewell(self) -> None:
+    def confirm_leaving(self) -> None:
         self.ask(wire.Request(calls=self.request.calls, farewell=True))
 
     def refuse(self, why: str) -> None:
@@ -44,9 +45,9 @@ class Downlink:
 class Downlinks:
     def __init__(self) -> None:
         self._open: set[Downlink] = set()
-        # Two agents can read one ring, as when `ccld run` takes a last look.
+        # Two agents can read one ring, as when `ccld run` reads it once more before it exits.
         self._by_process: dict[int, list[Downlink]] = {}
-        self._asked: object = None  # what the requests were last made from, unless the agents have changed since
+        self._asked: object = None  # the last arguments of `ask`; None if the agents have changed since
 
     def __len__(self) -> int:
         return len(self._open)
@@ -62,7 +63,8 @@ class Downlinks:
             if others := [other for other in self._by_process.pop(process, ()) if other is not downlink]:
                 self._by_process[process] = others
 
-    def heard(self, downlink: Downlink, batch: wire.Batch) -> None:
+    def note_batch(self, downlink: Downlink, batch: wire.Batch) -> None:
+        """Learn from a batch which processes this agent reads."""
         if batch.receipt > downlink.receipt:
             downlink.receipt, self._asked = batch.receipt, None
         for update in batch.ranks:
@@ -80,13 +82,13 @@ class Downlinks:
         self, requests: Iterable[tuple[Attempt, Requests]], *, shedding: bool = False, keep: Sequence[int] = ()
     ) -> None:
         """Send each agent its part of the requests, and of the dead processes whose rings it must `keep`."""
-        wanted = [(attempt, wished) for attempt, wished in requests if wished != Requests()]
+        wanted = [(attempt, asked) for attempt, asked in requests if asked != Requests()]
         if self._asked == (wanted, shedding, keep):
             return
         self._asked = wanted, shedding, keep
         outgoing: dict[Downlink, wire.Request] = defaultdict(lambda: wire.Request(shedding=shedding))
-        for attempt, wished in wanted:
-            self._add(outgoing, attempt, wished)
+        for attempt, asked in wanted:
+            self._add(outgoing, attempt, asked)
         for process in keep:
             for downlink in self._by_process.get(process, ()):
                 outgoing[downlink].keep.append(process)
@@ -112,14 +114,12 @@ class Downlinks:
         if not (requests.search and attempt.meeting):
             return
         sought, per_node = sorted(requests.search), attempt.job.local_world_size
-        if len(sought) <= _MOST_SOUGHT_EVERYWHERE or not per_node or attempt.job.one_host:
+        if len(sought) <= _MAX_SOUGHT_EVERYWHERE or not per_node or attempt.job.one_host:
             search = wire.Search(meeting=attempt.meeting, ranks=sought)
             for downlink in self._open:
                 outgoing[downlink].searches.append(search)
             return
         for node, ranks in itertools.groupby(sought, lambda rank: rank // per_node):
             search = wire.Search(meeting=attempt.meeting, ranks=ranks)
-            for downlink, _ in by_downlink(
-                set(range(node * per_node, (node + 1) * per_node)[:_MOST_SOUGHT_EVERYWHERE])
-            ):
+            for downlink, _ in by_downlink(set(range(node * per_node, (node + 1) * per_node)[:_MAX_SOUGHT_EVERYWHERE])):
                 outgoing[downlink].searches.append(search)

@@ -1,12 +1,14 @@
-"""The gRPC service. Its handlers read bytes, so that nothing is read or parsed before the token has been checked."""
+"""The gRPC endpoint for agents and for `ccld run`.
+
+Its handlers take raw bytes, so that no message is read or parsed before the caller's token is checked.
+"""
 
 import asyncio
 import contextlib
 import logging
-import time
 import urllib.parse
 from collections.abc import AsyncIterator, Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -18,25 +20,23 @@ from ..ingest.limits import MAX_MESSAGE_BYTES, BadBatch, NoRoom
 from ..ingest.parsing import parse_batch
 from ..peer_log import RateLimitFilter, peer_log
 from ..socket_owner import Ip, client_uid, plain_ip
+from .analyzer import Analyzer
 from .downlinks import Downlink
-from .lag import Lag, Lags
+from .lag import Lag, lag_histogram
 from .watchers import Watchers
 
-if TYPE_CHECKING:
-    from .analyzer import Analyzer
-
-# Of each kind. A node has its agent's stream, and one call of each kind for every `ccld run`.
-MOST_CALLS = 8192
+# The limit for agents' streams, and again for watchers. A node has one stream, plus one of each for every `ccld run`.
+MAX_CALLS = 8192
 # A run's name has 32 characters, and is kept for as long as it is watched.
-_LARGEST_WATCH_REQUEST_BYTES = 1024
-# Reviews come twice a second. Overload stretches that to seconds, which a restart would only make worse.
+_MAX_WATCH_REQUEST_BYTES = 1024
+# The health check fails after this long with no review. Overload delays reviews by seconds, and must not fail it.
 STUCK_AFTER_S = 30.0
 
-# It logs whatever a handler raises, which an agent would bring about again with each new stream.
+# gRPC logs each exception of a handler, and an agent could cause the same one with every new stream.
 logging.getLogger("grpc._cython.cygrpc").addFilter(RateLimitFilter())
 
 
-def server_options(most_connections: int) -> list[tuple[str, int]]:
+def server_options(max_connections: int) -> list[tuple[str, int]]:
     return [
         ("grpc.so_reuseport", 0),  # or two analyzers on one port would each get half of a job
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -46,34 +46,36 @@ def server_options(most_connections: int) -> list[tuple[str, int]]:
         ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
         ("grpc.http2.max_pings_without_data", 0),
         # After a restart every agent calls at once, and gRPC would cancel calls once 1,000 wait for the event loop.
-        ("grpc.server.max_pending_requests", MOST_CALLS),
-        ("grpc.server.max_pending_requests_hard_limit", MOST_CALLS),
+        ("grpc.server.max_pending_requests", MAX_CALLS),
+        ("grpc.server.max_pending_requests_hard_limit", MAX_CALLS),
         # Keeps the window of a call that is not being read at 64 KiB. With probing it grows to megabytes.
         ("grpc.http2.bdp_probe", 0),
         ("grpc.enable_channelz", 0),  # statistics for each connection, which nothing reads
-        # What a peer can hold without a token.
-        ("grpc.max_allowed_incoming_connections", most_connections),
+        # These limit what a caller with no token can use up.
+        ("grpc.max_allowed_incoming_connections", max_connections),
         ("grpc.server_handshake_timeout_ms", 20_000),
         ("grpc.max_connection_idle_ms", 30_000),
     ]
 
 
-class Service:
-    def __init__(self, analyzer: "Analyzer", reviewed: asyncio.Condition, door: AccessPolicy) -> None:
-        self._analyzer, self._reviewed, self._door = analyzer, reviewed, door
-        self._watchers = Watchers(analyzer)
-        self.listening_on: Collection[tuple[Ip, int]] = ()  # a door with `own_user_only` needs these
+class GrpcService:
+    def __init__(self, analyzer: Analyzer, policy: AccessPolicy, page_url: str) -> None:
+        self._analyzer, self._clock, self._policy = analyzer, analyzer.clock, policy
+        self._watchers, self._reviewed = Watchers(analyzer, page_url), asyncio.Condition()
+        self.listening_on: Collection[tuple[Ip, int]] = ()  # for finding a caller's user
         self._calls = {"agents": 0, "watchers": 0}
         self.received_bytes = 0
-        self.lags = Lags()
+        self.lags = lag_histogram()
         self.refusals = dict.fromkeys(("token", "bad_message", "no_room"), 0)
-        self.reviewed_at = time.monotonic()
+        self._reviewed_at = self._clock.monotonic()
 
     @property
+    def review_age_s(self) -> float:
+        return self._clock.monotonic() - self._reviewed_at
+
     def stuck_s(self) -> float:
-        """For how long no job has been reviewed, or 0 while that is not too long."""
-        gap_s = time.monotonic() - self.reviewed_at
-        return gap_s if gap_s > STUCK_AFTER_S else 0.0
+        """Return the time since the last review if reviews have stopped, and otherwise 0."""
+        return age_s if (age_s := self.review_age_s) > STUCK_AFTER_S else 0.0
 
     def handlers(self) -> Any:
         # On the wire a unary request is a stream of one. Declared unary, it would be read before the handler runs.
@@ -83,20 +85,20 @@ class Service:
             {name: grpc.stream_stream_rpc_method_handler(method) for name, method in methods.items()},
         )
 
-    async def follow_reviews(self) -> None:
-        while True:
-            async with self._reviewed:
-                await self._reviewed.wait()
-            self.reviewed_at = time.monotonic()
-            try:
-                self._watchers.tell()
-            except Exception:  # later verdicts must still go out
-                peer_log.exception("Verdicts could not be sent. Please report this as a bug.")
+    async def notify_callers(self) -> None:
+        """After a review, send watchers their new verdicts, and wake the calls that wait for a review."""
+        self._reviewed_at = self._clock.monotonic()
+        try:
+            self._watchers.tell()
+        except Exception:  # later verdicts must still be sent
+            peer_log.exception("Verdicts could not be sent. Please report this as a bug.")
+        async with self._reviewed:
+            self._reviewed.notify_all()
 
     async def _stream(self, _: object, context: Any) -> None:
         async with self._admitted(context, "agents"):
             downlink = self._analyzer.downlinks.open()
-            reading = asyncio.create_task(self._read(context, downlink, Lag(time.monotonic())))
+            reading = asyncio.create_task(self._read(context, downlink, Lag(self._clock.monotonic())))
             reading.add_done_callback(lambda _: downlink.changed.set())
             try:
                 await context.write(wire.Request(says_farewell=True, takes_tables=True).SerializeToString())
@@ -110,13 +112,13 @@ class Service:
                 peer_log.warning("Refused a batch from %s: %s.", context.peer(), error)
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
             except NoRoom as error:
-                await _turn_away(context, str(error))
+                await _refuse_for_room(context, str(error))
             finally:
                 reading.cancel()
                 self._analyzer.downlinks.close(downlink)
 
     async def _read(self, context: Any, downlink: Downlink, lag: Lag) -> Exception | None:
-        """Returns why a batch was refused, if one was."""
+        """Read an agent's batches until its stream ends. If a batch is refused, stop and return the error."""
         while (message := await context.read()) is not grpc.aio.EOF:
             try:
                 leaving = self._take(message, downlink, lag)
@@ -125,22 +127,22 @@ class Service:
             del message  # or every stream would hold its last one
             if leaving:
                 await self._next_review()
-                downlink.bid_farewell()
+                downlink.confirm_leaving()
         return None
 
     def _take(self, message: bytes, downlink: Downlink, lag: Lag) -> bool:
         self.received_bytes += len(message)
         batch = parse_batch(message)
-        self.lags.add(lag_s := lag.of(batch.stream_age_ns, time.monotonic()))
+        self.lags.observe(lag_s := lag.of(batch.stream_age_ns, self._clock.monotonic()))
         refusal = self._analyzer.take(batch, lag_s)
-        self._analyzer.downlinks.heard(downlink, batch)
+        self._analyzer.downlinks.note_batch(downlink, batch)
         if refusal:
             self.refusals["no_room"] += 1
-            # A stream that ends is made again, and so its ranks get in once there is room.
+            # If none of its ranks is tracked, end the stream. The agent retries, and gets in once there is room.
             known = map(self._analyzer.attempts.find, downlink.processes)
             if not any(found and not found[0].over for found in known):
                 raise NoRoom(refusal)
-            peer_log.warning("Some ranks of %r are not followed: %s.", batch.host[:200], refusal)
+            peer_log.warning("Some ranks of %r are not tracked: %s.", batch.host[:200], refusal)
             downlink.refuse(refusal)
         return batch.leaving
 
@@ -149,14 +151,14 @@ class Service:
             message = await context.read()
             if message is grpc.aio.EOF:
                 return
-            if len(message) > _LARGEST_WATCH_REQUEST_BYTES:
+            if len(message) > _MAX_WATCH_REQUEST_BYTES:
                 del message  # or the abort's traceback would hold it
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the run's name is too long")
             request = wire.WatchRequest.FromString(message)
             watcher = self._watchers.open(request)
             try:
                 if request.once:
-                    if not self._watchers.review_now():
+                    if not await self._watchers.review_now():
                         await self._next_review()
                     await context.write(self._watchers.last_news(request.run).message)
                     return
@@ -178,9 +180,9 @@ class Service:
             self.refusals["token"] += 1
             peer_log.warning("Refused a call from %s: %s.", context.peer(), why)
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, why)
-        if self._calls[kind] >= MOST_CALLS:
+        if self._calls[kind] >= MAX_CALLS:
             self.refusals["no_room"] += 1
-            await _turn_away(context, f"this analyzer serves {MOST_CALLS} {kind} already")
+            await _refuse_for_room(context, f"this analyzer serves {MAX_CALLS} {kind} already")
         self._calls[kind] += 1
         try:
             yield
@@ -194,15 +196,15 @@ class Service:
             self._calls[kind] -= 1
 
     def _why_not_admitted(self, context: Any) -> str:
-        shown = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), "")
-        if not self._door.accepts(shown.encode(errors="replace")):
-            return "that is not the agents' token" if shown else "this analyzer needs the agents' token"
-        if self._door.own_user_only and (why := why_not_own_user(self._caller_uid(context.peer()))):
+        token = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), "")
+        if not self._policy.accepts(token.encode(errors="replace")):
+            return "that is not the agents' token" if token else "this analyzer needs the agents' token"
+        if self._policy.own_user_only and (why := why_not_own_user(self._caller_uid(context.peer()))):
             return f"with no token it {why}; start it with --agent-token-file, or with --insecure to admit all users"
         return ""
 
     def _caller_uid(self, peer: str) -> int | None:
-        """Finds the user of a peer such as ipv6:%5B::1%5D:40312. gRPC does not say which of our addresses it called."""
+        """Find the user of a peer such as ipv6:%5B::1%5D:40312. gRPC omits the local address, so each is tried."""
         host, _, port = urllib.parse.unquote(peer).partition(":")[2].rpartition(":")
         try:
             client = plain_ip(host.strip("[]"))
@@ -213,6 +215,6 @@ class Service:
         return found.pop() if len(found) == 1 else None
 
 
-async def _turn_away(context: Any, why: str) -> None:
-    peer_log.warning("Turned %s away: %s.", context.peer(), why)
+async def _refuse_for_room(context: Any, why: str) -> None:
+    peer_log.warning("Refused %s for lack of room: %s.", context.peer(), why)
     await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, why)

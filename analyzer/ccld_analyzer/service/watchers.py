@@ -1,44 +1,44 @@
-"""Verdicts for each `ccld run`. Every node of a job has a run of its own, and they all share one report."""
+"""Sends verdicts to each `ccld run` that watches a job. A job has one such watcher a node, and all share a report."""
 
 import asyncio
 import math
-import time
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from ccld_proto.runs import run_digest
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from ..ingest.attempts import Attempt
 from ..schema.report import Report
+from .analyzer import Analyzer
 
-if TYPE_CHECKING:
-    from .analyzer import Analyzer
-
-# Of the analyzer's time. When a large job ends, each of its nodes asks for a last review.
+# The max share of the analyzer's time for extra reviews. When a large job ends, each of its nodes asks for one.
 _SHARE_FOR_EXTRA_REVIEWS = 0.05
 
 
 @dataclass
 class News:
+    """What a watcher is sent."""
+
     report: Report | None
     stop: bool
     ranks_elsewhere: int
     page_url: str
-    gist: object  # what must change for a watcher to be told again
+    gist: object  # what must change for a watcher to be sent an update
 
     @cached_property
     def message(self) -> bytes:
         text = self.report.model_dump_json() if self.report else ""
-        told = wire.Verdicts(report=text, stop=self.stop, ranks_elsewhere=self.ranks_elsewhere, page_url=self.page_url)
-        return told.SerializeToString()
+        verdicts = wire.Verdicts(
+            report=text, stop=self.stop, ranks_elsewhere=self.ranks_elsewhere, page_url=self.page_url
+        )
+        return verdicts.SerializeToString()
 
 
 @dataclass(eq=False)
 class Watcher:
-    """Only the latest news matters, so none queues."""
+    """One connected `ccld run`. It holds only the latest verdicts, which replace earlier ones."""
 
     run: str  # the digest of its token
     stop_on_hang: bool
@@ -47,15 +47,15 @@ class Watcher:
 
 
 class Watchers:
-    def __init__(self, analyzer: "Analyzer") -> None:
-        self._analyzer = analyzer
+    def __init__(self, analyzer: Analyzer, page_url: str = "") -> None:
+        self._analyzer, self._page_url = analyzer, page_url
         self._by_run: dict[str, list[Watcher]] = {}
         self._news: dict[tuple[Attempt, ...], News] = {}
         self._earlier: dict[tuple[Attempt, ...], News] = {}
         self._extra_review_at = -math.inf
 
     def open(self, request: wire.WatchRequest) -> Watcher:
-        run = run_digest(request.run)  # also if it looks like a digest, since knowing one must open nothing
+        run = run_digest(request.run)  # always hashed, so that knowing a digest gives no access
         watcher = Watcher(run, request.stop_on_hang, self.news(run))
         self._by_run.setdefault(run, []).append(watcher)
         if request.stop_on_hang:
@@ -75,7 +75,7 @@ class Watchers:
         return self._news_of(run, self._attempts_of(run))
 
     def last_news(self, token: str) -> News:
-        """It says where the time went, even if the job goes on for a moment on other nodes."""
+        """Return a run's final verdicts, with a time report even if the job is still running on other nodes."""
         run = run_digest(token)
         attempts = self._attempts_of(run)
         news = self._news_of(run, attempts)
@@ -84,18 +84,20 @@ class Watchers:
             news = self._news[attempts] = replace(news, report=news.report.model_copy(update={"time": so_far}))
         return news
 
-    def review_now(self) -> bool:
-        """Returns False if there is no time for one."""
-        began = time.monotonic()
+    async def review_now(self) -> bool:
+        """Review all jobs at once, for a run that is ending. Return False if such reviews have used up their time."""
+        clock = self._analyzer.clock
+        began = clock.monotonic()
         if began < self._extra_review_at:
             return False
         self._analyzer.review()
+        self._extra_review_at = began + (clock.monotonic() - began) / _SHARE_FOR_EXTRA_REVIEWS
+        await self._analyzer.publisher.publish_now()
         self._earlier, self._news = self._earlier | self._news, {}
-        self._extra_review_at = began + (time.monotonic() - began) / _SHARE_FOR_EXTRA_REVIEWS
         return True
 
     def tell(self) -> None:
-        """After a review, wakes those whose verdicts it has changed."""
+        """Wake the watchers whose verdicts the last review changed."""
         self._earlier, self._news = self._news, {}
         attempts: dict[str, tuple[Attempt, ...]] = defaultdict(tuple)
         for attempt in self._analyzer.attempts:
@@ -118,5 +120,5 @@ class Watchers:
             gist: object = (report and (report.job, report.attempt), verdicts, stop, bool(elsewhere))
             if (earlier := self._earlier.get(attempts)) and earlier.gist == gist:
                 gist = earlier.gist  # so that each watcher compares a pointer, and not thousands of suspects
-            news = self._news[attempts] = News(report, stop, max(elsewhere, 0), self._analyzer.page_url, gist)
+            news = self._news[attempts] = News(report, stop, max(elsewhere, 0), self._page_url, gist)
         return news

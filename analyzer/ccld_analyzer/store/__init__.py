@@ -1,1 +1,1 @@
-"""Jobs and diagnoses in a database."""
+"""Saves jobs, diagnoses and undelivered events in a database, which several analyzers may share."""

@@ -1,24 +1,27 @@
-"""An attempt belongs to the analyzer that hears its processes. The database gives it its number, and its past."""
+"""Decides which analyzer owns an attempt: the one that its ranks report to.
+
+An analyzer claims each attempt that is new to it. The database answers with the attempt's number and stored history.
+"""
 
 import contextlib
 import heapq
 import json
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from ..monitor.job_monitor import StoredAttempt
+from ..monitor.ledger import MAX_RESOLVED
 from ..schema.events import Event
-from ..schema.report import Diagnosis, JobSummary
+from ..schema.report import JobSummary
 from . import rows, tables
 from . import stored_events as events
+from .clocks import Clock
 
-# As many as a ledger holds.
-_RESOLVED_RECALLED = 256
-# An attempt that has ended is looked up by a few of its processes, which the database searches for.
+# An ended attempt is found by a text search for this many of its process ids.
 _PROCESSES_SOUGHT = 4
 
 
@@ -28,49 +31,50 @@ class Claim:
     launch: str
     processes: dict[int, int]  # by rank
     received_at: float  # on this analyzer's monotonic clock
-    gathering: bool = False  # more of its ranks may be about to be heard
-    taken: frozenset[int] = frozenset()  # the numbers of the job's other attempts that this analyzer follows
-    births: dict[int, int] = field(default_factory=dict)  # by rank, in the Unix seconds of the attempt's other times
+    reconnecting: bool = False  # more of its ranks may be about to report
+    taken: frozenset[int] = frozenset()  # the numbers of the job's other attempts that this analyzer tracks
+    births: dict[int, int] = field(default_factory=dict)  # each rank's start time, in Unix seconds
 
 
-@dataclass(frozen=True)
-class Grant:
-    number: int
-    summary: JobSummary | None = None  # as it was stored, unless the attempt is new
-    processes: dict[int, int] = field(default_factory=dict)
-    diagnoses: list[Diagnosis] = field(default_factory=list)
-    patience_s: float = 0.0
-    births: dict[int, int] = field(default_factory=dict)
-    gathered_s: float = 0.0
-    events: list[Event] = field(default_factory=list)  # that an earlier analyzer has not delivered
+class Claimant(NamedTuple):
+    """The analyzer that makes a claim."""
+
+    owner: str
+    receiver: str | None  # where its events go, if it has any action
+    clock: Clock
+
+
+class Grant(NamedTuple):
+    attempt: StoredAttempt
+    events: list[Event]  # that an earlier analyzer did not deliver
 
 
 class Denial(Enum):
-    TOO_EARLY = auto()  # it may be a stored attempt, none of whose processes has been heard yet
-    THEIRS = auto()  # another analyzer has written it since this one last heard it
+    TOO_EARLY = auto()  # it may be a stored attempt, none of whose stored processes has reported yet
+    THEIRS = auto()  # another analyzer has saved the attempt since it last reported to this one
 
 
-def settle(
-    connection: sa.Connection, now: float, owner: str, receiver: str | None, claims: list[Claim]
-) -> list[Grant | Denial]:
+def settle(connection: sa.Connection, now: float, claimant: Claimant, claims: list[Claim]) -> list[Grant | Denial]:
+    """Answer each claim: match it to a stored attempt by its processes, or store it as a new attempt."""
     answers: list[Grant | Denial] = []
     granted: dict[str, set[int]] = {}
     for claim in claims:
         numbers = granted.setdefault(claim.summary.job or "", set())
-        answers.append(answer := _settle(connection, now, owner, receiver, claim, claim.taken | numbers))
+        answers.append(answer := _settle(connection, now, claimant, claim, claim.taken | numbers))
         if isinstance(answer, Grant):
-            numbers.add(answer.number)
+            numbers.add(answer.attempt.number)
     return answers
 
 
 def _settle(
-    connection: sa.Connection, now: float, owner: str, receiver: str | None, claim: Claim, taken: frozenset[int]
+    connection: sa.Connection, now: float, claimant: Claimant, claim: Claim, taken: frozenset[int]
 ) -> Grant | Denial:
+    owner, receiver, clock = claimant
     job, unsure = rows.storable(claim.summary.job or ""), False
     mine: dict[str, Any] = {"owner": owner} | ({"receiver": receiver} if receiver else {})
     for row, processes in _candidates(connection, job, claim, taken):
         if not processes.items().isdisjoint(claim.processes.items()):
-            received_at = now - (time.monotonic() - claim.received_at)
+            received_at = now - (clock.monotonic() - claim.received_at)
             # A write in the future only shows that the clock has been set back.
             if row.owner not in (owner, None) and received_at < row.written_at <= now:
                 return Denial.THEIRS
@@ -78,28 +82,29 @@ def _settle(
             mine |= {} if row.state == "ended" else {"written_at": now}
             rows.update(connection, tables.jobs, ("job", "attempt"), [rows.key_columns(key) | mine])
             (summary,) = rows.parse(JobSummary, [row.body]) or [claim.summary]
-            diagnoses = rows.diagnoses_of(connection, key, resolved=_RESOLVED_RECALLED)
+            diagnoses = rows.diagnoses_of(connection, key, resolved=MAX_RESOLVED)
             waiting = events.take_of_attempt(connection, now, key, receiver, owner) if receiver and diagnoses else []
-            return Grant(
-                row.attempt, summary, processes, diagnoses, row.patience_s, _births(row), row.gathered_s, waiting
+            stored = StoredAttempt(
+                row.attempt, summary, processes, diagnoses, row.patience_s, _births(row), row.gathered_s
             )
+            return Grant(stored, waiting)
         unsure |= processes.keys().isdisjoint(claim.processes)
-    if unsure and claim.gathering:
+    if unsure and claim.reconnecting:
         return Denial.TOO_EARLY
     last = connection.scalar(sa.select(sa.func.max(tables.jobs.c.attempt)).where(tables.jobs.c.job == job))
     key = job, 0 if last is None else last + 1
-    # It ends only together with its diagnoses: one that is stored as ended is never diagnosed again.
+    # Store it as running until its diagnoses are saved: an attempt that is stored as ended is not diagnosed again.
     summary = claim.summary.model_copy(update={"attempt": key[1], "state": "running", "ended_at": None})
     mine |= {"launch": rows.storable(claim.launch), "written_at": now}
     connection.execute(tables.jobs.insert(), rows.key_columns(key) | rows.job_row(summary) | mine)
     rows.upsert(
         connection, tables.processes, ("job", "attempt"), rows.processes_row(key, claim.processes, claim.births)
     )
-    return Grant(key[1])
+    return Grant(StoredAttempt(key[1]), [])
 
 
 def _births(row: Any) -> dict[int, int]:
-    with contextlib.suppress(ValueError, TypeError, AttributeError):  # it is damaged, or from an earlier release
+    with contextlib.suppress(ValueError, TypeError, AttributeError):  # the column is damaged or null
         return {int(rank): int(at) for rank, at in json.loads(row.births).items()}
     return {}
 
@@ -120,5 +125,5 @@ def _candidates(
     )
     for row in connection.execute(query).all():
         if row.attempt not in taken:
-            with contextlib.suppress(ValueError, TypeError, AttributeError):  # a damaged row is no attempt's
+            with contextlib.suppress(ValueError, TypeError, AttributeError):  # skip a damaged row
                 yield row, {int(rank): int(process, 16) for rank, process in json.loads(row.by_rank).items()}

@@ -1,4 +1,4 @@
-"""Transactions that take their turn among analyzers, end in bounded time, and fail only with a StoreError."""
+"""Runs transactions. Each locks against other analyzers, has a time limit, and raises only `StoreError`."""
 
 import contextlib
 import os
@@ -13,6 +13,7 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 
+from .clocks import Clock
 from .engines import is_in_memory, make_engine
 from .errors import NoTables, Outage, StoreError, explain
 
@@ -22,18 +23,18 @@ _Result = TypeVar("_Result")
 _LOCK = 0x63636C64
 # After this the server drops a statement, or an analyzer that has frozen while it holds the lock.
 _SERVER_GIVES_UP_MS = 20_000
-# After this we drop a server that is frozen, or a proxy that is, whose kernel still answers keepalives.
+# After this the analyzer disconnects from a frozen server or proxy, whose kernel still answers keepalives.
 GIVE_UP_S = 30.0
 _MIGRATION_S = 3600.0
-# A connection that broke while it lay in the pool says so at once.
+# A connection that broke while idle in the pool fails within this time. The transaction is then tried once more.
 _STALE_WITHIN_S = 1.0
 # Alembic keeps the migration under way in globals.
 _migrating = threading.Lock()
 
 
 class Database:
-    def __init__(self, url: str) -> None:
-        self._engine = make_engine(url)
+    def __init__(self, url: str, clock: Clock) -> None:
+        self._engine, self._clock = make_engine(url), clock
         self.in_memory = is_in_memory(self._engine.url)
         self._turn = threading.Lock() if self.in_memory else contextlib.nullcontext()
         self._migrated = False
@@ -54,16 +55,21 @@ class Database:
 
     def read(self, work: Callable[[sa.Connection], _Result]) -> _Result:
         if not self._migrated:
-            raise Outage("it has not been reached yet")
+            raise Outage("no connection has succeeded yet")
         return self._transact(work, GIVE_UP_S)
 
-    def write(self, work: Callable[[sa.Connection, float], _Result], *, alone: bool) -> _Result:
-        """`work` gets the database's time, and may be repeated. Only when `alone` may it touch another's attempts."""
+    def write(self, work: Callable[[sa.Connection, float], _Result], *, exclusive: bool) -> _Result:
+        """Call `work(connection, database_time)` in a transaction, perhaps twice.
+
+        Only under the `exclusive` lock may the work change another analyzer's attempts.
+        """
         self.migrate()
-        return self._transact(lambda connection: work(connection, _begin(connection, alone=alone)), GIVE_UP_S)
+        return self._transact(
+            lambda connection: work(connection, _begin(connection, self._clock, exclusive=exclusive)), GIVE_UP_S
+        )
 
     def _upgrade(self, connection: sa.Connection) -> None:
-        _begin(connection, alone=True, limit_ms=int(_MIGRATION_S * 1000))
+        _begin(connection, self._clock, exclusive=True, limit_ms=int(_MIGRATION_S * 1000))
         config = Config()
         config.set_main_option("script_location", f"{__package__}:migrations")
         config.attributes["connection"] = connection
@@ -71,7 +77,7 @@ class Database:
             with _migrating:
                 command.upgrade(config, "head")
         except CommandError as error:
-            raise StoreError(f"a newer ccld, or another program, has written it ({error})") from error
+            raise StoreError(f"a newer ccld, or another program, has written this database ({error})") from error
 
     def _transact(self, work: Callable[[sa.Connection], _Result], limit_s: float, *, again: bool = True) -> _Result:
         began = time.monotonic()
@@ -95,23 +101,23 @@ class Database:
             raise explained from error
 
 
-def _begin(connection: sa.Connection, *, alone: bool, limit_ms: int = _SERVER_GIVES_UP_MS) -> float:
-    """Waits for its turn, and returns the time by the one clock that all of the database's analyzers share."""
+def _begin(connection: sa.Connection, clock: Clock, *, exclusive: bool, limit_ms: int = _SERVER_GIVES_UP_MS) -> float:
+    """Take the lock that analyzers share, and return the Unix time by the database's clock, which they also share."""
     if connection.dialect.name == "postgresql":
         limits = {"statement_timeout": limit_ms, "idle_in_transaction_session_timeout": _SERVER_GIVES_UP_MS}
         connection.execute(sa.select(*(sa.func.set_config(name, str(ms), True) for name, ms in limits.items())))
-        lock = sa.func.pg_advisory_xact_lock if alone else sa.func.pg_advisory_xact_lock_shared
+        lock = sa.func.pg_advisory_xact_lock if exclusive else sa.func.pg_advisory_xact_lock_shared
         return float(
             connection.execute(sa.select(lock(_LOCK), sa.extract("epoch", sa.func.clock_timestamp()))).one()[1]
         )
     if connection.dialect.name == "sqlite":  # its driver would begin only at the first write, and never for DDL
         connection.exec_driver_sql("BEGIN IMMEDIATE")
-    return time.time()
+    return clock.time()
 
 
 @contextlib.contextmanager
 def _deadline(connection: sa.Connection, limit_s: float) -> Iterator[None]:
-    """libpq has no timeout for an answer, but wakes when its socket is shut."""
+    """Shut the connection's socket after `limit_s`. libpq has no timeout of its own for a reply."""
     fileno = getattr(connection.connection.driver_connection, "fileno", None)
     if fileno is None:
         yield

@@ -1,4 +1,4 @@
-"""What can go wrong with a database, by what is to be done about it."""
+"""Database errors, grouped by what the analyzer should do about them."""
 
 import re
 
@@ -13,23 +13,23 @@ _NO_TABLE = re.compile(r"no such table|relation .* does not exist")
 
 
 class StoreError(Exception):
-    """It lasts until a person does something, unless it is one of those below."""
+    """A database failure. Unless it is an `Outage` or a `BadRow`, it lasts until a person fixes it."""
 
 
 class Outage(StoreError):
-    """The database is away, full, busy or silent, and may well come back."""
+    """The database is unreachable, full, busy or not answering. It may recover by itself."""
 
 
 class NoTables(Outage):
-    """An empty database has taken its place."""
+    """ccld's tables are missing, as when the database was replaced by an empty one."""
 
 
 class BadRow(StoreError):
-    """The database works, and will never take this."""
+    """The database works, but will always refuse one of the rows that were written."""
 
 
 def explain(error: Exception) -> StoreError:
-    """Never with the statement, whose values may hold stacks, or with the URL, which may hold a password."""
+    """Convert a driver's error. Leave out the statement and the URL, which may hold stacks and a password."""
     message = " ".join(str(getattr(error, "orig", None) or error).strip().partition("\n")[0].split())
     never_sent = type(error) is sa.exc.StatementError or isinstance(error, ValueError | OverflowError)
     if never_sent or isinstance(error, sa.exc.DataError | sa.exc.IntegrityError):

@@ -1,4 +1,4 @@
-"""Hosts, by how often they have been convicted."""
+"""Queries for the hosts that diagnoses have blamed, ranked by the number of jobs in which they were blamed."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from .rows import conviction_rows, storable
 
 _LATEST = 5
 # Unsaved convictions go into the query, and SQLite takes 32,766 values in one.
-_MOST_UNSAVED = 2000
+_MAX_UNSAVED = 2000
 
 
 @dataclass(frozen=True)
@@ -27,20 +27,20 @@ class HostFilter:
 
 @dataclass(frozen=True)
 class Unsaved:
-    """Diagnoses that the database has yet to take."""
+    """Diagnoses that are not in the database yet."""
 
-    newer: Sequence[Diagnosis] = ()
-    provisional: Sequence[Diagnosis] = ()  # found without the attempt's past, so a stored conviction outranks them
+    newer: Sequence[Diagnosis] = ()  # these replace the stored version
+    provisional: Sequence[Diagnosis] = ()  # found without the attempt's history, so the stored version wins
 
 
 def with_unsaved(unsaved: Unsaved) -> sa.FromClause:
-    """The convictions as they will be once those are saved."""
+    """Return the table of blamed hosts as it will be once the unsaved diagnoses are saved."""
     stored = tables.convictions
     latest = {one.id: one for one in (*unsaved.provisional, *unsaved.newer)}
     if not latest:
         return stored
     added = [row for one in latest.values() for row in conviction_rows(one)]
-    if max(len(added), len(unsaved.newer)) > _MOST_UNSAVED:
+    if max(len(added), len(unsaved.newer)) > _MAX_UNSAVED:
         raise Outage("too many diagnoses wait to be saved")
     kept = sa.select(stored).where(stored.c.id.not_in([one.id for one in unsaved.newer]))
     if not added:
@@ -89,7 +89,7 @@ def ranked(
 def _latest(
     connection: sa.Connection, source: sa.FromClause, counted: list[sa.ColumnElement[bool]]
 ) -> dict[str, list[Conviction]]:
-    """Those for which it is to be drained are kept first, since they are the reason for its remedy."""
+    """Return the latest diagnoses that blame each host. Prefer those that advise a drain, which explain its remedy."""
     every = source.c
     order = (every.remedy == Remedy.DRAIN_HOST).desc(), every.detected_at.desc(), every.id
     place = sa.func.row_number().over(partition_by=every.host, order_by=order).label("place")
@@ -103,7 +103,7 @@ def _latest(
 
 
 def witnesses(connection: sa.Connection, since: float) -> list[tuple[str, str]]:
-    """Lists pairs of a host and a tenant whose job convicts its hardware now, or has done so since then."""
+    """List (host, tenant) pairs where the tenant's job has blamed the host's hardware since `since`, or does now."""
     every = tables.convictions.c
     counted = every.witness.is_not(None), (every.detected_at >= since) | (every.state == "open")
     pairs = connection.execute(sa.select(every.host, every.witness).where(*counted).distinct())

@@ -1,4 +1,4 @@
-"""Names for analyzers, from which one can tell that another on its own host has died."""
+"""Names an analyzer in the database by its host and process, so that another on that host can tell when it has died."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ def new_owner() -> str:
 
 
 def has_died_here(owner: str | None) -> bool:
-    """A release that named no owner had the database to itself."""
+    """Return whether this owner ran on this host and has exited. A row with no owner counts as having a dead one."""
     if owner is None:
         return True
     host, pid, started, *_ = [*owner.rsplit(" ", 3), "", ""]
@@ -20,14 +20,14 @@ def has_died_here(owner: str | None) -> bool:
 
 
 def _host() -> str:
-    """A container may have its host's name and not see its processes, and a user may not see another's."""
+    """Identify this host by its name, PID namespace and user, since those decide which processes are visible."""
     with contextlib.suppress(OSError):
         return f"{socket.gethostname()}/{os.stat('/proc/self/ns/pid').st_ino}/{os.getuid()}"
     return socket.gethostname()
 
 
 def _started(pid: str) -> str:
-    """In ticks since boot, which tells a process from a later one with its pid."""
+    """Return a live process's start time, or "". The time tells it from a later process with the same pid."""
     with contextlib.suppress(OSError):
         state, *fields = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].decode().split()
         return "" if state == "Z" else fields[18]

@@ -1,4 +1,4 @@
-"""One page of a list, as the bodies of its rows and a cursor to the next page."""
+"""Queries for one page of a REST list. Each returns the rows' JSON bodies and a cursor to the next page."""
 
 from collections.abc import Mapping
 from datetime import UTC
@@ -8,14 +8,13 @@ import sqlalchemy as sa
 from ..schema.report import moment
 from . import rows, tables
 
-# A cursor among ended attempts has 17 digits: 10 for the second of an end, and 7 of a position, to break ties.
+# A cursor among ended attempts has 17 digits: 10 for the end's Unix time, and 7 of the row's position, to break ties.
 PLACES = 10**7
 
 
 def newest(
     connection: sa.Connection, table: sa.Table, where: Mapping[str, object], limit: int, before: int | None
 ) -> tuple[list[str], int | None]:
-    """Newest first."""
     conditions = _conditions(table, where)
     if before is not None:
         conditions.append(table.c.position < sa.literal(before, sa.BigInteger))
@@ -27,7 +26,7 @@ def newest(
 def last_ended(
     connection: sa.Connection, where: Mapping[str, object], limit: int, before: int | None
 ) -> tuple[list[str], int | None]:
-    """The cursor holds all that the order goes by, so it outlives the row that it was taken from."""
+    """List ended attempts, the last to end first. The cursor holds the sort key, so it works if its row is deleted."""
     jobs = tables.jobs
     end = sa.func.coalesce(jobs.c.ended_at, sa.literal(moment(1), jobs.c.ended_at.type))
     place, conditions = jobs.c.position % PLACES, _conditions(jobs, where)
@@ -35,7 +34,7 @@ def last_ended(
         its_end, its_place = moment(before // PLACES), before % PLACES
         conditions.append((end < its_end) | ((end == its_end) & (place < its_place)))
     keys = sa.select(jobs.c.position, end.label("ended"), place.label("place")).where(*conditions)
-    top = keys.order_by(sa.desc("ended"), sa.desc("place")).limit(limit + 1).subquery()  # no body is sorted
+    top = keys.order_by(sa.desc("ended"), sa.desc("place")).limit(limit + 1).subquery()  # without the large bodies
     query = sa.select(top, rows.body(jobs)).join_from(top, jobs, top.c.position == jobs.c.position)
     found = connection.execute(query.order_by(top.c.ended.desc(), top.c.place.desc())).all()
     bodies = [row.body for row in found[:limit]]
@@ -47,7 +46,7 @@ def last_ended(
 
 
 def _conditions(table: sa.Table, where: Mapping[str, object]) -> list[sa.ColumnElement[bool]]:
-    """A filter whose value is None is no filter."""
+    """Turn filters into SQL conditions, and skip those whose value is None."""
     return [
         _condition(table, name, rows.storable(value) if isinstance(value, str) else value)
         for name, value in where.items()

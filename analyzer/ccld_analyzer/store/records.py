@@ -1,47 +1,57 @@
-"""The lists that REST serves. Any thread may call them.
+"""The lists of jobs, diagnoses and hosts that REST serves. Any thread may read them.
 
-They come from the database. While that is behind, what the analyzer holds comes first, and then whatever else can be
-read.
+The lists come from the database. During an outage they start with what the analyzer has in memory, and go on with
+whatever the database can still return.
 """
 
 import math
-from collections.abc import Callable, Hashable, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
+from ..monitor.snapshot import JobSnapshot
 from ..schema.report import Diagnosis, Host, JobSummary
-from .hosts import HostFilter
-from .store import Store, StoreError
-from .write_queue import Saver
+from .errors import StoreError
+from .hosts import HostFilter, Unsaved
+from .store import Store
 
 _Item = TypeVar("_Item", JobSummary, Diagnosis)
 # Cursors from here on count items in memory. Those below are the database's.
 _IN_MEMORY = 10**17
 
 
+class Memory(NamedTuple):
+    """What the analyzer holds, for the lists to use when the database fails."""
+
+    behind: bool = False  # the database has failed or is slow
+    jobs: Sequence[JobSnapshot] = ()
+    unsaved: Unsaved = Unsaved()
+
+
 class Records:
-    def __init__(self, store: Store, saver: Saver) -> None:
-        self._store, self._saver = store, saver
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.memory = Memory()  # replaced after each review
 
     @property
     def behind(self) -> bool:
-        return self._saver.behind
+        return self.memory.behind
 
     def hosts(self, wanted: HostFilter, limit: int, skipped: int | None) -> tuple[list[Host], int | None]:
-        """It fails without the database. A list from memory alone would clear hosts that are to be drained."""
-        return self._store.hosts(wanted, limit, skipped, self._saver.unsaved)
+        """List blamed hosts. Fail without the database, since memory alone would omit hosts that should be drained."""
+        return self._store.hosts(wanted, limit, skipped, self.memory.unsaved)
 
     def jobs(
         self, where: Mapping[str, object], limit: int, before: int | None, *, certain: bool = False
     ) -> tuple[list[JobSummary], int | None]:
-        """With `certain` it fails rather than answer that there is none, when only the database could tell."""
+        """List attempts. With `certain`, raise during a database outage rather than return a list that is empty."""
 
         def when(job: JobSummary) -> float:
-            if where.get("state") == "ended":  # one that ends between two pages then moves no other
+            if where.get("state") == "ended":  # in this order, a job that ends between two pages shifts no other
                 return job.ended_at.timestamp() if job.ended_at else math.inf
             return job.started_at.timestamp() if job.started_at else 0
 
         def held() -> list[JobSummary]:
-            return sorted((summary for summary, _ in self._saver.held), key=when)
+            return sorted((one.summary for one in self.memory.jobs), key=when)
 
         return self._list(self._store.jobs, held, lambda one: (one.job, one.attempt), where, limit, before, certain)
 
@@ -49,7 +59,7 @@ class Records:
         self, where: Mapping[str, object], limit: int, before: int | None, *, certain: bool = False
     ) -> tuple[list[Diagnosis], int | None]:
         def held() -> list[Diagnosis]:
-            return sorted((one for _, shown in self._saver.held for one in shown), key=lambda one: one.detected_at)
+            return sorted((one for job in self.memory.jobs for one in job.diagnoses), key=lambda one: one.detected_at)
 
         return self._list(self._store.diagnoses, held, lambda one: one.id, where, limit, before, certain)
 
@@ -65,7 +75,7 @@ class Records:
     ) -> tuple[list[_Item], int | None]:
         in_database = before is not None and before < _IN_MEMORY
         failure = None
-        if not self._saver.behind and (before is None or in_database):
+        if not self.memory.behind and (before is None or in_database):
             try:
                 return read(where, limit, before)
             except StoreError as error:
@@ -86,7 +96,7 @@ class Records:
                 page += (item for item in older if key(item) not in newer)
                 if page or cursor is None:
                     return page, cursor
-        if in_database or (certain and not page):  # an empty answer would be a false one
+        if in_database or (certain and not page):  # an empty answer could be wrong
             raise failure
         return page, None
 

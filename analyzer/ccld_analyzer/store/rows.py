@@ -1,4 +1,4 @@
-"""Jobs and diagnoses, to rows and back."""
+"""Converts jobs and diagnoses to database rows and back."""
 
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,16 +10,16 @@ from ..schema.report import Diagnosis, JobSummary
 from . import tables
 
 Model = TypeVar("Model", JobSummary, Diagnosis)
-Key = tuple[str, int]  # an attempt's: its job and its number
+Key = tuple[str, int]  # identifies an attempt: its job's key and its number
 
 
 def storable(text: str) -> str:
-    """PostgreSQL takes no NUL, and no database half of a surrogate pair."""
+    """Replace the characters that a database refuses: NUL in PostgreSQL, and lone surrogates in all of them."""
     return text.replace("\0", "\N{REPLACEMENT CHARACTER}").encode(errors="replace").decode()
 
 
 def body(table: sa.Table) -> sa.Label[str]:
-    """As text, so that one which does not parse spoils no other."""
+    """Select a table's JSON body as text, so that one row with bad JSON does not fail the whole query."""
     return sa.cast(table.c.body, sa.Text).label("body")
 
 
@@ -72,20 +72,20 @@ def has_key(table: sa.Table, keys: Iterable[Key]) -> sa.ColumnElement[bool]:
 
 
 def update(connection: sa.Connection, table: sa.Table, key: Sequence[str], rows: Sequence[dict[str, Any]]) -> int:
-    """Returns how many there were."""
+    """Update the rows that match on the `key` columns, and return how many matched."""
     statement = table.update().where(*(table.c[name] == sa.bindparam(f"its_{name}") for name in key))
     bound = [{f"its_{name}" if name in key else name: value for name, value in row.items()} for row in rows]
     return connection.execute(statement, bound).rowcount if rows else 0
 
 
 def upsert(connection: sa.Connection, table: sa.Table, key: Sequence[str], row: dict[str, Any]) -> None:
-    """Only an attempt's owner writes its rows, so nothing comes between the two statements."""
+    """Update a row, or insert it. The two statements cannot race, because only an attempt's owner writes its rows."""
     if not update(connection, table, key, [row]):
         connection.execute(table.insert(), row)
 
 
 def diagnoses_of(connection: sa.Connection, key: Key, *, resolved: int) -> list[Diagnosis]:
-    """An attempt's open diagnoses, and so many of the latest that are resolved, oldest first."""
+    """Return an attempt's open diagnoses and up to `resolved` of its latest resolved ones, oldest first."""
     table = tables.diagnoses
     own = sa.select(table.c.position, body(table)).filter_by(**key_columns(key)).order_by(table.c.position.desc())
     rows = list(connection.execute(own.where(table.c.state == "open")))

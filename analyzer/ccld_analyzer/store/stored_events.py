@@ -1,4 +1,4 @@
-"""Webhook events that wait. Each has one sender, and passes to another analyzer when that one has gone."""
+"""The table of undelivered events. One analyzer, the sender, delivers each. If it dies, another analyzer takes over."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -11,16 +11,16 @@ from .owners import has_died_here
 
 # A sender renews its lease every 5 s.
 LEASE_S = 30.0
-# An analyzer with another URL leaves events for this long to one that has theirs.
+# Events for one webhook URL wait this long for an analyzer with that URL, before one with another URL takes them.
 _OTHER_RECEIVER_AFTER_S = 3600.0
 # SQLite takes 32,766 values in one statement.
-_AT_ONCE = 1000
+_CHUNK = 1000
 _events, _senders = tables.events.c, tables.senders.c
 
 
 def add(connection: sa.Connection, now: float, events: Sequence[Event], receiver: str, sender: str | None) -> None:
-    """Store the events. A write whose answer was lost may have stored some already."""
-    for some in _in_parts(events):
+    """Store the events that are not stored yet. An earlier write may have succeeded though its reply was lost."""
+    for some in _chunks(events):
         known = set(connection.scalars(sa.select(_events.id).where(_events.id.in_([event.id for event in some]))))
         shared = {"receiver": receiver, "sender": sender, "made_at": now}
         if new := [event._asdict() | shared for event in some if event.id not in known]:
@@ -30,14 +30,15 @@ def add(connection: sa.Connection, now: float, events: Sequence[Event], receiver
 
 
 def delete(connection: sa.Connection, ids: Collection[str]) -> None:
-    for some in _in_parts(list(ids)):
+    for some in _chunks(list(ids)):
         connection.execute(tables.events.delete().where(_events.id.in_(some)))
 
 
 def take_orphans(connection: sa.Connection, now: float, receiver: str, sender: str, *, starting: bool) -> list[Event]:
-    """Renew the sender's lease, and give it the events of senders that have gone.
+    """Renew the sender's lease, and give it the events of senders that have died or stopped.
 
-    When `starting`, it succeeds those that died on this host, though its URL may have been corrected since.
+    When `starting`, it takes over from analyzers that died on this host even if their webhook URL was different,
+    because the URL may have been corrected since.
     """
     renewed, orphans = _leases(connection), []
     groups = sa.select(_events.sender, _events.receiver, sa.func.max(_events.made_at))
@@ -55,7 +56,7 @@ def take_orphans(connection: sa.Connection, now: float, receiver: str, sender: s
 
 
 def take_of_attempt(connection: sa.Connection, now: float, key: rows.Key, receiver: str, sender: str) -> list[Event]:
-    """Give an attempt's waiting events to its new analyzer, whose own must come after them."""
+    """Give an attempt's undelivered events to its new analyzer, which must deliver them before its own."""
     renewed = _leases(connection)
     living = [other for other in renewed if not _has_gone(other, renewed, now)]
     free = (_events.receiver == receiver) | _events.sender.is_(None) | _events.sender.not_in(living)
@@ -95,7 +96,10 @@ def _leases(connection: sa.Connection) -> dict[str, float]:
 
 
 def _has_gone(sender: str | None, renewed: dict[str, float], now: float) -> bool:
-    """A lease in the future is from before the clock was set back. A wrong guess only repeats a post."""
+    """Return whether a sender has stopped. A lease in the future counts as expired: the clock was set back.
+
+    A wrong guess only delivers an event twice.
+    """
     return sender is None or sender not in renewed or abs(now - renewed[sender]) >= LEASE_S or has_died_here(sender)
 
 
@@ -103,5 +107,5 @@ def _renew(connection: sa.Connection, now: float, sender: str) -> None:
     rows.upsert(connection, tables.senders, ("sender",), {"sender": sender, "renewed_at": now})
 
 
-def _in_parts(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    return (items[start : start + _AT_ONCE] for start in range(0, len(items), _AT_ONCE))
+def _chunks(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    return (items[start : start + _CHUNK] for start in range(0, len(items), _CHUNK))

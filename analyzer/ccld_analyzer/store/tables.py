@@ -1,4 +1,4 @@
-"""The tables as the newest migration leaves them."""
+"""The database's tables, as the newest migration leaves them."""
 
 from sqlalchemy import (
     JSON,
@@ -31,14 +31,14 @@ jobs = Table(
     Column("ended_at", DateTime(timezone=True)),
     Column("launch", String(200), nullable=False),
     Column("body", JSON, nullable=False),
-    Column("owner", Text),  # the analyzer that follows it; null in a row from before there were several
+    Column("owner", Text),  # the analyzer that tracks the attempt, if any
     Column("written_at", Double, nullable=False, server_default="0"),  # by its owner, in Unix seconds
-    Column("patience_s", Double, nullable=False, server_default="0"),  # as learned from the job's rhythm
+    Column("patience_s", Double, nullable=False, server_default="0"),  # the job's stall limit
     Column("name", Text),
     Column("user", Text),
     Column("kept_from_s", Double),  # the reading of `clock` when it was first seen to have ended
-    Column("gathered_s", Double, nullable=False, server_default="0"),  # for which analyzers have heard no new rank
-    Column("receiver", String(64)),  # of its events, as in `events`
+    Column("gathered_s", Double, nullable=False, server_default="0"),  # time spent waiting for ranks to reconnect
+    Column("receiver", String(64)),  # where the attempt's events go, as in `events`
     UniqueConstraint("job", "attempt", name="jobs_by_key"),
     Index("jobs_by_state", "state", "written_at"),
     Index("jobs_by_age", "state", "kept_from_s"),
@@ -51,7 +51,7 @@ processes = Table(
     Column("job", String(200), primary_key=True),
     Column("attempt", Integer, primary_key=True, autoincrement=False),
     Column("by_rank", JSON, nullable=False),
-    Column("births", JSON),  # by rank, in the Unix seconds of the attempt's other times
+    Column("births", JSON),  # each rank's start time, in Unix seconds on the attempt's clock
 )
 
 diagnoses = Table(
@@ -71,7 +71,7 @@ diagnoses = Table(
     Index("diagnoses_by_job", "job", "attempt"),
 )
 
-# A row for each host that a diagnosis convicts, with all that /v1/hosts needs, so that it reads no `body`.
+# A row for each host that a diagnosis blames, with all that /v1/hosts needs, so that it reads no `body`.
 convictions = Table(
     "convictions",
     metadata,
@@ -84,12 +84,12 @@ convictions = Table(
     Column("cause", Text, nullable=False),
     Column("remedy", Text, nullable=False),
     Column("detected_at", Double, nullable=False),  # in Unix seconds
-    Column("witness", Text),  # the tenant whose job it was, if that can confirm another's conviction
+    Column("witness", Text),  # the tenant whose job it was, if that can confirm another tenant's diagnosis
     Index("convictions_by_host", "host", "detected_at"),
     Index("convictions_by_job", "job", "attempt"),
 )
 
-# The webhook's events that have not been delivered, oldest first.
+# The events that have not been delivered, oldest first.
 events = Table(
     "events",
     metadata,
@@ -105,7 +105,7 @@ events = Table(
     Index("events_by_sender", "sender", "receiver", "made_at"),
 )
 
-# The analyzers that have events, and when each last showed that it lives, in Unix seconds.
+# The analyzers that have events to deliver, and when each last renewed its lease, in Unix seconds.
 senders = Table(
     "senders",
     metadata,

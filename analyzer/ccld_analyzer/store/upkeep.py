@@ -1,19 +1,20 @@
-"""Attempts that no analyzer follows any more: they fall silent, then end, and at last are deleted."""
+"""Cleans up the attempts that no analyzer tracks: marks them as silent, later as ended, and at last deletes them."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
+from ..monitor.job_monitor import SILENT_JOB_ENDS_S
+from ..monitor.snapshot import JobSnapshot
 from ..schema.events import Event
-from ..schema.report import Diagnosis, JobSummary, moment
+from ..schema.report import JobSummary, moment
 from ..schema.resolutions import resolve
 from . import rows, tables
 from . import stored_events as events
-from .clocks import Steps
+from .clocks import WallClockSteps
 from .owners import has_died_here
 
-SILENT_JOB_ENDS_S = 3600.0
 # An analyzer writes each of its attempts at least three times in this long.
 LEASE_S = 60.0
 # Attempts in one transaction, during which no other analyzer writes.
@@ -23,24 +24,24 @@ _jobs = tables.jobs.c
 
 
 def predecessors(connection: sa.Connection) -> list[str | None]:
-    """The analyzers that have died on this host, and left attempts."""
+    """List the analyzers that died on this host and left attempts that have not ended."""
     owners = connection.scalars(sa.select(_jobs.owner).where(_jobs.state.in_(_UNENDED)).distinct())
     return [owner for owner in owners if has_died_here(owner)]
 
 
-def inherit(connection: sa.Connection, owners: Collection[str | None]) -> list[tuple[JobSummary, list[Diagnosis]]]:
-    """Their attempts that no analyzer has heard since, which are silent, each with its open diagnoses."""
+def inherit(connection: sa.Connection, owners: Collection[str | None]) -> list[JobSnapshot]:
+    """Mark the attempts that these dead analyzers still own as silent, and return them with their open diagnoses."""
     theirs = sa.or_(sa.false(), *(_jobs.owner == owner for owner in owners))
     _set_state(connection, _select(connection, theirs & (_jobs.state == "running"), None), {"state": "silent"})
     return [
-        (summary, rows.diagnoses_of(connection, (row.job, row.attempt), resolved=0))
+        JobSnapshot(summary, rows.diagnoses_of(connection, (row.job, row.attempt), resolved=0))
         for row in _select(connection, theirs & (_jobs.state == "silent"), None)
         for summary in rows.parse(JobSummary, [row.body])
     ]
 
 
-def sweep(connection: sa.Connection, now: float, steps: Steps, receiver: str | None) -> None:
-    """Mark the attempts that nobody writes as silent, and end those that have long been so."""
+def sweep(connection: sa.Connection, now: float, steps: WallClockSteps, receiver: str | None) -> None:
+    """Mark the attempts that no analyzer has written lately as silent, and end those that stay silent too long."""
     unended = _jobs.state.in_(_UNENDED)
     connection.execute(tables.jobs.update().where(unended, _jobs.written_at > now + LEASE_S).values(written_at=now))
     lapsed = _select(connection, (_jobs.state == "running") & (_jobs.written_at < steps.before(LEASE_S)), BATCH)
@@ -51,7 +52,7 @@ def sweep(connection: sa.Connection, now: float, steps: Steps, receiver: str | N
 
 
 def expire(connection: sa.Connection, now: float, running_s: float, keep_s: float) -> int:
-    """Delete attempts that have been kept for long enough by the running clock, and return how many."""
+    """Delete attempts that ended over `keep_s` of analyzers' running time ago, and return how many."""
     ended = _jobs.state == "ended"
     connection.execute(tables.jobs.update().where(ended, _jobs.kept_from_s.is_(None)).values(kept_from_s=running_s))
     old = sa.select(_jobs.job, _jobs.attempt).where(ended, _jobs.kept_from_s < running_s - keep_s)
@@ -63,9 +64,9 @@ def expire(connection: sa.Connection, now: float, running_s: float, keep_s: floa
 
 
 def _end(connection: sa.Connection, now: float, row: Any, receiver: str | None) -> None:
-    """End an attempt and its diagnoses as of when it was last heard."""
+    """End an attempt and resolve its diagnoses, dated to when the attempt last reported."""
     received_at = _summary(row).last_heard_at or moment(row.written_at)
-    # With no owner, so that one which comes back writes all that it knows again.
+    # Clear the owner, so that if that analyzer comes back it claims the attempt and saves all of it again.
     _set_state(connection, [row], {"state": "ended", "ended_at": received_at}, owner=None, written_at=now)
     for unresolved in rows.diagnoses_of(connection, (row.job, row.attempt), resolved=0):
         rows.save_diagnosis(connection, resolved := resolve(unresolved, "job_ended", received_at.timestamp(), now))

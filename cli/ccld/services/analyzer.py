@@ -37,7 +37,8 @@ def run_analyzer(
 ) -> int:
     from ccld_analyzer.actions.webhook import Webhook
     from ccld_analyzer.service.server import Address, CannotListen, Server, check_free, room_for_connections
-    from ccld_analyzer.store.store import Store, StoreError
+    from ccld_analyzer.store.errors import StoreError
+    from ccld_analyzer.store.store import Store
 
     addresses = Address(*split_address(grpc)), Address(*split_address(http))
     _raise_descriptor_limit()
@@ -48,8 +49,8 @@ def run_analyzer(
     try:
         for address in addresses:  # first, or we could migrate the tables of an older analyzer that still runs
             check_free(address)
-        store, posting = Store(database or _default_database()), Webhook(webhook) if webhook else None
-        server = Server(*addresses, store, keep_days, access, webhook=posting, public_url=public_url)
+        store, actions = Store(database or _default_database()), [Webhook(webhook)] if webhook else []
+        server = Server(*addresses, store, keep_days, access, actions=actions, public_url=public_url)
     except StoreError as error:
         raise BadInput(f"cannot open the database: {error}. Check --db.") from error
     except CannotListen as error:

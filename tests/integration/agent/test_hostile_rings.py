@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import apply_batch
-from ccld_analyzer.service.analyzer import Analyzer
 from ccld_probe.agent import _latecomers, _stacks, proc
 from ccld_probe.agent._answers import Answers
 from ccld_probe.agent._batches import Encoder
@@ -22,6 +21,7 @@ from ccld_probe.agent.ranks.rings import DEAD_RING_KEPT_S, Rings
 from ccld_probe.agent.ring import directory, layout, location
 from ccld_proto.runs import run_digest
 from ccld_proto.v1 import telemetry_pb2 as wire
+from support.analyzers import AnalyzerWithoutDatabase
 from support.ring_files import ALICE, MALLORY, change, copy_ring, lock
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make files and processes of other users")
@@ -97,7 +97,7 @@ def test_no_forged_or_resized_ring_raises_or_costs_another_job_its_batch(lab, fo
             copy_ring(folder / one, pid=number)
         with open(folder / name, "r+b") as file:
             os.pwrite(file.fileno(), garbage, garbage_at)
-        attempts, analyzer, encoder, began = Attempts(), Analyzer(), Encoder("node"), time.monotonic()
+        attempts, analyzer, encoder, began = Attempts(), AnalyzerWithoutDatabase(), Encoder("node"), time.monotonic()
         with contextlib.closing(Rings(folder)) as rings:
             for second, (edits, size) in enumerate(rounds):
                 for dtype, at, fields in edits:

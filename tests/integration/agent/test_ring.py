@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 
 from ccld.environment import PROBE
-from ccld_analyzer.service.analyzer import Analyzer
 from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent.ranks.rings import DEAD_RING_KEPT_S, Rings
 from ccld_probe.agent.ring import layout
 from ccld_probe.agent.ring.reader import Ring
 from ccld_proto.v1 import telemetry_pb2 as wire
+from support.analyzers import AnalyzerWithoutDatabase
 from support.batches import rows
 from support.lab import wait_for
 from support.native import build
@@ -81,7 +81,7 @@ def test_a_record_is_dropped_whichever_word_its_writer_was_killed_at(lab):
 
 def test_overwritten_records_reach_the_report_once_however_many_agents_read(lab):
     write(lab, "all_reduce(10_000)").finish()
-    analyzer = Analyzer()
+    analyzer = AnalyzerWithoutDatabase()
     for _ in range(2):
         for batch in Encoder("node").batches(Rings(lab.rings).read(time.monotonic()), {}):
             assert 12 <= len(rows(batch, "timings")) <= 24
@@ -196,7 +196,7 @@ def test_damaged_rings_never_raise_in_the_agent_or_the_analyzer(lab, caplog):
         for word in chance.sample(used, 6):
             damaged[word : word + 4] = chance.choice([b"\xff" * 4, b"\0" * 4, chance.randbytes(4)])
         path.write_bytes(damaged)
-        rings, analyzer = Rings(lab.rings), Analyzer()
+        rings, analyzer = Rings(lab.rings), AnalyzerWithoutDatabase()
         for batch in Encoder("node").batches(rings.read(time.monotonic()), {}):
             analyzer.take(batch)
         analyzer.review()

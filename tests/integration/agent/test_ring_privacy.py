@@ -10,12 +10,12 @@ import time
 
 import pytest
 
-from ccld_analyzer.service.analyzer import Analyzer
 from ccld_analyzer.service.watchers import Watchers
 from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent.ranks.rings import Rings
 from ccld_probe.agent.ring.location import is_served
 from ccld_proto.v1 import telemetry_pb2 as wire
+from support.analyzers import AnalyzerWithoutDatabase
 from support.paths import ROOT
 from support.ring_files import ALICE, MALLORY, WRITER, copy_ring, lock
 
@@ -91,7 +91,7 @@ def test_a_ring_holds_only_the_digest_of_its_runs_token(lab, length):
 def test_the_token_reads_the_report_and_what_a_ring_holds_does_not(lab):
     in_ring = re.search(rb"CCLD_RUN=([^\0]+)", write_ring(lab).read_bytes())[1].decode()
     copy_ring(lab.rings / "released.ring", variables={"CCLD_RUN": "released", "CCLD_JOB": "old"})
-    analyzer = Analyzer()
+    analyzer = AnalyzerWithoutDatabase()
     for token in (TOKEN, "released"):
         with contextlib.closing(Rings(lab.rings, token)) as rings:
             (rank,) = rings.read(time.monotonic())

@@ -106,7 +106,7 @@ def test_a_clean_exit_is_kept_until_its_whole_job_has_ended(lab, monkeypatch, la
 def test_a_job_keeps_its_rings_until_its_end_is_saved(start, sqlite):
     running, ended = start(sqlite).hear(batch("j")), batch("j", "dead")
     downlinks, ended.receipt = running.analyzer.downlinks, 1
-    downlinks.heard(downlink := downlinks.open(), ended)
+    downlinks.note_batch(downlink := downlinks.open(), ended)
     assert not downlink.request.receipt
     with away():
         running.hear(ended, seconds=3)

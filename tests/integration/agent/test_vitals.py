@@ -9,7 +9,6 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ccld_analyzer.service.analyzer import Analyzer
 from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent._tcp_flows import TcpFlows
 from ccld_probe.agent.ranks import sampling
@@ -21,6 +20,7 @@ from ccld_probe.agent.ring import layout
 from ccld_proto import codes
 from ccld_proto.tables import HAS_RUN_QUEUE
 from ccld_proto.v1 import telemetry_pb2 as wire
+from support.analyzers import AnalyzerWithoutDatabase
 from support.batches import rows
 from support.lab import wait_for
 from support.system.network import INTERFACE
@@ -235,7 +235,7 @@ def test_thousands_of_short_lived_communicators_leave_nothing_behind_and_no_diag
     """
     command = [sys.executable, lab.script(body)]
     writers = [lab.probed(command, RANK=rank, WORLD_SIZE=2) for rank in range(2)]
-    node, analyzer, known = Node(lab), Analyzer(), {0: set(), 1: set()}
+    node, analyzer, known = Node(lab), AnalyzerWithoutDatabase(), {0: set(), 1: set()}
     for lap in range(5):
         # One rank at a time, so that for a moment the two rings share no short-lived communicator.
         for rank, writer in enumerate(writers):

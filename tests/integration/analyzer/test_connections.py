@@ -12,7 +12,6 @@ import grpc
 import pytest
 
 from ccld_analyzer.service import grpc_service
-from ccld_analyzer.service.analyzer import Analyzer
 from ccld_analyzer.service.watchers import Watchers
 from ccld_probe.agent import _uplink
 from ccld_probe.agent._backoff import STEADY_AFTER_S, Backoff
@@ -20,6 +19,7 @@ from ccld_probe.agent._uplink import Uplink
 from ccld_proto.runs import run_digest
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
+from support.analyzers import AnalyzerWithoutDatabase
 from support.lab import TIMEOUT_S, wait_for
 from support.served import batch, held, serving, stub
 
@@ -43,7 +43,7 @@ def test_thousands_of_calls_that_come_during_a_review_are_all_served(server, mon
 
 
 def test_a_caller_past_the_limit_is_told_so_and_gets_in_when_there_is_room(server, monkeypatch):
-    monkeypatch.setattr(grpc_service, "MOST_CALLS", 1)
+    monkeypatch.setattr(grpc_service, "MAX_CALLS", 1)
     silence = queue.SimpleQueue()
     with stub(server) as analyzer:
         for kind, call in (
@@ -84,7 +84,7 @@ def test_the_analyzer_ends_quietly_under_its_callers(server, caplog):
 
 
 def test_the_runs_of_one_job_share_one_report_and_hear_only_of_changes(monkeypatch):
-    analyzer = Analyzer()
+    analyzer = AnalyzerWithoutDatabase()
     watchers, asked, verdicts = Watchers(analyzer), [], analyzer.verdicts
     monkeypatch.setattr(analyzer, "verdicts", lambda run: asked.append(run) or verdicts(run))
     runs = [watchers.open(wire.WatchRequest(run=f"job-{rank}")) for rank in range(50)]
@@ -101,7 +101,7 @@ def test_the_runs_of_one_job_share_one_report_and_hear_only_of_changes(monkeypat
 
 
 def test_a_run_that_has_reconnected_is_still_stopped_when_its_old_call_ends():
-    analyzer = Analyzer()
+    analyzer = AnalyzerWithoutDatabase()
     watchers = Watchers(analyzer)
     for watcher, left in zip(
         [watchers.open(wire.WatchRequest(run="run", stop_on_hang=True)) for _ in range(2)],

@@ -3,7 +3,6 @@
 import pytest
 
 from ccld_analyzer.monitor.views.time_sheet import TimeSheet
-from ccld_analyzer.store import database
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.analyzers import age, batch
 from support.batches import change_rank
@@ -13,12 +12,10 @@ NIGHT_S, DAY_S = 19 * 3600, 86_400
 
 
 @pytest.fixture
-def wall(start, monkeypatch):
+def wall(start):
     """The wall clock goes with the test's monotonic one, and is `ahead_s` of it."""
     clock = start("sqlite://").clock
     clock.ahead_s, clock.time = 1_800_000_000, lambda: clock.now + clock.ahead_s
-    monkeypatch.setattr(database, "time", clock)
-    monkeypatch.setattr("ccld_analyzer.store.clocks.time", clock)
     return clock
 
 

@@ -122,7 +122,7 @@ def test_a_spoilt_stream_raises_nothing_and_harms_no_other_job(caplog, monkeypat
             try:
                 batch = wire.Batch.FromString(spoilt(chance, data, rate * (now > 1000 or chance.random() < 0.3)))
                 inbox.take(batch, now)
-                downlinks.heard(downlink, batch)
+                downlinks.note_batch(downlink, batch)
             except (DecodeError, limits.BadBatch):
                 continue
         inbox.settle(now)

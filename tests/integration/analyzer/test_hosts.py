@@ -7,8 +7,9 @@ import time
 import pytest
 
 from ccld_analyzer.schema.report import NamedRank, moment
+from ccld_analyzer.store.errors import StoreError
 from ccld_analyzer.store.hosts import HostFilter, Unsaved
-from ccld_analyzer.store.store import Changes, Store, StoreError
+from ccld_analyzer.store.store import Changes, Store
 from support.scenes import a_diagnosis
 from support.served import get, serving
 

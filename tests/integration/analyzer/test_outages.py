@@ -1,5 +1,6 @@
 """Analyzers whose database is away, hung, full or emptied."""
 
+import concurrent.futures
 import shutil
 import subprocess
 
@@ -12,7 +13,7 @@ from ccld_analyzer.store.tables import metadata
 from ccld_proto.runs import run_digest
 from support.analyzers import away, batch, killed, warnings
 from support.databases import sql
-from support.lab import TIMEOUT_S
+from support.lab import TIMEOUT_S, wait_for
 
 
 def test_with_the_database_away_at_the_start_all_is_shown_and_then_saved_once(postgres_server, start, caplog):
@@ -74,11 +75,23 @@ def test_an_inherited_job_is_listed_once_if_the_database_fails_before_its_agents
 
 def test_a_database_that_hangs_holds_up_neither_verdicts_nor_lists_nor_the_end(postgres_server, start, monkeypatch):
     running = start(postgres_server.new_database()).hear(batch("j"))
+    call, save = concurrent.futures.Future(), running.store.save
+
+    def watched_save(changes):
+        call.set_running_or_notify_cancel()
+        try:
+            return save(changes)
+        except store.Outage as error:
+            call.set_exception(error)
+            raise
+
     with postgres_server.frozen(), monkeypatch.context() as hasty:
+        hasty.setattr(running.store, "save", watched_save)
         hasty.setattr(store, "LISTS_WITHIN_S", 0.1)
         hasty.setattr(_database, "GIVE_UP_S", 1.5)
-        assert not running.hear(batch("j", "hung"), save=False).saver.flush(0.1) and not running.metrics()
-        call = running.hear(batch("j", "hung"), seconds=3, save=False).saver.advance()
+        assert not running.hear(batch("j", "hung"), save=False).flush(0.1) and not running.metrics()
+        wait_for(lambda: running.flush(0.01) or call.running() or call.done())
+        running.hear(batch("j", "hung"), seconds=3, save=False).analyzer.publisher.show()
         assert running.metrics() == [one.id for one in running.diagnoses()] != []
         assert isinstance(call.exception(TIMEOUT_S), store.Outage)  # it has hung up
     running.hear(batch("j", "hung"), seconds=3)
@@ -136,7 +149,7 @@ def test_a_database_that_can_only_be_read_hides_no_convicted_host_and_no_job_tha
 
 
 def test_what_waits_for_the_database_is_bounded_and_diagnoses_are_the_last_to_go(start, monkeypatch, caplog):
-    monkeypatch.setattr(backlog, "MOST_BYTES", 40_000)
+    monkeypatch.setattr(backlog, "MAX_BYTES", 40_000)
     running = start("sqlite://").hear(batch("hung", "hung"), save=False)
     others = [batch(f"job-{n}", "dead", first=200 + 3 * n) for n in range(30)]
     running.hear(batch("hung", "dead"), *others, save=False)

@@ -13,13 +13,13 @@ from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import Inbox
 from ccld_analyzer.monitor.ledger import Ledger
 from ccld_analyzer.schema.verdicts import Verdict
-from ccld_analyzer.service import analyzer
 from ccld_analyzer.service import load as _load
 from ccld_analyzer.service.analyzer import Analyzer
 from ccld_analyzer.service.lag import Lag
 from ccld_analyzer.service.load import SHEDDING, Load
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support import served
+from support.analyzers import AnalyzerWithoutDatabase
 from support.batches import change_rank
 from support.lab import verdict, wait_for
 
@@ -27,11 +27,11 @@ from support.lab import verdict, wait_for
 class Strained:
     """By a made-up clock, on which the analyzer is idle for as long as it is told."""
 
-    def __init__(self, monkeypatch, injection):
-        self.analyzer, self.now, self._idle_s = Analyzer(), 0.0, 0.0
+    def __init__(self, injection):
+        self.now, self._idle_s = 0.0, 0.0
         self._agents = Agents(Cluster(24, 0, injection))
         clock = SimpleNamespace(monotonic=lambda: 1000 + self.now, time=lambda: 1e9 + self.now)
-        monkeypatch.setattr(analyzer, "time", clock)
+        self.analyzer = AnalyzerWithoutDatabase(clock)
         for host in self._agents.hosts:
             self._agents.receive(host, wire.Request())
 
@@ -47,16 +47,16 @@ class Strained:
         return [(one.cause, [rank.rank for rank in one.culprits], one.state) for one in diagnoses]
 
 
-def test_a_stream_that_it_does_not_get_to_is_no_lost_host_until_it_has_time_again(monkeypatch):
-    strained = Strained(monkeypatch, Injection(Verdict.STALLED, 20, after_s=3))
+def test_a_stream_that_it_does_not_get_to_is_no_lost_host_until_it_has_time_again():
+    strained = Strained(Injection(Verdict.STALLED, 20, after_s=3))
     strained.run(2)
     assert strained.run(15, busy=1, unread={2}) == []
     assert strained.run(6, unread={2}) == [("host", [], "open")]
 
 
-def test_while_it_sheds_a_slowdown_stays_open_and_afterwards_keeps_its_diagnosis(monkeypatch):
+def test_while_it_sheds_a_slowdown_stays_open_and_afterwards_keeps_its_diagnosis():
     strained, named = (
-        Strained(monkeypatch, Injection(Verdict.STRAGGLER, 5, after_s=3)),
+        Strained(Injection(Verdict.STRAGGLER, 5, after_s=3)),
         [("straggler", [5], "open")],
     )
     assert strained.run(14) == named
@@ -66,7 +66,7 @@ def test_while_it_sheds_a_slowdown_stays_open_and_afterwards_keeps_its_diagnosis
 
 def test_a_bug_in_the_heat_map_is_logged_once_and_costs_no_verdict(monkeypatch, caplog):
     monkeypatch.setattr("ccld_analyzer.monitor.views.roster.recent_ratios", lambda job, now: 1 / 0)
-    strained = Strained(monkeypatch, Injection(Verdict.STALLED, 20, after_s=3))
+    strained = Strained(Injection(Verdict.STALLED, 20, after_s=3))
     assert strained.run(14) == [("stalled", [20], "open")]
     assert caplog.text.count("report this as a bug") == 1
 

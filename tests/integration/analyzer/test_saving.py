@@ -181,7 +181,7 @@ def test_an_ended_job_gives_up_its_ranks_then_its_place_and_keeps_no_live_one_ou
 
 @pytest.mark.parametrize(("most_ranks", "kept"), [(3, [("j", 0)]), (2, [])])
 def test_the_ranks_of_a_job_that_lost_a_host_are_kept_as_long_as_any(start, monkeypatch, most_ranks, kept):
-    monkeypatch.setattr(analyzer, "_MOST_ENDED_RANKS", most_ranks)
+    monkeypatch.setattr(analyzer, "_MAX_ENDED_RANKS", most_ranks)
     running = start("sqlite://").hear(batch("j")).after(4000).after(100)
     assert running.jobs() == [("j", 0, "ended")] and not running.analyzer.followed
     assert list(running.after(700).analyzer.rosters()) == kept

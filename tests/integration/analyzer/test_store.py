@@ -14,8 +14,9 @@ from alembic.migration import MigrationContext
 from ccld_analyzer.access import Access, AccessPolicy
 from ccld_analyzer.schema.report import JobSummary, moment
 from ccld_analyzer.store.claims import Claim
+from ccld_analyzer.store.errors import StoreError
 from ccld_analyzer.store.hosts import HostFilter
-from ccld_analyzer.store.store import Changes, Store, StoredJob, StoreError
+from ccld_analyzer.store.store import Changes, Store, StoredJob
 from ccld_analyzer.store.tables import metadata
 from support.databases import load_released, sql
 from support.scenes import a_diagnosis
@@ -91,7 +92,7 @@ def test_analyzers_that_start_at_one_moment_migrate_once_and_take_different_numb
         together.wait()
         with contextlib.closing(Store(database)) as store:
             together.wait()
-            return store.claim([Claim(JobSummary(job="j"), "launch", {0: process}, 0)])[0].number
+            return store.claim([Claim(JobSummary(job="j"), "launch", {0: process}, 0)])[0].attempt.number
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert sorted(pool.map(start, range(4))) == [0, 1, 2, 3]
@@ -116,7 +117,7 @@ def test_a_list_does_not_wait_for_a_write(database):
             connection.exec_driver_sql("DELETE FROM diagnoses")
             return store.diagnoses({}, 9, None)[0]
 
-        assert store._database.write(while_writing, alone=True) == [a_diagnosis()]
+        assert store._database.write(while_writing, exclusive=True) == [a_diagnosis()]
 
 
 def test_diagnoses_are_paged_newest_first_and_filtered(database):

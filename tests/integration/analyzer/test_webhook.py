@@ -1,11 +1,13 @@
 """The webhook against a real HTTP server. Which events there are is tested with the database, in test_events.py."""
 
 import contextlib
+import logging
 import threading
 
 import pytest
 
-from ccld_analyzer.actions import webhook
+from ccld_analyzer.actions import action_queue
+from ccld_analyzer.actions.action_queue import ActionQueue
 from ccld_analyzer.actions.webhook import Webhook
 from ccld_analyzer.schema.events import Event
 from ccld_analyzer.service.server import Server
@@ -20,18 +22,22 @@ def event(kind, id="one"):
     return Event.of(kind, a_diagnosis(id=id))
 
 
+def queue_for(url):
+    return contextlib.closing(ActionQueue(Webhook(url)))
+
+
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(webhook, "FIRST_WAIT_S", 0.01)
-    monkeypatch.setattr(webhook, "_LAST_POSTS_S", 0)
-    monkeypatch.setattr(webhook._log, "filters", [])
+    monkeypatch.setattr(action_queue, "FIRST_WAIT_S", 0.01)
+    monkeypatch.setattr(action_queue, "_CLOSE_WITHIN_S", 0)
+    monkeypatch.setattr(action_queue._log, "filters", [])
 
 
 def test_a_diagnosis_is_posted_until_it_is_taken_and_a_receiver_that_hangs_holds_nothing_up():
     released = threading.Event()
     with receiving(lambda _, tries: 503 if released.wait() and tries < 3 else 200) as (address, posts):
         hook = Webhook(f"http://me:p%40ss@{address}/hook?secret=1")
-        with contextlib.closing(Server(ANYWHERE, ANYWHERE, Store("sqlite://"), webhook=hook)) as server:
+        with contextlib.closing(Server(ANYWHERE, ANYWHERE, Store("sqlite://"), actions=[hook])) as server:
             with stub(server) as analyzer:
                 list(analyzer.Stream(iter([batch("llama"), batch("llama", crashed=1)])))
             wait_for(lambda: posts)
@@ -48,7 +54,7 @@ def test_a_diagnosis_is_posted_until_it_is_taken_and_a_receiver_that_hangs_holds
 
 def test_posts_keep_their_order_across_an_outage_and_one_that_always_fails_holds_up_no_other(caplog):
     port = free_port()
-    with contextlib.closing(Webhook(f"http://127.0.0.1:{port}/secret")) as hook:
+    with queue_for(f"http://127.0.0.1:{port}/secret") as hook:
         for id, kind in [("bad", "opened"), ("good", "opened"), ("bad", "resolved"), ("good", "resolved")]:
             hook.post([event(kind, id)])
         wait_for(lambda: hook.retries >= 2)
@@ -56,15 +62,15 @@ def test_posts_keep_their_order_across_an_outage_and_one_that_always_fails_holds
             wait_for(lambda: hook.outcomes["delivered"] == 2)
     told = [(post.body["diagnosis"]["id"], post.body["event"]) for post in posts]
     assert [one for one in told if one != ("bad", "opened")] == [("good", "opened"), ("good", "resolved")]
-    assert "2 posts have not reached" in caplog.text and "secret" not in caplog.text
+    assert "2 events have not reached" in caplog.text and "secret" not in caplog.text
 
 
 @pytest.mark.parametrize("status", [302, 400])
 def test_a_refusal_or_a_redirect_is_told_of_and_not_tried_again(status, caplog):
-    with receiving(lambda *_: status) as (address, posts), contextlib.closing(Webhook(f"http://{address}")) as hook:
+    with receiving(lambda *_: status) as (address, posts), queue_for(f"http://{address}") as hook:
         hook.post([event("opened")])
         wait_for(lambda: hook.outcomes["refused"])
-    assert len(posts) == 1 and f"refused a post with {status}" in caplog.text
+    assert len(posts) == 1 and f"refused by the webhook at {address} (HTTP status {status}" in caplog.text
 
 
 @pytest.mark.parametrize("status", [401, 404, 500, 503])
@@ -75,7 +81,7 @@ def test_posts_of_all_diagnoses_come_in_order_after_a_receiver_was_down(status):
     def answer(_, tries):
         return status if up.wait() and tries <= failures else 200
 
-    with receiving(answer) as (address, posts), contextlib.closing(Webhook(f"http://{address}")) as hook:
+    with receiving(answer) as (address, posts), queue_for(f"http://{address}") as hook:
         hook.post(events)
         up.set()
         wait_for(lambda: not hook.queued)
@@ -83,9 +89,20 @@ def test_posts_of_all_diagnoses_come_in_order_after_a_receiver_was_down(status):
 
 
 def test_posts_that_are_too_many_or_too_old_are_dropped_and_counted(monkeypatch):
-    monkeypatch.setattr(webhook, "MOST_POSTS", 2)
-    with contextlib.closing(Webhook(f"http://127.0.0.1:{free_port()}")) as hook:
+    monkeypatch.setattr(action_queue, "MAX_EVENTS", 2)
+    with queue_for(f"http://127.0.0.1:{free_port()}") as hook:
         hook.post(events := [event("updated") for _ in range(3)])
-        assert (hook.queued, hook.outcomes, hook.take_finished()) == (2, {"dropped": 1}, [events[0].id])
-        monkeypatch.setattr(webhook, "GIVE_UP_S", 0)
-        wait_for(lambda: (hook.queued, hook.outcomes) == (0, {"dropped": 3}))
+        assert (len(hook.queued), hook.outcomes, hook.take_finished()) == (2, {"dropped": 1}, [events[0].id])
+        monkeypatch.setattr(action_queue, "GIVE_UP_S", 0)
+        wait_for(lambda: (len(hook.queued), hook.outcomes) == (0, {"dropped": 3}))
+
+
+def test_a_proxy_is_used_except_for_loopback_and_the_url_is_never_logged(monkeypatch, caplog):
+    caplog.set_level(logging.DEBUG)
+    with receiving() as (proxy, proxied), receiving() as (address, direct):
+        for name, value in {"http_proxy": proxy, "no_proxy": "", "all_proxy": f"socks5://{proxy}"}.items():
+            monkeypatch.setenv(name, value)
+        for host in ("hooks.invalid", address):
+            Webhook(f"http://{host}/secret").apply(event("opened"))
+    assert [post.path for post in proxied + direct] == ["http://hooks.invalid/secret", "/secret"]
+    assert "secret" not in caplog.text

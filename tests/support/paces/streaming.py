@@ -37,7 +37,7 @@ class Streaming:
             for host, batches in self.agents.batches(self.now):
                 for batch in batches:
                     self._inbox.take(batch, self.clock)
-                    self._downlinks.heard(self._links[host], batch)
+                    self._downlinks.note_batch(self._links[host], batch)
             if self.now % 1 == 0 and list(self._attempts):
                 yield self._review()
                 if self.attempt.over and not self.ledger.requests.calls:
