@@ -41,7 +41,7 @@ class PlannedJob:
     def __init__(self, size, work=level, *, step_s=0.25, noise=0.1, seed=0):
         self.scene, self.size, self.step = Scene(size, quiet_s=0), size, 0
         self.job, self._chance = self.scene.job, np.random.default_rng(seed)
-        self.job.rank_table.resting[:] = False
+        self.job.rank_table.is_quiet[:] = False
         self._work, self._step_s, self._noise = work, step_s, noise
         self._ledger, self._reviewed_at = Ledger(self.job, "launch"), 0
 

@@ -38,7 +38,7 @@ class Scene:
         self.job, self._gpu, self.now = Job("job", world_size=size), gpu, NOW
         for number in sorted(set(range(size)) - set(missing)):
             rank = self.job.add_rank(number, f"node{number // 2}")
-            rank.received_at, rank.quiet_s, rank.resting = NOW, quiet_s, True
+            rank.received_at, rank.quiet_s, rank.is_quiet = NOW, quiet_s, True
         self.ranks = self.job.ranks
         self.world = {} if missing else self.group(range(size))
 

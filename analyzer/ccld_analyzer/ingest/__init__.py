@@ -1,1 +1,1 @@
-"""Agents' streams, into job state."""
+"""Applies agents' batches to the state of their jobs. `inbox.Inbox` is the entry point."""

@@ -1,4 +1,4 @@
-"""Agents' answers to requests, and their hosts' health, into job state."""
+"""Applies agents' answers to the analyzer's requests, and their hosts' hardware health, to job state."""
 
 import math
 from collections import defaultdict
@@ -15,9 +15,9 @@ from ..state.ranks import Liveness, Member, Rank, Ranks
 from . import call_history
 from .attempts import Attempt, Attempts
 
-_LONGEST_LINE, _MOST_LINES = 400, 160
-_MOST_DEVICES = 128
-_MOST_LATECOMERS = 1024
+_LONGEST_LINE, _MAX_LINES = 400, 160
+_MAX_DEVICES = 128
+_MAX_LATECOMERS = 1024
 _SURVEYS_UNPACKED = 256
 _GPU_USES = {wire.GPU_USE_IDLE: GpuUse.IDLE, wire.GPU_USE_BUSY: GpuUse.BUSY, wire.GPU_USE_MIXED: GpuUse.MIXED}
 _EVENT_KINDS = {
@@ -35,7 +35,7 @@ def has_answers(batch: wire.Batch) -> bool:
 
 
 def apply_answers(attempts: Attempts, batches: Sequence[tuple[wire.Batch, str, float]]) -> None:
-    """Each batch comes with its host, and with when it was heard."""
+    """Apply the answers in several batches, each given with its host and the time when it was received."""
 
     def find(process: int) -> Rank | None:
         attempt, number = attempts.find(process) or (None, 0)
@@ -44,10 +44,10 @@ def apply_answers(attempts: Attempts, batches: Sequence[tuple[wire.Batch, str, f
     answered: dict[Job, list[tuple[Member, wire.Calls]]] = defaultdict(list)
     for batch, host, now in batches:
         for examination in batch.examinations:
-            if (rank := find(examination.process)) and rank.resting:
+            if (rank := find(examination.process)) and rank.is_quiet:
                 apply_examination(rank, examination, now)
         for survey in batch.surveys:
-            if (rank := find(survey.process)) and rank.resting:
+            if (rank := find(survey.process)) and rank.is_quiet:
                 apply_survey(rank, survey, now)
         for calls in batch.calls:
             found, rank = attempts.find(calls.process), find(calls.process)
@@ -64,28 +64,28 @@ def apply_answers(attempts: Attempts, batches: Sequence[tuple[wire.Batch, str, f
         call_history.apply_answers(job, answers)
 
 
-def apply_examination(rank: Rank, told: wire.Examination, now: float) -> None:
+def apply_examination(rank: Rank, reported: wire.Examination, now: float) -> None:
     known = rank.examination = rank.examination or Examination(now, 0)
-    # An agent that starts again has forgotten the last sign of work, and we have not.
+    # A restarted agent has forgotten the last sign of work, so keep counting its age here.
     known.workless_s += now - known.received_at
-    known.received_at, known.watched_s, known.in_kernel = now, told.watched_ns / 1e9, told.in_kernel
-    known.obstacle = plain(told.obstacle, _LONGEST_LINE)
-    if told.work:
-        known.work, known.workless_s = plain(told.work), told.work_age_ns / 1e9
-    if told.stack:
-        known.stack = tuple(plain(line, _LONGEST_LINE) for line in told.stack[:_MOST_LINES])
+    known.received_at, known.watched_s, known.in_kernel = now, reported.watched_ns / 1e9, reported.in_kernel
+    known.obstacle = plain(reported.obstacle, _LONGEST_LINE)
+    if reported.work:
+        known.work, known.workless_s = plain(reported.work), reported.work_age_ns / 1e9
+    if reported.stack:
+        known.stack = tuple(plain(line, _LONGEST_LINE) for line in reported.stack[:_MAX_LINES])
 
 
-def apply_survey(rank: Rank, told: wire.Survey, now: float) -> None:
+def apply_survey(rank: Rank, reported: wire.Survey, now: float) -> None:
     known = rank.survey = rank.survey or Survey(now)
-    known.received_at, known.watched_s, known.still_s = now, told.watched_ns / 1e9, told.still_ns / 1e9
-    known.gpu_use, known.gpu_readable = _GPU_USES.get(told.gpu_use, GpuUse.UNKNOWN), told.gpu_readable
-    known.gpu_use_s = 0.0 if known.gpu_use is GpuUse.UNKNOWN else told.gpu_use_ns / 1e9
-    if told.links:
-        # As bytes, since a part of a batch would keep all of it alive.
-        known.routes = partial(_routes, told.SerializeToString())
-    if told.HasField("sockets"):
-        known.endpoints = partial(_endpoints, told.sockets.SerializeToString())
+    known.received_at, known.watched_s, known.still_s = now, reported.watched_ns / 1e9, reported.still_ns / 1e9
+    known.gpu_use, known.gpu_readable = _GPU_USES.get(reported.gpu_use, GpuUse.UNKNOWN), reported.gpu_readable
+    known.gpu_use_s = 0.0 if known.gpu_use is GpuUse.UNKNOWN else reported.gpu_use_ns / 1e9
+    if reported.links:
+        # Keep the survey as bytes. A reference to part of a batch would keep the whole batch in memory.
+        known.routes = partial(_routes, reported.SerializeToString())
+    if reported.HasField("sockets"):
+        known.endpoints = partial(_endpoints, reported.sockets.SerializeToString())
         known.stuck = tuple(
             StuckConnection(
                 plain(one.address),
@@ -95,7 +95,7 @@ def apply_survey(rank: Rank, told: wire.Survey, now: float) -> None:
                 one.retries,
                 plain(one.interface),
             )
-            for one in told.sockets.stuck[:_MOST_DEVICES]
+            for one in reported.sockets.stuck[:_MAX_DEVICES]
         )
 
 
@@ -113,46 +113,53 @@ def _endpoints(sockets: bytes) -> dict[str, frozenset[int]]:
     return {plain(local.address): frozenset(local.ports) for local in wire.Sockets.FromString(sockets).local}
 
 
-def apply_latecomer(attempt: Attempt, told: wire.Latecomer, host: str, now: float) -> None:
+def apply_latecomer(attempt: Attempt, reported: wire.Latecomer, host: str, now: float) -> None:
+    """Record a process that was launched as one of the attempt's ranks but has no ring yet."""
     job = attempt.job
-    if told.rank in attempt.processes or told.rank >= (job.world_size or 0):
+    if reported.rank in attempt.processes or reported.rank >= (job.world_size or 0):
         return
-    rank = job.latecomers.get(told.rank)
-    if rank is None or (rank.host, rank.pid) != (host, told.pid):
-        if rank is None and len(job.latecomers) >= _MOST_LATECOMERS:
+    rank = job.latecomers.get(reported.rank)
+    if rank is None or (rank.host, rank.pid) != (host, reported.pid):
+        if rank is None and len(job.latecomers) >= _MAX_LATECOMERS:
             return
-        rank = job.latecomers[told.rank] = Ranks().add(told.rank, host, told.pid)
-        rank.quiet_s, rank.resting, rank.answers_requests = math.inf, True, True
-    rank.received_at, rank.liveness = now, Liveness.STOPPED if told.stopped else Liveness.ALIVE
-    apply_examination(rank, told.examination, now)
+        rank = job.latecomers[reported.rank] = Ranks().add(reported.rank, host, reported.pid)
+        rank.quiet_s, rank.is_quiet, rank.answers_requests = math.inf, True, True
+    rank.received_at, rank.liveness = now, Liveness.STOPPED if reported.stopped else Liveness.ALIVE
+    apply_examination(rank, reported.examination, now)
 
 
-def gpu(told: wire.Gpu) -> Gpu:
-    return Gpu(plain(told.uuid), told.index, plain(told.pci))
+def gpu(reported: wire.Gpu) -> Gpu:
+    return Gpu(plain(reported.uuid), reported.index, plain(reported.pci))
 
 
-def apply_hardware(hardware: Hardware, told: wire.Hardware, now: float) -> None:
-    hardware.gpus = [_gpu_health(health, now) for health in told.gpus[:_MOST_DEVICES]]
+def apply_hardware(hardware: Hardware, reported: wire.Hardware, now: float) -> None:
+    hardware.gpus = [_gpu_health(health, now) for health in reported.gpus[:_MAX_DEVICES]]
     hardware.eventful = any(health.events for health in hardware.gpus)
-    hardware.ports = [_port(port, now) for port in told.ports[:_MOST_DEVICES]]
-    hardware.errors = {plain(one.name): plain(one.error) for one in told.collectors[:_MOST_DEVICES] if one.error}
+    hardware.ports = [_port(port, now) for port in reported.ports[:_MAX_DEVICES]]
+    hardware.errors = {plain(one.name): plain(one.error) for one in reported.collectors[:_MAX_DEVICES] if one.error}
 
 
-def _gpu_health(told: wire.GpuHealth, now: float) -> GpuHealth:
+def _gpu_health(reported: wire.GpuHealth, now: float) -> GpuHealth:
     events = tuple(
         GpuEvent(_EVENT_KINDS[event.kind], event.value, now - event.age_ns / 1e9, event.undated)
-        for event in told.events[-_MOST_DEVICES:]
+        for event in reported.events[-_MAX_DEVICES:]
         if event.kind in _EVENT_KINDS
     )
-    readings = told.sm_mhz, told.max_sm_mhz, told.pcie_width, told.max_pcie_width, told.throttle_reasons
-    return GpuHealth(gpu(told.gpu), events, *readings, bool(told.unresponsive_ns))
+    readings = (
+        reported.sm_mhz,
+        reported.max_sm_mhz,
+        reported.pcie_width,
+        reported.max_pcie_width,
+        reported.throttle_reasons,
+    )
+    return GpuHealth(gpu(reported.gpu), events, *readings, bool(reported.unresponsive_ns))
 
 
-def _port(told: wire.Port, now: float) -> Port:
+def _port(reported: wire.Port, now: float) -> Port:
     return Port(
-        plain(told.name),
-        plain(told.state),
-        now - told.down_ns / 1e9 if told.HasField("down_ns") else -math.inf,
-        tuple(sorted((plain(name), count) for name, count in told.errors.items()))[:_MOST_DEVICES],
-        now - told.errors_age_ns / 1e9 if told.errors else -math.inf,
+        plain(reported.name),
+        plain(reported.state),
+        now - reported.down_ns / 1e9 if reported.HasField("down_ns") else -math.inf,
+        tuple(sorted((plain(name), count) for name, count in reported.errors.items()))[:_MAX_DEVICES],
+        now - reported.errors_age_ns / 1e9 if reported.errors else -math.inf,
     )

@@ -1,7 +1,7 @@
-"""Sorts processes into attempts.
+"""Assigns each process to an attempt of its job.
 
-No launcher numbers its restarts alike on every node, so attempts are told apart by what cannot be true of one: two
-processes with one rank, or a process born after another has died.
+No launcher numbers restarts the same way on every node. So a new attempt starts when a rank gets a second process, or
+when a process starts after another has died.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from ..state.hardware import Hardware
 from ..state.job import Job
 from . import limits
 
-# Agents read once a second, and their batches take a moment to arrive.
+# Times from different agents may be this far off: agents read once a second, and batches take time to arrive.
 _TIMING_SLACK_S = 2.0
 _ROW_BITS = 24
 
@@ -34,6 +34,8 @@ class Arrival(NamedTuple):
 
 @dataclass(eq=False)
 class Attempt:
+    """One launch of a job, from its start to its end or restart."""
+
     job: Job
     launch: str
     born_at: float
@@ -41,11 +43,12 @@ class Attempt:
     name: str = ""
     user: str = ""
     meeting: int = 0
-    processes: dict[int, int] = field(default_factory=dict)  # by rank; after a restart, more than `job` has yet
+    # By rank; after an analyzer restart, this may list ranks that `job` lacks.
+    processes: dict[int, int] = field(default_factory=dict)
     runs: set[str] = field(default_factory=set)
     first_death_at: float | None = None
     serial: int = field(default_factory=itertools.count().__next__)
-    closed: bool = False  # it has ended, and `job` no longer has its ranks
+    closed: bool = False  # the attempt has ended, and `job` has dropped its ranks
 
     @property
     def over(self) -> bool:
@@ -54,12 +57,15 @@ class Attempt:
 
 
 class Attempts:
+    """All the attempts that the analyzer tracks, indexed by job key and by process."""
+
     def __init__(self) -> None:
-        self.hosts = weakref.WeakValueDictionary[str, Hardware]()  # held by their ranks
+        self.hosts = weakref.WeakValueDictionary[str, Hardware]()  # an entry lives as long as a rank on that host
         self._by_key: dict[str, list[Attempt]] = {}
         self._by_process: dict[int, tuple[Attempt, int]] = {}
         self._count = 0
-        # For each process that has a rank: its attempt's serial number, and below that the rank's row.
+        # For each process with a rank: the attempt's serial number in the high bits, and the rank's row in the low
+        # bits.
         self._rows: dict[int, int] = {}
         self._by_serial: dict[int, Attempt] = {}
 
@@ -71,20 +77,26 @@ class Attempts:
         return len(self._by_process)
 
     def find(self, process: int) -> tuple[Attempt, int] | None:
-        """A known process's attempt and rank."""
+        """Return a process's attempt and rank number, or None if the process is unknown."""
         return self._by_process.get(process)
 
-    def seat(self, process: int, attempt: Attempt, row: int) -> None:
+    def set_row(self, process: int, attempt: Attempt, row: int) -> None:
         self._rows[process], self._by_serial[attempt.serial] = attempt.serial << _ROW_BITS | row, attempt
 
     def rows_of(self, processes: Column) -> tuple[list[Attempt], Column, Column]:
-        """Their open attempts; and for each process the place of its own among those, and its rank's row, or -1."""
-        seats = np.array(list(map(self._rows.get, processes.tolist(), itertools.repeat(-1))), np.int64)
-        serials = distinct(seats >> _ROW_BITS)
+        """Look up many processes at once.
+
+        Return their open attempts; each process's index into that list; and each process's row in its job's table of
+        ranks. The last two are -1 for a process with no open attempt.
+        """
+        locations = np.array(list(map(self._rows.get, processes.tolist(), itertools.repeat(-1))), np.int64)
+        serials = distinct(locations >> _ROW_BITS)
         attempts = [self._by_serial.get(serial) for serial in serials.tolist()]
         is_open = np.array([attempt is not None and not attempt.closed for attempt in attempts], bool)
-        places = np.where(is_open, is_open.cumsum() - 1, -1).astype(np.int16)[serials.searchsorted(seats >> _ROW_BITS)]
-        rows = np.where(places >= 0, seats & (1 << _ROW_BITS) - 1, -1)
+        places = np.where(is_open, is_open.cumsum() - 1, -1).astype(np.int16)[
+            serials.searchsorted(locations >> _ROW_BITS)
+        ]
+        rows = np.where(places >= 0, locations & (1 << _ROW_BITS) - 1, -1)
         return [attempt for attempt in attempts if attempt and not attempt.closed], places, rows
 
     def add(self, attempt: Attempt) -> None:
@@ -97,7 +109,7 @@ class Attempts:
         return self._by_key.get(key, [])
 
     def recall(self, attempt: Attempt, processes: Mapping[int, int]) -> None:
-        """Adds the processes that an earlier analyzer heard."""
+        """Add the processes, by rank, that the database lists for an attempt from before the analyzer restarted."""
         is_held = attempt in self.of_job(attempt.job.key)
         for rank, process in processes.items():
             if rank not in attempt.processes and process not in self._by_process:
@@ -116,15 +128,16 @@ class Attempts:
         self._count -= 1
 
     def place(self, process: int, key: str, launch: str, rank: Arrival) -> Attempt:
+        """Add a new process to the attempt that it fits best, or to a new attempt, and return that attempt."""
         fitting = [
             attempt for attempt in self._by_key.get(key, []) if attempt.launch == launch and _fits(rank, attempt)
         ]
         attempt = min(fitting, key=lambda attempt: abs(attempt.born_at - rank.born_at), default=None)
         if attempt is None:
-            most = limits.MAX_ATTEMPTS
-            if self._count >= most and sum(not other.over for other in self) >= most:
-                raise limits.NoRoom(f"this analyzer follows {most} jobs already")
-            # Until the database has given it a number.
+            limit = limits.MAX_ATTEMPTS
+            if self._count >= limit and sum(not other.over for other in self) >= limit:
+                raise limits.NoRoom(f"this analyzer tracks {limit} jobs already")
+            # This number stands until the database assigns one.
             number = max((other.job.attempt + 1 for other in self.of_job(key)), default=0)
             attempt = Attempt(Job(key, number), launch, rank.born_at, rank.received_at)
             self.add(attempt)

@@ -1,4 +1,7 @@
-"""Calls and their hashes, into each communicator's agreement. `members` are rows."""
+"""Applies reported calls and their hashes, from which the state finds members that disagree.
+
+In this module, `members` holds each row's index in the job's table of members.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,35 +22,36 @@ from ..state.standstills import CALLS_KEPT, note_calls
 from .progress import counts
 
 
-def narrowed(told: Rows, kind: np.dtype[Any]) -> Column:
-    """Rows of the protocol's OPERATION as rows of CALL or PENDING."""
-    rows = np.empty(len(told), kind)
+def narrowed(reported: Rows, kind: np.dtype[Any]) -> Column:
+    """Convert rows of the protocol's OPERATION to the state's smaller CALL or PENDING."""
+    rows = np.empty(len(reported), kind)
     for name in kind.names or ():
-        rows[name] = counts(told[name]) if kind[name].itemsize == 8 else told[name]
+        rows[name] = counts(reported[name]) if kind[name].itemsize == 8 else reported[name]
     return rows
 
 
-def apply_marks(job: Job, members: Column, told: Rows) -> None:
-    add_marks(job, members, counts(told["call"]), told["hash"].astype(np.int64))
+def apply_marks(job: Job, members: Column, reported: Rows) -> None:
+    add_marks(job, members, counts(reported["call"]), reported["hash"].astype(np.int64))
 
 
-def apply_calls(job: Job, members: Column, told: Rows) -> None:
-    note_calls(job, members, narrowed(told, CALL))
-    apply_marks(job, members, told)
+def apply_calls(job: Job, members: Column, reported: Rows) -> None:
+    note_calls(job, members, narrowed(reported, CALL))
+    apply_marks(job, members, reported)
 
 
 def apply_answers(job: Job, answers: Sequence[tuple[Member, wire.Calls]]) -> None:
+    """Apply the calls that agents sent because the analyzer asked for them."""
     members, kept = [], []
-    for member, told in answers:
+    for member, reported in answers:
         for divergence in member.communicator.divergences:
-            if (divergence.after, divergence.last) == (told.after, told.last):
-                calls = narrowed(from_messages(layout.OPERATION, told.operations), CALL)
+            if (divergence.after, divergence.last) == (reported.after, reported.last):
+                calls = narrowed(from_messages(layout.OPERATION, reported.operations), CALL)
                 divergence.learn(member.local_rank, operations(calls), answer=True)
-        if told.last - told.after <= CALLS_KEPT:  # a longer answer is about a divergence alone
-            member.answered_call = told.last % 2**63
-            kept += (recent := told.operations[:CALLS_KEPT])
+        if reported.last - reported.after <= CALLS_KEPT:  # a longer answer serves only to explain a divergence
+            member.answered_call = reported.last % 2**63
+            kept += (recent := reported.operations[:CALLS_KEPT])
             members += [member.row] * len(recent)
     if members:
-        told_calls = from_messages(layout.OPERATION, kept)
-        told_calls["communicator"] = job.member_table.number[members]
-        apply_calls(job, np.array(members), told_calls)
+        recent_calls = from_messages(layout.OPERATION, kept)
+        recent_calls["communicator"] = job.member_table.number[members]
+        apply_calls(job, np.array(members), recent_calls)

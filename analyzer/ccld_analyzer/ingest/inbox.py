@@ -1,4 +1,4 @@
-"""Gathers batches, to apply many at once. A batch may be repeated, or overtaken by a later one."""
+"""Collects agents' batches, so that many can be applied at once. A batch may be repeated or out of order."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -10,21 +10,23 @@ from ..schema.text import plain
 from ..state.settling import settle
 from .answers import apply_answers, has_answers
 from .attempts import Attempt, Attempts
-from .limits import MOST_RANKS_IN_BATCH, BadBatch, NoRoom
+from .limits import MAX_RANKS_IN_BATCH, BadBatch, NoRoom
 from .updates import apply_update
-from .waves import Parcel, apply_wave, contained, layout_of
+from .waves import HeldBatch, apply_wave, layout_of, logging_errors
 
-# Past these, what is held is applied at once. numpy is no faster on more of one job, and needs room to work in.
-_BYTES_HELD_FOR_JOB, _MOST_HELD_BYTES, _MOST_WAVES = 8 << 20, 64 << 20, 4
+# Past these limits, the held batches are applied at once. More data of one job makes numpy no faster, and costs memory.
+_BYTES_HELD_FOR_JOB, _MAX_HELD_BYTES, _MAX_WAVES = 8 << 20, 64 << 20, 4
 # Answers are held as messages, which can take 50 times their size on the wire.
-_MOST_HELD_ANSWER_BYTES = 1 << 20
-# Only the slow rules and the report on time need these.
+_MAX_HELD_ANSWER_BYTES = 1 << 20
+# The tables that are dropped under overload. Only the slow rules and the time report need them.
 _SHED = "timings", "paces", "flows", "periods", "totals", "samples"
 
 
 @dataclass
 class _Wave:
-    parcels: list[Parcel] = field(default_factory=list)
+    """Batches that are applied together, with at most one from each host."""
+
+    batches: list[HeldBatch] = field(default_factory=list)
     answers: list[tuple[wire.Batch, str, float]] = field(default_factory=list)
 
 
@@ -39,7 +41,11 @@ class Inbox:
         self._unsettled: dict[Attempt, None] = {}
 
     def take(self, batch: wire.Batch, now: float, lag_s: float = 0.0) -> str:
-        """Refuses a bad batch, and learns of new ranks, at once. Returns why some have no room, if so."""
+        """Register a batch's new ranks now, and hold its tables for later. The batch was sent `lag_s` before `now`.
+
+        Return why some new rank was refused for lack of room, or an empty string. Raise BadBatch if the batch is
+        malformed.
+        """
         host, tables, refusal = plain(batch.host), _tables(batch), ""
         if batch.ranks:
             if self._held[host]:
@@ -47,40 +53,40 @@ class Inbox:
             for update in batch.ranks:
                 try:
                     apply_update(self._attempts, update, host, now, now - lag_s)
-                except NoRoom as error:  # the node's other jobs are still heard
+                except NoRoom as error:  # the host's other jobs are still applied
                     refusal = str(error)
         if self.shedding:
             tables |= dict.fromkeys((*_SHED, *layout.DECLARED), b"")
         if self._held[host] == len(self._waves):
             self._waves.append(_Wave())
         wave = self._waves[self._held[host]]
-        wave.parcels.append(Parcel(tables, now, now - lag_s, batch.answers_requests))
+        wave.batches.append(HeldBatch(tables, now, now - lag_s, batch.answers_requests))
         if has_answers(batch):
             answers = _without_tables(batch)
             wave.answers.append((answers, host, now))
             self._answer_bytes += answers.ByteSize()
         self._held[host] += 1
         self._held_bytes += sum(map(len, tables.values()))
-        full = self._held_bytes > self._most_bytes or self._answer_bytes > _MOST_HELD_ANSWER_BYTES
-        if full or len(self._waves) >= _MOST_WAVES:
+        full = self._held_bytes > self._most_bytes or self._answer_bytes > _MAX_HELD_ANSWER_BYTES
+        if full or len(self._waves) >= _MAX_WAVES:
             self._apply()
         return refusal
 
     def settle(self, now: float) -> None:
-        """After this, the jobs' state holds all that was taken."""
+        """Apply every held batch, so that the state of each job is up to date."""
         self._apply()
         unsettled, self._unsettled = self._unsettled, {}
-        self._most_bytes = min(_BYTES_HELD_FOR_JOB * max(len(unsettled), 1), _MOST_HELD_BYTES)
+        self._most_bytes = min(_BYTES_HELD_FOR_JOB * max(len(unsettled), 1), _MAX_HELD_BYTES)
         for attempt in unsettled:
-            with contained(f"job {attempt.job.key}"):
+            with logging_errors(f"job {attempt.job.key}"):
                 settle(attempt.job, now)
 
     def _apply(self) -> None:
         waves, self._waves, self._held = self._waves, [], Counter()
         self._held_bytes = self._answer_bytes = 0
         for wave in waves:
-            self._unsettled |= dict.fromkeys(apply_wave(self._attempts, wave.parcels))
-            with contained("agents' answers"):
+            self._unsettled |= dict.fromkeys(apply_wave(self._attempts, wave.batches))
+            with logging_errors("ranks that were inspected"):
                 apply_answers(self._attempts, wave.answers)
 
 
@@ -91,7 +97,7 @@ def apply_batch(attempts: Attempts, batch: wire.Batch, now: float) -> None:
 
 
 def _without_tables(batch: wire.Batch) -> wire.Batch:
-    """Makes a copy, since a parsed message keeps the memory of every field that was overwritten or cleared."""
+    """Return a copy of a batch without its tables. Clearing them in place would not free their memory."""
     copy = wire.Batch()
     copy.CopyFrom(batch)
     copy.ClearField("tables")
@@ -99,9 +105,10 @@ def _without_tables(batch: wire.Batch) -> wire.Batch:
 
 
 def _tables(batch: wire.Batch) -> dict[str, bytes]:
+    """Return the bytes of every known table in a batch, by name. Raise BadBatch if they are malformed."""
     packed = batch.tables
-    if max(len(batch.ranks), len(packed.ranks) // layout.RANK.itemsize) > MOST_RANKS_IN_BATCH:
-        raise BadBatch(f"a batch may hold at most {MOST_RANKS_IN_BATCH} ranks")
+    if max(len(batch.ranks), len(packed.ranks) // layout.RANK.itemsize) > MAX_RANKS_IN_BATCH:
+        raise BadBatch(f"a batch may hold at most {MAX_RANKS_IN_BATCH} ranks")
     # A batch of answers or withdrawals alone needs no tables.
     if not batch.HasField("tables") and not all(update.withdrawn for update in batch.ranks):
         raise BadBatch(

@@ -1,4 +1,4 @@
-"""Weighs a batch before protobuf parses it. Two bytes on the wire can take 250 in memory, and time to match."""
+"""Counts a batch's fields before protobuf parses it, because two bytes on the wire can take 250 in memory."""
 
 from typing import Any, NamedTuple
 
@@ -6,19 +6,19 @@ from google.protobuf.message import DecodeError
 
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from .limits import MOST_FIELDS_IN_BATCH, BadBatch
+from .limits import MAX_FIELDS_IN_BATCH, BadBatch
 
-# A batch of this size cannot do harm, and most are smaller.
+# A batch up to this size can do no harm, so its fields are not counted. Most batches are smaller.
 _UNWEIGHED_BYTES = 64 << 10
-# Each of these counts as so many fields, because it takes that much longer to apply.
+# Each of these counts as several fields, because it takes that much longer to apply.
 _WEIGHTS = {
     **dict.fromkeys(("Batch.ranks", "Batch.examinations", "Batch.surveys", "Batch.calls", "Batch.latecomers"), 32),
     **dict.fromkeys(("RankUpdate.memberships", "RankUpdate.flows"), 16),
     "RankUpdate.forgotten": 2,
 }
-# So many bytes of a packed list of numbers count as one field.
+# This many bytes of a packed list of numbers count as one field.
 _PACKED_BYTES = 8
-# A flat message up to this size counts as one field, and is not looked into. Most of a large batch is such messages.
+# A flat message up to this size counts as one field, and is not opened. Most of a large batch is such messages.
 _FLAT_BYTES = 96
 _VARINT, _LENGTH, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 
@@ -27,7 +27,7 @@ class _Field(NamedTuple):
     weight: int = 1
     packed: bool = False
     inner: "dict[int, _Field] | None" = None  # a message's fields, by number
-    flat: bool = False  # it is a message with no list and no message in it
+    flat: bool = False  # the field is a message that holds no list and no message
 
 
 def _describe(message: Any) -> dict[int, _Field]:
@@ -47,17 +47,17 @@ _BATCH, _UNKNOWN = _describe(wire.Batch.DESCRIPTOR), _Field()
 
 
 def parse_batch(data: bytes) -> wire.Batch:
-    """Raises BadBatch for one with too many fields, and DecodeError for what is no batch."""
+    """Parse a batch. Raise BadBatch if it has too many fields, and DecodeError if it is not a batch."""
     if len(data) > _UNWEIGHED_BYTES:
         try:
-            _weigh(data, 0, len(data), _BATCH, MOST_FIELDS_IN_BATCH)
-        except LookupError as error:  # it is cut short, or has a wire type that proto3 does not use
+            _weigh(data, 0, len(data), _BATCH, MAX_FIELDS_IN_BATCH)
+        except LookupError as error:  # the data is truncated, or has a wire type that proto3 does not use
             raise DecodeError from error
     return wire.Batch.FromString(data)
 
 
 def _weigh(data: bytes, at: int, end: int, fields: dict[int, _Field], room: int) -> int:
-    """Returns what is left of `room` after the message that lies between `at` and `end`."""
+    """Count the fields of the message in `data[at:end]` against the budget `room`, and return what remains."""
     while at < end:
         tag, at = _varint(data, at)
         weight, packed, inner, flat = fields.get(tag >> 3, _UNKNOWN)
@@ -74,12 +74,12 @@ def _weigh(data: bytes, at: int, end: int, fields: dict[int, _Field], room: int)
         else:
             at += _FIXED_BYTES[tag & 7]
         if room < 0:
-            raise BadBatch(f"the batch is too large: it has over {MOST_FIELDS_IN_BATCH} fields")
+            raise BadBatch(f"the batch is too large: it has over {MAX_FIELDS_IN_BATCH} fields")
     return room
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
-    """Returns the number at `at`, and where it ends."""
+    """Return the variable-length integer at offset `at`, and the offset after it."""
     if (value := data[at]) < 0x80:
         return value, at + 1
     value &= 0x7F

@@ -1,4 +1,7 @@
-"""Applies the tables that say where members stand. `members` are their rows, and `at` is when each was heard."""
+"""Applies the tables that say how far each member of a communicator has come.
+
+For each reported row, `members` has its index in the job's table of members, and `at` has when it was received.
+"""
 
 import numpy as np
 
@@ -9,48 +12,48 @@ from ..state.history import Timing
 from ..state.job import Job
 from ..state.members import LOCAL_RANK_BITS, Exchanges, peer_keys
 from ..state.settling import add_timings
-from .limits import MOST_PEERS
+from .limits import MAX_PEERS
 from .progress import counts
 
 
-def apply_positions(job: Job, members: Column, told: Rows, at: Column) -> None:
-    table, conditions = job.member_table, told["flags"].astype(np.uint8)
+def apply_positions(job: Job, members: Column, reported: Rows, at: Column) -> None:
+    table, conditions = job.member_table, reported["flags"].astype(np.uint8)
     if len(changed := np.flatnonzero(conditions != table.condition[members])):
         table.condition[members[changed]] = conditions[changed]
         np.bitwise_or.at(
             job.communicator_table.conditions_seen, table.communicator[members[changed]], conditions[changed]
         )
     values = {
-        name: counts(told[name]) for name in ("calls", "settled_call", "submitted", "started", "completed", "timed")
+        name: counts(reported[name]) for name in ("calls", "settled_call", "submitted", "started", "completed", "timed")
     }
     for name, column in values.items():
         getattr(table, name)[members] = column
-    # A lead of one call is a launch under way. Only calls that are never launched keep adding to it.
-    unseen = counts(told["untimed"]) + np.maximum(values["calls"] - values["submitted"] - 1, 0)
+    # One more call than launches is a launch in progress. A larger lead counts calls that are never launched.
+    unseen = counts(reported["untimed"]) + np.maximum(values["calls"] - values["submitted"] - 1, 0)
     more = np.flatnonzero(unseen > table.unseen[members])
     table.unseen[members[more]], table.unseen_at[members[more]] = unseen[more], at[more]
 
 
-def apply_peers(job: Job, members: Column, told: Rows, at: Column) -> None:
-    job.sweep()  # a member may have the row of one that has just left
+def apply_peers(job: Job, members: Column, reported: Rows, at: Column) -> None:
+    job.sweep()  # a new member may reuse the row of one that has just left
     table, ranks = job.member_table, job.rank_table
-    real = told["peer"] < job.communicator_table.size[table.communicator[members]]
-    keys = np.where(real, peer_keys(members, told["peer"]), -1)
+    real = reported["peer"] < job.communicator_table.size[table.communicator[members]]
+    keys = np.where(real, peer_keys(members, reported["peer"]), -1)
     places = table.peers.find(keys)
     if len(new := keys[real & (places < 0)]):
         new = distinct(new)
         owners = table.rank[new >> LOCAL_RANK_BITS]
-        fits = np.bincount(np.append(table.rank[table.peers.member], owners))[owners] <= MOST_PEERS
+        fits = np.bincount(np.append(table.rank[table.peers.member], owners))[owners] <= MAX_PEERS
         ranks.overflowed[owners[~fits]] = True
         table.peers.insert(new[fits])
         places = table.peers.find(keys)
     known = places >= 0
-    table.peers.counts[places[known]] = np.array([counts(told[name]) for name in Exchanges._fields]).T[known]
+    table.peers.counts[places[known]] = np.array([counts(reported[name]) for name in Exchanges._fields]).T[known]
     table.exchanged_at[members] = at
 
 
-def apply_timings(job: Job, members: Column, told: Rows) -> None:
-    timings = np.empty((len(Timing._fields), len(told)), np.int64)
+def apply_timings(job: Job, members: Column, reported: Rows) -> None:
+    timings = np.empty((len(Timing._fields), len(reported)), np.int64)
     for values, name in zip(timings, Timing._fields, strict=True):
-        values[:] = told[name]
-    add_timings(job, members, counts(told["sequence"]), timings)
+        values[:] = reported[name]
+    add_timings(job, members, counts(reported["sequence"]), timings)

@@ -1,4 +1,4 @@
-"""Applies the table of ranks: how far each has come, and whether it lives."""
+"""Applies the table of ranks: each rank's progress, and whether it is alive."""
 
 import math
 
@@ -14,7 +14,7 @@ from .attempts import Attempt
 
 _READINGS_KEPT = 64
 _LARGEST_COUNT = 2**62
-_IN_TRANSIT_S = 1.0  # the previous batch may have taken so long to come
+_IN_TRANSIT_S = 1.0  # the previous batch may have taken this long to arrive
 LIVENESS = np.full(256, int(Liveness.ALIVE), np.int8)
 LIVENESS[[wire.LIVENESS_STOPPED, wire.LIVENESS_DEAD]] = Liveness.STOPPED, Liveness.DEAD
 _ENDINGS: dict[int, Ending] = {
@@ -25,43 +25,49 @@ _ENDINGS: dict[int, Ending] = {
 }
 
 
-def counts(told: Rows) -> Column:
-    """Signed, with room to add two. Only a forged ring has larger ones."""
-    return np.asarray(np.minimum(told, _LARGEST_COUNT).view(np.int64))
+def counts(reported: Rows) -> Column:
+    """Return counters as signed integers, capped so that two can be added. Only a forged ring reaches the cap."""
+    return np.asarray(np.minimum(reported, _LARGEST_COUNT).view(np.int64))
 
 
-def believed(ranks: Ranks, rows: Column, told: Rows) -> Column:
-    """Whether each row is the latest word on its rank. Of two agents that read one ring, one may be behind."""
-    progress, dead = counts(told["progress"]), told["liveness"] == wire.LIVENESS_DEAD
-    sound = np.flatnonzero((progress >= ranks.progress[rows]) & (dead | ~ranks.dead[rows]))
-    sound = sound[np.lexsort((progress[sound], dead[sound]))]
+def is_latest(ranks: Ranks, rows: Column, reported: Rows) -> Column:
+    """Return a mask of the rows that are the latest report on their rank. Of two agents on one ring, one may lag."""
+    progress, dead = counts(reported["progress"]), reported["liveness"] == wire.LIVENESS_DEAD
+    valid = np.flatnonzero((progress >= ranks.progress[rows]) & (dead | ~ranks.dead[rows]))
+    valid = valid[np.lexsort((progress[valid], dead[valid]))]
     latest = np.full(len(ranks), -1)
-    latest[rows[sound]] = sound
+    latest[rows[valid]] = valid
     return np.asarray(latest[rows] == np.arange(len(rows)))
 
 
-def apply_progress(attempt: Attempt, rows: Column, told: Rows, at: Column, sent_at: Column) -> None:
-    """`rows` are the ranks' own, each once, and `at` is when each was heard."""
-    ranks, flags = attempt.job.rank_table, told["flags"].copy()
+def apply_progress(attempt: Attempt, rows: Column, reported: Rows, at: Column, sent_at: Column) -> None:
+    """Apply one report for each rank in `rows`. `at` and `sent_at` say when each was received and sent."""
+    ranks, flags = attempt.job.rank_table, reported["flags"].copy()
     attempt.received_at = max(attempt.received_at, at.max().item())
-    progress, liveness, quiet_s = counts(told["progress"]), LIVENESS[told["liveness"]], told["quiet_ns"] / 1e9
-    moved, dead = progress != ranks.progress[rows], liveness == int(Liveness.DEAD)
-    _set_off(ranks, rows[moved], dead[moved])
-    # Its agent may have been paused too, and then tells of the pause only once it is over.
-    resumed = (flags & layout.RESUMED != 0) & (
-        told["liveness_ns"] / 1e9 <= at - ranks.received_at[rows] + _IN_TRANSIT_S
+    progress, liveness, quiet_s = (
+        counts(reported["progress"]),
+        LIVENESS[reported["liveness"]],
+        reported["quiet_ns"] / 1e9,
     )
-    resumed &= ~dead | (~ranks.dead[rows] & (at - ranks.received_at[rows] > STALE_AFTER_S))  # it died as it went on
+    moved, dead = progress != ranks.progress[rows], liveness == int(Liveness.DEAD)
+    _end_standstills(ranks, rows[moved], dead[moved])
+    # The rank's agent may have been paused too, and then reports the pause only after it has ended.
+    resumed = (flags & layout.RESUMED != 0) & (
+        reported["liveness_ns"] / 1e9 <= at - ranks.received_at[rows] + _IN_TRANSIT_S
+    )
+    resumed &= ~dead | (~ranks.dead[rows] & (at - ranks.received_at[rows] > STALE_AFTER_S))  # or it died as it resumed
     resumed = (resumed | ranks.stopped[rows]) & (liveness != int(Liveness.STOPPED))
     ranks.resumed_at[rows[resumed]], ranks.own_agent[rows] = at[resumed], flags & layout.OWN_AGENT
-    # A restarted agent counts from nothing again.
+    # A restarted agent counts the quiet time from zero again.
     ranks.quiet_s[rows] = np.where(
         moved | resumed | ranks.stopped[rows], quiet_s, np.maximum(quiet_s, ranks.quiet_s[rows])
     )
-    # An agent that did not see it die may have spoken first.
-    dated = (liveness != ranks.liveness[rows]) | (dead & ((told["signal"] > 0) | (flags & layout.HAS_EXIT_CODE > 0)))
-    ranks.liveness_at[rows[dated]] = (sent_at - told["liveness_ns"] / 1e9)[dated]
-    steps = counts(told["steps"])
+    # Date a death again once its exit status is known: an agent that did not see it may have reported first.
+    dated = (liveness != ranks.liveness[rows]) | (
+        dead & ((reported["signal"] > 0) | (flags & layout.HAS_EXIT_CODE > 0))
+    )
+    ranks.liveness_at[rows[dated]] = (sent_at - reported["liveness_ns"] / 1e9)[dated]
+    steps = counts(reported["steps"])
     stepped = steps != ranks.steps[rows]
     ranks.stepped_at[rows[stepped]] = at[stepped]
     ranks.progress[rows], ranks.liveness[rows], ranks.steps[rows], ranks.received_at[rows] = (
@@ -70,49 +76,55 @@ def apply_progress(attempt: Attempt, rows: Column, told: Rows, at: Column, sent_
         steps,
         at,
     )
-    ranks.operations[rows], ranks.joins[rows] = counts(told["operations"]), counts(told["joins"])
+    ranks.operations[rows], ranks.joins[rows] = counts(reported["operations"]), counts(reported["joins"])
     ranks.joining[rows], ranks.calling[rows] = flags & layout.JOINING, flags & layout.CALLING
     ranks.finished[rows], ranks.transport_failed[rows] = flags & layout.FINISHED, flags & layout.TRANSPORT_FAILED
     ranks.bypasses[rows], ranks.timed_out[rows] = flags & layout.BYPASSES, flags & layout.TIMED_OUT
     ranks.incomplete[rows] = (flags & layout.INCOMPLETE) | ranks.overflowed[rows]
-    for place in np.flatnonzero(dead | (told["ending"] != ranks.ending[rows])).tolist():
-        _apply_ending(ranks.views[rows[place]], told[place])
+    for place in np.flatnonzero(dead | (reported["ending"] != ranks.ending[rows])).tolist():
+        _apply_ending(ranks.views[rows[place]], reported[place])
     if dead.any():
         attempt.first_death_at = min(attempt.first_death_at or math.inf, ranks.liveness_at[rows[dead]].min().item())
-    _apply_readings(ranks, rows, np.array([counts(told[name]) for name in ("first", "end", "dropped")]).T)
+    _apply_readings(ranks, rows, np.array([counts(reported[name]) for name in ("first", "end", "dropped")]).T)
 
 
-def _set_off(ranks: Ranks, rows: Column, dead: Column) -> None:
+def _end_standstills(ranks: Ranks, rows: Column, dead: Column) -> None:
+    """Record the pause that each of these ranks has just ended, and drop its standstill."""
     paused = rows[(ranks.progress[rows] >= 0) & ~ranks.joining[rows] & ~ranks.stopped[rows]]
     ranks.pauses.append(paused, np.array([ranks.quiet_s[paused] + 1, ranks.steps[paused]]).T)
-    rested = ranks.resting[rows]
-    for rank, died in zip(ranks.at(rows[rested]), dead[rested].tolist(), strict=True):
+    was_quiet = ranks.is_quiet[rows]
+    for rank, died in zip(ranks.at(rows[was_quiet]), dead[was_quiet].tolist(), strict=True):
         rank.pending_rows = rank.active_rows = b""
         rank.survey, rank.examination = None, rank.examination if died else None
-    ranks.resting[rows] = False
+    ranks.is_quiet[rows] = False
 
 
-def _apply_ending(rank: Rank, told: Rows) -> None:
-    rank.table.ending[rank.row] = told["ending"]
-    rank.ending = _ENDINGS.get(int(told["ending"]), Ending.ABRUPT)
-    if rank.dead and (told["signal"] or told["flags"] & layout.HAS_EXIT_CODE):
-        rank.signal, rank.exit_code = int(told["signal"]), None if told["signal"] else int(told["exit_code"])
+def _apply_ending(rank: Rank, reported: Rows) -> None:
+    rank.table.ending[rank.row] = reported["ending"]
+    rank.ending = _ENDINGS.get(int(reported["ending"]), Ending.ABRUPT)
+    if rank.dead and (reported["signal"] or reported["flags"] & layout.HAS_EXIT_CODE):
+        rank.signal, rank.exit_code = (
+            int(reported["signal"]),
+            None if reported["signal"] else int(reported["exit_code"]),
+        )
     if rank.dead and rank.exception and rank.ending is not Ending.SIGNAL and rank.exit_code != 0:
-        rank.ending = Ending.EXCEPTION  # it was caught only to be turned into a status, or never got to the top
+        rank.ending = Ending.EXCEPTION  # it was caught to set an exit status, or was still in flight
     elif rank.ending is Ending.ABRUPT and rank.exit_code == 0:
         rank.ending = Ending.EXIT
 
 
-def _apply_readings(ranks: Ranks, rows: Column, told: Column) -> None:
-    """Records before an agent's stretch are lost, unless another agent has read them."""
+def _apply_readings(ranks: Ranks, rows: Column, reported: Column) -> None:
+    """Count each rank's lost records. Those before an agent's range are lost, unless another agent read them."""
     known = ranks.reading[rows]
-    another = (told[:, 0] != known[:, 0]) & (known[:, 1] > 0)
-    grown = np.maximum(told, known)
-    alike = told[:, 0] == known[:, 0]
-    ranks.dropped_records[rows] += np.where(alike, grown[:, 2] - known[:, 2], told[:, 0] + told[:, 2] - known[:, 0])
-    ranks.reading[rows] = np.where(alike[:, None], grown, told)
+    another = (reported[:, 0] != known[:, 0]) & (known[:, 1] > 0)
+    grown = np.maximum(reported, known)
+    same_agent = reported[:, 0] == known[:, 0]
+    ranks.dropped_records[rows] += np.where(
+        same_agent, grown[:, 2] - known[:, 2], reported[:, 0] + reported[:, 2] - known[:, 0]
+    )
+    ranks.reading[rows] = np.where(same_agent[:, None], grown, reported)
     for rank, earlier, (first, *latest) in zip(
-        ranks.at(rows[another]), known[another].tolist(), told[another].tolist(), strict=True
+        ranks.at(rows[another]), known[another].tolist(), reported[another].tolist(), strict=True
     ):
         if len(rank.readings) < _READINGS_KEPT:
             rank.readings[earlier[0]] = earlier[1], earlier[2]

@@ -1,4 +1,4 @@
-"""Applies what no table has room for: who a process is, its communicators, and its texts."""
+"""Applies the facts that do not fit in a table: a process's identity, communicators, exception and TCP flows."""
 
 import math
 
@@ -27,14 +27,14 @@ def apply_update(attempts: Attempts, update: wire.RankUpdate, host: str, now: fl
     if update.withdrawn:
         rank.liveness = rank.liveness if rank.dead else Liveness.WITHDRAWN
         return
-    # Two agents may read one ring for a while. Only what changed is sent, so even the one behind is heard out here.
+    # Two agents may read one ring for a while. Memberships are sent only once, so accept them even from one that lags.
     for number in update.forgotten:
         attempt.job.leave(rank, number)
     for membership in update.memberships:
         _apply_membership(attempts, attempt.job, rank, membership)
     if update.progress < rank.progress or (rank.dead and update.liveness != wire.LIVENESS_DEAD):
         return
-    if update.liveness == wire.LIVENESS_DEAD:  # the next update may be its successor's
+    if update.liveness == wire.LIVENESS_DEAD:  # note it now, because the next update may start a new attempt
         died_at = rank.liveness_at if rank.dead else sent_at - update.liveness_ns / 1e9
         attempt.first_death_at = min(attempt.first_death_at or math.inf, died_at)
     rank.exception = plain(update.exception)
@@ -47,6 +47,7 @@ def apply_update(attempts: Attempts, update: wire.RankUpdate, host: str, now: fl
 def _find_rank(
     attempts: Attempts, update: wire.RankUpdate, host: str, now: float, sent_at: float
 ) -> tuple[Attempt, Rank] | None:
+    """Return an update's attempt and rank, and apply its identity. Return None if it is unknown or has ended."""
     attempt, number = attempts.find(update.process) or (None, update.identity.rank)
     if attempt is not None and attempt.closed:
         return None
@@ -60,7 +61,7 @@ def _find_rank(
         attempt, rank = _admit(attempts, attempt, number, update, host, now, sent_at)
     rank.hardware = attempts.hosts.get(host) or attempts.hosts.setdefault(host, Hardware(eventful=False))
     rank.pid = identity.pid or rank.pid
-    if identity.tenant:  # an agent that finds it dead cannot tell
+    if identity.tenant:  # an agent that finds the process dead does not know its owner
         rank.tenant, rank.host_root = plain(identity.tenant), identity.host_root
     if identity.HasField("gpu"):
         rank.gpu = answers.gpu(identity.gpu)
@@ -72,7 +73,7 @@ def _find_rank(
         attempt.job.hang_after_s = identity.hang_after_s
     run = claimed_run(plain(identity.run))
     is_new = run and run not in attempt.runs and len(attempt.runs) < _RUNS_KEPT
-    # The first user to name a run keeps it. Another's job that named it could have the run stopped.
+    # A run belongs to the first user who names it. Otherwise another user's job could get the run stopped.
     if is_new and not any(run in other.runs and other.user != attempt.user for other in attempts):
         attempt.runs.add(run)
     return attempt, rank
@@ -91,11 +92,11 @@ def _admit(
     born_at, liveness_at = sent_at - identity.age_ns / 1e9, sent_at - update.liveness_ns / 1e9
     if attempt is None:
         if attempts.processes >= limits.MAX_TRACKED_RANKS and _count_ranks(attempts) >= limits.MAX_TRACKED_RANKS:
-            raise NoRoom(f"this analyzer follows {limits.MAX_TRACKED_RANKS} ranks already")
+            raise NoRoom(f"this analyzer tracks {limits.MAX_TRACKED_RANKS} ranks already")
         arrival = Arrival(number, born_at, now, liveness is Liveness.DEAD, liveness_at)
         attempt = attempts.place(update.process, plain(identity.job), plain(identity.launch), arrival)
     rank = attempt.job.add_rank(number, host or None)
-    attempts.seat(update.process, attempt, rank.row)
+    attempts.set_row(update.process, attempt, rank.row)
     rank.born_at, rank.received_at, rank.liveness, rank.liveness_at = born_at, now, liveness, liveness_at
     return attempt, rank
 
@@ -104,26 +105,27 @@ def _count_ranks(attempts: Attempts) -> int:
     return sum(len(attempt.job.ranks) for attempt in attempts)
 
 
-def _apply_membership(attempts: Attempts, job: Job, rank: Rank, told: wire.Membership) -> None:
-    number, size, known = told.number, told.size, job.communicators.get(told.id)
-    if not told.local_rank < size <= MAX_RANKS or (known is not None and known.size != size):
+def _apply_membership(attempts: Attempts, job: Job, rank: Rank, reported: wire.Membership) -> None:
+    number, size, known = reported.number, reported.size, job.communicators.get(reported.id)
+    if not reported.local_rank < size <= MAX_RANKS or (known is not None and known.size != size):
         return
     if number not in rank.members:
-        if len(rank.members) >= limits.MOST_COMMUNICATORS:
-            job.leave(rank, min(rank.members))  # it left the ring while no stream was there to say so
-            known = job.communicators.get(told.id)
+        if len(rank.members) >= limits.MAX_COMMUNICATORS:
+            job.leave(rank, min(rank.members))  # assume that it left the ring while no stream was open
+            known = job.communicators.get(reported.id)
         if known is None and not (job.has_room_for(size) or _may_grow(attempts, job, size)):
             job.rank_table.overflowed[rank.row] = True
             return
-        known = known or job.add_communicator(told.id, size, gpu_clock=told.gpu_clock)
-        job.join(rank, number, known, told.local_rank)
-    if known is not None and (name := told.name) and name != known.name:
+        known = known or job.add_communicator(reported.id, size, gpu_clock=reported.gpu_clock)
+        job.join(rank, number, known, reported.local_rank)
+    if known is not None and (name := reported.name) and name != known.name:
         known.name = plain(name)
 
 
 def _may_grow(attempts: Attempts, job: Job, size: int) -> bool:
+    """Return whether the limits leave room for a new communicator of this size."""
     allowed = max(limits.MEMBERS_IN_JOB, 2 * (job.world_size or 0)) + limits.MEMBERS_FOR_RANK * len(job.ranks)
-    if len(job.member_table) + size > allowed or len(job.communicator_table) >= limits.MOST_COMMUNICATORS_IN_JOB:
+    if len(job.member_table) + size > allowed or len(job.communicator_table) >= limits.MAX_COMMUNICATORS_IN_JOB:
         return False
     others = (len(attempt.job.member_table) for attempt in attempts)
-    return size <= _SMALL_COMMUNICATOR or sum(others) + size <= limits.MOST_MEMBERS
+    return size <= _SMALL_COMMUNICATOR or sum(others) + size <= limits.MAX_MEMBERS

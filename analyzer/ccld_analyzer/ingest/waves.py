@@ -1,4 +1,4 @@
-"""Applies the tables of many batches at once. A wave has at most one batch from each host."""
+"""Applies the tables of many batches at once, as a "wave". A wave has at most one batch from each host."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,64 +19,67 @@ from . import plans as _plans
 from .attempts import Attempt, Attempts
 
 
-class Parcel(NamedTuple):
-    tables: Mapping[str, bytes]  # by the field of Tables
+class HeldBatch(NamedTuple):
+    tables: Mapping[str, bytes]  # by name
     at: float
     sent_at: float
     answers_requests: bool
 
 
 class _Table(NamedTuple):
-    places: Column  # of each row's rank, in the wave's table of ranks
+    places: Column  # for each row, the index of its rank in the wave's table of ranks
     rows: Rows
 
     def where(self, kept: Column) -> "_Table":
         return self if kept.all() else _Table(self.places[kept], self.rows.compress(kept))
 
 
-def apply_wave(attempts: Attempts, parcels: Sequence[Parcel]) -> list[Attempt]:
-    """Returns the attempts that it spoke of."""
-    lengths = _lengths(parcels, "ranks")
-    told = _joined(parcels, "ranks")
-    heard = np.repeat([parcel[1:] for parcel in parcels], lengths, axis=0).T
-    spoken_of, owners, rows = attempts.rows_of(told["process"])
-    tables = {name: _table(parcels, name, lengths) for name in parcels[0].tables if name != "ranks"}
-    tables["ranks"] = _Table(np.arange(len(told)), told)
-    for attempt, own in zip(spoken_of, _by_job(tables, owners, len(spoken_of)), strict=True):
-        with contained(f"job {attempt.job.key}"):
-            _apply(attempt, _believed(attempt.job, own, rows), rows, heard)
-    return spoken_of
+def apply_wave(attempts: Attempts, batches: Sequence[HeldBatch]) -> list[Attempt]:
+    """Apply a wave of batches, and return the attempts that it covered."""
+    lengths = _lengths(batches, "ranks")
+    reported = _joined(batches, "ranks")
+    arrivals = np.repeat([batch[1:] for batch in batches], lengths, axis=0).T
+    covered, owners, rows = attempts.rows_of(reported["process"])
+    tables = {name: _table(batches, name, lengths) for name in batches[0].tables if name != "ranks"}
+    tables["ranks"] = _Table(np.arange(len(reported)), reported)
+    for attempt, own in zip(covered, _by_job(tables, owners, len(covered)), strict=True):
+        with logging_errors(f"job {attempt.job.key}"):
+            _apply(attempt, _latest_only(attempt.job, own, rows), rows, arrivals)
+    return covered
 
 
 @contextlib.contextmanager
-def contained(subject: str) -> Iterator[None]:
-    """What one job's agents say must not cost the other jobs their batches."""
+def logging_errors(subject: str) -> Iterator[None]:
+    """Log and swallow any exception, so that bad data from one job cannot cost other jobs their batches."""
     try:
         yield
     except Exception:
-        peer_log.exception("News of %s could not be taken in. Please report this as a bug.", subject)
+        peer_log.exception("Could not apply the telemetry of %s. Please report this as a bug.", subject)
 
 
 def layout_of(name: str) -> np.dtype[Any]:
     return layout.LAYOUTS[name] if name in layout.LAYOUTS else layout.DECLARED[name].layout
 
 
-def _believed(job: Job, tables: Mapping[str, _Table], rows: Column) -> dict[str, _Table]:
-    """Also strikes the others from `rows`."""
-    places, told = tables["ranks"]
-    believed = progress.believed(job.rank_table, rows[places], told)
-    rows[places[~believed]] = -1
-    return {name: table if believed.all() else table.where(rows[table.places] >= 0) for name, table in tables.items()}
+def _latest_only(job: Job, tables: Mapping[str, _Table], rows: Column) -> dict[str, _Table]:
+    """Return the tables without the reports that a later one supersedes, and set their entries in `rows` to -1."""
+    places, reported = tables["ranks"]
+    latest = progress.is_latest(job.rank_table, rows[places], reported)
+    rows[places[~latest]] = -1
+    return {name: table if latest.all() else table.where(rows[table.places] >= 0) for name, table in tables.items()}
 
 
-def _apply(attempt: Attempt, tables: Mapping[str, _Table], rows: Column, heard: Column) -> None:
-    """The last two are by place: the rank's row in the job, and all of its parcel but the tables."""
-    job, (places, told), (at, sent_at, answering) = attempt.job, tables["ranks"], heard
+def _apply(attempt: Attempt, tables: Mapping[str, _Table], rows: Column, arrivals: Column) -> None:
+    """Apply one job's tables.
+
+    For each rank of the wave, `rows` has its row in the job, and `arrivals` has its batch's fields after `tables`.
+    """
+    job, (places, reported), (at, sent_at, answering) = attempt.job, tables["ranks"], arrivals
     if not len(places):
         return
     job.rank_table.answers_requests[rows[places]] = answering[places]
-    progress.apply_progress(attempt, rows[places], told, at[places], sent_at[places])
-    vitals.apply_usage(job.rank_table, rows[places], told, at[places])
+    progress.apply_progress(attempt, rows[places], reported, at[places], sent_at[places])
+    vitals.apply_usage(job.rank_table, rows[places], reported, at[places])
     if len((paces := tables["paces"]).rows):
         vitals.apply_paces(job.rank_table, rows[paces.places], paces.rows, at[paces.places])
     for name in layout.DECLARED:
@@ -98,11 +101,11 @@ def _apply(attempt: Attempt, tables: Mapping[str, _Table], rows: Column, heard: 
             add(job, members, table.rows)
     if len(tables["periods"].rows):
         _apply_periods(job, tables, rows, at)
-    if (still := told["flags"] & layout.STANDSTILL != 0).any():
-        resting = np.full(len(rows), -1)
-        resting[places[still]] = rows[places[still]]
-        job.rank_table.unconfirmed[rows[places[still]]] = told["flags"][still] & layout.UNCONFIRMED
-        pending, calls = (tables[name].where(resting[tables[name].places] >= 0) for name in ("pending", "calls"))
+    if (still := reported["flags"] & layout.STANDSTILL != 0).any():
+        quiet = np.full(len(rows), -1)
+        quiet[places[still]] = rows[places[still]]
+        job.rank_table.unconfirmed[rows[places[still]]] = reported["flags"][still] & layout.UNCONFIRMED
+        pending, calls = (tables[name].where(quiet[tables[name].places] >= 0) for name in ("pending", "calls"))
         members, pending = _members(job, rows, pending)
         add_standstills(job, rows[places[still]], members, call_history.narrowed(pending.rows, PENDING))
         members, calls = _members(job, rows, calls)
@@ -111,8 +114,8 @@ def _apply(attempt: Attempt, tables: Mapping[str, _Table], rows: Column, heard: 
 
 
 def _apply_periods(job: Job, tables: Mapping[str, _Table], rows: Column, at: Column) -> None:
-    places, told = tables["periods"]
-    new = marked(places[periods.apply_periods(job, rows[places], told, at[places].max().item())], len(rows))
+    places, reported = tables["periods"]
+    new = marked(places[periods.apply_periods(job, rows[places], reported, at[places].max().item())], len(rows))
     for name, apply in (("totals", periods.apply_totals), ("samples", periods.apply_samples)):
         members, table = _members(job, rows, tables[name].where(new[tables[name].places]))
         if len(members):
@@ -120,7 +123,7 @@ def _apply_periods(job: Job, tables: Mapping[str, _Table], rows: Column, at: Col
 
 
 def _members(job: Job, rows: Column, table: _Table) -> tuple[Column, _Table]:
-    """Without the rows whose communicator is not known."""
+    """Return each row's index in the job's table of members, and the table. Rows of unknown members are dropped."""
     if not len(table.rows):
         return table.places, table
     members = job.members_of(rows[table.places], table.rows["communicator"].copy())
@@ -128,25 +131,26 @@ def _members(job: Job, rows: Column, table: _Table) -> tuple[Column, _Table]:
     return members if known.all() else members[known], table.where(known)
 
 
-def _lengths(parcels: Sequence[Parcel], name: str) -> Column:
-    return np.asarray(np.array([len(parcel.tables[name]) for parcel in parcels]) // layout_of(name).itemsize)
+def _lengths(batches: Sequence[HeldBatch], name: str) -> Column:
+    return np.asarray(np.array([len(batch.tables[name]) for batch in batches]) // layout_of(name).itemsize)
 
 
-def _joined(parcels: Sequence[Parcel], name: str) -> Rows:
-    return np.frombuffer(b"".join([parcel.tables[name] for parcel in parcels]), layout_of(name))
+def _joined(batches: Sequence[HeldBatch], name: str) -> Rows:
+    return np.frombuffer(b"".join([batch.tables[name] for batch in batches]), layout_of(name))
 
 
-def _table(parcels: Sequence[Parcel], name: str, ranks: Column) -> _Table:
-    """`ranks` says how many each parcel has. A row of a rank beyond them is left out."""
-    rows = _joined(parcels, name)
+def _table(batches: Sequence[HeldBatch], name: str, ranks: Column) -> _Table:
+    """Join one table of all the batches. `ranks` has each batch's count of ranks; a row beyond it is dropped."""
+    rows = _joined(batches, name)
     if not len(rows):
         return _Table(np.empty(0, np.intp), rows)
-    lengths, ends = _lengths(parcels, name), ranks.cumsum()
+    lengths, ends = _lengths(batches, name), ranks.cumsum()
     places = np.repeat(ends - ranks, lengths) + rows["rank"]
     return _Table(places, rows).where(places < np.repeat(ends, lengths))
 
 
 def _by_job(tables: Mapping[str, _Table], owners: Column, count: int) -> Iterator[dict[str, _Table]]:
+    """Yield each job's part of the tables. `owners` has the index of each rank's job, or -1."""
     if count == 1 and owners.min() == 0:
         yield dict(tables)
         return

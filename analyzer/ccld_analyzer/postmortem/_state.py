@@ -42,7 +42,7 @@ class State:
         if number not in self.job.ranks:
             process = self.strangers.get(number) or self.evidence.processes.get(number) or Process(number)
             rank = self.job.add_rank(number, process.host, process.pid)
-            rank.received_at, rank.quiet_s, rank.resting = NOW, _FAILED_AFTER_S if self.failed else _WAITED_S, True
+            rank.received_at, rank.quiet_s, rank.is_quiet = NOW, _FAILED_AFTER_S if self.failed else _WAITED_S, True
         return self.job.ranks[number]
 
     def stranger(self, host: str | None = None) -> Rank:

@@ -1,4 +1,4 @@
-"""Where a job's time has gone: lately, by rank and by kind of operation, and in all. Every sum is over members."""
+"""Sums of how a job has recently spent its time, by rank and by kind of operation, for the time report."""
 
 import math
 from typing import NamedTuple
@@ -8,52 +8,56 @@ import numpy as np
 from .columns import Column, Sorted, Table, column, distinct
 from .points import IncompletePoints
 
-# A page is turned when a period comes and it is this old, so that neither a long step nor a hang empties them.
+# The sums are kept in a ring of pages. A new page starts when a period arrives and the current page is this old, so a
+# long step or a hang does not empty the ring.
 PAGES, PAGE_S = 6, 5.0
-# A kind's code is its function's, and below that its size.
+# A kind's code has the function in its high bits, and the size in its low bits.
 KIND_BITS, SIZE_BITS = 16, 8
-_MOST_KINDS = 1 << 17
-_AWAITED_SAMPLES = 256
+_MAX_KINDS = 1 << 17
+_UNMATCHED_SAMPLES = 256
 
 
 class RankSums(NamedTuple):
     clock_s: Column
     idle_s: Column  # with no operation running
-    hidden_s: Column  # with one running while the rank computed
-    unseen_s: Column  # the part of `clock_s` in which that could not be seen
+    hidden_s: Column  # with an operation running while the rank computed
+    unseen_s: Column  # the part of `clock_s` in which such overlap could not be seen
     steps: Column
 
     @property
     def waited_s(self) -> Column:
-        """In operations, with no computation beside them."""
+        """The time spent in operations with no computation running beside them."""
         return np.asarray(self.clock_s - self.idle_s - self.hidden_s)
 
 
 class KindSums(NamedTuple):
+    """Sums over all members for one kind of operation: one function and size, in one communicator."""
+
     operations: Column
     bytes: Column
     duration_s: Column
-    exposed_s: Column  # of that, with the rank waiting
+    exposed_s: Column  # the part of `duration_s` in which the rank waited
     chained: Column  # operations with no computation since the call before
     chained_s: Column  # their part of `exposed_s`
-    launch_s: Column  # between those calls
-    # Once for each operation that all members have sampled: the least time that any was in it, and waited in it.
+    launch_s: Column  # the time between those calls
+    # For the operations that all members sampled: their count, and the sums of the shortest duration and the shortest
+    # wait on any member.
     samples: Column
     least_s: Column
     least_exposed_s: Column
-    durations: Column  # the samples that `least_s` has. Of an asynchronous operation only the wait may be known.
+    durations: Column  # how many samples `least_s` covers; some have only a wait
 
 
 TOTALS = KindSums._fields.index("samples")
 
 
 class _Ranks(Table):
-    ended_ns = column(np.int64)  # its last period
+    ended_ns = column(np.int64)  # when the rank's last period ended
     sums = column(np.float64, shape=(PAGES, len(RankSums._fields)))
 
 
 class _Kinds(Sorted):
-    """Keyed by the communicator's row, and below that by the kind's code."""
+    """The sums for each kind, keyed by the communicator's row (high bits) and the kind's code (low bits)."""
 
     sums = column(np.float64, shape=(PAGES, len(KindSums._fields)))
 
@@ -61,7 +65,7 @@ class _Kinds(Sorted):
 class Accounts:
     def __init__(self) -> None:
         self._ranks, self._kinds = _Ranks(), _Kinds()
-        self.samples = IncompletePoints(_AWAITED_SAMPLES)
+        self.samples = IncompletePoints(_UNMATCHED_SAMPLES)
         self.stepping = False
         self.received_at = -math.inf
         self.not_computing_s = 0.0
@@ -73,15 +77,15 @@ class Accounts:
         return len(self._turned_at)
 
     def begun_at(self, pages: int) -> float:
-        """The last so many."""
+        """Return when the oldest of the last `pages` pages began."""
         return self._turned_at[-min(pages, self.pages)]
 
     def are_new(self, ranks: Column, starts_ns: Column, ends_ns: Column) -> Column:
-        """Whether each of these periods follows its rank's last. Two agents may read one ring."""
+        """Return a mask of the periods that follow their rank's last one. Two agents on one ring send duplicates."""
         if (more := int(ranks.max()) + 1 - len(self._ranks)) > 0:
             self._ranks.extend(more)
         ended_ns = self._ranks.ended_ns[ranks]
-        # One from long before is by another clock.
+        # A period that ended over 5 minutes before the last one is by a different clock, so it is new too.
         new = (ends_ns > starts_ns) & (
             (starts_ns >= ended_ns - (ends_ns - starts_ns) // 2) | (ended_ns - ends_ns > 3e11)
         )
@@ -89,7 +93,7 @@ class Accounts:
         return np.asarray(new)
 
     def add_periods(self, ranks: Column, sums: RankSums, now: float, *, stepping: bool) -> None:
-        if stepping and not self.stepping:  # all that came before was its start-up
+        if stepping and not self.stepping:  # everything before the first step was start-up
             self.stepping, self._turned_at = True, []
             self._ranks.sums[:], self._kinds.sums[:] = 0, 0
         if not self._turned_at or now - self._turned_at[-1] >= PAGE_S:
@@ -101,9 +105,9 @@ class Accounts:
         self.not_computing_s += float(sums.waited_s.sum())
 
     def add_totals(self, communicators: Column, kinds: Column, totals: Column) -> None:
-        """`totals` has a row for each of the first fields of KindSums."""
+        """Add operations' totals. `totals` has one row for each of the first TOTALS fields of KindSums."""
         keys = communicators.astype(np.int64) << KIND_BITS | kinds
-        if len(new := distinct(keys[self._kinds.find(keys) < 0])[: _MOST_KINDS - len(self._kinds)]):
+        if len(new := distinct(keys[self._kinds.find(keys) < 0])[: _MAX_KINDS - len(self._kinds)]):
             self._kinds.insert(new)
         self._add(keys, totals, 0)
         self.not_computing_s += float(totals[KindSums._fields.index("launch_s")].sum())
@@ -122,7 +126,7 @@ class Accounts:
         self._kinds.remove(np.isin(self._kinds.key >> KIND_BITS, communicators))
 
     def burst_s(self) -> float:
-        """By how long ranks waited more in their worst page than at the rate of their others."""
+        """Return how much longer ranks waited in their worst page than they would have at the rate of their others."""
         sums = RankSums._make(self._ranks.sums.transpose(2, 0, 1))
         waited_s = sums.waited_s
         worst = np.arange(len(waited_s)), waited_s.argmax(axis=1)
@@ -131,7 +135,7 @@ class Accounts:
         return float((waited_s[worst] - usual * sums.clock_s[worst])[others_s >= 2 * PAGE_S].sum())
 
     def read(self, ranks: int, pages: range = range(PAGES)) -> tuple[RankSums, Column, KindSums]:
-        """By rank's row; and the keys of the kinds, with their sums. Pages count back from the newest."""
+        """Return the sums by rank's row, the keys of the kinds, and the sums by kind. Page 0 is the newest."""
         places = [(self._page - back) % PAGES for back in pages]
         by_rank = np.zeros((ranks, len(RankSums._fields)))
         by_rank[: len(self._ranks)] = sum(self._ranks.sums[:, place] for place in places)

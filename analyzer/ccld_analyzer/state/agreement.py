@@ -1,7 +1,7 @@
-"""Whether a communicator's members have made the same calls, by their rolling hashes.
+"""Finds where the members of a communicator made different calls, by comparing their rolling hashes.
 
-A hash is a sum with one term for each call. So between two points that all members have reported, equal differences
-mean equal calls, and each such stretch is judged by itself: an old slip does not hide a later one.
+A hash is a sum with one term for each call. So if it grows by the same amount on all members between two calls, the
+calls between were equal. Each such range is judged alone, so an old mismatch does not hide a later one.
 """
 
 from collections import defaultdict
@@ -14,15 +14,15 @@ import numpy as np
 from .columns import Column, Sorted, column, distinct
 from .operations import Operation, Trait
 
-_MOST_DIVERGENCES = 4
-_MOST_FIRST_SEEN = 1024  # in one communicator
+_MAX_DIVERGENCES = 4
+_MAX_FIRST_SEEN = 1024  # in one communicator
 _CALL_BITS = 40
 _CALL_MASK = (1 << _CALL_BITS) - 1
 _ODD = 0x2545F4914F6CDD1D
 
 
 class Call(NamedTuple):
-    """What members must agree on, in the order in which a difference is reported."""
+    """The parts of a call that members must agree on, in the order in which a difference is reported."""
 
     function: str
     dtype: str
@@ -37,16 +37,19 @@ def agreed_part(operation: Operation) -> Call:
 
 @dataclass(eq=False)
 class Divergence:
-    after: int  # it begins after this call, and at `last` at the latest
+    """A range of calls in which a communicator's members disagreed."""
+
+    after: int  # the first different call comes after this one, and is `last` at the latest
     last: int
-    sides: list[list[int]]  # local ranks. Those of one side made the same calls, so the first speaks for them.
+    sides: list[list[int]]  # groups of local ranks that made the same calls; the first of each is asked for them
     found_at: float
-    latest: int  # the end of the last stretch in which these sides differed
+    latest: int  # the end of the last range in which these sides differed
     unanswered: set[int] = field(default_factory=set)
     first: tuple[int, list[Call]] | None = None  # the first call known to differ, as each side made it
     _calls: dict[int, dict[int, Call]] = field(default_factory=dict)
 
     def learn(self, local_rank: int, operations: Iterable[Operation], *, answer: bool) -> None:
+        """Add one member's calls, and look for the first that differs. `answer` means that no more will come."""
         if local_rank not in self.unanswered:
             return
         calls = self._calls.setdefault(local_rank, {})
@@ -61,13 +64,13 @@ class Divergence:
 
     @property
     def void(self) -> bool:
-        """Every call is known, and none differs. Two threads that call at once can blur one point."""
+        """Whether every call is known and none differs. Two threads that call at once can cause such a false alarm."""
         whole = all(len(self._calls.get(side[0], ())) == self.last - self.after for side in self.sides)
         return whole and self.first is None
 
 
 def diverge(divergences: list[Divergence], after: int, last: int, grown: Column, now: float) -> Divergence | None:
-    """Notes that members' hashes grew by different amounts between two points. Returns the divergence if it is new."""
+    """Record that members' hashes grew by different amounts between two calls. Return the divergence if it is new."""
     by_difference = defaultdict(list)
     for member, difference in enumerate(grown.tolist()):
         by_difference[difference].append(member)
@@ -77,14 +80,14 @@ def diverge(divergences: list[Divergence], after: int, last: int, grown: Column,
         if divergence.sides == sides:
             divergence.latest = last
             return None
-    if len(divergences) >= _MOST_DIVERGENCES:
+    if len(divergences) >= _MAX_DIVERGENCES:
         return None
     divergences.append(Divergence(after, last, sides, now, last, {side[0] for side in sides}))
     return divergences[-1]
 
 
 class FirstSeen(Sorted):
-    """For calls beyond a communicator's last point, a digest of how the first member to report each one made it."""
+    """A digest of each call as its first member reported it, for calls whose hashes cannot be compared yet."""
 
     _digest = column(np.int64)
 
@@ -93,13 +96,16 @@ class FirstSeen(Sorted):
         self._new: list[Column] = []  # keys and digests
 
     def add(self, communicators: Column, calls: Column) -> None:
-        """Takes rows of CALL."""
+        """Queue rows of CALL, each with its communicator's row, for the next call of `contested`."""
         digests = np.where(calls["flags"] & int(Trait.UNEVEN), -1, calls["bytes"]) * _ODD + calls["peer"]
         digests = digests * _ODD + (calls["function"].astype(np.int64) << 8 | calls["dtype"])
         self._new.append(np.array([communicators.astype(np.int64) << _CALL_BITS | calls["call"] & _CALL_MASK, digests]))
 
     def contested(self, compared: Column) -> tuple[Column, Column]:
-        """The communicators and calls that have been added and differ from before. `compared` is by communicator."""
+        """Return the communicators and numbers of the queued calls that differ from their first report.
+
+        `compared` has each communicator's last call whose hash all members have reported.
+        """
         keys, digests = np.concatenate([np.empty((2, 0), np.int64), *self._new], axis=1)
         if self._new:
             self._new, beyond = [], keys & _CALL_MASK > compared[keys >> _CALL_BITS]
@@ -118,4 +124,4 @@ class FirstSeen(Sorted):
     def _prune(self, compared: Column) -> None:
         communicators = self.key >> _CALL_BITS
         later = np.bincount(communicators).cumsum()[communicators] - np.arange(len(self))
-        self.remove((self.key & _CALL_MASK <= compared[communicators]) | (later > _MOST_FIRST_SEEN))
+        self.remove((self.key & _CALL_MASK <= compared[communicators]) | (later > _MAX_FIRST_SEEN))

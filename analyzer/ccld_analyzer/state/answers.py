@@ -1,4 +1,4 @@
-"""What agents find out about a resting rank when they are asked."""
+"""What agents report about a quiet rank when the analyzer asks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 @dataclass(slots=True)
 class Examination:
+    """What a quiet rank's process is doing: its stack, and any sign of work such as I/O."""
+
     received_at: float
     watched_s: float
-    work: str = ""  # the latest sign of it, in words
+    work: str = ""  # the latest sign of work, in words
     workless_s: float = 0.0  # the age of that sign
     stack: tuple[str, ...] = ()
     obstacle: str = ""
@@ -18,7 +20,7 @@ class Examination:
 
 
 class Route(NamedTuple):
-    communicator: int  # the rank's own number for it
+    communicator: int  # the rank's own number for the communicator
     peer: int
     channel: int
     sending: bool
@@ -27,8 +29,8 @@ class Route(NamedTuple):
 class Steps(NamedTuple):
     """NCCL's network steps on one route."""
 
-    posted: int  # offered to the GPU, or receives posted
-    moved: int  # accepted by the network, or arrived
+    posted: int  # sends offered to the GPU, or receives posted
+    moved: int  # sends accepted by the network, or receives that have arrived
     done: int
     peer_wait: bool = False
 
@@ -53,12 +55,14 @@ class GpuUse(Enum):
 
 @dataclass(slots=True)
 class Survey:
+    """The state of a quiet rank's network traffic and GPU."""
+
     received_at: float
     watched_s: float = 0.0
     still_s: float = 0.0
-    # Every resting rank is surveyed, and few are looked at, so these two are unpacked only then.
+    # Every quiet rank is surveyed but few surveys are read, so these two are parsed only when they are called.
     routes: Callable[[], dict[Route, Steps]] = dict
-    endpoints: Callable[[], dict[str, frozenset[int]]] | None = None  # ports by address; None if they are unknown
+    endpoints: Callable[[], dict[str, frozenset[int]]] | None = None  # local ports by address, if known
     stuck: tuple[StuckConnection, ...] = ()
     gpu_use: GpuUse = GpuUse.UNKNOWN
     gpu_use_s: float = 0.0  # for how long the survey has seen that use without a break

@@ -1,4 +1,4 @@
-"""Tables of numpy columns. Whatever touches every rank works on columns; a rule about a few uses objects over rows."""
+"""Tables of numpy columns. Code that touches every rank uses the columns; code about a few uses row objects."""
 
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
@@ -22,12 +22,12 @@ class _Declared(NamedTuple):
 
 
 def column(dtype: DTypeLike, default: Any = 0, shape: tuple[int, ...] = ()) -> Column:
-    """Declares a column of a Table: in its class, or on the instance before `Table.__init__`."""
+    """Declare a column of a Table, either in its class or on the instance before `Table.__init__`."""
     return cast(Column, _Declared(dtype, default, shape))
 
 
 class Table:
-    """A column is replaced when the table grows, so nothing may hold on to one."""
+    """A set of columns of equal length. Do not keep a reference to a column: growing the table replaces it."""
 
     def __init__(self) -> None:
         named = {name: value for owner in (*type(self).__mro__[::-1], self) for name, value in vars(owner).items()}
@@ -40,7 +40,7 @@ class Table:
         return self._length
 
     def extend(self, count: int) -> int:
-        """Returns the first of the new rows."""
+        """Add `count` rows with default values, and return the index of the first."""
         first, self._length = self._length, self._length + count
         if self._length > self._capacity:
             self._capacity = max(self._length, int(self._capacity * _GROWTH))
@@ -57,12 +57,12 @@ class Table:
 
 
 class Sorted(Table):
-    """In the order of a unique key, so a row's place changes as others come and go."""
+    """A table that is sorted by a unique key. A row's index changes when other rows are added or removed."""
 
     key = column(np.int64)
 
     def find(self, keys: Column) -> Column:
-        """Their places, or -1."""
+        """Return the index of each key, or -1 for one that is absent."""
         if not len(self):
             return np.full(len(keys), -1)
         places = np.minimum(self.key.searchsorted(keys), len(self) - 1)
@@ -72,7 +72,7 @@ class Sorted(Table):
         return slice(*self.key.searchsorted((first, end)).tolist())
 
     def insert(self, keys: Column) -> None:
-        """They are sorted, unique and new."""
+        """Add a row for each key. The keys must be sorted, unique and not yet in the table."""
         new = np.zeros(len(self) + len(keys), bool)
         new[self.key.searchsorted(keys) + np.arange(len(keys))] = True
         columns = {name: declared.make(len(new)) for name, declared in self._declared.items()}
@@ -101,7 +101,7 @@ class _Row(Protocol):
 
 
 class Cell(Generic[_Value]):
-    """An attribute of an object over a row, kept in the table's column of the same name."""
+    """An attribute of a row object, whose value is stored in the table's column of the same name."""
 
     def __init__(self, kind: type[_Value] | None = None) -> None:
         self._kind: Any = kind
@@ -118,7 +118,7 @@ class Cell(Generic[_Value]):
 
 
 def run_starts(values: Column) -> Column:
-    """Whether each differs from the one before it."""
+    """Return a mask of the values that differ from the value before them. The first always does."""
     starts = np.empty(len(values), bool)
     starts[:1] = True
     np.not_equal(values[1:], values[:-1], out=starts[1:])
@@ -126,13 +126,13 @@ def run_starts(values: Column) -> Column:
 
 
 def spans(firsts: Column, counts: Column) -> Column:
-    """The ranges that begin there and are that long, end to end."""
+    """Return the concatenated ranges that start at `firsts` and have the lengths `counts`."""
     ends = counts.cumsum()
     return np.asarray(np.repeat(firsts - ends + counts, counts) + np.arange(ends[-1] if len(ends) else 0))
 
 
 def picked(views: Sequence[_Value], rows: Column) -> list[_Value]:
-    """By their rows, or by a mask."""
+    """Return the items of `views` that an array of indices, or a mask, selects."""
     return list(map(views.__getitem__, (np.flatnonzero(rows) if rows.dtype == bool else rows).tolist()))
 
 
@@ -143,6 +143,6 @@ def marked(rows: Column, length: int) -> Column:
 
 
 def distinct(values: Column) -> Column:
-    """Sorted. np.unique would hash them first, which is several times slower."""
+    """Return the distinct values, sorted. np.unique would hash them first, which is several times slower."""
     ordered = np.sort(values)
     return np.asarray(ordered[run_starts(ordered)])

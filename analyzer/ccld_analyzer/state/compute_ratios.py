@@ -1,4 +1,4 @@
-"""How each rank has lately spent its time. It is shown to people, and no verdict rests on it."""
+"""Each rank's recent step time and share of time spent computing. These are for display: no verdict uses them."""
 
 import numpy as np
 
@@ -9,12 +9,12 @@ from .vitals import Pace, growths
 
 _SPAN_S = 2.5
 _STRETCHES = 4
-# What is older than this, and than two steps, no longer stands for the present.
+# A reading is out of date once it is older than both this and two steps.
 _FRESH_S = 5.0
 
 
 def recent_ratios(job: Job, now: float) -> tuple[Column, Column]:
-    """By rank's row, or NaN: the length of a step, and the share of its time with no operation running."""
+    """Return each rank's step time, and its share of time with no operation running. NaN means unknown."""
     paces, rows = job.rank_table.paces, np.arange(len(job.rank_table))
     grown = dict(zip(Pace._fields, growths(paces, rows, _SPAN_S).T, strict=True))
     step_s = _quotients(grown["clock_s"], grown["steps"] * (paces.count > 1))
@@ -26,8 +26,8 @@ def recent_ratios(job: Job, now: float) -> tuple[Column, Column]:
 
 
 def _between_operations(job: Job, now: float) -> Column:
-    """For ranks that step no optimizer."""
-    sums = np.zeros((2, len(job.rank_table) + 1))  # the last is for members that are not known
+    """Return each rank's share of time outside operations, for ranks that step no optimizer."""
+    sums = np.zeros((2, len(job.rank_table) + 1))  # the extra column is for unknown members
     for cohort in job.communicator_table.cohorts.values():
         rows = np.flatnonzero((cohort.communicator >= 0) & (cohort.stretches.count > 0))
         last = Stretch(*cohort.stretches.back(rows).T)

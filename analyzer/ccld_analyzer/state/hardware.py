@@ -25,7 +25,7 @@ class GpuEvent(NamedTuple):
     kind: GpuEventKind
     value: int  # the Xid, the count of uncorrectable errors, the link's number, or NVML's number for the action
     at: float
-    undated: bool = False  # it was so when the agent first looked
+    undated: bool = False  # it was there at the agent's first poll, so it may be older than `at`
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,7 @@ class Port:
 
 @dataclass(eq=False)
 class Hardware:
-    """One for each host, shared by its ranks."""
+    """The health of one host, shared by all of its ranks."""
 
     gpus: list[GpuHealth] = field(default_factory=list)
     ports: list[Port] = field(default_factory=list)

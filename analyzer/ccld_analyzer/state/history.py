@@ -1,4 +1,8 @@
-"""Communicators' recent past as stretches: runs of operations that all of their members have reported."""
+"""The recent timing of each communicator, for the slow rules.
+
+A "point" is a collective whose timing every member has reported. A "stretch" is the window of time between two points,
+and the history is a ring of stretches.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,21 +13,21 @@ from .points import Points, growth
 from .series import Readings, Series
 from .usual_times import Kinds
 
-# A stretch is at least this long, and in a job that steps an optimizer at least one step: within a step, uneven work
-# looks just like a slow rank.
+# A stretch is at least this long. In a job that steps an optimizer it is also at least one step, because within a step
+# uneven work looks just like a slow rank.
 STRETCH_S = 0.5
 MAX_STRETCHES = 128
 _TWO_ROUNDS = np.arange(2 * MAX_STRETCHES) % MAX_STRETCHES
 
 
 class Timing(NamedTuple):
-    """A member's totals as they stood when a collective completed. Only differences on one member mean anything."""
+    """A member's running totals when a collective completed. Only differences on one member have meaning."""
 
     clock_ns: int
     busy_ns: int  # inside this communicator's operations
     idle_ns: int  # the rank had no operation running
     step: int
-    duration_ns: int = 0  # of this collective alone, as are the rest; 0 where unknown
+    duration_ns: int = 0  # this and the next two describe this collective alone; 0 if unknown
     function: int = 0  # the ring's code
     size: int = 0
 
@@ -33,20 +37,21 @@ _TOTALS = _DURATION
 
 
 class Stretch(NamedTuple):
-    first: int  # operation
+    first: int  # the number of its first operation
     operations: int
     steps: int
     seconds: float
     ended_at: float
-    # Time inside the operations of the member that waited least, taken afresh at each sampled operation.
+    # The time in operations of the member that waited least, which is chosen again at each point.
     least_busy_s: float
-    # What it would have saved if, between sampled operations, all members had computed for their mean.
+    # The time that the stretch would have saved if all members had computed for their mean time between points.
     uneven_s: float
-    # Over the sampled symmetric operations: the longest and the shortest time on any member, and the shortest as usual.
+    # Sums over the sampled symmetric operations: the longest time on any member, the shortest, and the usual value of
+    # the shortest.
     longest_s: float
     shortest_s: float
     usual_s: float
-    kind: int  # of the one that took longest, or 0
+    kind: int  # the kind of operation that took longest, or 0
 
 
 def _stretch(values: list[Any]) -> Stretch:
@@ -54,13 +59,13 @@ def _stretch(values: list[Any]) -> Stretch:
 
 
 class Cohort(Table):
-    """The histories of a job's communicators of one size, a row each."""
+    """The histories of all of a job's communicators of one size, with one row for each communicator."""
 
-    communicator = column(np.int32, -1)  # its row among the job's; -1 if this row is free
-    # By place in the ring of `stretches`: its seconds again, to be read in bulk, and how many members stepped.
+    communicator = column(np.int32, -1)  # its row in the job's table of communicators; -1 if free
+    # For each slot in the ring of `stretches`: a copy of its seconds, to read in bulk, and how many members stepped.
     seconds = column(np.float32, shape=(MAX_STRETCHES,))
     steppers = column(np.int32, shape=(MAX_STRETCHES,))
-    # The stretch under way: the point at which it began, and its least busy, uneven and longest seconds so far.
+    # The open stretch: the point at which it began, and its `least_busy_s`, `uneven_s` and `longest_s` so far.
     _began = column(np.int64)
     _began_clock_ns = column(np.int64)
     _began_steps = column(np.int64)
@@ -68,7 +73,7 @@ class Cohort(Table):
 
     def __init__(self, size: int) -> None:
         self.size = size
-        # Seconds, by place in the ring of `stretches` and by local rank.
+        # Seconds, for each slot in the ring of `stretches` and each local rank.
         self.elapsed = column(np.float32, shape=(MAX_STRETCHES, size))
         self.busy = column(np.float32, shape=(MAX_STRETCHES, size))
         self.idle = column(np.float32, shape=(MAX_STRETCHES, size))
@@ -80,7 +85,7 @@ class Cohort(Table):
         self.kinds = Kinds()
 
     def admit(self, communicators: Column) -> Column:
-        """Returns their rows."""
+        """Give each of these communicators a row, and return the rows."""
         free = np.flatnonzero(self.communicator < 0)[: len(communicators)]
         more = len(communicators) - len(free)
         self.stretches.extend(more)
@@ -93,20 +98,20 @@ class Cohort(Table):
         self.kinds.forget(rows)
 
     def abandon_stretches(self) -> None:
-        """Drops the stretches under way. The next point of each communicator begins another."""
+        """Discard the open stretches. The next point of each communicator starts a new one."""
         self._began[:] = 0
         self.kinds.discard(np.arange(len(self)))
 
-    def recent(self, rows: Column, most: int) -> Column:
-        """For each row, where its last stretches are, newest first, in a column whose rings are laid end to end."""
-        return np.asarray(self.stretches.places(rows, most) + (rows * MAX_STRETCHES)[:, None])
+    def recent(self, rows: Column, count: int) -> Column:
+        """Return the indices of each row's last `count` stretches, newest first, in a flattened column of rings."""
+        return np.asarray(self.stretches.places(rows, count) + (rows * MAX_STRETCHES)[:, None])
 
     def add(self, rows: Column, points: Points, stepping: Column, now: float) -> None:
-        """`rows` and `stepping` are by point."""
+        """Add points, and close the stretches that are long enough. `rows` and `stepping` have one entry a point."""
         values, starts = points.values, run_starts(rows)
         firsts = starts.nonzero()[0]
         lasts = np.concatenate([firsts[1:], [len(rows)]]) - 1
-        # Of the members, only one may still be stepping.
+        # Sum the steps over all members, because only one of them may still be stepping.
         clocks_ns, steps = values[_CLOCK, 0], values[_STEP].sum(axis=0)
         before = self._last[rows[firsts]].transpose(1, 2, 0)
         self._last[rows[lasts]] = values[:_TOTALS, :, lasts].transpose(2, 0, 1)
@@ -140,10 +145,10 @@ class Cohort(Table):
                 begin(closing)
 
     def _between(self, rows: Column, values: Column, firsts: Column, before: Column) -> tuple[Column, Column, Column]:
-        """What each point adds to its stretch's sums; its place among the kinds; and its least time and its size."""
+        """Return, for each point: what it adds to its stretch's sums, its kind's index, and its least time and size."""
         # A GPU's clock is too large for a float to keep its nanoseconds, so subtract first.
         busy, idle = growth(values[_BUSY : _IDLE + 1], firsts, before[_BUSY : _IDLE + 1])
-        # Over several steps, the ranks' luck evens out as the root of their number.
+        # Over several steps, random differences between ranks shrink by the square root of the number of steps.
         evened = np.sqrt(np.maximum(growth(values[_STEP, 0], firsts, before[_STEP, 0]), 1))
         uneven_ns = (idle.max(axis=0) - idle.sum(axis=0) / self.size) * evened
         least_ns, sizes = values[_DURATION].min(axis=0), values[_SIZE, 0]
@@ -154,22 +159,22 @@ class Cohort(Table):
 
     def _close(self, rows: Column, numbers: Column, totals: Column, now: float) -> None:
         whole = totals - self._first[rows].transpose(1, 2, 0)
-        sound = whole.min(axis=(0, 1)) >= 0  # or else a clock was reset
-        if not sound.all():
-            self.kinds.discard(rows[~sound])
-            rows, numbers, whole = rows[sound], numbers[sound], whole[..., sound]
+        valid = whole.min(axis=(0, 1)) >= 0  # a negative difference means that a clock was reset
+        if not valid.all():
+            self.kinds.discard(rows[~valid])
+            rows, numbers, whole = rows[valid], numbers[valid], whole[..., valid]
         places = self.stretches.count[rows] % MAX_STRETCHES
-        spent_s, most = whole[:_STEP].swapaxes(1, 2) / 1e9, whole.max(axis=1)
+        spent_s, largest = whole[:_STEP].swapaxes(1, 2) / 1e9, whole.max(axis=1)
         self.elapsed[rows, places], self.busy[rows, places], self.idle[rows, places] = spent_s
-        self.seconds[rows, places], self.steppers[rows, places] = most[_CLOCK] / 1e9, (whole[_STEP] > 0).sum(axis=0)
+        self.seconds[rows, places], self.steppers[rows, places] = largest[_CLOCK] / 1e9, (whole[_STEP] > 0).sum(axis=0)
         began, (least_busy_s, uneven_s, longest_s) = self._began[rows], self._sums[rows].T
-        extent = began + 1, numbers - began, most[_STEP], most[_CLOCK] / 1e9
+        extent = began + 1, numbers - began, largest[_STEP], largest[_CLOCK] / 1e9
         sums = np.full(len(rows), now), np.maximum(least_busy_s, 0), uneven_s, longest_s
         self.stretches.append(rows, np.array([*extent, *sums, *self.kinds.close(rows, len(self))]).T)
 
 
 class Unrolled:
-    """A ring, to be indexed as if it were oldest first. A large communicator's is too large to copy for a part."""
+    """A view of a ring of stretches, indexed oldest first. It avoids copying the whole ring to read a part."""
 
     __slots__ = ("_order", "_ring")
 
@@ -186,7 +191,7 @@ class Unrolled:
 
 
 class History:
-    """One communicator's. Its tables have a row for each stretch, oldest first, and a column for each local rank."""
+    """One communicator's history. Its tables have a row for each stretch, oldest first, and a column per member."""
 
     __slots__ = ("cohort", "row")
 

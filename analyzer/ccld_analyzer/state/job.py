@@ -17,9 +17,9 @@ from .ranks import NUMBERS_INDEXED, Communicator, Communicators, Member, Rank, R
 from .vitals import Flows
 
 DEFAULT_HANG_AFTER_S = 300.0
-# As many timings as an agent keeps while the analyzer is away. Members sample calls by powers of two, so they soon
-# share one.
-_AWAITED_TIMINGS, _AWAITED_MARKS = 256, 128
+# How many unmatched rows to keep for each member. The timings equal what an agent buffers while the analyzer is away.
+# Fewer marks suffice: members sample calls by powers of two, so they soon share one.
+_UNMATCHED_TIMINGS, _UNMATCHED_MARKS = 256, 128
 
 
 class BrokenLink(NamedTuple):
@@ -45,21 +45,24 @@ class Job:
     def __init__(self, key: str, attempt: int = 0, world_size: int | None = None, local_world_size: int = 0) -> None:
         self.key, self.attempt, self.world_size = key, attempt, world_size
         self.hang_after_s = DEFAULT_HANG_AFTER_S
-        self.local_world_size = local_world_size  # its ranks on each node, by the launcher; 0 where unknown
+        self.local_world_size = local_world_size  # ranks on each host, according to the launcher; 0 if unknown
         self.one_host = False
         self.coverage = Coverage()
-        self.broken_links: list[BrokenLink] = []  # by a log's word, where no agent could survey them
+        self.broken_links: list[BrokenLink] = []  # links that a log reports as broken
         self.ranks: dict[int, Rank] = {}
-        self.latecomers: dict[int, Rank] = {}  # processes that are to be ranks, and have no ring yet
+        self.latecomers: dict[int, Rank] = {}  # launched ranks that have no ring yet
         self.communicators: dict[int, Communicator] = {}
         self.rank_table, self.member_table, self.communicator_table = Ranks(), Members(), Communicators()
         self.flow_table, self.plans, self.accounts = Flows(), Plans(), Accounts()
-        self.timings, self.marks = IncompletePoints(_AWAITED_TIMINGS), IncompletePoints(_AWAITED_MARKS, keep_round=True)
+        self.timings, self.marks = (
+            IncompletePoints(_UNMATCHED_TIMINGS),
+            IncompletePoints(_UNMATCHED_MARKS, keep_round=True),
+        )
         self.first_seen, self.pause = FirstSeen(), LastPause()
         self._hosts: dict[str | None, int] = {}
-        self._vacated: list[int] = []  # members' rows
-        self._emptied: list[int] = []  # communicators'
-        self._free: dict[int, list[int]] = defaultdict(list)  # communicators' rows, by size
+        self._vacated: list[int] = []  # rows of members that have left
+        self._emptied: list[int] = []  # rows of communicators with no member left
+        self._free: dict[int, list[int]] = defaultdict(list)  # reusable rows of communicators, by size
 
     def add_rank(self, number: int, host: str | None = None, pid: int | None = None, gpu: Gpu | None = None) -> Rank:
         rank = self.ranks[number] = self.rank_table.add(number, host, pid, gpu)
@@ -68,7 +71,7 @@ class Job:
         return rank
 
     def has_room_for(self, size: int) -> bool:
-        """Without more rows."""
+        """Return whether a communicator of this size can reuse free rows."""
         return bool(self._free.get(size))
 
     def add_communicator(self, id: int, size: int, name: str = "", gpu_clock: bool = False) -> Communicator:
@@ -84,7 +87,7 @@ class Job:
         return communicator
 
     def join(self, rank: Rank, number: int, communicator: Communicator, local_rank: int) -> Member:
-        """`number` is the rank's own name for the communicator, and one that it does not use yet."""
+        """Make a rank a member of a communicator. `number` is the rank's own number for it, and must be unused."""
         if earlier := communicator.members.get(local_rank):
             self._vacate(earlier)
         table, row = self.member_table, communicator.table.first.item(communicator.row) + local_rank
@@ -107,7 +110,7 @@ class Job:
         return self.communicator_table.views[int(table.communicator[row])].members[int(table.local_rank[row])]
 
     def members_of(self, ranks: Column, numbers: Column) -> Column:
-        """Members' rows or -1, from ranks' rows and their own numbers for the communicators."""
+        """Return members' rows, or -1, given ranks' rows and the ranks' own numbers for the communicators."""
         table = self.member_table
         if not len(table):
             return np.full(len(ranks), -1)
@@ -119,7 +122,7 @@ class Job:
         return np.asarray(rows)
 
     def sweep(self) -> None:
-        """Forgets the peers of members that have left, and frees the rows of communicators that have none."""
+        """Forget the peers of members that have left, and free the rows of communicators with no member left."""
         if self._vacated:
             peers = self.member_table.peers
             peers.remove(np.isin(peers.member, self._vacated))
@@ -138,7 +141,7 @@ class Job:
             self._free[size].append(row)
 
     def dissolve(self) -> None:
-        """Breaks its cycles of references, so that its columns are freed with it, and not at some later collection."""
+        """Break the job's reference cycles, so that its columns are freed without waiting for the garbage collector."""
         for rank in self.ranks.values():
             rank.members.clear()
         for communicator in self.communicators.values():

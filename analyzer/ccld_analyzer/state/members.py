@@ -1,4 +1,4 @@
-"""A job's communicators, and where each member stands in each."""
+"""The table of members: how far each rank has come in each of its communicators."""
 
 import math
 from enum import IntFlag
@@ -10,7 +10,7 @@ from ccld_proto import codes
 
 from .columns import Column, Sorted, Table, column
 
-# Enough for any local rank, and for one more that stands for none.
+# Enough bits for any local rank, and for one extra value that means none.
 LOCAL_RANK_BITS = 21
 NO_CALL = 2**63 - 1
 
@@ -29,7 +29,7 @@ class Condition(IntFlag):
 
 
 class Exchanges(NamedTuple):
-    """Sends to, and receives from, one peer."""
+    """A member's counts of sends to one peer, and of receives from it."""
 
     sends: int = 0
     receives: int = 0
@@ -42,7 +42,7 @@ def peer_keys(members: Column, peers: Column) -> Column:
 
 
 class Peers(Sorted):
-    """By `peer_keys`."""
+    """The Exchanges of each member with each of its peers, keyed by `peer_keys`."""
 
     counts = column(np.int64, shape=(len(Exchanges._fields),))
 
@@ -59,12 +59,12 @@ class Peers(Sorted):
 
 
 class Members(Table):
-    """Each communicator has a run of rows, one for each local rank, in the order of the communicators' own rows."""
+    """One row for each local rank of each communicator, in the order of the table of communicators."""
 
     communicator = column(np.int32)
     local_rank = column(np.int32)
-    rank = column(np.int32, -1)  # its row; -1 where the member is not known
-    number = column(np.uint32)  # the rank's own name for the communicator
+    rank = column(np.int32, -1)  # the rank's row; -1 if the member has not been reported
+    number = column(np.uint32)  # the rank's own number for the communicator
     condition = column(np.uint8)
     calls = column(np.int64)
     settled_call = column(np.int64)  # the highest call known to have completed
@@ -73,13 +73,13 @@ class Members(Table):
     completed = column(np.int64)
     unseen = column(np.int64)  # operations whose time is missing from the totals
     timed = column(np.int64)
-    answered_call = column(np.int64)  # the last of the calls that its agent was last asked for
+    answered_call = column(np.int64)  # the last call that its agent has sent on request
     unseen_at = column(np.float64, -math.inf)
     exchanged_at = column(np.float64, -math.inf)
-    may_finish_early = column(bool)  # it has reported a call that had a root, or was asynchronous
-    hash = column(np.int64)  # at the communicator's last point
-    # While its rank rests: whether it has pending operations, the first call that a trusted one of them shows, and
-    # whether one is a receive from any rank.
+    may_finish_early = column(bool)  # it has made a call that had a root or was asynchronous
+    hash = column(np.int64)  # its rolling hash at the last call that was compared
+    # Valid while the rank is quiet: whether the member has pending operations, the lowest call among the trusted ones,
+    # and whether one of them is a receive from any rank.
     has_pending = column(bool)
     first_pending_call = column(np.int64, NO_CALL)
     receives_from_any = column(bool)

@@ -1,4 +1,4 @@
-"""Operations, in the ring's codes."""
+"""One operation as the rules see it, and the packed rows in which the state keeps operations."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ SEND, RECEIVE = codes.SEND, codes.RECV
 
 _SHARED = [("bytes", "i8"), ("call", "i8"), ("communicator", "u4"), ("peer", "i4")]
 _CODES = [("flags", "u1"), ("function", "u1"), ("dtype", "u1")]
-# A stopped job has hundreds of these for each rank, so they stay packed until a rule asks for a rank's.
+# A hung job has hundreds of these rows for each rank, so they stay packed until a rule asks for one rank's.
 CALL = np.dtype([*_SHARED, *_CODES])
 PENDING = np.dtype([*_SHARED, *_CODES, ("started", "?"), ("sequence", "i8")])
 
@@ -81,7 +81,7 @@ def is_rooted(functions: Column) -> Column:
 
 
 def operations(rows: Column) -> Iterator[Operation]:
-    """From rows of CALL or PENDING."""
+    """Yield an Operation for each row of CALL or PENDING."""
     for size, call, _, peer, flags, function, dtype, *more in rows.tolist():
         started, sequence = more or (False, 0)
         yield Operation(function_name(function), dtype_name(dtype), size, peer, call, sequence, started, Trait(flags))

@@ -1,6 +1,7 @@
-"""How ranks have kept to their plans, in stretches of whole steps.
+"""Measures how far each rank overruns the time that a trainer planned for it, over stretches of whole steps.
 
-A cost model is off by a factor that all ranks share, so each is set against the pace of its peers in the same step.
+The trainer's cost model is off by a factor that all ranks share. So each rank's "pace", which is its measured time over
+its planned time, is compared with its peers' pace in the same step.
 """
 
 import statistics
@@ -13,19 +14,19 @@ from .columns import Column
 from .history import STRETCH_S
 
 MAX_PLANNED_STRETCHES = 96
-# With less than this part of the step's longest plan, a rank's time is mostly fixed costs, and says little of its pace.
-_LEAST_WORK = 0.25
+# A rank with less than this share of the step's longest plan has mostly fixed costs, so its pace means little.
+_MIN_WORK_SHARE = 0.25
 _LONE_STEPS_KEPT = 16
 _STRETCHES_FOR_FACTOR = 16
 
 
 class Spent(NamedTuple):
-    """Seconds. The first three leave out the steps in which a rank could not be compared."""
+    """Each rank's seconds in a stretch. The first three omit steps in which the rank could not be compared."""
 
-    expected: Column  # its plan, at its peers' pace
-    over: Column  # its computing beyond that
-    lost: Column  # the part of that which lay beyond the longest plan too, and so held up the step
-    opening: Column  # by how much longer than its peers it took to get to the step
+    expected: Column  # its planned time, at its peers' pace
+    over: Column  # its compute time beyond `expected`
+    lost: Column  # the part of `over` beyond the longest plan, which delayed the step
+    opening: Column  # how much longer than its peers it took to set up the step
 
 
 class PlannedStretch(NamedTuple):
@@ -38,12 +39,13 @@ class PlannedStretch(NamedTuple):
 
 class Overruns:
     def __init__(self) -> None:
-        # By field of Spent, by place in the ring of stretches, and by rank's row; and the stretch under way.
+        # `_spent` is indexed by field of Spent, slot in the ring of stretches and rank's row. `_open` is the open
+        # stretch.
         self._spent = np.zeros((len(Spent._fields), MAX_PLANNED_STRETCHES, 0), np.float32)
         self._open = np.zeros((len(Spent._fields), 0), np.float32)
         self.stretches: deque[PlannedStretch] = deque(maxlen=MAX_PLANNED_STRETCHES)
         self._closed = 0
-        self._under_way: PlannedStretch | None = None
+        self._open_stretch: PlannedStretch | None = None
         self._lone: deque[tuple[int, float]] = deque(maxlen=_LONE_STEPS_KEPT)  # a rank's row, and its pace
 
     def cover(self, ranks: int) -> None:
@@ -57,18 +59,18 @@ class Overruns:
         return statistics.median_low(factors or [1.0])
 
     def latest(self, count: int = MAX_PLANNED_STRETCHES) -> Spent:
-        """Tables with a row for each of the last stretches, oldest first, and a column for each rank."""
+        """Return tables with a row for each of the last `count` stretches, oldest first, and a column for each rank."""
         places = np.arange(self._closed - min(count, len(self.stretches)), self._closed) % MAX_PLANNED_STRETCHES
         return Spent._make(self._spent.take(places, axis=1))
 
     def add(self, rows: Column, steps: Column, now: float) -> Column:
-        """`steps` has a row of measured plans for each step, oldest first, and a column for each of `rows`.
+        """Add measured steps, and return the time that was expected of each rank in each step, or NaN.
 
-        Returns what was expected of each, or NaN.
+        `steps` has a row of plans for each step, oldest first, and a column for each rank in `rows`.
         """
         planned, measured = steps["planned_s"], steps["measured_s"]
         longest = planned.max(axis=1, keepdims=True)
-        working = (planned >= _LEAST_WORK * longest) & (planned > 0) & (measured > 0)
+        working = (planned >= _MIN_WORK_SHARE * longest) & (planned > 0) & (measured > 0)
         paces = np.where(working, measured, np.nan) / np.maximum(planned, 1e-9)
         usual = _peers_medians(paces)
         for step in np.flatnonzero(working.sum(axis=1) == 1).tolist():
@@ -83,36 +85,36 @@ class Overruns:
             steps["step"][:, 0].tolist(), seconds.tolist(), factors.tolist(), spent, strict=True
         ):
             self._open[:, rows] += own
-            self._go_on(PlannedStretch(number, 1, step_s, now, factor))
+            self._extend_stretch(PlannedStretch(number, 1, step_s, now, factor))
         return np.asarray(expected)
 
-    def _go_on(self, step: PlannedStretch) -> None:
-        if so_far := self._under_way:
+    def _extend_stretch(self, step: PlannedStretch) -> None:
+        if so_far := self._open_stretch:
             step = step._replace(
                 first_step=so_far.first_step, steps=so_far.steps + 1, seconds=so_far.seconds + step.seconds
             )
-        self._under_way = step
+        self._open_stretch = step
         if step.seconds >= STRETCH_S:
             self._spent[:, self._closed % MAX_PLANNED_STRETCHES] = self._open
             self.stretches.append(step)
-            self._open[:], self._closed, self._under_way = 0, self._closed + 1, None
+            self._open[:], self._closed, self._open_stretch = 0, self._closed + 1, None
 
     def _pace_when_alone(self, row: int, own: float) -> float:
-        """A rank that has a step's only real work is set against the other ranks that have lately had it."""
+        """Return the usual pace for a step's only busy rank: that of other ranks that were recently the only one."""
         others = [pace for other, pace in self._lone if other != row]
         self._lone.append((row, own))
         return statistics.median(others or [np.nan])
 
 
 def _longer_openings(steps: Column) -> Column:
-    """A rank with more tokens than its peers may take longer to load them, in proportion."""
+    """Return each rank's extra setup time over its peers, allowing proportionally more for more tokens."""
     opening, tokens = steps["opening_s"], np.maximum(steps["tokens"], 1).astype(np.float32)
     usual = _peers_medians(opening)
     return np.asarray(np.maximum(opening - usual * np.maximum(tokens / _peers_medians(tokens), 1), -usual))
 
 
 def _peers_medians(values: Column) -> Column:
-    """For each value, the median of the others in its row. NaN is no value, and the answer where there is none."""
+    """Return, for each value, the median of the others in its row. NaN is skipped, and is returned if none remain."""
     ordered, others = np.sort(values), np.isfinite(values).sum(axis=1, keepdims=True) - 1
     middles = np.zeros_like(values)
     for middle in ((others - 1) // 2, others // 2):

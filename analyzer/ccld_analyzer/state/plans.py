@@ -1,4 +1,4 @@
-"""What a trainer has planned for each rank in the last steps, and what that took."""
+"""What a trainer planned for each rank in its last steps, and how long each plan really took."""
 
 import math
 
@@ -8,7 +8,7 @@ from .columns import Column, Table, column
 from .overruns import Overruns
 from .ranks import STEPPING_S, Ranks
 
-# Agents report a second apart, in which the shortest steps come to 50.
+# Agents report once a second, and up to 50 of the shortest steps fit in a second.
 STEPS_KEPT = 128
 _TIMES = ("planned_s", "measured_s", "expected_s", "opening_s", "elapsed_s")  # all but the first are NaN until known
 COUNTS = ("parallel_size", "passes", "recomputed_layers", "layers")
@@ -24,10 +24,10 @@ _NO_PLAN = np.array((-1, *[np.nan] * len(_TIMES), 0, *[0] * len(COUNTS)), PLAN)
 
 
 class Plans(Table):
-    """By rank's row. It has none until a plan is heard."""
+    """Each rank's recent plans, by the rank's row. The table is empty until the first plan arrives."""
 
-    cells = column(PLAN, shape=(STEPS_KEPT,))  # by step, modulo their number
-    # Of a rank's latest plan: its place among all of the rank's, its step, and the optimizer steps made before it.
+    cells = column(PLAN, shape=(STEPS_KEPT,))  # indexed by step, modulo STEPS_KEPT
+    # For a rank's latest plan: its sequence number, its step, and the optimizer steps made before it.
     sequence = column(np.int64, -1)
     step = column(np.int64, -1)
     optimizer_steps = column(np.int64)
@@ -36,7 +36,7 @@ class Plans(Table):
         super().__init__()
         self.overruns = Overruns()
         self.received_at = -math.inf
-        self._compared = np.full(STEPS_KEPT, -1)  # the step in each place that `overruns` has had
+        self._compared = np.full(STEPS_KEPT, -1)  # for each slot, the step that `overruns` was last given
         self._unsettled = np.zeros(STEPS_KEPT, bool)
 
     def cover(self, ranks: Ranks) -> None:
@@ -45,9 +45,9 @@ class Plans(Table):
             self.cells[first:] = _NO_PLAN
 
     def add(self, rows: Column, plans: Column, sequences: Column, optimizer_steps: Column, now: float) -> None:
-        """A rank's plans are oldest first. Their ranks are covered."""
+        """Store plans, with each rank's oldest first. Call `cover` first, so that their ranks have rows."""
         places = plans["step"] % STEPS_KEPT
-        # A new stream tells them all again, and a second agent may be behind.
+        # Keep a plan that is already measured: a new stream repeats every plan, and a second agent may lag.
         known = self.cells["step"][rows, places] == plans["step"]
         known &= np.isfinite(self.cells["measured_s"][rows, places]) & (sequences <= self.sequence[rows])
         self.cells[rows[~known], places[~known]] = plans[~known]
@@ -58,7 +58,7 @@ class Plans(Table):
         self.optimizer_steps[rows] = optimizer_steps[newer]
 
     def settle(self, ranks: Ranks, now: float) -> None:
-        """Compares the ranks in each step that all of them have measured. A silent agent's are not waited for."""
+        """Compare the ranks in each step that all of them have measured. Silent ranks are left out."""
         if not len(self):
             return
         self.cover(ranks)
@@ -75,19 +75,22 @@ class Plans(Table):
             self._compared[places[due]] = numbers[due]
             self.cells["expected_s"][rows, places[due, None]] = self.overruns.add(rows, steps.take(due, axis=0), now)
 
-    def pass_over_steps(self) -> None:
-        """Leaves the steps that have been planned so far out of the comparison of ranks."""
+    def skip_planned_steps(self) -> None:
+        """Leave the steps that have been planned so far out of the comparison of ranks."""
         self._compared[:] = self.cells["step"].max(axis=0, initial=-1)
 
     def are_followed(self, ranks: Ranks, now: float) -> bool:
-        """The job's work is uneven by design. After its last plan, it takes a while for that to leave the histories."""
+        """Return whether the job follows plans, which makes its work uneven on purpose.
+
+        This stays true for a while after the last plan, until the planned steps have left the histories.
+        """
         if not len(self):
             return False
         stepped_on = ranks.steps[: len(self)] > self.optimizer_steps + 1
         return now - self.received_at < STEPPING_S or not stepped_on[self.step >= 0].all()
 
     def under_way(self, ranks: Ranks) -> Column:
-        """By rank's row: the seconds planned for the passes that it is in, or 0."""
+        """Return, for each rank, the seconds planned for the passes that it is running now, or 0."""
         rows, planned_s = np.flatnonzero(self.step >= 0), np.zeros(len(ranks))
         places = self.step[rows] % STEPS_KEPT
         # A GPU may still be in the passes when its host has stepped the optimizer.

@@ -1,4 +1,4 @@
-"""Lines up members' rows by their number in a communicator. A point is a number that every member has reported."""
+"""Matches the rows of a communicator's members by their number. A "point" is a number that all have reported."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,14 +7,14 @@ import numpy as np
 
 from .columns import Column, distinct, marked, run_starts, spans
 
-# A row's key is its communicator, and below that how far it lies beyond the communicator's last point.
+# A row's key has its communicator in the high bits, and its distance past the last point in the low bits.
 _AHEAD_BITS = 40
-# A large communicator waits for fewer rows from each member, but never for fewer than one report has.
-_MOST_ROWS, _FEWEST_AWAITED = 1 << 16, 32
+# A large communicator keeps fewer rows for each member, but never fewer than one report holds.
+_MAX_ROWS, _MIN_ROWS_FOR_MEMBER = 1 << 16, 32
 
 
 class Points(NamedTuple):
-    """Of communicators of one size, in the order of the communicators and then of the numbers."""
+    """Points of communicators of one size, sorted by communicator and then by number."""
 
     communicators: Column
     numbers: Column
@@ -32,10 +32,14 @@ class _Rows(NamedTuple):
 
 
 class IncompletePoints:
-    """Rows for which some member has yet to report. Past `most` of a member, the oldest go, or the least round."""
+    """Reported rows that still lack the matching row of some other member.
 
-    def __init__(self, most: int, *, keep_round: bool = False) -> None:
-        self._most, self._keep_round = most, keep_round
+    At most about `max_rows` are kept for each member. The oldest are dropped first or, with `keep_round`, those whose
+    numbers are divisible by the smallest power of two.
+    """
+
+    def __init__(self, max_rows: int, *, keep_round: bool = False) -> None:
+        self._max_rows, self._keep_round = max_rows, keep_round
         self._waiting: list[_Rows] = []
         self._new: list[_Rows] = []
 
@@ -48,7 +52,10 @@ class IncompletePoints:
             parts[:] = [rows.take(np.flatnonzero(~np.isin(rows.communicators, communicators))) for rows in parts]
 
     def complete(self, last: Column, sizes: Column, present: Column) -> Iterator[Points]:
-        """By communicator: the number of its last point, which this moves on, its size, and its known members."""
+        """Yield the points that the new rows complete, and advance `last` to them.
+
+        For each communicator, `last` has the number of its last point, and `present` its count of known members.
+        """
         if not self._new:
             return
         parts, self._waiting, self._new = self._waiting + self._new, [], []
@@ -79,22 +86,25 @@ class IncompletePoints:
                 yield Points(communicators[runs], numbers[runs], rows.values.take(table, axis=1))
         runs = np.flatnonzero(numbers > last[communicators])
         if len(runs):
-            most = present * np.minimum(np.maximum(_MOST_ROWS // np.maximum(present, 1), _FEWEST_AWAITED), self._most)
-            runs = self._within(most, runs, communicators[runs], numbers[runs], counts[runs])
+            limits = present * np.minimum(
+                np.maximum(_MAX_ROWS // np.maximum(present, 1), _MIN_ROWS_FOR_MEMBER), self._max_rows
+            )
+            runs = self._within(limits, runs, communicators[runs], numbers[runs], counts[runs])
             self._waiting = [rows.take(order[spans(starts[runs], counts[runs])])]
 
-    def _within(self, most: Column, runs: Column, communicators: Column, numbers: Column, counts: Column) -> Column:
-        totals = np.bincount(communicators, counts, len(most))
-        if not (totals > most).any():
+    def _within(self, limits: Column, runs: Column, communicators: Column, numbers: Column, counts: Column) -> Column:
+        """Return the runs of rows to keep, so that no communicator has more rows than its limit."""
+        totals = np.bincount(communicators, counts, len(limits))
+        if not (totals > limits).any():
             return runs
-        # Members sample by powers of two, so one that lags will report the round numbers too.
+        # Members sample by powers of two, so a member that lags is sure to report the round numbers.
         order = np.lexsort((numbers, numbers & -numbers if self._keep_round else numbers, communicators))
         later = totals.cumsum()[communicators[order]] - counts[order].cumsum() + counts[order]
-        return np.asarray(runs[marked(order[later <= most[communicators[order]]], len(runs))])
+        return np.asarray(runs[marked(order[later <= limits[communicators[order]]], len(runs))])
 
 
 def _by_member(rows: _Rows, places: Column, counts: Column, size: int) -> Column:
-    """The place of each member's latest row in each run, or -1."""
+    """Return the index of each member's latest row in each run of equal numbers, or -1."""
     table = np.full(size * len(counts), -1)
     cells = rows.local_ranks[places].astype(np.intp) * len(counts) + np.repeat(np.arange(len(counts)), counts)
     np.maximum.at(table, cells, places)
@@ -102,7 +112,10 @@ def _by_member(rows: _Rows, places: Column, counts: Column, size: int) -> Column
 
 
 def growth(values: Column, firsts: Column, before: Column) -> Column:
-    """From each point's predecessor, along the last axis. `before` precedes each communicator's first."""
+    """Return each point's difference from the one before it, along the last axis.
+
+    `firsts` has the index of each communicator's first point, and `before` the values that precede it.
+    """
     grown = np.empty_like(values)
     np.subtract(values[..., 1:], values[..., :-1], out=grown[..., 1:])
     grown[..., firsts] = values[..., firsts] - before

@@ -1,4 +1,7 @@
-"""A job's ranks. Fields that end in `_at` are seconds on the clock of whoever feeds the state, never a rank's."""
+"""A job's ranks, its communicators, and the members that link them. They share a module because they form a cycle.
+
+A rank is "quiet" once its agent has sent its standstill: its unfinished operations and its last calls.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +23,11 @@ from .operations import CALL, PENDING, Operation, operations
 from .series import Readings, Series
 from .vitals import MAX_READINGS, Ends, Flow, Neighbour, Pace, Usage
 
-# Agents report every second. After three missed reports, what we know of a rank is no longer the present.
+# Agents report every second. After three missed reports, a rank's state is out of date.
 STALE_AFTER_S = 3.5
-# A rank that stepped its optimizer this lately is still training, though it may be evaluating or saving.
+# A rank that stepped its optimizer this recently is still training, though it may be evaluating or saving.
 STEPPING_S = 600.0
-# A rank's communicators are found by so many low bits of its numbers for them, and the few that collide by a search.
+# A rank's communicators are indexed by their numbers modulo this. The few that collide are found by a search.
 NUMBERS_INDEXED = 32
 _PAUSES_KEPT = 24
 
@@ -33,19 +36,19 @@ class Liveness(IntEnum):
     ALIVE = 0
     STOPPED = 1
     DEAD = 2
-    WITHDRAWN = 3  # no longer reported, though it may be alive
+    WITHDRAWN = 3  # no longer reported, though the process may be alive
 
 
 class Ending(Enum):
-    ABRUPT = auto()  # or none yet
+    ABRUPT = auto()  # killed, or still running
     EXIT = auto()
     EXCEPTION = auto()
     SIGNAL = auto()  # a signal's handler raised the exception
-    EXIT_WITH_HANDLER = auto()  # it handles SIGTERM, so it may have been told to exit
+    EXIT_WITH_HANDLER = auto()  # the rank handles SIGTERM, which may be why it exited
 
 
 class Pause(NamedTuple):
-    """The quiet before one of a rank's moves."""
+    """A time without progress that a rank has since ended."""
 
     seconds: float
     steps: int = 0  # the optimizer steps that it had made by then
@@ -62,39 +65,39 @@ class _Latest(Table):
 
 
 class Ranks(Table):
-    """In the order in which they were first heard of."""
+    """The table of a job's ranks, in the order in which they were first reported."""
 
     number = column(np.int32)
     host = column(np.int32)  # equal for the ranks of one host
     received_at = column(np.float64)
     liveness = column(np.int8)
     liveness_at = column(np.float64)
-    ending = column(np.uint8)  # as its agent last coded it
-    finished = column(bool)  # it has destroyed its world with no exception on its way
-    transport_failed = column(bool)  # a join or gloo's transport raised, though no operation may show it
+    ending = column(np.uint8)  # the protocol's code, as last reported
+    finished = column(bool)  # it destroyed its world group with no exception in flight
+    transport_failed = column(bool)  # creating a group, or gloo's transport, raised an error
     progress = column(np.int64, -1)
-    quiet_s = column(np.float64)  # for how long it had done nothing, when it was last heard from
-    resting = column(bool)  # its pending operations are known, as are the next three
-    running = column(np.int32)  # how many of them have started, and may hold it
+    quiet_s = column(np.float64)  # how long it had made no progress, as of `received_at`
+    is_quiet = column(bool)  # it has a standstill, so its pending operations and the next three columns are known
+    running = column(np.int32)  # how many pending operations have started and may block it
     unstarted = column(bool)
     failing = column(bool)
     unconfirmed = column(bool)  # it may still be in its latest operation, whose end could not be seen
     joining = column(bool)
     calling = column(bool)
-    incomplete = column(bool)  # it has communicators that we do not see
+    incomplete = column(bool)  # it has communicators that the analyzer does not see
     bypasses = column(bool)  # its GPU may wait for other ranks in kernels that are not NCCL's
     timed_out = column(bool)  # PyTorch's watchdog has given up on one of its operations
-    overflowed = column(bool)  # for lack of room here
+    overflowed = column(bool)  # some of its communicators or peers were dropped, to stay within limits
     operations = column(np.int64)
     joins = column(np.int64)
     steps = column(np.int64)
     stepped_at = column(np.float64, -math.inf)
-    answers_requests = column(bool)  # its agent does
+    answers_requests = column(bool)  # its agent answers requests
     own_agent = column(bool)  # its agent is part of the job, and may be paused with it
-    resumed_at = column(np.float64, -math.inf)  # when it was last heard to go on after a pause
-    pinned_cores = column(np.int64)  # that it may run on, if fewer than its host has
+    resumed_at = column(np.float64, -math.inf)  # when it was last reported to resume after a pause
+    pinned_cores = column(np.int64)  # how many cores it may run on; 0 for all
     pace_reader = column(np.int64)
-    # The stretch of its ring that the latest agent has read, and the records lost there; and those lost in all.
+    # The range of ring records that the latest agent has read, with the count lost in it; then the count lost in all.
     reading = column(np.int64, shape=(3,))
     dropped_records = column(np.int64)
     member = column(np.int32, -1, (NUMBERS_INDEXED,))
@@ -139,9 +142,10 @@ class Ranks(Table):
 
     @property
     def failed(self) -> Column:
-        return np.asarray((self.dead & self.transport_failed) | (self.resting & self.failing) | self.timed_out)
+        return np.asarray((self.dead & self.transport_failed) | (self.is_quiet & self.failing) | self.timed_out)
 
     def silent(self, now: float) -> Column:
+        """Return whether the rank is not known to be dead, but is withdrawn or has no recent report."""
         return np.asarray(~self.dead & ((self.liveness == _WITHDRAWN) | (now - self.received_at > STALE_AFTER_S)))
 
 
@@ -162,7 +166,7 @@ class Rank:
     transport_failed = Cell[bool]()
     progress = Cell[int]()
     quiet_s = Cell[float]()
-    resting = Cell[bool]()
+    is_quiet = Cell[bool]()
     unstarted = Cell[bool]()
     unconfirmed = Cell[bool]()
     joining = Cell[bool]()
@@ -190,19 +194,19 @@ class Rank:
         self.table, self.row, self.number, self.host, self.pid, self.gpu = table, row, number, host, pid, gpu
         self.has_number = True  # False if the evidence does not say which rank this is; `number` is then only a key
         self.born_at = 0.0
-        self.tenant, self.host_root = "", False  # whose process it is, by its agent; empty where unknown
+        self.tenant, self.host_root = "", False  # the process's owner, if its agent knows
         self.ending, self.exception = Ending.ABRUPT, ""
-        self.signal = 0  # the one that killed it, where known
+        self.signal = 0  # the signal that killed it, if known
         self.exit_code: int | None = None
         self.joining_with: tuple[range, ...] = ()  # the members of the group that it is creating or first using
-        # For each other agent that has read its ring, by the first record read: where it ended, and the records lost.
+        # The ranges that other agents have read of its ring: first record -> (end, records lost).
         self.readings: dict[int, tuple[int, int]] = {}
-        self.examination: Examination | None = None  # since it last moved, as is `survey`
+        self.examination: Examination | None = None  # this and `survey` are dropped when it makes progress
         self.survey: Survey | None = None
         self.hardware: Hardware | None = None
         self.members: dict[int, Member] = {}
         self.flows: dict[Ends | Neighbour, Flow] = {}
-        # Packed: its pending operations, those of them that have started or failed and may hold it, and its last calls.
+        # Packed rows: its pending operations; the started or failed ones that may block it; and its last calls.
         self.pending_rows = self.active_rows = self.call_rows = b""
 
     def __repr__(self) -> str:
@@ -234,18 +238,18 @@ class Rank:
 
     @property
     def failed(self) -> bool:
-        failing = self.resting and self.table.failing.item(self.row)
+        failing = self.is_quiet and self.table.failing.item(self.row)
         return bool((self.dead and self.transport_failed) or failing or self.table.timed_out.item(self.row))
 
     @property
     def has_closed_all(self) -> bool:
-        """Of its communicators."""
+        """Whether the rank has closed all of its communicators."""
         return all(member.closed for member in self.members.values())
 
     @property
     def running(self) -> list[Operation]:
-        """Its operations that have started, and that it has not put off waiting for."""
-        rows = np.frombuffer(self.active_rows if self.resting else b"", PENDING)
+        """The rank's started operations, except those that it has not waited for yet."""
+        rows = np.frombuffer(self.active_rows if self.is_quiet else b"", PENDING)
         return [operation for operation in operations(rows) if operation.started]
 
     def latest(self, declared: tables.Table) -> dict[str, float] | None:
@@ -266,22 +270,23 @@ class Rank:
 
 
 class Communicators(Table):
-    """A row that has no members is free for another communicator of the same size."""
+    """The table of a job's communicators. A row with no members is free for another communicator of that size."""
 
-    first = column(np.int64)  # of its rows among the members
+    first = column(np.int64)  # its first row in the table of members
     size = column(np.int64)
-    present = column(np.int64)  # members that are known
+    present = column(np.int64)  # how many members have been reported
     gpu_clock = column(bool)
-    conditions_seen = column(np.uint8)  # of any member
+    conditions_seen = column(np.uint8)  # the flags that any member has had
     compared = column(np.int64)  # the last call whose hash all members have reported
     contested = column(np.int64)  # the last call that two members may have made differently
     rooted = column(np.int64)  # the last call that is known to have had a root
     diverged = column(bool)
-    # If the hook follows it: the fewest calls of a resting member, and since when another has made more than that.
+    # For a communicator that the hook tracks: the fewest calls of any quiet member, and since when another member has
+    # made more.
     led_from = column(np.int64)
     led_since = column(np.float64, math.inf)
     sampled = column(np.int64)  # the last operation whose timing all members have reported
-    accounted = column(np.int64)  # the last that all members have sampled for the accounts
+    accounted = column(np.int64)  # the last operation that all members have sampled for the time accounts
     history = column(np.int32, -1)  # its row in the cohort of its size
 
     def __init__(self) -> None:
@@ -293,7 +298,7 @@ class Communicators(Table):
         return picked(self.views, rows)
 
     def over(self, function: np.ufunc, by_member: Column) -> Column:
-        """For each, as by np.minimum."""
+        """Reduce a column of members to one value for each communicator, with a ufunc such as np.minimum."""
         return np.asarray(function.reduceat(by_member, self.first))
 
 
@@ -317,11 +322,13 @@ class Communicator:
     @property
     def history(self) -> History:
         row = self.table.history.item(self.row)
-        # Findings are remembered, and may name one whose row has passed to another.
+        # An old finding may name a communicator that has ended, and whose row another one now uses.
         return History(self.table.cohorts[self.size], row) if row >= 0 and self.members else NO_HISTORY
 
 
 class Member:
+    """One rank's membership in one communicator."""
+
     __slots__ = ("communicator", "local_rank", "number", "rank", "row", "table")
     condition = Cell(Condition)
     calls = Cell[int]()
@@ -351,13 +358,13 @@ class Member:
 
     @property
     def on_device(self) -> bool:
-        """Its operations run on the rank's GPU, whether or not they are timed there."""
+        """Whether the member's operations run on the rank's GPU, even if they are not timed there."""
         return self.communicator.gpu_clock or Condition.CALLS_ONLY in self.condition
 
     @property
     def pending(self) -> list[Operation]:
-        """Known only while the rank rests."""
-        if not (self.rank.resting and self.table.has_pending.item(self.row)):
+        """The member's unfinished operations. The list is empty unless the rank is quiet."""
+        if not (self.rank.is_quiet and self.table.has_pending.item(self.row)):
             return []
         rows = np.frombuffer(self.rank.pending_rows, PENDING)
         return list(operations(rows[rows["communicator"] == self.number]))
@@ -384,5 +391,5 @@ _UNHEARD.received_at[0] = -math.inf
 
 
 def unheard(number: int) -> Rank:
-    """A rank of which nothing is known. All such share one row, which is only to be read."""
+    """Return a placeholder for a rank that was never reported. All placeholders share one row: do not write to it."""
     return Rank(_UNHEARD, 0, number)

@@ -1,12 +1,12 @@
-"""What the engine would like to know. Ranks are by number."""
+"""What the rules ask agents to find out. Ranks are given by number."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass
 class Requests:
-    examine: set[int] = field(default_factory=set)
-    survey: set[int] = field(default_factory=set)
-    # A rank, its own number for a communicator, and the calls after one and up to another.
+    examine: set[int] = field(default_factory=set)  # for stacks and signs of work
+    survey: set[int] = field(default_factory=set)  # for network traffic and GPU use
+    # Each entry asks for a range of calls: (rank, its number for the communicator, after this call, up to this call).
     calls: list[tuple[int, int, int, int]] = field(default_factory=list)
-    search: set[int] = field(default_factory=set)
+    search: set[int] = field(default_factory=set)  # for the processes of ranks that have no ring yet

@@ -1,4 +1,4 @@
-"""The last so many readings of each of many things."""
+"""Ring buffers that hold the last few readings of each row of a table."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -9,18 +9,18 @@ import numpy as np
 from .columns import Column, Table, column
 
 _Reading = TypeVar("_Reading")
-# For so few rows, one look at all of their readings takes less time than a search.
+# For this few rows, reading all of their readings at once is faster than a search.
 _FEW_ROWS = 64
 
 
 class Series(Table, Generic[_Reading]):
-    """A ring for each row. `make` turns a reading's numbers into a tuple."""
+    """A ring of `depth` readings for each row. `make` turns one reading's numbers into a named tuple."""
 
     count = column(np.int64)  # since the row was last cleared
 
     def __init__(self, depth: int, width: int, make: Callable[[list[Any]], _Reading]) -> None:
         self.depth, self.make = depth, make
-        # By place in the ring, and then by row: rows are mostly in step, so their last readings lie side by side.
+        # Indexed by slot and then by row. Rows mostly advance together, so their last readings are adjacent in memory.
         self.values = np.zeros((depth, 0, width))
         super().__init__()
 
@@ -39,39 +39,39 @@ class Series(Table, Generic[_Reading]):
         return np.asarray(np.minimum(self.count[rows], self.depth))
 
     def append(self, rows: Column, readings: Column) -> None:
-        """Of two readings for one row, the later stands."""
+        """Append one reading to each of `rows`. If a row is listed twice, only its later reading is kept."""
         counts = self.count[rows]
         self.values[counts % self.depth, rows] = readings
         self.count[rows] = counts + 1
 
     def back(self, rows: Column, steps: int | Column = 0, field: int | None = None) -> Column:
-        """The reading so many before each row's last, or its oldest."""
+        """Return the reading that is `steps` before each row's last one, or its oldest if it has too few."""
         steps = min(steps, self.depth - 1) if isinstance(steps, int) else np.minimum(steps, self.depth - 1)
         places = np.maximum(self.count[rows] - (steps + 1), 0)
         return self._at((places - places // self.depth * self.depth) * self._capacity + rows, field)
 
-    def places(self, rows: Column, most: int) -> Column:
-        """For each row, where its ring has its last so many readings, newest first. Its oldest fills any lack."""
+    def places(self, rows: Column, count: int) -> Column:
+        """Return the slots of each row's last `count` readings, newest first. A short row repeats its oldest."""
         counts = self.count[rows]
-        return np.asarray(_newest_first(self.depth)[np.minimum(counts, counts % self.depth + self.depth), :most])
+        return np.asarray(_newest_first(self.depth)[np.minimum(counts, counts % self.depth + self.depth), :count])
 
-    def recent(self, rows: Column, most: int, field: int | None = None) -> Column:
-        """The readings at those `places`."""
-        return self._at(self.places(rows, most) * self._capacity + rows[:, None], field)
+    def recent(self, rows: Column, count: int, field: int | None = None) -> Column:
+        """Return each row's last `count` readings, newest first. A short row repeats its oldest."""
+        return self._at(self.places(rows, count) * self._capacity + rows[:, None], field)
 
     def within(self, rows: Column, field: int, span_s: float) -> Column:
-        """How many readings before each row's last are within so long of it, by a field that never falls."""
-        most = np.maximum(self.lengths(rows) - 1, 0)
+        """Return how many earlier readings of each row are within `span_s` of its last. `field` must never decrease."""
+        earlier = np.maximum(self.lengths(rows) - 1, 0)
         if len(rows) <= _FEW_ROWS:
             moments = self.recent(rows, self.depth, field)
-            return np.asarray(np.minimum((moments[:, 1:] >= moments[:, :1] - span_s).sum(axis=1), most))
+            return np.asarray(np.minimum((moments[:, 1:] >= moments[:, :1] - span_s).sum(axis=1), earlier))
         # Readings come about once a second, so few rows are more than a step from this guess.
-        earliest, steps = self.back(rows, 0, field) - span_s, np.minimum(int(span_s), most)
+        earliest, steps = self.back(rows, 0, field) - span_s, np.minimum(int(span_s), earlier)
         inside = self.back(rows, steps, field) >= earliest
-        unsure = np.flatnonzero(inside & (steps < most))
+        unsure = np.flatnonzero(inside & (steps < earlier))
         while len(unsure := unsure[self.back(rows[unsure], steps[unsure] + 1, field) >= earliest[unsure]]):
             steps[unsure] += 1
-            unsure = unsure[steps[unsure] < most[unsure]]
+            unsure = unsure[steps[unsure] < earlier[unsure]]
         unsure = np.flatnonzero(~inside)
         while len(unsure):
             steps[unsure] -= 1
@@ -85,12 +85,12 @@ class Series(Table, Generic[_Reading]):
 
 @functools.cache
 def _newest_first(depth: int) -> Column:
-    """A ring's places, by how many readings it has had. A third round is like the second."""
+    """Return a ring's slots, newest first, for each count of readings up to two laps. Later laps repeat the second."""
     return np.asarray(np.maximum(np.arange(2 * depth)[:, None] - 1 - np.arange(depth), 0) % depth)
 
 
 class Readings(Sequence[_Reading]):
-    """One row's, oldest first."""
+    """The readings of one row of a Series, oldest first."""
 
     __slots__ = ("_row", "_series")
 
@@ -130,7 +130,7 @@ class Readings(Sequence[_Reading]):
 
 
 def _unrolled(ring: Column, count: int) -> Column:
-    """The rows of a ring to which so many have been written, oldest first. It may be a view, and is only to be read."""
+    """Return a ring's entries, oldest first, after `count` writes. The result may be a view: do not write to it."""
     if count <= len(ring):
         return ring[:count]
     return np.concatenate([ring[count % len(ring) :], ring[: count % len(ring)]])

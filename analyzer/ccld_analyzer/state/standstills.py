@@ -1,4 +1,4 @@
-"""Takes in what ranks show when they come to rest: their unfinished operations, and their last calls."""
+"""Stores standstills: the unfinished operations and last calls that a rank reports when it goes quiet."""
 
 from collections.abc import Iterator
 
@@ -9,16 +9,19 @@ from .job import Job
 from .members import NO_CALL
 from .operations import CALL, PENDING, RECEIVE, Trait, is_rooted
 
-_MOST_PENDING = 512  # of a rank; an agent sends at most 384
-# A rank's last calls are cut to the newest so many of each communicator, once it has the second number for each.
-CALLS_KEPT, _MOST_CALLS = 48, 64
+_MAX_PENDING = 512  # of a rank; an agent sends at most 384
+# Once a rank has more calls for each communicator than the second number, each is cut to the first number.
+CALLS_KEPT, _MAX_CALLS = 48, 64
 _FAILED, _DEFERRED, _UNTRUSTED = int(Trait.FAILED), int(Trait.DEFERRED), int(Trait.UNTRUSTED)
 
 
-def add_standstills(job: Job, resting: Column, members: Column, pending: Column) -> None:
-    """Ranks and members are by row. `pending` are all of those ranks' rows of PENDING, each with its member."""
+def add_standstills(job: Job, quiet: Column, members: Column, pending: Column) -> None:
+    """Mark ranks as quiet, and replace their pending operations with `pending`, which has rows of PENDING.
+
+    `quiet` has the ranks' rows, and `members` has the row of each operation's member.
+    """
     ranks, table = job.rank_table, job.member_table
-    own = np.flatnonzero(marked(resting, len(ranks) + 1)[table.rank])
+    own = np.flatnonzero(marked(quiet, len(ranks) + 1)[table.rank])
     table.has_pending[own], table.first_pending_call[own], table.receives_from_any[own] = False, NO_CALL, False
     flags, started, owners = pending["flags"].copy(), pending["started"].copy(), table.rank[members]
     table.has_pending[members] = True
@@ -26,25 +29,25 @@ def add_standstills(job: Job, resting: Column, members: Column, pending: Column)
     shown = (flags & _UNTRUSTED == 0) & (pending["call"] > 0)
     np.minimum.at(table.first_pending_call, members[shown], pending["call"][shown])
     failed, holding = flags & _FAILED != 0, flags & _DEFERRED == 0
-    ranks.resting[resting] = True
-    ranks.running[resting] = np.bincount(owners[started & holding], minlength=len(ranks))[resting]
-    ranks.unstarted[resting] = marked(owners[~started], len(ranks))[resting]
-    ranks.failing[resting] = marked(owners[failed], len(ranks))[resting]
-    for rank in ranks.at(resting):
+    ranks.is_quiet[quiet] = True
+    ranks.running[quiet] = np.bincount(owners[started & holding], minlength=len(ranks))[quiet]
+    ranks.unstarted[quiet] = marked(owners[~started], len(ranks))[quiet]
+    ranks.failing[quiet] = marked(owners[failed], len(ranks))[quiet]
+    for rank in ranks.at(quiet):
         rank.pending_rows = rank.active_rows = b""
     for row, packed in _by_rank(owners, pending):
-        ranks.views[row].pending_rows += packed[: _MOST_PENDING * PENDING.itemsize]
+        ranks.views[row].pending_rows += packed[: _MAX_PENDING * PENDING.itemsize]
     active = (started | failed) & holding
     for row, packed in _by_rank(owners[active], pending.compress(active)):
-        ranks.views[row].active_rows += packed[: _MOST_PENDING * PENDING.itemsize]
+        ranks.views[row].active_rows += packed[: _MAX_PENDING * PENDING.itemsize]
 
 
 def note_calls(job: Job, members: Column, calls: Column) -> None:
-    """Takes rows of CALL, each with its member's row."""
+    """Store rows of CALL as their ranks' last calls. `members` has the row of each call's member."""
     table, views = job.communicator_table, job.rank_table.views
     for row, packed in _by_rank(job.member_table.rank[members], calls):
         rank = views[row]
-        if len(rank.call_rows) + len(packed) > _MOST_CALLS * CALL.itemsize * len(rank.members):
+        if len(rank.call_rows) + len(packed) > _MAX_CALLS * CALL.itemsize * len(rank.members):
             rank.call_rows = _newest(rank.call_rows + packed, list(rank.members))
         else:
             rank.call_rows += packed
@@ -53,7 +56,7 @@ def note_calls(job: Job, members: Column, calls: Column) -> None:
     job.first_seen.add(communicators[beyond], calls.compress(beyond))
     rooted = is_rooted(calls["function"])
     job.member_table.may_finish_early[members[rooted | (calls["flags"] & int(Trait.ASYNC) != 0)]] = True
-    # A call that a graph has captured comes again with each replay.
+    # A call that a CUDA graph captured runs again with each replay, so it has no last number.
     lasts = np.where(calls["flags"][rooted] & int(Trait.CAPTURED), NO_CALL, numbers[rooted])
     np.maximum.at(table.rooted, communicators[rooted], lasts)
     for communicator in table.at(distinct(communicators[table.diverged[communicators]])):
@@ -63,6 +66,7 @@ def note_calls(job: Job, members: Column, calls: Column) -> None:
 
 
 def _by_rank(owners: Column, rows: Column) -> Iterator[tuple[int, bytes]]:
+    """Yield each rank's row, with the bytes of the rows that it owns."""
     if not len(rows):
         return
     starts = np.flatnonzero(run_starts(owners))

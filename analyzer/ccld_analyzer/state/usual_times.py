@@ -1,16 +1,16 @@
-"""How long each kind of symmetric operation usually takes in each communicator of a cohort."""
+"""Learns how long each kind of symmetric operation usually takes in each communicator."""
 
 import numpy as np
 
 from .columns import Column, Sorted, column, distinct, marked, run_starts
 from .operations import function_code
 
-# A kind is an operation's function, and below that its size to a quarter of an octave.
+# A kind's code has the function in its high bits, and the size, to a quarter of an octave, in its low bits.
 _SIZE_BITS, _CODE_BITS = 8, 12
-_MOST_KINDS = 256
-# The usual time of a kind of operation is the least median of so many stretches, so a fault never becomes usual.
+_MAX_KINDS = 256
+# The usual time is the lowest median of any run of this many stretches, so a slowdown never becomes usual.
 _RUN = 7
-# In these every member sends its share and waits for all the others, so the last to come sees only the transfer.
+# In a symmetric operation every member waits for all the others, so the last to arrive measures only the transfer.
 _SYMMETRIC = marked(np.array([function_code(name) for name in ("all_reduce", "all_gather", "reduce_scatter")]), 16)
 
 
@@ -19,15 +19,15 @@ def size_of(kinds: Column) -> Column:
 
 
 class Kinds(Sorted):
-    """Keyed by the communicator's row in its cohort, and below that by the kind's code."""
+    """The usual time of each kind. A key has the communicator's row in its cohort, then the kind's code."""
 
-    usual_s = column(np.float64, np.inf)  # for a byte
-    _open = column(np.float64, shape=(2,))  # seconds and bytes, in the stretch under way
+    usual_s = column(np.float64, np.inf)  # seconds for each byte
+    _open = column(np.float64, shape=(2,))  # seconds and bytes in the open stretch
     _run = column(np.float64, shape=(_RUN,))
     _runs = column(np.int64)
 
     def places(self, rows: Column, functions: Column, sizes: Column) -> Column:
-        """Of these operations' kinds, or -1 for one that is not compared. They hold until the next call."""
+        """Return the index of each operation's kind, or -1 if it is not compared. Valid until the next call."""
         compared = _SYMMETRIC.take(functions, mode="clip") & (sizes > 0)
         if not compared.any():
             return np.full(len(rows), -1)
@@ -39,7 +39,7 @@ class Kinds(Sorted):
             firsts, ends = new >> _CODE_BITS << _CODE_BITS, (new >> _CODE_BITS) + 1 << _CODE_BITS
             earlier = self.key.searchsorted(ends) - self.key.searchsorted(firsts)
             earlier += np.arange(len(new)) - new.searchsorted(firsts)
-            self.insert(new[earlier < _MOST_KINDS])
+            self.insert(new[earlier < _MAX_KINDS])
             places = self.find(keys)
         return places
 
@@ -50,7 +50,7 @@ class Kinds(Sorted):
             self._open[:, field] += np.bincount(places[compared], seconds_and_bytes[compared, field], len(self))
 
     def close(self, rows: Column, length: int) -> tuple[Column, Column, Column]:
-        """Ends their stretches. For each: the time sampled, what it usually is, and the kind that took longest."""
+        """Close these rows' stretches. Return each one's sampled time, usual time, and the kind that took longest."""
         owners = self.key >> _CODE_BITS
         places = np.flatnonzero(marked(rows, length)[owners] & (self._open[:, 1] > 0))
         owners, (seconds, sizes) = owners[places], self._open[places].T
@@ -72,5 +72,5 @@ class Kinds(Sorted):
         self.remove(np.isin(self.key >> _CODE_BITS, rows))
 
     def usual_of(self, rows: Column, codes: Column) -> Column:
-        """Seconds for a byte, or infinity where that is not known yet."""
+        """Return the usual seconds for each byte of these kinds, or infinity if that is not known yet."""
         return np.asarray(np.append(self.usual_s, np.inf)[self.find(rows.astype(np.int64) << _CODE_BITS | codes)])

@@ -1,4 +1,4 @@
-"""Ranks' running totals over the last minute or two: their steps, what kept them from running, and their links."""
+"""Each rank's running totals over the last minute or two: its steps, its lost CPU time, and its network flows."""
 
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -8,11 +8,11 @@ from .columns import Cell, Column, Table, column
 from .series import Readings, Series
 
 MAX_READINGS = 64
-MOST_FLOWS, MOST_FLOW_READINGS = 64, 32  # of a rank, and of a flow
+MAX_FLOWS, MAX_FLOW_READINGS = 64, 32  # of a rank, and of a flow
 _FLOW_KEPT_S = 600.0
-# An agent reports early when it has news, and readings that close together would only push older ones out.
-LEAST_GAP_S = 0.5
-# A flow's best rate is one that it kept up for so long, and with so many bytes that latency did not count.
+# An agent reports early when something changes. Readings closer together than this would only push out older ones.
+MIN_GAP_S = 0.5
+# A flow's best rate must last this long, and carry enough bytes that latency does not matter.
 _KEPT_UP_S, _KEPT_UP_BYTES = 3.0, 1 << 20
 
 
@@ -23,13 +23,13 @@ class Usage(NamedTuple):
 
 
 class Pace(NamedTuple):
-    """Over whole optimizer steps."""
+    """A rank's running totals over whole optimizer steps."""
 
     at: float
     steps: int
     clock_s: float
     idle_s: float
-    longest_operation_s: float  # of each step, as is the next
+    longest_operation_s: float  # this and the next are summed over the steps
     longest_gap_s: float
     operations: int
     overlapping: int  # operations that the rank may have computed beside
@@ -40,11 +40,11 @@ class Sent(NamedTuple):
     clock_s: float
     bytes: int
     busy_s: float  # with data in flight
-    held_s: float  # of that, with no room at the receiver
+    held_s: float  # the part of `busy_s` in which the receiver's window was full
 
 
 class Ends(NamedTuple):
-    """Of a TCP connection."""
+    """The two ends of a TCP connection."""
 
     address: str
     port: int
@@ -53,9 +53,9 @@ class Ends(NamedTuple):
 
 
 class Neighbour(NamedTuple):
-    """The other end of NCCL's network steps."""
+    """The receiver of NCCL's network sends."""
 
-    communicator: int  # the sender's own number for it
+    communicator: int  # the sender's own number for the communicator
     peer: int  # a local rank
 
 
@@ -72,25 +72,25 @@ class _Sender(Protocol):
 
 
 class Flows(Table):
-    """What each rank sends one way."""
+    """The table of flows. A flow is what one rank sends on one TCP connection, or to one NCCL peer."""
 
     rank = column(np.int32, -1)  # the sender's row; -1 if this row is free
     member = column(np.int32, -1)  # for NCCL: the sender's row among the members, and the other end's local rank
     peer = column(np.int32)
-    address = column(np.int64)  # for TCP: a hash of the sender's, and the row that was opened for the other way
+    address = column(np.int64)  # for TCP: a hash of the sender's address, and the row of the reverse flow
     _opposite = column(np.int32, -1)
-    best_rate = column(np.float64)  # in bytes a second, the best that it has kept up
+    best_rate = column(np.float64)  # the best sustained rate, in bytes a second
 
     def __init__(self) -> None:
         super().__init__()
-        self.readings = Series(MOST_FLOW_READINGS, len(Sent._fields), Sent._make)
+        self.readings = Series(MAX_FLOW_READINGS, len(Sent._fields), Sent._make)
         self._keys = self._rows = np.empty(0, np.int64)
         self.views: list[Flow] = []
         self._free: list[int] = []
         self._connections: dict[Ends, int] = {}
 
     def reserve(self, count: int) -> None:
-        """Makes room for so many to be opened."""
+        """Make room for `count` more flows."""
         if (more := count - len(self._free)) > 0:
             self.readings.extend(more)
             rows = range(self.extend(more), len(self))
@@ -98,12 +98,13 @@ class Flows(Table):
             self._free += reversed(rows)
 
     def open(self, rank: _Sender, way: Ends | Neighbour, now: float) -> "Flow":
-        """`way` is new to the rank. One of NCCL's is in a communicator that it has, and is then to be `index`ed."""
-        # NCCL's flows go with their communicators, and a connection's end is not told.
-        if isinstance(way, Ends) or len(rank.flows) >= MOST_FLOWS:
+        """Open a new flow of a rank, evicting old ones if needed. Call `index` after opening NCCL flows."""
+        # NCCL's flows close with their communicators. Nothing reports that a TCP connection has closed, so those
+        # expire.
+        if isinstance(way, Ends) or len(rank.flows) >= MAX_FLOWS:
             ages = {old: now - flow.readings[-1].at if flow.readings else 0 for old, flow in rank.flows.items()}
             self.close(rank, [old for old, age_s in ages.items() if age_s >= _FLOW_KEPT_S])
-            if len(rank.flows) >= MOST_FLOWS:
+            if len(rank.flows) >= MAX_FLOWS:
                 self.close(rank, [max(rank.flows, key=ages.__getitem__)])
         if not self._free:
             self.reserve(1)
@@ -128,14 +129,14 @@ class Flows(Table):
             self._free.append(row)
 
     def find(self, members: Column, peers: Column) -> Column:
-        """The rows of NCCL's flows, or -1."""
+        """Return the row of the NCCL flow from each member to each peer, or -1."""
         if not len(self._keys):
             return np.full(len(members), -1)
         rows = self._rows.take(self._keys.searchsorted(members << 32 | peers), mode="clip")
         return np.where((self.member[rows] == members) & (self.peer[rows] == peers), rows, -1)
 
     def opposites(self, rows: Column) -> Column:
-        """The rows of the other ways of TCP's connections, or -1 where the other end is not a rank's."""
+        """Return the row of each TCP flow's reverse direction, or -1 if the other end is not a rank."""
         opposites = self._opposite[rows]
         return np.where(self._opposite[opposites] == rows, opposites, -1)
 
@@ -167,14 +168,14 @@ class Flow:
 
 
 def note(series: Series[_Reading], rows: Column, readings: Column) -> None:
-    """A total that falls has been started afresh, and so is its series."""
+    """Append running totals to a series. If a total has fallen, it was restarted, so its row is cleared first."""
     grown = readings - series.back(rows)
     if (fallen := grown < 0).any():
         series.count[rows[fallen.any(axis=1)]] = 0
-    due = (grown[:, 0] >= LEAST_GAP_S) | (series.count[rows] == 0)
+    due = (grown[:, 0] >= MIN_GAP_S) | (series.count[rows] == 0)
     series.append(*((rows, readings) if due.all() else (rows[due], readings[due])))
 
 
 def growths(series: Series[_Reading], rows: Column, span_s: float) -> Column:
-    """For each row, how much each total, and `at`, grew in about the last `span_s` that there are readings of."""
+    """Return how much each field grew over about the last `span_s` seconds of each row's readings."""
     return np.asarray(series.back(rows) - series.back(rows, np.maximum(series.within(rows, 0, span_s), 1)))

@@ -150,7 +150,7 @@ static size_t append_setting(struct header *header, size_t used, const char *nam
   return used + (size_t)snprintf(header->environment + used, room, "%s=%.*s", name, LONGEST_VALUE, value) + 1;
 }
 
-/* The token reads the run's report and stops its job, so the ring gets only its digest: see ccld_proto/v1/_runs.py. */
+/* The token reads the run's report and stops its job, so the ring gets only its digest: see ccld_proto/runs.py. */
 static size_t append_run(struct header *header, size_t used) {
   char digest[sizeof DIGEST_MARK + SHA256_HEX_BYTES] = DIGEST_MARK;
   if (!*setting("CCLD_RUN")) return used;

@@ -109,7 +109,7 @@ def test_no_forged_or_resized_ring_raises_or_costs_another_job_its_batch(lab, fo
                     analyzer.take(batch)
         analyzer.review()
         (job,) = (attempt.job for attempt in attempts if attempt.job.key == "good")
-        assert (job.ranks[0].operations, job.ranks[0].resting, len(job.communicators)) == (14, True, 3)
+        assert (job.ranks[0].operations, job.ranks[0].is_quiet, len(job.communicators)) == (14, True, 3)
         assert not [record for record in caplog.records if record.exc_info]
         judged.append(len(list(attempts)))
 

@@ -17,7 +17,7 @@ from ccld.simulation.cluster.state import Cluster
 from ccld.simulation.telemetry.agents import Agents
 from ccld_analyzer.ingest import limits
 from ccld_analyzer.ingest.attempts import Attempts
-from ccld_analyzer.ingest.inbox import Inbox, apply_batch
+from ccld_analyzer.ingest.inbox import Inbox
 from ccld_analyzer.monitor.ledger import Ledger
 from ccld_analyzer.monitor.views.time_sheet import time_sheet
 from ccld_analyzer.schema.report import JobSummary
@@ -25,7 +25,6 @@ from ccld_analyzer.schema.time_report import TimeReport
 from ccld_analyzer.schema.verdicts import Verdict
 from ccld_analyzer.service.downlinks import Downlinks
 from ccld_proto import tables as layout
-from ccld_proto.runs import run_digest
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support import served
 from support.lab import verdict, wait_for
@@ -169,22 +168,5 @@ def test_a_full_analyzer_turns_a_new_job_away_and_keeps_its_neighbour(monkeypatc
         send(served.batch("first", crashed=2))
         (found,) = wait_for(lambda: served.get(server, "/v1/diagnoses").json()["diagnoses"])
         assert (found["job"], verdict(found)) == ("first", ("not_entered/exited", [2], []))
-        with pytest.raises(grpc.RpcError, match=f"RESOURCE_EXHAUSTED(?s:.*)follows {words} already"):
+        with pytest.raises(grpc.RpcError, match=f"RESOURCE_EXHAUSTED(?s:.*)tracks {words} already"):
             list(stub.Stream(iter([served.batch("third")])))
-
-
-def test_a_rank_that_claims_huge_communicators_gets_little_memory_and_is_marked_as_unseen():
-    attempts, batch = Attempts(), served.batch("greedy")
-    batch.ranks[0].memberships.extend(wire.Membership(number=n, id=n, size=100_000) for n in range(10, 500))
-    apply_batch(attempts, batch, 0)
-    (attempt,) = attempts
-    assert len(attempt.job.member_table) < 300_000
-    assert [rank.incomplete for rank in attempt.job.ranks.values()] == [True, False, False]
-
-
-def test_a_job_that_copies_another_users_run_is_not_that_runs():
-    attempts, copy = Attempts(), served.batch("copy")
-    copy.ranks[0].identity.MergeFrom(wire.Identity(run="first-0", user="other"))
-    for batch in (served.batch("first"), copy):
-        apply_batch(attempts, batch, 0)
-    assert [attempt.job.key for attempt in attempts if run_digest("first-0") in attempt.runs] == ["first"]

@@ -196,7 +196,7 @@ def test_ranks_that_go_on_calling_wait_for_one_that_they_have_long_left_behind(l
     for at in (NOW - led_s, NOW):
         scene.replay([0, 2])
         for rank in (0, 2):
-            scene.ranks[rank].resting, scene.ranks[rank].quiet_s = False, 0.0
+            scene.ranks[rank].is_quiet, scene.ranks[rank].quiet_s = False, 0.0
         settle(scene.job, at)
     assert scene.verdicts() == [(STALLED, [1], [])] * named
 

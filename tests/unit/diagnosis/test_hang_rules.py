@@ -198,9 +198,9 @@ def test_a_rank_that_gloo_aborted_is_not_blamed_before_its_peers_calls_are_known
     scene.kill([1], ago_s=1.0, signal=SIGABRT)
     scene.kill([2], ago_s=0.5, exception="RuntimeError")
     scene.hold(scene.world[0], [])
-    scene.ranks[0].resting, scene.ranks[0].call_rows = False, b""
+    scene.ranks[0].is_quiet, scene.ranks[0].call_rows = False, b""
     assert scene.verdicts() == []
-    scene.ranks[0].resting = True
+    scene.ranks[0].is_quiet = True
     assert scene.verdicts() == [(EXITED, [1], [])]
 
 

@@ -8,7 +8,9 @@ from ccld_analyzer.ingest.inbox import apply_batch
 from ccld_analyzer.ingest.limits import BadBatch
 from ccld_probe.agent.ranks.identity import identify
 from ccld_probe.agent.ring import layout
+from ccld_proto.runs import run_digest
 from ccld_proto.v1 import telemetry_pb2 as wire
+from support import served
 from support.batches import BatchBuilder
 from support.scenes import diagnose
 
@@ -136,3 +138,20 @@ def test_ranks_without_tables_are_refused_but_answers_and_withdrawals_need_none(
     apply_batch(attempts, wire.Batch(examinations=[wire.Examination(process=1)]), 1)  # answers that overflowed a batch
     apply_batch(attempts, wire.Batch(ranks=[wire.RankUpdate(process=1, withdrawn=True)]), 2)
     assert next(iter(attempts)).job.ranks[0].gone
+
+
+def test_a_rank_that_claims_huge_communicators_gets_little_memory_and_is_marked_as_unseen():
+    attempts, batch = Attempts(), served.batch("greedy")
+    batch.ranks[0].memberships.extend(wire.Membership(number=n, id=n, size=100_000) for n in range(10, 500))
+    apply_batch(attempts, batch, 0)
+    (attempt,) = attempts
+    assert len(attempt.job.member_table) < 300_000
+    assert [rank.incomplete for rank in attempt.job.ranks.values()] == [True, False, False]
+
+
+def test_a_job_that_copies_another_users_run_is_not_that_runs():
+    attempts, copy = Attempts(), served.batch("copy")
+    copy.ranks[0].identity.MergeFrom(wire.Identity(run="first-0", user="other"))
+    for batch in (served.batch("first"), copy):
+        apply_batch(attempts, batch, 0)
+    assert [attempt.job.key for attempt in attempts if run_digest("first-0") in attempt.runs] == ["first"]

@@ -49,7 +49,7 @@ def routes(member: Member) -> Iterator[tuple[Route, Steps]]:
 def _stuck_connections(case: Case) -> Iterator[BrokenLink]:
     """Yield stuck TCP connections between the job's own ranks. Others, as to a file server, do not count."""
     table = case.job.rank_table
-    ranks = table.at(table.resting & ~table.gone & ~table.silent(case.now))
+    ranks = table.at(table.is_quiet & ~table.gone & ~table.silent(case.now))
     if not any(rank.survey and rank.survey.stuck for rank in ranks):
         return
     surveys = {rank: survey for rank in ranks if (survey := case.fresh_survey(rank))}

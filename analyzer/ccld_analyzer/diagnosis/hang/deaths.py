@@ -81,7 +81,7 @@ def _reports_still_due(deaths: _Deaths) -> _Blame | None:
     if now - deaths.first_death_at < _QUIET_WITHIN_S and any(
         one.signal == SIGABRT and one.running for one in deaths.dead
     ):
-        due |= ~ranks.resting
+        due |= ~ranks.is_quiet
     return _Blame([]) if (due & ~ranks.dead & ~ranks.silent(now)).any() else None
 
 

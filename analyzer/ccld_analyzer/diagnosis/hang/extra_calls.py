@@ -31,7 +31,7 @@ def find_extra_calls(case: Case) -> list[Finding]:
         if orderly or (more_may_exit and len(wait.absent) > len(wait.holders)):
             ties.append((wait, left, more_may_exit))
     # Another communicator may yet have a majority.
-    settled = ties and (ranks.resting | ranks.silent(case.now)).all()
+    settled = ties and (ranks.is_quiet | ranks.silent(case.now)).all()
     if settled and not any(more_may_exit for _, _, more_may_exit in ties):
         return [_finding(case, ties[0][0], ties[0][1], [])]
     case.explained.update(rank for _, left, _ in ties for rank in left)  # a later review will show the minority

@@ -18,7 +18,7 @@ _MAX_LEAD_S = 10.0
 
 
 def find_failed_gpus(case: Case) -> list[Finding]:
-    stopped = case.job.rank_table.at(case.job.rank_table.resting)
+    stopped = case.job.rank_table.at(case.job.rank_table.is_quiet)
     beside_events = (rank for rank in stopped if rank.hardware and rank.hardware.eventful)
     faults = {rank: found for rank in beside_events if (found := list(_faults(case, rank)))}
     weights = {rank: max(map(_weight, events)) for rank, events in faults.items()}
@@ -63,7 +63,7 @@ def _demands(rank: Rank) -> list[GpuEvent]:
 
 def _faults(case: Case, rank: Rank) -> Iterator[GpuEvent]:
     """Yield the events on a stopped rank's GPU that explain why it stopped."""
-    health = _health(rank) if rank.resting and not rank.silent(case.now) else None
+    health = _health(rank) if rank.is_quiet and not rank.silent(case.now) else None
     if health is None or not health.events:
         return
     waits = [*case.graph.lacking(rank), *case.graph.holding(rank)]

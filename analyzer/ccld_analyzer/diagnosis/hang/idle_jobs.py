@@ -16,7 +16,7 @@ _FRAMES_COMPARED = 3
 
 def find_stalled_job(case: Case) -> list[Finding]:
     job, table, members, ranks = case.job, case.job.rank_table, case.job.member_table, case.job.rank_table.views
-    quiet_s = float((table.quiet_s * table.resting).min()) if ranks else 0.0
+    quiet_s = float((table.quiet_s * table.is_quiet).min()) if ranks else 0.0
     if len(case.graph.waits) or quiet_s < min(case.stall_limit_s, job.hang_after_s * _WATCHED_FROM):
         return []
     if (table.quiet_s < case.planned_s).any():

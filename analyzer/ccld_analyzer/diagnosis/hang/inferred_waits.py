@@ -24,7 +24,7 @@ def add_waits_of_leaders(case: Case) -> None:
         first = table.first.item(communicator.row)
         rows = slice(first, first + communicator.size)
         call, ranks = table.led_from.item(communicator.row) + 1, job.member_table.rank[rows]
-        ahead, resting = job.member_table.calls[rows] >= call, job.rank_table.resting[ranks]
+        ahead, resting = job.member_table.calls[rows] >= call, job.rank_table.is_quiet[ranks]
         if (ranks < 0).any() or (ahead & resting).any() or 2 * ahead.sum() < communicator.size:
             continue  # a quiet rank that is ahead has its waits in the graph already
         late = graph.ranks_at(ranks[~ahead & resting & ~graph.holders[ranks]])
@@ -45,7 +45,7 @@ def add_bypass_wait(case: Case) -> None:
     DeepEP and vLLM have such kernels. Only GPU utilisation shows a wait in them.
     """
     job, graph, ranks = case.job, case.graph, case.job.rank_table
-    quiet = ranks.resting & ~ranks.gone & (ranks.quiet_s >= case.ask_after_s)
+    quiet = ranks.is_quiet & ~ranks.gone & (ranks.quiet_s >= case.ask_after_s)
     if not (case.bypassing and (quiet | ranks.gone).all()):
         return
     case.requests.survey.update(ranks.number[quiet].tolist())

@@ -59,7 +59,7 @@ def _late_ranks(case: Case) -> Iterator[tuple[Rank, float]]:
     failed = marked(graph.lacked.rank[graph.waits.failures[graph.lacked.wait] > 0], len(waited_s)) & failures_count
     ends = (waited_s >= 0) & ~graph.holders & ~graph.by_rank(ranks.dead, False)
     # A rank that still makes calls is late only after --hang-after.
-    resting = graph.by_rank(ranks.resting, True) & (quiet_s >= case.ask_after_s)
+    resting = graph.by_rank(ranks.is_quiet, True) & (quiet_s >= case.ask_after_s)
     ends &= failed | (waited_s >= np.where(resting | case.silent, case.ask_after_s, case.job.hang_after_s))
     for row in np.flatnonzero(ends).tolist():
         if (rank := graph.ranks[row]) in case.explained:
@@ -83,7 +83,7 @@ def _verdict(case: Case, rank: Rank, late_s: float) -> Verdict | None:
         return None if not due else Verdict.BUSY if any(parents) else None if None in parents else Verdict.NEVER_JOINED
     if rank.liveness is Liveness.ALIVE and not has_left(case, rank) and case.is_on_plan(rank, late_s):
         return None
-    if not rank.resting or rank.quiet_s < case.ask_after_s:
+    if not rank.is_quiet or rank.quiet_s < case.ask_after_s:
         return Verdict.BUSY if late_s >= case.job.hang_after_s else None  # it still makes calls
     working = case.is_working(rank, min(late_s, rank.quiet_s))
     if has_left(case, rank) and rank.quiet_s >= EXIT_TAKES_S:

@@ -70,7 +70,7 @@ def find_mismatches(case: Case) -> list[Finding]:
 
 def _mismatches(case: Case) -> Iterator[_Mismatch]:
     ranks, members, table = case.job.rank_table, case.job.member_table, case.job.communicator_table
-    held = np.append(ranks.resting & ~ranks.silent(case.now), False).take(members.rank)
+    held = np.append(ranks.is_quiet & ~ranks.silent(case.now), False).take(members.rank)
     held &= members.calls > members.settled_call
     # One rank may capture a call that another makes at every step, and their call counts then differ.
     comparable = ~table.over(np.logical_or, members.has(Condition.CAPTURED)) & (table.present > 0)

@@ -59,12 +59,12 @@ _MAX_SURVEY_S = 30.0
 
 def find_hangs(job: Job, now: float) -> tuple[list[Finding], Requests]:
     ranks = job.rank_table
-    if not (ranks.resting.any() or ranks.dead.any() or job.communicator_table.diverged.any()):
+    if not (ranks.is_quiet.any() or ranks.dead.any() or job.communicator_table.diverged.any()):
         return [], Requests()
     graph = wait_graph(job, now)
     case = Case(job, now, job.hang_after_s if _is_common_pause(graph) else stall_limit_s(job), graph)
     if (graph.waits.waited_s >= case.ask_after_s).any():
-        case.requests.survey.update(ranks.number[ranks.resting & ~ranks.gone].tolist())
+        case.requests.survey.update(ranks.number[ranks.is_quiet & ~ranks.gone].tolist())
     case.requests.survey.update(rank.number for rank in _in_unseen_operations(case))
     add_waits_of_leaders(case)
     add_bypass_wait(case)
@@ -78,7 +78,7 @@ def find_hangs(job: Job, now: float) -> tuple[list[Finding], Requests]:
 def _in_unseen_operations(case: Case) -> list[Rank]:
     """Return the ranks that may be in an operation which ccld cannot see. Only their sockets can show a dead link."""
     table = case.job.rank_table
-    unseen = table.resting & ~table.gone & table.unconfirmed & (table.quiet_s >= case.ask_after_s)
+    unseen = table.is_quiet & ~table.gone & table.unconfirmed & (table.quiet_s >= case.ask_after_s)
     ranks = table.at(unseen)
     fresh = (table.quiet_s[unseen] < _MAX_SURVEY_S).any()
     return ranks if fresh or any(rank.survey and rank.survey.stuck for rank in ranks) else []
@@ -89,7 +89,7 @@ def _is_common_pause(graph: Graph) -> bool:
     if not len(graph.waits) or not graph.waits.may_be_early.all():
         return False
     ranks = graph.job.rank_table
-    free = ranks.resting & ~ranks.gone & ~graph.holders[: len(ranks)]
+    free = ranks.is_quiet & ~ranks.gone & ~graph.holders[: len(ranks)]
     # A GPU that leaves operations unstarted is not pausing.
     return bool(2 * free.sum() > len(ranks) and not (free & ranks.unstarted).any())
 
@@ -99,7 +99,7 @@ def _completed(case: Case, finding: Finding) -> Finding:
     known = (case.job.ranks.get(number) or case.job.latecomers.get(number) for number in finding.named[:_MAX_STACKS])
     named: list[Rank] = [rank for rank in known if rank is not None]
     if finding.hung or finding.waiting:
-        case.requests.examine.update(rank.number for rank in named if rank.resting and not rank.gone)
+        case.requests.examine.update(rank.number for rank in named if rank.is_quiet and not rank.gone)
     notes = [note for rank in named if finding.verdict is not Verdict.GPU_FAULT for note in host_notes(case, rank)]
     obstacles = (rank.examination.obstacle for rank in named if rank.examination and not rank.examination.stack)
     obstacle = next(filter(None, obstacles), "")

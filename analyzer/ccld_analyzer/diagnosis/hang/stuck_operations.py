@@ -38,8 +38,8 @@ def _has_an_active_member(case: Case, wait: Wait) -> bool:
     assert wait.communicator is not None and wait.operation is not None
     members = wait.communicator.members.values()
     if wait.collective:
-        return any(member.completed < wait.operation.sequence and not member.rank.resting for member in members)
-    return any(not member.rank.resting for member in members if member.local_rank == wait.operation.peer)
+        return any(member.completed < wait.operation.sequence and not member.rank.is_quiet for member in members)
+    return any(not member.rank.is_quiet for member in members if member.local_rank == wait.operation.peer)
 
 
 def _stuck_operation(case: Case, waits: list[Wait]) -> Finding:

@@ -147,7 +147,7 @@ def _merge(columns: list[bytes]) -> bytes:
 
 def _states(job: Job, now: float) -> Column:
     ranks = job.rank_table
-    still = ranks.resting & (ranks.quiet_s >= _STILL_AFTER_S)
+    still = ranks.is_quiet & (ranks.quiet_s >= _STILL_AFTER_S)
     inside = (ranks.running > 0) | ranks.joining | ranks.calling | ranks.unconfirmed
     by_precedence = {
         RankState.EXITED: ranks.dead,

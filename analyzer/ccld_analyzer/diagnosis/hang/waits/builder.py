@@ -22,7 +22,7 @@ _COUNTED_BY = {EXECUTION: "execution", CALL: "call", TRANSFER: "transfer"}
 def wait_graph(job: Job, now: float) -> Graph:
     graph, ranks = Graph(job), job.rank_table
     # A stopped rank would not move even if its operations ended.
-    resting = ranks.resting & ~ranks.silent(now) & ~ranks.stopped
+    resting = ranks.is_quiet & ~ranks.silent(now) & ~ranks.stopped
     if resting.any():
         idle = using(job, now, GpuUse.IDLE, resting)
         if job.communicators and len((holds := find_holds(job, resting, idle)).member):
@@ -113,7 +113,7 @@ def _lacked_by_transfers(job: Job, firsts: Holds, waits: Column, halted: Column,
     ranks = members.rank[peers]
     known = (named >= 0) & (named < table.size[shared]) & (ranks >= 0)
     _, _, sends, receives = np.append(members.peers.counts, [[0] * 4], 0)[members.peers.find(peer_keys(peers, own))].T
-    receives_from_any = members.receives_from_any[peers] & job.rank_table.resting[ranks]
+    receives_from_any = members.receives_from_any[peers] & job.rank_table.is_quiet[ranks]
     reached = np.where(
         holds.operation["function"] == SEND, receives_from_any | (receives >= holds.number), sends >= holds.number
     )
@@ -128,7 +128,7 @@ def _lacked_by_transfers(job: Job, firsts: Holds, waits: Column, halted: Column,
 
 def _pending_peers(job: Job, ranks: Column) -> Column:
     """Return the keys of the peers with which these ranks have an unfinished send or receive."""
-    ranks = np.flatnonzero(marked(ranks, len(job.ranks)) & job.rank_table.resting)
+    ranks = np.flatnonzero(marked(ranks, len(job.ranks)) & job.rank_table.is_quiet)
     packed = [rank.pending_rows for rank in job.rank_table.at(ranks)]
     rows = np.frombuffer(b"".join(packed), PENDING)
     owners, named = np.repeat(ranks, [len(one) // PENDING.itemsize for one in packed]), rows["peer"] >= 0

@@ -22,7 +22,7 @@ def lasting_use(rank: Rank, now: float) -> GpuUse | None:
 def using(job: Job, now: float, use: GpuUse, among: Column, *, lastingly: bool = True) -> Column:
     """Narrow a mask of ranks to the quiet ones whose GPU utilisation is `use`."""
     found = np.zeros(len(among), bool)
-    ranks = job.rank_table.at(among & job.rank_table.resting)
+    ranks = job.rank_table.at(among & job.rank_table.is_quiet)
     alike = (rank for rank in ranks if rank.survey and rank.survey.gpu_use is use)
     found[[rank.row for rank in alike if lasting_use(rank, now) in (use, use if lastingly else None)]] = True
     return found

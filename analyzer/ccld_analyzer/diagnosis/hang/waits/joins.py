@@ -44,7 +44,7 @@ def add_guesses(graph: Graph, now: float, resting: Column) -> None:
     vague = graph.select((waits.lacking == 0) & (waits.unknown == 0) & ((waits.communicator < 0) | waits.from_anyone))
     if not vague:
         return
-    free, moving = ~graph.holders[: len(ranks)], ~ranks.resting & ~ranks.silent(now)
+    free, moving = ~graph.holders[: len(ranks)], ~ranks.is_quiet & ~ranks.silent(now)
     for wait in vague:
         if wait.communicator:
             others = marked(graph.rows(member.rank for member in wait.communicator.members.values()), len(ranks))
