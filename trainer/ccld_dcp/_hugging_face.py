@@ -105,7 +105,7 @@ class _Window:
 
     def __init__(self, *, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> None:
         if use_vmap:
-            raise TrainerError("The model lays a mask of its own over the causal one, which the trainer cannot apply.")
+            raise TrainerError("The model adds its own mask to the causal mask, which the trainer cannot apply.")
         self.tokens = local_size
 
 

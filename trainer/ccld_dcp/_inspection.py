@@ -115,7 +115,7 @@ def _check_tokens_apart(rehearsal: Rehearsal, shard: Shard) -> Anatomy:
     if set(reached) - {tokens // 2}:
         raise TrainerError(
             "The model's layers mix tokens outside dcp.attention: by a convolution, a recurrence, batch normalization "
-            "or another attention. Packed and cut over ranks, it would get wrong gradients."
+            "or another attention. Packing or splitting samples would give wrong gradients."
         )
     model.blocks = list(dict.fromkeys(order))
     return Anatomy(min(query.shape[1] for query in tokenwise.queries.values()), tuple(tokenwise.queries), sum(saved))

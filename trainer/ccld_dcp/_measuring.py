@@ -41,7 +41,7 @@ def profile_of(
     if world.rank == 0:
         fitting = ", ".join(f"{row[0]:,} to {row[-1]:,} at size {size}" for size, row in costs.capacity.items())
         _log.info(
-            "Profiled %d layers in %.1f s. Tokens that fit on a rank, with none to all recomputed: %s.",
+            "Profiled %d layers in %.1f s. Tokens that fit on a rank, from no layer recomputed to all: %s.",
             *(costs.layers, time.monotonic() - started, fitting),
         )
         _profiles.save(cache, profile)

@@ -62,7 +62,7 @@ class Plan:
         if self.world_size <= _PRINTED_RANKS:
             return "\n".join(lines + [self._row(rank) for rank in range(self.world_size)])
         ranks, half = sorted(range(self.world_size), key=lambda rank: -self.rank_seconds[rank]), _PRINTED_RANKS // 2
-        between = f" ...  {self.world_size - _PRINTED_RANKS:,} more, between these in seconds"
+        between = f" ...  {self.world_size - _PRINTED_RANKS:,} more ranks, whose times lie between these"
         return "\n".join([*lines, *map(self._row, ranks[:half]), between, *map(self._row, ranks[-half:])])
 
     def _row(self, rank: int) -> str:

@@ -37,9 +37,7 @@ class Progress:
             return self
         if self.done == self.total:
             return fresh
-        what = (
-            "a data set of other lengths" if differing[0] == "data" else f"{differing[0]}={getattr(self, differing[0])}"
-        )
+        what = "other sample lengths" if differing[0] == "data" else f"{differing[0]}={getattr(self, differing[0])}"
         raise TrainerError(
             f"The loaded state was saved after {self.done} of {self.total} steps, with {what}. "
             "Finish that epoch as it began, or some samples would be used twice and others never."

@@ -105,7 +105,7 @@ def _given(lengths: Any, count: int) -> Grids:
         raise TrainerError(f"lengths must hold a whole number, or a grid, for each of the {count} samples.")
     grids = grids.reshape(count, -1).astype(np.int64)
     if (empty := np.flatnonzero(grids.min(axis=1) < 1)).size:
-        raise TrainerError(f"Sample {empty[0]} has no tokens, by lengths. Leave it out of the data set.")
+        raise TrainerError(f"Sample {empty[0]} has no tokens, according to `lengths`. Leave it out of the data set.")
     return grids
 
 
@@ -157,4 +157,4 @@ def _tensor(item: Mapping[str, Any], name: str) -> torch.Tensor:
         # A copy, since a mapped file is read-only and torch would warn.
         return torch.as_tensor(np.array(value) if isinstance(value, np.ndarray) else value, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TrainerError(f"has a field {name!r} that makes no tensor ({error}). Leave it out.") from None
+        raise TrainerError(f"has a field {name!r} that cannot be a tensor ({error}). Leave it out.") from None

@@ -91,7 +91,7 @@ class Step:
                     tally[1].add_(1)
                 if current.scope.awaits_backward or len(trained) not in (0, place + 1):
                     raise TrainerError(
-                        "A batch did not go through batch.backward(loss), which weighs and reduces it. "
+                        "A batch did not go through batch.backward(loss), which scales and reduces its gradients. "
                         "Call that for every batch, or evaluate under torch.no_grad()."
                     )
         training = bool(trained) if shards else torch.is_grad_enabled()

@@ -137,7 +137,7 @@ def _start_follower() -> _Follower | None:
     global _short_of_threads
     if _short_of_threads or _threads.are_scarce():
         if not (_short_of_threads or _followers):
-            consequence = "so ccld starts none, and does not see when gloo's asynchronous collectives end."
+            consequence = "so ccld starts no thread, and cannot see when gloo's asynchronous collectives end."
             _library.warn(f"{_threads.SCARCE}, {consequence}".encode())
         _short_of_threads = True
         return None

@@ -19,7 +19,7 @@ def start() -> None:
     global _thread
     if _thread is None and _threads.are_scarce():
         _library.group_lost()  # its waits go unseen, so it must not be convicted
-        _library.warn(f"{_threads.SCARCE}, so ccld starts none, and this job is only partly watched.".encode())
+        _library.warn(f"{_threads.SCARCE}, so ccld starts no thread, and this job is only partly watched.".encode())
     elif _thread is None:
         _thread = threading.Thread(target=_look_out, name="ccld-lookout", daemon=True)
         atexit.register(_stop, os.getpid())

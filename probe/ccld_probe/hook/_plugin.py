@@ -44,8 +44,8 @@ def check_presence() -> None:
 
 def warn_of_absence() -> None:
     _warn(
-        "ccld sees PyTorch's calls, but not when the GPU runs them: it can name a rank that calls something else, but "
-        "may only suspect a stalled one, and sees no slow rank or link."
+        "ccld sees PyTorch's calls, but not when the GPU runs them. It can name a rank that calls a different "
+        "collective, but a stalled rank may only be a suspect, and slow ranks and links are not found."
     )
 
 
@@ -72,5 +72,5 @@ def _obstacle() -> str:
     if version < _OLDEST_NCCL:
         return "PyTorch's NCCL is {}, and the plugin needs {}.{}".format(".".join(map(str, version)), *_OLDEST_NCCL)
     if _setting() and os.path.basename(_setting()) != _LIBRARY:
-        return f"NCCL_PROFILER_PLUGIN is {_setting()}. Name that profiler in CCLD_NEXT_PROFILER to have both"
+        return f"NCCL_PROFILER_PLUGIN is {_setting()}. Name that profiler in CCLD_NEXT_PROFILER to run both"
     return "" if _setting() else "NCCL_PROFILER_PLUGIN is not set. `ccld env` prints the line that sets it"

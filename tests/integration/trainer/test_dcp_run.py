@@ -156,7 +156,7 @@ def test_a_released_state_resumes_and_a_wrong_one_says_why():
     run, dataset = dcp.prepare(small()), samples(LENGTHS)
     run.load_state_dict(state)
     assert len(run.steps(dataset, tokens_per_step=20, seed=7)) == 0
-    for data, changes, words in ((dataset[1:], {}, "other lengths"), (dataset, {"seed": 8}, "with seed=7")):
+    for data, changes, words in ((dataset[1:], {}, "other sample lengths"), (dataset, {"seed": 8}, "with seed=7")):
         with pytest.raises(dcp.TrainerError, match=words):
             run.steps(data, **{"tokens_per_step": 20, "seed": 7, "epoch": 1} | changes)
     steps = run.steps(dataset, tokens_per_step=20, seed=7, epoch=1)
@@ -267,7 +267,7 @@ def test_a_model_that_would_train_wrongly_is_refused(make, words):
         ([], {}, {}, "is empty"),
         (iter(samples([4])), {}, {}, r"needs len\(\)"),
         (samples([4, 0]), {}, {}, "Sample 1 has no tokens"),
-        ([samples([4])[0] | {"name": "text"}], {}, {}, "Sample 0 has a field 'name' that makes no tensor"),
+        ([samples([4])[0] | {"name": "text"}], {}, {}, "Sample 0 has a field 'name' that cannot be a tensor"),
         ([samples([4])[0] | {"labels": [1, 2]}], {}, {}, "one row for each token"),
         ([samples([4])[0] | {"grid": (3, 2)}], {}, {}, "do not fill its grid"),
         ([{"input_ids": [1, 2], "targets": [2, -100]}], {}, {}, "Call that field labels"),
