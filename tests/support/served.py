@@ -12,7 +12,7 @@ from ccld_analyzer.access import OPEN
 from ccld_analyzer.service.analyzer import Analyzer
 from ccld_analyzer.service.server import Address, Server
 from ccld_analyzer.store.store import Store
-from ccld_probe.agent._uplink import open_channel
+from ccld_probe.agent.uplink.stream import open_channel
 from ccld_proto.tables import STANDSTILL
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub

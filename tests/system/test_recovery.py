@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from ccld_probe.agent._uplink import open_channel
+from ccld_probe.agent.uplink.stream import open_channel
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
 from support.databases import sql

@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent.ranks.rings import Rings
 from ccld_probe.agent.ring import layout
 from ccld_probe.agent.ring.reader import Ring
+from ccld_probe.agent.uplink.encoder import Encoder
 from support.analyzers import AnalyzerWithoutDatabase
 from support.native import build
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ccld_probe.agent._credentials import Credentials
+from ccld_probe.agent.uplink.credentials import Credentials
 
 from .analyzer import check_analyzer
 from .detail import check_detail, check_shared_memory, is_off

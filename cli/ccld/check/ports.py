@@ -4,7 +4,7 @@ import math
 import os
 
 from ccld_analyzer.state.hardware import Port
-from ccld_probe.agent.collectors._infiniband import UP
+from ccld_probe.agent.collectors.infiniband import UP
 
 from ..output.messages import counted
 from .result import Result, failed, ok, skipped, together, warning

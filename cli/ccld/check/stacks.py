@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ccld_probe.agent._stacks import NoStack, sample
+from ccld_probe.agent.inspection.stacks import NoStack, sample
 
 from .child import environment
 from .result import Result, ok, warning

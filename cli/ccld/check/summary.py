@@ -6,7 +6,7 @@ from collections import Counter
 
 from rich.text import Text
 
-from ccld_probe.agent._service import node_name
+from ccld_probe.agent.service.agent import node_name
 
 from ..output.messages import counted, plain
 from ..output.terminal import show

@@ -62,7 +62,7 @@ def _check(
     Exits with 1 if a check fails.
     """
     configure_libraries()
-    from ccld_probe.agent._credentials import NO_CREDENTIALS
+    from ccld_probe.agent.uplink.credentials import NO_CREDENTIALS
 
     from ..check.node import check_node
     from ..check.summary import print_outcome

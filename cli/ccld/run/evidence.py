@@ -12,7 +12,7 @@ from pathlib import Path
 from ccld_analyzer.schema.report import Report
 from ccld_analyzer.schema.verdicts import Severity
 from ccld_analyzer.state.operations import dtype_name, function_name
-from ccld_probe.agent import _stacks
+from ccld_probe.agent.inspection import stacks as _stacks
 from ccld_probe.agent.ranks.rank import Rank
 from ccld_probe.agent.ranks.rings import Rings
 from ccld_probe.agent.ring import layout

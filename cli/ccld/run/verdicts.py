@@ -11,10 +11,10 @@ import grpc
 
 from ccld_analyzer.schema.report import Diagnosis, Report
 from ccld_analyzer.schema.verdicts import Severity
-from ccld_probe.agent._backoff import Backoff
-from ccld_probe.agent._complaints import refusal
-from ccld_probe.agent._credentials import Credentials
-from ccld_probe.agent._uplink import open_channel
+from ccld_probe.agent.uplink.backoff import Backoff
+from ccld_probe.agent.uplink.credentials import Credentials
+from ccld_probe.agent.uplink.explanations import refusal
+from ccld_probe.agent.uplink.stream import open_channel
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from ccld_probe.agent._credentials import Credentials
-from ccld_probe.agent._service import READ_EVERY_S, Agent, node_name
 from ccld_probe.agent.ring.location import is_served, off_switch
+from ccld_probe.agent.service.agent import READ_EVERY_S, Agent, node_name
+from ccld_probe.agent.uplink.credentials import Credentials
 
 from ..environment import PROBE
 from ..errors import BadInput

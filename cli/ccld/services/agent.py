@@ -4,8 +4,8 @@ import logging
 import os
 from pathlib import Path
 
-from ccld_probe.agent._credentials import Credentials
-from ccld_probe.agent._endpoint import Endpoint
+from ccld_probe.agent.service.endpoint import Endpoint
+from ccld_probe.agent.uplink.credentials import Credentials
 
 from ..errors import BadInput
 from ..settings.values import split_address
@@ -15,8 +15,8 @@ _log = logging.getLogger("ccld")
 
 
 def run_agent(analyzer: str, credentials: Credentials, directory: Path, host: str | None, metrics: str | None) -> int:
-    from ccld_probe.agent._service import Agent, node_name
     from ccld_probe.agent.ring.location import DirectoryTaken, take_directory
+    from ccld_probe.agent.service.agent import Agent, node_name
 
     supervisor = Supervisor()
     host = host or node_name()
@@ -31,9 +31,9 @@ def run_agent(analyzer: str, credentials: Credentials, directory: Path, host: st
     _log.info("Agent ready: reading %s as host %s%s", directory, host, served)
     agent = Agent(directory, analyzer, host, credentials=credentials)
     if endpoint:
-        from ccld_probe.agent._metrics import Metrics
+        from ccld_probe.agent.service.metrics import Metrics
 
-        endpoint.serve(Metrics(agent.tally, host).text)
+        endpoint.serve(Metrics(agent.tally, host).app)
     supervisor.ready()
     while not supervisor.stopping.is_set():
         agent.report()

@@ -4,7 +4,7 @@ import re
 import ssl
 from pathlib import Path
 
-from ccld_probe.agent._credentials import Credentials
+from ccld_probe.agent.uplink.credentials import Credentials
 
 from ..errors import BadInput
 from ..files import read_text

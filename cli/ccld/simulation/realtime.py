@@ -12,7 +12,7 @@ import time
 from datetime import UTC, datetime
 
 from ccld_analyzer.schema.verdicts import Verdict
-from ccld_probe.agent._credentials import Credentials
+from ccld_probe.agent.uplink.credentials import Credentials
 
 from ..errors import BadInput
 from ..output.messages import plain

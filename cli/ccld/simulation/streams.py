@@ -8,10 +8,10 @@ from typing import Any
 
 import grpc
 
-from ccld_probe.agent import _complaints
-from ccld_probe.agent._backoff import Backoff
-from ccld_probe.agent._credentials import Credentials
-from ccld_probe.agent._uplink import CHANNEL_OPTIONS
+from ccld_probe.agent.uplink import explanations
+from ccld_probe.agent.uplink.backoff import Backoff
+from ccld_probe.agent.uplink.credentials import Credentials
+from ccld_probe.agent.uplink.stream import CHANNEL_OPTIONS
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
 
@@ -97,12 +97,12 @@ async def check_analyzer(address: str, credentials: Credentials) -> None:
                 return
             except grpc.aio.AioRpcError as error:
                 _raise_refusal(address, error)
-                cure = _complaints.cure_for((error.details() or "").lower(), credentials)
+                cure = explanations.fix_for((error.details() or "").lower(), credentials)
         if time.monotonic() >= until:
             raise BadInput(f"cannot reach the analyzer at {address}. {cure}")
         await asyncio.sleep(_CHECK_EVERY_S)
 
 
 def _raise_refusal(address: str, error: grpc.aio.AioRpcError) -> None:
-    if cure := _complaints.CURES.get(error.code()):
+    if cure := explanations.FIXES.get(error.code()):
         raise BadInput(f"the analyzer at {address} refuses the simulation ({plain(error.details())}). {cure}")

@@ -27,6 +27,7 @@ class Stat(NamedTuple):
     major_faults: int
     cpu_s: float
     reaped_cpu_s: float  # used by the children that the process has waited for
+    threads: int
     start_ticks: int
     exit_status: int
 
@@ -56,10 +57,10 @@ def read_stat(pid: int) -> Stat | None:
     try:
         head, _, tail = read_line(f"/proc/{pid}/stat").decode(errors="replace").rpartition(")")
         field = ["", "", head.partition("(")[2], *tail.split()]  # numbered as in proc(5)
-        parent, flags, faults, start_ticks = int(field[4]), int(field[9]), int(field[12]), int(field[22])
+        parent, flags, faults, threads, start_ticks = (int(field[at]) for at in (4, 9, 12, 20, 22))
         cpu_s, reaped_cpu_s = ((int(field[at]) + int(field[at + 1])) / _TICKS_PER_S for at in (14, 16))
         status = int(field[52]) if len(field) > 52 else 0
-        return Stat(field[2], field[3], parent, flags, faults, cpu_s, reaped_cpu_s, start_ticks, status)
+        return Stat(field[2], field[3], parent, flags, faults, cpu_s, reaped_cpu_s, threads, start_ticks, status)
     except (OSError, ValueError, IndexError):
         return None
 

@@ -23,15 +23,15 @@ NOT_SUPPORTED, DRIVER_NOT_LOADED, FUNCTION_NOT_FOUND, RESET_REQUIRED, UNKNOWN = 
 # Answers each line with what it sees, and leaves when its input ends.
 COLLECTOR = """
 import logging, pickle, sys, threading
-from ccld_probe.agent.collectors._hardware import Hardware
+from ccld_probe.agent.collectors.registry import Collectors
 
 logging.basicConfig(level=logging.WARNING)
-hardware = Hardware()
+collectors = Collectors()
 for _ in sys.stdin:
-    places = {pid: gpu.uuid for pid, gpu in hardware.gpus_by_pid.items()}
-    pickle.dump((hardware.snapshot().SerializeToString(), places, threading.active_count()), sys.stdout.buffer)
+    places = {pid: gpu.uuid for pid, gpu in collectors.nvml.gpus_by_pid().items()}
+    pickle.dump((collectors.hardware().SerializeToString(), places, threading.active_count()), sys.stdout.buffer)
     sys.stdout.flush()
-hardware.close()
+collectors.close()
 """
 
 

@@ -7,10 +7,11 @@ import sys
 
 import pytest
 
-from ccld_probe.agent import _stacks, proc
 from ccld_probe.agent import exits as _exits
-from ccld_probe.agent._examination import Examination
+from ccld_probe.agent import proc
 from ccld_probe.agent.exits import Exits
+from ccld_probe.agent.inspection import stacks
+from ccld_probe.agent.inspection.examination import Examination
 from ccld_probe.agent.proc import read_stat
 from ccld_probe.hook._ranges import spell
 from support.faults.watch import Watch
@@ -94,14 +95,14 @@ def test_a_stack_has_the_main_thread_first_and_is_taken_from_a_stopped_process_w
     """
     process = lab.start([sys.executable, lab.script(PRELUDE, body)])
     wait_for(lambda: read_stat(process.pid).stopped)
-    lines = _stacks.sample(process.pid).lines()
+    lines = stacks.sample(process.pid).lines()
     assert [line.split()[0] for line in lines[:4]] == ["load", "<module>", "Thread", "fetch"]
     assert lines[2] == "Thread loader:" and read_stat(process.pid).stopped
 
 
 def test_a_process_that_is_not_python_has_no_stack_and_says_why(lab):
-    with pytest.raises(_stacks.NoStack, match=r"py-spy said: .*[Pp]ython"):
-        _stacks.sample(lab.start(["sleep", 600]).pid)
+    with pytest.raises(stacks.NoStack, match=r"py-spy said: .*[Pp]ython"):
+        stacks.sample(lab.start(["sleep", 600]).pid)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can start an agent with fewer capabilities than the ranks")

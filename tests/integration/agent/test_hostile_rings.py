@@ -12,13 +12,14 @@ from hypothesis import strategies as st
 
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import apply_batch
-from ccld_probe.agent import _latecomers, _stacks, proc
-from ccld_probe.agent._answers import Answers
-from ccld_probe.agent._batches import Encoder
+from ccld_probe.agent import proc
+from ccld_probe.agent.inspection import latecomers, stacks
+from ccld_probe.agent.inspection.responder import Responder
 from ccld_probe.agent.ranks import rings as _rings
 from ccld_probe.agent.ranks.identity import meetings
 from ccld_probe.agent.ranks.rings import DEAD_RING_KEPT_S, Rings
 from ccld_probe.agent.ring import directory, layout, location
+from ccld_probe.agent.uplink.encoder import Encoder
 from ccld_proto.runs import run_digest
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.analyzers import AnalyzerWithoutDatabase
@@ -156,7 +157,7 @@ def test_a_false_pid_or_a_readers_lock_makes_no_target(lab, folder, rings):
 
 def examinations(folder, ranks):
     batches = [wire.Batch()]
-    with contextlib.closing(Answers(folder)) as answers:
+    with contextlib.closing(Responder(folder)) as answers:
         answers.add(batches, wire.Request(examine=[rank.process for rank in ranks]), ranks)
     return batches[0].examinations
 
@@ -174,13 +175,13 @@ def test_a_process_that_is_not_wholly_the_ring_owners_is_left_alone(lab, folder,
 def test_no_stack_is_kept_of_a_process_that_has_taken_over_a_pid(monkeypatch):
     this, commands = proc.describe(os.getpid()), []
     earlier = this._replace(start_ticks=this.start_ticks - 1)
-    monkeypatch.setattr(_stacks.subprocess, "run", lambda command, **_: commands.append(command))
-    with pytest.raises(_stacks.NoStack, match="has ended"):
-        _stacks.sample(this.pid, earlier)
+    monkeypatch.setattr(stacks.subprocess, "run", lambda command, **_: commands.append(command))
+    with pytest.raises(stacks.NoStack, match="has ended"):
+        stacks.sample(this.pid, earlier)
     assert not commands
     monkeypatch.setattr(proc, "describe", lambda pid: this if commands else earlier)
-    with pytest.raises(_stacks.NoStack, match="has ended"):
-        _stacks.sample(this.pid, earlier)
+    with pytest.raises(stacks.NoStack, match="has ended"):
+        stacks.sample(this.pid, earlier)
     assert commands
 
 
@@ -194,7 +195,7 @@ def test_only_a_process_of_the_jobs_user_is_its_latecomer(lab, folder):
         for rank, (real, effective) in enumerate(users)
     ]
     ((meeting, _, _),) = meetings(launcher | {"RANK": "3"}, 0, 0)
-    found = _latecomers.Latecomers(folder)._search(frozenset((meeting, rank) for rank in range(3)))
+    found = latecomers.Latecomers(folder)._search(frozenset((meeting, rank) for rank in range(3)))
     assert {rank: process.pid for (_, rank), process in found.items()} == {0: late[0].pid}
 
 

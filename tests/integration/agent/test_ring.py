@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from ccld.environment import PROBE
-from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent.ranks.rings import DEAD_RING_KEPT_S, Rings
 from ccld_probe.agent.ring import layout
 from ccld_probe.agent.ring.reader import Ring
+from ccld_probe.agent.uplink.encoder import Encoder
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.analyzers import AnalyzerWithoutDatabase
 from support.batches import rows

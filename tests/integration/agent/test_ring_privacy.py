@@ -11,9 +11,9 @@ import time
 import pytest
 
 from ccld_analyzer.service.watchers import Watchers
-from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent.ranks.rings import Rings
 from ccld_probe.agent.ring.location import is_served
+from ccld_probe.agent.uplink.encoder import Encoder
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.analyzers import AnalyzerWithoutDatabase
 from support.paths import ROOT

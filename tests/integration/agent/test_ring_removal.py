@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from ccld_probe.agent._service import Agent
 from ccld_probe.agent.ranks import rings
+from ccld_probe.agent.service.agent import Agent
 from support.analyzers import away, batch
 from support.lab import TIMEOUT_S, Analyzer, wait_for
 from support.ring_files import WRITER

@@ -10,8 +10,8 @@ import sys
 
 import pytest
 
-from ccld_probe.agent.collectors._connections import Connection, Counters, read_proc
-from ccld_probe.agent.collectors._tcp import _is_stuck, _path_silences_ms, _socket_inodes, read_sockets
+from ccld_probe.agent.collectors.connections import Connection, Counters, read_proc
+from ccld_probe.agent.collectors.tcp_sockets import TcpSockets, _is_stuck, _path_silences_ms, _socket_inodes
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.lab import TIMEOUT_S, wait_for
 from support.system import network
@@ -37,14 +37,16 @@ else:
     for line in sys.stdin:
         end.sendall(bytes(int(line)))
 """
+COLLECTOR = TcpSockets()
 # For each line of input, what a user with no privileges sees of those pids.
 NOBODY = """
 import os, pickle, sys, encodings.ascii
-from ccld_probe.agent.collectors._tcp import read_sockets
+from ccld_probe.agent.collectors.tcp_sockets import TcpSockets
+collector = TcpSockets()
 os.setuid(65534)
 for line in sys.stdin:
-    readings = read_sockets([int(pid) for pid in line.split()])
-    pickle.dump({pid: (r.sockets.SerializeToString(), r.traffic) for pid, r in readings.items()}, sys.stdout.buffer)
+    readings = collector.collect([int(pid) for pid in line.split()]).sockets
+    pickle.dump({pid: (r.sockets.SerializeToString(), r.moved_at) for pid, r in readings.items()}, sys.stdout.buffer)
     sys.stdout.flush()
 """
 
@@ -96,6 +98,10 @@ def pair(family=socket.AF_INET, listen_on="127.0.0.1", connect_to="127.0.0.1"):
         yield near, far
 
 
+def read_sockets(pids):
+    return COLLECTOR.collect(pids).sockets
+
+
 def mine():
     return read_sockets([os.getpid()])[os.getpid()]
 
@@ -128,15 +134,15 @@ def test_a_process_has_only_its_own_connections_and_a_dead_one_is_left_out(start
 
 def test_payload_is_traffic_and_any_number_of_heartbeats_is_not():
     with pair() as (near, far):
-        before = mine().traffic
+        before = mine().moved_at
         for _ in range(2000):
             near.sendall(bytes(60))
             far.sendall(far.recv(60))
             near.recv(60)
-        assert mine().traffic == before
+        assert mine().moved_at == before
         near.sendall(bytes(8192))
         far.recv(8192, socket.MSG_WAITALL)
-        assert mine().traffic != before
+        assert mine().moved_at != before
 
 
 def test_retransmissions_are_not_stuck_if_they_are_answered_or_payload_passes_beside_them():
@@ -185,9 +191,9 @@ def test_dead_links_are_stuck_and_frozen_slow_and_idle_peers_are_not(hosts, conn
         assert (stuck.address, stuck.port, stuck.interface) == (hosts.address(host), sender.port, network.INTERFACE)
         assert (stuck.peer_address, stuck.peer_port) == (hosts.address(0), sender.peer.port)
         assert stuck.queued_bytes == 48 or host == 4
-        assert first[sender.pid].traffic == second[sender.pid].traffic
+        assert first[sender.pid].moved_at == second[sender.pid].moved_at
     for process in (slow, slow.peer):
-        assert first[process.pid].traffic != second[process.pid].traffic
+        assert first[process.pid].moved_at != second[process.pid].moved_at
     assert os.readlink("/proc/thread-self/ns/net") == namespace
 
 

@@ -9,14 +9,14 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ccld_probe.agent._batches import Encoder
-from ccld_probe.agent._tcp_flows import TcpFlows
+from ccld_probe.agent.collectors.registry import Collectors
 from ccld_probe.agent.ranks import sampling
 from ccld_probe.agent.ranks.durations import OwnTimes, Predecessors
 from ccld_probe.agent.ranks.link_flows import LinkFlows
 from ccld_probe.agent.ranks.pace import Pace, PaceTotals
 from ccld_probe.agent.ranks.rings import Rings
 from ccld_probe.agent.ring import layout
+from ccld_probe.agent.uplink.encoder import Encoder
 from ccld_proto import codes
 from ccld_proto.tables import HAS_RUN_QUEUE
 from ccld_proto.v1 import telemetry_pb2 as wire
@@ -32,14 +32,16 @@ class Node:
     """An agent without its uplink."""
 
     def __init__(self, lab):
-        self._rings, self._tcp, self._encoder = Rings(lab.rings), TcpFlows(), Encoder("node")
-        for part in (self._rings, self._tcp):
+        self._rings, self._collectors, self._encoder = Rings(lab.rings), Collectors(), Encoder("node")
+        for part in (self._rings, self._collectors):
             lab.closing(contextlib.closing(part))
 
     def report(self):
         """The batch, and its updates by rank."""
         ranks = self._rings.read(time.monotonic())
-        self._tcp.update(ranks)
+        self._collectors.watch((), (rank.pid for rank in ranks if rank.is_busy))
+        for rank in ranks:
+            rank.tcp_flows = self._collectors.tcp_flows(rank.pid)
         (batch,) = self._encoder.batches(ranks, {})
         numbers = {rank.process: rank.identity.rank for rank in ranks if rank.identity}
         return batch, {numbers[update.process]: update for update in batch.ranks}

@@ -13,9 +13,9 @@ import pytest
 
 from ccld_analyzer.service import grpc_service
 from ccld_analyzer.service.watchers import Watchers
-from ccld_probe.agent import _uplink
-from ccld_probe.agent._backoff import STEADY_AFTER_S, Backoff
-from ccld_probe.agent._uplink import Uplink
+from ccld_probe.agent.uplink import stream as _uplink
+from ccld_probe.agent.uplink.backoff import STEADY_AFTER_S, Backoff
+from ccld_probe.agent.uplink.stream import Uplink
 from ccld_proto.runs import run_digest
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
@@ -136,9 +136,9 @@ def test_an_outbox_that_the_analyzer_does_not_drain_ends_its_stream(server, monk
     uplink = Uplink(str(server.grpc_address))
     stream = uplink.stream(TIMEOUT_S)
     with held(monkeypatch):
-        for _ in range(4 * _uplink.MOST_BATCHES_WAITING):
+        for _ in range(4 * _uplink.MAX_BATCHES_WAITING):
             stream.send([wire.Batch(host="x" * 100_000)])
-            assert stream.outbox.qsize() <= _uplink.MOST_BATCHES_WAITING + 1
+            assert stream.outbox.qsize() <= _uplink.MAX_BATCHES_WAITING + 1
         assert stream.ended.wait(TIMEOUT_S)
     assert uplink.stream(TIMEOUT_S) not in (stream, None) and uplink.close(TIMEOUT_S)
 

@@ -20,7 +20,6 @@ from ccld_analyzer.schema.report import Diagnosis, JobSummary, NamedRank, moment
 from ccld_analyzer.service.server import Address, Server
 from ccld_analyzer.store.store import Store
 from ccld_analyzer.web.metrics.collector import Metrics
-from ccld_probe.agent import _endpoint
 from ccld_probe.agent.ring.layout import RECORD_COUNT
 from support import served
 from support.lab import TIMEOUT_S, free_port, wait_for
@@ -224,26 +223,10 @@ def test_the_agent_tells_of_its_own_work_and_nothing_of_a_job(lab):
     agent.finish()
 
 
-def test_callers_that_stall_or_babble_cost_the_agent_one_thread_and_a_moment(monkeypatch):
-    monkeypatch.setattr(_endpoint, "EXCHANGE_TIMEOUT_S", 0.3)
-    with contextlib.closing(_endpoint.Endpoint("127.0.0.1", 0)) as endpoint, contextlib.ExitStack() as callers:
-        endpoint.serve(lambda: b"up 1\n")
-
-        def ask(request):
-            caller = callers.enter_context(socket.create_connection(("127.0.0.1", endpoint.port), TIMEOUT_S))
-            caller.sendall(request)
-            return callers.enter_context(caller.makefile("rb"))
-
-        heads = b"GET /metr", b"x" * 8192, b"\x16\x03\n\n", b"POST /metrics HTTP/1.1\r\n\r\n", b"GET / HTTP/1.0\n\n"
-        answers = [ask(head) for head in (*heads, b"GET /metrics?a HTTP/1.1\r\nHost: a\r\n\r\n")]
-        assert [answer.readline()[9:12] for answer in answers] == [b"", b"400", b"400", b"404", b"404", b"200"]
-        assert answers[-1].read().endswith(b"\r\n\r\nup 1\n")
-
-
 def test_a_taken_address_is_one_clear_error_and_an_agent_without_metrics_loads_none_of_them(lab):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         options = "--analyzer", address, "--ring-dir", lab.rings, "--metrics", address
         failed = lab.ccld("agent", *options, PYTHONPROFILEIMPORTTIME=1).finish(2)
     assert f"cannot listen on {address} (Address already in use)" in failed.err and "Traceback" not in failed.err
-    assert "ccld_probe.agent._service" in failed.err and "prometheus_client" not in failed.err
+    assert "ccld_probe.agent.service.agent" in failed.err and "prometheus_client" not in failed.err

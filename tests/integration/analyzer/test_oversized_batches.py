@@ -12,11 +12,11 @@ from ccld_analyzer.ingest import inbox as _batches
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.limits import MAX_MESSAGE_BYTES
 from ccld_analyzer.ingest.parsing import parse_batch
-from ccld_probe.agent import _answers
-from ccld_probe.agent._batches import Encoder
-from ccld_probe.agent._uplink import open_channel
+from ccld_probe.agent.inspection import responder
 from ccld_probe.agent.ranks.node import CALLS_SENT_PER_COMMUNICATOR, PENDING_SENT, Details, Node, Standstill
 from ccld_probe.agent.ring import layout as ring
+from ccld_probe.agent.uplink.encoder import Encoder
+from ccld_probe.agent.uplink.stream import open_channel
 from ccld_proto import tables
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.lab import TIMEOUT_S
@@ -122,11 +122,11 @@ def node_with_full_rings(calls_for_communicator, size=16):
 def test_the_largest_batch_of_an_agent_is_within_the_limits(size, calls):
     (batch,) = Encoder("node-a").encode(node_with_full_rings(calls, size))
     answers = wire.Batch(
-        calls=[wire.Calls(operations=[wire.Operation(call=1 << 20, hash=1)] * 2 * _answers._CALLS_PER_BATCH)],
+        calls=[wire.Calls(operations=[wire.Operation(call=1 << 20, hash=1)] * 2 * responder._CALLS_PER_BATCH)],
         surveys=[wire.Survey(links=[wire.Link(posted=1 << 20)] * ring.LINK_COUNT)] * 16,
         examinations=[wire.Examination(stack=["forward (site-packages/torch/nn/modules/module.py:1000)"] * 100)] * 512,
     )
-    assert answers.ByteSize() > 0.95 * _answers._BATCH_BYTES
+    assert answers.ByteSize() > 0.95 * responder._BATCH_BYTES
     batch.MergeFrom(answers)
     assert batch.ByteSize() < MAX_MESSAGE_BYTES
     assert parse_batch(batch.SerializeToString()) == batch

@@ -14,7 +14,7 @@ from ccld.client.api import Api
 from ccld.errors import BadInput
 from ccld.settings.secrets import agent_credentials, read_token
 from ccld_analyzer.peer_log import RateLimitFilter
-from ccld_probe.agent._uplink import Uplink, open_channel
+from ccld_probe.agent.uplink.stream import Uplink, open_channel
 from support.credentials import AGENTS, MUTUAL, READERS, TLS, TOKENS, access
 from support.lab import TIMEOUT_S, wait_for
 from support.served import batch, get, serving

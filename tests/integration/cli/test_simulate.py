@@ -26,7 +26,7 @@ from ccld.simulation.timing.layout import Layout
 from ccld.simulation.timing.scenario import Fault
 from ccld_analyzer.access import Access, AccessPolicy
 from ccld_analyzer.schema.verdicts import Verdict
-from ccld_probe.agent._credentials import NO_CREDENTIALS
+from ccld_probe.agent.uplink.credentials import NO_CREDENTIALS
 from ccld_proto import tables
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support import served

@@ -6,8 +6,8 @@ import numpy as np
 
 from ccld.simulation.telemetry.hardware import FALLEN_OFF_THE_BUS
 from ccld.simulation.timing.layout import RANKS_PER_HOST
-from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent.ranks.node import CALLS_SENT_PER_COMMUNICATOR, PENDING_SENT, Details, Node, Standstill
+from ccld_probe.agent.uplink.encoder import Encoder
 from ccld_proto import tables
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.batches import table

@@ -13,6 +13,7 @@ from ccld_analyzer.state.hardware import Gpu, GpuHealth, Hardware
 from ccld_analyzer.state.history import MAX_STRETCHES
 from ccld_analyzer.state.operations import Trait
 from ccld_analyzer.state.vitals import Usage
+from ccld_proto.tables import CPU
 from support import pins
 from support.paces import Fault, Noise, Scenario, judge, run, watch
 from support.paths import ROOT
@@ -113,6 +114,19 @@ def test_ranks_that_all_wait_for_a_core_from_the_start_are_named_if_they_are_pin
             rank.usage.append(Usage(NOW - 10 + second, 0.0, second / 2))
         rank.pinned_cores = cores
     assert scene.verdicts() == expected
+
+
+@pytest.mark.parametrize(("age_s", "ending"), [(1, "0.5 cores with 64 threads, and may run on 1 core."), (60, "8 s.")])
+def test_cpu_contention_quotes_a_ranks_recent_cpu_use(age_s, ending):
+    scene = Scene(2)
+    scene.train([scene.world], paced(), 100)
+    for rank in scene.ranks.values():
+        for second in range(11):
+            rank.usage.append(Usage(NOW - 10 + second, 0.0, second / 2))
+        rank.pinned_cores = 1
+        scene.job.rank_table.set_latest(CPU, [rank.row], CPU.rows({0: (500, 64, 1)}), NOW - age_s)
+    (finding,) = diagnose(scene.job, NOW)
+    assert finding.evidence[0].endswith(ending)
 
 
 def test_a_burst_is_no_straggler_even_afterwards():

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 import pytest
 
-from ccld_probe.agent._batches import Encoder
 from ccld_probe.agent.ranks.node import Details, Node, Standstill
+from ccld_probe.agent.uplink.encoder import Encoder
 from ccld_proto import tables
 from ccld_proto.v1 import telemetry_pb2 as wire
 

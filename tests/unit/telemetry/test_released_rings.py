@@ -26,9 +26,9 @@ from operator import attrgetter
 
 import pytest
 
-from ccld_probe.agent._batches import Encoder
-from ccld_probe.agent._surveys import Surveys
+from ccld_probe.agent.inspection.surveys import Surveys
 from ccld_probe.agent.ranks.rings import Rings
+from ccld_probe.agent.uplink.encoder import Encoder
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support import batches
 from support.paths import RELEASED
@@ -123,7 +123,7 @@ def test_v1_gives_the_network_steps(ranks, batch):
     ranks[0].pid = 0  # the writer's number may be some other process's by now
     surveys = Surveys()
     (survey,) = surveys.report(ranks)
-    list(surveys.report([]))  # which ends its thread
+    surveys.close()
     assert sorted(fields(survey.links, "communicator peer channel sending posted moved done")) == [
         (NCCL, 1, 0, False, 10, 8, 8),
         (NCCL, 1, 0, True, 10, 9, 9),

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ccld_proto.tables import CPU
+
 from ...schema.verdicts import Remedy, Severity, Verdict
 from ...state.columns import Column, marked
 from ...state.ranks import Rank
 from ...state.vitals import Usage
 from ..finding import Finding
-from ..wording import MAX_EVIDENCE_LINES, listed, located
+from ..wording import MAX_EVIDENCE_LINES, counted, listed, located
 from ._overlap import overlapping
 from ._overruns import overrun_shares
 from ._spending import idle_shares
@@ -29,7 +31,7 @@ _LASTING_ALL_S = 45.0
 # The part of a rank's lateness that queueing must explain. One that has more to do also queues more.
 _EXPLAINED = 0.7
 _PAST_S = 5.0
-_PEERS_CONSULTED, _MOST_STAGES = 16, 32
+_PEERS_CONSULTED, _MAX_STAGES = 16, 32
 _AT, _RUN_QUEUE_S = Usage._fields.index("at"), Usage._fields.index("run_queue_s")
 
 
@@ -105,7 +107,7 @@ def _beside_peers(view: View, held: Shares, ease: float) -> Shares:
 def _worst_stages(view: View, held: Shares) -> Iterator[Column]:
     for stages in (stages for stages in view.stages if stages.shape[1] > 1):
         most = held[stages].max(axis=1)
-        yield from (stages[place] for place in worst(most, _MOST_STAGES) if most[place])
+        yield from (stages[place] for place in worst(most, _MAX_STAGES) if most[place])
 
 
 def _pinned_together(view: View, held: Shares, ease: float) -> Shares:
@@ -134,6 +136,14 @@ def _before(rank: Rank, since: float) -> tuple[float, float] | None:
     return step.clock_s, lower_median(earlier)
 
 
+def _cpu_use(rank: Rank, now: float) -> str:
+    """Return a sentence on the rank's own CPU use, which shows whether it or another process fills its cores."""
+    if (cpu := rank.latest(CPU)) is None or now - cpu["received_at"] > _LASTING_S:
+        return ""
+    used, threads = cpu["used_millicores"] / 1000, counted(int(cpu["threads"]), "thread")
+    return f" It uses {used:.1f} cores with {threads}, and may run on {counted(int(cpu['allowed_cores']), 'core')}."
+
+
 def _finding(view: View, held: Shares, costs: Shares, known: _Known, shown_by: str) -> Finding:
     table, costly, cost = view.job.rank_table, costs > 0, float(costs.max())
     # The cause is the host's. Where the job has only that one, its ranks that wait for cores say more.
@@ -158,7 +168,7 @@ def _finding(view: View, held: Shares, costs: Shares, known: _Known, shown_by: s
         summary=f"{located(table.at(suspects))}: too few cores, which costs {cost:.0%} of step time.",
         evidence=tuple(
             f"Rank {rank.number} was ready to run and had no core for {held[rank.row]:.0%} of the last "
-            f"{_LASTING_S:.0f} s."
+            f"{_LASTING_S:.0f} s.{_cpu_use(rank, view.now)}"
             for rank in quoted
         ),
         path=(

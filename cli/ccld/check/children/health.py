@@ -8,7 +8,7 @@ from ccld.check.gpus import gpu_faults
 from ccld.check.ports import port_faults
 from ccld.check.survey import Survey, survey_of
 from ccld.output.messages import counted
-from ccld_probe.agent.collectors._infiniband import UP
+from ccld_probe.agent.collectors.infiniband import UP
 
 
 def answer(deadline: float) -> Iterator[dict[str, object]]:

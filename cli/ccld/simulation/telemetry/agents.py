@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ccld_analyzer.schema.verdicts import Verdict
-from ccld_probe.agent._batches import HARDWARE_EVERY_S, Encoder
-from ccld_probe.agent._service import GLANCE_EVERY_S, READ_EVERY_S
 from ccld_probe.agent.ring.layout import joined
+from ccld_probe.agent.service.agent import GLANCE_EVERY_S, READ_EVERY_S
+from ccld_probe.agent.uplink.encoder import HARDWARE_EVERY_S, Encoder
 from ccld_proto.tables import Rows
 from ccld_proto.v1 import telemetry_pb2 as wire
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ccld_analyzer.schema.verdicts import Verdict
-from ccld_probe.agent._service import GLANCE_EVERY_S
 from ccld_probe.agent.ranks.node import Details, Node, Standstill
 from ccld_probe.agent.ranks.rank import QUIET_AFTER_S
+from ccld_probe.agent.service.agent import GLANCE_EVERY_S
 from ccld_proto import tables
 from ccld_proto.tables import Rows
 from ccld_proto.v1 import telemetry_pb2 as wire

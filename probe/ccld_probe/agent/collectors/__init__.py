@@ -1,1 +1,1 @@
-"""Evidence from outside the rings: GPUs, InfiniBand ports and TCP connections. Each collector fails alone."""
+"""Collectors, which poll sources outside the rings: GPUs, InfiniBand ports, TCP connections and CPU use."""

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,8 @@ _PAUSED_GAP_S = 3.0
 # A rank counts as quiet after this long. That is long enough that a busy job sends no standstills.
 QUIET_AFTER_S = 0.45
 _TAIL_RECORDS = 2048
+# Less traffic than this says nothing about a link. Bytes count only when an operation ends, which can take seconds.
+_BUSY_BYTES, _BUSY_WITHIN_S = 100_000, 8.0
 
 
 class Rank:
@@ -70,6 +73,7 @@ class Rank:
         self.link_flows: Rows = NO_FLOWS
         self.tcp_flows: Sequence[wire.Flow] = ()
         self._links = LinkFlows(time.monotonic_ns() - self.age_ns())
+        self._byte_totals: deque[tuple[float, int]] = deque()  # recent ones, with their times
         self._predecessors = Predecessors()
         self._paced_dropped = 0
         self._excerpted = False  # the hook times only some steps, so pace and periods use its excerpt records
@@ -88,6 +92,11 @@ class Rank:
     def is_quiet(self) -> bool:
         """Whether the rank is dead or has made no recent progress, so that its tables are consistent."""
         return self.dead or (self.read_at - self.moved_at >= QUIET_AFTER_S and not self.skipped)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the rank's operations have recently moved enough data to measure its links."""
+        return bool(self._byte_totals) and self._byte_totals[-1][1] - self._byte_totals[0][1] >= _BUSY_BYTES
 
     @property
     def foreign(self) -> bool:
@@ -127,6 +136,9 @@ class Rank:
         self._read_identity(now)
         self._note_progress(self.header, now)
         self.communicators = self.ring.communicators(self.header)
+        self._byte_totals.append((now, sum(self.communicators["bytes"].tolist())))
+        while len(self._byte_totals) > 2 and now - self._byte_totals[0][0] > _BUSY_WITHIN_S:
+            self._byte_totals.popleft()
         peers = self.ring.peers()
         self.peers = (
             peers.compress(layout.in_communicators(peers, self.communicators["number"])) if len(peers) else peers

@@ -1,0 +1,70 @@
+"""The interface that every collector implements, and the poller that runs one."""
+
+import threading
+import time
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from ccld_proto.tables import Table
+from ccld_proto.v1 import telemetry_pb2 as wire
+
+from .poller import Poller
+
+
+class Device(Protocol):
+    """A GPU or a port that a collector has found. Each is polled on its own thread, so that each can hang alone."""
+
+    @property
+    def polls(self) -> int: ...
+
+    def error(self) -> str: ...
+
+
+class SocketReading(NamedTuple):
+    sockets: wire.Sockets
+    moved_at: float  # the latest poll that saw payload move, or 0
+
+
+class Readings(NamedTuple):
+    """The result of one poll. A new collector needs only `tables`, which reach the analyzer with no further code."""
+
+    tables: Mapping[Table, Mapping[int, tuple[Any, ...]]] = {}  # by pid, the values in the order of the columns
+    error: str = ""  # why the readings are incomplete
+    devices: Sequence[Device] = ()
+    # By pid. These contain addresses, so they travel as messages and not as tables.
+    flows: Mapping[int, Sequence[wire.Flow]] = {}
+    sockets: Mapping[int, SocketReading] = {}
+
+
+class Collector(Protocol):
+    """One source of evidence outside the rings. It runs on a thread of its own, so it may block or raise."""
+
+    name: str  # its label in ccld_agent_collector_up
+    period_s: float  # the wait between polls; the collector may change it
+
+    def collect(self, pids: Collection[int]) -> Readings:
+        """Poll the source once. `pids` are the ranks to report on. A change of them causes a poll at once."""
+
+
+class CollectorPoller(Poller):
+    """Runs one collector, and keeps its latest readings."""
+
+    def __init__(self, collector: Collector, closed: threading.Event) -> None:
+        super().__init__(collector.name, self._collect, closed)
+        self._collector, self._pids = collector, frozenset[int]()
+        self.readings, self.read_at = Readings(), 0.0
+
+    def watch(self, pids: frozenset[int]) -> None:
+        if pids != self._pids:
+            self._pids = pids
+            self.start(poll_now=True)
+
+    def all_errors(self) -> list[str]:
+        """Return the current errors of the collector and of its devices."""
+        errors = self.error(), self.readings.error, *(device.error() for device in self.readings.devices)
+        return list(filter(None, errors))
+
+    def _collect(self) -> float:
+        self.readings = self.call(self._collector.collect, self._pids)
+        self.read_at = time.monotonic()
+        return self._collector.period_s

@@ -1,0 +1,121 @@
+"""Answers the analyzer's requests. Stacks, link counters and older calls stay on the host until it asks."""
+
+import time
+from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
+
+from ccld_proto.rows import messages
+from ccld_proto.v1 import telemetry_pb2 as wire
+
+from .. import proc
+from ..collectors.nvml import Nvml
+from ..freezer import is_frozen
+from ..ranks.rank import Rank
+from .examination import Examination
+from .latecomers import Latecomers, Place
+from .surveys import Surveys
+from .watch_list import WatchList
+
+# About 1 MB. The rest is answered in the next batch.
+_CALLS_PER_BATCH = 32768
+# Each answer takes a search of the rank's calls, so a short one counts as this many.
+_CALLS_PER_ANSWER = 128
+# Answers that would take a batch past this go in another.
+_BATCH_BYTES = 4 << 20
+
+
+class Responder:
+    def __init__(self, directory: Path) -> None:
+        self.nvml: Nvml | None = None  # set once the agent runs its collectors
+        self._examinations: dict[Hashable, Examination] = {}
+        self._surveys = Surveys()
+        self._latecomers = Latecomers(directory)
+        self._answered: set[tuple[int, int, int, int]] = set()
+        self._pids: frozenset[int] = frozenset()
+        # Ranks are listed with their progress, so that one which moves is no longer watched for an old stream.
+        self._to_examine, self._to_survey = WatchList[tuple[int, int]](), WatchList[tuple[int, int]]()
+        self._to_search = WatchList[Place]()
+
+    def change_stream(self, *, connected: bool) -> None:
+        """Keep watching the same ranks, and send everything again on the next stream."""
+        for wanted in (self._to_examine, self._to_survey, self._to_search):
+            wanted.change_stream(time.monotonic(), connected=connected)
+        self._answered.clear()
+        self._surveys.resend()
+        for examination in self._examinations.values():
+            examination.resend_stack()
+
+    def add(self, batches: list[wire.Batch], request: wire.Request, ranks: Sequence[Rank]) -> None:
+        room = _BATCH_BYTES
+        for answer in self._answers(request, ranks):
+            size = answer.ByteSize()
+            if size > room:
+                batches.append(wire.Batch(host=batches[-1].host, answers_requests=True))
+                room = _BATCH_BYTES
+            batches[-1].MergeFrom(answer)
+            room -= size
+
+    def watch(self, request: wire.Request, ranks: Sequence[Rank]) -> None:
+        """Keep inspecting ranks while there is no analyzer to send the answers to."""
+        self.add([wire.Batch()], request, ranks)
+
+    def close(self) -> None:
+        self._to_search = WatchList()
+        self.add([], wire.Request(), [])
+        self._surveys.close()
+
+    def _answers(self, request: wire.Request, ranks: Sequence[Rank]) -> Iterator[wire.Batch]:
+        known = {rank.process: rank for rank in ranks if rank.identity is not None}
+        quiet = {process: rank for process, rank in known.items() if rank.is_quiet and not rank.dead}
+        now = time.monotonic()
+
+        def chosen(wanted: WatchList[tuple[int, int]], asked: Sequence[int]) -> list[Rank]:
+            subjects = wanted.update(((one, quiet[one].progress) for one in quiet.keys() & asked), now)
+            return [rank for process, rank in quiet.items() if (process, rank.progress) in subjects]
+
+        sought = ((search.meeting, rank) for search in request.searches for rank in search.ranks)
+        late = self._latecomers.processes(frozenset(self._to_search.update(sought, now)))
+        self._pids = frozenset([*(rank.pid for rank in ranks if not rank.dead), *(one.pid for one in late.values())])
+        earlier, self._examinations = self._examinations, {}
+
+        def examine(key: Hashable, pid: int, expected: proc.Process | None) -> Examination:
+            self._examinations[key] = (
+                earlier.pop(key) if key in earlier else Examination(pid, lambda: self._pids, expected)
+            )
+            return self._examinations[key]
+
+        for rank in chosen(self._to_examine, request.examine):
+            process = rank.process
+            # If /proc could not describe the lock's holder, it may not be the ring owner's process.
+            examination = examine((process, rank.progress, rank.writer), rank.pid if rank.writer else 0, rank.writer)
+            yield wire.Batch(examinations=[examination.report(process)])
+        for (meeting, number), one in late.items():
+            if (stat := proc.read_stat(one.pid)) and stat.start_ticks == one.start_ticks:
+                answer, report = wire.Batch(), examine((meeting, number, one), one.pid, one).report()
+                answer.latecomers.add(
+                    meeting=meeting,
+                    rank=number,
+                    pid=one.pid,
+                    stopped=stat.stopped or is_frozen(one.pid),
+                    examination=report,
+                )
+                yield answer
+        for examination in earlier.values():
+            examination.close()
+        for survey in self._surveys.report(chosen(self._to_survey, request.survey), self.nvml):
+            yield wire.Batch(surveys=[survey])
+        yield from self._calls(request, known)
+
+    def _calls(self, request: wire.Request, ranks: dict[int, Rank]) -> Iterator[wire.Batch]:
+        wanted = {(asked.process, asked.communicator, asked.after, asked.last) for asked in request.calls}
+        self._answered &= wanted
+        room = _CALLS_PER_BATCH
+        for process, communicator, after, last in sorted(wanted - self._answered):
+            if process in ranks and room > 0:
+                calls = messages(wire.Operation, ranks[process].calls.between(communicator, after, last))
+                answer = wire.Calls(
+                    process=process, communicator=communicator, after=after, last=last, operations=calls
+                )
+                self._answered.add((process, communicator, after, last))
+                room -= max(len(calls), _CALLS_PER_ANSWER)
+                yield wire.Batch(calls=[answer])

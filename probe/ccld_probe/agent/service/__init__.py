@@ -1,0 +1,1 @@
+"""The agent's main loop, and its Prometheus metrics."""

@@ -1,0 +1,1 @@
+"""The agent's gRPC stream to the analyzer, and the encoding of the batches that it carries."""
