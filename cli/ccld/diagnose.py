@@ -22,7 +22,7 @@ _KINDS = {"dump": "Flight Recorder dump", "log": "log", "ras": "RAS report"}
 
 def diagnose(paths: Sequence[str], *, as_json: bool) -> int:
     configure_libraries()
-    from ccld_analyzer.postmortem._diagnose import diagnose as read
+    from ccld_analyzer.postmortem.diagnose import diagnose as read
     from ccld_analyzer.postmortem.files.unpacking import Refused
 
     try:

@@ -1,1 +1,1 @@
-"""Turns dumps and logs into a job's state, for the same engine that judges live telemetry."""
+"""`ccld diagnose`: turns dumps and logs into a job's state, and applies the live rules. Start at diagnose.py."""

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from ccld_analyzer.postmortem._diagnose import diagnose
+from ccld_analyzer.postmortem.diagnose import diagnose
 from support.lab import GLOO, Lab
 from support.postmortem.dumps import verdicts
 

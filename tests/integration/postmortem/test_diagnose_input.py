@@ -20,7 +20,7 @@ import zipfile
 import pytest
 
 from ccld import diagnose as command
-from ccld_analyzer.postmortem import _diagnose
+from ccld_analyzer.postmortem import diagnose
 from ccld_analyzer.postmortem.files import reading, unpacking
 from support.postmortem import log_lines
 from support.postmortem.dumps import stalled, trained, verdicts
@@ -134,7 +134,7 @@ def test_a_zip_is_read_and_so_is_the_start_of_an_archive_that_is_cut_off(tmp_pat
     for mode in ("w", "w:gz"):
         whole = tarred(pickles() | {"noise": random.Random(0).randbytes(40_000)}, mode)
         (tmp_path / "part").write_bytes(whole[: len(whole) * 2 // 3])
-        report = _diagnose.diagnose([str(tmp_path / "part")])
+        report = diagnose.diagnose([str(tmp_path / "part")])
         assert report.status == 1 and any("cut off" in (file.skipped_because or "") for file in report.files)
 
 
@@ -158,7 +158,7 @@ def test_json_gives_the_same_verdict_however_it_was_saved(tmp_path, save):
 def test_a_report_and_a_log_in_one_file_are_both_read(tmp_path):
     lines = [log_lines.ras([412, 412, 411, 412]), *log_lines.Torch().timeouts([0, 1, 3])]
     (tmp_path / "paste").write_text("\n".join(lines))
-    report = _diagnose.diagnose([str(tmp_path)])
+    report = diagnose.diagnose([str(tmp_path)])
     assert report.files[0].used_as == ["ras", "log"] and [one.rank for one in report.diagnoses[0].culprits] == [2]
 
 
@@ -249,7 +249,7 @@ def test_an_archive_that_expands_without_end_is_refused_under_a_memory_cap_with_
 def test_a_closed_standard_input_is_refused(monkeypatch):
     monkeypatch.setattr(sys, "stdin", None)
     with pytest.raises(unpacking.Refused, match="standard input is closed"):
-        _diagnose.diagnose(["-"])
+        diagnose.diagnose(["-"])
 
 
 def test_progress_goes_to_standard_error(ccld, tmp_path):
@@ -303,6 +303,6 @@ def test_damaged_dumps_give_a_report_or_a_refusal(tmp_path, monkeypatch, seed):
                 data[chance.randrange(len(data))] = chance.randrange(256)
             (tmp_path / f"rank_{rank}").write_bytes(data)
         with contextlib.suppress(unpacking.Refused):
-            report = _diagnose.diagnose([str(tmp_path)])
+            report = diagnose.diagnose([str(tmp_path)])
             assert len(json.loads(report.model_dump_json())["files"]) == 4
             assert all(bool(file.used_as) or file.skipped_because for file in report.files)

@@ -1,6 +1,6 @@
 """What `ccld diagnose` is to make of a trial's Flight Recorder dumps."""
 
-from ccld_analyzer.postmortem._diagnose import diagnose
+from ccld_analyzer.postmortem.diagnose import diagnose
 from support.lab import verdict
 
 from . import recorder

@@ -4,7 +4,7 @@ import json
 import pickle
 from collections import Counter, defaultdict
 
-from ccld_analyzer.postmortem._diagnose import diagnose
+from ccld_analyzer.postmortem.diagnose import diagnose
 from support import pins
 
 BEGAN_NS = 1_773_057_000 * 10**9  # ten minutes before noon on 9 March 2026, UTC

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from ccld_analyzer.postmortem._diagnose import diagnose
+from ccld_analyzer.postmortem.diagnose import diagnose
 from ccld_analyzer.postmortem.files.unpacking import Refused
 from support import pins
 from support.postmortem.log_lines import Torch

@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import pytest
 
-from ccld_analyzer.postmortem._diagnose import diagnose
+from ccld_analyzer.postmortem.diagnose import diagnose
 from ccld_analyzer.postmortem.files.documents import parse
 from ccld_analyzer.postmortem.files.sandbox import Sandbox
 from support.paths import ROOT

@@ -40,20 +40,20 @@ class _Unmatched(NamedTuple):
     rank: int
     dump: Dump
     history: GroupHistory
-    index: int
+    row: int
     final: bool  # the rank made no call after it
 
     @property
     def lasted_s(self) -> float | None:
         """An upper bound on the duration of the collective."""
         times = self.history.created_at
-        until = times.item(self.index + 1) if self.index + 1 < len(times) else self.dump.written_at
-        return until and until - times.item(self.index)
+        until = times.item(self.row + 1) if self.row + 1 < len(times) else self.dump.written_at
+        return until and until - times.item(self.row)
 
     @property
     def timed_out(self) -> bool:
-        timeout_s, written_s = self.history.timeout_s, (self.dump.written_at or 0) - self.history.created_at[self.index]
-        spans_s = (self.lasted_s or 0, written_s if len(self.history.numbers) - self.index <= _MAX_IN_FLIGHT else 0)
+        timeout_s, written_s = self.history.timeout_s, (self.dump.written_at or 0) - self.history.created_at[self.row]
+        spans_s = (self.lasted_s or 0, written_s if len(self.history.numbers) - self.row <= _MAX_IN_FLIGHT else 0)
         return any(
             SHARE_OF_TIMEOUT * timeout_s <= span_s <= _MAX_SHARE_OF_TIMEOUT * timeout_s + _WRITING_S
             for span_s in spans_s
@@ -100,10 +100,8 @@ def _reopen_aborted(groups: _Groups) -> None:
         for history, lowest in unmatched
     )
     for history, lowest in unmatched if aborted else ():
-        _reopen(
-            history, index := history.numbers.searchsorted(lowest, "right").clip(max=len(history.numbers) - 1).item()
-        )
-        history.position.failed = history.numbers.item(index)
+        _reopen(history, row := history.numbers.searchsorted(lowest, "right").clip(max=len(history.numbers) - 1).item())
+        history.position.failed = history.numbers.item(row)
 
 
 def _has_overtaken(evidence: Evidence, groups: _Groups) -> bool:
@@ -129,22 +127,22 @@ def _unmatched(
     for rank, history in histories.items() if not group.on_gpu else ():
         first, end = history.numbers.searchsorted((lowest, history.position.completed or 0), "right").tolist()
         # A root can run ahead. But if nothing is unfinished anywhere, the last call may have failed without its root.
-        indexes = (at for at in range(first, end) if history.calls[history.kinds[at]].function not in ROOTED)
+        rows = (at for at in range(first, end) if history.calls[history.kinds[at]].function not in ROOTED)
         last = len(history.numbers) - 1 if dumps[rank].last_group == name else -1
-        if (index := next(indexes, last if first <= last < end and not stuck else None)) is not None:
-            unmatched.append(_Unmatched(rank, dumps[rank], history, index, index == last))
+        if (row := next(rows, last if first <= last < end and not stuck else None)) is not None:
+            unmatched.append(_Unmatched(rank, dumps[rank], history, row, row == last))
     return unmatched
 
 
 def _mark_failed(unmatched: list[_Unmatched], dumps: dict[int, Dump], evidence: Evidence, failing: set[int]) -> bool:
     """Mark the unmatched collectives as failed. Return False instead if their ranks went on normally."""
-    near = (one for one in unmatched if len(one.history.numbers) - one.index <= _MAX_IN_FLIGHT)
+    near = (one for one in unmatched if len(one.history.numbers) - one.row <= _MAX_IN_FLIGHT)
     proven = any(one.timed_out for one in unmatched) or any(one.rank in failing for one in near)
     if not (proven or all(one.final for one in unmatched)):
         return False
     for one in unmatched:
-        _reopen(one.history, one.index)
-        one.history.position.failed = one.history.numbers.item(one.index) if proven else None
+        _reopen(one.history, one.row)
+        one.history.position.failed = one.history.numbers.item(one.row) if proven else None
     if not proven:
         evidence.caveats.append(_UNPROVEN)
         may_have_timed_out = any(
@@ -154,10 +152,10 @@ def _mark_failed(unmatched: list[_Unmatched], dumps: dict[int, Dump], evidence: 
     return True
 
 
-def _reopen(history: GroupHistory, index: int) -> None:
-    number = history.numbers.item(index)
+def _reopen(history: GroupHistory, row: int) -> None:
+    number = history.numbers.item(row)
     history.position.completed = min(history.position.completed or 0, number - 1)
-    history.position.calls[number] = history.calls[history.kinds[index]]
+    history.position.calls[number] = history.calls[history.kinds[row]]
 
 
 def _allow_for_gloo(dumps: dict[int, Dump], evidence: Evidence, groups: _Groups) -> None:

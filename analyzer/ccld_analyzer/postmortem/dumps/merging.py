@@ -18,7 +18,7 @@ _NO_RANK = "neither its path nor its groups show its rank; put the global rank i
 _SAME_RUN_S = 300.0
 # No rank makes calls for longer than this after its peers have timed out.
 _MAX_OUTLIVED_S = 3600.0
-_MAX_TIMEOUT_S = 30 * 86400.0  # a longer one stands for none
+_MAX_TIMEOUT_S = 30 * 86400.0  # a longer timeout means that the job has none
 _MAX_GAPS = 8
 # A count further than this from the other members' counts belongs to another group, or to transfers.
 _MAX_LEAD = 4096

@@ -65,7 +65,7 @@ class Reading:
             if not (used or damage):
                 raise
         if damage or not used:
-            raise Unreadable(damage or "it has no dump, no RAS report, and no line of PyTorch, NCCL or a GPU's driver")
+            raise Unreadable(damage or "it has no dump, no RAS report, and no line of PyTorch, NCCL or the GPU driver")
 
     def _input(self, name: str) -> Input:
         return self.files.get(name) or self.files.setdefault(name, Input(name=name.encode(errors="replace").decode()))

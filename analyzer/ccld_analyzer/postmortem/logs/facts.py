@@ -117,15 +117,8 @@ class WorkerExit(NamedTuple):
     status: int  # negative for a signal
     first: bool  # on its host
     line: str
-
-
-class FirstExit(NamedTuple):
-    """torchrun's line on the first worker that failed. Each torchrun prints one such line for each attempt."""
-
-    exit: WorkerExit
-    label: str
-    launcher_pid: str | None
     at: int | None
+    launcher: tuple[str, str] = ("", "")  # torchrun's label and pid, for an exit with no rank
 
 
 class Signalled(NamedTuple):
@@ -224,7 +217,7 @@ def record(fact: Fact, timeline: Timeline) -> None:
             timeline.note(fact, fact)
         case Symptom(kind, _, keep_first):
             timeline.fail()
-            if not (keep_first and timeline.piece.get(Symptom, kind)):
+            if not keep_first or timeline.piece.get(Symptom, kind) is None:
                 timeline.note(fact)
         case Link(error, pid, at, recovered):
             if error.trouble in (LinkTrouble.RETRIES_EXCEEDED, LinkTrouble.SIZE_MISMATCH):
@@ -232,13 +225,8 @@ def record(fact: Fact, timeline: Timeline) -> None:
             key = error._replace(line=""), pid
             if link := timeline.piece.get(Link, key) if recovered else fact:
                 timeline.note(link._replace(recovered=recovered), key)
-        case FirstExit(exit, label, launcher_pid, at):
-            # Launchers in containers share a pid, so the count of final reports is part of the key.
-            if launcher_pid or label:
-                timeline.piece.mark((timeline.file, label, launcher_pid, timeline.torchrun_reports), exit.pid)
-            timeline.fail(at, death=True)
-            record_exit(exit, (label, exit.pid), timeline)
-            timeline.cut()
+        case WorkerExit():
+            _record_exit(fact, timeline)
         case DriverError(xid, at):
             timeline.kernel.add_error(timeline.file, xid, at)
         case DriverLoaded(host):
@@ -249,10 +237,20 @@ def record(fact: Fact, timeline: Timeline) -> None:
             timeline.note(fact)
 
 
-def record_exit(exit: WorkerExit, key: int | tuple[str, int], timeline: Timeline) -> None:
-    timeline.note(exit, key)
+def _record_exit(exit: WorkerExit, timeline: Timeline) -> None:
+    """Record a worker's end. In each attempt, a torchrun names one worker as the first to fail, in its last lines."""
+    if exit.rank is not None:
+        timeline.mark(("pid", exit.rank), exit.pid)
+    elif any(exit.launcher):
+        # Launchers in containers share a pid, so the count of final reports is part of the key.
+        timeline.piece.mark((timeline.file, exit.launcher, timeline.torchrun_reports), exit.pid)
+    timeline.fail(exit.at, death=True)
+    timeline.note(exit, (exit.launcher[0], exit.pid) if exit.rank is None else exit.rank)
     if timeline.cancelled:
         timeline.note(Signalled(exit.pid))
+    if exit.first:
+        timeline.torchrun_reports += exit.rank is not None
+        timeline.cut()
 
 
 def _record_member(member: NcclMember, timeline: Timeline) -> None:

@@ -55,7 +55,7 @@ def parser() -> Parser:
 def is_secondary(message: str, rank: int, timeline: Timeline) -> bool:
     """Return whether an error on this rank follows from a cancellation, a timeout or another rank's failure."""
     names_another_rank = set(re.findall(r"\b[Rr]ank (\d+)", message)) - {str(rank)}
-    too_late = timeline.cancelled or timeline.piece.get(SawTimeout, rank)
+    too_late = timeline.cancelled or timeline.piece.get(SawTimeout, rank) is not None
     return bool(too_late or names_another_rank or _SECONDARY.search(message))
 
 

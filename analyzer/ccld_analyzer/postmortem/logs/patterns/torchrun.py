@@ -4,7 +4,7 @@ import re
 
 from ...evidence import MAX_RANKS
 from ..clock import time_in
-from ..facts import FirstExit, Launch, Signalled, WorkerExit, WorldSize, record_exit
+from ..facts import Launch, Signalled, WorkerExit, WorldSize, record
 from ..pattern import LogPattern, Parser
 from ..prefixes import Origin, origin, quoted, short_host
 from ..scan import Line
@@ -18,10 +18,10 @@ _HOST = re.compile(r"\bhost\s*: (\S+)$")
 _STATUS = re.compile(r"\bexitcode\s*: (-?\d{1,3}) \(pid: (\d{1,9})\)", re.ASCII)
 
 
-def _first_exit(match: re.Match[str], origin: Origin) -> FirstExit:
-    launcher = _LAUNCHER_PID.search(match.string)
-    exit = WorkerExit(None, origin.host, int(match["pid"]), int(match["status"]), True, quoted(match[0]))
-    return FirstExit(exit, origin.label, launcher[1] if launcher else None, time_in(match.string))
+def _first_exit(match: re.Match[str], origin: Origin) -> WorkerExit:
+    launcher = origin.label, found[1] if (found := _LAUNCHER_PID.search(match.string)) else ""
+    pid, status, at = int(match["pid"]), int(match["status"]), time_in(match.string)
+    return WorkerExit(None, origin.host, pid, status, True, quoted(match[0]), at, launcher)
 
 
 PATTERNS = (
@@ -65,14 +65,10 @@ def _read_report(line: Line, timeline: Timeline) -> None:
     )
     host, when, index = (next(before, "") for _ in range(3))
     if status := _STATUS.search(next(after, "")):
-        pid, first, named = int(status[2]), index.endswith("[0]:"), _HOST.search(host)
-        timeline.mark(("pid", rank), pid)
-        timeline.fail(time_in(when), death=True)
+        pid, first = int(status[2]), index.endswith("[0]:")
+        name = short_host(named[1]) if (named := _HOST.search(host)) else None
         words = f"torchrun reports exitcode {status[1]} (pid {pid})"
-        record_exit(WorkerExit(rank, named and short_host(named[1]), pid, int(status[1]), first, words), rank, timeline)
-        if first:
-            timeline.torchrun_reports += 1
-            timeline.cut()
+        record(WorkerExit(rank, name, pid, int(status[1]), first, words, time_in(when)), timeline)
 
 
 PARSER = Parser(

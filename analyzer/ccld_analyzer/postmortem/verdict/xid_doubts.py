@@ -1,34 +1,35 @@
-"""Which Xids may have caused the failure. A kernel's log also has those of other jobs, and those that followed it."""
+"""Decides which Xids may have caused the failure. A kernel log also has Xids from other jobs, and later ones."""
 
 from enum import Enum
 
-from ..diagnosis.finding import Finding
-from ..diagnosis.gpu_events import FALLEN_XID, HARDWARE_XIDS, is_of_hardware, spelled
-from ..schema.verdicts import Remedy, Severity, Verdict, VerdictClass
-from ._hardware import as_event, gpu_of, owner
-from ._state import NOW, State
-from ._undecided import shows_trouble
-from .evidence import Xid
+from ...diagnosis.finding import Finding
+from ...diagnosis.gpu_events import FALLEN_XID, HARDWARE_XIDS, is_of_hardware, spelled
+from ...schema.verdicts import VerdictClass
+from ..evidence import Xid
+from .hardware_events import as_event, owner_of_gpu, rank_of_gpu
+from .rebuilt_job import RebuiltJob
+from .undetermined import shows_trouble, undetermined_finding
 
-_HOSTS_NAMED = 4
+_MAX_HOSTS = 4
 
 
 class Doubt(Enum):
+    """A reason not to blame an Xid for the failure."""
+
     UNUSED = "No rank of the job used that GPU."
     NO_FAILURE = "The files show no failure of the job."
     UNTIED = "No file ties that host to the job."
     ELSEWHERE = "The other files point to another rank."
 
 
-def doubt(state: State, findings: list[Finding], xid: Xid) -> Doubt | None:
-    """`findings` are what the files show without any Xid."""
+def doubt_about(state: RebuiltJob, findings: list[Finding], xid: Xid) -> Doubt | None:
+    """Return why this Xid should not be blamed, or None. `findings` are what the files show without any Xid."""
     processes = state.evidence.processes
     if not processes:
         return None
-    own = owner(state, xid)
-    # The ranks that may have run on it.
-    users = [own] if own else [one for one in processes.values() if _may_be(one.host, xid.host)]
-    users = [one for one in users if one is own or _may_be(one.pci, xid.pci)]
+    own = owner_of_gpu(state, xid)
+    possible = (one for one in processes.values() if _may_be(one.host, xid.host) and _may_be(one.pci, xid.pci))
+    users = [own] if own else list(possible)
     if not users and len(processes) == state.evidence.world_size:
         return Doubt.UNUSED
     if not (shows_trouble(state) or any(finding.kind != VerdictClass.UNDETERMINED for finding in findings)):
@@ -44,8 +45,8 @@ def _may_be(one: str | None, other: str | None) -> bool:
     return one is None or other is None or one == other
 
 
-def suspected_gpus(state: State, doubts: dict[Xid, Doubt]) -> list[Finding]:
-    """GPUs that have failed, and that the files neither clear nor show to have harmed the job."""
+def suspected_gpus(state: RebuiltJob, doubts: dict[Xid, Doubt]) -> list[Finding]:
+    """Return an undetermined finding for failed GPUs that may have stopped the job, though no file proves it."""
     xids = [
         xid
         for xid, why in doubts.items()
@@ -57,21 +58,17 @@ def suspected_gpus(state: State, doubts: dict[Xid, Doubt]) -> list[Finding]:
     ]
     if not xids:
         return []
-    first, hosts = xids[0], sorted({xid.host or "the host of the kernel's log" for xid in xids})
+    first, hosts = xids[0], sorted({xid.host or "the host that wrote the kernel log" for xid in xids})
     meaning = HARDWARE_XIDS.get(first.code) or spelled(as_event(first))
     what = f"A GPU on {first.host or 'an unknown host'} had Xid {first.code} ({meaning})"
     return [
-        Finding(
-            verdict=Verdict.INSUFFICIENT_EVIDENCE,
-            severity=Severity.WARNING,
-            remedy=Remedy.INVESTIGATE,
+        undetermined_finding(
             anchor="",
-            since=NOW,
-            suspects=tuple(sorted({gpu_of(state, xid).number for xid in xids})),
+            suspects=tuple(sorted({rank_of_gpu(state, xid).number for xid in xids})),
             summary=f"{what}; the files do not show that it stopped the job.",
             evidence=(),
             path=("Has a GPU failed? Yes.", f"Did that stop the job? Not known. {doubts[first].value}"),
-            action=f"Drain {', '.join(hosts[:_HOSTS_NAMED])} only if the job ran there at the time of the Xid, or if "
+            action=f"Drain {', '.join(hosts[:_MAX_HOSTS])} only if the job ran there at the time of the Xid, or if "
             "`nvidia-smi` there still shows an error.",
         )
     ]

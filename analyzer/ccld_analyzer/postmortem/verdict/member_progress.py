@@ -1,16 +1,17 @@
-"""What each rank was in when it stopped. Most files tell what was submitted and finished, and not what had started."""
+"""Infers the operation that each rank was in. Most files show what was enqueued and completed, but not started."""
 
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from statistics import median_high, median_low
 
-from .collectives import ROOTED, UNKNOWN, function_of
-from .evidence import Group, Position, Transfer
+from ..collectives import ROOTED, UNKNOWN, function_of
+from ..evidence import Group, Position, Transfer
 
 
 @dataclass(eq=False)
-class Standing:
-    """Of one member."""
+class MemberProgress:
+    """One member's position in a group, with the unknown counts filled in."""
 
     group: Group
     rank: int
@@ -18,7 +19,7 @@ class Standing:
     enqueued: int
     completed: int
     function: str = UNKNOWN  # of its first unfinished collective
-    started: bool = False  # that collective has
+    started: bool = False  # whether that collective has started
     transfers: list[Transfer] = field(default_factory=list)  # the first for each peer and direction
 
     @property
@@ -26,32 +27,35 @@ class Standing:
         return self.enqueued > self.completed
 
 
-def standings(group: Group, positions: dict[int, Position]) -> list[Standing]:
-    """Of the members whose counts or transfers are known."""
-    least = min((at.enqueued for at in positions.values() if at.enqueued is not None), default=0)
+def progress_of(group: Group, positions: dict[int, Position]) -> list[MemberProgress]:
+    """Return the progress of each member whose counts or transfers are known."""
+    lowest = min((at.enqueued for at in positions.values() if at.enqueued is not None), default=0)
     found = []
     for rank, at in positions.items():
         enqueued = max(at.enqueued or 0, at.failed or 0, at.completed or 0)
-        completed = at.completed if at.completed is not None else at.failed - 1 if at.failed else min(least, enqueued)
+        completed = at.completed if at.completed is not None else at.failed - 1 if at.failed else min(lowest, enqueued)
         completed = min(completed, at.failed - 1) if at.failed else completed
         firsts = {(one.sending, one.peer): one for one in reversed(at.transfers)}
         if enqueued or firsts or at.enqueued is not None:
             call = at.calls.get(completed + 1)
             function = function_of(call.function) if call else UNKNOWN
             function = UNKNOWN if function in ("send", "recv") else function
-            found.append(Standing(group, rank, at, enqueued, completed, function, transfers=list(firsts.values())))
+            found.append(
+                MemberProgress(group, rank, at, enqueued, completed, function, transfers=list(firsts.values()))
+            )
     return found
 
 
-def settle_starts(groups: list[list[Standing]]) -> None:
-    by_rank: dict[int, list[Standing]] = defaultdict(list)
+def infer_starts(groups: list[list[MemberProgress]]) -> None:
+    """Set `started` on each member's first unfinished collective and on its transfers."""
+    by_rank: dict[int, list[MemberProgress]] = defaultdict(list)
     behind: set[int] = set()
     for members in groups:
         behind.update(member.rank for member in _behind(members))
         for member in members:
             by_rank[member.rank].append(member)
     for rank, own in by_rank.items():
-        # A GPU mostly runs a rank's collectives in the order of their calls, and transfers beside them.
+        # A GPU usually runs a rank's collectives in the order of their calls, and transfers in parallel with them.
         orders = (one.position.order for one in own if one.unfinished and one.position.order is not None)
         first = min(orders, default=math.inf)
         for member in own:
@@ -67,14 +71,11 @@ def settle_starts(groups: list[list[Standing]]) -> None:
             ]
 
 
-def _behind(members: list[Standing]) -> list[Standing]:
-    """Those whose GPU has not finished a collective that most members' have. They wait for nobody."""
-    told = [member for member in members if member.position.completed is not None and member.group.on_gpu]
-    most = sorted(member.completed for member in told)[len(told) // 2] if told else 0
-    late = (member for member in told if member.unfinished and member.completed < most)
-    # Where there is a root, half of the members may finish without the rest.
-    return [one for one in late if one.function not in (*ROOTED, UNKNOWN) or 2 * _through(told, one) > len(told)]
-
-
-def _through(members: list[Standing], late: Standing) -> int:
-    return sum(member.completed > late.completed + 1 for member in members)
+def _behind(members: list[MemberProgress]) -> list[MemberProgress]:
+    """Return the members whose GPU has not finished a collective that most others have. They wait for nobody."""
+    known = [member for member in members if member.position.completed is not None and member.group.on_gpu]
+    counts = [member.completed for member in known] or [0]
+    low, high = median_low(counts), median_high(counts)
+    late = (member for member in known if member.unfinished and member.completed < high)
+    # In a collective with a root, half of the members may finish without the rest.
+    return [one for one in late if one.function not in (*ROOTED, UNKNOWN) or one.completed + 1 < low]

@@ -1,4 +1,4 @@
-"""From paths to a report."""
+"""The entry point of `ccld diagnose`: reads the given files, and returns a report on the job that wrote them."""
 
 import contextlib
 import hashlib
@@ -11,33 +11,33 @@ from ..diagnosis.finding import Finding
 from ..monitor.descriptions import opened_from, waits_of
 from ..schema.report import Diagnosis, JobSummary, NamedRank, moment
 from ..schema.verdicts import VerdictClass
-from ._state import State
-from ._undecided import spelled
-from ._verdict import judge_state, xid_notes
 from .dumps import merging
 from .dumps.corrections import correct_evidence
 from .dumps.dump import Dump
-from .evidence import Evidence, Process
+from .evidence import Evidence
 from .files import unpacking
 from .files.reading import Input, Reading
 from .logs.prefixes import quoted
+from .verdict.judge import judge, xid_notes
+from .verdict.rebuilt_job import RebuiltJob
 
 NO_FAULT, FAULT, UNDETERMINED = 0, 1, 3
-_REASONS_GIVEN = 3
-_SNAPSHOT = "A dump does not say why it was taken. One of a job that was still running can look like one of a hang."
-
-_OTHER_RUN = "its job's last call was on {}, and the logs' failure is of another day; to judge it, leave out the logs"
+_MAX_REASONS = 3
+_SNAPSHOT = "A dump does not say why it was taken. Dumps of a job that was still running can look like a hang."
+_OTHER_RUN = "its last call was on {}, but the logs show a failure on another day; to use it, leave out the logs"
 _GUESSED = (
-    "The {} in {} was read as a rank, and so for the other dumps, but it may count hosts or workers. So nobody is "
-    "convicted. Put the global rank in each name, as in trace_rank_3."
+    "The {} in {} was read as a rank, as in the other dumps' paths. It may count hosts or workers instead, so ccld "
+    "blames no rank. Put the global rank in each name, as in trace_rank_3."
 )
 
 
 class PastDiagnosis(Diagnosis):
-    job: str | None  # type: ignore[assignment]  # files seldom name it
+    job: str | None  # type: ignore[assignment]  # files seldom name the job
 
 
 class Postmortem(JobSummary):
+    """The report that `ccld diagnose --json` prints. `status` is the command's exit status."""
+
     diagnoses: list[PastDiagnosis] = Field(default=[])
     files: list[Input] = Field(default=[])
 
@@ -48,7 +48,7 @@ class Postmortem(JobSummary):
 
 
 def diagnose(paths: Sequence[str], progress: Callable[[int, int], None] = lambda done, total: None) -> Postmortem:
-    """Raises Refused. `progress` is in bytes, and its total leaves out streams."""
+    """Diagnose a job from its files, or raise Refused. `progress` gets bytes read, and a total that omits pipes."""
     reading, done = Reading(), 0
     sizes = unpacking.find(paths, reading.skip)
     total = sum(sizes.values())
@@ -68,10 +68,10 @@ def diagnose(paths: Sequence[str], progress: Callable[[int, int], None] = lambda
             reading.set_aside(dumps.pop(rank).name, _OTHER_RUN.format(day))
     evidence.dumps_span = merging.span_of(dumps)
     if reading.lost and not dumps:
-        evidence.unread = f"{quoted(reading.lost[0].name)} was skipped, since {reading.lost[0].skipped_because}"
+        evidence.unread = f"{quoted(reading.lost[0].name)} was skipped, because {reading.lost[0].skipped_because}"
     files = list(reading.files.values())
     if not any(file.used_as for file in files):
-        raise unpacking.Refused(_nothing_of_use(paths, files))
+        raise unpacking.Refused(_why_nothing_is_usable(paths, files))
     if dumps:
         merging.add_dumps(dumps, evidence)
     reading.ras.add_to(evidence, hosts=reading.logs.add_to(evidence))
@@ -80,31 +80,31 @@ def diagnose(paths: Sequence[str], progress: Callable[[int, int], None] = lambda
     if guessed := [dump for dump in dumps.values() if dump.rank_guessed]:
         evidence.unsure = evidence.ranks_guessed = True
         evidence.caveats.append(_GUESSED.format(guessed[-1].rank, quoted(guessed[-1].name)))
-    return _report(State(evidence), dumps, files)
+    return _report(RebuiltJob(evidence), dumps, files)
 
 
-def _nothing_of_use(paths: Sequence[str], files: list[Input]) -> str:
-    cure = "Give Flight Recorder dumps, the job's output, `dmesg -T` or `ncclras -f json`."
+def _why_nothing_is_usable(paths: Sequence[str], files: list[Input]) -> str:
+    fix = "Give Flight Recorder dumps, the job's output, `dmesg -T` or `ncclras -f json`."
     if not files:
-        return f"there is no file in {', '.join(paths)}. {cure}"
+        return f"there is no file in {', '.join(paths)}. {fix}"
     by_reason: dict[str | None, list[str]] = {}
     for file in files:
         by_reason.setdefault(file.skipped_because, []).append(file.name)
     reasons = [
         f"{names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}: {why}" for why, names in by_reason.items()
     ]
-    return f"nothing to diagnose. {'. '.join(reasons[:_REASONS_GIVEN])}. {cure}"
+    return f"nothing to diagnose. {'. '.join(reasons[:_MAX_REASONS])}. {fix}"
 
 
-def _report(state: State, dumps: dict[int, Dump], files: list[Input]) -> Postmortem:
-    evidence, findings = state.evidence, judge_state(state)
+def _report(state: RebuiltJob, dumps: dict[int, Dump], files: list[Input]) -> Postmortem:
+    evidence, findings = state.evidence, judge(state)
     caveats = list(evidence.caveats)
     if dumps and len(dumps) < state.size:
-        caveats.append(f"There is no dump of {spelled(set(range(state.size)) - dumps.keys())}.")
-    if dumps and state.waiting and not (state.stood_still or state.dead):
+        caveats.append(f"There is no dump of {state.listed(set(range(state.size)) - dumps.keys())}.")
+    if dumps and state.waiting and not (state.stopped or state.dead):
         caveats.append(_SNAPSHOT)
     if not findings and any(at.launches for group in evidence.groups.values() for at in group.positions.values()):
-        caveats.append("RAS counts only launches, so it does not show a hang in an operation that all have launched.")
+        caveats.append("RAS counts only launches. It cannot show a hang in an operation that all ranks have launched.")
     if not findings:
         caveats += xid_notes(evidence, {})
     began_at = max((dump.last_at for dump in dumps.values()), default=0) or evidence.failed_at or time.time()
@@ -120,7 +120,7 @@ def _report(state: State, dumps: dict[int, Dump], files: list[Input]) -> Postmor
     )
 
 
-def _describe(state: State, finding: Finding, began_at: float) -> PastDiagnosis:
+def _describe(state: RebuiltJob, finding: Finding, began_at: float) -> PastDiagnosis:
     job, now = state.evidence.job, moment(time.time())
     origin = repr((job, state.evidence.attempt, finding.cause, finding.communicator, finding.named, finding.summary))
     return PastDiagnosis(
@@ -134,14 +134,14 @@ def _describe(state: State, finding: Finding, began_at: float) -> PastDiagnosis:
         suspects=[_name(state, finding, rank) for rank in finding.suspects],
         slowdown=None,
         **opened_from(finding),
-        waits=[] if state.strangers else waits_of(finding),
+        waits=[] if state.unknown_ranks else waits_of(finding),
     )
 
 
-def _name(state: State, finding: Finding, number: int) -> NamedRank:
-    process = state.strangers.get(number) or state.evidence.processes.get(number) or Process(number)
+def _name(state: RebuiltJob, finding: Finding, number: int) -> NamedRank:
+    process = state.process(number)
     return NamedRank(
-        rank=None if number in state.strangers else number,
+        rank=None if number in state.unknown_ranks else number,
         host=process.host,
         pid=process.pid,
         gpu=process.gpu_uuid,
