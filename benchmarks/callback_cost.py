@@ -1,6 +1,6 @@
 """What the plugin's callbacks cost above a plugin that does nothing, in calls of clock_gettime.
 
-The callbacks are synthetic, on one thread. This is not a GPU job's overhead: see docs/benchmarks.md.
+The callbacks are synthetic, on one thread. This is not a GPU job's overhead: see docs/develop/benchmarks.md.
 Run it on an idle machine: .venv/bin/python benchmarks/callback_cost.py
 """
 

@@ -1,6 +1,7 @@
 """What the plugin costs inside stock NCCL, over the stand-in's sockets, as ratios to a job with no plugin.
 
-Each level has a job of two ranks, and the jobs take turns in a random order. There is no GPU: see docs/benchmarks.md.
+Each level has a job of two ranks, and the jobs take turns in a random order. There is no GPU: see
+docs/develop/benchmarks.md.
 Run it on an idle machine: .venv/bin/python benchmarks/nccl_cost.py
 """
 

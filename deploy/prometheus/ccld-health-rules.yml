@@ -1,5 +1,5 @@
-# ccld's own health. Training goes on through all of these, with less watching it.
-# Alerts on agents count them, so that one cause is one alert on a cluster of any size.
+# Alerts on ccld's own health. Training continues during all of them, but ccld may miss faults.
+# The alerts on agents count the affected agents, so that one cause fires one alert on a cluster of any size.
 groups:
   - name: ccld-health
     rules:
@@ -9,10 +9,11 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: The analyzer at {{ $labels.instance }} does not answer or reviews no job, so hangs go unnoticed
-          description: Read `journalctl -u ccld-analyzer`. If it runs, check the token and the CA that Prometheus uses.
+          runbook_url: file:///etc/prometheus/ccld-runbook.md#ccldanalyzerdown
+          summary: The analyzer at {{ $labels.instance }} is down or stuck, so hangs are not detected
+          description: Read `journalctl -u ccld-analyzer`. If the analyzer is running, check Prometheus's token and CA.
 
-      # It tries now and then to stop shedding, so a look back keeps this from flapping.
+      # The analyzer periodically tries to stop shedding load. max_over_time keeps the alert from flapping then.
       - alert: CcldAnalyzerOverloaded
         expr: |
           max by (instance) (
@@ -22,16 +23,18 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
+          runbook_url: file:///etc/prometheus/ccld-runbook.md#ccldanalyzeroverloaded
           summary: The analyzer at {{ $labels.instance }} is overloaded, so verdicts are late and slowdowns may be missed
-          description: Give it a core of its own, or share the jobs among more analyzers.
+          description: Give the analyzer its own core, or divide the jobs among more analyzers.
 
       - alert: CcldDatabaseBehind
         expr: max by (instance) (ccld_database_behind) == 1
         for: 10m
         labels: {severity: warning}
         annotations:
+          runbook_url: file:///etc/prometheus/ccld-runbook.md#cclddatabasebehind
           summary: The analyzer at {{ $labels.instance }} cannot save to its database
-          description: Diagnosis goes on, but a restart would lose what is unsaved. Its log has the database's error.
+          description: Diagnosis continues, but a restart would lose unsaved data. The analyzer's log has the error.
 
       - alert: CcldWebhookFailing
         expr: |
@@ -41,7 +44,8 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The webhook of the analyzer at {{ $labels.instance }} does not take its events
+          runbook_url: file:///etc/prometheus/ccld-runbook.md#ccldwebhookfailing
+          summary: The analyzer at {{ $labels.instance }} cannot deliver its webhook events
           description: The analyzer's log has the receiver's answer. The status page has the diagnoses.
 
       - alert: CcldRecordsDropped
@@ -49,17 +53,19 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Rings overflow before agents read them, by {{ $value | humanize }} records a second
-          description: Check that the agents get CPU. The health dashboard shows the hosts and the jobs.
+          runbook_url: file:///etc/prometheus/ccld-runbook.md#ccldrecordsdropped
+          summary: Ranks overwrite {{ $value | humanize }} records a second before the agents read them
+          description: Check that the agents get CPU time. The Health dashboard shows the hosts and the jobs.
 
       - alert: CcldAgentsSilent
         expr: sum by (instance) (ccld_silent_agents) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Agents have stopped reporting running ranks on {{ $value }} host(s)
+          runbook_url: file:///etc/prometheus/ccld-runbook.md#ccldagentssilent
+          summary: The agents on {{ $value }} host(s) have stopped reporting ranks that were running
           description: >-
-            This is no evidence against those ranks. See whether the hosts answer, and their agents run:
+            Those ranks may be healthy. Check that these hosts answer and that their agents are running:
             {{- range $place, $silent := printf "ccld_silent_agent_info{instance=%q}" $labels.instance | query
               | sortByLabel "host" }}{{ if lt $place 8 }} {{ $silent.Labels.host }}{{ end }}{{ end }}
 
@@ -68,11 +74,12 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
+          runbook_url: file:///etc/prometheus/ccld-runbook.md#ccldagentsrefused
           summary: The analyzer at {{ $labels.instance }} keeps refusing agents ({{ $labels.reason }})
           description: >-
-            {{ if eq $labels.reason "token" }}Give them its token.
-            {{- else if eq $labels.reason "no_room" }}It is full: add an analyzer.
-            {{- else }}Check that its ccld is no older than theirs.{{ end }} Its log names them.
+            {{ if eq $labels.reason "token" }}Give the agents the analyzer's token.
+            {{- else if eq $labels.reason "no_room" }}The analyzer is full. Add another analyzer.
+            {{- else }}Check that the analyzer is not older than the agents.{{ end }} Its log names the agents.
 
       - alert: CcldAgentsCutOff
         expr: |
@@ -82,22 +89,25 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value }} agent(s) run, and report to no analyzer"
-          description: The health dashboard lists them. `journalctl -u ccld-agent` on one gives the cause and the cure.
+          runbook_url: file:///etc/prometheus/ccld-runbook.md#ccldagentscutoff
+          summary: "{{ $value }} agent(s) are running, but report to no analyzer"
+          description: The Health dashboard lists them. Run `journalctl -u ccld-agent` on one host to see the cause.
 
-      # A few nodes of a large cluster are always down. A job that lands on one without an agent has its own alert.
+      # A few nodes of a large cluster are always down. A job on a node with no agent fires CcldJobUndiagnosed.
       - alert: CcldAgentsDown
         expr: 1 - avg(up{job="ccld-agent"}) > 0.1
         for: 15m
         labels: {severity: warning}
         annotations:
+          runbook_url: file:///etc/prometheus/ccld-runbook.md#ccldagentsdown
           summary: "{{ $value | humanizePercentage }} of the agents do not answer Prometheus"
-          description: The health dashboard lists them. Check that they run, with --metrics.
+          description: The Health dashboard lists them. Check that they are running with --metrics.
 
       - alert: CcldCollectorFailing
         expr: count by (collector) (ccld_agent_collector_up == 0)
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: The {{ $labels.collector }} collector fails in {{ $value }} agent(s), so verdicts lack its evidence
-          description: The health dashboard lists them. Check the driver there, and the agent's rights.
+          runbook_url: file:///etc/prometheus/ccld-runbook.md#ccldcollectorfailing
+          summary: The {{ $labels.collector }} collector fails in {{ $value }} agent(s), so diagnoses lack its evidence
+          description: The Health dashboard lists them. Check the driver and the agent's privileges on those hosts.

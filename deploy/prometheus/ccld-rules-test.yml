@@ -3,7 +3,7 @@ rule_files: [ccld-job-rules.yml, ccld-health-rules.yml]
 evaluation_interval: 1m
 
 tests:
-  - name: a stall warns, turns critical, and is told of for a while after its job is stopped
+  - name: a stall warns, turns critical, and keeps its alert for 5 minutes after its job is stopped
     interval: 1m
     input_series:
       - &analyzer {series: 'ccld_analyzer_info{instance="head:7771", page="http://head:7771"}', values: 1x30}
@@ -28,6 +28,7 @@ tests:
                 - &stall {id: d1, class: not_entered, cause: stalled, remedy: investigate}
               severity: warning
             exp_annotations: &stall_text
+              runbook_url: file:///etc/prometheus/ccld-runbook.md#ccldjobhung
               summary: Job llama hangs on rank 3 on node-b
               description: "not_entered/stalled in job slurm-7.0, attempt 0. Remedy: investigate."
               status_page: &link http://head:7771/#/diagnoses/d1
@@ -40,6 +41,7 @@ tests:
         exp_alerts:
           - exp_labels: {<<: [*llama, *page, *rank, *stall], severity: critical}
             exp_annotations:
+              runbook_url: file:///etc/prometheus/ccld-runbook.md#ccldjobhung
               status_page: *link
               summary: Job llama hangs on rank 3 on node-b
               description: "not_entered/stalled in job slurm-7.0, attempt 0. The job has ended. Remedy: investigate."
@@ -61,13 +63,14 @@ tests:
               {<<: [*llama, *rank], page: "https://ops.example/ccld", id: d1, class: hardware_fault, cause: gpu,
                remedy: drain_host, severity: critical}
             exp_annotations:
+              runbook_url: file:///etc/prometheus/ccld-runbook.md#cclddrainhost
               summary: "Drain node-b: its hardware has stopped rank 3 of job llama"
               description: "hardware_fault/gpu in job slurm-7.0, attempt 0. The job has ended. Remedy: drain_host."
               status_page: https://ops.example/ccld/#/diagnoses/d1
     promql_expr_test:
       - {expr: count(ALERTS), eval_time: 1m, exp_samples: [{value: 1}]}
 
-  - name: a port that is down names its host, though it convicts no rank
+  - name: a port that is down names its host, although no rank is a culprit
     interval: 1m
     input_series:
       - {series: 'ccld_analyzer_info{instance="head:7771", page="https://ops.example/ccld"}', values: 1x2}
@@ -81,9 +84,10 @@ tests:
               {<<: *llama, page: "https://ops.example/ccld", id: d1, class: hardware_fault, cause: link,
                remedy: drain_host, severity: warning, host: node-b, suspect_rank: 8-15}
             exp_annotations:
+              runbook_url: file:///etc/prometheus/ccld-runbook.md#cclddrainhost
               summary: "Drain node-b: its hardware has stopped job llama"
               description: >-
-                hardware_fault/link in job slurm-7.0, attempt 0. Suspected, and not convicted: rank 8-15.
+                hardware_fault/link in job slurm-7.0, attempt 0. Only suspected: rank 8-15.
                 Remedy: drain_host.
               status_page: https://ops.example/ccld/#/diagnoses/d1
 
@@ -102,10 +106,11 @@ tests:
               {<<: [*llama, *page], id: d1, class: hardware_fault, cause: host, remedy: investigate, severity: warning,
                suspect_rank: 8-15, suspect_host: node-b}
             exp_annotations:
+              runbook_url: file:///etc/prometheus/ccld-runbook.md#ccldjobhungnoculprit
               status_page: *link
-              summary: Job llama hangs, and the evidence convicts no rank
+              summary: Job llama hangs, and ccld has found no culprit
               description: >-
-                hardware_fault/host in job slurm-7.0, attempt 0. Suspected, and not convicted: rank 8-15 on node-b.
+                hardware_fault/host in job slurm-7.0, attempt 0. Only suspected: rank 8-15 on node-b.
                 Remedy: investigate.
 
   - name: a slowdown must last, and comes with its cost
@@ -125,6 +130,7 @@ tests:
               {<<: [*llama, *page, *rank], id: d1, class: computation_slow, cause: straggler, remedy: investigate,
                severity: warning}
             exp_annotations:
+              runbook_url: file:///etc/prometheus/ccld-runbook.md#ccldjobslow
               status_page: *link
               summary: Job llama is slow by 12% of its step time, because of rank 3 on node-b
               description: "computation_slow/straggler in job slurm-7.0, attempt 0. Remedy: investigate."
@@ -145,6 +151,7 @@ tests:
               {<<: [*llama, *page, *rank], id: d1, class: not_entered, cause: exited, remedy: restart_job,
                severity: critical}
             exp_annotations:
+              runbook_url: file:///etc/prometheus/ccld-runbook.md#ccldrankexited
               status_page: *link
               summary: Job llama has lost rank 3 on node-b
               description: "not_entered/exited in job slurm-7.0, attempt 0. Remedy: restart_job."
@@ -155,6 +162,7 @@ tests:
               {<<: [*llama, *page, *rank], id: d2, class: inconsistent, cause: size_mismatch, remedy: fix_code,
                severity: critical}
             exp_annotations:
+              runbook_url: file:///etc/prometheus/ccld-runbook.md#ccldcallsdiffer
               summary: "Job llama may be computing wrong numbers: its ranks' calls differ, at rank 3 on node-b"
               description: "inconsistent/size_mismatch in job slurm-7.0, attempt 0. Remedy: fix_code."
               status_page: http://head:7771/#/diagnoses/d2
@@ -176,7 +184,7 @@ tests:
     promql_expr_test:
       - {expr: 'count_over_time(ALERTS{alertstate="firing"}[30m])', eval_time: 30m}
 
-  - name: silent agents are one alert and not one a job, but a job that lacks an agent has its own
+  - name: silent agents fire one alert for all jobs, but a job with no agent fires its own
     interval: 1m
     input_series:
       - *analyzer
@@ -197,9 +205,10 @@ tests:
         exp_alerts:
           - exp_labels: {instance: "head:7771", severity: warning}
             exp_annotations:
-              summary: Agents have stopped reporting running ranks on 2 host(s)
+              runbook_url: file:///etc/prometheus/ccld-runbook.md#ccldagentssilent
+              summary: The agents on 2 host(s) have stopped reporting ranks that were running
               description: >-
-                This is no evidence against those ranks. See whether the hosts answer, and their agents run: node-a node-b
+                Those ranks may be healthy. Check that these hosts answer and that their agents are running: node-a node-b
       - alertname: CcldJobUndiagnosed
         eval_time: 5m
         exp_alerts:
@@ -207,7 +216,8 @@ tests:
               {<<: [*llama, *page], id: d2, attempt_id: a2, class: undetermined, cause: telemetry_missing,
                remedy: investigate, severity: warning}
             exp_annotations:
-              summary: ccld cannot see enough of job llama to tell what is wrong
+              runbook_url: file:///etc/prometheus/ccld-runbook.md#ccldjobundiagnosed
+              summary: ccld has too little evidence to diagnose job llama
               description: "undetermined/telemetry_missing in job slurm-7.0, attempt 0. Remedy: investigate."
               status_page: http://head:7771/#/diagnoses/d2
 
@@ -234,10 +244,11 @@ tests:
         exp_alerts:
           - exp_labels: {instance: "head:7771", reason: token, severity: warning}
             exp_annotations:
+              runbook_url: file:///etc/prometheus/ccld-runbook.md#ccldagentsrefused
               summary: The analyzer at head:7771 keeps refusing agents (token)
-              description: Give them its token. Its log names them.
+              description: Give the agents the analyzer's token. Its log names the agents.
 
-  - name: each other fault of ccld's own fires its alert
+  - name: every other fault in ccld itself fires its alert
     interval: 1m
     input_series:
       - {series: 'ccld_review_age_seconds{instance="stuck:7771"}', values: 0+60x20}

@@ -1,4 +1,4 @@
-# A whole configuration. To add ccld to your own, copy `rule_files` and `scrape_configs`, and the files that they name.
+# This is a complete configuration. To add ccld to your own, copy `rule_files` and `scrape_configs`, and the files that they name.
 # Keep the two job names: the rules and the dashboards use them.
 global:
   evaluation_interval: 15s
@@ -12,9 +12,9 @@ scrape_configs:
     scrape_interval: 15s
     static_configs:
       - targets: ["127.0.0.1:7771"] # each analyzer's --http
-    # The analyzer's --reader-token-file. Without one, it answers 403 unless Prometheus runs as root or as its own user.
+    # Give the readers' token here. Without one, the analyzer admits only root and the analyzer's own user.
     # authorization: {credentials_file: /etc/prometheus/ccld-reader.token}
-    # With --tls-cert, and cert_file and key_file too with --reader-ca:
+    # Add these if the analyzer has --tls-cert. If it has --reader-ca, also add cert_file and key_file to tls_config.
     # scheme: https
     # tls_config: {ca_file: /etc/prometheus/ccld-ca.crt}
 

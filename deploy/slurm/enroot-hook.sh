@@ -3,14 +3,14 @@
 
 prolog=/etc/ccld/task-prolog
 
-# TaskProlog sees to a pyxis container. What is set here would override the job's own PYTHONPATH.
+# TaskProlog handles pyxis containers. Variables set here would override the job's own PYTHONPATH.
 [ -z "${PYXIS_RUNTIME_PATH-}" ] || exit 0
 
 add_variables() {
-  local theirs name
-  mapfile -t theirs < <(grep -E '^(PYTHONPATH|NCCL_PROFILER_PLUGIN|CCLD_RING_DIR)=' "$ENROOT_ENVIRON")
-  env -i "${theirs[@]}" "$prolog" | sed -n 's/^export //p'
-  # The job keeps its name. Slurm's own variables stay out, since programs take them as a sign that srun launched them.
+  local existing name
+  mapfile -t existing < <(grep -E '^(PYTHONPATH|NCCL_PROFILER_PLUGIN|CCLD_RING_DIR)=' "$ENROOT_ENVIRON")
+  env -i "${existing[@]}" "$prolog" | sed -n 's/^export //p'
+  # Pass on the job's name, but not Slurm's variables: programs that see them assume that srun launched them.
   for name in CCLD_JOB CCLD_HANG_AFTER CCLD_DETAIL; do
     [ -z "${!name-}" ] || grep -q "^$name=" "$ENROOT_ENVIRON" || printf '%s=%s\n' "$name" "${!name}"
   done

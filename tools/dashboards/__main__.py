@@ -1,4 +1,4 @@
-"""Writes Grafana's dashboards into a folder. `make dashboards` runs it."""
+"""The script behind `make dashboards`, which writes Grafana's dashboards into a folder as JSON."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What each dashboard has above its panels."""
+"""The parts that all dashboards share: the title, the variables and the links above the panels."""
 
 from grafana_foundation_sdk.builders.dashboard import Dashboard, DashboardLink, DatasourceVariable, QueryVariable
 from grafana_foundation_sdk.models import dashboard as models
@@ -9,7 +9,7 @@ _TITLES = {"ccld-fleet": "Fleet", "ccld-job": "Job", "ccld-health": "Health"}
 
 
 def board(uid: str, description: str, page_path: str = "/#/") -> Dashboard:
-    """It needs a variable `page`, which its link to the status page begins with."""
+    """Start a dashboard. The caller must add the variable `page`, which holds the status page's address."""
     others = [link(title, board_url(other)).keep_time(True) for other, title in _TITLES.items() if other != uid]
     return (
         Dashboard(f"ccld / {_TITLES[uid]}")
@@ -31,7 +31,7 @@ def board_url(uid: str) -> str:
 
 def link(title: str, url: str) -> DashboardLink:
     made = DashboardLink(title).type(models.DashboardLinkType.LINK).icon("dashboard").url(url)
-    made.build().placement = None  # type: ignore[assignment]  # the SDK's default folds it into a menu
+    made.build().placement = None  # type: ignore[assignment]  # the SDK's default hides the link in a menu
     return made
 
 

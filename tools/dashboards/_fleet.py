@@ -1,4 +1,4 @@
-"""Is anything wrong, in which job, and on which host?"""
+"""The Fleet dashboard, which shows the jobs that have a fault and the hosts that are blamed."""
 
 from _boards import board, hidden_label
 from _panels import counts, graph, number
@@ -9,21 +9,21 @@ from grafana_foundation_sdk.builders.dashboard import Dashboard
 
 
 def fleet() -> Dashboard:
-    dashboard = board("ccld-fleet", "Every job's verdicts, and the hosts that they convict.")
+    dashboard = board("ccld-fleet", "The diagnoses of all jobs, and the hosts that they blame.")
     panels = [
         number("Critical", "Open diagnoses.", 'sum(ccld_diagnoses{severity="critical"})', alarm="red"),
         number("Warnings", "Open diagnoses.", 'sum(ccld_diagnoses{severity="warning"})', alarm="orange"),
         number(
-            "Drains asked for",
-            "Diagnoses below whose evidence is against a host's hardware.",
+            "Drains advised",
+            "Diagnoses that blame a host's hardware and advise draining the host.",
             'count(ccld_diagnosis_info{remedy="drain_host"}) or 0 * count(ccld_analyzer_info)',
             alarm="red",
         ),
         number("Jobs running", "Attempts that have not ended.", "sum(ccld_jobs)"),
-        number("Ranks", "Of those jobs.", "sum(ccld_ranks)"),
+        number("Ranks", "Ranks of the running jobs.", "sum(ccld_ranks)"),
         number(
-            "Lost sight of",
-            "Silent agents, and analyzers that do not answer. Above 0, this page may be missing a fault.",
+            "Not reporting",
+            "Silent agents, and analyzers that do not answer. If this is above 0, a fault may be missing here.",
             'sum(ccld_silent_agents or 1 - up{job="ccld-analyzer"} > 0)',
             alarm="orange",
         ),
@@ -31,16 +31,18 @@ def fleet() -> Dashboard:
         _jobs(),
         _hosts(),
         ranks_by_state("ccld_ranks"),
-        counts("Open diagnoses", "Of all jobs.", "{{severity}}", "sum by (severity) (ccld_diagnoses)", SEVERITIES),
+        counts(
+            "Open diagnoses", "Summed over all jobs.", "{{severity}}", "sum by (severity) (ccld_diagnoses)", SEVERITIES
+        ),
         graph(
             "Step time lost to slowdowns",
-            "The ten jobs that lose the largest share, each by its costliest diagnosis.",
+            "The ten jobs that lose the largest share of step time, each by its costliest diagnosis.",
             "percentunit",
             {"{{job_name}}": "topk(10, max by (job_name, attempt_id) (ccld_diagnosis_slowdown_ratio))"},
         ).no_value("No slowdown"),
         graph(
             "Operations",
-            "Of all ranks. A drop with no diagnosis may be something that all jobs share, such as the file system.",
+            "Summed over all ranks. A drop with no diagnosis may come from a shared service, such as the file system.",
             "ops",
             {"operations": "sum(rate(ccld_operations_total[$__rate_interval]))"},
         ),
@@ -54,7 +56,7 @@ def _jobs() -> tables.Panel:
     return (
         table(
             "Jobs",
-            "The worst first. An analyzer gives series for 256 jobs: those in trouble, and then the largest.",
+            "The most severe come first. An analyzer exports up to 256 jobs: those with faults, and then the largest.",
             [
                 "max by (attempt_id, job_name, job_key, attempt, user) (ccld_job_info)",
                 f"{worst_level()} and on (attempt_id) ccld_job_info",
@@ -82,14 +84,14 @@ def _jobs() -> tables.Panel:
 
 
 def _hosts() -> tables.Panel:
-    convicted = f'max_over_time(ccld_diagnosis_info{{host!="", severity!="info"}}[$__range]) {WITH_PAGE}'
+    blamed = f'max_over_time(ccld_diagnosis_info{{host!="", severity!="info"}}[$__range]) {WITH_PAGE}'
     return (
         table(
-            "Hosts convicted",
-            "In this time range, for any cause. A host that is named in several jobs is the likelier fault.",
-            [f"count by (host, page) (max by (host, page, job_key) ({convicted}))"],
+            "Blamed hosts",
+            "Hosts blamed in this time range, for any cause. A host blamed in several jobs is probably faulty.",
+            [f"count by (host, page) (max by (host, page, job_key) ({blamed}))"],
             [
-                Column("host", "Host", link=("Convictions of all hosts", "${__data.fields.page:raw}/#/hosts")),
+                Column("host", "Host", link=("All blamed hosts", "${__data.fields.page:raw}/#/hosts")),
                 Column("Value", "In jobs", width=90),
                 Column("page"),
             ],

@@ -1,4 +1,4 @@
-"""Can ccld's silence be trusted?"""
+"""The Health dashboard, which shows whether ccld itself works and could detect a fault."""
 
 from _boards import board, hidden_label
 from _panels import counts, graph, number
@@ -18,16 +18,16 @@ _TROUBLES = {
 
 
 def health() -> Dashboard:
-    dashboard = board("ccld-health", "Whether ccld itself sees, keeps up and is heard.")
+    dashboard = board("ccld-health", "The health of ccld's own analyzers and agents.")
     top = [
-        number("Analyzers down", "They do not answer Prometheus.", f"sum(1 - up{_ANALYZER})", alarm="red"),
-        number("Agents connected", "With each `ccld run` that has its own.", "sum(ccld_agents)"),
+        number("Analyzers down", "Analyzers that do not answer.", f"sum(1 - up{_ANALYZER})", alarm="red"),
+        number("Agents connected", "This includes the agents built into `ccld run`.", "sum(ccld_agents)"),
         number("Silent agents", "Hosts whose ranks are no longer reported.", "sum(ccld_silent_agents)", alarm="orange"),
         number("Shedding", "Analyzers too busy to look for slowdowns.", "sum(ccld_shedding)", alarm="orange"),
         number("Behind on the database", "Analyzers that cannot save.", "sum(ccld_database_behind)", alarm="orange"),
         number(
             "Webhook events lost",
-            "Refused or dropped, in this time range.",
+            "Events that were refused or dropped in this time range.",
             'round(sum(increase(ccld_webhook_deliveries_total{outcome!="delivered"}[$__range])))',
             alarm="orange",
         ),
@@ -50,7 +50,7 @@ def health() -> Dashboard:
 
 
 def _rate(counter: str) -> str:
-    """An agent is scraped every 30 s, which Grafana's own window may be too short for."""
+    """Return a counter's rate query. Agents are scraped only every 30 s, so their counters get a longer window."""
     return f"rate({counter}[{'5m' if 'agent' in counter else '$__rate_interval'}])"
 
 
@@ -60,7 +60,7 @@ def _troubled_agents() -> tables.Panel:
     found.append(f'label_join({silent}, "instance", "", "host")')
     return table(
         "Agents in trouble",
-        "Trouble with an agent is no evidence against its ranks.",
+        "A problem with an agent does not mean that its ranks are at fault.",
         [f"max by (instance, trouble, collector) ({' or '.join(found)})"],
         [Column("instance", "Agent"), Column("trouble", "Trouble"), Column("collector", "Collector", width=110)],
         empty="None",
@@ -71,7 +71,7 @@ def _troubled_agents() -> tables.Panel:
 def _dropping(title: str, labels: str, prefix: str, columns: list[Column]) -> tables.Panel:
     return table(
         title,
-        "The ten with most in this time range. A ring overflows when its agent is away or short of CPU.",
+        "The top ten in this time range. A ring overflows when its agent is down or short of CPU time.",
         [f"topk(10, round(sum by ({labels}) (increase({prefix}_dropped_records_total[$__range]))))"],
         [*columns, Column("Value", "Records", unit="short", width=90)],
         empty="Nothing to count",
@@ -84,7 +84,7 @@ def _analyzers() -> list[timeseries.Panel]:
     return [
         graph(
             "Load",
-            "The share of the time that it works. After 10 s above 90% it stops looking for slowdowns.",
+            "The share of time that the analyzer is busy. After 10 s above 90%, it stops looking for slowdowns.",
             "percentunit",
             {"{{instance}}": "ccld_busy_ratio"},
         ).max(1),
@@ -95,10 +95,10 @@ def _analyzers() -> list[timeseries.Panel]:
             "s",
             {"batches {{instance}}": lag, "review {{instance}}": "ccld_review_age_seconds"},
         ),
-        graph("Memory", "Resident.", "bytes", {"{{instance}}": f"process_resident_memory_bytes{_ANALYZER}"}),
+        graph("Memory", "Resident memory.", "bytes", {"{{instance}}": f"process_resident_memory_bytes{_ANALYZER}"}),
         graph(
             "Batches",
-            "About one a second from each agent.",
+            "Each agent sends about one batch a second.",
             "cps",
             {
                 "received": f"sum({_rate('ccld_batches_total')})",
@@ -107,7 +107,7 @@ def _analyzers() -> list[timeseries.Panel]:
         ),
         graph(
             "Webhook",
-            "Events in the 5 minutes before each point, and those that wait.",
+            "Events in the 5 minutes before each point, and events that are waiting to be delivered.",
             "short",
             {
                 "{{outcome}}": "round(sum by (outcome) (increase(ccld_webhook_deliveries_total[5m])))",
@@ -118,7 +118,7 @@ def _analyzers() -> list[timeseries.Panel]:
         ).decimals(0),
         graph(
             "Left out of the metrics",
-            "What is past the limits on series. The status page and REST have it all.",
+            "Items beyond the limits on the number of series. The status page and REST still show them.",
             "short",
             {"{{kind}}": "sum by (kind) (ccld_left_out)"},
         ).decimals(0),
@@ -131,20 +131,20 @@ def _agents() -> list[timeseries.Panel]:
     return [
         graph(
             "Agents",
-            "Those that Prometheus knows of, and those that have a stream.",
+            "Agents that Prometheus lists, and agents that are connected to an analyzer.",
             "locale",
             {"known": f"count(up{_AGENT})", "connected": "sum(ccld_agent_connected)"},
         ).decimals(0),
         counts(
             "Rings",
-            "One for each rank. A dead rank's is kept for 10 minutes.",
+            "Each rank has one ring. A dead rank's ring is kept for up to 10 minutes.",
             "{{state}}",
             "sum by (state) (ccld_agent_rings)",
             {"live": "green", "dead": "#8e8e8e", "refused": "red"},
         ),
         graph(
             "Records",
-            "Read from rings, and overwritten before that.",
+            "Records read from rings, and records overwritten before they were read.",
             "cps",
             {
                 "read": f"sum({_rate('ccld_agent_records_total')})",
@@ -152,13 +152,16 @@ def _agents() -> list[timeseries.Panel]:
             },
             {"read": "green", "dropped": "red"},
         ),
-        _spread("Time to read a node's rings", "They are read once a second.", "s", reading),
+        _spread("Time to read a node's rings", "An agent reads its rings once a second.", "s", reading),
         _spread(
-            "CPU", "Of one core. Eight busy ranks take 3%.", "percentunit", _rate(f"process_cpu_seconds_total{_AGENT}")
+            "CPU",
+            "An agent's share of one core. Eight busy ranks take about 4%.",
+            "percentunit",
+            _rate(f"process_cpu_seconds_total{_AGENT}"),
         ),
         graph(
             "Stacks",
-            "Tries in the 5 minutes before each point. If all fail, the agents may lack CAP_SYS_PTRACE.",
+            "Stack requests in the 5 minutes before each point. If all fail, the agents may lack CAP_SYS_PTRACE.",
             "short",
             {"{{outcome}}": stacks},
             {"taken": "green", "failed": "red"},

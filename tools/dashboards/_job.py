@@ -1,4 +1,4 @@
-"""What has happened to one attempt of one job, and when?"""
+"""The Job dashboard, which shows the history of one attempt of one job."""
 
 from _boards import board, hidden_label, link, variable
 from _panels import graph, number, timeline
@@ -25,14 +25,18 @@ def job() -> Dashboard:
         dashboard.with_variable(hidden_label(label, _KNOWN))
     dashboard.with_variable(hidden_label("page", 'ccld_analyzer_info{instance="$instance"}'))
     panels = [
-        number("Worst", "Its most severe open diagnosis.", worst_level(_JOB), words=LEVELS).no_value("not running"),
-        number("Ranks", "All that it has, reported or not.", f"sum(ccld_job_ranks{{{_JOB}}})"),
+        number("Worst", "The job's most severe open diagnosis.", worst_level(_JOB), words=LEVELS).no_value(
+            "not running"
+        ),
+        number("Ranks", "All of the job's ranks, reported or not.", f"sum(ccld_job_ranks{{{_JOB}}})"),
         number("Waiting", "Ranks stuck in an operation.", f'sum(ccld_job_ranks{{{_JOB}, state="waiting"}})'),
-        number("Steps", "Of a torch optimizer, in this attempt.", f"max(ccld_job_steps_total{{{_JOB}}})"),
-        number("Age", "Of this attempt.", f"time() - max(ccld_job_start_time_seconds{{{_JOB}}})").unit("dtdurations"),
+        number("Steps", "Optimizer steps in this attempt.", f"max(ccld_job_steps_total{{{_JOB}}})"),
+        number("Age", "Time since the attempt began.", f"time() - max(ccld_job_start_time_seconds{{{_JOB}}})").unit(
+            "dtdurations"
+        ),
         number(
             "Blind spots",
-            "Things that ccld cannot see of this job. The status page says which.",
+            "Things that ccld cannot see of this job. The status page lists them.",
             f"max(ccld_job_blind_spots{{{_JOB}}})",
             alarm="orange",
         ),
@@ -41,7 +45,7 @@ def job() -> Dashboard:
         ranks_by_state(f"ccld_job_ranks{{{_JOB}}}"),
         graph(
             "Step time",
-            "The median over ranks. It has a gap while no step ends, and needs a torch optimizer.",
+            "The median over ranks. The line has a gap while no step ends. The job must use a torch optimizer.",
             "s",
             {"step": f"max(ccld_job_step_seconds{{{_JOB}}})"},
         ),
@@ -55,7 +59,7 @@ def job() -> Dashboard:
         _highest_rank("The rank that computes longest", "compute"),
         graph(
             "Operations",
-            "Of all its ranks, and the records of them that were overwritten before an agent read them.",
+            "Operations of all ranks, and records that were overwritten before an agent read them.",
             "ops",
             {
                 "operations": f"sum(rate(ccld_job_operations_total{{{_JOB}}}[$__rate_interval]))",
@@ -85,7 +89,7 @@ def _history() -> statetimeline.Panel:
     ended = f'-1 * ccld_diagnosis_info{{state="resolved", {_JOB}}}'
     return timeline(
         "Diagnoses over time",
-        "Each with its culprit's host and rank, if it has one. Click one for its evidence.",
+        "Each row names the culprit's host and rank, if there is one. Click a row to see the evidence.",
         "{{cause}} {{host}} {{rank}}",
         f"max by (id, cause, host, rank) ({levels(_JOB)} or {ended})",
         {"-1": ("job ended", "#8e8e8e"), **LEVELS},
@@ -99,7 +103,7 @@ def _plans() -> list[timeseries.Panel]:
     panels = [
         graph(
             "Time against plan",
-            "A rank's computing time over its plans', at its peers' pace. Uneven work leaves it at 100%.",
+            "A rank's computing time divided by its planned time, relative to its peers. A healthy rank is at 100%.",
             "percentunit",
             _ratios("plan"),
             _RATIO_COLOURS,
@@ -107,20 +111,20 @@ def _plans() -> list[timeseries.Panel]:
         _highest_rank("The rank furthest over its plans", "plan"),
         graph(
             "Planned and measured time",
-            "Of the mean rank in a step, and of the busiest, for which the others wait. A gap between planned and "
-            "measured is the cost model's error.",
+            "Computing time in a step: the mean over ranks, and the highest, for which the others wait. A gap between "
+            "planned and measured is the cost model's error.",
             "s",
             lines(planned_seconds="planned", measured_seconds="measured"),
         ).span(8),
         graph(
             "Parallel size and passes",
-            "Of the mean rank in a step, and the most of any. A rank accumulates gradients over its passes.",
+            "The mean and the highest over ranks in a step. A rank accumulates gradients over its passes.",
             "none",
             lines(plan_parallel_size="parallel size", plan_passes="passes"),
         ).span(8),
         graph(
             "Recomputed layers",
-            "Of the mean rank in a step, and the most of any. They cost time, and save memory.",
+            "The mean and the highest over ranks in a step. Recomputation costs time and saves memory.",
             "percentunit",
             lines(plan_recomputed_ratio="layers"),
         )
@@ -141,7 +145,7 @@ def _highest_rank(title: str, kind: str) -> timeseries.Panel:
     return (
         graph(
             title,
-            "Scattered points are chance. A level row is one rank that is always last. Only a diagnosis convicts it.",
+            "Scattered points are chance. A flat row means that one rank is always last. Only a diagnosis blames it.",
             "none",
             {"rank": f"max(ccld_job_highest_{kind}_rank{{{_JOB}}})"},
         )
@@ -153,12 +157,12 @@ def _highest_rank(title: str, kind: str) -> timeseries.Panel:
 
 
 def _attempts() -> tables.Panel:
-    alike = f"{_IN_RANGE.format('')} and on (job_key) {_IN_RANGE.format(f'{{{_JOB}}}')}"
+    same_job = f"{_IN_RANGE.format('')} and on (job_key) {_IN_RANGE.format(f'{{{_JOB}}}')}"
     started = "1000 * max by (attempt_id) (last_over_time(ccld_job_start_time_seconds[$__range]))"
     return table(
         "Attempts",
-        "Those of this job in this time range. A restart or a requeue begins a new one.",
-        [f"max by (attempt_id, attempt) ({alike}) * on (attempt_id) group_left () ({started})"],
+        "This job's attempts in this time range. A restart or a requeue begins a new one.",
+        [f"max by (attempt_id, attempt) ({same_job}) * on (attempt_id) group_left () ({started})"],
         [
             Column("attempt", "Attempt", link=("That attempt", JOB_URL)),
             Column("Value", "Began", unit="dateTimeAsIso"),

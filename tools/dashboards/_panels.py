@@ -1,4 +1,4 @@
-"""Numbers, graphs and timelines."""
+"""Builders for Grafana's number, graph and timeline panels."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from grafana_foundation_sdk.builders.dashboard import FieldColor, ThresholdsConf
 from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as models
 
-Words = Mapping[str, tuple[str, str]]  # for a value, its text and its colour
+Words = Mapping[str, tuple[str, str]]  # maps a value to the text and the colour to show for it
 
 
 def query(expression: str, place: int = 0) -> prometheus.Dataquery:
@@ -28,7 +28,7 @@ def setting(name: str, value: object) -> models.DynamicConfigValue:
 
 
 def number(title: str, meaning: str, expression: str, *, alarm: str = "", words: Words | None = None) -> stat.Panel:
-    """With an `alarm` colour, 0 is green and more is not. What is unknown is never green."""
+    """Build a panel that shows one number. With `alarm`, 0 is green, more has that colour, and unknown has none."""
     steps = [models.Threshold(color="text")]
     if alarm:
         steps += [models.Threshold(0, "green"), models.Threshold(0.001, alarm)]
@@ -53,7 +53,7 @@ def number(title: str, meaning: str, expression: str, *, alarm: str = "", words:
 def graph(
     title: str, meaning: str, unit: str, lines: Mapping[str, str], colours: Mapping[str, str] | None = None
 ) -> timeseries.Panel:
-    """`lines` has an expression for each legend."""
+    """Build a time series panel. `lines` maps each legend to its query."""
     legend = common.VizLegendOptions().show_legend(len(lines) > 1 or "{{" in next(iter(lines)))
     panel = (
         timeseries.Panel()
@@ -77,7 +77,7 @@ def graph(
 
 
 def counts(title: str, meaning: str, name: str, expression: str, colours: Mapping[str, str]) -> timeseries.Panel:
-    """Stacked with no lines, for a line of the colour of a count of 0 would run along the top."""
+    """Build a stacked graph of counts. It draws no lines, because a zero count's line would run along the top."""
     return (
         graph(title, meaning, "locale", {name: expression}, colours)
         .decimals(0)
@@ -98,7 +98,7 @@ def timeline(title: str, meaning: str, name: str, expression: str, words: Words)
         .span(24)
         .height(6)
         .mappings(mappings(words))
-        # In the mode of thresholds, this panel would show their ranges and not the words.
+        # In threshold mode, this panel would show the thresholds' ranges in place of the words.
         .color_scheme(FieldColor().mode(models.FieldColorModeId.FIXED).fixed_color("text"))
         .merge_values(True)
         .legend(common.VizLegendOptions().show_legend(False))

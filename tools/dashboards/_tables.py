@@ -1,4 +1,4 @@
-"""Tables. Grafana makes a column of each label, and one of each query's values."""
+"""Builders for table panels. Grafana makes one column for each label, and one for each query's values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,20 +15,23 @@ JOB_URL = board_url("ccld-job") + "&var-job=${__data.fields.attempt_id}&${__url_
 
 @dataclass(frozen=True)
 class Column:
-    """One without a title is hidden, and is there for links to read."""
+    """A table's column. A column with no title is hidden, but links can still use its value."""
 
     field: str
     title: str = ""
     unit: str = ""
     words: Words | None = None
-    link: tuple[str, str] | None = None  # its title and address; with just one, a click follows it
+    link: tuple[str, str] | None = None  # the title and address of the link that a click on a cell opens
     width: int = 0
 
 
 def table(
     title: str, meaning: str, expressions: Sequence[str], columns: Sequence[Column], *, empty: str, order: str
 ) -> builders.Panel:
-    """With several queries, values are in `Value #A` and so on. `order` is a title, after `-` for descending."""
+    """Build a table panel, sorted by the column titled `order` (descending after a `-`).
+
+    With several queries, their values are in the fields `Value #A`, `Value #B` and so on.
+    """
     panel = builders.Panel().title(title).description(meaning).datasource(SOURCE).span(24).height(8).no_value(empty)
     for place, expression in enumerate(expressions):
         panel.with_target(query(expression, place).instant().format(PromQueryFormat.TABLE))
@@ -44,7 +47,7 @@ def table(
 
 
 def _settings(column: Column) -> list[models.DynamicConfigValue]:
-    if not column.title:  # Grafana has renamed this setting, and passes over the name that it does not know
+    if not column.title:  # Grafana has renamed this setting, and ignores the name that it does not know
         return [setting("custom.hidden", True), setting("custom.hideFrom.viz", True)]
     # The text for an empty table would also fill each empty cell.
     settings = [setting("displayName", column.title), setting("noValue", "\N{EN DASH}")]

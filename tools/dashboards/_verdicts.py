@@ -1,4 +1,4 @@
-"""The panels and expressions that the fleet's dashboard and a job's share. `where` is a list of label matchers."""
+"""Panels and queries that the Fleet and Job dashboards share. `where` is a list of label matchers."""
 
 from _panels import counts
 from _tables import JOB_URL, Column, table
@@ -20,7 +20,7 @@ _STATES = {
 
 
 def levels(where: str = "") -> str:
-    """Each open diagnosis, with its severity as one of LEVELS."""
+    """Return a query for the open diagnoses, whose value is each one's severity as a key of LEVELS."""
     return " or ".join(
         f'{level} * ccld_diagnosis_info{{state="open", severity="{name}"{where and ", " + where}}}'
         for level, (name, _) in LEVELS.items()
@@ -37,8 +37,8 @@ def diagnoses(where: str, empty: str) -> tables.Panel:
     evidence = "Evidence, stack and what to do", "${__data.fields.page:raw}/#/diagnoses/${__data.fields.id}"
     return table(
         "Diagnoses",
-        "Those that are open, and for some minutes those that ended their job. Click a verdict for its evidence. "
-        "Drain a host only when the remedy says so, and never a suspect's.",
+        "Open diagnoses, and those whose job has just ended. Click a verdict for its evidence. "
+        "Drain a host only when the remedy says so, and never drain a suspect's host.",
         [f'label_join({started} {WITH_PAGE}, "verdict", "/", "class", "cause")'],
         [
             Column("severity", "Severity", words={name: (name, hue) for name, hue in SEVERITIES.items()}, width=90),
@@ -61,7 +61,7 @@ def diagnoses(where: str, empty: str) -> tables.Panel:
 def ranks_by_state(series: str) -> timeseries.Panel:
     return counts(
         "Ranks by state",
-        "Waiting: stuck in an operation, usually as a victim. Idle: in none, and making no call. "
+        "Waiting: stuck in an operation, usually as a victim. Idle: in no operation, and making no call. "
         "Stopped: by a signal or its cgroup. "
         "Silent: its agent has stopped reporting. Unheard: no agent has reported it.",
         "{{state}}",

@@ -1,4 +1,4 @@
-/* The ring file, versions 1 and 2. agent/ring/layout.py restates it and docs/ring.md explains it.
+/* The ring file, versions 1 and 2. agent/ring/layout.py restates it and docs/internals/ring.md explains it.
  * Released layouts never change: a new field takes spare bytes, and anything else is a new version. */
 #ifndef CCLD_RING_FORMAT_H
 #define CCLD_RING_FORMAT_H

@@ -27,7 +27,7 @@ from support.paths import ROOT
 from support.planned import PlannedJob
 from support.system.scraping import promtool, samples, value
 
-# docs/metrics.md states these.
+# docs/reference/metrics.md states these.
 FIXED, OF_A_JOB, OF_PLANS, MOST = 53, 22, 18, 18_037
 OF_OTHER_COLLECTORS = 33  # the process's and the service's own, which a real server's test counts
 
@@ -119,7 +119,7 @@ def test_the_most_jobs_with_the_most_faults_reach_the_bound_and_the_critical_one
     assert labels_of(found, "ccld_diagnosis_info")[0]["id"] == "4095-2"
     assert (value(found, "ccld_ranks"), value(found, "ccld_diagnoses")) == (16_384, 8192)
     assert value(found, "ccld_silent_agents") == 4096 == value(found, "ccld_left_out", kind="jobs") + 256
-    assert f"{MOST:,}" in (ROOT / "docs/metrics.md").read_text()
+    assert f"{MOST:,}" in (ROOT / "docs/reference/metrics.md").read_text()
 
 
 def test_plans_add_a_few_series_to_a_job_and_none_to_the_bound():

@@ -125,7 +125,7 @@ def submit(node):
     )
     (folder := node / "my [job]").mkdir()
     job = node / "etc/ccld/requeue.sbatch"
-    job.write_text(job.read_text().replace("patience_s=60", "patience_s=1"))
+    job.write_text(job.read_text().replace("grace_s=60", "grace_s=1"))
 
     def run(*step, **variables):
         (folder / "told").write_text("")

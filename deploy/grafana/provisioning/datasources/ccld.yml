@@ -1,4 +1,4 @@
-# Leave this out if Grafana has your Prometheus already. The dashboards take any.
+# Omit this file if Grafana already has your Prometheus. The dashboards work with any Prometheus data source.
 apiVersion: 1
 
 datasources:
