@@ -13,9 +13,9 @@ from traces import agent, probe, reading, untraced
 
 from ccld.output.terminal import plain, show, verdict
 from ccld_analyzer.ingest.attempts import Attempts
-from ccld_analyzer.ingest.inbox import apply_batch
 from ccld_analyzer.monitor.ledger import Ledger
 from ccld_analyzer.schema.report import Report, moment
+from support.batches import apply_batch
 
 
 def replay(job: str, rings: list[probe.Ring]) -> Report:

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from ccld_analyzer.ingest.inbox import Inbox
 from ccld_proto import tables
 from ccld_proto.codes import ALL_REDUCE
 from ccld_proto.v1 import telemetry_pb2 as wire
@@ -40,6 +41,13 @@ class BatchBuilder:
         for name, added in self._rows.items():
             setattr(self._batch.tables, name, table(tables.LAYOUTS[name], added).tobytes())
         return self._batch
+
+
+def apply_batch(attempts, batch, now):
+    """Apply one batch to the state of its jobs at once."""
+    inbox = Inbox(attempts)
+    inbox.take(batch, now)
+    inbox.settle(now)
 
 
 def table(layout, columns_by_row):

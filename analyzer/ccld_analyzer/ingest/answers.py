@@ -20,14 +20,7 @@ _MAX_DEVICES = 128
 _MAX_LATECOMERS = 1024
 _SURVEYS_UNPACKED = 256
 _GPU_USES = {wire.GPU_USE_IDLE: GpuUse.IDLE, wire.GPU_USE_BUSY: GpuUse.BUSY, wire.GPU_USE_MIXED: GpuUse.MIXED}
-_EVENT_KINDS = {
-    wire.GPU_EVENT_KIND_XID: GpuEventKind.XID,
-    wire.GPU_EVENT_KIND_ECC: GpuEventKind.ECC,
-    wire.GPU_EVENT_KIND_LOST: GpuEventKind.LOST,
-    wire.GPU_EVENT_KIND_NVLINK_DOWN: GpuEventKind.NVLINK_DOWN,
-    wire.GPU_EVENT_KIND_RECOVERY_ACTION: GpuEventKind.RECOVERY_ACTION,
-    wire.GPU_EVENT_KIND_RESET_REQUIRED: GpuEventKind.RESET_REQUIRED,
-}
+_EVENT_KINDS = {wire.GpuEventKind.Value(f"GPU_EVENT_KIND_{kind.name}"): kind for kind in GpuEventKind}
 
 
 def has_answers(batch: wire.Batch) -> bool:

@@ -31,12 +31,14 @@ class _Wave:
 
 
 class Inbox:
+    """Holds the batches that arrive between two reviews, and applies them together."""
+
     def __init__(self, attempts: Attempts) -> None:
         self.shedding = False
         self._attempts = attempts
         self._waves: list[_Wave] = []
         self._held = Counter[str]()  # batches, by host
-        self._held_bytes, self._most_bytes = 0, _BYTES_HELD_FOR_JOB
+        self._held_bytes, self._max_bytes = 0, _BYTES_HELD_FOR_JOB
         self._answer_bytes = 0
         self._unsettled: dict[Attempt, None] = {}
 
@@ -67,7 +69,7 @@ class Inbox:
             self._answer_bytes += answers.ByteSize()
         self._held[host] += 1
         self._held_bytes += sum(map(len, tables.values()))
-        full = self._held_bytes > self._most_bytes or self._answer_bytes > _MAX_HELD_ANSWER_BYTES
+        full = self._held_bytes > self._max_bytes or self._answer_bytes > _MAX_HELD_ANSWER_BYTES
         if full or len(self._waves) >= _MAX_WAVES:
             self._apply()
         return refusal
@@ -76,7 +78,7 @@ class Inbox:
         """Apply every held batch, so that the state of each job is up to date."""
         self._apply()
         unsettled, self._unsettled = self._unsettled, {}
-        self._most_bytes = min(_BYTES_HELD_FOR_JOB * max(len(unsettled), 1), _MAX_HELD_BYTES)
+        self._max_bytes = min(_BYTES_HELD_FOR_JOB * max(len(unsettled), 1), _MAX_HELD_BYTES)
         for attempt in unsettled:
             with logging_errors(f"job {attempt.job.key}"):
                 settle(attempt.job, now)
@@ -88,12 +90,6 @@ class Inbox:
             self._unsettled |= dict.fromkeys(apply_wave(self._attempts, wave.batches))
             with logging_errors("ranks that were inspected"):
                 apply_answers(self._attempts, wave.answers)
-
-
-def apply_batch(attempts: Attempts, batch: wire.Batch, now: float) -> None:
-    inbox = Inbox(attempts)
-    inbox.take(batch, now)
-    inbox.settle(now)
 
 
 def _without_tables(batch: wire.Batch) -> wire.Batch:

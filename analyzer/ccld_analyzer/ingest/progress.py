@@ -17,12 +17,7 @@ _LARGEST_COUNT = 2**62
 _IN_TRANSIT_S = 1.0  # the previous batch may have taken this long to arrive
 LIVENESS = np.full(256, int(Liveness.ALIVE), np.int8)
 LIVENESS[[wire.LIVENESS_STOPPED, wire.LIVENESS_DEAD]] = Liveness.STOPPED, Liveness.DEAD
-_ENDINGS: dict[int, Ending] = {
-    wire.ENDING_EXIT: Ending.EXIT,
-    wire.ENDING_EXCEPTION: Ending.EXCEPTION,
-    wire.ENDING_SIGNAL: Ending.SIGNAL,
-    wire.ENDING_EXIT_WITH_HANDLER: Ending.EXIT_WITH_HANDLER,
-}
+_ENDINGS = {wire.Ending.Value(f"ENDING_{ending.name}"): ending for ending in Ending if ending is not Ending.ABRUPT}
 
 
 def counts(reported: Rows) -> Column:

@@ -58,7 +58,7 @@ def _find_rank(
     if not identity.job or not identity.rank < (identity.world_size or MAX_RANKS) <= MAX_RANKS:
         raise BadBatch(f"a rank needs a job, and a number below its world size, which is at most {MAX_RANKS}")
     if attempt is None or rank is None:
-        attempt, rank = _admit(attempts, attempt, number, update, host, now, sent_at)
+        attempt, rank = _admit(attempts, update, host, now, sent_at)
     rank.hardware = attempts.hosts.get(host) or attempts.hosts.setdefault(host, Hardware(eventful=False))
     rank.pid = identity.pid or rank.pid
     if identity.tenant:  # an agent that finds the process dead does not know its owner
@@ -79,15 +79,8 @@ def _find_rank(
     return attempt, rank
 
 
-def _admit(
-    attempts: Attempts,
-    attempt: Attempt | None,
-    number: int,
-    update: wire.RankUpdate,
-    host: str,
-    now: float,
-    sent_at: float,
-) -> tuple[Attempt, Rank]:
+def _admit(attempts: Attempts, update: wire.RankUpdate, host: str, now: float, sent_at: float) -> tuple[Attempt, Rank]:
+    attempt, number = attempts.find(update.process) or (None, update.identity.rank)
     identity, liveness = update.identity, Liveness(LIVENESS[update.liveness % len(LIVENESS)])
     born_at, liveness_at = sent_at - identity.age_ns / 1e9, sent_at - update.liveness_ns / 1e9
     if attempt is None:

@@ -14,8 +14,7 @@ from ..state.columns import Column, marked
 from ..state.job import Job
 from ..state.operations import PENDING
 from ..state.standstills import add_standstills
-from . import call_history, periods, positions, progress, vitals
-from . import plans as _plans
+from . import call_history, periods, plans, positions, progress, vitals
 from .attempts import Attempt, Attempts
 
 
@@ -85,8 +84,8 @@ def _apply(attempt: Attempt, tables: Mapping[str, _Table], rows: Column, arrival
     for name in layout.DECLARED:
         if len((declared := tables[name]).rows):
             job.rank_table.set_latest(layout.DECLARED[name], rows[declared.places], declared.rows, at[declared.places])
-    if len((plans := tables["plans"]).rows):
-        _plans.apply_plans(job, rows[plans.places], plans.rows, at[plans.places].max().item())
+    if len((planned := tables["plans"]).rows):
+        plans.apply_plans(job, rows[planned.places], planned.rows, at[planned.places].max().item())
     for name, apply in (
         ("positions", positions.apply_positions),
         ("peers", positions.apply_peers),

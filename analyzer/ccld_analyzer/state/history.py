@@ -222,9 +222,5 @@ class History:
         return Unrolled(rings[self.row], self.cohort.stretches.count.item(self.row))
 
 
-def _no_history() -> History:
-    cohort = Cohort(1)
-    return History(cohort, cohort.admit(np.zeros(1, int)).item())
-
-
-NO_HISTORY = _no_history()
+_EMPTY_COHORT = Cohort(1)
+NO_HISTORY = History(_EMPTY_COHORT, _EMPTY_COHORT.admit(np.zeros(1, int)).item())

@@ -182,15 +182,7 @@ class Rank:
     pace_reader = Cell[int]()
     dropped_records = Cell[int]()
 
-    def __init__(
-        self,
-        table: Ranks,
-        row: int,
-        number: int,
-        host: str | None = None,
-        pid: int | None = None,
-        gpu: Gpu | None = None,
-    ) -> None:
+    def __init__(self, table: Ranks, row: int, number: int, host: str | None, pid: int | None, gpu: Gpu | None) -> None:
         self.table, self.row, self.number, self.host, self.pid, self.gpu = table, row, number, host, pid, gpu
         self.has_number = True  # False if the evidence does not say which rank this is; `number` is then only a key
         self.born_at = 0.0
@@ -304,7 +296,6 @@ class Communicators(Table):
 
 class Communicator:
     __slots__ = ("divergences", "gpu_clock", "id", "members", "name", "row", "size", "table")
-    conditions_seen = Cell(Condition)
     compared = Cell[int]()
 
     def __init__(self, table: Communicators, row: int, id: int, size: int, gpu_clock: bool) -> None:
@@ -392,4 +383,4 @@ _UNHEARD.received_at[0] = -math.inf
 
 def unheard(number: int) -> Rank:
     """Return a placeholder for a rank that was never reported. All placeholders share one row: do not write to it."""
-    return Rank(_UNHEARD, 0, number)
+    return Rank(_UNHEARD, 0, number, None, None, None)

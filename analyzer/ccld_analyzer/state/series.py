@@ -120,17 +120,13 @@ class Readings(Sequence[_Reading]):
         return map(self._series.make, self.array().tolist())
 
     def array(self) -> Column:
-        return _unrolled(self._series.values[:, self._row], self._series.count.item(self._row))
+        """Return the readings as one array, which may be a view: do not write to it."""
+        ring, count = self._series.values[:, self._row], self._series.count.item(self._row)
+        oldest = count % len(ring)
+        return ring[:count] if count <= len(ring) else np.concatenate([ring[oldest:], ring[:oldest]])
 
     def append(self, reading: Any) -> None:
         self._series.append(np.array([self._row]), np.array([reading]))
 
     def clear(self) -> None:
         self._series.count[self._row] = 0
-
-
-def _unrolled(ring: Column, count: int) -> Column:
-    """Return a ring's entries, oldest first, after `count` writes. The result may be a view: do not write to it."""
-    if count <= len(ring):
-        return ring[:count]
-    return np.concatenate([ring[count % len(ring) :], ring[: count % len(ring)]])

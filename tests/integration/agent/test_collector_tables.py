@@ -8,13 +8,13 @@ import time
 import pytest
 
 from ccld_analyzer.ingest.attempts import Attempts
-from ccld_analyzer.ingest.inbox import apply_batch
 from ccld_probe.agent.collectors import cpu
 from ccld_probe.agent.collectors.registry import Collectors
 from ccld_probe.agent.ranks.rings import Rings
 from ccld_probe.agent.uplink.encoder import Encoder
 from ccld_proto.tables import CPU
 from ccld_proto.v1 import telemetry_pb2 as wire
+from support.batches import apply_batch
 from support.lab import wait_for
 from support.ring_files import copy_ring, lock
 

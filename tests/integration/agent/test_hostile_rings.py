@@ -11,7 +11,6 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from ccld_analyzer.ingest.attempts import Attempts
-from ccld_analyzer.ingest.inbox import apply_batch
 from ccld_probe.agent import proc
 from ccld_probe.agent.inspection import latecomers, stacks
 from ccld_probe.agent.inspection.responder import Responder
@@ -23,6 +22,7 @@ from ccld_probe.agent.uplink.encoder import Encoder
 from ccld_proto.runs import run_digest
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.analyzers import AnalyzerWithoutDatabase
+from support.batches import apply_batch
 from support.ring_files import ALICE, MALLORY, change, copy_ring, lock
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make files and processes of other users")

@@ -16,11 +16,10 @@ from pathlib import Path
 import numpy as np
 
 from ccld_analyzer.ingest.attempts import Attempts
-from ccld_analyzer.ingest.inbox import apply_batch
 from ccld_analyzer.monitor.ledger import Ledger
 from ccld_proto.tables import LAYOUTS
 from ccld_proto.v1 import telemetry_pb2 as wire
-from support.batches import rows
+from support.batches import apply_batch, rows
 
 from .truth import Truth
 

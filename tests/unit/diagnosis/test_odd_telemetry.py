@@ -6,10 +6,9 @@ from collections import Counter
 import pytest
 
 from ccld_analyzer.ingest.attempts import Attempts
-from ccld_analyzer.ingest.inbox import apply_batch
 from ccld_analyzer.monitor.ledger import Ledger
 from ccld_proto.v1 import telemetry_pb2 as wire
-from support.batches import BatchBuilder
+from support.batches import BatchBuilder, apply_batch
 
 GROUPS = ([[0, 1, 2, 3]], [[0, 1], [2, 3], [0, 2], [1, 3]], [[0, 1, 2, 3], [0, 1], [2]], [[0, 2], [1, 3]], [[0], [1]])
 TIMES = ("clock_ns", "idle_ns", "longest_operation_ns", "longest_gap_ns")

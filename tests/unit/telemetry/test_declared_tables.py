@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from ccld_analyzer.ingest.attempts import Attempts
-from ccld_analyzer.ingest.inbox import Inbox, apply_batch
+from ccld_analyzer.ingest.inbox import Inbox
 from ccld_analyzer.ingest.limits import BadBatch
 from ccld_probe.agent.ranks.node import Details, Node
 from ccld_probe.agent.uplink.encoder import Encoder
 from ccld_proto import tables
 from ccld_proto.v1 import telemetry_pb2 as wire
-from support.batches import table
+from support.batches import apply_batch, table
 
 
 @pytest.fixture

@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 
 from ccld_analyzer.ingest.attempts import Attempts
-from ccld_analyzer.ingest.inbox import apply_batch
 from ccld_analyzer.ingest.limits import BadBatch
 from ccld_probe.agent.ranks.identity import identify
 from ccld_probe.agent.ring import layout
 from ccld_proto.runs import run_digest
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support import served
-from support.batches import BatchBuilder
+from support.batches import BatchBuilder, apply_batch
 from support.scenes import diagnose
 
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...state.columns import Column
-from ...state.compute_ratios import recent_ratios
 from ...state.hardware import Gpu
 from ...state.job import Job
 from ...state.pause import is_paused
+from .compute_ratios import recent_ratios
 from .plan_sheet import PlanSheet, plan_sheet
 
 MOMENT_S = 2.0  # ranks are sampled this often, and one sample is called a moment

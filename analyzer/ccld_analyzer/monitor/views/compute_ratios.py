@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from .columns import Column
-from .history import Stretch
-from .job import Job
-from .vitals import Pace, growths
+from ...state.columns import Column
+from ...state.history import Stretch
+from ...state.job import Job
+from ...state.vitals import Pace, growths
 
 _SPAN_S = 2.5
 _STRETCHES = 4
