@@ -227,3 +227,10 @@ def test_a_dated_log_tells_when_the_wait_began(tmp_path):
     began = datetime.fromisoformat(diagnosis["started_at"]).astimezone().replace(tzinfo=None)
     assert began <= datetime.now() + timedelta(days=1)
     assert abs(began.replace(year=NOON.year) - (NOON - timedelta(minutes=10))) < timedelta(seconds=2)
+
+
+def test_a_waiting_rank_with_no_number_is_called_unknown(tmp_path):
+    torch = Torch(members=(8, 9, 10, 11), guid=37)
+    unnumbered = [line.removeprefix("[rank9]:") for line in torch.timeout(9)]
+    found = verdict(tmp_path, torch.timeout(8) + unnumbered)
+    assert "Rank 8 and an unknown rank were waiting" in found.text and "131072" not in found.text

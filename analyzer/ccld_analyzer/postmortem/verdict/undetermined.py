@@ -34,9 +34,7 @@ def undetermined(state: RebuiltJob, doubted: set[int]) -> Finding | None:
     if state.waiting:
         where = wait.title if wait and label and len(wait.holders) == len(state.waiting) else ""
         verb, generic = ("was", "an operation") if len(state.waiting) == 1 else ("were", "operations")
-        known = state.waiting - state.unknown_ranks.keys()
-        who = state.listed(known) + ", ?" * len(state.waiting - known) if known else state.listed(state.waiting)
-        what = f"{who.capitalize()} {verb} waiting in {where or generic}"
+        what = f"{state.listed(state.waiting).capitalize()} {verb} waiting in {where or generic}"
     else:
         what = "The job shows signs of a fault" if symptoms else missing or "Some operations have not started"
     whom = (
