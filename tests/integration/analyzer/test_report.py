@@ -47,7 +47,7 @@ def test_the_command_shows_the_split_the_fixes_and_the_bandwidths_as_text(report
     status, out, _ = report(ODD)
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert status == 0 and "\x1b" not in out and lines[0].startswith("Job a/b?c=%2F [bold]")
-    assert lines[0].endswith("steps of 171 ms")
+    assert lines[0].endswith("steps of 171 ms each")
     assert [line.rstrip("# ") for line in lines[2:6]] == [
         "computation 120 ms 70.1%",
         "waiting for late ranks 20 ms 11.7%",

@@ -87,7 +87,7 @@ def test_a_rank_that_is_always_late_is_not_named_without_a_diagnosis(analyzer):
     report = watch(analyzer, TimedJob(lambda step: [Call([0.1, 0.1, 0.2, 0.1], 0.001)]))
     ((fix, gain),) = gains(report)
     assert (fix, gain, report.fixes[0].ranks) == ("replace_straggler", 0.5, [])
-    assert "drain nothing" in report.fixes[0].action
+    assert "do not drain a host" in report.fixes[0].action
 
 
 def test_one_pause_is_neither_a_late_rank_nor_uneven_work(analyzer):

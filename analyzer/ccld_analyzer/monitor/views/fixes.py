@@ -37,25 +37,19 @@ def rank_fixes(
 
 def _of_diagnosis(diagnosis: Diagnosis, split: Split | None) -> Iterator[Fix]:
     ranks = [named.rank for named in diagnosis.culprits if named.rank is not None]
+    action = diagnosis.action
+    if diagnosis.verdict is Verdict.MIXED_STRAGGLER:
+        # The culprits of both faults are in one list, and only the text says which rank has which fault.
+        ranks, action = [], f"{diagnosis.summary} {action}"
 
-    def fix(name: str, gain: float, summary: str) -> Fix:
-        return Fix(
-            fix=name,
-            gain=gain,
-            proven=True,
-            ranks=ranks,
-            diagnosis=diagnosis.id,
-            summary=summary,
-            action=diagnosis.action,
-        )
+    def fix(name: str, gain: float, text: str) -> Fix:
+        return Fix(fix=name, gain=gain, proven=True, ranks=ranks, diagnosis=diagnosis.id, summary=text, action=action)
 
     whole, who = diagnosis.slowdown or 0, _whom(diagnosis)
     if diagnosis.verdict is Verdict.MIXED_STRAGGLER:
         late = min(_steady_excess(split), whole) if split else whole / 2
-        # The culprits of both faults are in one list, and only the text says which rank has which fault.
-        told = {"ranks": [], "action": f"{diagnosis.summary} {diagnosis.action}"}
-        yield fix("replace_straggler", late, "Replace or speed up the straggler").model_copy(update=told)
-        yield fix("mend_link", whole - late, "Repair the slow link").model_copy(update=told)
+        yield fix("replace_straggler", late, "Replace or speed up the straggler")
+        yield fix("mend_link", whole - late, "Repair the slow link")
     elif diagnosis.verdict in (Verdict.STRAGGLER, Verdict.THROTTLED):
         # When transfers overlap computation, a diagnosis gives only the proven cost. The breakdown may show more.
         seen = _excess_of(ranks, split) if split and split.sees_overlap and not split.staged_s else 0
@@ -67,9 +61,7 @@ def _of_diagnosis(diagnosis: Diagnosis, split: Split | None) -> Iterator[Fix]:
     elif diagnosis.verdict is Verdict.GC:
         yield fix("schedule_gc", whole, "Collect garbage on all ranks at once")
     elif diagnosis.verdict is Verdict.WORKLOAD_IMBALANCE and (diagnosis.suspects or not (split and split.sees_overlap)):
-        yield fix(
-            "balance_work", whole, f"Balance the work ({who})" if diagnosis.suspects else "Balance the work with DCP"
-        )
+        yield fix("balance_work", whole, "Balance the work " + (f"({who})" if diagnosis.suspects else "with DCP"))
 
 
 def _of_split(

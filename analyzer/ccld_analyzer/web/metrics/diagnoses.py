@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client.core import Metric
 
@@ -14,6 +14,16 @@ MAX_OPEN, MAX_CULPRITS, MAX_DESCRIBED = 4096, 4096, 1024
 _MAX_LISTED = 8  # hosts, or runs of ranks, in one label
 _VERDICT = ("class", "cause", "severity", "remedy")
 _NAMED = ("rank", "host", "suspect_rank", "suspect_host")
+# The help and the value of each ccld_diagnosis_* gauge. A value of None gives no series.
+_GAUGES: dict[str, tuple[str, Callable[[Diagnosis], float | None]]] = {
+    "start_time_seconds": ("When the fault began, in Unix time.", lambda one: one.started_at.timestamp()),
+    "end_time_seconds": (
+        "When the analyzer learned that the job had ended, in Unix time.",
+        lambda one: one.updated_at.timestamp() if one.resolved_at else None,
+    ),
+    "waiting_ranks": ("Ranks that the fault blocks.", lambda one: len(one.waiting) if one.state == "open" else None),
+    "slowdown_ratio": ("The share of step time lost.", lambda one: one.slowdown if one.state == "open" else None),
+}
 
 Found = tuple[JobSummary, Diagnosis]
 
@@ -69,41 +79,18 @@ def _descriptions(found: Sequence[Found]) -> Iterator[Metric]:
         [*labels, "job_key", "attempt", "state", *_VERDICT, *_NAMED],
         {(*key, *_describe(one)): 1 for key, one in keyed.items()},
     )
-    yield family(
-        "ccld_diagnosis_start_time_seconds",
-        "When the fault began, in Unix time.",
-        labels,
-        {key: one.started_at.timestamp() for key, one in keyed.items()},
-    )
-    yield family(
-        "ccld_diagnosis_end_time_seconds",
-        "When the analyzer learned that the job had ended, in Unix time.",
-        labels,
-        {key: one.updated_at.timestamp() for key, one in keyed.items() if one.resolved_at},
-    )
-    yield family(
-        "ccld_diagnosis_waiting_ranks",
-        "The number of ranks that the fault blocks.",
-        labels,
-        {key: len(one.waiting) for key, one in keyed.items() if one.state == "open"},
-    )
-    yield family(
-        "ccld_diagnosis_slowdown_ratio",
-        "The share of step time that a slowdown costs.",
-        labels,
-        {key: one.slowdown for key, one in keyed.items() if one.state == "open" and one.slowdown is not None},
-    )
+    for name, (meaning, read) in _GAUGES.items():
+        values = ((key, read(one)) for key, one in keyed.items())
+        yield family(f"ccld_diagnosis_{name}", meaning, labels, {key: one for key, one in values if one is not None})
 
 
 def _describe(one: Diagnosis) -> Labels:
     verdict = one.kind, one.cause, one.severity, one.remedy
-    at_fault, suspected = ({rank.host for rank in side if rank.host} for side in (one.culprits, one.suspects))
-    with_dead_ports = one.blamed_hosts() - at_fault
-    named = (
-        *_labels_for(one.culprits, at_fault | with_dead_ports),
-        *_labels_for(one.suspects, suspected - with_dead_ports),
-    )
-    return one.job, str(one.attempt), one.state, *verdict, *named
+    culprit_hosts, suspect_hosts = ({rank.host for rank in side if rank.host} for side in (one.culprits, one.suspects))
+    ports_down = one.blamed_hosts() - culprit_hosts
+    culprits = _labels_for(one.culprits, culprit_hosts | ports_down)
+    suspects = _labels_for(one.suspects, suspect_hosts - ports_down)
+    return one.job, str(one.attempt), one.state, *verdict, *culprits, *suspects
 
 
 def _labels_for(named: Sequence[NamedRank], on: set[str]) -> tuple[str, str]:

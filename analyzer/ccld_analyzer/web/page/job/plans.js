@@ -2,7 +2,7 @@
 
 import { get } from "../core/api.js";
 import { defineChart, h } from "../core/dom.js";
-import { table } from "../widgets/parts.js";
+import { figure, table } from "../widgets/parts.js";
 import { rankColumn } from "./ranks.js";
 import { isFault, isOpen } from "../widgets/verdicts.js";
 import { count, number, percent, shortTime } from "../core/words.js";
@@ -48,12 +48,8 @@ function columns(job, steps, latest, plans) {
   const blamed = slowRanks(job);
   const bars = ({ rank, own }) =>
     h("plan-bars", { model: { plans: steps.map((step) => own.get(step)), longest, blamed: blamed.has(rank) } });
-  const figure = (title, look, hint, show) => ({
-    title,
-    look: `figure ${look}`,
-    hint,
-    cell: ({ own }) => (own.has(latest) ? show(own.get(latest)) : "–"),
-  });
+  const ofLatest = (title, hint, show) =>
+    figure(title, "wide", hint, ({ own }) => (own.has(latest) ? show(own.get(latest)) : "–"));
   return [
     rankColumn(job),
     { title: `Computing time in the last ${count(steps.length, "step")}`, look: "bars", cell: bars },
@@ -63,12 +59,12 @@ function columns(job, steps, latest, plans) {
       hint: "Recent time per unit of planned work, compared with the other ranks",
       cell: (row) => h(blamed.has(row.rank) ? "b" : "span", speed(row.plan_ratio)),
     },
-    figure("Planned", "wide", "By the trainer's cost model", (plan) => shortTime(plan.planned_seconds)),
-    figure("Measured", "wide", "Without communication or waiting", (plan) => shortTime(plan.measured_seconds)),
-    figure("Tokens", "wide", null, (plan) => number(plan.tokens)),
-    figure("Parallel size", "wide", "The most ranks that share one sample", (plan) => plan.parallel_size),
-    figure("Passes", "wide", "Gradient accumulation passes", (plan) => plan.passes),
-    figure("Recomputed", "wide", "Most layers in one pass", (plan) => `${plan.recomputed_layers} of ${plan.layers}`),
+    ofLatest("Planned", "By the trainer's cost model", (plan) => shortTime(plan.planned_seconds)),
+    ofLatest("Measured", "Without communication or waiting", (plan) => shortTime(plan.measured_seconds)),
+    ofLatest("Tokens", null, (plan) => number(plan.tokens)),
+    ofLatest("Parallel size", "The most ranks that share one sample", (plan) => plan.parallel_size),
+    ofLatest("Passes", "Gradient accumulation passes", (plan) => plan.passes),
+    ofLatest("Recomputed", "Most layers in one pass", (plan) => `${plan.recomputed_layers} of ${plan.layers}`),
   ];
 }
 

@@ -2,7 +2,7 @@
 
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { filter, name, note, pager, table } from "../widgets/parts.js";
+import { figure, filter, name, note, pager, table } from "../widgets/parts.js";
 import { amend } from "../core/routes.js";
 import { isFault, isOpen, sides, severityOf } from "../widgets/verdicts.js";
 import { duration, number, percent } from "../core/words.js";
@@ -68,29 +68,12 @@ const known = (value, show) => (value === null ? null : show(value));
 const COLUMNS = [
   { title: "Host", cell: (rank) => known(rank.host, name) },
   { title: "State", cell: (rank) => h("span.key", h(`i.swatch.${rank.state}`), rank.state) },
-  {
-    title: "GPU",
-    look: "figure wide",
-    cell: (rank) => known(rank.gpu_index, (index) => h("span", { title: rank.gpu }, index)),
-  },
-  { title: "pid", look: "figure wide", cell: (rank) => rank.pid },
-  {
-    title: "Computing",
-    look: "figure",
-    hint: "The share of recent time with no operation running",
-    cell: (rank) => known(rank.compute_ratio, percent),
-  },
-  {
-    title: "Quiet for",
-    look: "figure wide",
-    cell: (rank) => (STILL.includes(rank.state) ? duration(rank.quiet_seconds) : null),
-  },
-  { title: "Step time", look: "figure wide", cell: (rank) => known(rank.step_seconds, (s) => `${s.toPrecision(3)} s`) },
-  { title: "Steps", look: "figure wide", cell: (rank) => number(rank.steps) },
-  { title: "Operations", look: "figure wide", cell: (rank) => number(rank.operations) },
-  {
-    title: "Dropped",
-    look: "figure wide",
-    cell: (rank) => (rank.dropped_records ? number(rank.dropped_records) : null),
-  },
+  figure("GPU", "wide", null, (rank) => known(rank.gpu_index, (index) => h("span", { title: rank.gpu }, index))),
+  figure("pid", "wide", null, (rank) => rank.pid),
+  figure("Computing", "", "Share of recent time with no operation running", (one) => known(one.compute_ratio, percent)),
+  figure("Quiet for", "wide", null, (rank) => (STILL.includes(rank.state) ? duration(rank.quiet_seconds) : null)),
+  figure("Step time", "wide", null, (rank) => known(rank.step_seconds, (seconds) => `${seconds.toPrecision(3)} s`)),
+  figure("Steps", "wide", null, (rank) => number(rank.steps)),
+  figure("Operations", "wide", null, (rank) => number(rank.operations)),
+  figure("Dropped", "wide", null, (rank) => (rank.dropped_records ? number(rank.dropped_records) : null)),
 ];

@@ -1,7 +1,7 @@
 // The time report: where a job's time goes, and the suggested fixes.
 
 import { defineChart, h } from "../core/dom.js";
-import { facts, name, note, table } from "../widgets/parts.js";
+import { facts, figure, name, note, table } from "../widgets/parts.js";
 import { diagnosisLink } from "../core/routes.js";
 import { prose } from "../widgets/verdicts.js";
 import { count, duration, number, percent, shortTime } from "../core/words.js";
@@ -77,7 +77,6 @@ function size(bytes) {
 
 function columns({ step_seconds: step }) {
   const unit = step ? "step" : "second";
-  const figure = (title, look, hint, cell) => ({ title, look: `figure ${look}`, hint, cell });
   const rate = (field) => (row) => known(row[field], (value) => amount(value / 1e9));
   return [
     { title: "Communicator", cell: (row) => name(row.communicator) },

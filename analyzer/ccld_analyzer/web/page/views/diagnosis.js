@@ -3,7 +3,7 @@
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { drainCommand, noCommand } from "../widgets/drain.js";
-import { facts, host, name, note, panel, table, trail } from "../widgets/parts.js";
+import { bulletPanel, facts, host, name, note, panel, table, trail } from "../widgets/parts.js";
 import { jobLink } from "../core/routes.js";
 import { stacks } from "../widgets/stacks.js";
 import * as verdicts from "../widgets/verdicts.js";
@@ -55,7 +55,7 @@ export function render(diagnosis) {
     h("div.pair", action(diagnosis), h("div.column", sides.length ? sides.map(panelOf) : nobody(diagnosis))),
     stacks(sides),
     waits(diagnosis, sides),
-    h("div.pair", evidence(diagnosis), path(diagnosis)),
+    h("div.pair", bulletPanel("Evidence", diagnosis.evidence.map(verdicts.prose)), path(diagnosis)),
     h("div.panel.record", record(diagnosis)),
   ];
 }
@@ -121,11 +121,6 @@ const COLUMNS = [
   { title: "PCI", look: "wide", cell: (one) => one.pci },
   { title: "NIC", cell: (one) => one.nic },
 ];
-
-function evidence(diagnosis) {
-  const lines = diagnosis.evidence.map((line) => h("li", verdicts.prose(line)));
-  return panel("Evidence", h("ul.evidence", lines));
-}
 
 function path(diagnosis) {
   const step = (line) => {

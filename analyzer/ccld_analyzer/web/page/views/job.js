@@ -5,7 +5,7 @@ import { h } from "../core/dom.js";
 import { loadHeat } from "../heat/data.js";
 import { heatSection } from "../heat/section.js";
 import { lasted, rankCount } from "./jobs.js";
-import { facts, name, panel, section, table, trail } from "../widgets/parts.js";
+import { bulletPanel, facts, name, section, table, trail } from "../widgets/parts.js";
 import { loadPlans, plansSection } from "../job/plans.js";
 import { loadRanks, ranksSection } from "../job/ranks.js";
 import { jobLink } from "../core/routes.js";
@@ -70,14 +70,7 @@ export function render({ job, attempts, heat, ranks, spent, plans }, { options }
       !current.some(isFault) && calm(job),
       current.map((one) => card(one)),
     ),
-    job.blind_spots.length > 0 &&
-      panel(
-        "What ccld cannot see in this job",
-        h(
-          "ul.evidence",
-          job.blind_spots.map((line) => h("li", line)),
-        ),
-      ),
+    job.blind_spots.length > 0 && bulletPanel("What ccld cannot see in this job", job.blind_spots),
     plans && plansSection(plans, job),
     heatSection(heat, job, options, plans?.plans?.length > 0),
     timeSection(spent),

@@ -11,6 +11,14 @@ export const note = (...content) => h("p.quiet", content);
 export const name = (text) => h("bdi", text);
 export const host = (text) => (text ? h("a.host", { href: hostLink(text) }, name(text)) : "an unknown host");
 
+export function bulletPanel(title, lines) {
+  const items = lines.map((line) => h("li", line));
+  return panel(title, h("ul.evidence", items));
+}
+
+/** Define a right-aligned table column. */
+export const figure = (title, look, hint, cell) => ({ title, look: `figure ${look}`, hint, cell });
+
 export const trail = (...steps) => h("nav.trail", { "aria-label": "Path" }, h("a", { href: "#/" }, "Jobs"), steps);
 
 /** List [term, value] pairs, leaving out those without a value. */
@@ -24,18 +32,10 @@ export function facts(pairs) {
 
 /** Build a table. A column has a `title`, a `cell` function and a `look` ("figure": align right; "wide": no phones). */
 export function table(columns, items, key) {
-  const cell = (tag, { look, hint }, content) => h(tag, { class: look, title: tag === "th" && hint }, content);
-  const row = (item) =>
-    h(
-      "tr",
-      { key: key(item) },
-      columns.map((column) => cell("td", column, column.cell(item))),
-    );
-  const head = h(
-    "tr",
-    columns.map((column) => cell("th", column, column.title)),
-  );
-  return h("div.sheet", h("table", h("thead", head), h("tbody", items.map(row))));
+  const head = columns.map(({ title, look, hint }) => h("th", { class: look, title: hint }, title));
+  const cells = (item) => columns.map(({ look, cell }) => h("td", { class: look }, cell(item)));
+  const rows = items.map((item) => h("tr", { key: key(item) }, cells(item)));
+  return h("div.sheet", h("table", h("thead", h("tr", head)), h("tbody", rows)));
 }
 
 export function pager(cursor, next, [back, on]) {

@@ -9,7 +9,7 @@ import { ago, between, capital, count, joined, rankSet, ranks, spoken } from "..
 const HOSTS_SHOWN = 3;
 const SEVERITIES = ["critical", "warning", "info"];
 
-// One title for each member of `Verdict` in schema/verdicts.py.
+// Keys are members of `Verdict` in schema/verdicts.py. A verdict with no title here shows its cause.
 const TITLES = {
   "not_entered/stalled": "Stalled",
   "not_entered/busy": "Busy with other work",
