@@ -109,10 +109,8 @@ class Incident:
 
     def knows_less_than(self, stored: Diagnosis) -> bool:
         """Return whether this incident, found after a restart, may be only an effect of the stored culprit's fault."""
-        has_culprit = bool(stored.culprits) and stored.severity != Severity.INFO and stored.resolution != "recovered"
-        return has_culprit and (
-            not self.diagnosis.culprits or self.diagnosis.verdict is Verdict.EXITED is not stored.verdict
-        )
+        later_death = self.diagnosis.verdict is Verdict.EXITED and stored.verdict is not Verdict.EXITED
+        return bool(stored.culprits) and _is_unrecovered_fault(stored) and (later_death or not self.diagnosis.culprits)
 
     def explains(self, finding: Finding, now: float, *, paired: bool) -> bool:
         """Return whether the finding is only a result of this incident, and so must not replace its verdict.
@@ -123,24 +121,15 @@ class Incident:
         if finding.verdict is Verdict.TELEMETRY_MISSING and self.open and self._progress is None and self.named:
             # The incident was stored before a restart, and some of its ranks have not reported since.
             return not self.involved.isdisjoint(finding.involved)
-        stands_alone = (
-            finding.slowdown is not None or finding.verdict is Verdict.GPU_FAULT or finding.verdict in MISMATCHES
-        )
-        harmless = (
-            self.slow
-            or old.severity == Severity.INFO
-            or old.kind == VerdictClass.UNDETERMINED
-            or old.resolution == "recovered"
-        )
+        stands_alone = finding.slowdown is not None or finding.verdict in {Verdict.GPU_FAULT, *MISMATCHES}
+        harmless = self.slow or old.kind == VerdictClass.UNDETERMINED or not _is_unrecovered_fault(old)
         if stands_alone or harmless or not (troubled := ranks.dead | ranks.failed | ranks.silent(now)).any():
             return False
         if (involved := self.involved).isdisjoint(ranks.number[troubled].tolist()):
             return False
         if paired and old.culprits:
-            goes_on = finding.cause == old.cause or (
-                finding.verdict is Verdict.EXITED and self._was_only_slow_to_exit()
-            )
-            return not (goes_on and self.named.issubset(finding.culprits))
+            slow_exit = finding.verdict is Verdict.EXITED and self._was_only_slow_to_exit()
+            return not ((finding.cause == old.cause or slow_exit) and self.named.issubset(finding.culprits))
         if old.culprits and ranks.timed_out.any():  # after the abort, victims run on and may stop anywhere
             return involved.issuperset(finding.named)
         if paired and (old.verdict, finding.verdict) == (Verdict.SILENT_HOST, Verdict.TELEMETRY_MISSING):
@@ -228,6 +217,10 @@ def pair(findings: list[Finding], incidents: list[Incident]) -> list[tuple[Findi
     return list(zip(findings, paired, strict=True))
 
 
+def _is_unrecovered_fault(diagnosis: Diagnosis) -> bool:
+    return diagnosis.severity != Severity.INFO and diagnosis.resolution != "recovered"
+
+
 def _has_the_same_verdict(incident: Incident, finding: Finding) -> bool:
     same_ranks = not incident.named.isdisjoint(finding.named) or not (incident.named or finding.named)
     return incident.diagnosis.cause == finding.cause and same_ranks
@@ -238,7 +231,10 @@ def _names_the_same(incident: Incident, finding: Finding) -> bool:
 
 
 def _is_refined_by(incident: Incident, finding: Finding) -> bool:
-    """Return whether the finding concerns the ranks of an incident that has no culprit yet. Blame never moves."""
+    """Return whether the finding concerns the same ranks as an incident that has no culprit yet.
+
+    An incident that has a culprit is never passed on to another rank.
+    """
     if incident.slow:
         return not (incident.diagnosis.culprits or incident.memory.keys().isdisjoint(finding.memory))
     return not (incident.diagnosis.culprits or incident.involved.isdisjoint(finding.involved))

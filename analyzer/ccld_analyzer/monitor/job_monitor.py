@@ -68,14 +68,15 @@ class JobMonitor:
         self._summary, self._recorder = JobSummary(), Recorder()
         self._time_sheet: TimeSheet | None = None
         self._stop = self._restored = self._seen_alive = False
-        self._errors: list[str] = []  # only the first
+        self._errors: list[str] = []  # the traceback of the first bug, if any
 
     @property
     def roster(self) -> Roster | None:
         return self._recorder.roster
 
     def snapshot(self) -> JobSnapshot:
-        return JobSnapshot(self._summary, self.ledger.diagnoses, self.roster, self._time_sheet, self._stop)
+        diagnoses = self.ledger.diagnoses
+        return JobSnapshot(self._summary, diagnoses, self.roster, self._time_sheet, self._stop and bool(diagnoses))
 
     def review(self, now: float, load: LoadState, *, stop_on_hang: bool = False) -> Review:
         """Diagnose the attempt, and renew its summary and views. With `stop_on_hang`, a critical hang sets `stop`."""
@@ -93,7 +94,7 @@ class JobMonitor:
                     changes = self._diagnose(now, load, ended=ended, stop_on_hang=stop_on_hang)
                     awaits_calls = bool(self.ledger.requests.calls)
             with self._contained():
-                self._recorder.note(attempt.job, now, unix_s, ended=ended, deaf=load.lagging)
+                self._recorder.note(attempt.job, now, unix_s, ended=ended, lagging=load.lagging)
             summary = summarize(attempt, self._summary, ended, now, unix_s, shedding=load.shedding)
             with self._contained():
                 summary = self._with_time(summary, now)
@@ -158,7 +159,7 @@ class JobMonitor:
             now,
             unix_s,
             ended=ended,
-            deaf=load.lagging,
+            lagging=load.lagging,
             shedding=load.shedding,
             alive_s=last_alive_s(self.attempt, self._summary, now, unix_s),
             witnesses=self._witnesses,

@@ -115,14 +115,14 @@ class Ledger:
         unix_s: float,
         *,
         ended: bool,
-        deaf: bool = False,
+        lagging: bool = False,
         shedding: bool = False,
         alive_s: float = math.inf,
         witnesses: Witnesses | None = None,
     ) -> list[Diagnosis]:
         """Run the rules on the job, and return the diagnoses that changed.
 
-        When `deaf`, the analyzer is behind with its batches, so agents may only seem to be silent.
+        When `lagging`, the analyzer is behind with its batches, so agents may only seem to be silent.
         When `shedding`, agents send nothing that would show a slowdown.
         `alive_s` is when a rank was last known to be alive, in Unix seconds. No fault lasts beyond that time.
         With `witnesses`, a drain is advised only on evidence that no single user can forge.
@@ -139,7 +139,9 @@ class Ledger:
         if not (ended or any(finding.about_silence for finding in findings)):
             findings += find_unheard(self._job, self._unaccounted_for(unconfirmed), now)
         self._ended = ended  # if dead ranks are reported again, their last slowdown must not open again
-        findings = [finding for finding in findings if not (deaf and _may_be_caused_by_lag(finding, now, ended=ended))]
+        findings = [
+            finding for finding in findings if not (lagging and _may_be_caused_by_lag(finding, now, ended=ended))
+        ]
         if witnesses is not None:
             findings = [apply_drain_rule(finding, self._job, witnesses) for finding in findings]
         self.requests = Requests(calls=requests.calls) if ended else requests

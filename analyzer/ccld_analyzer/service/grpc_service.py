@@ -89,7 +89,7 @@ class GrpcService:
         """After a review, send watchers their new verdicts, and wake the calls that wait for a review."""
         self._reviewed_at = self._clock.monotonic()
         try:
-            self._watchers.tell()
+            self._watchers.notify()
         except Exception:  # later verdicts must still be sent
             peer_log.exception("Verdicts could not be sent. Please report this as a bug.")
         async with self._reviewed:

@@ -39,7 +39,7 @@ class Load:
         self.busy = 0.0  # the share of the last 2 s that the analyzer spent working
         self.lagging = self.shedding = False
         self._readings: deque[tuple[float, float]] = deque()
-        self._relief_s, self._switched_at, self._pressed_at = _FIRST_RELIEF_S, -math.inf, -math.inf
+        self._relief_s, self._switched_at, self._busy_at = _FIRST_RELIEF_S, -math.inf, -math.inf
         self._ranks, self._arrived_at = 0, -math.inf
 
     def note(self, now: float, idle_s: float, ranks: int = 0) -> None:
@@ -53,14 +53,14 @@ class Load:
         self.busy = self._busy(_LAGGING_S)
         self.lagging = self.busy > _SATURATED
         if self.busy > _RELIEVED:
-            self._pressed_at = now
+            self._busy_at = now
         overloaded = self.lagging and now - self._arrived_at >= _OVERLOADED_S and self._busy(_OVERLOADED_S) > _SATURATED
         if overloaded and not self.shedding:
             again = now - self._switched_at < _MAX_RELIEF_S
             self._relief_s = min(2 * self._relief_s, _MAX_RELIEF_S) if again else _FIRST_RELIEF_S
             self.shedding, self._switched_at = True, now
             _log.warning("%s Give it a core of its own, or share the jobs among more analyzers.", SHEDDING)
-        elif self.shedding and now - self._pressed_at >= self._relief_s:
+        elif self.shedding and now - self._busy_at >= self._relief_s:
             self.shedding, self._switched_at = False, now
             _log.info("The analyzer is no longer overloaded, and looks for slowdowns again.")
 

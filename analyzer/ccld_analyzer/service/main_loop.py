@@ -41,7 +41,7 @@ async def shut_down(analyzer: Analyzer, dispatcher: Dispatcher) -> None:
         # This deletes the events that were just delivered, which the next analyzer would otherwise repeat.
         saved = saved and await analyzer.publisher.flush(FLUSH_S, last=True)
     if not saved:
-        _log.warning("The database is down, so nothing that happened since it failed is saved.")
+        _log.warning("The database is down, so whatever happened since it failed is not saved.")
     with contextlib.suppress(StoreError, TimeoutError):
         if await asyncio.wait_for(analyzer.writes.leave(), FLUSH_S if saved else FLUSH_S / 3):
             return

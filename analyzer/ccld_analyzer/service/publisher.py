@@ -29,7 +29,7 @@ _RETRY_S = 1.0
 
 
 class Publisher:
-    """Any thread may call `snapshots` and `find`. Only the analyzer's event loop may call the rest."""
+    """Holds what readers see. Any thread may call `snapshots` and `find`, but only the event loop the rest."""
 
     def __init__(self, writes: WriteQueue, records: Records, clock: Clock) -> None:
         self._writes, self._records, self._clock = writes, records, clock
@@ -64,7 +64,8 @@ class Publisher:
 
     async def publish_now(self) -> None:
         """Show the whole of the latest review, for a `ccld run` that is about to exit. Save new diagnoses first."""
-        new = (state.unsaved.keys() - self._shown_ids(state) for state in self._writes.tracked.values())
+        unsaved = (state for state in self._writes.tracked.values() if state.unsaved)
+        new = (state.unsaved.keys() - {one.id for one in self.shown(state).diagnoses} for state in unsaved)
         if not self._behind and any(new) and not await self.flush(_BEHIND_AFTER_S):
             self._behind = True
         self.show(unsaved_too=True)
@@ -99,19 +100,17 @@ class Publisher:
 
     def _visible(self, state: SaveState, unsaved_too: bool) -> JobSnapshot:
         """Return an attempt's snapshot with the newest version of each diagnosis that is saved or was shown before."""
-        if not (state.snapshot.diagnoses or state.unsaved):
-            return state.snapshot._replace(stop=False)
+        saved, state.newly_saved = state.newly_saved, {}
+        if not state.unsaved:
+            return state.snapshot
         earlier = self.shown(state)
-        versions, state.newly_saved = {one.id: one for one in earlier.diagnoses} | state.newly_saved, {}
+        versions = {one.id: one for one in earlier.diagnoses} | saved
         if unsaved_too or state.unstorable:
             versions |= state.unsaved
         diagnoses = [versions[one.id] for one in state.diagnoses() if one.id in versions]
         # A job is stopped only once the diagnosis that explains the stop can be shown.
         stop = state.snapshot.stop and (earlier.stop or state.unsaved.keys() <= versions.keys())
         return state.snapshot._replace(diagnoses=diagnoses, stop=stop)
-
-    def _shown_ids(self, state: SaveState) -> set[str]:
-        return {one.id for one in self.shown(state).diagnoses}
 
     def _list(self, unsaved_too: bool) -> None:
         # Only the database can tell whether a new attempt is an inherited one, so until then just one is listed.

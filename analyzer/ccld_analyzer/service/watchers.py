@@ -25,7 +25,7 @@ class News:
     stop: bool
     ranks_elsewhere: int
     page_url: str
-    gist: object  # what must change for a watcher to be sent an update
+    headline: object  # what must change for a watcher to be sent an update
 
     @cached_property
     def message(self) -> bytes:
@@ -51,7 +51,7 @@ class Watchers:
         self._analyzer, self._page_url = analyzer, page_url
         self._by_run: dict[str, list[Watcher]] = {}
         self._news: dict[tuple[Attempt, ...], News] = {}
-        self._earlier: dict[tuple[Attempt, ...], News] = {}
+        self._previous: dict[tuple[Attempt, ...], News] = {}
         self._extra_review_at = -math.inf
 
     def open(self, request: wire.WatchRequest) -> Watcher:
@@ -93,12 +93,12 @@ class Watchers:
         self._analyzer.review()
         self._extra_review_at = began + (clock.monotonic() - began) / _SHARE_FOR_EXTRA_REVIEWS
         await self._analyzer.publisher.publish_now()
-        self._earlier, self._news = self._earlier | self._news, {}
+        self._previous, self._news = self._previous | self._news, {}
         return True
 
-    def tell(self) -> None:
+    def notify(self) -> None:
         """Wake the watchers whose verdicts the last review changed."""
-        self._earlier, self._news = self._news, {}
+        self._previous, self._news = self._news, {}
         attempts: dict[str, tuple[Attempt, ...]] = defaultdict(tuple)
         for attempt in self._analyzer.attempts:
             for run in attempt.runs:
@@ -106,7 +106,7 @@ class Watchers:
         for run, watchers in self._by_run.items():
             news = self._news_of(run, attempts[run])
             for watcher in watchers:
-                if watcher.news.gist is not news.gist and watcher.news.gist != news.gist:
+                if watcher.news.headline is not news.headline and watcher.news.headline != news.headline:
                     watcher.changed.set()
                 watcher.news = news
 
@@ -117,8 +117,8 @@ class Watchers:
         if (news := self._news.get(attempts)) is None:
             report, stop, elsewhere = self._analyzer.verdicts(run)
             verdicts = [(one.id, one.headline(), one.stacks()) for one in report.diagnoses] if report else []
-            gist: object = (report and (report.job, report.attempt), verdicts, stop, bool(elsewhere))
-            if (earlier := self._earlier.get(attempts)) and earlier.gist == gist:
-                gist = earlier.gist  # so that each watcher compares a pointer, and not thousands of suspects
-            news = self._news[attempts] = News(report, stop, max(elsewhere, 0), self._page_url, gist)
+            headline: object = (report and (report.job, report.attempt), verdicts, stop, bool(elsewhere))
+            if (earlier := self._previous.get(attempts)) and earlier.headline == headline:
+                headline = earlier.headline  # so that each watcher compares a pointer, and not thousands of suspects
+            news = self._news[attempts] = News(report, stop, max(elsewhere, 0), self._page_url, headline)
         return news

@@ -43,7 +43,7 @@ class Database:
         self._engine.dispose()
 
     def checkpoint(self) -> bool:
-        """Move SQLite's write-ahead log into the database's own file. Return False if a reader is in the way."""
+        """Move SQLite's write-ahead log into the database's own file. Return False if a reader blocks that."""
         if self._engine.name != "sqlite":
             return True
         return not self._transact(lambda it: it.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar(), GIVE_UP_S)

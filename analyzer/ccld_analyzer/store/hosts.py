@@ -13,7 +13,7 @@ from .errors import Outage
 from .rows import conviction_rows, storable
 
 _LATEST = 5
-# Unsaved convictions go into the query, and SQLite takes 32,766 values in one.
+# Unsaved diagnoses go into the query, and SQLite takes 32,766 values in one.
 _MAX_UNSAVED = 2000
 
 

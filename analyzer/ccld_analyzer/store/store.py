@@ -95,7 +95,7 @@ class Store:
         with contextlib.suppress(BadRow):
             return self._save(changes)
         lost: set[rows.Key] = set()
-        for job, single in _singly(changes):
+        for job, single in _one_by_one(changes):
             try:
                 lost |= self._save(single)
             except BadRow as error:
@@ -141,7 +141,7 @@ class Store:
 
     def jobs(self, where: Mapping[str, object], limit: int, before: int | None) -> tuple[list[JobSummary], int | None]:
         """Return a page of attempts, newest first. A list of only ended attempts is sorted by their end times."""
-        # A cursor that holds no time is a position, as an analyzer gave it before an upgrade.
+        # A cursor below `PLACES` is a row's position, from an earlier release.
         if where.get("state") == "ended" and (before is None or before >= pages.PLACES):
             bodies, cursor = self._read(lambda it: pages.last_ended(it, where, limit, before))
         else:
@@ -188,8 +188,8 @@ class Store:
                     rows.save_diagnosis(connection, diagnosis)
             if self.receiver:
                 refused = changes.diagnoses_of(lost)
-                news = [event for event in changes.events if event.diagnosis not in refused]
-                events.add(connection, now, news, self.receiver, self._owner)
+                kept_events = [event for event in changes.events if event.diagnosis not in refused]
+                events.add(connection, now, kept_events, self.receiver, self._owner)
             return lost
 
         return self._write(write, exclusive=False)
@@ -238,7 +238,7 @@ def _in_daemon_thread(call: Callable[[], _Result]) -> Future[_Result]:
     return future
 
 
-def _singly(changes: Changes) -> Iterator[tuple[str | None, Changes]]:
+def _one_by_one(changes: Changes) -> Iterator[tuple[str | None, Changes]]:
     """Split changes into small ones, to isolate a bad row. Each diagnosis keeps its attempt, for the owner check."""
     for diagnosis in changes.diagnoses.values():
         key = diagnosis.job, diagnosis.attempt

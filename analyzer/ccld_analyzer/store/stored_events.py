@@ -71,7 +71,7 @@ def give_up(connection: sa.Connection, now: float, sender: str) -> None:
 
 
 def expire(connection: sa.Connection, now: float, keys: Iterable[rows.Key]) -> None:
-    """Delete the events of these attempts that no analyzer is trying to post."""
+    """Delete the events of these attempts that no analyzer is trying to deliver."""
     living = sa.select(_senders.sender).where(_senders.renewed_at > now - LEASE_S)
     abandoned = _events.sender.is_(None) | _events.sender.not_in(living)
     connection.execute(tables.events.delete().where(_of_attempts(keys), abandoned))

@@ -97,7 +97,7 @@ events = Table(
     Column("id", String(64), nullable=False),
     Column("diagnosis", String(64), nullable=False),
     Column("receiver", String(64), nullable=False),  # a hash of the webhook's URL
-    Column("sender", Text),  # the analyzer that is to post it, if any
+    Column("sender", Text),  # the analyzer that must deliver it, if any
     Column("made_at", Double, nullable=False),  # in Unix seconds
     Column("body", LargeBinary, nullable=False),
     UniqueConstraint("id", name="events_by_id"),

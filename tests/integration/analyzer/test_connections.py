@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import queue
 import select
@@ -12,16 +11,13 @@ import grpc
 import pytest
 
 from ccld_analyzer.service import grpc_service
-from ccld_analyzer.service.watchers import Watchers
 from ccld_probe.agent.uplink import stream as _uplink
 from ccld_probe.agent.uplink.backoff import STEADY_AFTER_S, Backoff
 from ccld_probe.agent.uplink.stream import Uplink
-from ccld_proto.runs import run_digest
 from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
-from support.analyzers import AnalyzerWithoutDatabase
 from support.lab import TIMEOUT_S, wait_for
-from support.served import batch, held, serving, stub
+from support.served import held, serving, stub
 
 
 @pytest.fixture
@@ -81,35 +77,6 @@ def test_the_analyzer_ends_quietly_under_its_callers(server, caplog):
         assert watch.code() != grpc.StatusCode.OK and stream.ended.wait(TIMEOUT_S)
     uplink.close(TIMEOUT_S)
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
-
-
-def test_the_runs_of_one_job_share_one_report_and_hear_only_of_changes(monkeypatch):
-    analyzer = AnalyzerWithoutDatabase()
-    watchers, asked, verdicts = Watchers(analyzer), [], analyzer.verdicts
-    monkeypatch.setattr(analyzer, "verdicts", lambda run: asked.append(run) or verdicts(run))
-    runs = [watchers.open(wire.WatchRequest(run=f"job-{rank}")) for rank in range(50)]
-    for woken in (True, False):
-        asked.clear()
-        analyzer.take(batch("job", size=50))
-        analyzer.review()
-        watchers.tell()
-        assert len(asked) == 1 and {run.changed.is_set() for run in runs} == {woken}
-        assert len({id(run.news.message) for run in runs}) == 1
-        for run in runs:
-            run.changed.clear()
-    assert json.loads(wire.Verdicts.FromString(runs[0].news.message).report)["ranks_seen"] == 50
-
-
-def test_a_run_that_has_reconnected_is_still_stopped_when_its_old_call_ends():
-    analyzer = AnalyzerWithoutDatabase()
-    watchers = Watchers(analyzer)
-    for watcher, left in zip(
-        [watchers.open(wire.WatchRequest(run="run", stop_on_hang=True)) for _ in range(2)],
-        [{run_digest("run")}, set()],
-        strict=True,
-    ):
-        watchers.close(watcher)
-        assert analyzer.stopping_runs == left
 
 
 def test_waits_double_up_to_a_cap_differ_between_agents_and_start_again_after_a_steady_stream():

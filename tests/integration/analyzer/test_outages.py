@@ -3,6 +3,7 @@
 import concurrent.futures
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -96,6 +97,20 @@ def test_a_database_that_hangs_holds_up_neither_verdicts_nor_lists_nor_the_end(p
         assert isinstance(call.exception(TIMEOUT_S), store.Outage)  # it has hung up
     running.hear(batch("j", "hung"), seconds=3)
     assert [one.id for one in running.store.diagnoses({}, 9, None)[0]] == running.metrics()
+
+
+def test_a_database_call_that_never_returns_does_not_block_the_exit(sqlite):
+    script = f"""
+import threading
+from ccld_analyzer.service import main_loop, server
+from ccld_analyzer.store.store import Store
+
+main_loop.FLUSH_S = server.FLUSH_S = 0.1
+Store.witnesses = Store.leave = lambda *_: threading.Event().wait()
+server.Server(server.Address("127.0.0.1", 0), None, Store({sqlite!r})).close()
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=TIMEOUT_S)
+    assert ended.returncode == 0 and "not closed cleanly" in ended.stderr and "Traceback" not in ended.stderr
 
 
 def test_a_full_disk_hides_neither_the_past_nor_the_present(tmp_path, start, caplog):

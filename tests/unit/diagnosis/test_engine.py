@@ -55,7 +55,7 @@ def test_long_steps_raise_the_limit_and_a_slow_start_does_not():
 
 def test_the_analyzers_own_lag_is_no_wait():
     ledger = Ledger(waiting_for([2], quiet_s=1).job, "launch")
-    assert not ledger.review(NOW + 100, 1e9, ended=False, deaf=True)
+    assert not ledger.review(NOW + 100, 1e9, ended=False, lagging=True)
     assert [one.cause for one in ledger.review(NOW + 104, 1e9, ended=False)] == ["telemetry_missing"]
 
 

@@ -20,7 +20,7 @@ def watched(kind, cause, after_s, seconds):
         Recorder(),
     )
     for _ in watch.run(seconds):
-        recorder.note(watch.attempt.job, watch.clock, 1.8e9 + watch.now, ended=False, deaf=False)
+        recorder.note(watch.attempt.job, watch.clock, 1.8e9 + watch.now, ended=False, lagging=False)
     return watch, recorder.roster
 
 
@@ -59,7 +59,7 @@ def test_a_straggler_computes_the_most_with_or_without_optimizer_steps():
     assert highest[1] == max(highest) > drawn.rows[1].lowest[-1]
 
     watch.attempt.job.rank_table.paces.count[:] = 0
-    (stepless := Recorder()).note(watch.attempt.job, watch.clock, 1.8e9, ended=False, deaf=False)
+    (stepless := Recorder()).note(watch.attempt.job, watch.clock, 1.8e9, ended=False, lagging=False)
     assert stepless.roster.compute_ratio == pytest.approx(roster.compute_ratio, abs=0.1)
 
 
@@ -69,11 +69,11 @@ def test_a_timeline_is_bounded_has_gaps_where_nobody_looked_and_stops_at_the_job
 
     def note(seconds, **state):
         job.rank_table.received_at[0] = NOW + seconds
-        recorder.note(job, NOW + seconds, 1.8e9 + seconds, **{"ended": False, "deaf": False} | state)
+        recorder.note(job, NOW + seconds, 1.8e9 + seconds, **{"ended": False, "lagging": False} | state)
         return heat_map(recorder.roster, recorder.roster.minutes, range(3), 9)
 
     note(0)
-    note(6, deaf=True)
+    note(6, lagging=True)
     rows = note(8).rows
     assert [row.states[1:] for row in rows[1:]] == ["...q", "...."] and "." not in rows[0].states[3:]
     assert note(9, ended=True).columns == note(500, ended=True).columns == 6

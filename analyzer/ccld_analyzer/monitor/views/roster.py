@@ -83,13 +83,13 @@ class Recorder:
         self._moments: deque[bytes] = deque(maxlen=COLUMNS)
         self._merged: deque[bytes] = deque(maxlen=COLUMNS)
 
-    def note(self, job: Job, now: float, unix_s: float, *, ended: bool, deaf: bool) -> None:
-        """Take a sample if one is due. No rank shows as silent if the analyzer lags (`deaf`) or the job is paused."""
+    def note(self, job: Job, now: float, unix_s: float, *, ended: bool, lagging: bool) -> None:
+        """Take a sample if one is due. No rank shows as silent if the analyzer is `lagging` or the job is paused."""
         moment, earlier = math.floor(now / MOMENT_S), self.roster
         if not job.ranks or (ended == self._ended and (ended or moment <= self._moment)):
             return
         ranks, states = job.rank_table, _states(job, now)
-        if deaf or is_paused(ranks, now):
+        if lagging or is_paused(ranks, now):
             states[states == RankState.SILENT] = RankState.UNHEARD
         step_s, ratios = recent_ratios(job, now)
         ratios[states != RankState.RUNNING] = np.nan
