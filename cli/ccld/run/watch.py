@@ -70,7 +70,7 @@ def watch(options: RunOptions, run: str, directory: Path, pid: int, line: socket
         if served:
             job.ended.wait(READ_EVERY_S)
         else:
-            agent.rest(job.ended)
+            agent.wait(job.ended)
     stopper.close()
     # Do this even if the node has an agent, whose next read would be too late for the report.
     delivered = agent.finish(remove_dead=not is_served(directory))

@@ -38,7 +38,7 @@ def run_agent(analyzer: str, credentials: Credentials, directory: Path, host: st
     while not supervisor.stopping.is_set():
         agent.report()
         supervisor.alive()
-        agent.rest(supervisor.stopping)
+        agent.wait(supervisor.stopping)
     supervisor.leaving()
     if endpoint:
         endpoint.close()

@@ -49,7 +49,7 @@ class Streams:
         while True:
             accepted_at = math.inf
             # Like a real agent, open a new channel each time. A reused one would add its own backoff.
-            async with self._credentials.aio_channel(self._address, CHANNEL_OPTIONS) as channel:
+            async with self._credentials.channel(self._address, CHANNEL_OPTIONS, aio=True) as channel:
                 try:
                     async with self._calling:
                         call = AnalyzerStub(channel).Stream(metadata=self._credentials.metadata)
@@ -91,7 +91,7 @@ async def check_analyzer(address: str, credentials: Credentials) -> None:
     """Open an empty stream to the analyzer, and raise BadInput if it is unreachable or refuses the stream."""
     until = time.monotonic() + _STARTING_S
     while True:
-        async with credentials.aio_channel(address, CHANNEL_OPTIONS) as channel:
+        async with credentials.channel(address, CHANNEL_OPTIONS, aio=True) as channel:
             try:
                 await AnalyzerStub(channel).Stream(metadata=credentials.metadata, timeout=_ANSWER_S).read()
                 return

@@ -9,7 +9,7 @@ import numpy as np
 
 from ccld_analyzer.schema.verdicts import Verdict
 from ccld_probe.agent.ring.layout import joined
-from ccld_probe.agent.service.agent import GLANCE_EVERY_S, READ_EVERY_S
+from ccld_probe.agent.service.agent import CHECK_EVERY_S, READ_EVERY_S
 from ccld_probe.agent.uplink.encoder import HARDWARE_EVERY_S, Encoder
 from ccld_proto.tables import Rows
 from ccld_proto.v1 import telemetry_pb2 as wire
@@ -118,7 +118,7 @@ class Agents:
     def _wake(self, number: int) -> None:
         """Make a host's agent report at its next quick poll, as a real agent does when something has changed."""
         due_s = float(self._due_s[number])
-        self._due_s[number] = min(due_s, self._now + (due_s - self._now) % GLANCE_EVERY_S)
+        self._due_s[number] = min(due_s, self._now + (due_s - self._now) % CHECK_EVERY_S)
 
     def _report(self, host: _Host, stream: _Stream, reading: Reading, now: float) -> list[wire.Batch]:
         node = reading.node

@@ -11,7 +11,7 @@ import numpy as np
 from ccld_analyzer.schema.verdicts import Verdict
 from ccld_probe.agent.ranks.node import Details, Node, Standstill
 from ccld_probe.agent.ranks.rank import QUIET_AFTER_S
-from ccld_probe.agent.service.agent import GLANCE_EVERY_S
+from ccld_probe.agent.service.agent import CHECK_EVERY_S
 from ccld_proto import tables
 from ccld_proto.tables import Rows
 from ccld_proto.v1 import telemetry_pb2 as wire
@@ -102,7 +102,7 @@ class Readings:
         moved = progress != self._progress[ranks]
         moved_s = np.where(moved, np.maximum(places.since_s, self._moved_s[ranks]), self._moved_s[ranks])
         self._progress[ranks], self._moved_s[ranks] = progress, moved_s
-        quiet_s = np.maximum(now - moved_s, 0) // GLANCE_EVERY_S * GLANCE_EVERY_S
+        quiet_s = np.maximum(now - moved_s, 0) // CHECK_EVERY_S * CHECK_EVERY_S
         rows["process"], rows["progress"], rows["quiet_ns"] = self._launch.processes[ranks], progress, quiet_s * 1e9
         rows["operations"], rows["steps"], rows["joins"] = submitted, step.number, len(GROUPS)
         rows["end"] = completed + totals[2][:, :USED].sum(axis=1)

@@ -11,15 +11,6 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from .poller import Poller
 
 
-class Device(Protocol):
-    """A GPU or a port that a collector has found. Each is polled on its own thread, so that each can hang alone."""
-
-    @property
-    def polls(self) -> int: ...
-
-    def error(self) -> str: ...
-
-
 class SocketReading(NamedTuple):
     sockets: wire.Sockets
     moved_at: float  # the latest poll that saw payload move, or 0
@@ -30,7 +21,7 @@ class Readings(NamedTuple):
 
     tables: Mapping[Table, Mapping[int, tuple[Any, ...]]] = {}  # by pid, the values in the order of the columns
     error: str = ""  # why the readings are incomplete
-    devices: Sequence[Device] = ()
+    devices: Sequence[Poller] = ()  # GPUs or ports, each on its own thread so that it can hang alone
     # By pid. These contain addresses, so they travel as messages and not as tables.
     flows: Mapping[int, Sequence[wire.Flow]] = {}
     sockets: Mapping[int, SocketReading] = {}

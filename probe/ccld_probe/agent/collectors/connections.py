@@ -6,7 +6,7 @@ import ipaddress
 import itertools
 import struct
 from collections.abc import Container
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 ESTABLISHED = 1
 # In one network namespace, whoever owns them.
@@ -46,6 +46,9 @@ class Connection(NamedTuple):
     probes: int
     counters: Counters | None = None
     sent: Sent | None = None
+
+    def endpoints(self) -> dict[str, Any]:
+        return dict(zip(self._fields[:4], self, strict=False))
 
 
 @functools.lru_cache(4096)

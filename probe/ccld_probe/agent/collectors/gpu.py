@@ -35,18 +35,22 @@ class _Event(NamedTuple):
     at_ns: int
     kind: wire.GpuEventKind
     value: int = 0
-    undated: bool = False
+    undated: bool = False  # it was already so at the first poll
 
 
-class Gpu:
+def _event(kind: wire.GpuEventKind, value: int = 0, *, undated: bool = False) -> _Event:
+    return _Event(time.monotonic_ns(), kind, value, undated)
+
+
+class Gpu(Poller):
     def __init__(self, index: int, closed: threading.Event) -> None:
-        self.name = wire.Gpu(index=index)
+        super().__init__(f"GPU {index}", self._poll_gpu, closed)
+        self.identity = wire.Gpu(index=index)
         # Kept when a poll fails, so that it still lists the processes of a lost GPU.
         self.bytes_by_pid: dict[int, int] = {}
         # At the first poll. NVML may not list another container's processes, but it counts their memory.
         self.held_memory = False
         self.utilisation: Utilisation | None = None
-        self._closed = closed
         self._handle: Any = None
         self._xids: Xids | None = None
         self._gauges = wire.GpuHealth()
@@ -59,26 +63,20 @@ class Gpu:
         self._links_seen_active: set[int] = set()
         self._links_down: dict[int, _Event] = {}
         self._complete_polls = 0
-        self._polled = False
         # An unexpected error in the latest complete poll, and in the current one.
-        self._failure = self._failing = ""
-        self._poller = Poller(f"GPU {index}", self._poll, closed)
-        self._poller.start()
+        self._query_error = self._new_query_error = ""
+        self.start()
 
     @property
     def processes_known(self) -> bool:
         """Whether the GPU has listed its processes, or is blocked so that waiting for the list is pointless."""
-        return self._polled or bool(self.bytes_by_pid or self._poller.unresponsive_ns())
-
-    @property
-    def polls(self) -> int:
-        return self._poller.polls
+        return bool(self.polls or self.bytes_by_pid or self.unresponsive_ns())
 
     def health(self) -> wire.GpuHealth:
         xids = self._xids.latest_ns if self._xids else {}
         events = [_Event(at_ns, wire.GPU_EVENT_KIND_XID, xid) for xid, at_ns in xids.items()]
         events += filter(None, [self._lost, self._reset, self._recovery, self._ecc, *self._links_down.values()])
-        health = wire.GpuHealth(gpu=self.name, unresponsive_ns=self._poller.unresponsive_ns())
+        health = wire.GpuHealth(gpu=self.identity, unresponsive_ns=self.unresponsive_ns())
         if not health.unresponsive_ns and not self._lost:
             health.MergeFrom(self._gauges)
         now_ns = time.monotonic_ns()
@@ -87,46 +85,38 @@ class Gpu:
         return health
 
     def error(self) -> str:
-        if self._lost or self._poller.unresponsive_ns():  # these are faults of the GPU, not of the collector
+        if self._lost or self.unresponsive_ns():  # these are faults of the GPU, not of the collector
             return ""
-        return self._poller.error() or self._failure or (self._xids.poller.error() if self._xids else "")
+        return super().error() or self._query_error or (self._xids.poller.error() if self._xids else "")
 
-    def _poll(self) -> float:
-        first = not self._polled
+    def _poll_gpu(self) -> float:
         try:
-            self._failing, self._reset_demanded = "", False
+            self._new_query_error, self._reset_demanded = "", False
             self._read_all()
-            self._failure = self._failing
+            self._query_error = self._new_query_error
             if self._reset_demanded or any(part and part.needs_reset for part in (self._xids, self.utilisation)):
-                self._note_reset(undated=first)
-            elif not self._failure:  # a GPU that now gives another error has not recovered
+                self._note_reset()
+            elif not self._query_error:  # a GPU that now gives another error has not recovered
                 self._lost = self._reset = None
         except pynvml.NVMLError_ResetRequired:  # raised when getting the handle
-            self._note_reset(undated=first)
+            self._note_reset()
         except pynvml.NVMLError_GpuIsLost:
-            self._lost = self._lost or _Event(
-                time.monotonic_ns(), wire.GPU_EVENT_KIND_LOST, undated=not self._complete_polls
-            )
-        finally:
-            self._polled = True
+            self._lost = self._lost or _event(wire.GPU_EVENT_KIND_LOST, undated=not self._complete_polls)
         return _POLL_EVERY_S
 
-    def _note_reset(self, *, undated: bool) -> None:
-        self._reset = self._reset or _Event(time.monotonic_ns(), wire.GPU_EVENT_KIND_RESET_REQUIRED, undated=undated)
+    def _note_reset(self) -> None:
+        self._reset = self._reset or _event(wire.GPU_EVENT_KIND_RESET_REQUIRED, undated=not self.polls)
 
     def _read_all(self) -> None:
         if self._handle is None:
-            self._handle = self._poller.call(pynvml.nvmlDeviceGetHandleByIndex, self.name.index)
-            self._xids = Xids(self._poller.name, self._handle, self._closed)
-            self.utilisation = Utilisation(self._poller.name, self._handle, self._closed)
-        if not (self.name.uuid and self.name.pci):
+            self._handle = self.call(pynvml.nvmlDeviceGetHandleByIndex, self.identity.index)
+            self._xids = Xids(self.name, self._handle, self._closed)
+            self.utilisation = Utilisation(self.name, self._handle, self._closed)
+        if not (self.identity.uuid and self.identity.pci):
             self._read_name()
         if (processes := self._query(pynvml.nvmlDeviceGetComputeRunningProcesses)) is not None:
             self.bytes_by_pid = {process.pid: process.usedGpuMemory or 0 for process in processes}
-        if (
-            not self._complete_polls
-            and (memory := self._query(pynvml.nvmlDeviceGetMemoryInfo, pynvml.nvmlMemory_v2)) is not None
-        ):
+        if not self._complete_polls and (memory := self._query(pynvml.nvmlDeviceGetMemoryInfo, pynvml.nvmlMemory_v2)):
             self.held_memory = memory.used > _IDLE_MEMORY_BYTES
         self._read_recovery()
         self._read_ecc()
@@ -138,33 +128,31 @@ class Gpu:
     def _query(self, function: Callable[..., Any], *arguments: int) -> Any:
         """Call NVML for this GPU, and return None if it has no answer. Raise only if the GPU is lost."""
         try:
-            return self._poller.call(function, self._handle, *arguments)
+            return self.call(function, self._handle, *arguments)
         except pynvml.NVMLError_GpuIsLost:
             raise
         except pynvml.NVMLError_ResetRequired:
             self._reset_demanded = True
         except pynvml.NVMLError as error:
             if error.value not in _UNAVAILABLE:
-                self._failing = f"{self._poller.name}: {error}"
+                self._new_query_error = f"{self.name}: {error}"
         except pynvml.NVMLLibraryMismatchError:  # pynvml raises this for some functions that an old driver lacks
             pass
         return None
 
     def _read_name(self) -> None:
-        index = self.name.index
+        index = self.identity.index
         if uuid := self._query(pynvml.nvmlDeviceGetUUID):
-            self.name = wire.Gpu(index=index, uuid=uuid, pci=self.name.pci)
+            self.identity = wire.Gpu(index=index, uuid=uuid, pci=self.identity.pci)
         if (pci := self._query(pynvml.nvmlDeviceGetPciInfo)) is not None:
             address = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
-            self.name = wire.Gpu(index=index, uuid=self.name.uuid, pci=address)
+            self.identity = wire.Gpu(index=index, uuid=self.identity.uuid, pci=address)
 
     def _read_recovery(self) -> None:
         action = self._query(_recovery_action)
         if action is None or (self._recovery and self._recovery.value == action):
             return
-        event = _Event(
-            time.monotonic_ns(), wire.GPU_EVENT_KIND_RECOVERY_ACTION, action, undated=not self._complete_polls
-        )
+        event = _event(wire.GPU_EVENT_KIND_RECOVERY_ACTION, action, undated=not self._complete_polls)
         self._recovery = event if action else None
 
     def _read_ecc(self) -> None:
@@ -173,7 +161,7 @@ class Gpu:
         if count is None or count == self._ecc_count:
             return
         # A count that falls was reset, so any errors in it are new.
-        event = _Event(time.monotonic_ns(), wire.GPU_EVENT_KIND_ECC, count, undated=self._ecc_count is None)
+        event = _event(wire.GPU_EVENT_KIND_ECC, count, undated=self._ecc_count is None)
         self._ecc, self._ecc_count = event if count else None, count
 
     def _read_links(self, *, search: bool) -> None:
@@ -183,7 +171,7 @@ class Gpu:
                 self._links_seen_active.add(link)
                 self._links_down = {other: event for other, event in self._links_down.items() if other != link}
             elif state == pynvml.NVML_FEATURE_DISABLED and link in self._links_seen_active:
-                event = _Event(time.monotonic_ns(), wire.GPU_EVENT_KIND_NVLINK_DOWN, link)
+                event = _event(wire.GPU_EVENT_KIND_NVLINK_DOWN, link)
                 self._links_down = {link: event} | self._links_down
 
     def _read_gauges(self) -> None:

@@ -45,7 +45,7 @@ class Nvml:
         uses: dict[int, list[tuple[int, wire.Gpu]]] = {}
         for gpu in gpus:
             for pid, used_bytes in gpu.bytes_by_pid.items():
-                uses.setdefault(pid, []).append((used_bytes, gpu.name))
+                uses.setdefault(pid, []).append((used_bytes, gpu.identity))
         main = {}
         for pid, used in uses.items():
             # Ranks often leave a stray context on GPU 0. Choose the GPU with the most memory, and none on a tie.
@@ -62,7 +62,7 @@ class Nvml:
             if gpu.utilisation is None:
                 continue
             # A process whose main GPU is another has only a stray context here, which runs nothing.
-            users = [pid for pid in gpu.bytes_by_pid if pid not in main or main[pid].index == gpu.name.index]
+            users = [pid for pid in gpu.bytes_by_pid if pid not in main or main[pid].index == gpu.identity.index]
             if len(users) == 1 and users[0] in main and users[0] in surveys:
                 uses[users[0]] = gpu.utilisation.watch(surveys[users[0]])
             else:
@@ -71,7 +71,7 @@ class Nvml:
 
     def in_use(self) -> list[int]:
         """Return the indices of the GPUs that have a compute process, or had memory in use at the first poll."""
-        return [gpu.name.index for gpu in self._gpus if gpu.bytes_by_pid or gpu.held_memory]
+        return [gpu.identity.index for gpu in self._gpus if gpu.bytes_by_pid or gpu.held_memory]
 
     def collect(self, pids: Collection[int]) -> Readings:
         if not self._initialised:

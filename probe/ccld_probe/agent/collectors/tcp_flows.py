@@ -85,10 +85,7 @@ class _Namespace:
     def _flow(self, connection: Connection, now_ns: int) -> wire.Flow:
         assert connection.sent is not None
         return wire.Flow(
-            address=connection.address,
-            port=connection.port,
-            peer_address=connection.peer_address,
-            peer_port=connection.peer_port,
+            **connection.endpoints(),
             interface=self._interfaces[connection.address],
             clock_ns=now_ns,
             bytes=connection.sent.acknowledged_bytes,

@@ -120,10 +120,7 @@ def _describe(
         sockets.local.add(address=address, ports=[port for _, port in group])
     for connection in stuck:
         sockets.stuck.add(
-            address=connection.address,
-            port=connection.port,
-            peer_address=connection.peer_address,
-            peer_port=connection.peer_port,
+            **connection.endpoints(),
             queued_bytes=connection.queued_bytes,
             retries=max(connection.retransmissions, connection.probes),
             interface=interfaces.get(connection.address, ""),

@@ -42,7 +42,7 @@ class Examination:
         if not pid and expected:
             self._obstacle = "the process does not run as the user who owns its ring, so the agent does not read it"
         elif not pid:
-            self._obstacle = "the agent cannot see the process. Run it in the host's PID namespace"
+            self._obstacle = "the agent cannot see the process. Run the agent in the host's PID namespace"
         elif self._reserve_thread():
             threading.Thread(target=self._run, name="ccld-examination", daemon=True).start()
         else:
@@ -101,9 +101,7 @@ class Examination:
         try:
             sample = stacks.sample(self.pid, self._expected)
         except stacks.NoStack as error:
-            unseen = (
-                ". The agent cannot read its I/O counters either, so it may be busy" if self._activity.denied else ""
-            )
+            unseen = ". Its I/O counters are unreadable too, so it may be busy" if self._activity.denied else ""
             self._obstacle = f"{error}{unseen}"
             _count_sample("failed")
             return ""

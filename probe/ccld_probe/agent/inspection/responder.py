@@ -85,21 +85,16 @@ class Responder:
             return self._examinations[key]
 
         for rank in chosen(self._to_examine, request.examine):
-            process = rank.process
             # If /proc could not describe the lock's holder, it may not be the ring owner's process.
-            examination = examine((process, rank.progress, rank.writer), rank.pid if rank.writer else 0, rank.writer)
-            yield wire.Batch(examinations=[examination.report(process)])
+            pid = rank.pid if rank.writer else 0
+            examination = examine((rank.process, rank.progress, rank.writer), pid, rank.writer)
+            yield wire.Batch(examinations=[examination.report(rank.process)])
         for (meeting, number), one in late.items():
             if (stat := proc.read_stat(one.pid)) and stat.start_ticks == one.start_ticks:
-                answer, report = wire.Batch(), examine((meeting, number, one), one.pid, one).report()
-                answer.latecomers.add(
-                    meeting=meeting,
-                    rank=number,
-                    pid=one.pid,
-                    stopped=stat.stopped or is_frozen(one.pid),
-                    examination=report,
-                )
-                yield answer
+                found = wire.Latecomer(meeting=meeting, rank=number, pid=one.pid)
+                found.examination.CopyFrom(examine((meeting, number, one), one.pid, one).report())
+                found.stopped = stat.stopped or is_frozen(one.pid)
+                yield wire.Batch(latecomers=[found])
         for examination in earlier.values():
             examination.close()
         for survey in self._surveys.report(chosen(self._to_survey, request.survey), self.nvml):
@@ -107,15 +102,14 @@ class Responder:
         yield from self._calls(request, known)
 
     def _calls(self, request: wire.Request, ranks: dict[int, Rank]) -> Iterator[wire.Batch]:
-        wanted = {(asked.process, asked.communicator, asked.after, asked.last) for asked in request.calls}
+        wanted = {(one.process, one.communicator, one.after, one.last) for one in request.calls}
         self._answered &= wanted
         room = _CALLS_PER_BATCH
-        for process, communicator, after, last in sorted(wanted - self._answered):
+        for asked in sorted(wanted - self._answered):
+            process, number, after, last = asked
             if process in ranks and room > 0:
-                calls = messages(wire.Operation, ranks[process].calls.between(communicator, after, last))
-                answer = wire.Calls(
-                    process=process, communicator=communicator, after=after, last=last, operations=calls
-                )
-                self._answered.add((process, communicator, after, last))
+                calls = messages(wire.Operation, ranks[process].calls.between(number, after, last))
+                self._answered.add(asked)
                 room -= max(len(calls), _CALLS_PER_ANSWER)
+                answer = wire.Calls(process=process, communicator=number, after=after, last=last, operations=calls)
                 yield wire.Batch(calls=[answer])

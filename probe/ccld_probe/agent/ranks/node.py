@@ -10,7 +10,7 @@ from ccld_proto.tables import PERIOD, PLAN, SAMPLE, TOTAL, Rows, Table
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 # More peers than this in one communicator means an all-to-all, whose counts matter only once it stops.
-PEERS_SENT_ON_THE_MOVE = 8
+MAX_PEERS_SENT_WHILE_ACTIVE = 8
 # A standstill lists this many of each communicator's last calls, and as many around its settled call.
 CALLS_SENT_PER_COMMUNICATOR = 16
 # It also lists up to this many each of a rank's failed, running and unstarted operations.

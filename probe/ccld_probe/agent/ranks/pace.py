@@ -1,11 +1,10 @@
 """Running totals over a rank's completed optimizer steps. They count every operation, unlike the sampled timings."""
 
 import secrets
-from dataclasses import dataclass
 
 import numpy as np
 
-from ccld_proto import codes
+from ccld_proto import codes, tables
 
 from ..ring import layout
 from ..ring.layout import Rows
@@ -14,20 +13,6 @@ from .durations import Timed, growth
 # The values of a step, or of one operation in it. The first four combine by max, and the rest by sum.
 _PARTS = ("step", "end_ns", "longest_operation_ns", "longest_gap_ns", "idle_ns", "operations", "overlapping")
 _STEP, _END, _FIRST_TOTALLED, _FIRST_SUMMED = 0, 1, 2, 4
-
-
-@dataclass(slots=True)
-class PaceTotals:
-    """A rank's totals over whole optimizer steps, in the order of the columns of ccld_proto.tables.PACE."""
-
-    reader: int
-    steps: int = 0
-    clock_ns: int = 0
-    idle_ns: int = 0
-    longest_operation_ns: int = 0
-    longest_gap_ns: int = 0
-    operations: int = 0
-    overlapping: int = 0
 
 
 class Pace:
@@ -46,7 +31,8 @@ class Pace:
 
     def _reset(self, *, on_gpu: bool) -> None:
         self._on_gpu = on_gpu
-        self.totals = PaceTotals(reader=secrets.randbits(64))
+        # A row of PACE, by column. A new `reader` tells the analyzer that the totals have started again.
+        self.totals = dict.fromkeys(tables.PACE.names or (), 0) | {"reader": secrets.randbits(64)}
         self._forget_current_step()
 
     def _forget_current_step(self) -> None:
@@ -84,4 +70,4 @@ class Pace:
         sums = steps[_FIRST_TOTALLED:, steps.shape[1] - len(lengths_ns) :].sum(axis=1).tolist()
         added = dict(zip(_PARTS[_FIRST_TOTALLED:], sums, strict=True))
         for name, amount in (added | {"clock_ns": int(lengths_ns.sum()), "steps": len(lengths_ns)}).items():
-            setattr(self.totals, name, (getattr(self.totals, name) + amount) % 2**64)
+            self.totals[name] = (self.totals[name] + amount) % 2**64

@@ -45,7 +45,7 @@ _BUSY_BYTES, _BUSY_WITHIN_S = 100_000, 8.0
 
 class Rank:
     def __init__(self, ring: Ring, now: float, exits: Exits | None = None, *, own_agent: bool = False) -> None:
-        """Track a ring. `own_agent` says that the agent is in the rank's `ccld run`, and may be paused with it."""
+        """Track a ring. `own_agent` says that the job's `ccld run` hosts this agent, so both may be paused at once."""
         self.ring, self._exits, self.own_agent = ring, exits, own_agent
         self.resumed = False  # it continued after a pause, at `liveness_at` if it is alive
         self._spans_pause = False  # the times in the next records may include a pause

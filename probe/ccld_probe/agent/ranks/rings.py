@@ -63,17 +63,12 @@ class Rings:
         self._skipped: dict[Entry, _SkippedFile] = {}
         self._warned_at: list[float] = []
         self._warned_of_user = False
-        self._unlisted = False
+        self.listed = True  # whether the latest attempt to list the directory succeeded
         self.disconnected_at = -math.inf  # when the agent last had no analyzer
         self._saw_ranks = False
         self._unreadable: Exception | None = None
         # `ccld run` may get only one read to find its ranks, so its own user's files have no limits.
         self._unlimited_user = None if run is None else os.geteuid()
-
-    @property
-    def listed(self) -> bool:
-        """Whether the latest attempt to list the directory succeeded."""
-        return not self._unlisted
 
     def read(self, now: float) -> list[Rank]:
         self._discover(now)
@@ -90,7 +85,7 @@ class Rings:
         self._saw_ranks |= bool(self._ranks)
         return list(self._ranks.values())
 
-    def glance(self, now: float) -> bool:
+    def needs_read(self, now: float) -> bool:
         """Return whether a ring has appeared, or a rank has died or timed out, since the last read."""
         self._discover(now)
         changed = False
@@ -175,11 +170,11 @@ class Rings:
     def _discover(self, now: float) -> None:
         listing = self._directory.listings
         try:
-            entries, self._unlisted = self._directory.list_next(), False
+            entries, self.listed = self._directory.list_next(), True
         except OSError as error:
-            if not self._unlisted and not isinstance(error, FileNotFoundError):
+            if self.listed and not isinstance(error, FileNotFoundError):
                 self._warn(self.path, error, now)
-            self._unlisted = True
+            self.listed = False
             return
         if listing != self._directory.listings:
             self._skipped = {entry: skipped for entry, skipped in self._skipped.items() if skipped.listing == listing}
@@ -236,7 +231,7 @@ class Rings:
         return entry in self._ranks
 
     def _make_room(self, owner: int, now: float) -> None:
-        """Make room for one more ring by dropping one of the user with the most. Raise OSError if that is `owner`."""
+        """At the limit of rings, drop one of the user who has the most. Raise OSError if none can be dropped."""
         if len(self._ranks) < MAX_RINGS:
             return
         counts = Counter(rank.ring.owner for rank in self._ranks.values())

@@ -21,7 +21,7 @@ from ..uplink.stream import Stream, Uplink
 
 READ_EVERY_S = 1.0
 # Between reads the agent checks ring headers, to time when a rank goes quiet and to report a death at once.
-GLANCE_EVERY_S = 0.25
+CHECK_EVERY_S = 0.25
 # How long each step of the shutdown may wait for the analyzer.
 _SHUTDOWN_TIMEOUT_S = 2.0
 
@@ -98,16 +98,16 @@ class Agent:
         self._encoder.add_hardware(batches, collectors.hardware(), time.monotonic())
         return batches
 
-    def rest(self, stopping: threading.Event) -> None:
+    def wait(self, stopping: threading.Event) -> None:
         """Wait until the next report is due, or until a rank, the stream or the analyzer's request changes."""
-        for _ in range(round(READ_EVERY_S / GLANCE_EVERY_S) - 1):
-            if stopping.wait(GLANCE_EVERY_S) or self._rings.glance(time.monotonic()):
+        for _ in range(round(READ_EVERY_S / CHECK_EVERY_S) - 1):
+            if stopping.wait(CHECK_EVERY_S) or self._rings.needs_read(time.monotonic()):
                 return
             if self._uplink.stream() is not self._stream:
                 return
             if self._stream is not None and self._stream.request is not self._request:
                 return
-        stopping.wait(GLANCE_EVERY_S)
+        stopping.wait(CHECK_EVERY_S)
 
     def check_uplink(self) -> None:
         """Log a warning if the analyzer is unreachable. A standby agent calls this in place of `report`."""

@@ -11,6 +11,14 @@ from prometheus_client.registry import Collector
 from ..inspection.examination import stack_samples
 from ..tally import Tally
 
+_COUNTERS = {
+    "streams": "Streams that an analyzer has accepted.",
+    "batches": "Batches sent.",
+    "skipped_reports": "Reports skipped because the previous one was still unsent.",
+    "records": "Records read from rings.",
+    "dropped_records": "Records overwritten before they were read.",
+}
+
 
 class Metrics(Collector):
     def __init__(self, tally: Tally, host: str) -> None:
@@ -25,15 +33,8 @@ class Metrics(Collector):
         tally = self._tally
         yield InfoMetricFamily("ccld_agent", "This host's name in diagnoses, and the agent's version.", self._about)
         yield GaugeMetricFamily("ccld_agent_connected", "1 while connected to an analyzer.", tally.connected)
-        yield CounterMetricFamily("ccld_agent_streams", "Streams that an analyzer has accepted.", tally.streams)
-        yield CounterMetricFamily("ccld_agent_batches", "Batches sent.", tally.batches)
-        yield CounterMetricFamily(
-            "ccld_agent_skipped_reports", "Reports skipped because the last was still unsent.", tally.skipped_reports
-        )
-        yield CounterMetricFamily("ccld_agent_records", "Records read from rings.", tally.records)
-        yield CounterMetricFamily(
-            "ccld_agent_dropped_records", "Records overwritten before they were read.", tally.dropped_records
-        )
+        for name, meaning in _COUNTERS.items():
+            yield CounterMetricFamily(f"ccld_agent_{name}", meaning, getattr(tally, name))
         yield SummaryMetricFamily(
             "ccld_agent_read_duration_seconds", "Time taken to read all rings.", tally.reads, tally.read_s
         )

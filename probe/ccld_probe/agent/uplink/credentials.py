@@ -2,12 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    import grpc
-
-ChannelOptions = Sequence[tuple[str, int | str]]
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,20 +19,14 @@ class Credentials:
         """The gRPC metadata that every call must carry."""
         return (("authorization", f"Bearer {self.token}"),) if self.token else ()
 
-    def channel(self, address: str, options: ChannelOptions) -> "grpc.Channel":
+    def channel(self, address: str, options: Sequence[tuple[str, int | str]], *, aio: bool = False) -> Any:
+        """Open a gRPC channel, or with `aio` one for asyncio."""
         import grpc
 
+        api = grpc.aio if aio else grpc
         if self.ca is None:
-            return grpc.insecure_channel(address, options)
-        return grpc.secure_channel(address, grpc.ssl_channel_credentials(self.ca, self.key, self.certificate), options)
-
-    def aio_channel(self, address: str, options: ChannelOptions) -> "grpc.aio.Channel":
-        import grpc
-
-        if self.ca is None:
-            return grpc.aio.insecure_channel(address, options)
-        tls = grpc.ssl_channel_credentials(self.ca, self.key, self.certificate)
-        return grpc.aio.secure_channel(address, tls, options)
+            return api.insecure_channel(address, options)
+        return api.secure_channel(address, grpc.ssl_channel_credentials(self.ca, self.key, self.certificate), options)
 
 
 NO_CREDENTIALS = Credentials()

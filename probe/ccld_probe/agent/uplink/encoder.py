@@ -10,7 +10,7 @@ import numpy as np
 from ccld_proto import tables
 from ccld_proto.v1 import telemetry_pb2 as wire
 
-from ..ranks.node import PEERS_SENT_ON_THE_MOVE, Details, Node
+from ..ranks.node import MAX_PEERS_SENT_WHILE_ACTIVE, Details, Node
 from ..ranks.rank import Rank
 from ..ring import layout
 from ..ring.layout import Rows
@@ -223,11 +223,11 @@ def _add_details(update: wire.RankUpdate, before: Details | None, now: Details, 
 def _held_back(peers: Rows, quiet: Rows) -> Rows | None:
     """Return a mask of the peer rows to hold back until a standstill, or None if no rank has many peers."""
     ranks = peers["rank"]
-    if len(peers) <= PEERS_SENT_ON_THE_MOVE or max(np.bincount(ranks).tolist()) <= PEERS_SENT_ON_THE_MOVE:
+    if len(peers) <= MAX_PEERS_SENT_WHILE_ACTIVE or max(np.bincount(ranks).tolist()) <= MAX_PEERS_SENT_WHILE_ACTIVE:
         return None
     members = ranks.astype(np.uint64) << 32 | peers["communicator"]
     _, which, widths = np.unique(members, return_inverse=True, return_counts=True)
-    return np.asarray((widths[which] > PEERS_SENT_ON_THE_MOVE) & ~quiet[ranks])
+    return np.asarray((widths[which] > MAX_PEERS_SENT_WHILE_ACTIVE) & ~quiet[ranks])
 
 
 def _only(rows: Mapping[str, Rows], places: Sequence[int]) -> dict[str, Rows]:

@@ -1,6 +1,5 @@
 """Builds the encoder's input, a Node, from the ranks of real rings."""
 
-import dataclasses
 import functools
 import os
 import time
@@ -13,14 +12,12 @@ from ccld_proto import tables
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from ..ranks.node import Node, Standstill
-from ..ranks.pace import PaceTotals
 from ..ranks.periods import Period
 from ..ranks.rank import Rank
 from ..ring import layout
 from ..ring.layout import Rows
 
 _ENDINGS = frozenset(wire.Ending.values())
-_PACE_TOTALS = [field.name for field in dataclasses.fields(PaceTotals)]
 ReadingsByPid = Mapping[tables.Table, Mapping[int, Sequence[float]]]
 
 
@@ -32,18 +29,14 @@ def snapshot(
     present = {rank.process: rank for rank in sorted(found, key=lambda rank: not rank.dead) if rank.identity}
     ranks = sorted(present.values(), key=lambda rank: int(rank.header["opened_ns"]))
     live = {index: rank for index, rank in enumerate(ranks) if rank.process not in reported_dead}
-    paces = [
-        (*(getattr(rank.pace.totals, name) for name in _PACE_TOTALS), index, 0, 0)
-        for index, rank in live.items()
-        if rank.pace.totals.steps
-    ]
+    paces = (rank.pace.totals | {"rank": index} for index, rank in live.items() if rank.pace.totals["steps"])
     node = Node(
         now_ns=time.clock_gettime_ns(time.CLOCK_BOOTTIME),
         ranks=np.array([_row(rank) for rank in ranks], tables.RANK),
         details=[rank.details(gpus.get(rank.pid)) for rank in ranks],
         positions=_table(tables.POSITION, {index: rank.communicators for index, rank in live.items()}, "number"),
         peers=_table(tables.PEER, {index: rank.peers for index, rank in live.items()}),
-        paces=np.array(paces, tables.PACE),
+        paces=np.array([tuple(pace.values()) for pace in paces], tables.PACE),
         timings=_table(tables.TIMING, {index: rank.timings for index, rank in live.items()}),
         marks=_table(tables.MARK, {index: rank.marks for index, rank in live.items()}),
         flows=_table(tables.FLOW, {index: rank.link_flows for index, rank in live.items()}),

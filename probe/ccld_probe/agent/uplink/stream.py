@@ -41,9 +41,11 @@ def open_channel(address: str, credentials: Credentials = NO_CREDENTIALS) -> grp
 
 
 class Stream:
+    """One gRPC call to the analyzer: the batches that wait to be sent, and the analyzer's latest request."""
+
     def __init__(self) -> None:
         self.outbox: queue.SimpleQueue[wire.Batch | None] = queue.SimpleQueue()
-        self.request = wire.Request()  # the analyzer's latest
+        self.request = wire.Request()
         self.accepted_ns = time.monotonic_ns()
         self.farewell = threading.Event()
         self.delivered = False
