@@ -68,7 +68,7 @@ class Finding:
         return self.verdict in SILENCES
 
 
-def first_of(findings: list[Finding], count: int) -> list[Finding]:
+def with_total(findings: list[Finding], count: int) -> list[Finding]:
     """Add a line of evidence to each finding, if these are only the first of `count` similar findings."""
     more = (f"The job has {count - len(findings)} more like this, which are not listed.",) * (count > len(findings))
     return [replace(finding, evidence=finding.evidence + more) for finding in findings]

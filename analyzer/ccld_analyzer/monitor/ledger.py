@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ..diagnosis.engine import assess
 from ..diagnosis.finding import Finding
-from ..diagnosis.hang.silence import find_unheard
+from ..diagnosis.hang.silence import find_unreported_ranks
 from ..schema.report import Diagnosis, JobSummary, moment
 from ..schema.resolutions import resolve
 from ..schema.verdicts import Severity, Verdict
@@ -137,7 +137,7 @@ class Ledger:
         memory = {key: value for incident in unconfirmed for key, value in incident.memory.items()}
         findings, requests, untimed = assess(self._job, now, memory, timed=not (shedding or (ended and self._ended)))
         if not (ended or any(finding.about_silence for finding in findings)):
-            findings += find_unheard(self._job, self._unaccounted_for(unconfirmed), now)
+            findings += find_unreported_ranks(self._job, self._unaccounted_for(unconfirmed), now)
         self._ended = ended  # if dead ranks are reported again, their last slowdown must not open again
         findings = [
             finding for finding in findings if not (lagging and _may_be_caused_by_lag(finding, now, ended=ended))

@@ -150,7 +150,7 @@ def test_kernels_that_end_because_they_were_aborted_are_no_recovery(lab, cluster
 
 def test_where_no_counter_differs_nobody_is_named(node):
     diagnosis = node(all_enter({})).is_diagnosed("hardware_fault/unknown", [], [])
-    assert diagnosis["evidence"][:2] == ["Waits for data: ranks 0-3.", "Waits for its GPU to produce: ranks 0-3."]
+    assert diagnosis["evidence"][:2] == ["Waits for data: ranks 0-3.", "Waits for its GPU to produce data: ranks 0-3."]
 
 
 def test_a_gpu_that_has_its_input_and_produces_nothing_is_told_from_the_peer_that_it_keeps_waiting(node):

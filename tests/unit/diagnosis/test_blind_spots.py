@@ -1,4 +1,4 @@
-"""What cannot be observed convicts nobody, on states built by hand."""
+"""A rank that may be waiting where ccld cannot see is never a culprit. The job states are built by hand."""
 
 from signal import SIGABRT
 

@@ -1,7 +1,8 @@
 import pytest
 
 from ccld_analyzer.diagnosis.wording import host_names, listed, located
-from ccld_analyzer.state.job import Job
+from ccld_analyzer.state.job import Coverage, Job
+from support.scenes import NOW, Scene, diagnose
 
 
 def ranks(known, unknown=0):
@@ -32,3 +33,24 @@ def test_a_rank_without_a_number_is_printed_as_unknown(known, unknown, phrase):
 def test_a_long_list_of_hosts_says_how_many_are_left_out():
     assert host_names(ranks([1], unknown=1)) == "its host, node1"
     assert host_names(ranks(range(10))).endswith("node7 and 2 more")
+
+
+@pytest.mark.parametrize("coverage", [Coverage(), Coverage._make(False for _ in Coverage._fields)])
+@pytest.mark.parametrize("fault", ["late", "dead", "mismatch", "deadlock"])
+def test_no_sentence_of_a_finding_shows_the_key_of_an_unknown_rank(fault, coverage):
+    scene = Scene(2)
+    scene.job.coverage, scene.ranks[1].has_number, scene.ranks[1].number = coverage, False, 777
+    scene.ranks[777] = scene.ranks[1]
+    if fault == "deadlock":
+        scene.transfer(0, "send", 1)
+        scene.transfer(1, "send", 0)
+    else:
+        scene.enter(scene.world, [0])
+    if fault == "dead":
+        scene.kill([1], exception="KeyError")
+    if fault == "mismatch":
+        scene.enter(scene.world, [1], function="all_gather")
+    del scene.ranks[1]
+    (finding,) = diagnose(scene.job, NOW)
+    text = " ".join([finding.summary, *finding.evidence, *finding.path, finding.action])
+    assert 777 in finding.named and "unknown rank" in text and "777" not in text

@@ -83,7 +83,7 @@ class Case:
         return bool(len(self.graph.lacking(rank)))
 
     def among(self, ranks: Iterable[Rank]) -> Column:
-        """Return a mask of the graph's ranks that marks these."""
+        """Convert ranks to a mask over the rows of the wait-for graph's ranks."""
         return marked(self.graph.rows(ranks), len(self.graph.ranks))
 
     def fresh_survey(self, rank: Rank) -> Survey | None:
@@ -107,11 +107,11 @@ class Case:
         if self.timed_out:  # PyTorch then has every rank dump its Flight Recorder
             return False
         found = rank.examination
-        fresh = found is not None and self.now - found.received_at <= STALE_AFTER_S
-        if found is not None and fresh and found.work:
+        found = found if found and self.now - found.received_at <= STALE_AFTER_S else None
+        if found and found.work:
             # Between the two limits, the work may have been a data loader's last, or may come in bursts.
             return True if found.workless_s <= _WATCHED_S else False if found.workless_s >= self.stall_limit_s else None
-        if found is not None and fresh and found.watched_s >= _WATCHED_S:
+        if found and found.watched_s >= _WATCHED_S:
             return False
         return None if rank.answers_requests and waited_s < self.stall_limit_s + ASK_AHEAD_S else False
 

@@ -9,7 +9,7 @@ from ...schema.verdicts import Remedy, Severity, Verdict
 from ...state.columns import Column, distinct, marked, run_starts
 from ...state.ranks import Rank
 from ..connectivity import components, shortest_cycle
-from ..finding import MAX_SIMILAR, Finding, first_of
+from ..finding import MAX_SIMILAR, Finding, with_total
 from ..wording import MAX_EVIDENCE_LINES, listed, located
 from .case import Case
 from .late_ranks import late_finding
@@ -26,7 +26,7 @@ def find_deadlocks(case: Case) -> list[Finding]:
     graph, table, examined = case.graph, case.job.rank_table, 0
     parts = sorted(_cyclic_parts(graph), key=lambda part: table.number[part[0]].min())
     only_posted = _have_only_posted(graph)
-    for inside, edges, proven in parts:
+    for inside, edges, all_blocked in parts:
         quiet_s = table.quiet_s[inside].min().item()
         if quiet_s < case.ask_after_s or table.dead[inside].any():
             continue
@@ -54,15 +54,15 @@ def find_deadlocks(case: Case) -> list[Finding]:
         elif free and (len(free) == len(culprits) or (not culprits and len(free) < len(named))):
             findings.append(late_finding(case, Verdict.STALLED, free, sure=bool(culprits)))
         else:
-            findings.append(_finding(case, named, links, cycle, sure=bool(culprits), proven=proven))
+            findings.append(_finding(case, named, links, cycle, sure=bool(culprits), all_blocked=all_blocked))
         case.explained.update(ranks)
-    return first_of(findings, len(findings) + max(examined - MAX_SIMILAR, 0))
+    return with_total(findings, len(findings) + max(examined - MAX_SIMILAR, 0))
 
 
 def _cyclic_parts(graph: Graph) -> Iterator[tuple[Column, Column, bool]]:
     """Yield each cyclic part of the wait-for graph: its ranks, its edges, and whether all are known to be blocked.
 
-    An unproven part is skipped if it also waits for a rank outside it, because that rank is then the cause.
+    Unless all are, a part is skipped if it also waits for a rank outside it, since that rank is the cause.
     """
     if not graph.holders[graph.lacked.rank].any():
         return
@@ -75,18 +75,16 @@ def _cyclic_parts(graph: Graph) -> Iterator[tuple[Column, Column, bool]]:
     cores = components(nodes, starts[sure], ends[sure], strong=True)
     sure = sure[cores[starts[sure]] == cores[ends[sure]]]
     skipped = marked(parts[starts[~within]], nodes) | marked(parts[starts[sure]], nodes)
-    for edges, labels, proven in (
-        (sure, cores, True),
-        (np.flatnonzero(within & ~skipped[parts[starts]]), parts, False),
-    ):
+    unsure = np.flatnonzero(within & ~skipped[parts[starts]])
+    for edges, labels, all_blocked in ((sure, cores, True), (unsure, parts, False)):
         edges = edges[labels[starts[edges]].argsort(kind="stable")]
         for own in np.split(edges, np.flatnonzero(run_starts(labels[starts[edges]])))[1:]:
-            yield distinct(starts[own[own < len(graph.held.rank)]]), own, proven
+            yield distinct(starts[own[own < len(graph.held.rank)]]), own, all_blocked
 
 
 def _are_sure(graph: Graph) -> Column:
     """Return a mask of the wait-for graph's edges that surely block."""
-    # A GPU's operation blocks only what has been submitted behind it. The host is free to be late for the rest.
+    # A GPU's operation blocks only what was submitted behind it. It does not keep the host from making other calls.
     on_gpu = marked(graph.held.rank[_waits_on_gpu(graph)[graph.held.wait]], len(graph.ranks))
     lacked = graph.lacked
     return np.append(graph.held.blocked, ~graph.waits.guessed[lacked.wait] & (lacked.queued | ~on_gpu[lacked.rank]))
@@ -136,7 +134,7 @@ def _vote(links: _Links) -> tuple[set[Rank], list[tuple[Wait, Wait]]]:
 
 
 def _finding(
-    case: Case, named: set[Rank], links: _Links, cycle: list[tuple[Wait, Wait]], *, sure: bool, proven: bool
+    case: Case, named: set[Rank], links: _Links, cycle: list[tuple[Wait, Wait]], *, sure: bool, all_blocked: bool
 ) -> Finding:
     scene = Scene.around(case, named, [wait for wait, _ in cycle])
     if sure:
@@ -156,10 +154,10 @@ def _finding(
     return scene.finding(
         Verdict.DEADLOCK,
         sure=sure,
-        severity=Severity.CRITICAL if proven else scene.severity,
-        remedy=Remedy.FIX_CODE if proven or sure else Remedy.INVESTIGATE,
+        severity=Severity.CRITICAL if all_blocked else scene.severity,
+        remedy=Remedy.FIX_CODE if all_blocked or sure else Remedy.INVESTIGATE,
         summary=summary,
-        evidence=(*list(lines)[:MAX_EVIDENCE_LINES], *([] if proven else [doubt])),
+        evidence=(*list(lines)[:MAX_EVIDENCE_LINES], *([] if all_blocked else [doubt])),
         path=scene.path(
             f"{WAITING_FOR} Itself: {listed(_ranks_on(cycle, links))} wait for each other in a cycle.",
             f"Do most of them make their calls in the same order? {f'Yes: all but {listed(named)}' if sure else 'No'}.",

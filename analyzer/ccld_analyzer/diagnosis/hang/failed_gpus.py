@@ -21,6 +21,7 @@ def find_failed_gpus(case: Case) -> list[Finding]:
     stopped = case.job.rank_table.at(case.job.rank_table.is_quiet)
     beside_events = (rank for rank in stopped if rank.hardware and rank.hardware.eventful)
     faults = {rank: found for rank in beside_events if (found := list(_faults(case, rank)))}
+    # On each host, name only the GPUs with the surest fault.
     weights = {rank: max(map(_weight, events)) for rank, events in faults.items()}
     heaviest = {rank.host: weights[rank] for rank in sorted(weights, key=weights.__getitem__)}
     ranks = [rank for rank, weight in weights.items() if weight == heaviest[rank.host]]
@@ -31,7 +32,7 @@ def find_failed_gpus(case: Case) -> list[Finding]:
 def host_notes(case: Case, rank: Rank) -> Iterator[str]:
     """Yield notes on a named rank's hardware that are worth knowing, but prove no fault."""
     if not case.job.coverage.has_gpu_state:
-        return  # past events alone are quoted by whoever read them
+        return  # there are only log lines, which the report quotes as they are
     own = _health(rank)
     for health in rank.hardware.gpus if rank.hardware else ():
         gpu = f"GPU {health.gpu.number} on {rank.host}"
@@ -80,7 +81,7 @@ def _faults(case: Case, rank: Rank) -> Iterator[GpuEvent]:
 
 
 def _is_current(case: Case, event: GpuEvent) -> bool:
-    """Return whether an event is dated, or is a demand that NVML still makes. A demand in a log may be long met."""
+    """Return whether a GPU event has a time, or is a reset that NVML still asks for. One in a log may be done."""
     return not event.undated or (event.kind in _DEMANDS and case.job.coverage.has_gpu_state)
 
 
@@ -118,5 +119,5 @@ def _finding(case: Case, faults: dict[Rank, list[GpuEvent]]) -> Finding:
         summary=f"{located(ranks)}: the GPU has failed ({what}); {scene.victims}.",
         evidence=(*list(dict.fromkeys(lines))[:MAX_EVIDENCE_LINES], *scene.who_waits),
         path=scene.path(f"Has the GPU of a stopped rank failed? Yes: that of {listed(ranks)} ({what})."),
-        action=f"Drain {host_names(ranks)} and restart the job. Run `nvidia-bug-report.sh` before you reset the GPU.",
+        action=f"Drain {host_names(ranks)} and restart the job. Save `nvidia-bug-report.sh` output before the reset.",
     )

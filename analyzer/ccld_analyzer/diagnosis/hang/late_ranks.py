@@ -44,9 +44,8 @@ def find_unclear_ranks(case: Case) -> list[Finding]:
     # A rank that is seen working may be all that the others are waiting for.
     if busy := [rank for rank in verdicts if verdicts[rank] is Verdict.BUSY]:
         return [late_finding(case, Verdict.BUSY, busy, sure=False)]
-    verdict = (
-        Verdict.LATE_UNKNOWN if Verdict.LATE_UNKNOWN in verdicts.values() else min(verdicts.values(), default=None)
-    )
+    found = set(verdicts.values())
+    verdict = Verdict.LATE_UNKNOWN if Verdict.LATE_UNKNOWN in found else min(found, default=None)
     return [late_finding(case, verdict, list(verdicts), sure=False)] if verdict else []
 
 
@@ -76,10 +75,8 @@ def _verdict(case: Case, rank: Rank, late_s: float) -> Verdict | None:
     due = late_s >= case.stall_limit_s
     if rank.silent(case.now):
         # No process was found for it. It may be a child that another rank has only just spawned.
-        parents = [
-            case.is_working(other, late_s)
-            for other in case.graph.wait(case.graph.lacking(rank).item(0)).holders[:_PARENTS_EXAMINED]
-        ]
+        waiting = case.graph.wait(case.graph.lacking(rank).item(0)).holders
+        parents = [case.is_working(other, late_s) for other in waiting[:_PARENTS_EXAMINED]]
         return None if not due else Verdict.BUSY if any(parents) else None if None in parents else Verdict.NEVER_JOINED
     if rank.liveness is Liveness.ALIVE and not has_left(case, rank) and case.is_on_plan(rank, late_s):
         return None
@@ -96,7 +93,7 @@ def _verdict(case: Case, rank: Rank, late_s: float) -> Verdict | None:
 
 
 def _verdict_if_quiet(case: Case, rank: Rank, late_s: float, working: bool | None) -> Verdict | None:
-    """Return why a rank is late that is alive and not frozen, and has been quiet for too long."""
+    """Return the verdict on a late rank that is alive and not frozen, but has made no call for too long."""
     members = rank.members.values()
     unsure = case.bypassing or rank.incomplete or any(map(_hides_operations, members))
     if rank.unstarted and not (unsure or any(member.followed for member in members)):
@@ -113,7 +110,7 @@ def _verdict_if_quiet(case: Case, rank: Rank, late_s: float, working: bool | Non
     if unsure or rank.unconfirmed or rank.unstarted:
         return Verdict.LATE_UNKNOWN
     if any(operation.collective for operation in rank.running):
-        # Its last operation looks unfinished, which on a slow or dead link it would be.
+        # Its last operation looks unfinished, and may really be so if a link is slow or dead.
         if not case.is_still([rank], late_s):
             return None
         if rank.answers_requests and not (rank.survey and rank.survey.endpoints is not None):
@@ -127,7 +124,7 @@ def _hides_operations(member: Member) -> bool:
         return True
     if Condition.CALLS_ONLY in member.condition:  # any later operation that was seen to end was not on the GPU
         return bool(member.unseen) and not member.closed
-    # NCCL has left a kernel unreported, as from 2.31 it does most symmetric ones of a group.
+    # NCCL has not reported a kernel. From 2.31 it leaves out most symmetric kernels of a group.
     return any(one.collective and not one.started and one.sequence < member.completed for one in member.pending)
 
 
@@ -140,6 +137,7 @@ def has_left(case: Case, rank: Rank) -> bool:
 
 
 def _is_surely_needed(case: Case, rank: Rank) -> bool:
+    """Return whether some wait needs this very rank, and not just any one of several."""
     lacking, waits = case.graph.lacking(rank), case.graph.waits
     return bool((~waits.guessed[lacking] | (waits.lacking[lacking] == 1)).any())
 
@@ -187,13 +185,10 @@ def late_finding(case: Case, verdict: Verdict, ranks: list[Rank], *, sure: bool 
 def _severity(case: Case, scene: Scene, verdict: Verdict) -> Severity:
     if verdict is Verdict.BUSY:
         return Severity.WARNING if scene.waited_s >= case.job.hang_after_s else Severity.INFO
-    longest_idle_s = max(idle_s(rank) if rank.received_at >= 0 else scene.waited_s for rank in scene.named)
-    failed = case.timed_out or case.graph.waits.failures[case.graph.waits_lacking(case.among(scene.named))].any()
-    return (
-        Severity.CRITICAL
-        if failed or min(scene.waited_s, longest_idle_s) >= case.job.hang_after_s
-        else Severity.WARNING
-    )
+    stalled_s = max(idle_s(rank) if rank.received_at >= 0 else scene.waited_s for rank in scene.named)
+    if case.timed_out or case.graph.waits.failures[case.graph.waits_lacking(case.among(scene.named))].any():
+        return Severity.CRITICAL
+    return scene.severity if stalled_s >= case.job.hang_after_s else Severity.WARNING
 
 
 def _state(case: Case, rank: Rank, verdict: Verdict) -> str:
@@ -214,12 +209,8 @@ def _state(case: Case, rank: Rank, verdict: Verdict) -> str:
         case Verdict.DEVICE_STALLED:
             return f"{quiet}, and its GPU is busy with a kernel that is not NCCL's"
         case Verdict.LATE_UNKNOWN:
-            place = (
-                "for others in a kernel that is not NCCL's"
-                if case.bypassing
-                else "in an operation that ccld cannot see"
-            )
-            return f"has made no progress for {rank.quiet_s:.0f} s, but may be waiting {place}"
+            place = "a kernel that is not NCCL's" if case.bypassing else "an operation that ccld cannot see"
+            return f"has made no progress for {rank.quiet_s:.0f} s, but may be waiting for others in {place}"
     if rank.pid is None and not joined:
         return f"{quiet}, and no process was found for it"
     if rank.dead:

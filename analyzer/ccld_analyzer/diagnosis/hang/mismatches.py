@@ -1,4 +1,4 @@
-"""The rule for mismatches: ranks made different calls at the same position in a communicator, hang or no hang."""
+"""The rule for mismatches: ranks made different calls at the same position of a communicator. The job may go on."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from ...state.agreement import Call, Divergence, agreed_part
 from ...state.columns import Column
 from ...state.members import Condition
 from ...state.ranks import Communicator, Liveness, Member, Rank
-from ..finding import MAX_SIMILAR, Finding, first_of
+from ..finding import MAX_SIMILAR, Finding, with_total
 from ..wording import listed, located
 from .case import Case
 from .scene import Scene
@@ -65,7 +65,7 @@ def find_mismatches(case: Case) -> list[Finding]:
         if not (mismatch.named <= named if mismatch.majority else mismatch.named & named):
             distinct.append(mismatch)
             named |= mismatch.named
-    return first_of([_finding(case, mismatch) for mismatch in distinct[:MAX_SIMILAR]], len(distinct))
+    return with_total([_finding(case, mismatch) for mismatch in distinct[:MAX_SIMILAR]], len(distinct))
 
 
 def _mismatches(case: Case) -> Iterator[_Mismatch]:
@@ -218,6 +218,4 @@ def _spelled(case: Case, communicator: Communicator, call: Call | None) -> str:
     size = "" if call.bytes is None else f"{call.bytes:,} bytes of "
     data = "" if call.function == "barrier" else f" ({size}{call.dtype})"
     root = communicator.members.get(call.root)
-    return (
-        call.function + data + (f" with root {root.rank.number if root.rank.has_number else 'unknown'}" if root else "")
-    )
+    return call.function + data + (f" with root {root.rank.number}" if root and root.rank.has_number else "")

@@ -33,7 +33,7 @@ from .waits.graph import Graph
 
 class Rule(NamedTuple):
     find: Callable[[Case], list[Finding]]
-    # What such a rule looks for can also be the effect of another fault, so it runs only if no fault has been found.
+    # A last resort's symptom can also be the effect of another fault, so it runs only if no fault has been found.
     last_resort: bool = False
 
 

@@ -85,7 +85,7 @@ class Scene:
         return f"Is an operation stuck? Yes: {self.title}, for {self.waited_s:.0f} s{limit}."
 
     def path(self, *questions: str) -> tuple[str, ...]:
-        """Return the decision path: the two questions that come before every rule but mismatches, and then these."""
+        """Return a finding's decision path: whether an operation is stuck, that no calls differ, then `questions`."""
         answer = "No" if self.case.job.coverage.has_every_call else "Not as far as the evidence shows"
         return self.first_question, f"Do the ranks disagree on a call? {answer}.", *questions
 

@@ -34,7 +34,7 @@ def find_silence(job: Job, now: float) -> list[Finding]:
     return [_missing_telemetry(anchor, since, summary, f"Restart `ccld agent` on {hosts}.")]
 
 
-def find_unheard(job: Job, recalled: Collection[int], now: float) -> list[Finding]:
+def find_unreported_ranks(job: Job, recalled: Collection[int], now: float) -> list[Finding]:
     """Report missing telemetry for the `recalled` ranks, which were reported only before this analyzer took the job."""
     # If no rank has made a call for this long, the missing ones may have ended, and their rings have been deleted.
     if not recalled or (job.rank_table.gone | (job.rank_table.quiet_s >= _DEAD_RING_KEPT_S)).all():

@@ -1,4 +1,4 @@
-"""The rule for stalled GPUs: all members submitted an operation, but one GPU is stuck before it, as in a kernel.
+"""The rule for stalled GPUs: all members submitted an operation, but one GPU is stuck in an earlier kernel.
 
 Where only PyTorch's hook follows a communicator, no kernel is seen to start. NCCL's network steps then show which GPU
 could move data and does not.
@@ -23,8 +23,8 @@ _MAX_WAITS_EXAMINED = 64
 
 def find_stalled_gpus(case: Case) -> list[Finding]:
     graph, ranks = case.graph, case.job.rank_table
-    restless = graph.by_rank((ranks.quiet_s < case.stall_limit_s) | ranks.dead, True) | case.among(case.explained)
-    stuck = (case.overdue & case.graph.all_entered & ~graph.waits_holding(restless)).nonzero()[0]
+    active = graph.by_rank((ranks.quiet_s < case.stall_limit_s) | ranks.dead, True) | case.among(case.explained)
+    stuck = (case.overdue & graph.all_entered & ~graph.waits_holding(active)).nonzero()[0]
     if not len(stuck):
         return []
     # A GPU may be in another of its rank's operations, which waits for a reason of its own.
@@ -63,7 +63,7 @@ def _open_routes(member: Member, *, sending: bool) -> list[tuple[Route, Steps]]:
 
 
 def _has_arrived(steps: Steps) -> bool:
-    """Return whether a receiver has data that its GPU has not taken."""
+    """Return whether a receiver has data that its GPU has not read."""
     return steps.moved > steps.done
 
 
@@ -73,7 +73,7 @@ def _is_under_way(steps: Steps) -> bool:
 
 
 def _has_produced(member: Member, peer: int | None = None) -> bool:
-    """Return whether data from this member's GPU is on its way to that peer or to any, or lies there untaken."""
+    """Return whether data from this member's GPU is on its way to `peer` (or any peer), or waits there unread."""
     for route, steps in routes(member):
         if route.sending and peer in (None, route.peer):
             receiver = member.communicator.members.get(route.peer)
@@ -106,9 +106,9 @@ def _in_collective(wait: Wait, inside: list[Member]) -> tuple[list[Member], bool
 
 
 def _idle_root(wait: Wait, inside: list[Member]) -> list[Member]:
-    """Return the root of a broadcast that has no data yet, with its host's ranks if it reaches the network by them.
+    """Return the root of a broadcast that has no data yet, with its host's ranks if its data goes through them.
 
-    A GPU that only receives gives no sign of having begun. So all of them may still be computing.
+    They are only suspects: a GPU that only receives gives no sign of having begun, so all may still be computing.
     """
     operation = wait.operation
     if not (operation and operation.function == "broadcast") or any(map(_has_produced, inside)):

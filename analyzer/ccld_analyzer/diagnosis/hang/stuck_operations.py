@@ -17,13 +17,9 @@ from .waits.graph import Wait
 
 def find_stuck_operations(case: Case) -> list[Finding]:
     graph, ranks = case.graph, case.job.rank_table
-    restless = graph.by_rank((ranks.quiet_s < case.stall_limit_s) & ~ranks.dead, False)
-    stuck = case.overdue & (graph.waits.lacking == 0) & ~graph.waits_holding(restless)
-    whole = [
-        wait for wait in graph.select(stuck & case.graph.all_entered) if case.is_still(wait.holders, wait.waited_s)
-    ]
-    whole = [wait for wait in whole if wait.waited_s >= case.job.hang_after_s or not may_all_be_computing(wait)]
-    if whole := [wait for wait in whole if not _has_an_active_member(case, wait)]:
+    active = graph.by_rank((ranks.quiet_s < case.stall_limit_s) & ~ranks.dead, False)
+    stuck = case.overdue & (graph.waits.lacking == 0) & ~graph.waits_holding(active)
+    if whole := [wait for wait in graph.select(stuck & graph.all_entered) if _stands_still(case, wait)]:
         case.explained.update(rank for wait in whole for rank in wait.holders)
         return [_stuck_operation(case, whole)]
     # Connecting a large job takes minutes, and shows no progress.
@@ -33,13 +29,17 @@ def find_stuck_operations(case: Case) -> list[Finding]:
     return []
 
 
-def _has_an_active_member(case: Case, wait: Wait) -> bool:
-    """Return whether a member of an unfinished operation is not quiet yet, so that its next report may show more."""
+def _stands_still(case: Case, wait: Wait) -> bool:
+    """Return whether an operation moves no data, and its members are all quiet and cannot just be computing."""
     assert wait.communicator is not None and wait.operation is not None
+    if not case.is_still(wait.holders, wait.waited_s):
+        return False
+    if wait.waited_s < case.job.hang_after_s and may_all_be_computing(wait):
+        return False
     members = wait.communicator.members.values()
     if wait.collective:
-        return any(member.completed < wait.operation.sequence and not member.rank.is_quiet for member in members)
-    return any(not member.rank.is_quiet for member in members if member.local_rank == wait.operation.peer)
+        return all(member.rank.is_quiet for member in members if member.completed < wait.operation.sequence)
+    return all(member.rank.is_quiet for member in members if member.local_rank == wait.operation.peer)
 
 
 def _stuck_operation(case: Case, waits: list[Wait]) -> Finding:

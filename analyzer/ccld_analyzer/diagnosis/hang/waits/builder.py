@@ -98,7 +98,7 @@ def _lacked_by_collectives(job: Job, firsts: Holds, waits: Column, halted: Colum
     absent = (np.where(by_call, members.calls[rows], members.started[rows]) < numbers) & (ranks >= 0)
     inside = ~absent & ~by_call & np.append(halted, False)[ranks]
     if inside.any():
-        # Those that died while they waited for somebody else were victims, of a timeout or of the launcher.
+        # A rank that died while it waited for another was a victim, of a timeout or of the launcher.
         incomplete = marked(waits[absent], len(unknown)) | (unknown > 0)
         inside &= (members.completed[rows] < numbers) & ~(incomplete[waits] & job.rank_table.dead[ranks])
     kept = np.flatnonzero(absent | inside)
@@ -164,7 +164,7 @@ def _may_be_early(job: Job, holds: Holds) -> Column:
     # On the host a transfer is seen only once its rank waits for it. A server waits for any rank, and for ever.
     transfer = on_gpu | ~holds.seen | (holds.operation["peer"] < 0)
     early = np.where(holds.counted_by == TRANSFER, transfer, collective) & ~holds.has(Trait.FAILED)
-    # What a hidden call was is known only from the member's last calls.
+    # The function of a call that NCCL did not report is known only from the member's last calls.
     hidden = np.flatnonzero(holds.counted_by == CALL)
     for row in hidden[job.member_table.may_finish_early[holds.member[hidden]]].tolist():
         operation = _operation(job, holds, row)

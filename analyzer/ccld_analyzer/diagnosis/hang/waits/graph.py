@@ -31,8 +31,6 @@ class Wait:
     halted: list[Rank] = field(default_factory=list)  # members that were stopped, died or went silent inside it
     unknown: int = 0  # members of which nothing is known
     failed_on: list[Rank] = field(default_factory=list)
-    certain: bool = False  # it was seen to be running or to fail, and was not just called
-    may_be_early: bool = False  # ranks post such an operation ahead of their peers, and go on without waiting
     joining: bool = False  # its holders are still connecting
     guessed: bool = False  # it is unknown which rank it waits for, and `absent` lists the candidates
     waited_s: float = 0.0  # by the agents' own reports, so that the analyzer's lag is never taken for a wait
@@ -48,14 +46,14 @@ class Wait:
 
 
 class Waits(Table):
-    """A row for each wait in the graph. The columns mean the same as the fields of `Wait`."""
+    """A row for each wait in the graph. A column means the same as the field of `Wait` with its name."""
 
     communicator = column(np.int32, -1)
     collective = column(bool, True)
     number = column(np.int64)  # its operation's sequence
     unknown = column(np.int64)
-    certain = column(bool)
-    may_be_early = column(bool)
+    certain = column(bool)  # it was seen to be running or to fail, and was not just called
+    may_be_early = column(bool)  # ranks post such an operation ahead of their peers, and go on without waiting
     joining = column(bool)
     guessed = column(bool)
     waited_s = column(np.float64)
@@ -118,7 +116,7 @@ class Graph:
             holders, lacking, halted = self.held.rank[held], self.lacked.rank[lacked], self.lacked.halted[lacked]
             wait.holders, wait.failed_on = self.ranks_at(holders), self.ranks_at(holders[self.held.failed[held]])
             wait.absent, wait.halted = self.ranks_at(lacking[~halted]), self.ranks_at(lacking[halted])
-            for name in ("unknown", "certain", "may_be_early", "joining", "guessed", "waited_s"):
+            for name in ("unknown", "joining", "guessed", "waited_s"):
                 setattr(wait, name, getattr(self.waits, name).item(row))
             wait.row = row
         return self._made[row]
