@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ccld._main import main
+from ccld.main import main
 from support import analyzers, nccl_rig
 from support.lab import Cluster, Lab
 from support.nccl_rig import stand_in as stand_in_tool

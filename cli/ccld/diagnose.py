@@ -12,7 +12,6 @@ from rich.text import Text
 from .errors import BadInput
 from .output import terminal
 from .output.messages import counted
-from .settings.libraries import configure_libraries
 
 _PROGRESS_AFTER_S = 1.0
 _PROGRESS_EVERY_S = {True: 0.2, False: 5.0}  # by whether standard error is a terminal
@@ -21,7 +20,6 @@ _KINDS = {"dump": "Flight Recorder dump", "log": "log", "ras": "RAS report"}
 
 
 def diagnose(paths: Sequence[str], *, as_json: bool) -> int:
-    configure_libraries()
     from ccld_analyzer.postmortem.diagnose import diagnose as read
     from ccld_analyzer.postmortem.files.unpacking import Refused
 

@@ -1,7 +1,4 @@
-"""Checks the probe's level of detail (CCLD_DETAIL), and the space in /dev/shm that the level depends on.
-
-The probe itself chooses the level in native/nccl_mask.c.
-"""
+"""Checks CCLD_DETAIL, and the space in /dev/shm. native/nccl_mask.c chooses what the probe records from these two."""
 
 import os
 import shutil

@@ -1,7 +1,4 @@
-"""Checks whether ranks can create their ring files, and whether an agent reads them.
-
-The conditions are the same as in the probe's native/ring_file.c.
-"""
+"""Checks whether ranks can create their rings, by the rules of native/ring_file.c, and whether an agent reads them."""
 
 import contextlib
 import errno

@@ -111,10 +111,7 @@ def _advice(response: httpx.Response) -> str:
 
 
 def _token_in(fragment: str) -> str | None:
-    """Return the token in a status page URL's fragment, such as `token=TOKEN` or `/hosts?token=TOKEN`.
-
-    Like the page, this does not decode a plus sign as a space.
-    """
+    """Return the token in a fragment such as `/hosts?token=TOKEN`. As on the status page, "+" is not a space."""
     found = re.search(r"(?:^|[?&])token=([^&]+)", fragment)
     token = urllib.parse.unquote(found[1]) if found else None
     if token and not (token.isascii() and token.isprintable()):

@@ -22,7 +22,7 @@ def print_exclude_list(api: Api, days: float) -> None:
     names = sorted({host["host"] for host in _blamed_hosts(api, days, remedy=Remedy.DRAIN_HOST)})
     for name in names:
         if not is_node_name(name):
-            _log.warning("%r is to be drained, but is left out, since it is no name of a node.", name)
+            _log.warning("%r should be drained, but is left out because it is not a valid node name.", name)
     print(",".join(filter(is_node_name, names)))
 
 

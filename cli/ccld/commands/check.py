@@ -6,7 +6,6 @@ from typer.core import TyperCommand
 
 from ccld_probe.agent.ring.location import DEFAULT_DIRECTORY
 
-from ..settings.libraries import configure_libraries
 from .flags import AgentToken, ClientCert, ClientKey, Config, Host, Json, RingDir, TlsCa, address
 
 app = typer.Typer()
@@ -57,11 +56,7 @@ def _check(
     client_key: ClientKey = None,
     config: Config = None,
 ) -> None:
-    """Test whether this node is ready for a job.
-
-    Exits with 1 if a check fails.
-    """
-    configure_libraries()
+    """Test whether this node is ready for a job. Exits with 1 if a check fails."""
     from ccld_probe.agent.uplink.credentials import NO_CREDENTIALS
 
     from ..check.node import check_node

@@ -11,7 +11,7 @@ from ..run.options import OPTIONS
 from ..settings import config, values
 
 
-def parsed(variable: str, parse: Callable[[str], Any], metavar: str, help: str, *names: str) -> Any:
+def parsed(variable: str, parse: Callable[[str], Any], metavar: str, help: str) -> Any:
     """Declare an option that can also be set by an environment variable, and whose value `parse` validates."""
 
     def parser(text: str) -> Any:
@@ -20,7 +20,7 @@ def parsed(variable: str, parse: Callable[[str], Any], metavar: str, help: str, 
         except values.BadValue as error:
             raise typer.BadParameter(str(error)) from error
 
-    return Option(*names, envvar=variable, parser=parser, metavar=metavar, help=help)
+    return Option(envvar=variable, parser=parser, metavar=metavar, help=help)
 
 
 def address(variable: str, help: str) -> Any:
@@ -53,7 +53,4 @@ TlsCa = Annotated[Path | None, _same_as_run("tls_ca")]
 ClientCert = Annotated[Path | None, _same_as_run("client_cert")]
 ClientKey = Annotated[Path | None, _same_as_run("client_key")]
 Analyzer = Annotated[str, address("CCLD_ANALYZER", "The analyzer's --grpc address.")]
-Url = Annotated[str, Option("--url", envvar="CCLD_URL", metavar="URL", help="The analyzer's HTTP address.")]
-DEFAULT_URL = "http://127.0.0.1:7771"
-ReaderToken = Annotated[Path | None, file("CCLD_TOKEN_FILE", "A file with the readers' token for the analyzer.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

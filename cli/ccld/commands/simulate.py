@@ -6,10 +6,10 @@ from typer import Option
 
 from ..output import messages
 from ..settings import values
-from ..settings.libraries import configure_libraries
 from .flags import AgentToken, Analyzer, ClientCert, ClientKey, Config, Job, TlsCa, parsed
 
 app = typer.Typer()
+_MAX_RANKS = 131_072  # with more, one process runs out of CPU time and TCP ports
 
 
 @app.command(
@@ -18,7 +18,7 @@ app = typer.Typer()
 )
 def _simulate(
     analyzer: Analyzer,
-    ranks: Annotated[int, Option(envvar="CCLD_RANKS", metavar="N", help="How many ranks the job has.")],
+    ranks: Annotated[int, Option(envvar="CCLD_RANKS", min=2, max=_MAX_RANKS, metavar="N", help="The job's size.")],
     fault: Annotated[
         str | None, Option(envvar="CCLD_FAULT", metavar="CLASS[/CAUSE]", help="The fault to inject, if any.")
     ] = None,
@@ -27,8 +27,7 @@ def _simulate(
     ] = None,
     after: Annotated[float, parsed("CCLD_AFTER", values.delay, "SECONDS", "When the fault begins.")] = 20,
     seconds: Annotated[
-        float | None,
-        parsed("CCLD_SECONDS", values.seconds, "SECONDS", "When the job ends. Default: at Ctrl-C.", "--seconds"),
+        float | None, parsed("CCLD_SECONDS", values.seconds, "N", "End the job after N seconds, not at Ctrl-C.")
     ] = None,
     seed: Annotated[int, Option(envvar="CCLD_SEED", min=0, metavar="N", help="The random seed.")] = 0,
     job: Job = None,
@@ -38,23 +37,10 @@ def _simulate(
     client_key: ClientKey = None,
     config: Config = None,
 ) -> None:
-    """Send a simulated cluster's telemetry to an analyzer.
-
-    Each host of 8 ranks has its own stream, as with real agents.
-    """
-    configure_libraries()
+    """Report a simulated cluster to an analyzer."""
     from ..settings.secrets import agent_credentials
-    from ..simulation.realtime import simulate
+    from ..simulation.realtime import choose_fault, simulate
 
     messages.log_to_stderr(logging.INFO)
-    simulate(
-        analyzer,
-        ranks,
-        fault=fault,
-        culprit=culprit,
-        after_s=after,
-        seconds=seconds,
-        seed=seed,
-        job=job,
-        credentials=agent_credentials(agent_token_file, tls_ca, client_cert, client_key),
-    )
+    credentials = agent_credentials(agent_token_file, tls_ca, client_cert, client_key)
+    simulate(analyzer, credentials, ranks, choose_fault(ranks, fault, culprit, after, seed), seconds, seed, job)

@@ -23,6 +23,7 @@ from rich.text import Text
 from ccld_analyzer.schema.verdicts import VerdictClass
 
 from ..errors import BadInput
+from ..files import replace_file
 from ..output import terminal
 
 _RANKS = 4
@@ -101,8 +102,7 @@ class _Director(threading.Thread):
         return None
 
     def _order(self, order: str) -> None:
-        (self._folder / "next").write_text(order)
-        (self._folder / "next").replace(self._folder / "orders")
+        replace_file(self._folder / "orders", order.encode())
 
 
 def _say(line: str) -> None:

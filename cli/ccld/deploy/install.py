@@ -4,11 +4,11 @@ import logging
 import os
 import re
 import shlex
-import stat
 import sys
 import sysconfig
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from stat import S_IROTH, S_IXOTH
 
 from .. import environment
 from ..errors import BadInput
@@ -118,15 +118,11 @@ def _hazards(command: Path, roles: Collection[str]) -> Iterator[str]:
     needed = {step: step.stat() for path in code for step in (*reversed(path.parents), path)}
     if hidden := [path for path in (command, *code) if path.is_relative_to("/tmp") or path.is_relative_to("/var/tmp")]:
         yield f"the services have a private /tmp, and will not find {hidden[0]}. {cure}"
-    closed = [path for path, status in needed.items() if not status.st_mode & _needed_by_others(status)]
+    closed = [path for path, status in needed.items() if not status.st_mode & (S_IXOTH if path.is_dir() else S_IROTH)]
     if "analyzer" in roles and closed:
         yield f"the analyzer runs as the user ccld, who cannot access {closed[0]}. {cure}"
     if "agent" in roles and (foreign := [path for path, status in needed.items() if status.st_uid]):
         yield f"the agent runs as root, so the owner of {foreign[0]} could run any code as root. {cure}"
-
-
-def _needed_by_others(status: os.stat_result) -> int:
-    return stat.S_IXOTH if stat.S_ISDIR(status.st_mode) else stat.S_IROTH
 
 
 def _next_steps(roles: Collection[str]) -> Iterator[str]:

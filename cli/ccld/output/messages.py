@@ -1,15 +1,10 @@
-"""Writes warnings and errors to standard error, one line each.
-
-This module uses only the standard library, because `ccld run` and `ccld check --health` need it.
-"""
+"""Writes warnings and errors to standard error, one line each. `ccld run` needs this before it loads any library."""
 
 import logging
 
 
 def plain(value: object) -> str:
-    """Return a value as text with control characters replaced by "?", so that text from a job cannot affect the
-    terminal.
-    """
+    """Return a value as text with "?" for control characters, so that a job's text cannot control the terminal."""
     return "".join(letter if letter.isprintable() else "?" for letter in str(value))
 
 

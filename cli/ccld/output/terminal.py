@@ -23,10 +23,7 @@ _HOOK_FRAME = re.compile(r"/(_kernels|_waits|_devices)\.py:|/torch/_ops\.py:")
 
 
 def show(text: Text, file: TextIO | None = None) -> None:
-    """Print text in a single write, so that the job's own output cannot split it.
-
-    A closed pipe is ignored, because ccld must keep watching the job.
-    """
+    """Print text in one write, so that the job's output cannot split it. Ignore a closed pipe, to keep watching."""
     console = Console(file=file or sys.stderr, soft_wrap=True)
     with console.capture() as captured:
         console.print(text)

@@ -6,6 +6,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -85,20 +86,15 @@ def _gather(directory: Path, run: str) -> dict[str, str]:
 
 
 def _take_stacks(ranks: list[Rank]) -> dict[Rank, list[str]]:
-    stacks = {}
-
-    def take(rank: Rank) -> None:
+    def take(rank: Rank) -> list[str]:
         try:
-            stacks[rank] = _stacks.sample(rank.pid).lines()
+            return _stacks.sample(rank.pid).lines()
         except _stacks.NoStack as error:
-            stacks[rank] = [f"none, because {error}"]
+            return [f"none, because {error}"]
 
-    threads = [threading.Thread(target=take, args=[rank], daemon=True) for rank in ranks if rank.pid and not rank.dead]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    return stacks
+    alive = [rank for rank in ranks if rank.pid and not rank.dead]
+    with ThreadPoolExecutor(len(alive) or 1) as pool:
+        return dict(zip(alive, pool.map(take, alive), strict=True))
 
 
 def _describe(rank: Rank) -> Iterator[str]:

@@ -1,7 +1,4 @@
-"""Checks whether the job's resource limits leave room for the watcher.
-
-They share the limits, and the job comes first.
-"""
+"""Checks whether there is room for the watcher within the job's resource limits. The job always comes first."""
 
 import contextlib
 import resource

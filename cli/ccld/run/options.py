@@ -56,7 +56,7 @@ class _Option(NamedTuple):
 
 OPTIONS = {
     "analyzer": _Option(values.address, "HOST:PORT", "The analyzer to report to. A job on several nodes needs one."),
-    "job": _Option(values.job_name, "NAME", "The job's name. Processes with the same name are one job."),
+    "job": _Option(values.job_name, "NAME", "The job's name. Use the same one on all of its nodes."),
     "report": _Option(_report_path, "FILE", "Write the report to this file as JSON, and keep it up to date."),
     "hang_after": _Option(values.seconds, "SECONDS", "How long a stall lasts before it is critical. Default: 300."),
     "on_hang": _Option(

@@ -1,8 +1,9 @@
 """Keeps the JSON file of `ccld run --report` up to date."""
 
+import contextlib
 import json
 import logging
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ccld_analyzer.schema.report import Report
@@ -21,31 +22,16 @@ class ReportFile:
     """Writes the report on a separate thread, because the file system may be the reason why the job hangs."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._changed = threading.Condition()
-        self._unwritten: Report | None = None
-        self._warned = self._last = False
-        threading.Thread(target=self._keep_writing, name="ccld-report", daemon=True).start()
+        self._path, self._latest, self._warned = path, (Report(), False), False
+        self._writer = ThreadPoolExecutor(1, "ccld-report")
 
     def write(self, report: Report, *, last: bool = False) -> None:
-        with self._changed:
-            self._unwritten, self._last = report, last
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: self._unwritten is None, _WRITE_WAIT_S)
+        self._latest = report, last  # not an argument, or old reports would queue up behind a write that hangs
+        with contextlib.suppress(TimeoutError):
+            self._writer.submit(self._write_latest).result(_WRITE_WAIT_S)
 
-    def _keep_writing(self) -> None:
-        while True:
-            with self._changed:
-                while (report := self._unwritten) is None:
-                    self._changed.wait()
-            self._replace(report)
-            with self._changed:
-                if self._unwritten is report:
-                    self._unwritten = None
-                self._changed.notify_all()
-
-    def _replace(self, report: Report) -> None:
-        last = self._last
+    def _write_latest(self) -> None:
+        report, last = self._latest
         try:
             if last:  # not earlier, because the job's own `mkdir` would fail if the folder existed
                 self._path.parent.mkdir(parents=True, exist_ok=True)

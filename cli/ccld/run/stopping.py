@@ -1,7 +1,4 @@
-"""`--on-hang stop`: ends a hung job.
-
-A diagnosis can be stale, so this checks the rings and the analyzer again first.
-"""
+"""`--on-hang stop`: ends a hung job, after checking the rings and the analyzer again in case it has recovered."""
 
 import contextlib
 import logging

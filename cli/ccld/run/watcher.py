@@ -1,7 +1,4 @@
-"""Sets up the watcher process, isolated from the job's signals, output and settings.
-
-The parent imports this module, so libraries are imported only after the fork.
-"""
+"""Isolates the watcher process from the job. The parent imports this module, so it loads libraries after the fork."""
 
 import contextlib
 import ctypes

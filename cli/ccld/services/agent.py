@@ -4,6 +4,8 @@ import logging
 import os
 from pathlib import Path
 
+from ccld_probe.agent.ring.location import DirectoryTaken, take_directory
+from ccld_probe.agent.service.agent import Agent, node_name
 from ccld_probe.agent.service.endpoint import Endpoint
 from ccld_probe.agent.uplink.credentials import Credentials
 
@@ -15,9 +17,6 @@ _log = logging.getLogger("ccld")
 
 
 def run_agent(analyzer: str, credentials: Credentials, directory: Path, host: str | None, metrics: str | None) -> int:
-    from ccld_probe.agent.ring.location import DirectoryTaken, take_directory
-    from ccld_probe.agent.service.agent import Agent, node_name
-
     supervisor = Supervisor()
     host = host or node_name()
     try:

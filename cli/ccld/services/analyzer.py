@@ -8,14 +8,17 @@ import os
 import resource
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from ccld_analyzer.access import Access
+from ccld_analyzer.actions.webhook import Webhook
+from ccld_analyzer.service.server import Address, CannotListen, Server, check_free, room_for_connections
+from ccld_analyzer.store.errors import StoreError
+from ccld_analyzer.store.permissions import make_own_folder
+from ccld_analyzer.store.store import Store
 
 from ..errors import BadInput
 from ..settings.values import split_address
 from .supervisor import Supervisor
-
-if TYPE_CHECKING:
-    from ccld_analyzer.access import Access
 
 _log = logging.getLogger("ccld")
 # An HTTP request releases the GIL dozens of times. During a review, it waits this long each time to get it back.
@@ -31,15 +34,10 @@ def run_analyzer(
     http: str,
     database: str | None,
     keep_days: float,
-    access: "Access",
+    access: Access,
     webhook: str | None,
     public_url: str | None,
 ) -> int:
-    from ccld_analyzer.actions.webhook import Webhook
-    from ccld_analyzer.service.server import Address, CannotListen, Server, check_free, room_for_connections
-    from ccld_analyzer.store.errors import StoreError
-    from ccld_analyzer.store.store import Store
-
     addresses = Address(*split_address(grpc)), Address(*split_address(http))
     _raise_descriptor_limit()
     if (room := room_for_connections()) < _WARN_BELOW_CONNECTIONS:
@@ -74,18 +72,13 @@ def run_analyzer(
 
 
 def _raise_descriptor_limit() -> None:
-    """Raise the limit on open files to its hard limit.
-
-    The usual 1,024 protects select(), which the analyzer never calls.
-    """
+    """Raise the limit on open files. The usual 1,024 protects select(), which the analyzer never calls."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _default_database() -> str:
-    from ccld_analyzer.store.permissions import make_own_folder
-
     folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "ccld"
     try:
         make_own_folder(folder)

@@ -3,8 +3,9 @@
 import logging
 import socket
 import ssl
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ccld_analyzer.access import Access, AccessPolicy, Tls
 from ccld_analyzer.socket_owner import plain_ip
@@ -18,8 +19,7 @@ _log = logging.getLogger("ccld")
 _MIN_SAFE_TOKEN_LENGTH = 16
 
 
-@dataclass(frozen=True, kw_only=True)
-class Guard:
+class Guard(NamedTuple):
     """The values of the analyzer's security flags."""
 
     agent_token_file: Path | None

@@ -8,10 +8,7 @@ import threading
 
 
 class Supervisor:
-    """A service's link to whatever started it.
-
-    SIGTERM or SIGINT sets `stopping`. The methods notify systemd, and do nothing if NOTIFY_SOCKET is not set.
-    """
+    """Sets `stopping` on SIGTERM or SIGINT, and tells systemd the service's state if NOTIFY_SOCKET is set."""
 
     def __init__(self) -> None:
         self.stopping = threading.Event()

@@ -4,6 +4,7 @@ import contextlib
 import math
 import re
 import urllib.parse
+from collections.abc import Callable
 
 _MAX_JOB_NAME_BYTES = 200
 _MAX_DAYS = 36500  # 100 years, which is still safe to subtract from today's date
@@ -34,25 +35,23 @@ def url(text: str) -> str:
     raise BadValue("this is not an address such as https://host/path. Percent-encode spaces and non-ASCII characters.")
 
 
-def seconds(text: str | float) -> float:
+def _number(text: str | float, is_valid: Callable[[float], bool], expected: str) -> float:
     with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
+        if is_valid(float(text)):
             return float(text)
-    raise BadValue(f"{text!r} is not a positive number of seconds, such as 300.")
+    raise BadValue(f"{text!r} is not {expected}.")
+
+
+def seconds(text: str | float) -> float:
+    return _number(text, lambda value: 0 < value < math.inf, "a positive number of seconds, such as 300")
 
 
 def delay(text: str | float) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    raise BadValue(f"{text!r} is not zero or a positive number of seconds, such as 20.")
+    return _number(text, lambda value: 0 <= value < math.inf, "zero or a positive number of seconds, such as 20")
 
 
 def days(text: str | float) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) <= _MAX_DAYS:
-            return float(text)
-    raise BadValue(f"{text!r} is not a positive number of days up to {_MAX_DAYS}, such as 30.")
+    return _number(text, lambda value: 0 < value <= _MAX_DAYS, f"a positive number of days up to {_MAX_DAYS}")
 
 
 def job_name(text: str) -> str:

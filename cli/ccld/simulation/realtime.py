@@ -1,21 +1,24 @@
 """Runs the simulated cluster in real time, and sends its telemetry to an analyzer."""
 
 import asyncio
-import contextlib
 import gc
 import logging
 import math
 import random
 import resource
 import signal
+import sys
 import time
 from datetime import UTC, datetime
+
+from rich.text import Text
 
 from ccld_analyzer.schema.verdicts import Verdict
 from ccld_probe.agent.uplink.credentials import Credentials
 
 from ..errors import BadInput
-from ..output.messages import plain
+from ..output.messages import counted, plain
+from ..output.terminal import show
 from .cluster.faults import CAUSES, Injection
 from .cluster.state import Cluster
 from .streams import Streams, check_analyzer
@@ -24,8 +27,6 @@ from .timing.layout import RANKS_PER_HOST
 
 _log = logging.getLogger("ccld.simulate")
 
-# With more ranks, one process runs out of CPU time and TCP ports.
-_MAX_RANKS = 131_072
 _SPARE_DESCRIPTORS = 64
 # How often all agents that are due report together.
 _TICK_S = 0.05
@@ -40,24 +41,16 @@ _ENDING_S, _ENDING_DISCONNECTED_S = 20.0, 3.0
 
 def simulate(
     analyzer: str,
+    credentials: Credentials,
     ranks: int,
-    *,
-    fault: str | None,
-    culprit: int | None,
-    after_s: float,
+    fault: Injection | None,
     seconds: float | None,
     seed: int,
     job: str | None,
-    credentials: Credentials,
 ) -> None:
-    if not 2 <= ranks <= _MAX_RANKS:
-        raise BadInput(f"cannot simulate a job of {ranks} ranks. Give --ranks a number from 2 to {_MAX_RANKS}.")
-    if seed < 0:
-        raise BadInput(f"the seed {seed} is negative. Give --seed a number from 0.")
-    injection = _injection(ranks, fault, culprit, after_s, seed)
-    if injection and seconds is not None and after_s >= seconds:
+    if fault and seconds is not None and fault.after_s >= seconds:
         raise BadInput(
-            f"the job would end after {seconds:g} s, before its fault at {after_s:g} s. "
+            f"the job would end after {seconds:g} s, before its fault at {fault.after_s:g} s. "
             "Give a longer --seconds or a shorter --after."
         )
     _allow_descriptors(math.ceil(ranks / RANKS_PER_HOST) + _SPARE_DESCRIPTORS)
@@ -67,14 +60,15 @@ def simulate(
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stopping.set)
         await check_analyzer(analyzer, credentials)
-        agents = Agents(Cluster(ranks, seed, injection), job)
+        agents = Agents(Cluster(ranks, seed, fault), job)
         _describe(agents)
         await _Run(agents, Streams(analyzer, credentials, agents), stopping).until(seconds or math.inf)
 
     asyncio.run(run())
 
 
-def _injection(ranks: int, fault: str | None, culprit: int | None, after_s: float, seed: int) -> Injection | None:
+def choose_fault(ranks: int, fault: str | None, culprit: int | None, after_s: float, seed: int) -> Injection | None:
+    """Validate the --fault and --culprit flags, and return the fault to inject. The seed picks a missing culprit."""
     if fault is None:
         if culprit is not None:
             raise BadInput("a healthy job has no culprit. Add --fault, or leave out --culprit.")
@@ -84,10 +78,8 @@ def _injection(ranks: int, fault: str | None, culprit: int | None, after_s: floa
         raise BadInput(f"{kind!r} is not a class of fault. Give --fault one of {', '.join(CAUSES)}.")
     if slash and cause not in CAUSES[kind]:
         raise BadInput(f"{kind} has no simulated cause {cause!r}. Choose one of {', '.join(CAUSES[kind])}.")
-    if culprit is not None and not 0 <= culprit < ranks:
+    if culprit is not None and culprit >= ranks:
         raise BadInput(f"the job has no rank {culprit}. Give --culprit a number from 0 to {ranks - 1}.")
-    if not 0 <= after_s < math.inf:
-        raise BadInput(f"a fault cannot begin after {after_s:g} s. Give --after a number from 0.")
     verdict = Verdict(f"{kind}/{cause or CAUSES[kind][0]}")
     if verdict in (Verdict.DEAD_LINK, Verdict.SILENT_HOST) and ranks <= RANKS_PER_HOST:
         raise BadInput(f"{fault} needs a second host. Give --ranks a number above {RANKS_PER_HOST}.")
@@ -103,15 +95,13 @@ def _allow_descriptors(needed: int) -> None:
 
 
 def _say(line: str) -> None:
-    """Print a line. Ignore a closed pipe, because the job's end must still reach the analyzer."""
-    with contextlib.suppress(OSError):
-        print(line, flush=True)
+    show(Text(line), sys.stdout)
 
 
 def _describe(agents: Agents) -> None:
     layout, injection, hosts = agents.cluster.layout, agents.cluster.injection, len(agents.hosts)
     _say(
-        f"Job {plain(agents.job)}: {layout.size} ranks on {hosts} host{'s' * (hosts > 1)}, "
+        f"Job {plain(agents.job)}: {layout.size} ranks on {counted(hosts, 'host')}, "
         f"tensor {layout.tensor} x data {layout.data} x pipeline {layout.stages}."
     )
     _say(f"Fault: {_fault(agents.cluster)}, after {injection.after_s:g} s." if injection else "Fault: none.")
@@ -120,7 +110,7 @@ def _describe(agents: Agents) -> None:
 def _fault(cluster: Cluster) -> str:
     assert cluster.injection is not None
     ranks = cluster.injection.ranks(cluster.layout)
-    return f"{cluster.injection.name} on " + (f"ranks {ranks[0]}-{ranks[-1]}" if ranks[1:] else f"rank {ranks[0]}")
+    return f"{cluster.injection.verdict} on " + (f"ranks {ranks[0]}-{ranks[-1]}" if ranks[1:] else f"rank {ranks[0]}")
 
 
 class _Run:

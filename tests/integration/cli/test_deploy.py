@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from ccld._main import main
 from ccld.deploy import install
 from ccld.errors import BadInput
+from ccld.main import main
 from support.lab import TIMEOUT_S, free_port
 from support.paths import ROOT
 from support.programs import needs
@@ -52,6 +52,24 @@ def unit(root, role):
 
 def settings(path, name):
     return re.findall(rf"^{name}=(.*)", path.read_text(), re.MULTILINE)
+
+
+@pytest.mark.parametrize("url", [None, "https://wiki.example/ccld?page=runbook"])
+def test_alerts_link_to_the_written_runbook_or_to_the_given_one(ccld, tmp_path, monkeypatch, url):
+    (source := tmp_path / "source/prometheus").mkdir(parents=True)
+    (source / "ccld-runbook.md").write_text("# Runbook")
+    (source / "rules.yml").write_text("runbook_url: file:///etc/prometheus/ccld-runbook.md#stalled")
+    monkeypatch.setattr(install, "_source", lambda: source.parent)
+    assert ccld("deploy", "my files", *(["--runbook-url", url] if url else []))[0] == 0
+    folder = tmp_path / "my files/prometheus"
+    links = {link for file in folder.glob("*.yml") for link in re.findall(r"runbook_url: (\S+)#", file.read_text())}
+    assert links == {url or (folder / "ccld-runbook.md").as_uri()} and (folder / "ccld-runbook.md").read_text()
+
+
+@pytest.mark.parametrize("url", ["wiki/page", "https://wiki/a b", "https://wiki/a#b", "https://wiki/{{.}}"])
+def test_a_runbook_url_that_would_break_the_alerts_is_refused(ccld, tmp_path, url):
+    status, _, err = ccld("deploy", "out", "--runbook-url", url)
+    assert status == 2 and "--runbook-url" in err and not (tmp_path / "out").exists()
 
 
 def test_systemd_accepts_the_units(root):

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ccld.errors import BadInput
 from ccld.simulation import streams
 from ccld.simulation.cluster.faults import CAUSES, Injection
 from ccld.simulation.cluster.groups import GROUPS, PIPELINE, USED, groups_of
@@ -20,13 +19,11 @@ from ccld.simulation.cluster.links import links_of
 from ccld.simulation.cluster.programs import Programs, stage_programs
 from ccld.simulation.cluster.state import Cluster
 from ccld.simulation.cluster.steps import steps_of
-from ccld.simulation.realtime import simulate
 from ccld.simulation.telemetry.agents import Agents
 from ccld.simulation.timing.layout import Layout
 from ccld.simulation.timing.scenario import Fault
 from ccld_analyzer.access import Access, AccessPolicy
 from ccld_analyzer.schema.verdicts import Verdict
-from ccld_probe.agent.uplink.credentials import NO_CREDENTIALS
 from ccld_proto import tables
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support import served
@@ -185,31 +182,32 @@ def test_the_command_streams_to_a_real_analyzer_and_to_its_successor(lab):
     assert verdicts(second) == expected
 
 
-def refusal(analyzer, ranks=16, **options):
-    defaults = {"fault": None, "culprit": None, "after_s": 1, "seconds": 5, "seed": 0, "job": None}
-    with pytest.raises(BadInput) as raised:
-        simulate(analyzer, ranks, **defaults | options, credentials=NO_CREDENTIALS)
-    return str(raised.value)
+def refusal(ccld, analyzer, **options):
+    flags = {"analyzer": analyzer, "ranks": 16, "after": 1, "seconds": 5} | options
+    status, _, err = ccld("simulate", *(f"--{name}={value}" for name, value in flags.items()))
+    (line,) = re.findall(r"^ccld: .*", err, re.MULTILINE)  # a server in this process may log there too
+    assert status == 2
+    return line
 
 
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"ranks": 1}, "--ranks a number from 2"),
+        ({"ranks": 1}, r"--ranks.* 2\b"),
         ({"fault": "hang"}, "one of not_entered, inconsistent"),
         ({"fault": "hardware_fault/"}, "one of gpu, link"),
         ({"fault": "not_entered", "culprit": 16}, "from 0 to 15"),
         ({"culprit": 3}, "Add --fault"),
-        ({"fault": "not_entered", "after_s": 5}, "longer --seconds"),
+        ({"fault": "not_entered", "after": 5}, "longer --seconds"),
         ({"fault": "hardware_fault/link", "ranks": 8}, "needs a second host"),
         ({}, "cannot reach the analyzer at .* Check that `ccld analyzer` runs"),
     ],
 )
-def test_bad_usage_names_the_cure(options, words, monkeypatch):
+def test_bad_usage_names_the_cure(ccld, options, words, monkeypatch):
     monkeypatch.setattr(streams, "_STARTING_S", 0)
-    assert re.search(words, refusal(f"127.0.0.1:{free_port()}", **options))
+    assert re.search(words, refusal(ccld, f"127.0.0.1:{free_port()}", **options))
 
 
-def test_a_missing_token_is_one_message():
+def test_a_missing_token_is_one_message(ccld):
     with served.serving(Access(agents=AccessPolicy("a" * 32))) as server:
-        assert "--agent-token-file" in refusal(str(server.grpc_address))
+        assert "--agent-token-file" in refusal(ccld, str(server.grpc_address))

@@ -233,7 +233,7 @@ def test_an_archive_that_expands_without_end_is_refused_under_a_memory_cap_with_
     member.size = 8 << 30
     (tmp_path / "bomb.tgz").write_bytes(gzip.compress(member.tobuf()) + gzip.compress(bytes(8 << 20)) * 1024)
     script = (
-        "import atexit, sys; from ccld._main import main\n"
+        "import atexit, sys; from ccld.main import main\n"
         "atexit.register(lambda: print(*{'torch', 'grpc', 'sqlalchemy', 'fastapi'} & set(sys.modules), end=''))\n"
         "main()"
     )

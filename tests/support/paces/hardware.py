@@ -7,6 +7,8 @@ from ccld.simulation.timing.timeline import NETWORK_BYTES_PER_SECOND
 from ccld_analyzer.state.hardware import GpuHealth
 from ccld_analyzer.state.vitals import Neighbour, Sent
 
+from .truth import successors_of
+
 _MAX_MHZ, _LOADED_MHZ, _CLOCK_SPREAD, _PCIE_WIDTH = 1980, 1755, 0.01, 16
 _SOFTWARE_POWER_CAP = 0x4
 _THROTTLES = (0x20, 0x8 | 0x40, 0x8 | 0x80)  # heat by software, heat by hardware, the power brake
@@ -48,7 +50,7 @@ class Links:
 
     def __init__(self, scenario, job, number):
         self._scenario, self._rng = scenario, np.random.default_rng([scenario.seed, 5])
-        fault, successors = scenario.fault, scenario.layout.successors()
+        fault, successors = scenario.fault, successors_of(scenario.layout)
         crossing = successors // RANKS_PER_HOST != np.arange(scenario.ranks) // RANKS_PER_HOST
         senders = np.flatnonzero(crossing & scenario.flows)
         self._flows = job.flow_table

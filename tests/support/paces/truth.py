@@ -3,6 +3,9 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
+from ccld.simulation.timing.layout import RANKS_PER_HOST, REPLICAS
 from ccld.simulation.timing.phases import Phase
 from ccld.simulation.timing.timeline import Timeline
 
@@ -22,6 +25,11 @@ _VERDICTS = {
     "heavy_stage": ("computation_slow", "workload_imbalance", "suspects"),
 }
 FAULTS = tuple(_VERDICTS)
+
+
+def successors_of(layout):
+    """Return each rank's next rank in its data-parallel ring between hosts. NCCL gives each NIC its own ring."""
+    return np.roll(layout.numbers, -max(RANKS_PER_HOST // layout.tensor, 1), REPLICAS).ravel()
 
 
 class Truth(NamedTuple):
@@ -55,7 +63,7 @@ def truth_of(scenario) -> Truth:
     if fault.kind == "nvlink" and 1 in (scenario.tensor, scenario.data):
         return truth._replace(cause="unknown", suspects=None)  # no two slow communicators cross at the rank
     if fault.kind == "link" and not fault.both_ways:  # one slow link names both of its ends
-        ends = (*fault.ranks, *(int(scenario.layout.successors()[rank]) for rank in fault.ranks))
+        ends = (*fault.ranks, *(int(successors_of(scenario.layout)[rank]) for rank in fault.ranks))
         return truth._replace(suspects=tuple(sorted(ends)))
     return truth._replace(**{side: tuple(sorted(fault.ranks))})
 

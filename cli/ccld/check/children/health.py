@@ -23,10 +23,7 @@ def answer(deadline: float) -> Iterator[dict[str, object]]:
 
 
 def _unread(found: Survey) -> Iterator[str]:
-    """List the devices and collectors that did not answer.
-
-    These do not count as faults: a busy driver is slow, and a bad upgrade would drain every node at once.
-    """
+    """List what did not answer. That is not a fault: a busy driver is slow, and a bad upgrade hits all nodes."""
     yield from (f"GPU {one.gpu.number} does not answer" for one in found.hardware.gpus if one.unresponsive)
     absent = "nvml" if found.no_library or found.no_driver else ""
     yield from (error for name, error in found.hardware.errors.items() if error and name != absent)

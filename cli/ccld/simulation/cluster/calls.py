@@ -1,7 +1,4 @@
-"""The collective calls of the simulated ranks, with their rolling hash.
-
-A group's communicators all make the same calls.
-"""
+"""The simulated ranks' collective calls and their rolling hash. All communicators of a group make the same calls."""
 
 from typing import NamedTuple
 

@@ -36,10 +36,6 @@ class Injection(NamedTuple):
     after_s: float
 
     @property
-    def name(self) -> str:
-        return self.verdict.value
-
-    @property
     def hangs(self) -> bool:
         return self.verdict.kind in HANG_CLASSES
 
@@ -47,15 +43,11 @@ class Injection(NamedTuple):
     def slows(self) -> bool:
         return self.verdict.kind in SLOW_CLASSES
 
-    @property
-    def silences(self) -> bool:
-        return self.verdict in SILENCES
-
     def ranks(self, layout: Layout) -> range:
         """Return the ranks that have the fault."""
         if self.verdict in (Verdict.ALL_STALLED, Verdict.GC, Verdict.WORKLOAD_IMBALANCE):
             return range(layout.size)
-        if self.silences or self.verdict is Verdict.CPU_CONTENTION:
+        if self.verdict in SILENCES or self.verdict is Verdict.CPU_CONTENTION:
             return layout.host_of(self.culprit)
         return range(self.culprit, self.culprit + 1)
 

@@ -47,10 +47,7 @@ class Step:
         self._moments_s = self.began_s + np.stack([self._own(run.began), self._own(run.done), *ends], axis=1)
 
     def places(self, ranks: Array, passes: Array, lengths: Array, now: float) -> Array:
-        """Count each rank's completed kernels at `now`.
-
-        It has `lengths` kernels, `passes` of them evenly spaced first.
-        """
+        """Count each rank's completed kernels at `now`, out of `lengths`. The first `passes` are evenly spaced."""
         if now >= self.ends_s:
             return lengths
         moments_s = self._moments_s[ranks]

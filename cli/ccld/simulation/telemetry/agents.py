@@ -47,10 +47,7 @@ class _Host:
 
 
 class Agents:
-    """One agent for each host, numbered from 0.
-
-    Pass requests to `receive`, and call `batches` several times a second.
-    """
+    """One agent for each host, numbered from 0. Pass requests to `receive`, and poll `batches` often."""
 
     def __init__(self, cluster: Cluster, job: str | None = None) -> None:
         launch, rng = Launch(cluster.groups, job), np.random.default_rng([cluster.scenario.seed, 4])

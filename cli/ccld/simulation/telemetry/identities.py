@@ -1,7 +1,4 @@
-"""The host names, process ids and communicator ids of a simulated job.
-
-They are random, so each run is a new attempt.
-"""
+"""A simulated job's host names, process ids and communicator ids. They are random, so each run is a new attempt."""
 
 import secrets
 import uuid

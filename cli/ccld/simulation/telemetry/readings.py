@@ -163,10 +163,7 @@ class Readings:
         return _where(rows[:, None], rows["steps"][:, None] > 0)
 
     def _flows(self, ranks: Array, completed: Array, now: float) -> tuple[Rows, Array]:
-        """Return each link's bytes and busy time.
-
-        Busy time depends on the link's own rate, not on its slowest neighbour.
-        """
+        """Return each link's bytes and busy time. A link is busy only as long as its own rate requires."""
         cluster, counts = self._cluster, completed - self._completed[ranks]
         owners, counters = np.nonzero((cluster.links.receivers[ranks] >= 0) & (counts > 0))
         links, sizes, groups = (ranks[owners], counters), self._mean_sizes[counters], GROUP_OF[counters]

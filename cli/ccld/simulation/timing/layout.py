@@ -41,10 +41,6 @@ class Layout(NamedTuple):
         moved = np.moveaxis(self.numbers, axes, range(-len(axes), 0))
         return moved.reshape(-1, math.prod(self[axis] for axis in axes))
 
-    def successors(self) -> Array:
-        """Return each rank's next rank in its data-parallel ring between hosts. NCCL gives each NIC its own ring."""
-        return np.roll(self.numbers, -max(RANKS_PER_HOST // self.tensor, 1), REPLICAS).ravel()
-
     def host_of(self, rank: int) -> range:
         first = rank - rank % RANKS_PER_HOST
         return range(first, min(first + RANKS_PER_HOST, self.size))

@@ -1,3 +1,6 @@
+"""The flags of `ccld status` and `ccld report`."""
+
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -5,9 +8,12 @@ from typer import Argument, Option
 
 from ..errors import BadInput
 from ..settings import values
-from .flags import DEFAULT_URL, ClientCert, ClientKey, Config, Json, ReaderToken, TlsCa, Url, parsed
+from .flags import ClientCert, ClientKey, Config, Json, TlsCa, file, parsed
 
 app = typer.Typer()
+Url = Annotated[str, Option("--url", envvar="CCLD_URL", metavar="URL", help="The analyzer's HTTP address.")]
+DEFAULT_URL = "http://127.0.0.1:7771"
+ReaderToken = Annotated[Path | None, file("CCLD_TOKEN_FILE", "A file with the readers' token for the analyzer.")]
 
 
 @app.command(
@@ -28,7 +34,7 @@ def _status(
     exclude: Annotated[
         bool, Option("--exclude", help="Print the hosts that should be drained, as a list for Slurm's --exclude.")
     ] = False,
-    days: Annotated[float, parsed("CCLD_DAYS", values.days, "DAYS", "How far back --hosts and --exclude look.")] = 7,
+    days: Annotated[float, parsed("CCLD_DAYS", values.days, "N", "How many days --hosts and --exclude cover.")] = 7,
     config: Config = None,
 ) -> None:
     """Show jobs and their diagnoses, from a running analyzer."""
@@ -47,3 +53,25 @@ def _status(
         print_hosts(api, days, as_json=as_json)
     else:
         status(api, key, as_json=as_json)
+
+
+@app.command("report", epilog="\b\nExample:\n  ccld report --url http://head-node:7771 slurm-8841.0")
+def _report(
+    key: Annotated[str, Argument(metavar="JOB", help="The job, as `ccld status` lists it.")],
+    url: Url = DEFAULT_URL,
+    token_file: ReaderToken = None,
+    tls_ca: TlsCa = None,
+    client_cert: ClientCert = None,
+    client_key: ClientKey = None,
+    as_json: Json = False,
+    attempt: Annotated[int | None, Option(min=0, metavar="N", help="Which attempt. Default: the latest.")] = None,
+    communicator: Annotated[
+        str | None, Option(metavar="NAME", help="List only this communicator's bandwidths.")
+    ] = None,
+    config: Config = None,
+) -> None:
+    """Show where a job's time goes, and what is worth fixing."""
+    from ..client.api import Api
+    from ..client.report import report_time
+
+    report_time(Api(url, token_file, tls_ca, client_cert, client_key), key, attempt, communicator, as_json=as_json)

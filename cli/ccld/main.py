@@ -1,7 +1,4 @@
-"""The entry point of the `ccld` command.
-
-It often starts in a job's environment, so it imports nothing more until it has cleaned `sys.path`.
-"""
+"""The entry point. It often starts in a job's environment, so it cleans `sys.path` before it imports anything else."""
 
 import os
 import site
@@ -55,5 +52,5 @@ def _remove_job_paths() -> None:
     sys.path[:] = sorted(kept, key=lambda folder: folder not in interpreters)
     # The job's sitecustomize has already run. A thread that it started would take the job's signals, so re-execute.
     if os.path.dirname(getattr(sys.modules.get("sitecustomize"), "__file__", None) or "") in users:
-        start = f"import sys; sys.path[:] = {sys.path!r}; from ccld._main import main; main()"
+        start = f"import sys; sys.path[:] = {sys.path!r}; from ccld.main import main; main()"
         os.execv(sys.executable, [sys.executable, "-E", "-c", start, *sys.argv[1:]])
