@@ -81,7 +81,7 @@ def _fixes(report: dict[str, Any]) -> Iterator[Text]:
 
 def _gain(fix: dict[str, Any]) -> str:
     speed = f"{1 / max(1 - fix['gain'], 0.01):.2f}x as fast"
-    return f"saves at most {fix['gain']:.0%} ({speed})" + ", unless it already overlaps with computation" * (
+    return f"saves at most {fix['gain']:.0%} ({speed})" + ", or less if computation already hides that time" * (
         not fix["proven"]
     )
 
