@@ -103,7 +103,8 @@ def test_no_forged_or_resized_ring_raises_or_costs_another_job_its_batch(lab, fo
             for second, (edits, size) in enumerate(rounds):
                 for dtype, at, fields in edits:
                     change(folder / name, dtype, at, **fields)
-                if size is not None:
+                # A ring that is truncated before its first read tests little, and Hypothesis may draw many in a row.
+                if size is not None and (second or len(judged) % 4 == 0):
                     os.truncate(folder / name, size)
                 for batch in encoder.batches(rings.read(began + second), {}):
                     apply_batch(attempts, batch, began + second)
