@@ -12,7 +12,7 @@ from .timeline import Timeline
 # Each distinct keyword costs one pass over the log, so several programs share these.
 ERROR_KEYWORD = re.compile(rb"rror: (?:CUDA |NCCL e|Detected \d|(?<=srun: error: )|(?<=CUDA error: ))")
 EXIT_KEYWORD = re.compile(rb"xit(?:ed on signal|ed with non-zero|s with return code)")
-NCCL_KEYWORD = re.compile(rb"NCCL(?:\.cpp:\d+\] |\(| communicator)")
+NCCL_KEYWORD = re.compile(rb"NCCL (?:WARN|INFO Bootstrap ?:|communicator)")
 
 
 class LogPattern(NamedTuple):

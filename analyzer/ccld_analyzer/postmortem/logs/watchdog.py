@@ -6,12 +6,12 @@ from itertools import takewhile
 from ..evidence import MAX_RANKS, WORLD, Call
 from . import facts
 from .clock import time_in
-from .pattern import NCCL_KEYWORD, Parser
+from .pattern import Parser
 from .prefixes import excepthook_rank, quoted
 from .scan import Line
 from .timeline import Timeline
 from .tracebacks import MAX_FRAMES, is_secondary
-from .watchdog_records import BODIES, EXAMPLES, FRAME, NEW_RECORD, PREFIX, STACK
+from .watchdog_records import BODIES, EXAMPLES, FRAME, KEYWORDS, NEW_RECORD, PREFIX, STACK
 
 _MAX_WRAPPED_LINES = 8
 _UNKNOWN = 1 << 62  # a higher number is -1, printed without its sign
@@ -39,7 +39,7 @@ def _read(line: Line, timeline: Timeline) -> None:
         timeline.note(facts.Stack(rank, tuple(frames)))
 
 
-PARSER = Parser((NCCL_KEYWORD, re.compile(rb"\[(?:PG |Rank \d|rank\d+\]:\[E)")), _read, EXAMPLES)
+PARSER = Parser(KEYWORDS, _read, EXAMPLES)
 
 
 def _body(prefix: re.Match[str]) -> tuple[str, re.Match[str]] | None:

@@ -13,6 +13,7 @@ _HEAD = r"(?: \[rank (?P<rank>\d{1,6}) \[?\]: )? \[ [EWIF] (?P<time>[\d:.]{0,30}
 _GROUP = r"""\[ (?: PG (?: ID \d+ PG )? (?P<guid>GUID)? (?P<key>[\w:.-]{1,100}?)
     (?: \( (?P<name>[^\[\]]{0,100}) \) )? )? Rank (?P<local>\d{1,6}) \]"""
 PREFIX = re.compile(rf"(?=\[) (?:{_HEAD})? {_GROUP}", re.VERBOSE | re.ASCII)
+KEYWORDS = re.compile(rb"NCCL(?:\.cpp:\d+\] |\()"), re.compile(rb"\[(?:PG |Rank \d|rank\d+\]:\[E)")
 NEW_RECORD = re.compile(r"\[rank\d+\[?\]:|\[[EWIF][\d ]|what\(\):")
 STACK = re.compile(r"\[rank(\d{1,6})\[?\]:\[E[^\]]{0,80}\] Stack trace of the failed collective:$", re.ASCII)
 FRAME = re.compile(r"#(\d{1,4}) (\S+) from (.+:\d+)$", re.ASCII)

@@ -6,12 +6,11 @@ from functools import partial
 from ...evidence import MAX_RANKS, LinkError, LinkTrouble
 from ..clock import time_in
 from ..facts import Address, Fact, Flag, Link, NcclMember, Symptom
-from ..pattern import LogPattern
+from ..pattern import NCCL_KEYWORD, LogPattern
 from ..prefixes import Origin, excepthook_rank, quoted, short_host
 
 _RETRY_EXCEEDED = "12"
 _FLUSHED = "5"  # the status of every request that was queued behind a failed one
-_WARN = re.compile(rb"NCCL (?:WARN|INFO Bootstrap ?:)")
 # PyTorch repeats NCCL's last warning without the "NCCL WARN", even if NCCL_DEBUG is not set.
 _NET = re.compile(rb"NET/(?:IB\w* ?:(?! Using)|Socket : (?:peer|message))")
 _LIFETIME = re.compile(rb" - (?:Init |Destroy COMPLETE)")
@@ -69,7 +68,7 @@ PATTERNS = (
     ),
     LogPattern(_LIFETIME, " - Destroy COMPLETE", lambda *_: Flag("closed"), ("busId 3b000 - Destroy COMPLETE",)),
     LogPattern(
-        _WARN,
+        NCCL_KEYWORD,
         r"Bootstrap ?: Using (?:\[0\])?[\w.-]+:([\da-f.:]{1,45})[<%]",
         lambda match, _: Address(match[1], host) if (host := _writer(match, Origin()).host) else [],
         ("node-a:4321:4400 [2] NCCL INFO Bootstrap: Using eth0:10.0.0.5<0>",),
@@ -114,7 +113,7 @@ PATTERNS = (
         ("NET/IB : mlx5_2:1 async fatal event on QP (0x1234): local access violation work queue error",),
     ),
     LogPattern(
-        _WARN,
+        NCCL_KEYWORD,
         r"Cuda failure (?:\d+ )?'(?:uncorrectable|an illegal|unspecified launch)[^']*'",
         rank_says,
         ("node-a:4321:4400 [2] enqueue.cc:1556 NCCL WARN Cuda failure 'uncorrectable ECC error encountered'",),
