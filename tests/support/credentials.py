@@ -1,6 +1,5 @@
 """Tokens and certificates for an analyzer, its agents and its readers."""
 
-import dataclasses
 import datetime
 import ipaddress
 
@@ -45,5 +44,5 @@ def write_all(folder):
 
 
 def access(files, options, grpc="127.0.0.1:0", http="127.0.0.1:0", insecure=False):
-    paths = {field.name: None for field in dataclasses.fields(Guard)} | {k: files / v for k, v in options.items()}
+    paths = dict.fromkeys(Guard._fields) | {k: files / v for k, v in options.items()}
     return access_for(Guard(**paths | {"insecure": insecure}), grpc, http)
