@@ -11,7 +11,7 @@ PARALLEL = $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup
 GENERATOR := grpcio-tools==1.62.3
 protoc = .venv-proto/bin/python -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
 
-.PHONY: demo install quick test test-system test-all bytecode lint proto dashboards install-check floors-check gpu-check
+.PHONY: demo install quick test test-system test-stand-in test-all bytecode lint proto dashboards install-check floors-check gpu-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/ccld demo
@@ -31,9 +31,11 @@ quick: .venv/installed
 test: bytecode
 	$(PARALLEL) -m 'not system'
 
-# Stand-in jobs run one at a time: each takes both cores, and ccld would rightly report a starved one.
-test-system: bytecode
+test-system: test-stand-in
 	$(PARALLEL) -m 'system and not stand_in'
+
+# One at a time: each job takes both cores, and ccld would rightly report a starved one.
+test-stand-in: bytecode
 	$(BIN)/python -m pytest -m stand_in
 
 test-all: test test-system
