@@ -23,10 +23,6 @@ _GPU_USES = {wire.GPU_USE_IDLE: GpuUse.IDLE, wire.GPU_USE_BUSY: GpuUse.BUSY, wir
 _EVENT_KINDS = {wire.GpuEventKind.Value(f"GPU_EVENT_KIND_{kind.name}"): kind for kind in GpuEventKind}
 
 
-def has_answers(batch: wire.Batch) -> bool:
-    return bool(batch.surveys or batch.examinations or batch.calls or batch.latecomers or batch.HasField("hardware"))
-
-
 def apply_answers(attempts: Attempts, batches: Sequence[tuple[wire.Batch, str, float]]) -> None:
     """Apply the answers in several batches, each given with its host and the time when it was received."""
 

@@ -8,7 +8,7 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 
 from ..schema.text import plain
 from ..state.settling import settle
-from .answers import apply_answers, has_answers
+from .answers import apply_answers
 from .attempts import Attempt, Attempts
 from .limits import MAX_RANKS_IN_BATCH, BadBatch, NoRoom
 from .updates import apply_update
@@ -63,10 +63,11 @@ class Inbox:
             self._waves.append(_Wave())
         wave = self._waves[self._held[host]]
         wave.batches.append(HeldBatch(tables, now, now - lag_s, batch.answers_requests))
-        if has_answers(batch):
+        if batch.surveys or batch.examinations or batch.calls or batch.latecomers or batch.HasField("hardware"):
             answers = _without_tables(batch)
             wave.answers.append((answers, host, now))
             self._answer_bytes += answers.ByteSize()
+            self._held_bytes += batch.tables.ByteSize()  # the copy keeps their memory, even that of unknown tables
         self._held[host] += 1
         self._held_bytes += sum(map(len, tables.values()))
         full = self._held_bytes > self._max_bytes or self._answer_bytes > _MAX_HELD_ANSWER_BYTES
@@ -93,7 +94,7 @@ class Inbox:
 
 
 def _without_tables(batch: wire.Batch) -> wire.Batch:
-    """Return a copy of a batch without its tables. Clearing them in place would not free their memory."""
+    """Return a copy of a batch without its tables. A parsed message keeps the memory of overwritten fields."""
     copy = wire.Batch()
     copy.CopyFrom(batch)
     copy.ClearField("tables")

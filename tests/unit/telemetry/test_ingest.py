@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ccld_analyzer.ingest.attempts import Attempts
+from ccld_analyzer.ingest.inbox import Inbox
 from ccld_analyzer.ingest.limits import BadBatch
 from ccld_probe.agent.ranks.identity import identify
 from ccld_probe.agent.ring import layout
@@ -154,3 +155,14 @@ def test_a_job_that_copies_another_users_run_is_not_that_runs():
     for batch in (served.batch("first"), copy):
         apply_batch(attempts, batch, 0)
     assert [attempt.job.key for attempt in attempts if run_digest("first-0") in attempt.runs] == ["first"]
+
+
+def test_unknown_tables_beside_an_answer_count_against_the_bytes_that_an_inbox_holds():
+    attempts, builder = Attempts(), BatchBuilder()
+    introduce(builder, 0)
+    builder.add_row("paces", reader=1, steps=1)
+    batch = builder.build()
+    batch.examinations.add(process=1)
+    batch.tables.declared["unknown"] = bytes(9 << 20)
+    Inbox(attempts).take(batch, 0)
+    assert next(iter(attempts)).job.ranks[0].paces, "the batch is still held"
