@@ -45,6 +45,7 @@ PAST = [
     past("unsure", ["gpu-1", "gpu-2"], "suspects", remedy="drain_host"),
     past("checkpoint", ["gpu-3"], cause="busy", severity="info", remedy="none"),
     past("port", ["gpu-4", "gpu-4"], "suspects", **DEAD_LINK),
+    past("odd port", ["a,b"], "suspects", **DEAD_LINK),
     past("flap", ["gpu-5"], resolution="recovered", **DEAD_LINK),
 ]
 
@@ -172,6 +173,9 @@ def test_a_host_is_to_be_drained_for_a_port_that_is_down_and_not_for_one_that_ca
     expect(page.locator(".headline").first).to_have_text("Drain gpu-4")
     expect(page.locator(".command")).to_contain_text("NodeName=gpu-4 State=DRAIN")
     assert "do not drain" not in page.locator("main").inner_text()
+    visit("/diagnoses/odd%20port")
+    expect(page.get_by_text("No command is given for a,b")).to_be_visible()
+    expect(page.get_by_text("The host's network port is at fault")).to_be_visible()
     visit("/diagnoses/flap")
     expect(page.locator(".headline").first).to_have_text("The job has recovered")
     assert page.locator(".command").count() == 0

@@ -26,10 +26,12 @@ const PORT_NOTE = "The host's network port is at fault. ccld cannot tell which o
 export const load = (route) => get(`v1/diagnoses/${encodeURIComponent(route.name)}`);
 export const title = (diagnosis) => `${verdicts.title(diagnosis)} · ${diagnosis.job}`;
 
+// A port that is down blames its host, though the ranks there are only suspects.
+const isPortDown = (one) => one.class === "hardware_fault" && one.remedy === "drain_host" && !one.culprits.length;
+
 export function render(diagnosis) {
   const sides = verdicts.sides(diagnosis);
-  const portDown = !diagnosis.culprits.length && diagnosis.drain_hosts.length > 0;
-  const notes = portDown ? { ...ROLE_NOTES, suspect: PORT_NOTE } : ROLE_NOTES;
+  const notes = isPortDown(diagnosis) ? { ...ROLE_NOTES, suspect: PORT_NOTE } : ROLE_NOTES;
   const panelOf = (side) => named(side, notes[side.role]);
   const job = jobLink(diagnosis.job, diagnosis.attempt);
   return [
@@ -64,14 +66,14 @@ function action(diagnosis) {
   const hosts = diagnosis.drain_hosts;
   const recovered = diagnosis.resolution === "recovered" && !hosts.length;
   const remedy = hosts.length ? ["Drain ", joined(hosts.map(name), ", ")] : REMEDIES[diagnosis.remedy];
-  const culprits = diagnosis.remedy === "drain_host" && !recovered ? diagnosis.culprits : [];
-  const leftOut = new Set(culprits.map((one) => one.host).filter((one) => one && !hosts.includes(one)));
+  const blamed = isPortDown(diagnosis) ? diagnosis.suspects : diagnosis.culprits;
+  const leftOut = new Set(blamed.map((one) => one.host).filter((one) => one && !hosts.includes(one)));
   return panel(
     "What to do",
     h("p.headline", recovered ? "The job has recovered" : verdicts.isFault(diagnosis) ? remedy : "Nothing is broken"),
     h("p", recovered && "During the fault, the advice was: ", verdicts.prose(diagnosis.action)),
     drainCommand(hosts, diagnosis),
-    noCommand([...leftOut]),
+    diagnosis.remedy === "drain_host" && !recovered && noCommand([...leftOut]),
   );
 }
 
