@@ -57,7 +57,10 @@ def _proxy_for(url: urllib.parse.SplitResult) -> str | None:
     proxy = urllib.request.getproxies().get(url.scheme)
     if not proxy or _is_loopback(url.hostname or "") or urllib.request.proxy_bypass(url.netloc.rpartition("@")[2]):
         return None
-    return proxy if "://" in proxy else f"http://{proxy}"
+    scheme, _, address = proxy.rpartition("://")
+    login, at, host = address.rpartition("@")
+    # httpx refuses a password that holds a raw # or /, and its error would put a part of that password in the log.
+    return f"{scheme or 'http'}://{urllib.parse.quote(login, safe='%:')}{at}{host}"
 
 
 def _is_loopback(host: str) -> bool:

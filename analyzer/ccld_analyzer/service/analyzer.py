@@ -60,7 +60,6 @@ class Analyzer:
         self.batches = self.reviews = 0
         self.round_s = 0.5  # the planned time from one review to the next
         self._inbox = Inbox(self.attempts)
-        self._forgotten: list[JobMonitor] = []  # kept only for their rosters
         self._reviewed_at, self._lagging_until = math.inf, -math.inf
 
     def take(self, batch: wire.Batch, lag_s: float = 0.0) -> str:
@@ -124,25 +123,24 @@ class Analyzer:
 
     def _retire(self, now: float) -> None:
         """Free the memory of ended attempts, as they get older or too many."""
-        monitors = (*self._forgotten, *(state.monitor for state in self.writes.tracked.values()))
-        ended = [(now - monitor.ended_since, monitor) for monitor in monitors if monitor.ended_since is not None]
+        states = (*self.publisher.forgotten, *self.writes.tracked.values())
+        ended = [(now - one.monitor.ended_since, one) for one in states if one.monitor.ended_since is not None]
         ranks, forgotten = 0, []
-        for place, (ended_s, monitor) in enumerate(sorted(ended, key=lambda pair: pair[0])):
-            keep, roster = ended_s <= ENDED_JOB_KEPT_S and place < _MAX_ENDED_JOBS, monitor.roster
-            ranks += roster.weight if roster else 0
-            if roster and (ranks > _MAX_ENDED_RANKS or not keep):
+        for place, (ended_s, state) in enumerate(sorted(ended, key=lambda pair: pair[0])):
+            attempt, monitor = state.attempt, state.monitor
+            keep = ended_s <= ENDED_JOB_KEPT_S and place < _MAX_ENDED_JOBS
+            ranks += monitor.roster.weight if monitor.roster else 0
+            if monitor.roster and (ranks > _MAX_ENDED_RANKS or not keep):
                 monitor.drop_roster()
-            if state := self.writes.tracked.get(monitor.attempt):
-                if not monitor.attempt.closed and (ended_s > _ENDED_JOB_OPEN_S or not keep):
-                    # A rank that was not seen to die may report again. The database then matches it to this attempt.
-                    keep &= bool(monitor.attempt.job.rank_table.dead.all())
-                    state.note(monitor.close(now))
-                if not keep:
-                    self._forget(state)
-            if monitor.roster and monitor.attempt not in self.writes.tracked:
-                forgotten.append(monitor)
-        self._forgotten = forgotten[::-1]  # if an attempt ended twice, its latest roster is the one shown
-        self.publisher.forgotten = [monitor.snapshot() for monitor in self._forgotten]
+            if not attempt.closed and (ended_s > _ENDED_JOB_OPEN_S or not keep):
+                # A rank that was not seen to die may report again. The database then matches it to this attempt.
+                keep &= bool(attempt.job.rank_table.dead.all())
+                state.note(monitor.close(now))
+            if not keep and attempt in self.writes.tracked:
+                self._forget(state)
+            if monitor.roster and attempt not in self.writes.tracked:
+                forgotten.append(state)
+        self.publisher.forgotten = forgotten[::-1]  # if an attempt ended twice, its latest roster is the one shown
 
     def _forget(self, state: SaveState) -> None:
         self.attempts.remove(state.attempt)

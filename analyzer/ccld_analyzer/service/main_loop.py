@@ -42,6 +42,7 @@ async def shut_down(analyzer: Analyzer, dispatcher: Dispatcher) -> None:
         saved = saved and await analyzer.publisher.flush(FLUSH_S, last=True)
     if not saved:
         _log.warning("The database is down, so whatever happened since it failed is not saved.")
+    analyzer.publisher.stop_saving()
     with contextlib.suppress(StoreError, TimeoutError):
         if await asyncio.wait_for(analyzer.writes.leave(), FLUSH_S if saved else FLUSH_S / 3):
             return

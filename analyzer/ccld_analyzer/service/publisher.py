@@ -33,7 +33,7 @@ class Publisher:
 
     def __init__(self, writes: WriteQueue, records: Records, clock: Clock) -> None:
         self._writes, self._records, self._clock = writes, records, clock
-        self.forgotten: list[JobSnapshot] = []  # attempts that are no longer tracked, but whose rosters are kept
+        self.forgotten: list[SaveState] = []  # attempts that are no longer tracked, but whose rosters are kept
         self._shown: dict[SaveState, JobSnapshot] = {}
         self._listed: list[JobSnapshot] = []
         self._by_key: dict[tuple[str | None, int | None], JobSnapshot] = {}
@@ -82,6 +82,11 @@ class Publisher:
         self.show()
         return False
 
+    def stop_saving(self) -> None:
+        """Abandon a round of saving that is still running, so that it does not write to a database that is closing."""
+        if self._saving:
+            self._saving.cancel()
+
     def show(self, *, unsaved_too: bool = False) -> None:
         """Renew what readers see. If the database is behind, also deliver events without waiting for it."""
         writes = self._writes
@@ -115,18 +120,18 @@ class Publisher:
     def _list(self, unsaved_too: bool) -> None:
         # Only the database can tell whether a new attempt is an inherited one, so until then just one is listed.
         inherited = self._writes.inherited
-        inherited_jobs, replaced, listed, numbered = {one.summary.job for one in inherited}, set(), [], []
+        inherited_jobs, replaced, listed = {one.summary.job for one in inherited}, set(), []
         for state, snapshot in self._shown.items():
-            settled = state.claimed or state.unstorable
-            if settled or unsaved_too:  # before its claim, an attempt's number may be that of an earlier attempt
-                numbered.append(snapshot)
-            if not settled and snapshot.summary.job in inherited_jobs:
+            if not state.has_number and snapshot.summary.job in inherited_jobs:
                 if not snapshot.diagnoses and (state.monitor.reconnects.waiting or not unsaved_too):
                     continue
                 replaced.add(snapshot.summary.job)
             listed.append(snapshot)
         self._listed = [one for one in inherited if one.summary.job not in replaced] + listed
-        self._by_key = {(one.summary.job, one.summary.attempt): one for one in self.forgotten + numbered}
+        findable = {state: state.monitor.snapshot() for state in self.forgotten} | self._shown
+        # Until the database numbers an attempt, it is called 0, which may be the number of an earlier attempt.
+        numbered = (snapshot for state, snapshot in findable.items() if state.has_number or unsaved_too)
+        self._by_key = {(one.summary.job, one.summary.attempt): one for one in numbered}
 
     def _start_saving(self, *, last: bool = False) -> asyncio.Task[None] | None:
         """Start a round of saving, unless one is running or has just failed. Return the round that is running."""

@@ -29,6 +29,11 @@ class SaveState:
         self._was_claimed = False
 
     @property
+    def has_number(self) -> bool:
+        """Return whether the attempt's number is final: the database has given it one, or never will."""
+        return self.claimed or self.unstorable
+
+    @property
     def has_moved(self) -> bool:
         """Return whether the attempt's agents now report to another analyzer, and no longer to this one."""
         return self.denied_at - self.attempt.received_at > STALE_AFTER_S

@@ -4,9 +4,12 @@ import concurrent.futures
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 
+from ccld_analyzer.actions.dispatcher import Dispatcher
+from ccld_analyzer.service import main_loop
 from ccld_analyzer.store import backlog, owners, store
 from ccld_analyzer.store import database as _database
 from ccld_analyzer.store.hosts import HostFilter
@@ -111,6 +114,28 @@ server.Server(server.Address("127.0.0.1", 0), None, Store({sqlite!r})).close()
 """
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=TIMEOUT_S)
     assert ended.returncode == 0 and "not closed cleanly" in ended.stderr and "Traceback" not in ended.stderr
+
+
+def test_a_slow_round_of_saving_writes_no_more_once_the_database_is_being_closed(sqlite, start, monkeypatch):
+    running, leaving, saved = start(sqlite).hear(batch("j", "hung"), save=False), threading.Event(), threading.Event()
+    claim = running.store.claim
+    monkeypatch.setattr(running.store, "claim", lambda claims: leaving.wait(TIMEOUT_S) and claim(claims))
+    monkeypatch.setattr(running.store, "save", lambda _: saved.set() or set())
+    monkeypatch.setattr(running.store, "leave", lambda: leaving.set() or True)
+    monkeypatch.setattr(main_loop, "FLUSH_S", 0.1)
+    running._runner.run(main_loop.shut_down(running.analyzer, Dispatcher()))
+    assert leaving.wait(TIMEOUT_S)
+    running.flush(TIMEOUT_S)  # waits for the round, if it is still running
+    assert not saved.is_set()
+
+
+def test_the_ranks_of_an_attempt_that_was_never_numbered_are_not_shown_as_attempt_0s(sqlite, start, monkeypatch):
+    monkeypatch.setattr(backlog, "MAX_BYTES", 0)
+    start(sqlite).hear(batch("j")).hear(batch("j", "dead"))
+    running = start(sqlite)
+    with away():
+        running.hear(batch("j", first=200)).after(4000).after(100)
+    assert running.after(10).jobs() == [("j", 0, "ended")] and not running.analyzer.rosters()
 
 
 def test_a_full_disk_hides_neither_the_past_nor_the_present(tmp_path, start, caplog):

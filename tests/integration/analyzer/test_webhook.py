@@ -1,5 +1,6 @@
 """The webhook against a real HTTP server. Which events there are is tested with the database, in test_events.py."""
 
+import base64
 import contextlib
 import logging
 import threading
@@ -106,3 +107,12 @@ def test_a_proxy_is_used_except_for_loopback_and_the_url_is_never_logged(monkeyp
             Webhook(f"http://{host}/secret").apply(event("opened"))
     assert [post.path for post in proxied + direct] == ["http://hooks.invalid/secret", "/secret"]
     assert "secret" not in caplog.text
+
+
+@pytest.mark.parametrize("password", ["a#b/c@d", "a%23b%2Fc%40d"])
+def test_a_proxys_password_need_not_be_percent_encoded(password, monkeypatch):
+    with receiving() as (proxy, proxied):
+        monkeypatch.setenv("http_proxy", f"http://me:{password}@{proxy}")
+        monkeypatch.setenv("no_proxy", "")
+        Webhook("http://hooks.invalid").apply(event("opened"))
+    assert proxied[0].headers["Proxy-Authorization"] == f"Basic {base64.b64encode(b'me:a#b/c@d').decode()}"
