@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -64,3 +65,39 @@ def test_a_faulty_collector_is_unhealthy_and_sends_no_stale_rows_until_it_recove
     assert not collectors.tables() and collectors.health()["tcp"]
     released.set()
     wait_for(lambda: collectors.health()["cpu"] and collectors.tables())
+
+
+def test_a_collector_of_ranks_has_a_thread_only_while_there_are_ranks_and_outlasts_a_thread_limit(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    def threads():
+        return {thread.name for thread in set(threading.enumerate()) - others} & {"ccld cpu", "ccld tcp"}
+
+    others = set(threading.enumerate())
+    with contextlib.closing(Collectors()) as collectors:
+        collectors.watch([], [])
+        wait_for(lambda: collectors.polls)
+        assert not threads()
+        with monkeypatch.context() as patch:
+            patch.setattr(threading.Thread, "start", refuse)
+            collectors.watch([os.getpid()], [])
+        assert not collectors.health()["cpu"]
+        collectors.watch([os.getpid()], [])
+        wait_for(lambda: collectors.health()["cpu"])
+        assert threads() == {"ccld cpu"}
+        collectors.watch([], [])
+        wait_for(lambda: not threads())
+
+
+def test_cpu_use_is_measured_across_frequent_polls_but_not_across_a_reused_pid(monkeypatch):
+    collector, pid, stat = cpu.Cpu(), os.getpid(), cpu.proc.read_stat(os.getpid())
+
+    def millicores(now, cpu_s, start_ticks=1):
+        with monkeypatch.context() as patch:
+            patch.setattr(cpu, "time", SimpleNamespace(monotonic=lambda: now))
+            patch.setattr(cpu.proc, "read_stat", lambda _: stat._replace(cpu_s=cpu_s, start_ticks=start_ticks))
+            return collector.collect([pid]).tables[CPU].get(pid, [None])[0]
+
+    assert [millicores(now, 2 * now) for now in (0, 0.5, 1)] == [None, None, 2000]
+    assert millicores(5, 100, start_ticks=2) is None

@@ -48,6 +48,13 @@ def test_clients_that_stall_or_send_garbage_delay_others_briefly_and_are_not_log
     assert answers[-1].endswith(b"\r\n\r\nup 1\n") and capfd.readouterr() == ("", "")
 
 
+def test_head_gets_the_headers_of_get_and_no_body():
+    with serving("127.0.0.1") as send:
+        found, missing = (answer(send(b"HEAD %s HTTP/1.1\r\n\r\n" % path)) for path in (b"/metrics", b"/"))
+    assert found[9:12] == b"200" and found.endswith(b"Content-Length: 5\r\n\r\n")
+    assert missing[9:12] == b"404" and missing.endswith(b"\r\n\r\n")
+
+
 def test_a_client_that_trickles_bytes_is_dropped(monkeypatch):
     monkeypatch.setattr(endpoint, "REQUEST_TIMEOUT_S", 0.3)
     with serving("127.0.0.1") as send:

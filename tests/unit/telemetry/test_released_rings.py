@@ -123,7 +123,7 @@ def test_v1_gives_the_network_steps(ranks, batch):
     ranks[0].pid = 0  # the writer's number may be some other process's by now
     surveys = Surveys()
     (survey,) = surveys.report(ranks)
-    surveys.close()
+    assert not list(surveys.report([]))  # which ends its thread
     assert sorted(fields(survey.links, "communicator peer channel sending posted moved done")) == [
         (NCCL, 1, 0, False, 10, 8, 8),
         (NCCL, 1, 0, True, 10, 9, 9),

@@ -34,28 +34,35 @@ class Collector(Protocol):
     period_s: float  # the wait between polls; the collector may change it
 
     def collect(self, pids: Collection[int]) -> Readings:
-        """Poll the source once. `pids` are the ranks to report on. A change of them causes a poll at once."""
+        """Poll the source once. `pids` are the ranks to report on. A collector of devices gets none."""
 
 
 class CollectorPoller(Poller):
-    """Runs one collector, and keeps its latest readings."""
+    """Runs one collector and keeps its latest readings. Call `start` once for devices, or `watch` often for ranks."""
 
     def __init__(self, collector: Collector, closed: threading.Event) -> None:
         super().__init__(collector.name, self._collect, closed)
-        self._collector, self._pids = collector, frozenset[int]()
-        self.readings, self.read_at = Readings(), 0.0
+        self._collector = collector
+        self._pids: frozenset[int] | None = None  # None for a collector of devices
+        self.readings = Readings()
+        self.read_at = 0.0  # when the latest successful poll began, since a slow one proves nothing about later times
 
     def watch(self, pids: frozenset[int]) -> None:
-        if pids != self._pids:
-            self._pids = pids
-            self.start(poll_now=True)
+        """Set the ranks to report on. The thread runs only while there are some, and polls at once if they change."""
+        changed, self._pids = pids != (self._pids or frozenset()), pids
+        if pids or changed:
+            try:
+                self.start(poll_now=changed)
+            except RuntimeError as error:  # a limit on threads is reached; the next call tries again
+                self._failure = str(error)
 
     def all_errors(self) -> list[str]:
         """Return the current errors of the collector and of its devices."""
         errors = self.error(), self.readings.error, *(device.error() for device in self.readings.devices)
         return list(filter(None, errors))
 
-    def _collect(self) -> float:
-        self.readings = self.call(self._collector.collect, self._pids)
-        self.read_at = time.monotonic()
-        return self._collector.period_s
+    def _collect(self) -> float | None:
+        pids, began_at = self._pids, time.monotonic()
+        self.readings = self.call(self._collector.collect, pids or ())
+        self.read_at = began_at
+        return self._collector.period_s if pids or pids is None else None

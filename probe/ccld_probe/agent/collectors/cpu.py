@@ -18,16 +18,19 @@ class Cpu:
     name, period_s = "cpu", 5.0
 
     def __init__(self) -> None:
-        self._stats: dict[int, proc.Stat] = {}
-        self._read_at = 0.0
+        # The time and the CPU seconds at which each interval began. The key has the start time, as a pid can be reused.
+        self._began: dict[tuple[int, int], tuple[float, float]] = {}
 
     def collect(self, pids: Collection[int]) -> Readings:
-        now, rows = time.monotonic(), {}
-        earlier, interval_s = self._stats, now - self._read_at
-        self._stats, self._read_at = {pid: stat for pid in pids if (stat := proc.read_stat(pid))}, now
-        for pid, stat in self._stats.items():
-            if pid in earlier and interval_s >= _MIN_INTERVAL_S:
-                used_cores = max(stat.cpu_s - earlier[pid].cpu_s, 0) / interval_s
+        earlier, self._began, rows = self._began, {}, {}
+        for pid in pids:
+            if (stat := proc.read_stat(pid)) is None:
+                continue
+            process, now = (pid, stat.start_ticks), time.monotonic()
+            began_at, cpu_s = self._began[process] = earlier.get(process, (now, stat.cpu_s))
+            if now - began_at >= _MIN_INTERVAL_S:
+                self._began[process] = now, stat.cpu_s
+                used_cores = max(stat.cpu_s - cpu_s, 0) / (now - began_at)
                 with contextlib.suppress(ProcessLookupError):
                     rows[pid] = round(1000 * used_cores), stat.threads, len(os.sched_getaffinity(pid))
         return Readings(tables={CPU: rows})

@@ -1,4 +1,4 @@
-"""The list of collectors that the agent always runs. The TCP socket collector runs on request: see inspection/."""
+"""The list of the agent's collectors, except that of TCP sockets, which inspection/ runs on request."""
 
 import os
 import threading
@@ -26,26 +26,23 @@ class Collectors:
         self.sysfs = Path(os.environ.get("CCLD_SYSFS") or "/sys")
         self._closed = threading.Event()
         self.nvml, self._infiniband = Nvml(self.sysfs, self._closed), Infiniband(self.sysfs, self._closed)
-        collectors: list[Collector] = [
-            self.nvml,
-            self._infiniband,
-            TcpFlows(),
-            Cpu(),  # add a new collector here
-        ]
-        self._pollers = {collector.name: CollectorPoller(collector, self._closed) for collector in collectors}
-        for poller in self._pollers.values():
+        of_ranks: list[Collector] = [TcpFlows(), Cpu()]  # add a new collector here
+        self._of_ranks = [CollectorPoller(collector, self._closed) for collector in of_ranks]
+        self._of_devices = [CollectorPoller(collector, self._closed) for collector in (self.nvml, self._infiniband)]
+        self._pollers = {poller.name: poller for poller in self._of_devices + self._of_ranks}
+        for poller in self._of_devices:
             poller.start()
 
     def watch(self, live: Iterable[int], busy: Iterable[int]) -> None:
         """Give the collectors the pids of the live ranks. TCP flows are costly, so they cover only the busy ones."""
         live, busy = frozenset(live), frozenset(busy)
-        for name, poller in self._pollers.items():
-            poller.watch(busy if name == TcpFlows.name else live)
+        for poller in self._of_ranks:
+            poller.watch(busy if poller.name == TcpFlows.name else live)
 
     @property
     def polls(self) -> int:
-        """How many times the slowest collector or device has been polled."""
-        return min(part.polls for poller in self._pollers.values() for part in (poller, *poller.readings.devices))
+        """How many times the slowest GPU or port, or the list of them, has been polled."""
+        return min(part.polls for poller in self._of_devices for part in (poller, *poller.readings.devices))
 
     def health(self) -> dict[str, bool]:
         """Return whether each collector works. NVML is left out on a host without NVIDIA's driver."""
@@ -58,12 +55,13 @@ class Collectors:
         return {table: rows for poller in working for table, rows in poller.readings.tables.items() if rows}
 
     def tcp_flows(self, pid: int) -> Sequence[wire.Flow]:
-        return self._pollers[TcpFlows.name].readings.flows.get(pid, ())
+        poller = self._pollers[TcpFlows.name]
+        return () if poller.error() else poller.readings.flows.get(pid, ())
 
     def hardware(self) -> wire.Hardware:
         hardware = wire.Hardware(gpus=self.nvml.gpus(), ports=self._infiniband.ports())
-        for name in (Nvml.name, Infiniband.name):
-            hardware.collectors.add(name=name, error="; ".join(self._pollers[name].all_errors()[:_MAX_ERRORS]))
+        for poller in self._of_devices:
+            hardware.collectors.add(name=poller.name, error="; ".join(poller.all_errors()[:_MAX_ERRORS]))
         return hardware
 
     def close(self) -> None:

@@ -62,7 +62,6 @@ class Responder:
     def close(self) -> None:
         self._to_search = WatchList()
         self.add([], wire.Request(), [])
-        self._surveys.close()
 
     def _answers(self, request: wire.Request, ranks: Sequence[Rank]) -> Iterator[wire.Batch]:
         known = {rank.process: rank for rank in ranks if rank.identity is not None}

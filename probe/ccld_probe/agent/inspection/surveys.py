@@ -40,11 +40,8 @@ class _Subject:
 class Surveys:
     def __init__(self) -> None:
         self._subjects: dict[tuple[int, int], _Subject] = {}
-        self._sockets, self._closed = TcpSockets(), threading.Event()
-        self._poller = CollectorPoller(self._sockets, self._closed)
-
-    def close(self) -> None:
-        self._closed.set()
+        self._sockets = TcpSockets()
+        self._poller = CollectorPoller(self._sockets, threading.Event())
 
     def resend(self) -> None:
         """Put links and sockets in the next report even if they have not changed, for a new stream."""
@@ -52,6 +49,7 @@ class Surveys:
             subject.sent = None
 
     def report(self, ranks: Sequence[Rank], nvml: Nvml | None = None) -> Iterator[wire.Survey]:
+        """Yield a survey of each of these ranks, and stop surveying all others."""
         now = time.monotonic()
         keys = [(rank.process, rank.progress) for rank in ranks]
         self._subjects = {

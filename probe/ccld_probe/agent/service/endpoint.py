@@ -34,8 +34,8 @@ class Endpoint(WSGIServer):
 
     def serve(self, metrics: WSGIApplication) -> None:
         def route(request: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-            if (request["REQUEST_METHOD"], request["PATH_INFO"]) == ("GET", "/metrics"):
-                return metrics(request, start_response)
+            if request["REQUEST_METHOD"] in ("GET", "HEAD") and request["PATH_INFO"] == "/metrics":
+                return metrics(request | {"REQUEST_METHOD": "GET"}, start_response)  # it would refuse HEAD
             start_response("404 Not Found", [("Content-Type", "text/plain")])
             return [b"This is ccld's agent. It serves only GET /metrics.\n"]
 
@@ -60,7 +60,7 @@ class _Handler(WSGIRequestHandler):
     default_request_version = "HTTP/1.0"  # so that the answer to a malformed request has a status line
 
     def handle(self) -> None:
-        """Receive the request under one deadline. With a timeout for each read, a slow client could stay for ever."""
+        """Answer one request under one deadline. With a timeout for each read, a slow client could stay for ever."""
         deadline, request = time.monotonic() + REQUEST_TIMEOUT_S, b""
         while b"\r\n\r\n" not in request and b"\n\n" not in request:
             self.connection.settimeout(max(deadline - time.monotonic(), 0))
@@ -70,8 +70,11 @@ class _Handler(WSGIRequestHandler):
                 break
             request += more
         self.rfile.close()
-        self.rfile = io.BytesIO(request)
+        self.rfile, self.wfile = io.BytesIO(request), (output := io.BytesIO())
         super().handle()
+        # wsgiref writes a body even in answer to HEAD.
+        head, blank_line, body = output.getvalue().partition(b"\r\n\r\n")
+        self.connection.sendall(head + blank_line + (b"" if request.startswith(b"HEAD ") else body))
 
     def get_stderr(self) -> io.StringIO:
         return io.StringIO()
