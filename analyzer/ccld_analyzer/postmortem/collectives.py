@@ -29,6 +29,11 @@ def function_of(spelling: str) -> str:
     return next((name for name in _FUNCTIONS if name.replace("_", "") in letters), UNKNOWN)
 
 
+def needs_all_members(call: Call | None) -> bool:
+    """Return whether a collective surely cannot end until all members call it. One with a root, as a broadcast, can."""
+    return call is not None and call.function not in (*ROOTED, UNKNOWN)
+
+
 def comparable(call: Call) -> Call:
     """Return the call without the fields that members are allowed to differ in."""
     function = function_of(call.function)

@@ -15,8 +15,8 @@ from .dumps import merging
 from .dumps.corrections import correct_evidence
 from .dumps.dump import Dump
 from .evidence import Evidence
-from .files import unpacking
 from .files.reading import Input, Reading
+from .files.unpacking import Refused, Unpacker
 from .logs.prefixes import quoted
 from .verdict.judge import judge, xid_notes
 from .verdict.rebuilt_job import RebuiltJob
@@ -49,18 +49,9 @@ class Postmortem(JobSummary):
 
 def diagnose(paths: Sequence[str], progress: Callable[[int, int], None] = lambda done, total: None) -> Postmortem:
     """Diagnose a job from its files, or raise Refused. `progress` gets bytes read, and a total that omits pipes."""
-    reading, done = Reading(), 0
-    sizes = unpacking.find(paths, reading.skip)
-    total = sum(sizes.values())
-
-    def advance(count: int) -> None:
-        nonlocal done
-        progress(done := done + count, total)
-
-    visitor = unpacking.Visitor(reading.read, reading.skip, advance)
+    reading = Reading()
     with contextlib.closing(reading.sandbox):
-        for path, size in sizes.items():
-            unpacking.visit(path, size, visitor)
+        Unpacker(reading.read, reading.skip, progress).unpack(paths)
     evidence, dumps = Evidence(), merging.select_dumps(reading.dumps, reading.set_aside)
     if (span := merging.span_of(dumps)) and reading.logs.failed_outside(*span):
         day = time.strftime("%Y-%m-%d", time.gmtime(span[0]))
@@ -71,7 +62,7 @@ def diagnose(paths: Sequence[str], progress: Callable[[int, int], None] = lambda
         evidence.unread = f"{quoted(reading.lost[0].name)} was skipped, because {reading.lost[0].skipped_because}"
     files = list(reading.files.values())
     if not any(file.used_as for file in files):
-        raise unpacking.Refused(_why_nothing_is_usable(paths, files))
+        raise Refused(_why_nothing_is_usable(paths, files))
     if dumps:
         merging.add_dumps(dumps, evidence)
     reading.ras.add_to(evidence, hosts=reading.logs.add_to(evidence))
@@ -104,7 +95,9 @@ def _report(state: RebuiltJob, dumps: dict[int, Dump], files: list[Input]) -> Po
     if dumps and state.waiting and not (state.stopped or state.dead):
         caveats.append(_SNAPSHOT)
     if not findings and any(at.launches for group in evidence.groups.values() for at in group.positions.values()):
-        caveats.append("RAS counts only launches. It cannot show a hang in an operation that all ranks have launched.")
+        caveats.append(
+            "A RAS report counts only launches, so it misses a hang in an operation that all ranks launched."
+        )
     if not findings:
         caveats += xid_notes(evidence, {})
     began_at = max((dump.last_at for dump in dumps.values()), default=0) or evidence.failed_at or time.time()

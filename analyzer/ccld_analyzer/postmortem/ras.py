@@ -1,4 +1,4 @@
-"""Reads the reports of NCCL's RAS service, as `ncclras -f json` prints them."""
+"""Reads the reports of RAS, NCCL's status service, as `ncclras -f json` prints them."""
 
 from datetime import datetime
 from typing import Annotated, Any
@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from ..schema.text import plain
-from .evidence import MAX_RANKS, Death, Evidence, Unreadable, unambiguous
+from .evidence import MAX_RANKS, Death, Evidence, Process, Unreadable, unambiguous
 
 _SUCCESS, _IN_PROGRESS = 0, 7
 _ERRORS = {1: "a CUDA error", 2: "a system error", 3: "an internal error", 6: "a remote process's error"}
@@ -17,6 +17,7 @@ _DECLARED_DEAD = Death(line="RAS has declared it dead")
 _Count = Annotated[int, Field(ge=0, lt=1 << 56)]
 _Number = Annotated[int, Field(ge=-1 << 31, lt=1 << 31)]
 _GpuProcess = tuple[str, int, int]
+_Ranks = dict[_GpuProcess | None, int]  # global ranks
 
 
 class _Status(BaseModel):
@@ -108,7 +109,7 @@ class RasReports:
         return True
 
     def add_to(self, evidence: Evidence, hosts: dict[str, str]) -> None:
-        """Add the latest report to the evidence. Call this after the logs, which give hosts' names and victims."""
+        """Add the latest report to the evidence. Call this after the logs, which give host names and timeouts."""
         if (report := self._last) is None:
             return
         digest = report.digest()
@@ -116,7 +117,10 @@ class RasReports:
         still_s = still_s if still_s >= _MIN_STILL_S else 0
         ranks, victims = _global_ranks(report, evidence, hosts), evidence.failed_ranks()
         for communicator in report.communicators:
-            _add_communicator(communicator, evidence, ranks, hosts, still_s or None)
+            _add_communicator(communicator, evidence, ranks, still_s or None)
+            for member in communicator.members:
+                if member.process in ranks:
+                    _add_process(member, evidence.process(ranks[member.process]), hosts)
         # The ranks of a job that is ending normally also disappear one by one.
         ending = any(member.status.closing for one in report.communicators for member in one.ranks)
         for rank, process in evidence.processes.items():
@@ -130,12 +134,12 @@ class RasReports:
             )
 
 
-def _global_ranks(report: _Report, evidence: Evidence, hosts: dict[str, str]) -> dict[_GpuProcess, int]:
-    """Return each process's global rank, from a communicator that holds every process, or else from the logs."""
+def _global_ranks(report: _Report, evidence: Evidence, hosts: dict[str, str]) -> _Ranks:
+    """Return the global ranks, which RAS omits, from a communicator that holds every process or else from the logs."""
     processes = {member.process for one in report.communicators for member in one.members if member.process}
     size = max(one.size for one in report.communicators)
     largest = [one for one in report.communicators if one.size == size]
-    ranks = unambiguous((member.process, member.rank) for one in largest for member in one.members if member.process)
+    ranks: _Ranks = unambiguous((at.process, at.rank) for one in largest for at in one.members if at.process)
     known = evidence.ranks_by_host_and_pid()
     by_logs = {one: known[key] for one in processes if (key := (hosts.get(one[0], one[0]), one[1])) in known}
     fits = evidence.allows_size(size)
@@ -153,21 +157,13 @@ def _global_ranks(report: _Report, evidence: Evidence, hosts: dict[str, str]) ->
     return ranks
 
 
-def _add_communicator(
-    communicator: _Communicator,
-    evidence: Evidence,
-    ranks: dict[_GpuProcess, int],
-    hosts: dict[str, str],
-    still_s: float | None,
-) -> None:
+def _add_communicator(communicator: _Communicator, evidence: Evidence, ranks: _Ranks, still_s: float | None) -> None:
     group = evidence.group(communicator.key)
     group.name, group.size = plain(f"communicator {communicator.hash}"), communicator.size
     differ = communicator.counts_differ
     for member in communicator.members:
-        rank = ranks.get(member.process) if member.process else None
-        if rank is not None:
+        if (rank := ranks.get(member.process)) is not None:
             group.members[member.rank] = rank
-            _add_process(member, evidence, rank, hosts)
         if not member.collective_counts:
             continue
         position = group.position(rank, member.rank)
@@ -179,8 +175,8 @@ def _add_communicator(
             position.failed = 0
 
 
-def _add_process(member: _Member, evidence: Evidence, rank: int, hosts: dict[str, str]) -> None:
-    process, status = evidence.process(rank), member.status
+def _add_process(member: _Member, process: Process, hosts: dict[str, str]) -> None:
+    rank, status = process.rank, member.status
     process.host, process.pid = process.host or hosts.get(member.host, plain(member.host)), member.pid
     if member.nvml_dev >= 0:
         process.gpu_index = member.nvml_dev

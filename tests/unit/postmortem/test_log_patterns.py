@@ -1,4 +1,4 @@
-"""Runs the examples of every log pattern and parser through the real reader."""
+"""Runs the examples of every log pattern through the real reader."""
 
 import io
 import pkgutil
@@ -6,51 +6,52 @@ import re
 
 import pytest
 
-from ccld_analyzer.postmortem.evidence import Evidence, Unreadable
-from ccld_analyzer.postmortem.logs import pattern, patterns, reader
-from ccld_analyzer.postmortem.logs.prefixes import origin
+from ccld_analyzer.postmortem.evidence import Evidence
+from ccld_analyzer.postmortem.logs import patterns, reader
+from ccld_analyzer.postmortem.logs.kernel import KernelLog
+from ccld_analyzer.postmortem.logs.pattern import apply_patterns
+from ccld_analyzer.postmortem.logs.patterns import tracebacks, watchdog
+from ccld_analyzer.postmortem.logs.timeline import Timeline
 from support.postmortem.log_verdicts import stall
 
-PATTERNS = [(one, example) for program in reader.PROGRAMS for one in program.PATTERNS for example in one.examples]
-RECORDS = [example for parser in reader.record_parsers() for example in parser.examples]
+EVERY_PROGRAM = [program.PATTERNS for program in reader.PROGRAMS]
+EXAMPLES = [(one, example) for program in EVERY_PROGRAM for one in program for example in one.examples]
+RECORDS = [example for program in (tracebacks, watchdog) for example in program.PATTERNS[0].examples]
 
 
-def read(example):
+def read(data):
     logs, evidence = reader.Logs(), Evidence()
-    logs.read(io.BytesIO(f"step 1\n{example}\nstep 2\n".encode()), "job.log")
+    assert logs.read(io.BytesIO(data), "job.log")
     logs.add_to(evidence)
     return evidence
+
+
+def recorded(programs, example):
+    """Return all that these programs' patterns record for an example."""
+    timeline = Timeline("job.log", {}, KernelLog())
+    apply_patterns(programs, io.BytesIO(f"step 1\n{example}\nstep 2\n".encode()), timeline)
+    timeline.cut()
+    return vars(timeline.last.attempt), vars(timeline.kernel), timeline.cancelled
 
 
 def test_every_program_is_read_and_every_pattern_has_an_example():
     files = {f"{patterns.__name__}.{module.name}" for module in pkgutil.iter_modules(patterns.__path__)}
     assert {program.__name__ for program in reader.PROGRAMS} == files
-    assert all(one.examples for program in reader.PROGRAMS for one in program.PATTERNS)
+    assert all(one.examples for program in EVERY_PROGRAM for one in program)
 
 
-@pytest.mark.parametrize(("one", "example"), PATTERNS, ids=[example for _, example in PATTERNS])
-def test_an_example_gives_the_facts_of_its_own_pattern_and_no_others(one, example, monkeypatch):
+@pytest.mark.parametrize(("one", "example"), EXAMPLES, ids=[example for _, example in EXAMPLES])
+def test_an_example_gives_the_facts_of_its_own_pattern_and_no_others(one, example):
     keyword = re.escape(one.keyword) if isinstance(one.keyword, bytes) else one.keyword
     assert re.search(keyword, example.encode())
-    expected = one.fact(re.search(one.regex, example), origin(example))
-    recorded, record = [], pattern.record
-    monkeypatch.setattr(pattern, "record", lambda fact, timeline: (recorded.append(fact), record(fact, timeline)))
-    try:
-        read(example)
-    except Unreadable as reason:
-        assert "RAS report in text" in str(reason)
-    assert recorded and repr(recorded) == repr(expected if isinstance(expected, list) else [expected])
+    assert recorded(EVERY_PROGRAM, example) == recorded([[one]], example) != recorded([], example)
 
 
 @pytest.mark.parametrize("example", RECORDS)
-def test_an_example_of_a_parser_gives_evidence(example):
-    evidence = read(example)
-    assert evidence.processes or evidence.xids
+def test_an_example_of_a_record_gives_evidence(example):
+    assert read(f"step 1\n{example}\nstep 2\n".encode()).processes
 
 
 @pytest.mark.parametrize("nuls", [4, 5, 4096])
 def test_a_log_that_begins_with_nuls_is_not_taken_for_wide_text(nuls):
-    logs, evidence = reader.Logs(), Evidence()
-    assert logs.read(io.BytesIO(bytes(nuls) + "\n".join(stall()).encode()), "job.log")
-    logs.add_to(evidence)
-    assert len(evidence.processes) == 8
+    assert len(read(bytes(nuls) + "\n".join(stall()).encode()).processes) == 8

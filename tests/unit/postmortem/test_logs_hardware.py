@@ -72,7 +72,7 @@ UNDATED_XID = ["node-b: [ 1843.308145] NVRM: Xid (PCI:0000:3b:00): 79, GPU has f
         (started(8) + stall(), xid(119, at=NOON + timedelta(minutes=12)), "after the job had failed"),
         (started(8) + stall(), UNDATED_XID, "point to another rank"),
         (started(8) + stall(), xid(79, "9b"), "No rank of the job used that GPU"),
-        (stall(), xid(79, host="node-z"), "No file ties that host to the job"),
+        (stall(), xid(79, host="node-z"), "No file shows that the job ran on that host"),
     ],
     ids=["late", "undated", "unused", "untied"],
 )

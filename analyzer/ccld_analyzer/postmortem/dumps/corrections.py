@@ -1,6 +1,6 @@
 """Corrects the evidence where dumps mislead: the job may still have run, or a failed operation may look finished.
 
-A dump has no time of its own. A file's time can show that it was written early, but not late, because copies are later.
+A dump does not record when it was taken. Its file's time is only an upper bound, because a copy has a later time.
 """
 
 from typing import NamedTuple
@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...diagnosis.connectivity import components
-from ..collectives import ROOTED, UNKNOWN
-from ..evidence import WORLD, Evidence
+from ..collectives import ROOTED, needs_all_members
+from ..evidence import WORLD, Evidence, Group
 from .dump import Dump
 from .group_history import SHARE_OF_TIMEOUT, GroupHistory
 from .merging import histories_by_group
@@ -30,8 +30,8 @@ _UNPROVEN = (
     "member never entered it. That is wrong if the member's dump was taken before the other dumps."
 )
 _MIXED_TIMES = "The dumps are not all from the time of the failure."
-_NO_TRANSFERS = "gloo's dumps show no sends or receives, no roots, and no groups that are still being created."
-_Groups = dict[str, dict[int, GroupHistory]]  # by group name and rank
+_NO_TRANSFERS = "gloo's dumps show no sends or receives, no root ranks, and no groups that are still being created."
+_Histories = dict[int, GroupHistory]  # of one group, by rank
 
 
 class _Unmatched(NamedTuple):
@@ -51,61 +51,51 @@ class _Unmatched(NamedTuple):
         return until and until - times.item(self.row)
 
     @property
+    def is_recent(self) -> bool:
+        return len(self.history.numbers) - self.row <= _MAX_IN_FLIGHT
+
+    @property
     def timed_out(self) -> bool:
+        """Whether the rank's next call, or its dump, came about one timeout after this call."""
         timeout_s, written_s = self.history.timeout_s, (self.dump.written_at or 0) - self.history.created_at[self.row]
-        spans_s = (self.lasted_s or 0, written_s if len(self.history.numbers) - self.row <= _MAX_IN_FLIGHT else 0)
-        return any(
-            SHARE_OF_TIMEOUT * timeout_s <= span_s <= _MAX_SHARE_OF_TIMEOUT * timeout_s + _WRITING_S
-            for span_s in spans_s
-        )
+        min_s, max_s = SHARE_OF_TIMEOUT * timeout_s, _MAX_SHARE_OF_TIMEOUT * timeout_s + _WRITING_S
+        return any(min_s <= span_s <= max_s for span_s in (self.lasted_s or 0, written_s if self.is_recent else 0))
 
 
 def correct_evidence(dumps: dict[int, Dump], evidence: Evidence) -> None:
-    """Reopen failed operations, and detect a job that was still running. Call this after the logs are added."""
-    groups = {
-        name: histories
-        for name, histories in histories_by_group(dumps).items()
-        if all(t.numbered for t in histories.values())
-    }
+    """Mark failed operations as unfinished, and detect a job that was still running. Call this after adding logs."""
+    every_group = histories_by_group(dumps).items()
+    groups = {name: histories for name, histories in every_group if all(one.numbered for one in histories.values())}
     _reopen_aborted(groups)
     failing = evidence.failed_ranks()
-    since = {
-        rank: min(t.waiting_since for t in dump.histories.values()) for rank, dump in dumps.items() if dump.histories
-    }
-    ages_s = [(dumps[rank].written_at or np.inf) - at for rank, at in since.items() if at < np.inf]
-    unmatched = [
-        one for name, histories in groups.items() for one in _unmatched(dumps, evidence, name, histories, bool(ages_s))
-    ]
+    ages_s = [(one.written_at or np.inf) - one.waiting_since for one in dumps.values() if one.waiting_since < np.inf]
+    unmatched = [one for name in groups for one in _unmatched(dumps, evidence.groups[name], groups[name], bool(ages_s))]
     if ages_s and not failing and all(-_CLOCK_SLACK_S < age_s < _IN_FLIGHT_S for age_s in ages_s):
         evidence.still_running = True
     elif _has_overtaken(evidence, groups) or (unmatched and not _mark_failed(unmatched, dumps, evidence, failing)):
         evidence.still_running, evidence.unsure = not failing, True
     if evidence.still_running or (evidence.unsure and failing):
         evidence.caveats.append(_STILL_RUNNING if evidence.still_running else _MIXED_TIMES)
-    if any("" in dump.tables or not all(t.on_gpu for t in dump.histories.values()) for dump in dumps.values()):
+    if not all(dump.on_gpu for dump in dumps.values()):
         _allow_for_gloo(dumps, evidence, groups)
 
 
-def _reopen_aborted(groups: _Groups) -> None:
+def _reopen_aborted(groups: dict[str, _Histories]) -> None:
     """Mark as failed the collectives that the watchdog aborted. They look complete, but ran until their timeout."""
-    unmatched = [
-        (history, lowest)
-        for histories in groups.values()
-        for lowest in [min(history.position.enqueued or 0 for history in histories.values())]
-        for history in histories.values()
-        if history.on_gpu and len(history.numbers) and (history.position.completed or 0) > lowest
-    ]
-    aborted = any(
-        history.overdue and (history.position.completed or 0) - lowest <= _MAX_IN_FLIGHT
-        for history, lowest in unmatched
-    )
-    for history, lowest in unmatched if aborted else ():
-        _reopen(history, row := history.numbers.searchsorted(lowest, "right").clip(max=len(history.numbers) - 1).item())
-        history.position.failed = history.numbers.item(row)
+    ahead: list[tuple[GroupHistory, int]] = []  # each with the count of its group's furthest-behind member
+    for histories in groups.values():
+        lowest = min(history.enqueued for history in histories.values())
+        on_gpu = (history for history in histories.values() if history.on_gpu and len(history.numbers))
+        ahead += [(history, lowest) for history in on_gpu if history.completed > lowest]
+    if any(history.overdue and history.completed - lowest <= _MAX_IN_FLIGHT for history, lowest in ahead):
+        for history, lowest in ahead:
+            row = min(history.numbers.searchsorted(lowest, "right").item(), len(history.numbers) - 1)
+            _reopen(history, row)
+            history.position.failed = history.numbers.item(row)
 
 
-def _has_overtaken(evidence: Evidence, groups: _Groups) -> bool:
-    """Return whether a rank has finished a collective that needs a member whose dump shows no such call."""
+def _has_overtaken(evidence: Evidence, groups: dict[str, _Histories]) -> bool:
+    """Return whether a rank finished a collective that another member's dump lacks, so that dump must be older."""
     for name, histories in groups.items():
         group = evidence.groups[name]
         dumped = {rank: at for rank, at in group.positions.items() if evidence.process(rank).dumped}
@@ -114,30 +104,27 @@ def _has_overtaken(evidence: Evidence, groups: _Groups) -> bool:
             beyond = range(lowest + 1, min(at.completed or 0, lowest + _MAX_IN_FLIGHT) + 1)
             calls = [histories[rank].call(number) if rank in histories else None for number in beyond]
             # A single unknown call may have had a root, which can finish alone.
-            if calls.count(None) > 1 or any(call and call.function not in (*ROOTED, UNKNOWN) for call in calls):
+            if calls.count(None) > 1 or any(map(needs_all_members, calls)):
                 return True
     return False
 
 
-def _unmatched(
-    dumps: dict[int, Dump], evidence: Evidence, name: str, histories: dict[int, GroupHistory], stuck: bool
-) -> list[_Unmatched]:
-    group, unmatched = evidence.groups[name], []
+def _unmatched(dumps: dict[int, Dump], group: Group, histories: _Histories, stuck: bool) -> list[_Unmatched]:
+    unmatched = []
     lowest = min(at.enqueued or 0 for rank, at in group.positions.items() if rank in dumps)
     for rank, history in histories.items() if not group.on_gpu else ():
-        first, end = history.numbers.searchsorted((lowest, history.position.completed or 0), "right").tolist()
+        first, end = history.numbers.searchsorted((lowest, history.completed), "right").tolist()
         # A root can run ahead. But if nothing is unfinished anywhere, the last call may have failed without its root.
         rows = (at for at in range(first, end) if history.calls[history.kinds[at]].function not in ROOTED)
-        last = len(history.numbers) - 1 if dumps[rank].last_group == name else -1
+        last = len(history.numbers) - 1 if dumps[rank].last_group == group.key else -1
         if (row := next(rows, last if first <= last < end and not stuck else None)) is not None:
             unmatched.append(_Unmatched(rank, dumps[rank], history, row, row == last))
     return unmatched
 
 
 def _mark_failed(unmatched: list[_Unmatched], dumps: dict[int, Dump], evidence: Evidence, failing: set[int]) -> bool:
-    """Mark the unmatched collectives as failed. Return False instead if their ranks went on normally."""
-    near = (one for one in unmatched if len(one.history.numbers) - one.row <= _MAX_IN_FLIGHT)
-    proven = any(one.timed_out for one in unmatched) or any(one.rank in failing for one in near)
+    """Mark as failed the collectives that ended without a member. Return False instead if their ranks went on."""
+    proven = any(one.timed_out or (one.rank in failing and one.is_recent) for one in unmatched)
     if not (proven or all(one.final for one in unmatched)):
         return False
     for one in unmatched:
@@ -145,31 +132,29 @@ def _mark_failed(unmatched: list[_Unmatched], dumps: dict[int, Dump], evidence: 
         one.history.position.failed = one.history.numbers.item(one.row) if proven else None
     if not proven:
         evidence.caveats.append(_UNPROVEN)
-        may_have_timed_out = any(
-            (one.lasted_s or np.inf) >= SHARE_OF_TIMEOUT * one.history.timeout_s for one in unmatched
-        )
-        evidence.unsure |= not may_have_timed_out or 2 * len(unmatched) < len(dumps)
+        too_short = all((one.lasted_s or np.inf) < SHARE_OF_TIMEOUT * one.history.timeout_s for one in unmatched)
+        evidence.unsure |= too_short or 2 * len(unmatched) < len(dumps)
     return True
 
 
 def _reopen(history: GroupHistory, row: int) -> None:
     number = history.numbers.item(row)
-    history.position.completed = min(history.position.completed or 0, number - 1)
+    history.position.completed = min(history.completed, number - 1)
     history.position.calls[number] = history.calls[history.kinds[row]]
 
 
-def _allow_for_gloo(dumps: dict[int, Dump], evidence: Evidence, groups: _Groups) -> None:
-    """Reopen last calls that may have failed, and mark the ranks if they may wait in unrecorded transfers."""
+def _allow_for_gloo(dumps: dict[int, Dump], evidence: Evidence, groups: dict[str, _Histories]) -> None:
+    """Allow for what gloo's dumps omit: a last call may have failed, and a rank may wait in a send or a receive."""
     evidence.caveats.append(_NO_TRANSFERS)
     missing = max(evidence.world_size or 0, max(dumps) + 1) > len(dumps)
     for name, histories in groups.items():
         group = evidence.groups[name]
-        latest = max(history.position.enqueued or 0 for history in histories.values())
+        latest = max(history.enqueued for history in histories.values())
         lacks_one = len(histories) < (group.size or 0) if name != WORLD else missing
         odd = len({history.position.calls.get(latest) for history in histories.values()} - {None}) > 1
         for rank, history in histories.items() if (lacks_one or odd) and not group.on_gpu else ():
             # Nothing shows that this rank's last call succeeded.
-            if history.position.enqueued == latest and dumps[rank].last_group == name and len(history.numbers):
+            if history.enqueued == latest and dumps[rank].last_group == name and len(history.numbers):
                 _reopen(history, len(history.numbers) - 1)
     subgroups = groups.keys() - {WORLD}
     if _may_use_transfers(dumps, groups) or (missing and subgroups):
@@ -177,7 +162,7 @@ def _allow_for_gloo(dumps: dict[int, Dump], evidence: Evidence, groups: _Groups)
             evidence.process(rank).may_wait_unseen = True
 
 
-def _may_use_transfers(dumps: dict[int, Dump], groups: _Groups) -> bool:
+def _may_use_transfers(dumps: dict[int, Dump], groups: dict[str, _Histories]) -> bool:
     """Return whether the job seems to use sends and receives, as a pipeline does. gloo does not record them."""
     if any(history.has_transfers for histories in groups.values() for history in histories.values()):
         return True
@@ -189,10 +174,6 @@ def _may_use_transfers(dumps: dict[int, Dump], groups: _Groups) -> bool:
     # Names count up over the whole job, so a gap is a group with no collectives, or one with no dumps.
     if max((int(name) for name in subgroups if name.isdecimal() and len(name) < 8), default=0) > len(subgroups):
         return True
-    routine = [
-        list(histories)
-        for histories in groups.values()
-        if max(len(t.numbers) for t in histories.values()) >= _ROUTINE_CALLS
-    ]
+    routine = [list(own) for own in groups.values() if any(len(one.numbers) >= _ROUTINE_CALLS for one in own.values())]
     edges = np.array([(ranks[0], rank) for ranks in routine for rank in ranks], int).reshape(-1, 2)
     return len(set(components(max(dumps) + 1, *edges.T)[list(dumps)].tolist())) > 1

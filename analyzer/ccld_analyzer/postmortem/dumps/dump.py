@@ -1,5 +1,6 @@
 """One Flight Recorder dump, reduced to what a verdict needs, because a job's whole dumps do not fit in memory."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ _MAX_FRAMES = 64
 @dataclass
 class Dump:
     histories: dict[str, GroupHistory]  # by group name
-    tables: dict[str, tuple[str, str]]  # each group's description and unparsed ranks, by group name
+    tables: dict[str, str]  # each group's ranks as unparsed text, by group name
     statuses: dict[int, Status]  # by group id
     whole: bool  # the buffer has not wrapped, so the dump has every operation of the rank
     operations: int
@@ -25,6 +26,16 @@ class Dump:
     name: str = ""
     written_at: float | None = None
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the ranks of `tables`, parsed
+
+    @property
+    def on_gpu(self) -> bool:
+        """False for a dump with a gloo group. gloo's table of ranks has no name."""
+        return all(history.on_gpu for history in self.histories.values()) and "" not in self.tables
+
+    @property
+    def waiting_since(self) -> float:
+        """The Unix time of the rank's oldest unfinished call, or infinity if there is none."""
+        return min((history.waiting_since for history in self.histories.values()), default=math.inf)
 
 
 def is_dump(document: object) -> bool:
@@ -47,10 +58,7 @@ def _summarize(document: dict[str, Any]) -> Dump:
         int(id): Status(*(count_of(status.get(f"last_{field}_collective", 0)) for field in Status._fields))
         for id, status in (document.get("pg_status") or {}).items()
     }
-    tables = {
-        text_of(name): (text_of(table.get("desc", "")), str(table.get("ranks", "")))
-        for name, table in (document.get("pg_config") or {}).items()
-    }
+    tables = {text_of(name): str(table.get("ranks", "")) for name, table in (document.get("pg_config") or {}).items()}
     by_id: dict[Any, list[Entry]] = defaultdict(list)
     for entry in entries:
         by_id[entry.get("pg_id"), entry["process_group"][0]].append(entry)
@@ -62,17 +70,8 @@ def _summarize(document: dict[str, Any]) -> Dump:
     last = entries[-1] if entries else {}
     operations = count_of(last.get("record_id", len(entries) - 1) + 1) or sum(one.enqueued for one in statuses.values())
     whole = operations == len(entries) and statuses.keys() <= {history.id for history in histories.values()}
-    rank = document.get("rank")
-    return Dump(
-        histories,
-        tables,
-        statuses,
-        whole,
-        operations,
-        seconds_of(last),
-        text_of(last["process_group"][0]) if last else "",
-        tuple(
-            text_of(f"{one['name']} ({one['filename']}:{one['line']})") for one in last.get("frames", [])[:_MAX_FRAMES]
-        ),
-        rank if type(rank) is int and 0 <= rank < MAX_RANKS else None,
-    )
+    last_group = text_of(last["process_group"][0]) if last else ""
+    frames = last.get("frames", [])[:_MAX_FRAMES]
+    stack = tuple(text_of(f"{one['name']} ({one['filename']}:{one['line']})") for one in frames)
+    rank = given if type(given := document.get("rank")) is int and 0 <= given < MAX_RANKS else None
+    return Dump(histories, tables, statuses, whole, operations, seconds_of(last), last_group, stack, rank)

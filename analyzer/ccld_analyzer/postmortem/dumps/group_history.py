@@ -23,7 +23,7 @@ SHARE_OF_TIMEOUT = 0.95
 
 
 class Status(NamedTuple):
-    """The numbers of a group's latest operations. Each may be a transfer's number, which is counted separately."""
+    """The numbers of a group's latest operations. Each may be that of a send or receive, which have their own count."""
 
     enqueued: int
     started: int
@@ -43,10 +43,18 @@ class GroupHistory:
     kinds: Column  # indexes in `calls`
     calls: list[Call]
     created_at: Column
-    waiting_since: float = math.inf
-    has_transfers: bool = False  # the rank has sent or received in this group
-    overdue: bool = False  # the last collective was seen to end only after its timeout
-    numbered: bool = True  # False where transfers use up collectives' numbers, as before PyTorch 2.6
+    waiting_since: float
+    has_transfers: bool  # the rank has sent or received in this group
+    overdue: bool  # the last collective was seen to end only after its timeout
+    numbered: bool  # False where transfers use up collectives' numbers, as before PyTorch 2.6
+
+    @property
+    def enqueued(self) -> int:
+        return self.position.enqueued or 0
+
+    @property
+    def completed(self) -> int:
+        return self.position.completed or 0
 
     def call(self, number: int) -> Call | None:
         index = self.numbers.searchsorted(number)
@@ -82,22 +90,21 @@ def history_of(entries: list[Entry], status: Status | None, timed: bool) -> Grou
         if timed and on_gpu:
             position.started = (position.completed or 0) + (unfinished[0]["state"] == "started")
     position.transfers = [_transfer(one, timed) for one in waiting[:_MAX_TRANSFERS]]
-    # gloo records no transfer, but counts each in `op_id`.
-    has_transfers = bool(transfers) or (not on_gpu and last.get("op_id", enqueued) != enqueued)
     return GroupHistory(
-        count_of(last.get("pg_id", 0)),
-        text_of(last["process_group"][1]),
-        on_gpu,
-        count_of(last.get("timeout_ms", _DEFAULT_TIMEOUT_MS)) / 1e3,
-        position,
-        numbers,
-        kinds,
-        calls,
-        _column(collectives, "time_created_ns") / 1e9 if not on_gpu else np.empty(0),
-        min(map(seconds_of, unfinished[:1] + waiting[:1]), default=math.inf),
-        has_transfers,
-        bool(collectives) and _is_overdue(collectives[-1]),
-        numbered,
+        id=count_of(last.get("pg_id", 0)),
+        description=text_of(last["process_group"][1]),
+        on_gpu=on_gpu,
+        timeout_s=count_of(last.get("timeout_ms", _DEFAULT_TIMEOUT_MS)) / 1e3,
+        position=position,
+        numbers=numbers,
+        kinds=kinds,
+        calls=calls,
+        created_at=_column(collectives, "time_created_ns") / 1e9 if not on_gpu else np.empty(0),
+        waiting_since=min(map(seconds_of, unfinished[:1] + waiting[:1]), default=math.inf),
+        # gloo records no transfer, but counts each in `op_id`.
+        has_transfers=bool(transfers) or (not on_gpu and last.get("op_id", enqueued) != enqueued),
+        overdue=bool(collectives) and _is_overdue(collectives[-1]),
+        numbered=numbered,
     )
 
 
@@ -115,7 +122,7 @@ def _kinds(collectives: list[Entry]) -> tuple[Column, list[Call]]:
 
 
 def _unbatched(entries: list[Entry], counter: str) -> tuple[list[Entry], list[Entry], bool]:
-    """Return the collectives, the transfers, and whether transfers leave the collectives' numbers unchanged.
+    """Split entries into collectives and transfers (sends and receives). Also return whether each has its own count.
 
     The entries of a batch share their numbers, and the last entry has the state of the whole batch.
     """

@@ -1,12 +1,13 @@
 """Selects the Flight Recorder dumps that belong to one run of a job, and merges them into the evidence."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from itertools import pairwise
+from statistics import mode
 
 import numpy as np
 
-from ..collectives import ROOTED, UNKNOWN, group_by_call
+from ..collectives import ROOTED, UNKNOWN, group_by_call, needs_all_members
 from ..evidence import WORLD, Call, Evidence, Group, Position
 from ..logs.prefixes import quoted
 from .dump import Dump
@@ -28,7 +29,7 @@ def select_dumps(dumps: list[Dump], skip: Callable[[str, str], None]) -> dict[in
     """Return one dump for each rank, all from one run. Call `skip` with the name of each other dump, and a reason."""
     infer_ranks(dumps)
     chosen: dict[int, Dump] = {}
-    for dump in sorted(dumps, key=lambda dump: (_on_gpu(dump), dump.last_at, dump.written_at or 0), reverse=True):
+    for dump in sorted(dumps, key=lambda dump: (dump.on_gpu, dump.last_at, dump.written_at or 0), reverse=True):
         if dump.rank is None:
             skip(dump.name, _NO_RANK)
         elif chosen.setdefault(dump.rank, dump) is not dump:
@@ -65,7 +66,7 @@ def _of_an_earlier_run(dumps: dict[int, Dump]) -> dict[int, Dump]:
     for gap_s, until in sorted(gaps, reverse=True)[:_MAX_GAPS]:
         older = {rank: dump for rank, dump in dumps.items() if 0 < dump.last_at <= until}
         newer = {rank: dump for rank, dump in dumps.items() if dump.last_at > until}
-        waited = any(history.waiting_since < np.inf for dump in older.values() for history in dump.histories.values())
+        waited = any(dump.waiting_since < np.inf for dump in older.values())
         outlived = gap_s > _timeout_s(older) + _MAX_OUTLIVED_S
         if (
             (inconsistent and few)
@@ -83,21 +84,11 @@ def _has_restarted(older: dict[int, Dump], newer: dict[int, Dump]) -> bool:
         return True
     before, after = histories_by_group(older), histories_by_group(newer)
     return any(
-        min((history.position.completed or 0) * history.numbered for history in before[name].values())
-        > max(history.position.enqueued or 0 for history in after[name].values()) + 1
-        and all(map(_ends_in_no_root, before[name].values()))
+        min(history.completed * history.numbered for history in before[name].values())
+        > max(history.enqueued for history in after[name].values()) + 1
+        and all(needs_all_members(history.call(history.completed)) for history in before[name].values())
         for name in before.keys() & after.keys()
     )
-
-
-def _ends_in_no_root(history: GroupHistory) -> bool:
-    """Return whether the last completed collective has no root. A root can run ahead of the other members."""
-    call = history.call(history.position.completed or 0)
-    return call is not None and call.function not in (*ROOTED, UNKNOWN)
-
-
-def _on_gpu(dump: Dump) -> bool:
-    return all(history.on_gpu for history in dump.histories.values()) and "" not in dump.tables
 
 
 def histories_by_group(dumps: dict[int, Dump]) -> dict[str, dict[int, GroupHistory]]:
@@ -110,10 +101,8 @@ def histories_by_group(dumps: dict[int, Dump]) -> dict[str, dict[int, GroupHisto
 
 def _is_inconsistent(histories: dict[int, GroupHistory]) -> bool:
     """Return whether a group's members differ in a call, or one has completed far more than another has called."""
-    lowest = min(history.position.enqueued or 0 for history in histories.values())
-    return any((history.position.completed or 0) > lowest + 1 for history in histories.values()) or bool(
-        _first_mismatch(histories)
-    )
+    lowest = min(history.enqueued for history in histories.values())
+    return any(history.completed > lowest + 1 for history in histories.values()) or _first_mismatch(histories) > 0
 
 
 def add_dumps(dumps: dict[int, Dump], evidence: Evidence) -> None:
@@ -140,38 +129,32 @@ def add_dumps(dumps: dict[int, Dump], evidence: Evidence) -> None:
             group.size, group.members = evidence.world_size, {rank: rank for rank in dumps}
         if not all(history.numbered for history in histories.values()):
             for rank, history in histories.items():
-                waits = history.position.completed != history.position.enqueued and len(history.numbers)
+                waits = history.completed != history.enqueued and len(history.numbers)
                 group.positions[rank] = Position(transfers=history.position.transfers, in_collective=bool(waits))
             continue
         group.positions = {rank: history.position for rank, history in histories.items()}
         idle = (rank for rank in group.members.values() if rank in dumps and rank not in histories)
         ids = {history.id for history in histories.values()}
-        lowest, highest = (end(history.position.completed or 0 for history in histories.values()) for end in (min, max))
-        has_transfers, next_function = (
-            any(history.has_transfers for history in histories.values()),
-            _next_function(histories, highest),
-        )
+        lowest, highest = (end(history.completed for history in histories.values()) for end in (min, max))
+        has_transfers = any(history.has_transfers for history in histories.values())
+        following = next(filter(None, (history.call(highest + 1) for history in histories.values())), Call(UNKNOWN))
         for rank in idle:
             dump = dumps[rank]
             status = None if has_transfers else statuses[rank].get(name) or _guessed_status(dump, ids, lowest)
             # A rank with no entry in the group has nothing unfinished in it.
             count = 0 if dump.whole else status.enqueued if status else highest
             group.positions[rank] = Position(count, None, count)
-            evidence.process(rank).may_wait_unseen |= not (dump.whole or status) and next_function in ROOTED
+            evidence.process(rank).may_wait_unseen |= not (dump.whole or status) and following.function in ROOTED
         odd = _first_mismatch(histories)
         for history in histories.values():
-            for number in {odd, (history.position.completed or 0) + 1}:
+            for number in {odd, history.completed + 1}:
                 if call := history.call(number):
                     history.position.calls[number] = call
     _size_gloo_groups(dumps, evidence)
 
 
-def _next_function(histories: dict[int, GroupHistory], completed: int) -> str:
-    return next((call.function for history in histories.values() if (call := history.call(completed + 1))), UNKNOWN)
-
-
 def _named_statuses(dump: Dump) -> dict[str, Status]:
-    """Return a dump's statuses by group name. Ids and names rise in the same order, unless names are hashes."""
+    """Return a dump's counts by group name, not by id. Ids and names rise together, unless names are hashes."""
     names = [name for name in dump.groups if name.isascii() and name.isdigit()]
     if len(names) != len(dump.statuses) or len(names) != len(dump.groups):
         return {WORLD: dump.statuses[0]} if 0 in dump.statuses and not dump.histories.keys() & {WORLD} else {}
@@ -181,7 +164,7 @@ def _named_statuses(dump: Dump) -> dict[str, Status]:
 
 
 def _guessed_status(dump: Dump, ids: set[int], near: int) -> Status | None:
-    """Return the status with the id that the group's other members use, if its count is plausible."""
+    """Return a rank's counts for a group that its dump does not name, by the id that the other members use for it."""
     free = ids - {history.id for history in dump.histories.values()}
     status = dump.statuses.get(min(free)) if len(ids) == len(free) == 1 else None
     return status if status and abs(status.enqueued - near) <= _MAX_LEAD else None
@@ -201,21 +184,19 @@ def _first_mismatch(histories: dict[int, GroupHistory]) -> int:
         seen_numbers, firsts = np.unique(np.append(seen_numbers, numbers), return_index=True)
         seen_codes = np.append(seen_codes, own)[firsts]
         doubtful.update(numbers[seen_codes[seen_numbers.searchsorted(numbers)] != own][:8].tolist())
-
-    def made(number: int) -> Iterator[tuple[int, Call]]:
-        return ((rank, call) for rank, history in histories.items() if (call := history.call(number)))
-
-    return next((number for number in sorted(doubtful)[:64] if len(group_by_call(dict(made(number)))) > 1), 0)
+    for number in sorted(doubtful)[:64]:
+        calls = {rank: call for rank, history in histories.items() if (call := history.call(number))}
+        if len(group_by_call(calls)) > 1:
+            return number
+    return 0
 
 
 def _size_gloo_groups(dumps: dict[int, Dump], evidence: Evidence) -> None:
-    """Guess the sizes of gloo's groups. Sibling groups usually have one size, so a smaller one lacks a dump."""
+    """Guess the sizes that gloo omits. Groups made together usually have one size, so a smaller one lacks a dump."""
     siblings: dict[tuple[int, str], list[Group]] = defaultdict(list)
     for name, histories in histories_by_group(dumps).items():
         if (group := evidence.groups[name]).size is None and name != WORLD:
-            siblings[Counter(history.id for history in histories.values()).most_common(1)[0][0], group.name].append(
-                group
-            )
+            siblings[mode(history.id for history in histories.values()), group.name].append(group)
     for groups in siblings.values():
         size = max(len(group.positions) for group in groups)
         for group in groups:

@@ -19,14 +19,14 @@ def infer_ranks(dumps: Sequence[Dump]) -> None:
     parsed: dict[str, tuple[tuple[int, ...], frozenset[int]]] = {}
     possible: list[frozenset[int]] = []
     for dump in dumps:
-        for name, (_, written) in dump.tables.items():
+        for name, written in dump.tables.items():
             if written not in parsed:
                 ranks = tuple(dict.fromkeys(int(one[:7]) for one in _NUMBER.findall(written)))
                 ranks = ranks if max(ranks, default=0) < MAX_RANKS else ()
                 parsed[written] = ranks, frozenset(ranks)
             if parsed[written][0]:
                 dump.groups[name] = parsed[written][0]
-        sets = sorted((parsed[dump.tables[name][1]][1] for name in dump.groups), key=len)
+        sets = sorted((parsed[dump.tables[name]][1] for name in dump.groups), key=len)
         possible.append(sets[0].intersection(*sets[1:]) if len(sets) > 1 else sets[0] if sets else frozenset())
         if dump.rank is None and len(possible[-1]) == 1:
             (dump.rank,) = possible[-1]
@@ -38,7 +38,7 @@ def infer_ranks(dumps: Sequence[Dump]) -> None:
     ]
 
     def score(index: int) -> int:
-        """Return how many distinct ranks a candidate numbering gives, or 0 if it gives a dump an impossible rank."""
+        """Return how many ranks a way to number the dumps gives, or 0 if one is impossible, as in a count from 1."""
         given = zip([labelled, *others][index], fitting[index], dumps, strict=True)
         wrong = any(read is not None and dump.rank in (None, read) and fit is None for read, fit, dump in given)
         distinct = len(set(fitting[index]) - {None})
@@ -55,13 +55,13 @@ def infer_ranks(dumps: Sequence[Dump]) -> None:
 
 
 def _are_confirmed(numbers: list[int | None], possible: list[frozenset[int]]) -> bool:
-    """Return whether the numbers are exactly the job's ranks, or fit groups that differ from dump to dump."""
+    """Return whether numbers from paths are surely ranks: they cover the job, or fit groups that differ by dump."""
     distinct = set(numbers) - {None}
     return distinct == set(range(max(len(distinct), *map(len, possible)))) or len(set(possible) - {frozenset()}) > 1
 
 
 def _names_the_dump(name: str, index: int) -> bool:
-    """Return whether a path's number, counted from the end, is used as in trace_3 or 3.json, not as in node03."""
+    """Return whether a number in a path looks like a rank, as in trace_3 but not node03. `index` 0 is the last."""
     numbers = list(_NUMBER.finditer(name.removesuffix(".bz2")))
     return index < len(numbers) and bool(_BEFORE_A_RANK.search(name[: numbers[-1 - index].start()]))
 

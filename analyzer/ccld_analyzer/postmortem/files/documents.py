@@ -1,4 +1,4 @@
-"""Recognises documents, which are Flight Recorder dumps and RAS reports, and parses them from pickle or JSON."""
+"""Recognises and parses the two types of document: PyTorch's Flight Recorder dumps, and NCCL's RAS status reports."""
 
 import io
 import json
@@ -52,7 +52,7 @@ def parse(data: bytes) -> Documents:
     if not _PICKLE.match(data):
         return _from_json(_text(data))
     try:
-        document = _DataOnly(_Peekable(data)).load()
+        document = _DataOnly(io.BufferedReader(io.BytesIO(data))).load()  # 3 times slower without the buffer
     except (Unreadable, MemoryError):
         raise
     except Exception:  # pickle may raise any exception
@@ -67,12 +67,6 @@ class _DataOnly(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise Unreadable(f"it is a pickle that would run code ({module[:40]}.{name[:40]}), so it is not a dump")
-
-
-class _Peekable(io.BytesIO):
-    def peek(self, size: int = 0) -> bytes:
-        """Return upcoming bytes. Without `peek`, the unpickler reads each opcode alone, and is 3 times slower."""
-        return self.getvalue()[self.tell() : self.tell() + size]
 
 
 def _text(data: bytes) -> str:

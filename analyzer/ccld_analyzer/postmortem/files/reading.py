@@ -1,7 +1,7 @@
 """Passes each file to the reader for its type, and records which files were used or skipped."""
 
 import io
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
 from pydantic import BaseModel
 
@@ -9,10 +9,9 @@ from ..dumps.dump import Dump
 from ..evidence import Unreadable
 from ..logs.reader import Logs
 from ..ras import RasReports
-from .counted_stream import CountedStream
 from .documents import MAX_DOCUMENT_BYTES, holds_documents
 from .sandbox import Sandbox
-from .unpacking import File
+from .unpacking import File, read_up_to, rewound
 
 
 class Input(BaseModel):
@@ -37,7 +36,7 @@ class Reading:
         file.skipped_because = file.skipped_because or reason  # the first reason causes any later ones
 
     def set_aside(self, name: str, reason: str) -> None:
-        """Skip a dump that has already been read."""
+        """Mark a dump that has already been read as skipped."""
         self._input(name).used_as.remove("dump")
         self.lost.append(self._input(name))
         self.skip(name, reason)
@@ -47,7 +46,7 @@ class Reading:
         log: BinaryIO | None = file.stream
         if holds_documents(file.head):
             self._document = file.name
-            data = _read_up_to(file.stream, MAX_DOCUMENT_BYTES)
+            data = read_up_to(MAX_DOCUMENT_BYTES + 1, file.stream.read)
             if len(data) <= MAX_DOCUMENT_BYTES:
                 dumps, reports, around, damage = self.sandbox.parse(data)
                 for dump in dumps:
@@ -58,7 +57,7 @@ class Reading:
             elif file.head.lstrip()[:1] in (b"\x80", b"{"):
                 raise Unreadable(f"it is over {MAX_DOCUMENT_BYTES >> 20} MiB, the limit for a dump or a RAS report")
             else:
-                log = cast(BinaryIO, io.BufferedReader(CountedStream(file.stream.read, ahead=data)))
+                log = rewound(data, file.stream.read)
         try:
             used += ["log"] * bool(log and self.logs.read(log, file.name))
         except Unreadable:
@@ -72,14 +71,6 @@ class Reading:
 
     def _keep(self, dump: Dump, file: File) -> None:
         dump.name, dump.written_at, shared = file.name, file.written_at, self._shared
-        dump.tables = {name: (about, shared.setdefault(ranks, ranks)) for name, (about, ranks) in dump.tables.items()}
+        dump.tables = {name: shared.setdefault(ranks, ranks) for name, ranks in dump.tables.items()}
         dump.stack = tuple(shared.setdefault(frame, frame) for frame in dump.stack)
         self.dumps.append(dump)
-
-
-def _read_up_to(stream: BinaryIO, size: int) -> bytes:
-    """Read to the end, or to just past `size`. A single `read(size)` would reserve all of that memory first."""
-    data = io.BytesIO()
-    while data.tell() <= size and data.write(stream.read(1 << 20)):
-        pass
-    return data.getvalue()

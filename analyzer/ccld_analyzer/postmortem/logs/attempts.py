@@ -35,13 +35,12 @@ class Span(NamedTuple):
     def joined(self, other: "Span | None") -> "Span":
         if other is None:
             return self
-        return Span(
-            self.start + min(0, later_by(other.start, self.start)), self.end + max(0, later_by(other.end, self.end))
-        )
+        earlier_s, later_s = max(0, later_by(self.start, other.start)), max(0, later_by(other.end, self.end))
+        return Span(self.start - earlier_s, self.end + later_s)
 
 
 class Attempt:
-    """The facts that logs give about one attempt of a job, or about a piece of one."""
+    """The facts about one attempt, which is a job's run between two restarts, or about a part of one."""
 
     def __init__(self, marks: dict[Hashable, Hashable] | None = None) -> None:
         self._facts: dict[type, dict[Hashable, Any]] = defaultdict(dict)
@@ -54,14 +53,11 @@ class Attempt:
         self.restarts = self.size = 0
         self.full = False  # facts beyond MAX_FACTS were dropped
 
+    def by_key(self, kind: type[_Fact]) -> dict[Any, _Fact]:
+        return self._facts[kind]
+
     def all(self, kind: type[_Fact]) -> list[_Fact]:
         return list(self._facts[kind].values())
-
-    def has(self, kind: type) -> bool:
-        return bool(self._facts[kind])
-
-    def get(self, kind: type[_Fact], key: Hashable) -> _Fact | None:
-        return self._facts[kind].get(key)
 
     def put(self, key: Hashable, fact: object) -> None:
         facts = self._facts[type(fact)]
@@ -97,7 +93,7 @@ class Attempt:
         self.restarts = max(self.restarts, piece.restarts)
 
     def is_separate_from(self, piece: "Attempt") -> bool:
-        """Return whether the two cannot be from one attempt, because their marks differ or their failures are apart."""
+        """Return whether two sets of facts are from different runs: a pid or id differs, or they failed far apart."""
         differing = {key for key, value in piece.marks.items() if self.marks.get(key, value) != value}
         # Each host counts its own restarts, so attempt numbers may differ for one failure.
         if differing - {"attempt"} or (differing and not (self.span and self.span.overlaps(piece.span))):
@@ -118,7 +114,7 @@ class Attempt:
 
 
 class LastFailure:
-    """Joins pieces into the last attempt that failed. Pieces with no time or number count in the order of arrival."""
+    """Joins parts of logs, and keeps the last run that failed. Parts with no time or number count in reading order."""
 
     def __init__(self) -> None:
         self.attempt = Attempt()

@@ -1,4 +1,4 @@
-"""Works out the global rank and the group of each watchdog line. Two groups must never be mistaken for one."""
+"""Works out the rank and group of each line from PyTorch's watchdog. Two groups must never be mistaken for one."""
 
 from collections import defaultdict
 
@@ -19,15 +19,13 @@ _PRESUMED = (
 def complete_failures(failures: list[Failure], counts: list[Counts]) -> list[Failure]:
     """Fill in the group and rank of timeouts from other lines. A timeout has no group, and its repeats have no rank."""
     sources: dict[tuple[int, int], set[tuple[int | None, GroupTag | None]]] = defaultdict(set)
-    for failure in failures:
-        sources[failure.local_rank, failure.number].add((failure.rank, failure.group))
-    for one in counts:
-        sources[one.local_rank, one.failed or -1].add((one.rank, one.group))
     found: dict[tuple[int, int, int | None], set[GroupTag]] = defaultdict(set)
-    for key, found_on in sources.items():
-        for rank, group in found_on:
-            if group:
-                found[*key, rank].add(group)
+    lines: list[Failure | Counts] = [*failures, *counts]
+    for one in lines:
+        number = one.number if isinstance(one, Failure) else one.failed or -1
+        sources[one.local_rank, number].add((one.rank, one.group))
+        if one.group:
+            found[one.local_rank, number, one.rank].add(one.group)
     sure, guessed = [], []
     for failure in failures:
         found_on = sources[failure.local_rank, failure.number]
@@ -86,15 +84,14 @@ class GroupResolver:
 
     def __init__(self, evidence: Evidence, facts: list[Failure | Counts | Membership], *, dated: bool) -> None:
         self._evidence = evidence
-        holders: dict[tuple[str, int], set[int]] = defaultdict(set)
+        self._holders: dict[tuple[str, int], set[int]] = defaultdict(set)  # ranks by group key and local rank
         for fact in facts:
             if fact.group and fact.rank is not None:
-                holders[fact.group.key, fact.local_rank].add(fact.rank)
-        self._holders = holders
+                self._holders[fact.group.key, fact.local_rank].add(fact.rank)
         # Keys that may stand for several sibling groups.
-        self._shared = {key for (key, _), ranks in holders.items() if len(ranks) > 1}
+        self._shared = {key for (key, _), ranks in self._holders.items() if len(ranks) > 1}
         self._shared |= {fact.group.key for fact in facts if fact.group and fact.group.bare and not dated}
-        partial = {key for (key, local), ranks in holders.items() if ranks != {local}}
+        partial = {key for (key, local), ranks in self._holders.items() if ranks != {local}}
         self._whole: dict[int, set[GroupTag]] = defaultdict(set)  # groups whose ranks are global, by failed operation
         for fact in facts:
             number = fact.number if isinstance(fact, Failure) else fact.failed if isinstance(fact, Counts) else None

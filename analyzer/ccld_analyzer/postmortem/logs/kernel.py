@@ -60,7 +60,7 @@ class KernelLog:
 
 
 def _dated(xid: Xid, at: int | None, attempt: Attempt, evidence: Evidence) -> Xid:
-    """Date an Xid against the job's log, assumed to be in the kernel's time zone, or else against the dumps, in UTC."""
+    """Mark a GPU error as old, late or undated. Assume that job and kernel log in one time zone. Dumps use UTC."""
     if at is None:
         return xid._replace(undated=True, when="with no date")
     if attempt.span:

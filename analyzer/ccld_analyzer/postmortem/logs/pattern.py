@@ -1,12 +1,12 @@
-"""The two ways to recognise text in a log: a LogPattern for one line, and a Parser for a record of several lines."""
+"""LogPattern, which describes one type of log line, and the function that applies patterns to a log."""
 
 import re
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import BinaryIO, NamedTuple
 
-from .facts import Fact, Symptom, record
-from .prefixes import Origin, quoted
-from .scan import Keyword, Line
+from .facts import Symptom
+from .prefixes import quoted
+from .scan import Keyword, Line, lines_with
 from .timeline import Timeline
 
 # Each distinct keyword costs one pass over the log, so several programs share these.
@@ -16,44 +16,35 @@ NCCL_KEYWORD = re.compile(rb"NCCL (?:WARN|INFO Bootstrap ?:|communicator)")
 
 
 class LogPattern(NamedTuple):
-    """One type of log line. To add one, put it in PATTERNS in its program's file under patterns/.
-
-    Within one file, the first pattern that gives a fact for a line wins. A test reads every example.
-    """
+    """One type of log line. To add one, put it in PATTERNS in its program's file under patterns/."""
 
     keyword: Keyword  # text that every such line contains. Lines with no keyword are never decoded.
     regex: str  # searched for in the line, after colours are removed
-    fact: Callable[[re.Match[str], Origin], Fact | list[Fact]]  # returns [] to ignore the line
-    examples: tuple[str, ...]
+    note: Callable[[re.Match[str], Line, Timeline], None]  # records what the line shows; it may read nearby lines
+    examples: tuple[str, ...]  # a test reads each of these
 
 
-class Parser(NamedTuple):
-    """A function that is called for each line with one of the keywords, and may read the lines around it."""
-
-    keywords: tuple[Keyword, ...]
-    read: Callable[[Line, Timeline], None]
-    examples: tuple[str, ...] = ()
-
-
-def parser_of(patterns: tuple[LogPattern, ...]) -> Parser:
-    """Return a parser that records the facts of the first pattern that matches a line."""
-    searches = [(re.compile(pattern.regex, re.ASCII).search, pattern.fact) for pattern in patterns]
-
-    def read(line: Line, timeline: Timeline) -> None:
-        for search, make_fact in searches:
-            if (match := search(line.text)) and (found := make_fact(match, line.origin)):
-                for fact in found if isinstance(found, list) else [found]:
-                    record(fact, timeline)
-                return
-
-    return Parser(tuple(pattern.keyword for pattern in patterns), read)
+def apply_patterns(programs: Sequence[Sequence[LogPattern]], stream: BinaryIO, timeline: Timeline) -> set[int]:
+    """Pass each line to the first matching pattern of each program. Return the indexes of programs that had a line."""
+    searches = [[(re.compile(one.regex, re.ASCII).search, one.note) for one in patterns] for patterns in programs]
+    seen: set[int] = set()
+    for line, indexes in lines_with(stream, [[one.keyword for one in patterns] for patterns in programs]):
+        seen.update(indexes)
+        for index in indexes:
+            for search, note in searches[index]:
+                if match := search(line.text):
+                    note(match, line, timeline)
+                    break
+    return seen
 
 
-def launcher_says(match: re.Match[str], origin: Origin) -> Symptom:
-    """Return a symptom that quotes a launcher's line. If the regex has a group `kind`, lines are grouped by it."""
-    return crash(match.groupdict().get("kind") or match[0], f"The launcher says: {quoted(match[0])}")
+def launcher_says(match: re.Match[str], line: Line, timeline: Timeline) -> None:
+    """Record a symptom that quotes a launcher's line. If the regex has a group `kind`, one line of each is kept."""
+    note_crash(timeline, match.groupdict().get("kind") or match[0], f"The launcher says: {quoted(match[0])}")
 
 
-def crash(kind: str, sentence: str) -> Symptom:
-    """Return a symptom of which only the first is kept, among those whose `kind` begins with the same words."""
-    return Symptom(re.sub(r"\d", "", kind)[:16], sentence, keep_first=True)
+def note_crash(timeline: Timeline, kind: str, sentence: str) -> None:
+    """Record a symptom, unless there is already one whose `kind` begins with the same words."""
+    timeline.fail()
+    if (kind := re.sub(r"\d", "", kind)[:16]) not in timeline.piece.by_key(Symptom):
+        timeline.note(Symptom(kind, sentence))

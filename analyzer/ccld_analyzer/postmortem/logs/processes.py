@@ -6,7 +6,7 @@ from ..evidence import Death, Evidence, LinkTrouble, Process, unambiguous
 from . import facts
 from .attempts import Attempt
 from .clock import later_by
-from .prefixes import short_host
+from .prefixes import Origin, short_host
 
 # SIGABRT is left out, because the watchdog and gloo use it to end a victim.
 _CRASHES = (SIGKILL, SIGSEGV, SIGBUS, SIGFPE, SIGILL)
@@ -17,7 +17,7 @@ _MAX_LEAD_S = 900
 def add_hosts(attempt: Attempt, evidence: Evidence) -> dict[str, str]:
     """Set each rank's host, pid and GPU. Return the hosts' names, by address and by name."""
     hosts = unambiguous(one for one in attempt.all(facts.Address) if not one.address.startswith("127."))
-    for rank, origin in attempt.all(facts.RankOrigin):
+    for rank, origin in attempt.by_key(Origin).items():
         process = evidence.process(rank)
         process.host, process.pid = hosts.get(origin.host or "", origin.host) or process.host, origin.pid or process.pid
         if origin.pod:
@@ -36,7 +36,7 @@ def add_hosts(attempt: Attempt, evidence: Evidence) -> dict[str, str]:
 
 
 def _world(members: list[facts.NcclMember], evidence: Evidence) -> dict[int, facts.NcclMember]:
-    """Return NCCL's members by global rank, if its largest communicator can be taken as the whole job."""
+    """Return NCCL's members by global rank, if nothing shows that its largest communicator is not the whole job."""
     size = max((member.size for member in members), default=0)
     members = [member for member in members if member.size == size]
     if not evidence.allows_size(size):
@@ -59,8 +59,7 @@ def add_deaths(attempt: Attempt, evidence: Evidence) -> None:
         evidence.process(remark.rank).remarks.append(remark.sentence)
     for joining in attempt.all(facts.Joining):
         evidence.process(joining.rank).joining = joining.awaited
-    for rank, exception, secondary, line in attempt.all(facts.Raised):
-        death = Death(exception=exception, order=int(secondary), secondary=secondary, line=line)
+    for rank, death in attempt.by_key(Death).items():
         evidence.process(rank).death = death
     by_pid = unambiguous((process.pid, rank) for rank, process in evidence.processes.items())
     reports = attempt.all(facts.WorkerExit)
@@ -80,14 +79,11 @@ def _add_exit(attempt: Attempt, process: Process, ended: facts.WorkerExit) -> No
     if process.death and process.death.exception:
         process.death = process.death._replace(signal=signal, exit_code=exit_code)
         return
-    victim = attempt.get(facts.SawTimeout, process.rank) or attempt.get(facts.Victim, process.rank)
-    primary = (
-        ended.first
-        and not (victim or attempt.get(facts.Signalled, ended.pid))
-        and (signal in _CRASHES or 0 < ended.status < 128)
-    )
+    victim = process.rank in attempt.by_key(facts.SawTimeout) or process.rank in attempt.by_key(facts.Victim)
+    signalled, crashed = ended.pid in attempt.by_key(facts.Signalled), signal in _CRASHES or 0 < ended.status < 128
+    primary = ended.first and crashed and not (victim or signalled)
     # Any exception gives status 1, including a victim's.
-    unsure = bool(primary) and exit_code == 1
+    unsure = primary and exit_code == 1
     process.death = Death(
         signal, exit_code, order=int(not ended.first), secondary=not primary, unsure=unsure, line=ended.line
     )

@@ -6,31 +6,23 @@ from collections.abc import Hashable
 from typing import BinaryIO
 
 from ..evidence import Evidence, LinkTrouble, Unreadable
-from . import tracebacks, watchdog
 from .attempts import MAX_FACTS, LastFailure, Span
 from .clock import MAX_ZONE_S, log_time_of, unix_time_of
 from .facts import Deduplicated, Symptom, WorldSize
 from .groups import add_groups
 from .kernel import KernelLog
-from .pattern import Parser, parser_of
-from .patterns import deepspeed, gloo, mpirun, nccl, nvidia_driver, pytorch, ray, slurm, torchrun
+from .pattern import apply_patterns
+from .patterns import deepspeed, gloo, mpirun, nccl, nvidia_driver, pytorch, ray, slurm, torchrun, tracebacks, watchdog
 from .processes import add_deaths, add_hosts, add_link_errors, has_primary_death
-from .scan import lines_with
 from .timeline import Timeline
 
-PROGRAMS = (slurm, torchrun, mpirun, deepspeed, ray, pytorch, nccl, gloo, nvidia_driver)
-_PATTERN_PARSERS = [parser_of(program.PATTERNS) for program in PROGRAMS]
+PROGRAMS = (tracebacks, watchdog, slurm, torchrun, mpirun, deepspeed, ray, pytorch, nccl, gloo, nvidia_driver)
 _MAX_SYMPTOMS = 6
 _ENDING_S = 3600  # a job may take this long to end after its timeout
 _NUMBERS_IN_PATHS = {
     "job": re.compile(r"slurm-(\d{3,12})(?!\d)", re.ASCII),  # slurm-8841.out
     "attempt": re.compile(r"\battempt_(\d{1,6})/", re.ASCII),  # torchrun --log-dir: none_ab12/attempt_1/3/stderr.log
 }
-
-
-def record_parsers() -> list[Parser]:
-    """Return the parsers of records that span several lines, for reading one file."""
-    return [torchrun.PARSER, tracebacks.parser(), watchdog.PARSER, nvidia_driver.PARSER]
 
 
 class Logs:
@@ -44,10 +36,8 @@ class Logs:
         marks: dict[Hashable, Hashable] = {
             key: int(found[-1]) for key, regex in _NUMBERS_IN_PATHS.items() if (found := regex.findall(name))
         }
-        timeline, parsers = Timeline(name, marks, self._kernel), record_parsers() + _PATTERN_PARSERS
-        for line, interested in lines_with(stream, [parser.keywords for parser in parsers]):
-            for index in interested:
-                parsers[index].read(line, timeline)
+        timeline = Timeline(name, marks, self._kernel)
+        seen = apply_patterns([program.PATTERNS for program in PROGRAMS], stream, timeline)
         timeline.cut()
         own, last = timeline.last, self._last
         if own.attempt.size or own.attempt.failed:
@@ -57,7 +47,7 @@ class Logs:
             return True
         if "RAS" in own.attempt.marks:
             raise Unreadable("it is a RAS report in text; take one in JSON: `ncclras -f json` (NCCL 2.28.7 or later)")
-        return "kernel log" in own.attempt.marks
+        return PROGRAMS.index(nvidia_driver) in seen  # a kernel log is useful even with no error
 
     def failed_outside(self, start: float, end: float) -> bool:
         """Return whether the logs' failure lies outside the two Unix times, whichever time zone the logs are in."""

@@ -1,4 +1,4 @@
-"""Runs the rules on a rebuilt job, and weakens or drops the findings that files cannot prove."""
+"""Runs the live diagnosis rules on a job rebuilt from files, and weakens or drops findings that files cannot prove."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ _CHECK_LINKS = "Drain nothing yet. If the suspects' processes were still alive, 
 
 
 def judge(state: RebuiltJob) -> list[Finding]:
-    """Return the findings for a job. Their culprits and suspects may include keys of `state.unknown_ranks`."""
+    """Return the findings for a job. A rank whose number no file gives appears as its key in `state.unknown_ranks`."""
     evidence, doubts = state.evidence, {}
     if xids := [xid for xid in evidence.xids if not xid.old][-MAX_EVENTS:]:
         without = _findings(bare := RebuiltJob(evidence), [])

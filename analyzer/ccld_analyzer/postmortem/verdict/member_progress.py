@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import median_high, median_low
 
 from ..collectives import ROOTED, UNKNOWN, function_of
@@ -18,9 +18,9 @@ class MemberProgress:
     position: Position
     enqueued: int
     completed: int
-    function: str = UNKNOWN  # of its first unfinished collective
-    started: bool = False  # whether that collective has started
-    transfers: list[Transfer] = field(default_factory=list)  # the first for each peer and direction
+    function: str  # of its first unfinished collective
+    transfers: list[Transfer]  # the first for each peer and direction
+    started: bool = False  # whether its first unfinished collective has started
 
     @property
     def unfinished(self) -> bool:
@@ -40,14 +40,12 @@ def progress_of(group: Group, positions: dict[int, Position]) -> list[MemberProg
             call = at.calls.get(completed + 1)
             function = function_of(call.function) if call else UNKNOWN
             function = UNKNOWN if function in ("send", "recv") else function
-            found.append(
-                MemberProgress(group, rank, at, enqueued, completed, function, transfers=list(firsts.values()))
-            )
+            found.append(MemberProgress(group, rank, at, enqueued, completed, function, list(firsts.values())))
     return found
 
 
 def infer_starts(groups: list[list[MemberProgress]]) -> None:
-    """Set `started` on each member's first unfinished collective and on its transfers."""
+    """Guess whether each rank's first unfinished collectives, sends and receives had started to run."""
     by_rank: dict[int, list[MemberProgress]] = defaultdict(list)
     behind: set[int] = set()
     for members in groups:
@@ -72,7 +70,7 @@ def infer_starts(groups: list[list[MemberProgress]]) -> None:
 
 
 def _behind(members: list[MemberProgress]) -> list[MemberProgress]:
-    """Return the members whose GPU has not finished a collective that most others have. They wait for nobody."""
+    """Return the members whose GPU has not finished a collective that most others have, so is not waiting for them."""
     known = [member for member in members if member.position.completed is not None and member.group.on_gpu]
     counts = [member.completed for member in known] or [0]
     low, high = median_low(counts), median_high(counts)

@@ -1,4 +1,4 @@
-"""Builds a job's state from the evidence in files, as ingest does from telemetry."""
+"""Builds a job's state from the evidence in files, in the form that live monitoring builds from telemetry."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -202,7 +202,7 @@ class RebuiltJob:
             rank.liveness, rank.quiet_s = Liveness.DEAD, 0.0
 
     def _mark_unconfirmed(self) -> None:
-        """Mark ranks that may be in a wait that no file shows. That needs a second idle rank for them to wait for."""
+        """Mark ranks that seem idle, but may be waiting for another idle rank in an operation that no file shows."""
         evidence = self.evidence
         free = self.size - len(self.waiting - self.unknown_ranks.keys())
         waited_in = {member.communicator.label for member, _ in self._pending}

@@ -21,14 +21,13 @@ undetermined_finding = partial(
 
 def undetermined(state: RebuiltJob, doubted: set[int]) -> Finding | None:
     """Return an undetermined finding, or None if nothing is wrong. `doubted` are ranks named by unproven findings."""
-    graph = wait_graph(state.job, NOW)
-    symptoms = list(dict.fromkeys(_symptoms(state)))
-    wait = (
-        graph.wait(int((graph.waits.holders * (1 + (graph.waits.lacking > 0))).argmax())) if len(graph.waits) else None
-    )
     missing = _missing_evidence(state)
     if not (missing or shows_trouble(state)):
         return None
+    graph, symptoms = wait_graph(state.job, NOW), list(dict.fromkeys(_symptoms(state)))
+    # Describe the wait with the most ranks in it. A wait that lacks a member counts double.
+    weights = graph.waits.holders * (1 + (graph.waits.lacking > 0))
+    wait = graph.wait(int(weights.argmax())) if len(graph.waits) else None
     suspects, why = _suspects(state, doubted)
     label = wait.communicator.label if wait and wait.communicator and wait.communicator.label != UNNAMED else None
     if state.waiting:
@@ -37,17 +36,13 @@ def undetermined(state: RebuiltJob, doubted: set[int]) -> Finding | None:
         what = f"{state.listed(state.waiting).capitalize()} {verb} waiting in {where or generic}"
     else:
         what = "The job shows signs of a fault" if symptoms else missing or "Some operations have not started"
-    whom = (
-        f"{state.listed(suspects)} may be why, but the files do not prove it"
-        if suspects
-        else "the files single out no rank"
-    )
+    unproven = f"{state.listed(suspects)} may be why, but the files do not prove it"
     return undetermined_finding(
         anchor=wait.anchor if wait else "",
         suspects=tuple(sorted(suspects)),
         waiting=tuple(sorted(state.waiting - suspects)),
         communicator=label,
-        summary=f"{what}; {whom}.",
+        summary=f"{what}; {unproven if suspects else 'the files single out no rank'}.",
         evidence=(*why, *symptoms[:MAX_EVIDENCE_LINES]),
         path=(
             f"Does the evidence show an unfinished operation? {'Yes' if state.waiting else 'No'}.",
@@ -112,7 +107,8 @@ def _suspects(state: RebuiltJob, doubted: set[int]) -> tuple[set[int], list[str]
         what = f"{who.capitalize()} had not made that call" if seen <= doubted else f"No file shows {who} waiting"
         why.append(f"{what}, but the files do not show every wait.")
     if not free:
-        return set(), ["Every rank in the files was waiting. The cause may be another rank, a root, a link or a GPU."]
+        causes = "a rank with no file, a link, a GPU, or a collective whose members passed different root ranks"
+        return set(), [f"Every rank in the files was waiting. The cause may be {causes}."]
     hidden = all(rank in dumped and processes[rank].may_wait_unseen for rank in free)
     if 2 * len(free) > state.size and not (hidden and len(free) <= _FEW_RANKS):
         extra_call = f"They may all have stopped, or {state.listed(state.waiting)} may have made an extra call."

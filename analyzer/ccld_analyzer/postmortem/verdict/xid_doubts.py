@@ -1,4 +1,4 @@
-"""Decides which Xids may have caused the failure. A kernel log also has Xids from other jobs, and later ones."""
+"""Decides which Xids (NVIDIA's GPU errors) may have caused the failure, and which are from other jobs or came later."""
 
 from enum import Enum
 
@@ -18,7 +18,7 @@ class Doubt(Enum):
 
     UNUSED = "No rank of the job used that GPU."
     NO_FAILURE = "The files show no failure of the job."
-    UNTIED = "No file ties that host to the job."
+    UNTIED = "No file shows that the job ran on that host."
     ELSEWHERE = "The other files point to another rank."
 
 

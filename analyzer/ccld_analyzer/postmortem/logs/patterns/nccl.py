@@ -5,9 +5,11 @@ from functools import partial
 
 from ...evidence import MAX_RANKS, LinkError, LinkTrouble
 from ..clock import time_in
-from ..facts import Address, Fact, Flag, Link, NcclMember, Symptom
+from ..facts import Address, Link, NcclMember, Symptom
 from ..pattern import NCCL_KEYWORD, LogPattern
 from ..prefixes import Origin, excepthook_rank, quoted, short_host
+from ..scan import Line
+from ..timeline import Timeline
 
 _RETRY_EXCEEDED = "12"
 _FLUSHED = "5"  # the status of every request that was queued behind a failed one
@@ -18,45 +20,70 @@ _PREFIX = re.compile(r"(?<![\w.-])(?P<host>\w[\w.-]{0,252}):(?P<pid>\d{1,9}):\d+
 _PEER = r"(?P<peer>[\w.:%-]{1,253})<\d+>"
 
 
-def _writer(match: re.Match[str], origin: Origin) -> Origin:
-    """Return the host and pid in NCCL's own prefix, "node-a:4321:4400 [2] ", or `origin` if the line has none."""
-    own = _PREFIX.search(match.string)
-    return Origin(host=short_host(own["host"]), pid=int(own["pid"])) if own else origin
+def _writer(line: Line) -> Origin | None:
+    """Return the host and pid in NCCL's own prefix, "node-a:4321:4400 [2] ", if the line has one."""
+    return Origin(host=short_host(own["host"]), pid=int(own["pid"])) if (own := _PREFIX.search(line.text)) else None
 
 
-def _member(match: re.Match[str], origin: Origin) -> Fact | list[Fact]:
-    local, size, bus, writer = int(match["rank"]), int(match["size"]), int(match["bus"], 16), _writer(match, Origin())
-    if not (writer.host and writer.pid and local < size <= MAX_RANKS):
-        return []
-    pci = f"{bus >> 20:04x}:{bus >> 12 & 0xFF:02x}:{bus >> 4 & 0xFF:02x}.{bus & 0xF:x}"
-    return NcclMember(size, local, writer.host, writer.pid, int(match["nvml"] or match["cuda"]), pci)
+def _flag(name: str, match: re.Match[str], line: Line, timeline: Timeline) -> None:
+    timeline.piece.mark(name, True)
 
 
-def link_error(trouble: LinkTrouble, match: re.Match[str], origin: Origin) -> Link:
-    """Return a fact about a connection. The regex may have the groups `peer`, `device` and `recovered`."""
-    parts, writer, rank = match.groupdict(), _writer(match, origin), excepthook_rank(match.string)
-    peer, device = parts.get("peer") or "", parts.get("device") or ""
-    error = LinkError(trouble, writer.host, rank, peer, device=device, line=quoted(match[0]))
-    return Link(error, writer.pid, time_in(match.string), bool(parts.get("recovered")))
+def _member(match: re.Match[str], line: Line, timeline: Timeline) -> None:
+    """Record a process's rank and GPU, but only in the largest communicator, because that may be the whole job."""
+    local, size, bus, writer = int(match["rank"]), int(match["size"]), int(match["bus"], 16), _writer(line)
+    if not (writer and writer.host and writer.pid and local < size <= MAX_RANKS):
+        return
+    timeline.launch()
+    largest = timeline.largest_communicator if timeline.piece.by_key(NcclMember) else size
+    if 1 < min(size, largest) < max(size, largest):
+        timeline.piece.mark("subgroups", True)
+    timeline.largest_communicator = max(largest, size)
+    if size >= largest:  # a rank of a large job is in a dozen smaller ones
+        pci = f"{bus >> 20:04x}:{bus >> 12 & 0xFF:02x}:{bus >> 4 & 0xFF:02x}.{bus & 0xF:x}"
+        timeline.mark(key := (writer.host, pci, size, local), writer.pid)
+        timeline.note(NcclMember(size, local, writer.host, writer.pid, int(match["nvml"] or match["cuda"]), pci), key)
 
 
-def _completion(match: re.Match[str], origin: Origin) -> Fact | list[Fact]:
-    trouble = LinkTrouble.RETRIES_EXCEEDED if match["status"] == _RETRY_EXCEEDED else LinkTrouble.OTHER
-    return [] if match["status"] == _FLUSHED else link_error(trouble, match, origin)
+def _address(match: re.Match[str], line: Line, timeline: Timeline) -> None:
+    if (writer := _writer(line)) and writer.host:
+        timeline.launch()
+        timeline.note(Address(match[1], writer.host), (match[1], writer.host))
 
 
-def rank_says(match: re.Match[str], origin: Origin) -> Fact | list[Fact]:
-    """Return a symptom that quotes the line, unless the line ends a traceback, which gives the rank too."""
-    where = f" on {host}" if (host := _writer(match, origin).host) else ""
-    symptom = Symptom(match[0][:12], f"A rank{where} says: {quoted(match[0])}")
-    return symptom if excepthook_rank(match.string) is None else []
+def link_error(trouble: LinkTrouble, match: re.Match[str], line: Line, timeline: Timeline) -> None:
+    """Record an error on a connection. The regex may have the groups `peer`, `device` and `recovered`."""
+    parts, writer, at = match.groupdict(""), _writer(line) or line.origin, time_in(line.text)
+    rank, peer, device = excepthook_rank(line.text), parts.get("peer", ""), parts.get("device", "")
+    error = LinkError(trouble, writer.host, rank, peer, device=device)
+    if trouble in (LinkTrouble.RETRIES_EXCEEDED, LinkTrouble.SIZE_MISMATCH):
+        timeline.fail(at, death=True)
+    key = error, writer.pid
+    if not parts.get("recovered"):
+        timeline.note(Link(error._replace(line=quoted(match[0])), writer.pid, at), key)
+    elif down := timeline.piece.by_key(Link).get(key):
+        timeline.note(down._replace(recovered=True), key)
+
+
+def _completion(match: re.Match[str], line: Line, timeline: Timeline) -> None:
+    if match["status"] != _FLUSHED:
+        trouble = LinkTrouble.RETRIES_EXCEEDED if match["status"] == _RETRY_EXCEEDED else LinkTrouble.OTHER
+        link_error(trouble, match, line, timeline)
+
+
+def rank_says(match: re.Match[str], line: Line, timeline: Timeline) -> None:
+    """Record a symptom that quotes the line, unless the line ends a traceback, which gives the rank too."""
+    if excepthook_rank(line.text) is None:
+        where = f" on {host}" if (host := (_writer(line) or line.origin).host) else ""
+        timeline.fail()
+        timeline.note(Symptom(match[0][:12], f"A rank{where} says: {quoted(match[0])}"))
 
 
 PATTERNS = (
     LogPattern(
         _LIFETIME,
         r"ncclCommSplit",
-        lambda *_: Flag("subgroups"),
+        partial(_flag, "subgroups"),
         ("ncclCommSplit comm 0x12 rank 1 nranks 2 cudaDev 2 busId 3b000 parent 0x34 color 1 key 3 - Init COMPLETE",),
     ),
     LogPattern(
@@ -66,11 +93,11 @@ PATTERNS = (
         _member,
         ("node-a:4321:4400 [2] NCCL INFO comm 0x12 rank 3 nranks 8 cudaDev 2 nvmlDev 2 busId 3b000 - Init COMPLETE",),
     ),
-    LogPattern(_LIFETIME, " - Destroy COMPLETE", lambda *_: Flag("closed"), ("busId 3b000 - Destroy COMPLETE",)),
+    LogPattern(_LIFETIME, " - Destroy COMPLETE", partial(_flag, "closed"), ("busId 3b000 - Destroy COMPLETE",)),
     LogPattern(
         NCCL_KEYWORD,
         r"Bootstrap ?: Using (?:\[0\])?[\w.-]+:([\da-f.:]{1,45})[<%]",
-        lambda match, _: Address(match[1], host) if (host := _writer(match, Origin()).host) else [],
+        _address,
         ("node-a:4321:4400 [2] NCCL INFO Bootstrap: Using eth0:10.0.0.5<0>",),
     ),
     LogPattern(
@@ -89,7 +116,10 @@ PATTERNS = (
         r"(?:(?<!\w)(?P<device>\w+):\d+ )?Got (?:non-fatal )?async (?:error )?event ?: port "
         r"(?:error|(?P<recovered>active))",
         partial(link_error, LinkTrouble.PORT_DOWN),
-        ("NET/IB : Got async event : port error", "NET/IB : mlx5_2:1 Got non-fatal async event: port active(9)"),
+        (
+            "NET/IB : Got async event : port error\nNET/IB : Got non-fatal async event: port active(9)",
+            "NET/IB : mlx5_2:1 Got non-fatal async event: port error(10)",
+        ),
     ),
     LogPattern(
         b"closed by remote peer",
@@ -124,5 +154,5 @@ PATTERNS = (
         rank_says,
         ("ncclRemoteError: A call failed possibly due to a network error or a remote process exiting prematurely.",),
     ),
-    LogPattern(b"Communicators... (", r"Communicators\.\.\. ", lambda *_: Flag("RAS"), ("Communicators... (0.00s)",)),
+    LogPattern(b"Communicators... (", r"Communicators\.\.\. ", partial(_flag, "RAS"), ("Communicators... (0.00s)",)),
 )

@@ -5,9 +5,8 @@ import re
 from ....diagnosis.gpu_events import FALLEN_XID, RECOVERY_XID
 from ...evidence import Xid
 from ..clock import time_in
-from ..facts import DriverError, DriverLoaded, Flag, GpuUuid, record
-from ..pattern import LogPattern, Parser
-from ..prefixes import Origin, quoted, short_host
+from ..pattern import LogPattern
+from ..prefixes import quoted, short_host
 from ..scan import Line
 from ..timeline import Timeline
 
@@ -15,29 +14,39 @@ _NVRM = b"NVRM: "
 _PCI = r"(?P<domain>[\da-fA-F]{4,8}):(?P<slot>[\da-fA-F]{2}:[\da-fA-F]{2})"
 _SYSLOG_HOST = re.compile(r":\d\d\S* (\w[\w.-]{0,252}) kernel:", re.ASCII)
 _NEW_ACTION = re.compile(r"recovery action changed from .{1,60}? to 0x([\da-fA-F]{1,8})\b")
-_GPU = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?{_PCI}\.\d.*")
 
 
-def _host(match: re.Match[str], origin: Origin) -> str | None:
-    return short_host(syslog[1]) if (syslog := _SYSLOG_HOST.search(match.string)) else origin.host
+def _host(line: Line) -> str | None:
+    return short_host(syslog[1]) if (syslog := _SYSLOG_HOST.search(line.text)) else line.origin.host
 
 
 def _pci(match: re.Match[str]) -> str:
     return f"{int(match['domain'], 16):04x}:{match['slot'].lower()}.0"
 
 
-def _error(match: re.Match[str], origin: Origin, code: int = 0, pid: int | None = None) -> DriverError:
-    line = quoted(match[0])
-    action = int(new[1], 16) if code == RECOVERY_XID and (new := _NEW_ACTION.search(line)) else None
-    xid = Xid(code, _pci(match) if code else "", _host(match, origin), pid, action, line=line)
-    return DriverError(xid, time_in(match.string))
+def _error(match: re.Match[str], line: Line, timeline: Timeline, code: int = 0, pid: int | None = None) -> None:
+    """Record an error of the driver. `code` is 0 for an error that is not a GPU's Xid."""
+    text = quoted(match[0])
+    action = int(new[1], 16) if code == RECOVERY_XID and (new := _NEW_ACTION.search(text)) else None
+    xid = Xid(code, _pci(match) if code else "", _host(line), pid, action, line=text)
+    timeline.kernel.add_error(timeline.file, xid, time_in(line.text))
+
+
+def _xid(match: re.Match[str], line: Line, timeline: Timeline) -> None:
+    _error(match, line, timeline, int(match["code"]), int(match["pid"] or 0) or None)
+
+
+def _fallen(match: re.Match[str], line: Line, timeline: Timeline) -> None:
+    """Record a GPU that has fallen off the bus, if the line or the two lines that continue it say so."""
+    if any("fallen off the bus" in text for text in (line.text, *line.after(2 if match["continued"] else 0))):
+        _error(match, line, timeline, FALLEN_XID)
 
 
 PATTERNS = (
     LogPattern(
         _NVRM,
         rf"NVRM: Xid \((?:PCI:)?{_PCI}[^)]{{0,40}}\): (?P<code>\d{{1,3}}),(?: pid='?(?P<pid>\d{{1,9}})\b)?.*",
-        lambda match, origin: _error(match, origin, int(match["code"]), int(match["pid"] or 0) or None),
+        _xid,
         (
             "Mar 09 10:15:02 node-a kernel: NVRM: Xid (PCI:0000:3b:00): 79, pid=4321, GPU has fallen off the bus.",
             "NVRM: Xid (0000:3b:00): 154, GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)",
@@ -58,33 +67,23 @@ PATTERNS = (
     LogPattern(
         _NVRM,
         rf"NVRM: GPU at PCI:{_PCI}: (?P<uuid>GPU-[\da-f-]{{36}})",
-        lambda match, origin: GpuUuid(_host(match, origin), _pci(match), match["uuid"]),
+        lambda match, line, timeline: timeline.kernel.add_uuid(timeline.file, _host(line), _pci(match), match["uuid"]),
         ("NVRM: GPU at PCI:0000:3b:00: GPU-00000000-0000-0000-0000-000000000000",),
     ),
     LogPattern(
         _NVRM,
         r"NVRM: loading NVIDIA",
-        lambda match, origin: DriverLoaded(_host(match, origin)),
+        lambda match, line, timeline: timeline.kernel.add_load(timeline.file, _host(line)),
         ("NVRM: loading NVIDIA UNIX x86_64 Kernel Module  550.54.15  Tue Mar  5 22:23:56 UTC 2024",),
     ),
-)
-
-
-def _read_any(line: Line, timeline: Timeline) -> None:
-    """Mark the file as a kernel log, and record a GPU that has fallen off the bus, which may take three lines."""
-    record(Flag("kernel log"), timeline)
-    if match := _GPU.search(line.text):
-        texts = [line.text, *line.after(2 if "The NVIDIA GPU" in line.text else 0)]
-        if any("fallen off the bus" in text for text in texts):
-            record(_error(match, line.origin, FALLEN_XID), timeline)
-
-
-PARSER = Parser(
-    tuple(pattern.keyword for pattern in PATTERNS),
-    _read_any,
-    (
-        "NVRM: GPU 0000:3b:00.0: GPU has fallen off the bus.",
-        "NVRM: The NVIDIA GPU 0000:3b:00.0\nNVRM: (PCI ID: 10de:20b0) installed in this system has\n"
-        "NVRM: fallen off the bus and is not responding to commands.",
+    LogPattern(
+        _NVRM,
+        rf"NVRM: (?P<continued>The NVIDIA )?GPU (?:at )?{_PCI}\.\d.*",
+        _fallen,
+        (
+            "NVRM: GPU 0000:3b:00.0: GPU has fallen off the bus.",
+            "NVRM: The NVIDIA GPU 0000:3b:00.0\nNVRM: (PCI ID: 10de:20b0) installed in this system has\n"
+            "NVRM: fallen off the bus and is not responding to commands.",
+        ),
     ),
 )

@@ -1,34 +1,37 @@
-"""PyTorch's errors of one line, and the shell's line on a crash. Tracebacks and the watchdog have their own parsers."""
+"""PyTorch's errors of one line, and the shell's line on a crash. Tracebacks and the watchdog have their own files."""
 
 import re
 
 from ...evidence import MAX_RANKS
-from ..facts import Fact, Joining, Laggard, Symptom
-from ..pattern import ERROR_KEYWORD, NCCL_KEYWORD, LogPattern, crash, launcher_says
-from ..prefixes import Origin, excepthook_rank, quoted
+from ..facts import Joining, Laggard, Symptom
+from ..pattern import ERROR_KEYWORD, NCCL_KEYWORD, LogPattern, launcher_says, note_crash
+from ..prefixes import excepthook_rank, quoted
+from ..scan import Line
+from ..timeline import Timeline
 
 
-def _laggards(match: re.Match[str], origin: Origin) -> list[Fact]:
-    local_ranks = map(int, re.findall(r"\b\d{1,6}\b", match[1]))
-    return [Laggard(local, int(match[2])) for local in local_ranks if local < MAX_RANKS]
+def _laggards(match: re.Match[str], line: Line, timeline: Timeline) -> None:
+    timeline.fail()
+    for local in map(int, re.findall(r"\b\d{1,6}\b", match[1])):
+        if local < MAX_RANKS:
+            timeline.note(Laggard(local, int(match[2])), (local, match[2]))
 
 
-def _not_connected(match: re.Match[str], origin: Origin) -> list[Fact]:
-    symptom, rank = (
-        Symptom("connecting", f"A rank could not connect: {quoted(match[0])}"),
-        excepthook_rank(match.string),
-    )
-    # "from [0]" means the group's first member. Only a timeout in the default group shows that rank 0 was missing.
-    awaited = (0,) if re.search(r"wait timeout.*keys: /default_pg/0//cuda//\d+\b(?!:)", match.string) else ()
-    return [symptom] if rank is None else [symptom, Joining(rank, awaited)]
+def _not_connected(match: re.Match[str], line: Line, timeline: Timeline) -> None:
+    timeline.fail()
+    timeline.note(Symptom("connecting", f"A rank could not connect: {quoted(match[0])}"))
+    if (rank := excepthook_rank(line.text)) is not None:
+        # "from [0]" means the group's first member, which is rank 0 only in the default group. And only a timeout
+        # shows that this member was missing: a store that has closed says nothing about it.
+        lacked_0 = re.search(r"wait timeout.*keys: /default_pg/0//cuda//\d+\b(?!:)", line.text)
+        timeline.note(Joining(rank, (0,) if lacked_0 else ()))
 
 
-def _crash(match: re.Match[str], origin: Origin) -> list[Fact]:
+def _crash(match: re.Match[str], line: Line, timeline: Timeline) -> None:
     # A traceback, or srun's pattern, gives more about the same line.
-    if excepthook_rank(match.string) is not None or "srun: error: " in match.string:
-        return []
-    where = f" on {origin.host}" if origin.host else ""
-    return [crash(match[0], f"A process{where} whose rank is not given says: {quoted(match[0])}")]
+    if excepthook_rank(line.text) is None and "srun: error: " not in line.text:
+        where = f" on {line.origin.host}" if line.origin.host else ""
+        note_crash(timeline, match[0], f"A process{where} whose rank is not given says: {quoted(match[0])}")
 
 
 PATTERNS = (

@@ -1,13 +1,23 @@
 """The lines of srun and slurmstepd on failed tasks and cancelled jobs. A task may be a whole host, not one rank."""
 
-from ..facts import Cancelled
+import re
+
 from ..pattern import ERROR_KEYWORD, LogPattern, launcher_says
+from ..scan import Line
+from ..timeline import Timeline
+
+
+def _cancelled(match: re.Match[str], line: Line, timeline: Timeline) -> None:
+    timeline.cancelled = True
+    if match["failure"]:
+        launcher_says(match, line, timeline)
+
 
 PATTERNS = (
     LogPattern(
         b" CANCELLED AT ",
         r"\*\*\* (?:JOB|STEP) \S+ (?:ON \S+ )?CANCELLED AT (?P<failure>\S+ DUE TO NODE FAILURE.*)?",
-        lambda match, origin: [Cancelled(), launcher_says(match, origin)] if match["failure"] else [Cancelled()],
+        _cancelled,
         (
             "slurmstepd: error: *** JOB 8841 ON node-a CANCELLED AT 2026-03-09T10:15:02 DUE TO TIME LIMIT ***",
             "slurmstepd: error: *** JOB 8841 ON node-a CANCELLED AT 2026-03-09T10:15:02 DUE TO NODE FAILURE, SEE ***",

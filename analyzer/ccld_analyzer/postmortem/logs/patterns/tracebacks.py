@@ -2,15 +2,13 @@
 
 import re
 from collections import deque
-from dataclasses import dataclass, field
-from functools import partial
 
-from ..evidence import MAX_RANKS
-from .facts import Joining, Raised, RankOrigin, SawTimeout, Stack, Victim
-from .pattern import Parser
-from .prefixes import EXCEPTHOOK, quoted
-from .scan import Line
-from .timeline import Timeline
+from ...evidence import MAX_RANKS, Death
+from ..facts import Joining, SawTimeout, Stack, Victim
+from ..pattern import LogPattern
+from ..prefixes import EXCEPTHOOK, quoted
+from ..scan import Line
+from ..timeline import Timeline, Traceback
 
 MAX_FRAMES = 12
 _MAX_OPEN = 1 << 14  # with more unfinished tracebacks than this, frames are not kept
@@ -30,6 +28,7 @@ _SECONDARY = re.compile(
     r"|[Mm]ismatch between collectives|DDP expects same model|across all ranks|[Tt]imed out (?:waiting|init)"
     r"|allocate more than 1EB"
 )
+_COLLECTIVE_ERROR = re.compile(r"gloo/transport|^torch\.distributed\.Dist")
 _RECEIVES_OBJECTS = re.compile(r"(?:\w*gather_object|\w+_object_list|_tensor_to_object) ")
 _GLOO_TIMEOUT = re.compile(r"Timed out waiting (\d{1,15})ms for (?:recv|send) operation", re.ASCII)
 _STORE_TIMEOUT = re.compile(r"DistStoreError: (?:wait timeout|Socket Timeout|Timed out)")
@@ -41,61 +40,49 @@ _EXAMPLES = (
 )
 
 
-@dataclass(slots=True)
-class _Traceback:
-    frames: deque[str] = field(default_factory=lambda: deque(maxlen=MAX_FRAMES))
-    chained: bool = False  # raised while another exception was being handled
-
-
-def parser() -> Parser:
-    """Return a parser for one file. It keeps each rank's unfinished traceback, because ranks' lines are interleaved."""
-    return Parser((_KEYWORD,), partial(_read, {}), _EXAMPLES)
-
-
-def is_secondary(message: str, rank: int, timeline: Timeline) -> bool:
-    """Return whether an error on this rank follows from a cancellation, a timeout or another rank's failure."""
+def note_death(timeline: Timeline, rank: int, exception: str, message: str, *, by_peer: bool = False) -> None:
+    """Record that a rank died of an exception, and whether a cancellation, a timeout or another rank caused that."""
     names_another_rank = set(re.findall(r"\b[Rr]ank (\d+)", message)) - {str(rank)}
-    too_late = timeline.cancelled or timeline.piece.get(SawTimeout, rank) is not None
-    return bool(too_late or names_another_rank or _SECONDARY.search(message))
+    too_late = timeline.cancelled or rank in timeline.piece.by_key(SawTimeout)
+    secondary = bool(by_peer or too_late or names_another_rank or _SECONDARY.search(message))
+    timeline.note(Death(exception=exception, order=int(secondary), secondary=secondary, line=quoted(message)), rank)
 
 
-def _read(unfinished: dict[int, _Traceback], line: Line, timeline: Timeline) -> None:
-    match = EXCEPTHOOK.search(line.text)
-    if not match or (rank := int(match[1])) >= MAX_RANKS:
+def _read(match: re.Match[str], line: Line, timeline: Timeline) -> None:
+    rank, text, unfinished = int(match[1]), match[2], timeline.tracebacks
+    if rank >= MAX_RANKS:
         return
-    text, traceback = match[2], unfinished.get(rank)
     frame, chained = _FRAME.match(text), bool(_CHAIN.match(text))
     if frame or chained or text.startswith("Traceback (most recent call last)"):
-        traceback = traceback or unfinished.setdefault(rank, _Traceback(chained=chained))
+        traceback = unfinished.get(rank) or unfinished.setdefault(rank, Traceback(deque(maxlen=MAX_FRAMES), chained))
         if frame and len(unfinished) < _MAX_OPEN:
             traceback.frames.append(quoted(f"{frame[3]} ({frame[1]}:{frame[2]})"))
     # With no traceback, only a collective's error counts. The program may have caught and logged any other.
-    elif (traceback or "gloo/transport" in text or text.startswith("torch.distributed.Dist")) and (
-        exception := _EXCEPTION.match(text)
-    ):
-        _note_exception(timeline, RankOrigin(rank, line.origin), exception, unfinished.pop(rank, _Traceback()))
+    elif (exception := _EXCEPTION.match(text)) and (rank in unfinished or _COLLECTIVE_ERROR.search(text)):
+        _note_exception(rank, exception["name"], text, line, timeline)
 
 
-def _note_exception(timeline: Timeline, writer: RankOrigin, exception: re.Match[str], traceback: _Traceback) -> None:
-    rank, name, text = writer.rank, exception["name"], exception.string
-    if not traceback.chained and traceback.frames:
+def _note_exception(rank: int, name: str, text: str, line: Line, timeline: Timeline) -> None:
+    frames, chained = timeline.tracebacks.pop(rank, Traceback(deque()))
+    if frames and not chained:
         timeline.mark(("raised", rank), quoted(text))
     timeline.fail()
-    timeline.note(writer)
+    timeline.note(line.origin, rank)
     # An exception raised while handling another, as by a barrier in a `finally`, follows from the first.
-    if timeline.piece.get(Raised, rank) and (traceback.chained or not traceback.frames):
+    if rank in timeline.piece.by_key(Death) and (chained or not frames):
         return
-    secondary = is_secondary(text, rank, timeline) or _received_garbage(name, traceback)
-    timeline.note(Raised(rank, quoted(name), secondary, quoted(text)))
-    timeline.note(Stack(rank, tuple(reversed(traceback.frames))))
+    note_death(timeline, rank, quoted(name), text, by_peer=bool(frames) and _received_garbage(name, frames[-1]))
+    timeline.note(Stack(rank, tuple(reversed(frames))))
     if (timeout := _GLOO_TIMEOUT.search(text)) or "gloo/transport" in text:
         timeline.note(Victim(rank, int(timeout[1]) / 1000 if timeout else None, on_gpu=False))
     elif _STORE_TIMEOUT.search(text):
         timeline.note(Joining(rank, ()))
 
 
-def _received_garbage(name: str, traceback: _Traceback) -> bool:
+def _received_garbage(name: str, frame: str) -> bool:
     """Return whether the rank failed on a size or a pickle from a peer that was in a different collective."""
-    frame = traceback.frames[-1] if traceback.frames else ""
     bad_size = name in ("OutOfMemoryError", "MemoryError", "RuntimeError") and bool(_RECEIVES_OBJECTS.match(frame))
     return "torch/distributed/distributed_c10d.py" in frame and (bad_size or name in ("UnpicklingError", "EOFError"))
+
+
+PATTERNS = (LogPattern(_KEYWORD, EXCEPTHOOK.pattern, _read, _EXAMPLES),)
