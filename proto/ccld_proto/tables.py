@@ -136,7 +136,7 @@ class Table:
         DECLARED[name] = self
 
     def rows(self, by_rank: Mapping[int, Sequence[float]]) -> Rows:
-        """Return the rows for these values, by each rank's index. A value is cut to the range of its column."""
+        """Pack each rank's values, keyed by its index in the batch. A value is clipped to the range of its column."""
         cut = [
             (*(min(max(value, low), high) for value, (low, high) in zip(values, self._bounds, strict=True)), rank)
             for rank, values in sorted(by_rank.items())

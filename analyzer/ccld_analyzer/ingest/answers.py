@@ -25,21 +25,16 @@ _EVENT_KINDS = {wire.GpuEventKind.Value(f"GPU_EVENT_KIND_{kind.name}"): kind for
 
 def apply_answers(attempts: Attempts, batches: Sequence[tuple[wire.Batch, str, float]]) -> None:
     """Apply the answers in several batches, each given with its host and the time when it was received."""
-
-    def find(process: int) -> Rank | None:
-        attempt, number = attempts.find(process) or (None, 0)
-        return attempt.job.ranks.get(number) if attempt else None
-
     answered: dict[Job, list[tuple[Member, wire.Calls]]] = defaultdict(list)
     for batch, host, now in batches:
         for examination in batch.examinations:
-            if (rank := find(examination.process)) and rank.is_quiet:
+            if (rank := attempts.find_rank(examination.process)) and rank.is_quiet:
                 apply_examination(rank, examination, now)
         for survey in batch.surveys:
-            if (rank := find(survey.process)) and rank.is_quiet:
+            if (rank := attempts.find_rank(survey.process)) and rank.is_quiet:
                 apply_survey(rank, survey, now)
         for calls in batch.calls:
-            found, rank = attempts.find(calls.process), find(calls.process)
+            found, rank = attempts.find(calls.process), attempts.find_rank(calls.process)
             if found and rank and calls.communicator in rank.members:
                 answered[found[0].job].append((rank.members[calls.communicator], calls))
         if batch.latecomers:
@@ -75,17 +70,12 @@ def apply_survey(rank: Rank, reported: wire.Survey, now: float) -> None:
         known.routes = partial(_routes, reported.SerializeToString())
     if reported.HasField("sockets"):
         known.endpoints = partial(_endpoints, reported.sockets.SerializeToString())
-        known.stuck = tuple(
-            StuckConnection(
-                plain(one.address),
-                plain(one.peer_address),
-                one.peer_port,
-                one.queued_bytes,
-                one.retries,
-                plain(one.interface),
-            )
-            for one in reported.sockets.stuck[:_MAX_DEVICES]
-        )
+        known.stuck = tuple(map(_stuck, reported.sockets.stuck[:_MAX_DEVICES]))
+
+
+def _stuck(one: wire.StuckConnection) -> StuckConnection:
+    address, peer_address, interface = plain(one.address), plain(one.peer_address), plain(one.interface)
+    return StuckConnection(address, peer_address, one.peer_port, one.queued_bytes, one.retries, interface)
 
 
 @lru_cache(_SURVEYS_UNPACKED)
@@ -134,14 +124,9 @@ def _gpu_health(reported: wire.GpuHealth, now: float) -> GpuHealth:
         for event in reported.events[-_MAX_DEVICES:]
         if event.kind in _EVENT_KINDS
     )
-    readings = (
-        reported.sm_mhz,
-        reported.max_sm_mhz,
-        reported.pcie_width,
-        reported.max_pcie_width,
-        reported.throttle_reasons,
-    )
-    return GpuHealth(gpu(reported.gpu), events, *readings, bool(reported.unresponsive_ns))
+    clocks, widths = (reported.sm_mhz, reported.max_sm_mhz), (reported.pcie_width, reported.max_pcie_width)
+    unresponsive = bool(reported.unresponsive_ns)
+    return GpuHealth(gpu(reported.gpu), events, *clocks, *widths, reported.throttle_reasons, unresponsive)
 
 
 def _port(reported: wire.Port, now: float) -> Port:

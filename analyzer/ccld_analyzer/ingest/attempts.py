@@ -15,6 +15,7 @@ import numpy as np
 from ..state.columns import Column, distinct
 from ..state.hardware import Hardware
 from ..state.job import Job
+from ..state.ranks import Rank
 from . import limits
 
 # Times from different agents may be this far off: agents read once a second, and batches take time to arrive.
@@ -64,8 +65,7 @@ class Attempts:
         self._by_key: dict[str, list[Attempt]] = {}
         self._by_process: dict[int, tuple[Attempt, int]] = {}
         self._count = 0
-        # For each process with a rank: the attempt's serial number in the high bits, and the rank's row in the low
-        # bits.
+        # By process: its attempt's serial number in the high bits, and its rank's row in the low bits.
         self._rows: dict[int, int] = {}
         self._by_serial: dict[int, Attempt] = {}
 
@@ -80,6 +80,10 @@ class Attempts:
         """Return a process's attempt and rank number, or None if the process is unknown."""
         return self._by_process.get(process)
 
+    def find_rank(self, process: int) -> Rank | None:
+        attempt, number = self._by_process.get(process, (None, 0))
+        return attempt.job.ranks.get(number) if attempt else None
+
     def set_row(self, process: int, attempt: Attempt, row: int) -> None:
         self._rows[process], self._by_serial[attempt.serial] = attempt.serial << _ROW_BITS | row, attempt
 
@@ -93,15 +97,13 @@ class Attempts:
         serials = distinct(locations >> _ROW_BITS)
         attempts = [self._by_serial.get(serial) for serial in serials.tolist()]
         is_open = np.array([attempt is not None and not attempt.closed for attempt in attempts], bool)
-        places = np.where(is_open, is_open.cumsum() - 1, -1).astype(np.int16)[
-            serials.searchsorted(locations >> _ROW_BITS)
-        ]
+        by_serial = np.where(is_open, is_open.cumsum() - 1, -1).astype(np.int16)
+        places = by_serial[serials.searchsorted(locations >> _ROW_BITS)]
         rows = np.where(places >= 0, locations & (1 << _ROW_BITS) - 1, -1)
         return [attempt for attempt in attempts if attempt and not attempt.closed], places, rows
 
     def add(self, attempt: Attempt) -> None:
-        key = attempt.job.key
-        self._by_key.setdefault(key, []).append(attempt)
+        self._by_key.setdefault(attempt.job.key, []).append(attempt)
         self._by_process.update({process: (attempt, rank) for rank, process in attempt.processes.items()})
         self._count += 1
 
@@ -129,9 +131,7 @@ class Attempts:
 
     def place(self, process: int, key: str, launch: str, rank: Arrival) -> Attempt:
         """Add a new process to the attempt that it fits best, or to a new attempt, and return that attempt."""
-        fitting = [
-            attempt for attempt in self._by_key.get(key, []) if attempt.launch == launch and _fits(rank, attempt)
-        ]
+        fitting = [attempt for attempt in self.of_job(key) if attempt.launch == launch and _fits(rank, attempt)]
         attempt = min(fitting, key=lambda attempt: abs(attempt.born_at - rank.born_at), default=None)
         if attempt is None:
             limit = limits.MAX_ATTEMPTS

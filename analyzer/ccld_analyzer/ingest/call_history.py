@@ -23,7 +23,7 @@ from .progress import counts
 
 
 def narrowed(reported: Rows, kind: np.dtype[Any]) -> Column:
-    """Convert rows of the protocol's OPERATION to the state's smaller CALL or PENDING."""
+    """Convert operations from their layout on the wire to a smaller one for storage: CALL or PENDING."""
     rows = np.empty(len(reported), kind)
     for name in kind.names or ():
         rows[name] = counts(reported[name]) if kind[name].itemsize == 8 else reported[name]

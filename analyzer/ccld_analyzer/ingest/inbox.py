@@ -108,9 +108,7 @@ def _tables(batch: wire.Batch) -> dict[str, bytes]:
         raise BadBatch(f"a batch may hold at most {MAX_RANKS_IN_BATCH} ranks")
     # A batch of answers or withdrawals alone needs no tables.
     if not batch.HasField("tables") and not all(update.withdrawn for update in batch.ranks):
-        raise BadBatch(
-            "this agent sends ranks as messages, not as tables, so it predates the first release; upgrade it"
-        )
+        raise BadBatch("this agent sends ranks without tables, so it predates the first release; upgrade it")
     tables = {name: getattr(packed, name) for name in layout.LAYOUTS}
     tables |= {name: packed.declared.get(name, b"") for name in layout.DECLARED}
     for name, data in tables.items():

@@ -34,13 +34,10 @@ def apply_totals(job: Job, members: Column, reported: Rows) -> None:
 
 
 def apply_samples(job: Job, members: Column, reported: Rows) -> None:
-    table = job.member_table
-    values = np.array(
-        [reported["kind"], *(_bounded(reported[name], _LONGEST_S) for name in ("duration_s", "exposed_s"))]
-    )
-    job.accounts.samples.add(
-        table.communicator[members], table.local_rank[members], counts(reported["sequence"]), values
-    )
+    communicators, local_ranks = job.member_table.communicator[members], job.member_table.local_rank[members]
+    seconds = (_bounded(reported[name], _LONGEST_S) for name in ("duration_s", "exposed_s"))
+    values = np.array([reported["kind"], *seconds])
+    job.accounts.samples.add(communicators, local_ranks, counts(reported["sequence"]), values)
 
 
 def _bounded(values: Column, limit: Column | float) -> Column:

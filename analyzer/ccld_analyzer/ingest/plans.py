@@ -21,9 +21,8 @@ def apply_plans(job: Job, rows: Column, reported: Rows, now: float) -> None:
     plans = np.zeros(len(reported), PLAN)
     for name in ("planned_s", "measured_s", "opening_s", "elapsed_s"):
         seconds = reported[name]
-        plans[name] = np.where(
-            (seconds >= 0) & (seconds <= _LONGEST_S), np.where(seconds < _SHORTEST_S, 0, seconds), np.nan
-        )
+        plausible = (seconds >= 0) & (seconds <= _LONGEST_S)
+        plans[name] = np.where(plausible, np.where(seconds < _SHORTEST_S, 0, seconds), np.nan)
     for name in COUNTS:
         plans[name] = reported[name]
     plans["step"], plans["tokens"] = counts(reported["step"]), np.minimum(reported["tokens"], 2**32 - 1)
@@ -31,7 +30,6 @@ def apply_plans(job: Job, rows: Column, reported: Rows, now: float) -> None:
     plans["measured_s"][unmeasured] = plans["elapsed_s"][unmeasured] = plans["expected_s"] = np.nan
     valid = (plans["step"] < _MAX_STEPS) & np.isfinite(plans["planned_s"])
     if valid.any():
+        sequences, optimizer_steps = counts(reported["sequence"])[valid], reported["optimizer_steps"][valid]
         job.plans.cover(job.rank_table)
-        job.plans.add(
-            rows[valid], plans[valid], counts(reported["sequence"])[valid], reported["optimizer_steps"][valid], now
-        )
+        job.plans.add(rows[valid], plans[valid], sequences, optimizer_steps, now)

@@ -15,17 +15,16 @@ from ..state.settling import add_timings
 from .limits import MAX_PEERS
 from .progress import counts
 
+_COUNTERS = "calls", "settled_call", "submitted", "started", "completed", "timed"
+
 
 def apply_positions(job: Job, members: Column, reported: Rows, at: Column) -> None:
     table, conditions = job.member_table, reported["flags"].astype(np.uint8)
     if len(changed := np.flatnonzero(conditions != table.condition[members])):
-        table.condition[members[changed]] = conditions[changed]
-        np.bitwise_or.at(
-            job.communicator_table.conditions_seen, table.communicator[members[changed]], conditions[changed]
-        )
-    values = {
-        name: counts(reported[name]) for name in ("calls", "settled_call", "submitted", "started", "completed", "timed")
-    }
+        rows, conditions = members[changed], conditions[changed]
+        table.condition[rows] = conditions
+        np.bitwise_or.at(job.communicator_table.conditions_seen, table.communicator[rows], conditions)
+    values = {name: counts(reported[name]) for name in _COUNTERS}
     for name, column in values.items():
         getattr(table, name)[members] = column
     # One more call than launches is a launch in progress. A larger lead counts calls that are never launched.

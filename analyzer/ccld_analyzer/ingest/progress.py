@@ -39,38 +39,28 @@ def apply_progress(attempt: Attempt, rows: Column, reported: Rows, at: Column, s
     """Apply one report for each rank in `rows`. `at` and `sent_at` say when each was received and sent."""
     ranks, flags = attempt.job.rank_table, reported["flags"].copy()
     attempt.received_at = max(attempt.received_at, at.max().item())
-    progress, liveness, quiet_s = (
-        counts(reported["progress"]),
-        LIVENESS[reported["liveness"]],
-        reported["quiet_ns"] / 1e9,
-    )
+    progress, liveness = counts(reported["progress"]), LIVENESS[reported["liveness"]]
+    quiet_s, liveness_s = reported["quiet_ns"] / 1e9, reported["liveness_ns"] / 1e9
+    report_gap_s = at - ranks.received_at[rows]
     moved, dead = progress != ranks.progress[rows], liveness == int(Liveness.DEAD)
     _end_standstills(ranks, rows[moved], dead[moved])
     # The rank's agent may have been paused too, and then reports the pause only after it has ended.
-    resumed = (flags & layout.RESUMED != 0) & (
-        reported["liveness_ns"] / 1e9 <= at - ranks.received_at[rows] + _IN_TRANSIT_S
-    )
-    resumed &= ~dead | (~ranks.dead[rows] & (at - ranks.received_at[rows] > STALE_AFTER_S))  # or it died as it resumed
+    resumed = (flags & layout.RESUMED != 0) & (liveness_s <= report_gap_s + _IN_TRANSIT_S)
+    resumed &= ~dead | (~ranks.dead[rows] & (report_gap_s > STALE_AFTER_S))  # or it died as it resumed
     resumed = (resumed | ranks.stopped[rows]) & (liveness != int(Liveness.STOPPED))
     ranks.resumed_at[rows[resumed]], ranks.own_agent[rows] = at[resumed], flags & layout.OWN_AGENT
     # A restarted agent counts the quiet time from zero again.
-    ranks.quiet_s[rows] = np.where(
-        moved | resumed | ranks.stopped[rows], quiet_s, np.maximum(quiet_s, ranks.quiet_s[rows])
-    )
+    is_fresh = moved | resumed | ranks.stopped[rows]
+    ranks.quiet_s[rows] = np.where(is_fresh, quiet_s, np.maximum(quiet_s, ranks.quiet_s[rows]))
     # Date a death again once its exit status is known: an agent that did not see it may have reported first.
-    dated = (liveness != ranks.liveness[rows]) | (
-        dead & ((reported["signal"] > 0) | (flags & layout.HAS_EXIT_CODE > 0))
-    )
-    ranks.liveness_at[rows[dated]] = (sent_at - reported["liveness_ns"] / 1e9)[dated]
+    has_status = (reported["signal"] > 0) | (flags & layout.HAS_EXIT_CODE > 0)
+    dated = (liveness != ranks.liveness[rows]) | (dead & has_status)
+    ranks.liveness_at[rows[dated]] = (sent_at - liveness_s)[dated]
     steps = counts(reported["steps"])
     stepped = steps != ranks.steps[rows]
     ranks.stepped_at[rows[stepped]] = at[stepped]
-    ranks.progress[rows], ranks.liveness[rows], ranks.steps[rows], ranks.received_at[rows] = (
-        progress,
-        liveness,
-        steps,
-        at,
-    )
+    ranks.progress[rows], ranks.steps[rows] = progress, steps
+    ranks.liveness[rows], ranks.received_at[rows] = liveness, at
     ranks.operations[rows], ranks.joins[rows] = counts(reported["operations"]), counts(reported["joins"])
     ranks.joining[rows], ranks.calling[rows] = flags & layout.JOINING, flags & layout.CALLING
     ranks.finished[rows], ranks.transport_failed[rows] = flags & layout.FINISHED, flags & layout.TRANSPORT_FAILED
@@ -84,7 +74,7 @@ def apply_progress(attempt: Attempt, rows: Column, reported: Rows, at: Column, s
 
 
 def _end_standstills(ranks: Ranks, rows: Column, dead: Column) -> None:
-    """Record the pause that each of these ranks has just ended, and drop its standstill."""
+    """For ranks that have just made progress: record how long they paused, and drop their pending operations."""
     paused = rows[(ranks.progress[rows] >= 0) & ~ranks.joining[rows] & ~ranks.stopped[rows]]
     ranks.pauses.append(paused, np.array([ranks.quiet_s[paused] + 1, ranks.steps[paused]]).T)
     was_quiet = ranks.is_quiet[rows]
@@ -98,10 +88,8 @@ def _apply_ending(rank: Rank, reported: Rows) -> None:
     rank.table.ending[rank.row] = reported["ending"]
     rank.ending = _ENDINGS.get(int(reported["ending"]), Ending.ABRUPT)
     if rank.dead and (reported["signal"] or reported["flags"] & layout.HAS_EXIT_CODE):
-        rank.signal, rank.exit_code = (
-            int(reported["signal"]),
-            None if reported["signal"] else int(reported["exit_code"]),
-        )
+        rank.signal = int(reported["signal"])
+        rank.exit_code = None if rank.signal else int(reported["exit_code"])
     if rank.dead and rank.exception and rank.ending is not Ending.SIGNAL and rank.exit_code != 0:
         rank.ending = Ending.EXCEPTION  # it was caught to set an exit status, or was still in flight
     elif rank.ending is Ending.ABRUPT and rank.exit_code == 0:
@@ -109,11 +97,10 @@ def _apply_ending(rank: Rank, reported: Rows) -> None:
 
 
 def _apply_readings(ranks: Ranks, rows: Column, reported: Column) -> None:
-    """Count each rank's lost records. Those before an agent's range are lost, unless another agent read them."""
+    """Count the ring records of each rank that no agent read. Each agent reports its first, end and dropped count."""
     known = ranks.reading[rows]
-    another = (reported[:, 0] != known[:, 0]) & (known[:, 1] > 0)
-    grown = np.maximum(reported, known)
-    same_agent = reported[:, 0] == known[:, 0]
+    same_agent, grown = reported[:, 0] == known[:, 0], np.maximum(reported, known)
+    another = ~same_agent & (known[:, 1] > 0)
     ranks.dropped_records[rows] += np.where(
         same_agent, grown[:, 2] - known[:, 2], reported[:, 0] + reported[:, 2] - known[:, 0]
     )

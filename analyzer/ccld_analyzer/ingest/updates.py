@@ -84,18 +84,15 @@ def _admit(attempts: Attempts, update: wire.RankUpdate, host: str, now: float, s
     identity, liveness = update.identity, Liveness(LIVENESS[update.liveness % len(LIVENESS)])
     born_at, liveness_at = sent_at - identity.age_ns / 1e9, sent_at - update.liveness_ns / 1e9
     if attempt is None:
-        if attempts.processes >= limits.MAX_TRACKED_RANKS and _count_ranks(attempts) >= limits.MAX_TRACKED_RANKS:
-            raise NoRoom(f"this analyzer tracks {limits.MAX_TRACKED_RANKS} ranks already")
+        limit = limits.MAX_TRACKED_RANKS
+        if attempts.processes >= limit and sum(len(other.job.ranks) for other in attempts) >= limit:
+            raise NoRoom(f"this analyzer tracks {limit} ranks already")
         arrival = Arrival(number, born_at, now, liveness is Liveness.DEAD, liveness_at)
         attempt = attempts.place(update.process, plain(identity.job), plain(identity.launch), arrival)
     rank = attempt.job.add_rank(number, host or None)
     attempts.set_row(update.process, attempt, rank.row)
     rank.born_at, rank.received_at, rank.liveness, rank.liveness_at = born_at, now, liveness, liveness_at
     return attempt, rank
-
-
-def _count_ranks(attempts: Attempts) -> int:
-    return sum(len(attempt.job.ranks) for attempt in attempts)
 
 
 def _apply_membership(attempts: Attempts, job: Job, rank: Rank, reported: wire.Membership) -> None:

@@ -27,11 +27,8 @@ def apply_paces(ranks: Ranks, rows: Column, reported: Rows, at: Column) -> None:
     ranks.paces.count[rows[readers != ranks.pace_reader[rows]]] = 0
     ranks.pace_reader[rows] = readers
     seconds = (reported[name] / 1e9 for name in ("clock_ns", "idle_ns", "longest_operation_ns", "longest_gap_ns"))
-    note(
-        ranks.paces,
-        rows,
-        np.array([at, reported["steps"], *seconds, reported["operations"], reported["overlapping"]]).T,
-    )
+    readings = np.array([at, reported["steps"], *seconds, reported["operations"], reported["overlapping"]]).T
+    note(ranks.paces, rows, readings)
 
 
 def apply_flows(job: Job, members: Column, reported: Rows, at: Column) -> None:
@@ -43,9 +40,9 @@ def apply_flows(job: Job, members: Column, reported: Rows, at: Column) -> None:
         table.reserve(min(len(new), MAX_FLOWS * len(job.ranks) - len(table)))
         senders = job.rank_table.at(job.member_table.rank[members[new]])
         ways = map(Neighbour, reported["communicator"][new].tolist(), peers[new].tolist())
-        for rank, way, now in zip(senders, ways, at[new].tolist(), strict=True):
+        for rank, way, now, member in zip(senders, ways, at[new].tolist(), members[new].tolist(), strict=True):
             if way not in rank.flows:
-                table.open(rank, way, now)
+                table.open(rank, way, now, member)
         table.index()
         rows = table.find(members, peers)
     # NCCL's channels to one peer run in parallel, so divide their total time among them.

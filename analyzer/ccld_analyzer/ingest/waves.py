@@ -1,7 +1,7 @@
 """Applies the tables of many batches at once, as a "wave". A wave has at most one batch from each host."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,9 @@ class _Table(NamedTuple):
 
     def where(self, kept: Column) -> "_Table":
         return self if kept.all() else _Table(self.places[kept], self.rows.compress(kept))
+
+    def of_ranks(self, mask: Column) -> "_Table":
+        return self.where(mask[self.places])
 
 
 def apply_wave(attempts: Attempts, batches: Sequence[HeldBatch]) -> list[Attempt]:
@@ -69,10 +72,7 @@ def _latest_only(job: Job, tables: Mapping[str, _Table], rows: Column) -> dict[s
 
 
 def _apply(attempt: Attempt, tables: Mapping[str, _Table], rows: Column, arrivals: Column) -> None:
-    """Apply one job's tables.
-
-    For each rank of the wave, `rows` has its row in the job, and `arrivals` has its batch's fields after `tables`.
-    """
+    """Apply one job's tables. For each rank, `rows` has its row in the job, and `arrivals` has its batch's times."""
     job, (places, reported), (at, sent_at, answering) = attempt.job, tables["ranks"], arrivals
     if not len(places):
         return
@@ -94,31 +94,25 @@ def _apply(attempt: Attempt, tables: Mapping[str, _Table], rows: Column, arrival
         members, table = _members(job, rows, tables[name])
         if len(members):
             apply(job, members, table.rows, at[table.places])
-    for name, add in (("timings", positions.apply_timings), ("marks", call_history.apply_marks)):
-        members, table = _members(job, rows, tables[name])
-        if len(members):
-            add(job, members, table.rows)
-    if len(tables["periods"].rows):
-        _apply_periods(job, tables, rows, at)
+    _apply_by_member(positions.apply_timings, job, rows, tables["timings"])
+    _apply_by_member(call_history.apply_marks, job, rows, tables["marks"])
+    if len((spent := tables["periods"]).rows):
+        is_new = periods.apply_periods(job, rows[spent.places], spent.rows, at[spent.places].max().item())
+        new = marked(spent.places[is_new], len(rows))
+        _apply_by_member(periods.apply_totals, job, rows, tables["totals"].of_ranks(new))
+        _apply_by_member(periods.apply_samples, job, rows, tables["samples"].of_ranks(new))
     if (still := reported["flags"] & layout.STANDSTILL != 0).any():
-        quiet = np.full(len(rows), -1)
-        quiet[places[still]] = rows[places[still]]
+        quiet = marked(places[still], len(rows))
         job.rank_table.unconfirmed[rows[places[still]]] = reported["flags"][still] & layout.UNCONFIRMED
-        pending, calls = (tables[name].where(quiet[tables[name].places] >= 0) for name in ("pending", "calls"))
-        members, pending = _members(job, rows, pending)
+        members, pending = _members(job, rows, tables["pending"].of_ranks(quiet))
         add_standstills(job, rows[places[still]], members, call_history.narrowed(pending.rows, PENDING))
-        members, calls = _members(job, rows, calls)
-        if len(members):
-            call_history.apply_calls(job, members, calls.rows)
+        _apply_by_member(call_history.apply_calls, job, rows, tables["calls"].of_ranks(quiet))
 
 
-def _apply_periods(job: Job, tables: Mapping[str, _Table], rows: Column, at: Column) -> None:
-    places, reported = tables["periods"]
-    new = marked(places[periods.apply_periods(job, rows[places], reported, at[places].max().item())], len(rows))
-    for name, apply in (("totals", periods.apply_totals), ("samples", periods.apply_samples)):
-        members, table = _members(job, rows, tables[name].where(new[tables[name].places]))
-        if len(members):
-            apply(job, members, table.rows)
+def _apply_by_member(apply: Callable[[Job, Column, Rows], None], job: Job, rows: Column, table: _Table) -> None:
+    members, table = _members(job, rows, table)
+    if len(members):
+        apply(job, members, table.rows)
 
 
 def _members(job: Job, rows: Column, table: _Table) -> tuple[Column, _Table]:

@@ -12,7 +12,7 @@ class Model(BaseModel):
 
 
 class ComputedModel(Model):
-    """A model with computed fields. Their values in the input are dropped, because they could go out of date."""
+    """A model with computed fields. It ignores input values for those fields, which may be out of date."""
 
     @model_validator(mode="after")
     def _drop_computed(self) -> Self:

@@ -25,7 +25,7 @@ def moment(unix_s: float) -> datetime:
 
 
 def shifted(dated: _Dated, step_s: float) -> _Dated:
-    """Return a copy with all of its times moved by `step_s` seconds."""
+    """Return a copy of a model with all of its times moved by `step_s` seconds."""
     step = timedelta(seconds=round(step_s))
     return dated.model_copy(update={name: at + step for name, at in dated if isinstance(at, datetime)})
 
@@ -95,7 +95,7 @@ class Diagnosis(ComputedModel):
 
     @property
     def verdict(self) -> Verdict | None:
-        """Return None for a class and cause that only a newer release knows."""
+        """Return the class and cause as one value, or None if only a newer release knows them."""
         return _VERDICTS.get((self.kind, self.cause))
 
     @computed_field(description="the hosts that should be drained; each is safe to use as one Slurm node name")  # type: ignore[prop-decorator]

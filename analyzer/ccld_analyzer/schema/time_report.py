@@ -48,7 +48,7 @@ class TimeReport(Model):
     shares: Parts | None = Field(default=None, description="shares of the window, over all ranks; null until known")
     step_parts: Parts | None = Field(default=None, description="`shares`, as seconds per step")
     hidden_share: float | None = Field(
-        default=None, description="of communication, overlapping computation; null if unseen"
+        default=None, description="the share of communication that overlaps computation; null if ccld cannot see it"
     )
     fixes: list[Fix] = Field(default=[], description="proven fixes first, then the largest gain first")
     bandwidths: list[Bandwidth] = Field(default=[], description="the costliest of each type and size first")

@@ -77,7 +77,7 @@ class Accounts:
         return len(self._turned_at)
 
     def begun_at(self, pages: int) -> float:
-        """Return when the oldest of the last `pages` pages began."""
+        """Return the start of the time that the last `pages` pages cover. A page holds about 5 s of sums."""
         return self._turned_at[-min(pages, self.pages)]
 
     def are_new(self, ranks: Column, starts_ns: Column, ends_ns: Column) -> Column:
@@ -86,9 +86,8 @@ class Accounts:
             self._ranks.extend(more)
         ended_ns = self._ranks.ended_ns[ranks]
         # A period that ended over 5 minutes before the last one is by a different clock, so it is new too.
-        new = (ends_ns > starts_ns) & (
-            (starts_ns >= ended_ns - (ends_ns - starts_ns) // 2) | (ended_ns - ends_ns > 3e11)
-        )
+        follows = (starts_ns >= ended_ns - (ends_ns - starts_ns) // 2) | (ended_ns - ends_ns > 3e11)
+        new = (ends_ns > starts_ns) & follows
         self._ranks.ended_ns[ranks[new]] = ends_ns[new]
         return np.asarray(new)
 
@@ -126,7 +125,7 @@ class Accounts:
         self._kinds.remove(np.isin(self._kinds.key >> KIND_BITS, communicators))
 
     def burst_s(self) -> float:
-        """Return how much longer ranks waited in their worst page than they would have at the rate of their others."""
+        """Return the seconds of one-off waiting: each rank's waiting in its worst 5 s, above its usual rate."""
         sums = RankSums._make(self._ranks.sums.transpose(2, 0, 1))
         waited_s = sums.waited_s
         worst = np.arange(len(waited_s)), waited_s.argmax(axis=1)

@@ -64,7 +64,7 @@ class Divergence:
 
     @property
     def void(self) -> bool:
-        """Whether every call is known and none differs. Two threads that call at once can cause such a false alarm."""
+        """Whether this is a false alarm: all calls are known and equal. Two threads that call at once can cause one."""
         whole = all(len(self._calls.get(side[0], ())) == self.last - self.after for side in self.sides)
         return whole and self.first is None
 
@@ -96,7 +96,7 @@ class FirstSeen(Sorted):
         self._new: list[Column] = []  # keys and digests
 
     def add(self, communicators: Column, calls: Column) -> None:
-        """Queue rows of CALL, each with its communicator's row, for the next call of `contested`."""
+        """Queue reported calls, each with its communicator's row, until `contested` compares them."""
         digests = np.where(calls["flags"] & int(Trait.UNEVEN), -1, calls["bytes"]) * _ODD + calls["peer"]
         digests = digests * _ODD + (calls["function"].astype(np.int64) << 8 | calls["dtype"])
         self._new.append(np.array([communicators.astype(np.int64) << _CALL_BITS | calls["call"] & _CALL_MASK, digests]))

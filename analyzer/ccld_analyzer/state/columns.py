@@ -68,9 +68,6 @@ class Sorted(Table):
         places = np.minimum(self.key.searchsorted(keys), len(self) - 1)
         return np.where(self.key[places] == keys, places, -1)
 
-    def between(self, first: int, end: int) -> slice:
-        return slice(*self.key.searchsorted((first, end)).tolist())
-
     def insert(self, keys: Column) -> None:
         """Add a row for each key. The keys must be sorted, unique and not yet in the table."""
         new = np.zeros(len(self) + len(keys), bool)

@@ -54,10 +54,8 @@ class Job:
         self.communicators: dict[int, Communicator] = {}
         self.rank_table, self.member_table, self.communicator_table = Ranks(), Members(), Communicators()
         self.flow_table, self.plans, self.accounts = Flows(), Plans(), Accounts()
-        self.timings, self.marks = (
-            IncompletePoints(_UNMATCHED_TIMINGS),
-            IncompletePoints(_UNMATCHED_MARKS, keep_round=True),
-        )
+        self.timings = IncompletePoints(_UNMATCHED_TIMINGS)
+        self.marks = IncompletePoints(_UNMATCHED_MARKS, keep_round=True)
         self.first_seen, self.pause = FirstSeen(), LastPause()
         self._hosts: dict[str | None, int] = {}
         self._vacated: list[int] = []  # rows of members that have left

@@ -42,7 +42,7 @@ def peer_keys(members: Column, peers: Column) -> Column:
 
 
 class Peers(Sorted):
-    """The Exchanges of each member with each of its peers, keyed by `peer_keys`."""
+    """Each member's counts of sends and receives with each peer. A key holds the member's row and the peer."""
 
     counts = column(np.int64, shape=(len(Exchanges._fields),))
 
@@ -53,9 +53,6 @@ class Peers(Sorted):
     @property
     def peer(self) -> Column:
         return self.key & ((1 << LOCAL_RANK_BITS) - 1)
-
-    def of(self, member: int) -> slice:
-        return self.between(member << LOCAL_RANK_BITS, member + 1 << LOCAL_RANK_BITS)
 
 
 class Members(Table):

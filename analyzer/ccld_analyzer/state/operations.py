@@ -67,12 +67,9 @@ class Operation:
     def rooted(self) -> bool:
         return self.function in _ROOTED_NAMES
 
-    @property
-    def failed(self) -> bool:
-        return Trait.FAILED in self.traits
-
 
 def is_transfer(functions: Column) -> Column:
+    """Return a mask of the function codes that are a send or a receive."""
     return np.asarray((functions == SEND) | (functions == RECEIVE))
 
 

@@ -12,14 +12,7 @@ from .ranks import STEPPING_S, Ranks
 STEPS_KEPT = 128
 _TIMES = ("planned_s", "measured_s", "expected_s", "opening_s", "elapsed_s")  # all but the first are NaN until known
 COUNTS = ("parallel_size", "passes", "recomputed_layers", "layers")
-PLAN = np.dtype(
-    [
-        ("step", np.int64),
-        *((name, np.float32) for name in _TIMES),
-        ("tokens", np.uint32),
-        *((name, np.uint16) for name in COUNTS),
-    ]
-)
+PLAN = np.dtype([("step", "i8"), *((n, "f4") for n in _TIMES), ("tokens", "u4"), *((n, "u2") for n in COUNTS)])
 _NO_PLAN = np.array((-1, *[np.nan] * len(_TIMES), 0, *[0] * len(COUNTS)), PLAN)
 
 

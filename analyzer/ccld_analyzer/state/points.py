@@ -1,4 +1,4 @@
-"""Matches the rows of a communicator's members by their number. A "point" is a number that all have reported."""
+"""Matches members' reports of the same operation, by its number. A "point" is an operation that all have reported."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -59,12 +59,9 @@ class IncompletePoints:
         if not self._new:
             return
         parts, self._waiting, self._new = self._waiting + self._new, [], []
-        rows = (
-            parts.pop()
-            if len(parts) == 1
-            else _Rows._make(np.concatenate(p, axis=-1) for p in zip(*parts, strict=True))
-        )
-        del parts
+        if len(parts) > 1:
+            parts = [_Rows._make(np.concatenate(field, axis=-1) for field in zip(*parts, strict=True))]
+        rows = parts.pop()
         ahead = rows.numbers - last[rows.communicators]
         keys = rows.communicators.astype(np.int64) << _AHEAD_BITS | ahead
         keys[(ahead <= 0) | (ahead >= 1 << _AHEAD_BITS)] = -1
@@ -86,14 +83,12 @@ class IncompletePoints:
                 yield Points(communicators[runs], numbers[runs], rows.values.take(table, axis=1))
         runs = np.flatnonzero(numbers > last[communicators])
         if len(runs):
-            limits = present * np.minimum(
-                np.maximum(_MAX_ROWS // np.maximum(present, 1), _MIN_ROWS_FOR_MEMBER), self._max_rows
-            )
+            limits = present * (_MAX_ROWS // np.maximum(present, 1)).clip(_MIN_ROWS_FOR_MEMBER, self._max_rows)
             runs = self._within(limits, runs, communicators[runs], numbers[runs], counts[runs])
             self._waiting = [rows.take(order[spans(starts[runs], counts[runs])])]
 
     def _within(self, limits: Column, runs: Column, communicators: Column, numbers: Column, counts: Column) -> Column:
-        """Return the runs of rows to keep, so that no communicator has more rows than its limit."""
+        """Return which incomplete operations (`runs`) to keep, so that no communicator exceeds its limit of rows."""
         totals = np.bincount(communicators, counts, len(limits))
         if not (totals > limits).any():
             return runs
@@ -104,7 +99,7 @@ class IncompletePoints:
 
 
 def _by_member(rows: _Rows, places: Column, counts: Column, size: int) -> Column:
-    """Return the index of each member's latest row in each run of equal numbers, or -1."""
+    """Return the index of each member's latest row for each operation, or -1 if the member did not report it."""
     table = np.full(size * len(counts), -1)
     cells = rows.local_ranks[places].astype(np.intp) * len(counts) + np.repeat(np.arange(len(counts)), counts)
     np.maximum.at(table, cells, places)

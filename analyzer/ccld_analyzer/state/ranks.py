@@ -18,7 +18,7 @@ from .answers import Examination, Survey
 from .columns import Cell, Column, Table, column, picked
 from .hardware import Gpu, Hardware
 from .history import NO_HISTORY, Cohort, History
-from .members import LOCAL_RANK_BITS, Condition, Exchanges, Members
+from .members import Condition, Members
 from .operations import CALL, PENDING, Operation, operations
 from .series import Readings, Series
 from .vitals import MAX_READINGS, Ends, Flow, Neighbour, Pace, Usage
@@ -48,14 +48,14 @@ class Ending(Enum):
 
 
 class Pause(NamedTuple):
-    """A time without progress that a rank has since ended."""
+    """A past period in which a rank made no progress."""
 
     seconds: float
     steps: int = 0  # the optimizer steps that it had made by then
 
 
 class _Latest(Table):
-    """Each rank's latest row of one declared table."""
+    """Each rank's latest values from one collector's table (a ccld_proto.tables.Table)."""
 
     received_at = column(np.float64, -math.inf)
 
@@ -145,7 +145,7 @@ class Ranks(Table):
         return np.asarray((self.dead & self.transport_failed) | (self.is_quiet & self.failing) | self.timed_out)
 
     def silent(self, now: float) -> Column:
-        """Return whether the rank is not known to be dead, but is withdrawn or has no recent report."""
+        """Return a mask of the ranks that are not known to be dead, but that no agent has reported recently."""
         return np.asarray(~self.dead & ((self.liveness == _WITHDRAWN) | (now - self.received_at > STALE_AFTER_S)))
 
 
@@ -235,7 +235,6 @@ class Rank:
 
     @property
     def has_closed_all(self) -> bool:
-        """Whether the rank has closed all of its communicators."""
         return all(member.closed for member in self.members.values())
 
     @property
@@ -251,10 +250,6 @@ class Rank:
             return None
         values = dict(zip(declared.columns, latest.values.item(self.row), strict=False))
         return values | {"received_at": latest.received_at.item(self.row)}
-
-    def member_row(self, number: int) -> int:
-        """Return the rank's row in the table of members, for the communicator that it calls `number`."""
-        return self.members[number].row
 
     def silent(self, now: float) -> bool:
         liveness = self.table.liveness.item(self.row)
@@ -328,7 +323,6 @@ class Member:
     started = Cell[int]()
     completed = Cell[int]()
     unseen = Cell[int]()
-    timed = Cell[int]()
     answered_call = Cell[int]()
     unseen_at = Cell[float]()
     exchanged_at = Cell[float]()
@@ -368,13 +362,6 @@ class Member:
     def last_call(self, call: int) -> Operation | None:
         rows = np.frombuffer(self.rank.call_rows, CALL)
         return next(operations(rows[(rows["call"] == call) & (rows["communicator"] == self.number)][-1:]), None)
-
-    @property
-    def peers(self) -> dict[int, Exchanges]:
-        peers = self.table.peers
-        own = peers.of(self.row)
-        local_ranks = (peers.key[own] - (self.row << LOCAL_RANK_BITS)).tolist()
-        return dict(zip(local_ranks, map(Exchanges._make, peers.counts[own].tolist()), strict=True))
 
 
 _UNHEARD = Ranks().add(0).table

@@ -68,8 +68,6 @@ class _Sender(Protocol):
     row: int
     flows: "dict[Ends | Neighbour, Flow]"
 
-    def member_row(self, number: int) -> int: ...
-
 
 class Flows(Table):
     """The table of flows. A flow is what one rank sends on one TCP connection, or to one NCCL peer."""
@@ -97,22 +95,20 @@ class Flows(Table):
             self.views += (Flow(self, row) for row in rows)
             self._free += reversed(rows)
 
-    def open(self, rank: _Sender, way: Ends | Neighbour, now: float) -> "Flow":
-        """Open a new flow of a rank, evicting old ones if needed. Call `index` after opening NCCL flows."""
-        # NCCL's flows close with their communicators. Nothing reports that a TCP connection has closed, so those
-        # expire.
+    def open(self, rank: _Sender, way: Ends | Neighbour, now: float, member: int = -1) -> "Flow":
+        """Open a flow, evicting old ones if needed. For NCCL, give the sender's `member` row, and then call `index`."""
+        # NCCL's flows close with their communicators. Nothing reports a closed TCP connection, so those expire.
         if isinstance(way, Ends) or len(rank.flows) >= MAX_FLOWS:
             ages = {old: now - flow.readings[-1].at if flow.readings else 0 for old, flow in rank.flows.items()}
             self.close(rank, [old for old, age_s in ages.items() if age_s >= _FLOW_KEPT_S])
             if len(rank.flows) >= MAX_FLOWS:
                 self.close(rank, [max(rank.flows, key=ages.__getitem__)])
-        if not self._free:
-            self.reserve(1)
+        self.reserve(1)
         flow = rank.flows[way] = self.views[self._free.pop()]
         self.readings.count[flow.row] = 0
         self.rank[flow.row], flow.way, flow.interface = rank.row, way, ""
         if isinstance(way, Neighbour):
-            self.member[flow.row], self.peer[flow.row] = rank.member_row(way.communicator), way.peer
+            self.member[flow.row], self.peer[flow.row] = member, way.peer
         else:
             self._connections[way], self.address[flow.row] = flow.row, hash(way.address)
             if (opposite := self._connections.get(Ends(*way[2:], *way[:2]))) is not None:
@@ -141,11 +137,13 @@ class Flows(Table):
         return np.where(self._opposite[opposites] == rows, opposites, -1)
 
     def index(self) -> None:
+        """Sort the NCCL flows' keys again, so that `find` sees the new flows."""
         keys = self.member.astype(np.int64) << 32 | self.peer
         self._rows = keys.argsort(kind="stable")
         self._keys = keys[self._rows]
 
     def read(self, rows: Column, readings: Column) -> None:
+        """Add one reading of running totals to each of these flows, and update their best rates."""
         note(self.readings, rows, readings)
         sent = Sent(*growths(self.readings, rows, _KEPT_UP_S + 1).T)
         kept_up = (sent.clock_s >= _KEPT_UP_S) & (sent.bytes >= _KEPT_UP_BYTES) & (sent.busy_s > 0)

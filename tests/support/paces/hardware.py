@@ -56,7 +56,7 @@ class Links:
         self._flows = job.flow_table
         for sender in senders.tolist():
             peer = job.ranks[int(successors[sender])].members[number].local_rank
-            self._flows.open(job.ranks[sender], Neighbour(number, peer), 0.0)
+            self._flows.open(job.ranks[sender], Neighbour(number, peer), 0.0, job.ranks[sender].members[number].row)
         slow = np.isin(senders, fault.ranks) | (np.isin(successors[senders], fault.ranks) & fault.both_ways)
         self._slowness = np.where(slow & (fault.kind != "nvlink"), fault.link_factor, 1.0)
         self._rates = NETWORK_BYTES_PER_SECOND * self._rng.lognormal(0, _LINK_SPREAD, len(senders))

@@ -18,7 +18,7 @@ from ...state.job import Job
 from ...state.operations import function_name
 from .fixes import rank_fixes
 
-# The most bandwidth rows that REST returns, and the number in a report that is stored or sent to `ccld run`.
+# The maximum bandwidth rows that REST returns, and the number in a report that is stored or sent to `ccld run`.
 MAX_BANDWIDTHS, BANDWIDTHS_STORED = 1000, 32
 # A share of time that is worth a note.
 _NOTABLE = 0.02
@@ -70,13 +70,12 @@ class TimeSheet:
         )
         if not (split := self.split):
             return report
-        parts = split.computation_s, split.waiting_s, split.transfer_s, split.launch_s
+        parts_s = split.computation_s, split.waiting_s, split.transfer_s, split.launch_s
+        parts = dict(zip(Parts.model_fields, parts_s, strict=True))
         step_s, cost_s = split.step_s, float(split.kinds.cost_s.sum())
 
         def scaled(whole: float) -> Parts:
-            return Parts(
-                **{name: _figure(s / split.clock_s * whole) for name, s in zip(Parts.model_fields, parts, strict=True)}
-            )
+            return Parts(**{name: _figure(part_s / split.clock_s * whole) for name, part_s in parts.items()})
 
         wanted = [row for row in self.listed if communicator in (None, row.communicator)]
         known = {

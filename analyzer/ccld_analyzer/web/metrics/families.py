@@ -10,7 +10,6 @@ from ...schema.report import JobSummary
 Labels = tuple[str, ...]
 # A mapping, since two jobs can share a name and Prometheus refuses a repeated series.
 Series = Mapping[Labels, float]
-Sample = tuple[str, Labels, float]  # a family's name, its labels after the job's, and a value
 JOB_LABELS = ("job_name", "attempt_id")
 
 

@@ -8,17 +8,26 @@ import numpy as np
 from prometheus_client.core import Metric
 
 from ...monitor.snapshot import JobSnapshot
+from ...monitor.views.plan_sheet import PlanSheet
 from ...monitor.views.roster import RankState, Roster
 from ...schema.report import Diagnosis
 from ...schema.verdicts import Severity
 from ...state.columns import Column
-from .families import JOB_LABELS, Labels, Sample, by_label, family, job_labels
-from .plans import PLAN_FAMILIES, plan_samples
+from .families import JOB_LABELS, Labels, by_label, family, job_labels
 
 MAX_JOBS, MAX_NAMED_RANKS, MAX_SILENT_AGENTS = 256, 4, 64
 # The maximum series for one job, and the extra for its plans. Jobs with plans take more, so fewer of them fit.
 _SERIES_PER_JOB, _SERIES_FOR_PLANS = 22, 18
 _STATES = [state.name.lower() for state in RankState]
+# A trainer plans each step differently, and scrapes are rare, so these metrics are means of recent steps.
+_STEPS_AVERAGED = 16
+_PLAN_FAMILIES = {
+    "ccld_job_planned_seconds": ("A rank's planned computing time in a step.", ("of",)),
+    "ccld_job_measured_seconds": ("A rank's measured computing time in a step.", ("of",)),
+    "ccld_job_plan_parallel_size": ("A rank's largest sequence-parallel size in a step.", ("of",)),
+    "ccld_job_plan_passes": ("A rank's gradient accumulation passes in a step.", ("of",)),
+    "ccld_job_plan_recomputed_ratio": ("The largest share of layers that a rank recomputes in a step.", ("of",)),
+}
 _FAMILIES = {
     "ccld_job_info": ("1 for each attempt that has not ended.", ("job_key", "attempt", "user", "state")),
     "ccld_job_start_time_seconds": ("When the attempt began, in Unix time.", ()),
@@ -34,8 +43,9 @@ _FAMILIES = {
     "ccld_job_plan_ratio": ("A rank's measured over planned computing time, relative to its peers.", ("of",)),
     "ccld_job_highest_plan_rank": ("The number of the rank whose plan ratio is the highest.", ()),
     "ccld_rank_plan_ratio": ("The plan ratio of a rank that an open diagnosis names.", ("rank", "host")),
-    **PLAN_FAMILIES,
+    **_PLAN_FAMILIES,
 }
+Sample = tuple[str, Labels, float]  # a family's name, its labels after the job's, and a value
 
 
 def job_metrics(jobs: Sequence[JobSnapshot], left_out: Counter[str]) -> Iterator[Metric]:
@@ -49,10 +59,8 @@ def job_metrics(jobs: Sequence[JobSnapshot], left_out: Counter[str]) -> Iterator
     yield by_label("ccld_silent_agent_info", "1 for each host whose agent is silent.", "host", listed)
     series: dict[str, dict[Labels, float]] = defaultdict(dict)
     live.sort(key=_priority)
-    sizes = itertools.accumulate(
-        _SERIES_PER_JOB + _SERIES_FOR_PLANS * bool(one.roster and one.roster.sheet) for one in live
-    )
-    shown = live[: sum(size <= MAX_JOBS * _SERIES_PER_JOB for size in sizes)]
+    sizes = (_SERIES_PER_JOB + _SERIES_FOR_PLANS * bool(one.roster and one.roster.sheet) for one in live)
+    shown = live[: sum(total <= MAX_JOBS * _SERIES_PER_JOB for total in itertools.accumulate(sizes))]
     for one in shown:
         labels = job_labels(one.summary)
         for name, more, value in (*_totals(one), *(_rank_samples(one.roster, _unresolved(one)) if one.roster else ())):
@@ -75,9 +83,8 @@ def _priority(live: JobSnapshot) -> tuple[object, ...]:
 def _count_states(live: Sequence[JobSnapshot]) -> dict[str, int]:
     states = np.concatenate([np.empty(0, np.uint8), *(one.roster.state for one in live if one.roster)])
     counts = np.bincount(states, minlength=len(_STATES)).tolist()
-    counts[RankState.UNHEARD] += max(
-        sum(max(one.summary.world_size or 0, one.summary.ranks_seen) for one in live) - len(states), 0
-    )
+    expected = sum(max(one.summary.world_size or 0, one.summary.ranks_seen) for one in live)
+    counts[RankState.UNHEARD] += max(expected - len(states), 0)
     return dict(zip(_STATES, counts, strict=True))
 
 
@@ -106,7 +113,7 @@ def _rank_samples(roster: Roster, unresolved: Sequence[Diagnosis]) -> Iterator[S
     yield from _ratios("compute", roster.compute_ratio, roster, unresolved)
     if roster.sheet:
         yield from _ratios("plan", roster.sheet.ratio, roster, unresolved)
-        yield from plan_samples(roster.sheet)
+        yield from _plan_samples(roster.sheet)
 
 
 def _ratios(kind: str, ratios: Column, roster: Roster, unresolved: Sequence[Diagnosis]) -> Iterator[Sample]:
@@ -122,3 +129,19 @@ def _ratios(kind: str, ratios: Column, roster: Roster, unresolved: Sequence[Diag
     for rank in named[:MAX_NAMED_RANKS]:
         for row in known[roster.number[known] == rank.rank]:
             yield f"ccld_rank_{kind}_ratio", (str(rank.rank), rank.host or ""), float(ratios[row])
+
+
+def _plan_samples(sheet: PlanSheet) -> Iterator[Sample]:
+    """Yield two samples for each plan metric: the mean over all ranks, and the mean of each step's highest rank."""
+    measured = (sheet.plans["step"] >= 0) & np.isfinite(sheet.plans["measured_s"])
+    ranks = measured.sum(axis=0)
+    # Agents report in turn, so the newest steps lack some ranks.
+    steps = np.flatnonzero(ranks == max(ranks.max(), 1))[:_STEPS_AVERAGED]
+    if not len(steps):
+        return
+    plans, measured = sheet.plans.take(steps, axis=1), measured[:, steps]
+    recomputed = np.minimum(plans["recomputed_layers"] / np.maximum(plans["layers"], 1), 1)
+    figures = plans["planned_s"], plans["measured_s"], plans["parallel_size"], plans["passes"], recomputed
+    for name, values in zip(_PLAN_FAMILIES, figures, strict=True):
+        yield name, ("mean",), float(values[measured].mean())
+        yield name, ("highest",), float(np.where(measured, values, 0).max(axis=0).mean())

@@ -58,18 +58,17 @@ def plan_routes(sources: Sources) -> APIRouter:
     ) -> Response:
         """List each rank's plan for the latest steps: the newest step first, then by rank."""
         roster = find_snapshot(sources, job, attempt).roster
-        page = PlanPage(plans=[], next=None)
-        if roster and roster.sheet:
-            cells = roster.sheet.plans
-            wanted = cells["step"] >= 0 if step is None else cells["step"] == step
-            if rank is not None:
-                wanted &= np.isin(roster.number, rank)[:, None]
-            if host is not None:
-                wanted &= np.array([place.host == host for place in roster.places])[:, None]
-            if state is not None:
-                wanted &= np.isfinite(cells["measured_s"]) == (state == "measured")
-            page = _page(roster, cells, wanted, limit, cursor)
-        return json_response(page)
+        if not (roster and roster.sheet):
+            return json_response(PlanPage(plans=[], next=None))
+        cells = roster.sheet.plans
+        wanted = cells["step"] >= 0 if step is None else cells["step"] == step
+        if rank is not None:
+            wanted &= np.isin(roster.number, rank)[:, None]
+        if host is not None:
+            wanted &= np.array([place.host == host for place in roster.places])[:, None]
+        if state is not None:
+            wanted &= np.isfinite(cells["measured_s"]) == (state == "measured")
+        return json_response(_page(roster, cells, wanted, limit, cursor))
 
     return routes
 

@@ -78,8 +78,7 @@ def rank_routes(sources: Sources) -> APIRouter:
         if role is not None:
             wanted &= np.isin(roster.number, [number for number, its in roles.items() if its == role])
         items = [_item(roster, place, roles) for place in np.flatnonzero(wanted)[: limit + 1].tolist()]
-        page = RankPage(ranks=items[:limit], next=str(items[-1].rank) if len(items) > limit else None)
-        return json_response(page)
+        return json_response(RankPage(ranks=items[:limit], next=str(items[-1].rank) if len(items) > limit else None))
 
     @routes.get("/v1/jobs/{job}/timeline", response_model=HeatMap, responses=_NO_RANKS)
     def timeline(
@@ -94,8 +93,7 @@ def rank_routes(sources: Sources) -> APIRouter:
         snapshot, roster = find(job, attempt)
         highest = max((snapshot.summary.world_size or 0) - 1, roster.number.item(-1))
         shown = range(first, 1 + (highest if last is None else min(last, highest)))
-        drawn = heat_map(roster, roster.hour if span == "hour" else roster.minutes, shown, rows)
-        return json_response(drawn)
+        return json_response(heat_map(roster, roster.hour if span == "hour" else roster.minutes, shown, rows))
 
     return routes
 

@@ -42,7 +42,7 @@ def _find_job(records: Records, job: str, attempt: int | None) -> JobSummary:
 
 
 def find_snapshot(sources: Sources, job: str, attempt: int | None) -> JobSnapshot:
-    """Return an attempt's summary as REST lists it, with whatever this analyzer has of the attempt in memory."""
+    """Return a job attempt's stored summary, with its ranks and timings if this analyzer has them."""
     summary = _find_job(sources.records, job, attempt)
     snapshot = sources.find(job, summary.attempt or 0)
     return snapshot._replace(summary=summary) if snapshot else JobSnapshot(summary)

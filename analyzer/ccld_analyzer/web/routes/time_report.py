@@ -30,7 +30,7 @@ def time_routes(sources: Sources) -> APIRouter:
         attempt: WhichAttempt = None,
         communicator: Annotated[Text, Query(description="Only this communicator's bandwidths.")] = None,
         limit: Annotated[
-            int, Query(ge=1, le=MAX_BANDWIDTHS, description="The most bandwidth rows.")
+            int, Query(ge=1, le=MAX_BANDWIDTHS, description="The maximum number of bandwidth rows.")
         ] = BANDWIDTHS_STORED,
     ) -> Response:
         """Get the job's time breakdown and the suggested fixes."""
@@ -45,7 +45,6 @@ def time_routes(sources: Sources) -> APIRouter:
         else:
             diagnoses, _ = sources.records.diagnoses({"job": job, "attempt": summary.attempt}, _DIAGNOSES_COUNTED, None)
             found = TimeSheet(time.time(), diagnoses).report(summary).model_copy(update={"notes": [_NOT_HELD]})
-        answer = JobTime.model_validate(dict(found) | {"job": job, "attempt": summary.attempt or 0})
-        return json_response(answer)
+        return json_response(JobTime.model_validate(dict(found) | {"job": job, "attempt": summary.attempt or 0}))
 
     return routes
