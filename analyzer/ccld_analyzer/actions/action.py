@@ -8,7 +8,7 @@ from ..schema.events import Event
 class Action(Protocol):
     name: str  # in the names of its metrics, as in ccld_NAME_queue_length
     label: str  # in the log, as in "the webhook at hooks.example"; it must hold no secret
-    destination: str  # tells analyzers that deliver to the same place; only a hash of it is stored
+    destination: str  # where events go; analyzers with the same one share events; only its hash is stored
 
     def apply(self, event: Event) -> None:
         """Deliver one event, in bounded time. The same event may come again, with the same id.

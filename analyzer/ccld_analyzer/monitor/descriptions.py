@@ -58,23 +58,16 @@ def waits_of(finding: Finding) -> list[Waiting]:
 
 def with_waits(diagnosis: Diagnosis, finding: Finding, earlier: list[Waiting]) -> Diagnosis:
     """Add who waits for whom to a diagnosis. Keep the `earlier` list if the waiting ranks have since been killed."""
-    waits = waits_of(finding)
-    return diagnosis.model_copy(update={"waits": waits or (earlier if finding.waiting else [])})
+    return diagnosis.model_copy(update={"waits": waits_of(finding) or (earlier if finding.waiting else [])})
 
 
 def continued(new: Diagnosis, old: Diagnosis) -> Diagnosis:
-    """Return the new version of a diagnosis, with the id, start times and stacks of the old version."""
-    origin = {"id": old.id, "started_at": old.started_at, "detected_at": old.detected_at}
-    return _with_stacks(new, old).model_copy(update=origin)
+    """Return the new version of a diagnosis, with the old version's id and start times.
 
-
-def _with_stacks(new: Diagnosis, old: Diagnosis) -> Diagnosis:
-    """Copy stacks from the old version of a diagnosis. They cannot be taken again from a rank that has died."""
-    stacks = {named.rank: named.stack for named in old.culprits + old.suspects if named.stack}
-    sides = {
-        side: [
-            named.model_copy(update={"stack": named.stack or stacks.get(named.rank)}) for named in getattr(new, side)
-        ]
-        for side in ("culprits", "suspects")
-    }
-    return new.model_copy(update=sides) if stacks else new
+    Also keep the old stack of a rank that has no new one, because a rank that has died cannot be examined again.
+    """
+    kept: dict[str, Any] = {"id": old.id, "started_at": old.started_at, "detected_at": old.detected_at}
+    if stacks := {named.rank: named.stack for named in old.culprits + old.suspects if named.stack}:
+        for side, ranks in (("culprits", new.culprits), ("suspects", new.suspects)):
+            kept[side] = [named.model_copy(update={"stack": named.stack or stacks.get(named.rank)}) for named in ranks]
+    return new.model_copy(update=kept)

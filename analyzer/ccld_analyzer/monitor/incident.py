@@ -69,16 +69,17 @@ class Incident:
         return self.opened_at == -math.inf
 
     def confirm(self) -> None:
+        """Record the ranks' progress so far. The incident can end only once they have got further than this."""
         self._progress = self._count_progress()
 
     def note_time(self, alive_s: float, unix_s: float, *, found: bool) -> None:
-        """Extend the incident to when the job last reported, if it was `found` again or telemetry had no gap."""
+        """Extend the incident to the job's last report, if a rule `found` the fault again or telemetry had no gap."""
         until_s = unix_s if self.about_silence else alive_s
         if found or until_s - self.lasted_until_s <= _MAX_SILENT_GAP_S:
             self.lasted_until_s = max(self.lasted_until_s, until_s)
 
     def ended_unseen_before(self, verdict: Verdict, began_s: float) -> bool:
-        """Return whether a wait in another operation, which began at `began_s`, shows that this hang had ended."""
+        """Return whether this hang had ended, unobserved, before a new wait began at the Unix time `began_s`."""
         old = self.diagnosis
         if Verdict.EXITED in (verdict, old.verdict) or self.slow or self.about_silence:
             return False
@@ -91,7 +92,7 @@ class Incident:
         self.lasted_until_s, self._costed_at = self.lasted_until_s + step_s, self._costed_at + step_s
 
     def add_cost(self, share: float, unix_s: float) -> None:
-        """Add to a slowdown's cost its `share` of the time since it was last found, or at first since it began."""
+        """Add to a slowdown's cost the `share` of time that it has wasted since the last call, or since it began."""
         if self.cost_s is None:
             self.cost_s = share * max(unix_s - self.diagnosis.started_at.timestamp(), 0)
         else:
@@ -99,7 +100,7 @@ class Incident:
         self._costed_at = unix_s
 
     def continues(self, stored: Diagnosis) -> bool:
-        """Return whether this is the stored fault, found again under another id during a database outage."""
+        """Return whether this incident is the `stored` diagnosis, found under a new id during a database outage."""
         named = {rank.rank for rank in stored.culprits + stored.suspects}
         similar = self.diagnosis.cause == stored.cause and (named == self.named or not named.isdisjoint(self.named))
         if self.slow:

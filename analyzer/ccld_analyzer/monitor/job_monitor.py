@@ -42,7 +42,7 @@ class Review(NamedTuple):
 
 
 class StoredAttempt(NamedTuple):
-    """What the database has of an attempt. For a new attempt, that is only its number."""
+    """An attempt's history, as the database stores it. A new attempt has only a number."""
 
     number: int
     summary: JobSummary | None = None
@@ -67,8 +67,8 @@ class JobMonitor:
         self._last_ended_at: float | None = None  # moves on while the dead ranks are still reported
         self._summary, self._recorder = JobSummary(), Recorder()
         self._time_sheet: TimeSheet | None = None
-        self._stop = self._restored = self._seen_alive = False
-        self._errors: list[str] = []  # the traceback of the first bug, if any
+        self.restored = self._stop = self._seen_alive = False
+        self._error = ""  # the traceback of the first bug, if any
 
     @property
     def roster(self) -> Roster | None:
@@ -80,7 +80,7 @@ class JobMonitor:
 
     def review(self, now: float, load: LoadState, *, stop_on_hang: bool = False) -> Review:
         """Diagnose the attempt, and renew its summary and views. With `stop_on_hang`, a critical hang sets `stop`."""
-        attempt, unix_s, known_errors = self.attempt, now + self.epoch_s, len(self._errors)
+        attempt, ledger, unix_s, had_error = self.attempt, self.ledger, now + self.epoch_s, bool(self._error)
         if self._last_ended_at is not None and attempt.received_at < self._last_ended_at:
             return self._result([])
         self.reconnects.update(attempt, now)
@@ -91,8 +91,17 @@ class JobMonitor:
         if not attempt.closed:
             if not self.reconnects.waiting:
                 with self._contained():
-                    changes = self._diagnose(now, load, ended=ended, stop_on_hang=stop_on_hang)
-                    awaits_calls = bool(self.ledger.requests.calls)
+                    changes = ledger.review(
+                        now,
+                        unix_s,
+                        ended=ended,
+                        lagging=load.lagging,
+                        shedding=load.shedding,
+                        alive_s=last_alive_s(attempt, self._summary, now, unix_s),
+                        witnesses=self._witnesses,
+                    )
+                    self._stop = (self._stop and ledger.stop_stands) or (stop_on_hang and ledger.should_stop)
+                    awaits_calls = bool(ledger.requests.calls)
             with self._contained():
                 self._recorder.note(attempt.job, now, unix_s, ended=ended, lagging=load.lagging)
             summary = summarize(attempt, self._summary, ended, now, unix_s, shedding=load.shedding)
@@ -101,9 +110,9 @@ class JobMonitor:
             if summary != self._summary:
                 self._summary = summary
         self._set_ended(ended and not awaits_calls, now)
-        return self._result(changes, "".join(self._errors[known_errors:]))
+        return self._result(changes, "" if had_error else self._error)
 
-    def restore(self, stored: StoredAttempt, now: float, announced: Container[str] = ()) -> Review:
+    def restore(self, stored: StoredAttempt, now: float, announced: Container[str] = ()) -> None:
         """Take the attempt's number and history from the database.
 
         Diagnoses that were found without that history are dropped and found again, unless they were `announced`.
@@ -112,7 +121,7 @@ class JobMonitor:
         attempt.job.attempt = stored.number
         self._summary = self._summary.model_copy(update={"attempt": stored.number})
         alive, over, dropped = not attempt.job.rank_table.gone.all(), False, set[str]()
-        if stored.summary is not None and not self._restored:
+        if stored.summary is not None and not self.restored:
             over = stored.summary.state == "ended" and not alive
             self._restore_clock(stored.births, stored.summary, now)
             self._summary = stored.summary if over else merge_stored(self._summary, stored.summary)
@@ -127,9 +136,10 @@ class JobMonitor:
             else:
                 dropped = {id for id in found if not (id in announced or attempt.closed)}
                 dropped |= self.ledger.outranked_by(past)
-        self._restored = True
+        self.restored = True
         self.ledger.restore([reopen(one) for one in past] if alive else past, dropped, now, stored.summary)
-        return self.close(now) if over or attempt.closed else self._result([])
+        if over or attempt.closed:
+            self.close(now)
 
     def close(self, now: float) -> Review:
         """Free an ended attempt's ranks. Keep enough to recognise its processes, and to answer `ccld run`."""
@@ -144,7 +154,7 @@ class JobMonitor:
         self._recorder = Recorder()
 
     def births(self) -> dict[int, int]:
-        """Return when each rank began, in Unix seconds. From these the next analyzer can detect a clock step."""
+        """Return each rank's start time in Unix seconds, which lets the next analyzer detect a step of the clock."""
         return {number: round(rank.born_at + self.epoch_s) for number, rank in self.attempt.job.ranks.items()}
 
     def _result(self, changes: list[Diagnosis], error: str = "") -> Review:
@@ -152,20 +162,6 @@ class JobMonitor:
 
     def _set_ended(self, ended: bool, now: float) -> None:
         self._last_ended_at, self.ended_since = (now, self.ended_since or now) if ended else (None, None)
-
-    def _diagnose(self, now: float, load: LoadState, *, ended: bool, stop_on_hang: bool) -> list[Diagnosis]:
-        unix_s = now + self.epoch_s
-        changes = self.ledger.review(
-            now,
-            unix_s,
-            ended=ended,
-            lagging=load.lagging,
-            shedding=load.shedding,
-            alive_s=last_alive_s(self.attempt, self._summary, now, unix_s),
-            witnesses=self._witnesses,
-        )
-        self._stop = (self._stop and self.ledger.stop_stands) or (stop_on_hang and self.ledger.should_stop)
-        return changes
 
     def _with_time(self, summary: JobSummary, now: float) -> JobSummary:
         """Renew the time sheet if it is out of date. Add its report to the summary of an attempt that has ended."""
@@ -196,4 +192,4 @@ class JobMonitor:
         try:
             yield
         except Exception:
-            self._errors = self._errors or [traceback.format_exc()]
+            self._error = self._error or traceback.format_exc()

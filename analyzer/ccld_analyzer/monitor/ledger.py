@@ -61,7 +61,7 @@ class Ledger:
 
     @property
     def stop_stands(self) -> bool:
-        """Return whether an earlier order to stop the job still holds, even if one node has killed its ranks since."""
+        """Return whether the hang that the job must be stopped for is unrecovered, even if some ranks were killed."""
         return self.should_stop or any(one.diagnosis.resolution != "recovered" for one in self._stopped_for)
 
     def restore(self, stored: list[Diagnosis], dropped: Container[str], now: float, saved: JobSummary | None) -> None:
@@ -96,11 +96,11 @@ class Ledger:
             incident.shift(step_s)
 
     def outranked_by(self, stored: list[Diagnosis]) -> set[str]:
-        """Return the ids whose stored diagnosis is better than the one that was found since the analyzer restarted."""
+        """Return the ids of diagnoses whose `stored` version says more than the one found since the restart."""
         return {old.id for old in stored if (own := self._incidents.get(old.id)) and own.knows_less_than(old)}
 
     def close(self, remains: Job, unix_s: float) -> list[Diagnosis]:
-        """Resolve and return the open diagnoses of an ended job. Hold only `remains`, so that its state is freed."""
+        """Resolve and return an ended job's open diagnoses. Swap its state for the empty `remains`, to free memory."""
         self._job, self.requests = remains, Requests()
         unresolved = [incident for incident in self._incidents.values() if incident.open]
         for incident in self._incidents.values():
@@ -182,7 +182,7 @@ class Ledger:
     def _bridge(
         self, finding: Finding, incident: Incident | None, now: float, unix_s: float
     ) -> tuple[Finding, Incident | None]:
-        """Check that a hang still belongs to its incident after a restart or a gap in telemetry.
+        """Decide whether a hang continues its incident after a restart or a gap in telemetry. If not, unpair them.
 
         The same wait stays critical, though it is now timed from zero. A new wait resolves the old incident.
         """

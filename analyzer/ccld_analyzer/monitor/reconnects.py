@@ -14,7 +14,7 @@ _MAX_WAIT_S = 8.0
 class Reconnects:
     def __init__(self, listening_since: float) -> None:
         self.waiting = False
-        self.waited_s = 0.0  # for a new rank, by this analyzer and those just before it; it is saved
+        self.waited_s = 0.0  # how long this analyzer and those just before it have waited for a new rank; saved
         self._listening_since = listening_since
         self._waited_before: dict[int, float] = {}  # by the number of ranks that were known then
         self._reporting, self._grew_at = 0, -math.inf

@@ -1,4 +1,4 @@
-"""What readers see of one attempt. Nothing here changes once it is made, so any thread may read it."""
+"""The immutable view of one attempt that REST, the metrics and `ccld run` read, from any thread."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -16,9 +16,9 @@ from ..schema.report import Diagnosis
 from ..schema.verdicts import Remedy
 from ..state.job import Job
 
-# A broken host soon fails its next job too. Older blame may date from before a repair.
+# How long a witness counts. A broken host soon fails its next job too, and older blame may predate a repair.
 WITNESS_VALID_S = 86_400.0
-# Unless the database is down, a diagnosis is saved long before this.
+# How long a witness is also kept in memory. Unless the database is down, it is saved long before that.
 _REMEMBERED_S = 3600.0
 _WHY_NOT = (
     "Only this job's own rings (its telemetry files) show the fault, and a job can forge them. "

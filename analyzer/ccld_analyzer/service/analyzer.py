@@ -30,7 +30,7 @@ _log = logging.getLogger("ccld.analyzer")
 # An ended attempt keeps its ranks for this long, in case a node's last batch comes late.
 _ENDED_JOB_OPEN_S = 60.0
 _MAX_ENDED_JOBS = 4096
-# In the rosters of ended attempts, at up to 1 KB each. The attempts that ended last keep their rosters.
+# The max ranks in all ended attempts' rosters (rank lists), at up to 1 KB a rank. The oldest rosters are dropped.
 _MAX_ENDED_RANKS = 65_536
 # If a review is later than this, the analyzer itself was stopped, and batches are still on their way.
 _MAX_DELAY_S = 1.5
@@ -114,7 +114,7 @@ class Analyzer:
         return sheet.report(state.snapshot.summary) if state and (sheet := state.snapshot.time_sheet) else None
 
     def _rings_to_keep(self) -> Iterator[int]:
-        """Yield the dead processes whose rings agents must keep, so that after a restart the attempt's end is seen."""
+        """Yield the dead processes whose rings agents must keep, so that a restarted analyzer sees their job end."""
         survives_restart = self._listening_since > -math.inf
         for attempt, state in self.writes.tracked.items():
             if state.monitor.ended_since is None or (survives_restart and not state.end_is_saved):

@@ -25,7 +25,7 @@ from .downlinks import Downlink
 from .lag import Lag, lag_histogram
 from .watchers import Watchers
 
-# The limit for agents' streams, and again for watchers. A node has one stream, plus one of each for every `ccld run`.
+# The max streams from agents, and also the max watchers. A node has one stream, and each `ccld run` adds one of each.
 MAX_CALLS = 8192
 # A run's name has 32 characters, and is kept for as long as it is watched.
 _MAX_WATCH_REQUEST_BYTES = 1024
@@ -131,6 +131,7 @@ class GrpcService:
         return None
 
     def _take(self, message: bytes, downlink: Downlink, lag: Lag) -> bool:
+        """Pass one batch to the analyzer, and return whether its agent is about to exit."""
         self.received_bytes += len(message)
         batch = parse_batch(message)
         self.lags.observe(lag_s := lag.of(batch.stream_age_ns, self._clock.monotonic()))

@@ -1,4 +1,4 @@
-"""Measures how long an agent's batches wait before they are read, so that deaths can be ordered by send time."""
+"""Measures how long an agent's batches wait before they are read, so that ranks' deaths can be put in order."""
 
 from prometheus_client import Histogram, disable_created_metrics
 
@@ -21,7 +21,7 @@ class Lag:
         self._baseline_s = 0.0
 
     def of(self, stream_age_ns: int, now: float) -> float:
-        """Return the lag of a batch that was sent when its stream was this old, or 0 if the agent gave no age."""
+        """Return how long a batch waited. It was sent `stream_age_ns` after its stream opened; 0 means unknown."""
         if not stream_age_ns:
             return 0.0
         delay_s = now - self._accepted_at - stream_age_ns / 1e9

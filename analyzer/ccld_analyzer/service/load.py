@@ -13,9 +13,10 @@ _log = logging.getLogger("ccld.analyzer")
 
 # When the analyzer is busy for more than this share of 2 s, batches queue up, and agents wrongly seem silent.
 _SATURATED, _LAGGING_S = 0.9, 2.0
-# Load is shed only after this long, because a large job's start or stop saturates the analyzer for some seconds.
+# To shed load is to stop looking for slowdowns. It starts only after this long, because a large job's start or stop
+# saturates the analyzer for some seconds.
 _OVERLOADED_S = 10.0
-# Load is not shed while the number of ranks grows by this factor: shedding would not reduce that work.
+# Load is not shed while the number of ranks grows by this factor: shedding does not speed up new ranks' arrival.
 _ARRIVING = 1.05
 # Shedding ends after 20 s below this load. The wait doubles each time that the overload comes back.
 _RELIEVED, _FIRST_RELIEF_S, _MAX_RELIEF_S = 0.6, 20.0, 600.0

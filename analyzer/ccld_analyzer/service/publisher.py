@@ -21,7 +21,7 @@ from ..store.write_queue import WriteQueue
 
 _log = logging.getLogger("ccld.analyzer")
 
-# A diagnosis waits this long for the database.
+# If a call to the database takes longer than this, the database is behind, and diagnoses are shown unsaved.
 _BEHIND_AFTER_S = 2.0
 # A call that takes this long is logged as a failure.
 _HUNG_AFTER_S = 10.0
@@ -29,7 +29,7 @@ _RETRY_S = 1.0
 
 
 class Publisher:
-    """Holds what readers see. Any thread may call `snapshots` and `find`, but only the event loop the rest."""
+    """Saves each review and holds the snapshots that readers see. Only `snapshots` and `find` are thread-safe."""
 
     def __init__(self, writes: WriteQueue, records: Records, clock: Clock) -> None:
         self._writes, self._records, self._clock = writes, records, clock
@@ -64,9 +64,12 @@ class Publisher:
 
     async def publish_now(self) -> None:
         """Show the whole of the latest review, for a `ccld run` that is about to exit. Save new diagnoses first."""
-        unsaved = (state for state in self._writes.tracked.values() if state.unsaved)
-        new = (state.unsaved.keys() - {one.id for one in self.shown(state).diagnoses} for state in unsaved)
-        if not self._behind and any(new) and not await self.flush(_BEHIND_AFTER_S):
+        has_new = any(
+            state.unsaved.keys() - {one.id for one in self.shown(state).diagnoses}
+            for state in self._writes.tracked.values()
+            if state.unsaved
+        )
+        if has_new and not self._behind and not await self.flush(_BEHIND_AFTER_S):
             self._behind = True
         self.show(unsaved_too=True)
 
@@ -88,7 +91,7 @@ class Publisher:
             self._saving.cancel()
 
     def show(self, *, unsaved_too: bool = False) -> None:
-        """Renew what readers see. If the database is behind, also deliver events without waiting for it."""
+        """Renew the snapshots that readers see. If the database is failing or slow, also deliver events unsaved."""
         writes = self._writes
         self._behind |= writes.waited_s > _BEHIND_AFTER_S
         if writes.waited_s > _HUNG_AFTER_S:
@@ -118,7 +121,7 @@ class Publisher:
         return state.snapshot._replace(diagnoses=diagnoses, stop=stop)
 
     def _list(self, unsaved_too: bool) -> None:
-        # Only the database can tell whether a new attempt is an inherited one, so until then just one is listed.
+        # A new attempt may be one that an earlier analyzer left. Until the database tells, only one of them is listed.
         inherited = self._writes.inherited
         inherited_jobs, replaced, listed = {one.summary.job for one in inherited}, set(), []
         for state, snapshot in self._shown.items():

@@ -19,7 +19,7 @@ _SHARE_FOR_EXTRA_REVIEWS = 0.05
 
 @dataclass
 class News:
-    """What a watcher is sent."""
+    """The verdicts on one job, serialised once for all the `ccld run` processes that watch it."""
 
     report: Report | None
     stop: bool
@@ -56,7 +56,7 @@ class Watchers:
 
     def open(self, request: wire.WatchRequest) -> Watcher:
         run = run_digest(request.run)  # always hashed, so that knowing a digest gives no access
-        watcher = Watcher(run, request.stop_on_hang, self.news(run))
+        watcher = Watcher(run, request.stop_on_hang, self._news_of(run, self._attempts_of(run)))
         self._by_run.setdefault(run, []).append(watcher)
         if request.stop_on_hang:
             self._analyzer.stopping_runs.add(run)
@@ -70,9 +70,6 @@ class Watchers:
             self._analyzer.stopping_runs.discard(watcher.run)
         if not others:
             del self._by_run[watcher.run]
-
-    def news(self, run: str) -> News:
-        return self._news_of(run, self._attempts_of(run))
 
     def last_news(self, token: str) -> News:
         """Return a run's final verdicts, with a time report even if the job is still running on other nodes."""

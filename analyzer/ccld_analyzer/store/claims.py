@@ -50,7 +50,7 @@ class Grant(NamedTuple):
 
 
 class Denial(Enum):
-    TOO_EARLY = auto()  # it may be a stored attempt, none of whose stored processes has reported yet
+    TOO_EARLY = auto()  # it may match a stored attempt, but none of that attempt's known ranks has reported yet
     THEIRS = auto()  # another analyzer has saved the attempt since it last reported to this one
 
 
@@ -112,6 +112,7 @@ def _births(row: Any) -> dict[int, int]:
 def _candidates(
     connection: sa.Connection, job: str, claim: Claim, taken: frozenset[int]
 ) -> Iterator[tuple[Any, dict[int, int]]]:
+    """Yield the stored attempts that a claim may match, each with its processes by rank."""
     jobs, processes = tables.jobs.c, tables.processes.c
     text = sa.cast(processes.by_rank, sa.Text)
     sought = (f'"{claim.processes[rank]:x}"' for rank in heapq.nsmallest(_PROCESSES_SOUGHT, claim.processes))

@@ -21,9 +21,9 @@ _Result = TypeVar("_Result")
 
 # PostgreSQL's advisory lock: "ccld" in ASCII.
 _LOCK = 0x63636C64
-# After this the server drops a statement, or an analyzer that has frozen while it holds the lock.
+# After this long the server cancels a statement, or disconnects an analyzer that froze while it held the lock.
 _SERVER_GIVES_UP_MS = 20_000
-# After this the analyzer disconnects from a frozen server or proxy, whose kernel still answers keepalives.
+# After this long the analyzer disconnects from a frozen server or proxy, whose kernel still answers keepalives.
 GIVE_UP_S = 30.0
 _MIGRATION_S = 3600.0
 # A connection that broke while idle in the pool fails within this time. The transaction is then tried once more.
@@ -59,7 +59,7 @@ class Database:
         return self._transact(work, GIVE_UP_S)
 
     def write(self, work: Callable[[sa.Connection, float], _Result], *, exclusive: bool) -> _Result:
-        """Call `work(connection, database_time)` in a transaction, perhaps twice.
+        """Call `work(connection, database_time)` in a transaction, and once more if the connection was stale.
 
         Only under the `exclusive` lock may the work change another analyzer's attempts.
         """

@@ -28,32 +28,35 @@ class Outbox:
 
     def hold(self, changes: Iterable[Change]) -> None:
         """Make an event for each change, and keep it back until it is stored."""
-        if self._queue.receiver:
-            self._held |= {event.id: event for event in (Event.of(*change) for change in changes)}
+        self._held |= self._events_for(changes)
 
     def post_unstored(self, changes: Iterable[Change], *, held_too: bool) -> None:
         """Queue events for these changes without waiting for the database. If `held_too`, queue held events first."""
         self._collect_finished()
-        waiting = set() if held_too else set(self._held)
-        self.hold(changes)
-        events = {id: event for id, event in self._held.items() if id not in waiting}
-        self._unstored |= events
-        self._post(list(events.values()))
+        events = self._events_for(changes)
+        if held_too:
+            events, self._held = self._held | events, {}
+        if events:
+            self._unstored |= events
+            self._queue.post(list(events.values()))
 
     def to_store(self) -> list[Event]:
         self._collect_finished()
         return [*self._unstored.values(), *self._held.values()]
 
     def note_stored(self, events: Iterable[Event], refused: Collection[str] = ()) -> set[str]:
-        """Queue events that are now stored. Drop those of `refused` diagnoses, and return the ids that lost any."""
+        """Queue the held events that have just been stored.
+
+        The database did not store the `refused` diagnoses. Drop their held events, and return the ids that had any.
+        """
         stored = [event for event in events if event.diagnosis not in refused]
         for event in stored:
             self._unstored.pop(event.id, None)
-        self._post([event for event in stored if event.id in self._held])
-        dropped = [event for event in self._held.values() if event.diagnosis in refused]
-        for event in dropped:
-            del self._held[event.id]
-        return {event.diagnosis for event in dropped}
+        if released := [self._held.pop(event.id) for event in stored if event.id in self._held]:
+            self._queue.post(released)
+        dropped = {event.diagnosis for event in self._held.values() if event.diagnosis in refused}
+        self._held = {id: event for id, event in self._held.items() if event.diagnosis not in dropped}
+        return dropped
 
     def to_delete(self) -> set[str]:
         self._collect_finished()
@@ -68,11 +71,9 @@ class Outbox:
             self._collect_finished()
             self._queue.post([one for one in events if one.id not in self._finished], before=self._unstored.keys())
 
-    def _post(self, events: list[Event]) -> None:
-        if events:
-            self._queue.post(events)
-            for event in events:
-                del self._held[event.id]
+    def _events_for(self, changes: Iterable[Change]) -> dict[str, Event]:
+        events = (Event.of(*change) for change in changes if self._queue.receiver)
+        return {event.id: event for event in events}
 
     def _collect_finished(self) -> None:
         for id in self._queue.take_finished():

@@ -15,12 +15,12 @@ from .hosts import HostFilter, Unsaved
 from .store import Store
 
 _Item = TypeVar("_Item", JobSummary, Diagnosis)
-# Cursors from here on count items in memory. Those below are the database's.
+# A page cursor of at least this value points into the list in memory. A smaller cursor points into the database.
 _IN_MEMORY = 10**17
 
 
 class Memory(NamedTuple):
-    """What the analyzer holds, for the lists to use when the database fails."""
+    """The attempts and diagnoses in the analyzer's memory, which REST lists when the database fails."""
 
     behind: bool = False  # the database has failed or is slow
     jobs: Sequence[JobSnapshot] = ()
@@ -43,7 +43,7 @@ class Records:
     def jobs(
         self, where: Mapping[str, object], limit: int, before: int | None, *, certain: bool = False
     ) -> tuple[list[JobSummary], int | None]:
-        """List attempts. With `certain`, raise during a database outage rather than return a list that is empty."""
+        """List attempts. With `certain`, raise if a database outage may be the only reason that the list is empty."""
 
         def when(job: JobSummary) -> float:
             if where.get("state") == "ended":  # in this order, a job that ends between two pages shifts no other

@@ -24,6 +24,7 @@ def body(table: sa.Table) -> sa.Label[str]:
 
 
 def parse(model: type[Model], bodies: Iterable[str]) -> list[Model]:
+    """Parse rows' JSON bodies, and skip those that are damaged."""
     parsed = []
     for text in bodies:
         with contextlib.suppress(ValueError):

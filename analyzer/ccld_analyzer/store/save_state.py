@@ -1,4 +1,4 @@
-"""What the database has and lacks of one attempt, and which of the attempt's changes have become events."""
+"""Tracks, for one attempt, what is not saved yet and which changes have already been announced as events."""
 
 import math
 from collections.abc import Mapping
@@ -7,8 +7,10 @@ from ..monitor.job_monitor import JobMonitor, Review, StoredAttempt
 from ..schema.events import Change, Event, changes
 from ..schema.report import Diagnosis, JobSummary, shifted
 from ..state.ranks import STALE_AFTER_S
+from .rows import Key
+from .store import StoredJob
 
-# For one attempt, during a database outage. The oldest resolved diagnosis is dropped first.
+# The limit for one attempt during a database outage. The oldest resolved diagnosis is dropped first.
 _MAX_UNSAVED_DIAGNOSES = 512
 _COUNTERS = ("operations", "dropped_records", "last_heard_at")
 
@@ -26,7 +28,10 @@ class SaveState:
         self.newly_saved: dict[str, Diagnosis] = {}  # until the publisher takes them
         self.announced: dict[str, Diagnosis] = {}  # as the events of this analyzer or an earlier one describe them
         self._outdated: dict[str, Diagnosis] = {}  # as late events of another analyzer describe them
-        self._was_claimed = False
+
+    @property
+    def key(self) -> Key:
+        return self.attempt.job.key, self.attempt.job.attempt
 
     @property
     def has_number(self) -> bool:
@@ -40,7 +45,7 @@ class SaveState:
 
     @property
     def is_due(self) -> bool:
-        """Return whether the database lacks anything other than the latest counters, which can wait."""
+        """Return whether the attempt must be saved now. A change of only its counters can wait."""
         summary, reconnects = self.snapshot.summary, self.monitor.reconnects
         if self.unstorable or self.has_moved:
             return False
@@ -59,8 +64,15 @@ class SaveState:
         return self.unstorable or bool(self.saved and self.saved.ended_at and not self.unsaved)
 
     def diagnoses(self) -> list[Diagnosis]:
-        """List the latest version of each diagnosis, with unsaved old ones that the monitor no longer keeps."""
+        """List the latest version of each diagnosis, including unsaved old ones that the monitor no longer keeps."""
         return [*self._only_unsaved(), *self.snapshot.diagnoses]
+
+    def stored_job(self) -> StoredJob:
+        """Return the attempt's row. Include its processes, which can be many, only if there are new ones."""
+        monitor, grown = self.monitor, len(self.attempt.processes) != self.saved_processes
+        processes, births = (dict(self.attempt.processes), monitor.births()) if grown else (None, {})
+        stall_limit_s = monitor.ledger.stall_limit.seconds
+        return StoredJob(self.snapshot.summary, processes, stall_limit_s, births, monitor.reconnects.waited_s)
 
     def note(self, review: Review) -> None:
         self.snapshot = review.snapshot
@@ -70,9 +82,10 @@ class SaveState:
                 del self.unsaved[old.id]
 
     def note_claimed(self, stored: StoredAttempt, now: float) -> None:
-        """Give the monitor what the database has of the attempt, and work out what the database lacks."""
-        older, epoch_s = self._only_unsaved(), self.monitor.epoch_s
-        self.snapshot = self.monitor.restore(stored, now, self.announced).snapshot
+        """Pass the attempt's stored history to its monitor, and work out which diagnoses still need saving."""
+        older, epoch_s, claimed_before = self._only_unsaved(), self.monitor.epoch_s, self.monitor.restored
+        self.monitor.restore(stored, now, self.announced)
+        self.snapshot = self.monitor.snapshot()
         step_s, in_store = self.monitor.epoch_s - epoch_s, {one.id: one for one in stored.diagnoses}
         older = [shifted(one, step_s).model_copy(update={"attempt": stored.number}) for one in older]
         latest = [*older, *self.snapshot.diagnoses]
@@ -80,13 +93,13 @@ class SaveState:
         self.newly_saved = {one.id: one for one in latest if one.id in in_store}
         # Another analyzer may have announced that the job ended, since this one last announced anything.
         ended_elsewhere = {id: one for id, one in in_store.items() if one.resolution == "job_ended"}
-        self.announced = in_store | self.announced | (ended_elsewhere if self._was_claimed else {})
-        self.saved, self.denied_at = stored.summary, -math.inf
-        self.claimed = self._was_claimed = True
+        self.announced = in_store | self.announced | (ended_elsewhere if claimed_before else {})
+        self.claimed, self.saved, self.denied_at = True, stored.summary, -math.inf
 
-    def note_saved(self, summary: JobSummary, diagnoses: Mapping[str, Diagnosis]) -> None:
+    def note_saved(self, job: StoredJob, diagnoses: Mapping[str, Diagnosis]) -> None:
         """Record a finished write. A diagnosis that changed again during the write stays unsaved."""
-        self.saved = summary
+        self.saved = job.summary
+        self.saved_processes = len(job.processes) if job.processes else self.saved_processes
         self.newly_saved |= diagnoses
         self.unsaved = {id: one for id, one in self.unsaved.items() if diagnoses.get(id) is not one}
 
@@ -98,7 +111,7 @@ class SaveState:
         return [*new, *changes({id: outdated[id] for id in wrong}, {id: self.announced[id] for id in wrong})]
 
     def note_late(self, latest: Mapping[str, Event]) -> None:
-        """Note another analyzer's `latest` event for each diagnosis. It may be outdated, and need a correction."""
+        """Note the `latest` event of each diagnosis from another analyzer, so that an outdated one gets corrected."""
         self._outdated |= {id: latest[id].parse_diagnosis() for id in self.announced if id in latest}
 
     def _only_unsaved(self) -> list[Diagnosis]:

@@ -1,4 +1,4 @@
-"""One analyzer's reads and writes of a database that other analyzers may share. Any thread may make them."""
+"""Reads and writes the database for one analyzer, from any thread. Other analyzers may share the database."""
 
 import contextlib
 import logging
@@ -26,9 +26,9 @@ from .owners import new_owner
 _log = logging.getLogger("ccld.analyzer")
 _Result = TypeVar("_Result")
 
-# More than the connection timeout. If a migration takes longer, the analyzer starts and the migration goes on.
+# How long opening may take: more than the connection timeout. A longer migration goes on in the background.
 _OPENS_WITHIN_S = 6.0
-# A list that takes longer is better served from memory.
+# If a query for a REST list takes longer than this, the list is served from memory.
 LISTS_WITHIN_S = 3.0
 
 

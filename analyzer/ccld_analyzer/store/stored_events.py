@@ -9,7 +9,7 @@ from ..schema.events import Event
 from . import rows, tables
 from .owners import has_died_here
 
-# A sender renews its lease every 5 s.
+# A sender that has not renewed its lease for this long counts as stopped. It renews it every 5 s.
 LEASE_S = 30.0
 # Events for one webhook URL wait this long for an analyzer with that URL, before one with another URL takes them.
 _OTHER_RECEIVER_AFTER_S = 3600.0

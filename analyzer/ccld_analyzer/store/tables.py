@@ -44,7 +44,7 @@ jobs = Table(
     Index("jobs_by_age", "state", "kept_from_s"),
 )
 
-# Apart from `jobs`, because SQLite writes a whole row to change any of it.
+# Separate from `jobs`, because SQLite rewrites a whole row to change any part of it.
 processes = Table(
     "processes",
     metadata,

@@ -15,9 +15,9 @@ from . import stored_events as events
 from .clocks import WallClockSteps
 from .owners import has_died_here
 
-# An analyzer writes each of its attempts at least three times in this long.
+# An attempt that is not saved for this long counts as abandoned. Its analyzer saves it at least three times as often.
 LEASE_S = 60.0
-# Attempts in one transaction, during which no other analyzer writes.
+# The max attempts in one transaction, during which no other analyzer writes.
 BATCH = 100
 _UNENDED = ("running", "silent")
 _jobs = tables.jobs.c

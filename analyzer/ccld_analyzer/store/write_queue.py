@@ -19,12 +19,12 @@ from .claims import Claim, Denial, Grant
 from .clocks import Clock
 from .outbox import EventQueue, Outbox
 from .save_state import SaveState
-from .store import Changes, Store, StoredJob
+from .store import Changes, Store
 from .upkeep import BATCH
 
 _Result = TypeVar("_Result")
 
-# Writing an attempt's counters also renews its lease. With many attempts it is done less often.
+# How often an attempt's counters are saved, which also renews its lease. With many attempts, the rate is capped.
 _COUNTERS_EVERY_S, _COUNTERS_A_SECOND = 3.0, 250
 _UPKEEP_EVERY_S = 5.0
 
@@ -38,7 +38,7 @@ class WriteQueue:
         store.receiver = events.receiver
         self.tracked: dict[Attempt, SaveState] = {}
         self.backlog, self.outbox = Backlog(), Outbox(events)
-        self.inherited: list[JobSnapshot] = []  # left by an earlier analyzer, and not reported since
+        self.inherited: list[JobSnapshot] = []  # attempts that an earlier analyzer left, not reported since
         self._called_at = math.inf
         self._counters_at = self._upkeep_at = -math.inf
 
@@ -55,7 +55,7 @@ class WriteQueue:
             self.inherited = [one for one in self.inherited if one.summary.job != state.attempt.job.key]
 
     async def write(self, now: float, *, recovering: bool, last: bool) -> None:
-        """Save every attempt that has changed. When `recovering` from a failure, or the `last` time, save them all."""
+        """Save each attempt that has changed. When `recovering` from a failure, or on the `last` call, save all."""
         states = [*self.backlog, *self.tracked.values()]
         every_s = max(_COUNTERS_EVERY_S, len(states) / _COUNTERS_A_SECOND)
         renew = last or recovering or now - self._counters_at >= every_s
@@ -82,7 +82,7 @@ class WriteQueue:
             self.outbox.note_deleted(finished)
 
     async def do_upkeep(self, now: float, *, sweep: bool) -> None:
-        """Every few seconds, take over what stopped analyzers have left, and delete old attempts."""
+        """Every few seconds, take over the events and attempts of stopped analyzers, and delete old attempts."""
         if now < self._upkeep_at:
             return
         if sweep:
@@ -97,6 +97,7 @@ class WriteQueue:
         return self._store.in_memory or await self._call(self._store.leave)
 
     async def _claim(self, unclaimed: list[SaveState], last: bool) -> None:
+        """Ask the database for these attempts' numbers and stored history, and make this analyzer their owner."""
         taken = defaultdict(set)
         for attempt, state in self.tracked.items():
             if state.claimed:
@@ -129,34 +130,25 @@ class WriteQueue:
         self.inherited = [one for one in self.inherited if (one.summary.job, one.summary.attempt) not in granted]
 
     async def _save(self, claimed: list[SaveState]) -> None:
+        """Save these attempts with their diagnoses and events. Mark as unclaimed those that another analyzer took."""
         changes, written = Changes(), []
         for state in claimed:
-            attempt, monitor = state.attempt, state.monitor
-            key, grown = (attempt.job.key, attempt.job.attempt), len(attempt.processes) != state.saved_processes
-            processes, births = (dict(attempt.processes), monitor.births()) if grown else (None, {})
-            changes.jobs[key] = job = StoredJob(
-                state.snapshot.summary,
-                processes,
-                monitor.ledger.stall_limit.seconds,
-                births,
-                monitor.reconnects.waited_s,
-            )
+            changes.jobs[state.key] = job = state.stored_job()
             changes.diagnoses |= state.unsaved
-            written.append((state, key, job, dict(state.unsaved), state.announced))
+            written.append((state, job, dict(state.unsaved), state.announced))
             self.outbox.hold(state.take_changes())
         changes.events = self.outbox.to_store()
         lost = await self._call(lambda: self._store.save(changes))
         unannounced = self.outbox.note_stored(changes.events, changes.diagnoses_of(lost))
-        for state, key, job, diagnoses, announced_before in written:
-            if key in lost:  # another analyzer has claimed the attempt
+        for state, job, diagnoses, announced_before in written:
+            if state.key in lost:
                 state.announced = state.announced if unannounced.isdisjoint(diagnoses) else announced_before
                 state.claimed = False
             else:
-                state.note_saved(job.summary, diagnoses)
-                state.saved_processes = len(job.processes) if job.processes else state.saved_processes
+                state.note_saved(job, diagnoses)
 
     def _take_over(self, events: list[Event], states: Iterable[SaveState]) -> None:
-        """Deliver another analyzer's events, and have these attempts correct whatever is outdated in them."""
+        """Queue another analyzer's undelivered events. If one is outdated, its attempt later sends a correction."""
         self.outbox.take_over(events)
         if latest := {event.diagnosis: event for event in events}:
             for state in states:
