@@ -52,6 +52,6 @@ def test_an_example_of_a_record_gives_evidence(example):
     assert read(f"step 1\n{example}\nstep 2\n".encode()).processes
 
 
-@pytest.mark.parametrize("nuls", [4, 5, 4096])
+@pytest.mark.parametrize("nuls", [1, 2, 3, 4, 5, 4096])
 def test_a_log_that_begins_with_nuls_is_not_taken_for_wide_text(nuls):
     assert len(read(bytes(nuls) + "\n".join(stall()).encode()).processes) == 8

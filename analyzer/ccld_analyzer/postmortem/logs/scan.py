@@ -15,7 +15,7 @@ _READ_BYTES = 1 << 20
 # A longer line is read in pieces. The longest known record is 1,000 bytes.
 _LINE_BYTES = 4096
 _PREFIX_BYTES = 1024
-# How far a parser may look around a line. This much of each block is kept for the next block.
+# How far a pattern may look around a line. This much of each block is kept for the next block.
 _CONTEXT_BYTES = 16384
 # ESC[36m, which a paste may spell as ^[[36m, #033[36m or with no escape at all; and tqdm's ESC[A
 _COLOUR = re.compile(r"(?:\x1b|\^\[|#033|\u241b|\ufffd)\[[\d;?]{0,20}[A-Za-z](?<!\[r)(?<!\[E)|\[\d[\d;]{0,20}m|\ufeff")
@@ -47,7 +47,7 @@ class Line:
 
 
 def lines_with(stream: BinaryIO, sets: Sequence[Sequence[Keyword]]) -> Iterator[tuple[Line, list[int]]]:
-    """Yield each line that contains a keyword, with the sorted indexes of the sets whose keywords it contains."""
+    """Yield each line that has a keyword from any of the sets, with the sorted indexes of those sets."""
     owners = {keyword: {index for index, own in enumerate(sets) if keyword in own} for keyword in chain(*sets)}
     keywords, owners_at = list(owners), list(owners.values())
     block, done = b"\n", 0
@@ -74,11 +74,11 @@ def lines_with(stream: BinaryIO, sets: Sequence[Sequence[Keyword]]) -> Iterator[
 def _blocks(stream: BinaryIO) -> Iterator[bytes]:
     """Yield the stream in blocks of UTF-8, with a line feed for each line end. The last block is empty."""
     data = stream.read(_READ_BYTES)
-    # A log that was truncated while it was open begins with a run of NULs, which would look like UTF-32.
-    encoding = json.detect_encoding(re.sub(rb"\A\0{4,}", b"", data))
-    decoder = None if encoding.startswith("utf-8") else codecs.getincrementaldecoder(encoding)("replace")
+    # Only a byte order mark counts. A guess would take a log that begins with NULs, after a truncation, for wide text.
+    encoding = json.detect_encoding(data)
+    decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding in ("utf-16", "utf-32") else None
     while data:
-        # NULs come from a loss of power, or from UTF-16 that was appended to UTF-8. The text around them is useful.
+        # NULs come from a loss of power, or from wide text with no mark. Without them, the rest is readable.
         if text := (decoder.decode(data).encode() if decoder else data).replace(b"\0", b""):
             yield text.replace(b"\r", b"\n")
         data = stream.read(_READ_BYTES)
