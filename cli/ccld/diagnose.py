@@ -9,6 +9,9 @@ from typing import Any
 
 from rich.text import Text
 
+from ccld_analyzer.postmortem.diagnose import diagnose as read
+from ccld_analyzer.postmortem.files.unpacking import Refused
+
 from .errors import BadInput
 from .output import terminal
 from .output.messages import counted
@@ -20,9 +23,6 @@ _KINDS = {"dump": "Flight Recorder dump", "log": "log", "ras": "RAS report"}
 
 
 def diagnose(paths: Sequence[str], *, as_json: bool) -> int:
-    from ccld_analyzer.postmortem.diagnose import diagnose as read
-    from ccld_analyzer.postmortem.files.unpacking import Refused
-
     try:
         with contextlib.closing(_Progress()) as progress:
             report = read(paths, progress.show)

@@ -4,7 +4,7 @@ from ..state.hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth
 from .wording import counted
 
 NVLINK_XID, FALLEN_XID = 74, 79
-# This Xid is no fault. It announces that the GPU's recovery action has changed, perhaps to none.
+# This Xid is not a fault. It announces that the GPU's recovery action has changed, perhaps to none.
 RECOVERY_XID = 154
 HARDWARE_XIDS = {
     46: "it has stopped processing",
@@ -34,7 +34,7 @@ _RECOVERY_ACTIONS = {
     6: "a reset of its PCIe bus",
     7: "a reboot of the system",
 }
-# Only these prove a fault. The driver also asks the others of a GPU that still works, or that is beside a failed one.
+# Only these actions prove a fault. The driver asks for the others on healthy GPUs too, such as a failed one's peers.
 _RESET_ACTIONS = (1, 6)
 # Until one of these is done, the host is unfit for a new job, whichever GPU is at fault.
 URGENT_ACTIONS = (*_RESET_ACTIONS, 2, 3, 7)

@@ -3,9 +3,9 @@
 
 def amount(value: float) -> str:
     """Format a number to three significant digits, with no exponent."""
-    return (
-        f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}" if value >= 0.001 else f"{value:.6f}".rstrip("0.") or "0"
-    )
+    if value >= 99.95:
+        return f"{value:,.0f}"
+    return f"{value:.3g}" if value >= 0.001 else f"{value:.6f}".rstrip("0.") or "0"
 
 
 def duration(seconds: float) -> str:

@@ -32,9 +32,8 @@ def check_pytorch(torch: Answer, *, off: bool) -> Result:
         cure = "Unset TORCH_DEVICE_BACKEND_AUTOLOAD." if disabled else "Use PyTorch 2.8 or later, or reinstall ccld."
         return warning(f"{name}, does not load the hook. ccld sees no gloo operation, group name or step.", cure)
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
-        return warning(
-            f"{name}, loads the hook, but slow ranks are harder to find with this version.", "Use PyTorch 2.8 or later."
-        )
+        seen = f"{name}, loads the hook, but slow ranks are harder to find with this version."
+        return warning(seen, "Use PyTorch 2.8 or later.")
     return ok(f"{name}, loads the hook: ccld sees its calls, groups and steps.")
 
 

@@ -113,7 +113,7 @@ def _advice(response: httpx.Response) -> str:
 def _token_in(fragment: str) -> str | None:
     """Return the token in a fragment such as `/hosts?token=TOKEN`. As on the status page, "+" is not a space."""
     found = re.search(r"(?:^|[?&])token=([^&]+)", fragment)
-    token = urllib.parse.unquote(found[1]) if found else None
+    token = urllib.parse.unquote(found[1]).strip() if found else None
     if token and not (token.isascii() and token.isprintable()):
         raise BadInput("the token in --url is not printable ASCII. Copy the address again, or give --token-file.")
     return token

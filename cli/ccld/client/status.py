@@ -1,24 +1,28 @@
-"""`ccld status`: prints a table of jobs, followed by their diagnoses."""
+"""`ccld status`: prints jobs and their diagnoses, or the hosts that recent diagnoses have blamed."""
 
 import json
+import logging
 import sys
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from rich.text import Text
 
-from ccld_analyzer.schema.verdicts import Severity
+from ccld_analyzer.schema.node_names import is_node_name
+from ccld_analyzer.schema.verdicts import Remedy, Severity
 
 from ..output import terminal
 from ..output.messages import plain
 from .api import Api
 
+_log = logging.getLogger("ccld")
 # All running jobs and open diagnoses are shown. These limit the ended jobs and resolved diagnoses.
 _PAST_SHOWN = 20
 _DIAGNOSES_PER_ENDED_JOB = 10
 _SEVERITY_ORDER: dict[str, int] = {Severity.CRITICAL: 0, Severity.WARNING: 1}
 
 
-def status(api: Api, job: str | None, *, as_json: bool) -> None:
+def print_jobs(api: Api, job: str | None, *, as_json: bool) -> None:
     if job is None:
         current = api.items("jobs", state="running") + api.items("jobs", state="silent")
         ended = api.items("jobs", _PAST_SHOWN, state="ended")
@@ -63,3 +67,29 @@ def _table(jobs: list[dict[str, Any]], diagnoses: list[dict[str, Any]]) -> Text:
         cells = job["job"], job["attempt"], *names, job["state"], ranks, f"{job['operations']:,}"
         rows.append((*map(plain, cells), headlines.get((job["job"], job["attempt"]), "-")))
     return terminal.table(rows)
+
+
+def print_exclude_list(api: Api, days: float) -> None:
+    names = sorted({host["host"] for host in _blamed_hosts(api, days, remedy=Remedy.DRAIN_HOST)})
+    for name in names:
+        if not is_node_name(name):
+            _log.warning("%r should be drained, but is left out because it is not a valid node name.", name)
+    print(",".join(filter(is_node_name, names)))
+
+
+def print_hosts(api: Api, days: float, *, as_json: bool) -> None:
+    hosts = _blamed_hosts(api, days)
+    if as_json:
+        print(json.dumps({"hosts": hosts}, indent=1))
+        return
+    rows: list[tuple[str, ...]] = [("HOST", "REMEDY", "JOBS", "BLAMED", "OPEN", "LAST", "VERDICTS")]
+    for host in hosts:
+        causes = ", ".join(dict.fromkeys(f"{one['class']}/{one['cause']}" for one in host["latest"]))
+        cells = (host[name] for name in ("host", "remedy", "jobs", "convictions", "open", "last_convicted_at"))
+        rows.append(tuple(map(plain, (*cells, causes))))
+    nothing = Text(f"No host has been blamed in the last {days:g} day{'s' * (days != 1)}.")
+    terminal.show(terminal.table(rows) if hosts else nothing, sys.stdout)
+
+
+def _blamed_hosts(api: Api, days: float, **filters: Any) -> list[dict[str, Any]]:
+    return api.items("hosts", since=(datetime.now(UTC) - timedelta(days)).isoformat(), **filters)

@@ -61,11 +61,11 @@ def _demo() -> None:
 def call() -> int:
     """Run the command that `sys.argv` names, and return its exit status."""
     try:
-        client = _app(prog_name="ccld", standalone_mode=False)
+        status = _app(prog_name="ccld", standalone_mode=False)
     except _UsageError as error:
         context = getattr(error, "ctx", None)
-        message = re.sub(r"(?<=\w)$", ".", error.format_message())
+        message = re.sub(r"(?<=\w)$", ".", error.format_message())  # not all of Typer's messages end in a full stop
         raise BadInput(f"{message} See `{context.command_path if context else 'ccld'} --help`.") from error
     except typer.Abort as error:
         raise KeyboardInterrupt from error
-    return client if isinstance(client, int) else os.EX_OK
+    return status if isinstance(status, int) else os.EX_OK

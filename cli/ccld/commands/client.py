@@ -39,8 +39,7 @@ def _status(
 ) -> None:
     """Show jobs and their diagnoses, from a running analyzer."""
     from ..client.api import Api
-    from ..client.hosts import print_exclude_list, print_hosts
-    from ..client.status import status
+    from ..client.status import print_exclude_list, print_hosts, print_jobs
 
     if key is not None and (hosts or exclude):
         raise BadInput("--hosts and --exclude cover all jobs. Leave JOB out.")
@@ -52,7 +51,7 @@ def _status(
     elif hosts:
         print_hosts(api, days, as_json=as_json)
     else:
-        status(api, key, as_json=as_json)
+        print_jobs(api, key, as_json=as_json)
 
 
 @app.command("report", epilog="\b\nExample:\n  ccld report --url http://head-node:7771 slurm-8841.0")

@@ -46,7 +46,8 @@ def deploy(directory: Path, roles: Collection[str], runbook_url: str | None = No
     # The URL goes into YAML without quotes, inside a Go template, and an anchor is appended to it.
     if runbook_url is not None and not re.fullmatch(r"(https?|file)://[\w.~:/?=&%+@-]+", runbook_url, re.ASCII):
         raise BadInput("--runbook-url must be an http, https or file URL with no #. Percent-encode special characters.")
-    command, source, runbook_url = _command(), _source(), runbook_url or (directory / _RUNBOOK).absolute().as_uri()
+    runbook_url = runbook_url or (directory / _RUNBOOK).absolute().as_uri()
+    command, source = _command(), _source()
     if roles:
         places = {name: place for role in sorted(roles) for name, place in _PLACES[role].items()}
     else:
@@ -66,7 +67,10 @@ def deploy(directory: Path, roles: Collection[str], runbook_url: str | None = No
         for hazard in _hazards(command, roles):
             _log.warning("%s", hazard)
         print("\nCheck the settings in /etc/ccld, and then run:")
-        print("\n".join(f"  {step}" for step in _next_steps(roles)))
+        if "analyzer" in roles:
+            print("  systemd-sysusers ccld.conf")
+        units = " ".join(f"ccld-{role}" for role in sorted(roles, reverse=True))
+        print(f"  systemctl daemon-reload && systemctl enable {units} && systemctl restart {units}")
 
 
 def _source() -> Path:
@@ -123,10 +127,3 @@ def _hazards(command: Path, roles: Collection[str]) -> Iterator[str]:
         yield f"the analyzer runs as the user ccld, who cannot access {closed[0]}. {cure}"
     if "agent" in roles and (foreign := [path for path, status in needed.items() if status.st_uid]):
         yield f"the agent runs as root, so the owner of {foreign[0]} could run any code as root. {cure}"
-
-
-def _next_steps(roles: Collection[str]) -> Iterator[str]:
-    units = " ".join(f"ccld-{role}" for role in sorted(roles, reverse=True))
-    if "analyzer" in roles:
-        yield "systemd-sysusers ccld.conf"
-    yield f"systemctl daemon-reload && systemctl enable {units} && systemctl restart {units}"

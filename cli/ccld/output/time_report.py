@@ -26,7 +26,7 @@ def closing_summary(job: str, report: dict[str, Any]) -> Text:
     if report["hidden_share"]:
         lines.append(("", _hidden(report)))
     for place, fix in enumerate(report["fixes"][:_FIXES_AT_CLOSE]):
-        lines.append(("" if place else "Fix", f"{fix['summary']}: {_gain(fix)}."))
+        lines.append(("" if place else "Fix", _fix_and_gain(fix)))
     if report["fixes"] or report["lost_gpu_hours"]:
         lines.append(("Lost", _lost(report)))
     lines += [("" if place else "Note", note) for place, note in enumerate(report["notes"])]
@@ -69,21 +69,20 @@ def _hidden(report: dict[str, Any]) -> str:
 
 
 def _fixes(report: dict[str, Any]) -> Iterator[Text]:
-    if not report["fixes"]:
-        yield from [Text("ccld found no fix that would save at least 2% of the time.")] * bool(report["shares"])
-        return
-    text = Text("What is worth fixing")
-    for place, fix in enumerate(report["fixes"], 1):
-        text.append("\n" + plain(f"  {place}. {fix['summary']}: {_gain(fix)}."), "bold")
-        text.append(f"\n     {plain(fix['action'])}")
-    yield text
+    if report["fixes"]:
+        text = Text("What is worth fixing")
+        for place, fix in enumerate(report["fixes"], 1):
+            text.append("\n" + plain(f"  {place}. {_fix_and_gain(fix)}"), "bold")
+            text.append(f"\n     {plain(fix['action'])}")
+        yield text
+    elif report["shares"]:
+        yield Text("ccld found no fix that would save at least 2% of the time.")
 
 
-def _gain(fix: dict[str, Any]) -> str:
+def _fix_and_gain(fix: dict[str, Any]) -> str:
     speed = f"{1 / max(1 - fix['gain'], 0.01):.2f}x as fast"
-    return f"saves at most {fix['gain']:.0%} ({speed})" + ", or less if computation already hides that time" * (
-        not fix["proven"]
-    )
+    doubt = "" if fix["proven"] else ", or less if computation already hides that time"
+    return f"{fix['summary']}: saves at most {fix['gain']:.0%} ({speed}){doubt}."
 
 
 def _lost(report: dict[str, Any]) -> str:

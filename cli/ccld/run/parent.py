@@ -1,6 +1,7 @@
 """The job's parent process. It waits for the job and forwards signals, whatever happens to the watcher."""
 
 import contextlib
+import enum
 import logging
 import os
 import select
@@ -11,7 +12,6 @@ from collections.abc import Callable, Sequence
 
 from . import process
 from .forwarding import Forwarder
-from .link import JOB_FAILED, JOB_SUCCEEDED, StopState
 
 _log = logging.getLogger("ccld")
 
@@ -25,6 +25,16 @@ _SHUTDOWN_TICKS = 80
 # The shorter limit once the parent gets one of these signals, which may be the signal that ended the job.
 _HURRIED_TICKS = 8
 _ENDING = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM
+# The parent sends one of these to the watcher when the job has ended.
+JOB_SUCCEEDED, JOB_FAILED = b"0", b"1"
+
+
+class StopState(bytes, enum.Enum):
+    """How far `--on-hang stop` has got. The watcher sends this to the parent, which chooses the exit status by it."""
+
+    NONE = b"n"
+    ORDERED = b"o"  # the analyzer has asked for a stop, and may still cancel it
+    STOPPING = b"s"
 
 
 class Parent:

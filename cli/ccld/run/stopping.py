@@ -18,7 +18,7 @@ from ccld_proto import codes
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from .evidence import Evidence
-from .link import StopState
+from .parent import StopState
 from .watched_job import WatchedJob
 
 _log = logging.getLogger("ccld")

@@ -93,10 +93,8 @@ def _start_analyzer(credentials: Credentials) -> tuple["Server", str]:
 
     for name in ("ccld.analyzer.readers", "uvicorn"):  # stray requests do not belong in the job's log
         logging.getLogger(name).setLevel(logging.ERROR)
-    anywhere, access = (
-        Address("127.0.0.1", 0),
-        Access(AccessPolicy(credentials.token), AccessPolicy(os.urandom(16).hex())),
-    )
+    anywhere = Address("127.0.0.1", 0)
+    access = Access(AccessPolicy(credentials.token), AccessPolicy(os.urandom(16).hex()))
     server = Server(anywhere, anywhere, Store("sqlite://"), access=access, private=True)
     return server, f"{server.page_url}#token={access.readers.token}"
 

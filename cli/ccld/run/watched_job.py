@@ -11,7 +11,7 @@ import time
 
 import psutil
 
-from .link import JOB_SUCCEEDED, StopState
+from .parent import JOB_SUCCEEDED, StopState
 
 _log = logging.getLogger("ccld")
 _POLL_S = 1.0

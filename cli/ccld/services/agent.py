@@ -33,12 +33,12 @@ def run_agent(analyzer: str, credentials: Credentials, directory: Path, host: st
         from ccld_probe.agent.service.metrics import Metrics
 
         endpoint.serve(Metrics(agent.tally, host).app)
-    supervisor.ready()
+    supervisor.notify("READY=1")
     while not supervisor.stopping.is_set():
         agent.report()
-        supervisor.alive()
+        supervisor.notify("WATCHDOG=1")
         agent.wait(supervisor.stopping)
-    supervisor.leaving()
+    supervisor.notify("STOPPING=1")
     if endpoint:
         endpoint.close()
     agent.finish()

@@ -58,15 +58,15 @@ def run_analyzer(
     scheme = "https" if access.tls else "http"
     _log.info("Analyzer ready: agents on %s, REST on %s://%s", server.grpc_address, scheme, server.http_address)
     _log.info("Status page: %s", server.page_url)
-    supervisor.ready()
+    supervisor.notify("READY=1")
     for second in itertools.count(1):
         if server.reviewing:
-            supervisor.alive()
+            supervisor.notify("WATCHDOG=1")
         if not server.running or supervisor.stopping.wait(1):
             break
         if second % _COLLECT_EVERY_S == 0:
             gc.collect()
-    supervisor.leaving()
+    supervisor.notify("STOPPING=1")
     server.close()
     return 0 if supervisor.stopping.is_set() else 1
 

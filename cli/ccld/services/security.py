@@ -49,17 +49,17 @@ def access_for(guard: Guard, grpc: str, http: str) -> Access:
             "--agent-ca and --reader-ca share a CA, so one certificate would work as an agent and as a reader. "
             "Give each a CA of its own, or add both tokens."
         )
-    doors = (("agent", grpc, agents), ("reader", http, readers))
-    for who, address, door in doors:
-        if not (door.guarded or guard.insecure or _is_loopback(address)):
+    listeners = (("agent", grpc, agents), ("reader", http, readers))
+    for who, address, policy in listeners:
+        if not (policy.guarded or guard.insecure or _is_loopback(address)):
             raise BadInput(
                 f"{address} can be reached from other hosts, but has no authentication. Pass --{who}-token-file, or "
                 f"--{who}-ca for mutual TLS, or --insecure if you trust that network."
             )
-    for who, _, door in doors:
-        if door.token is not None and len(door.token) < _MIN_SAFE_TOKEN_LENGTH:
+    for who, _, policy in listeners:
+        if policy.token is not None and len(policy.token) < _MIN_SAFE_TOKEN_LENGTH:
             _log.warning("The %ss' token is short enough to guess. Make one with `openssl rand -hex 32`.", who)
-    agents, readers = (replace(door, own_user_only=not (door.guarded or guard.insecure)) for door in (agents, readers))
+    agents, readers = (replace(one, own_user_only=not (one.guarded or guard.insecure)) for one in (agents, readers))
     return Access(agents, readers, tls)
 
 

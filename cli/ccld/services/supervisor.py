@@ -18,17 +18,8 @@ class Supervisor:
         address = os.environ.pop("NOTIFY_SOCKET", "")  # child processes must not inherit it
         self._address = "\0" + address[1:] if address.startswith("@") else address
 
-    def ready(self) -> None:
-        self._notify("READY=1")
-
-    def alive(self) -> None:
-        """Reset systemd's watchdog. systemd restarts a service that does not call this within WatchdogSec."""
-        self._notify("WATCHDOG=1")
-
-    def leaving(self) -> None:
-        self._notify("STOPPING=1")
-
-    def _notify(self, state: str) -> None:
+    def notify(self, state: str) -> None:
+        """Send a state of sd_notify(3). systemd restarts a service that sends no WATCHDOG=1 within WatchdogSec."""
         if self._address:
             with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
                 line.sendto(state.encode(), socket.MSG_DONTWAIT, self._address)

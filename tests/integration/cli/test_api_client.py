@@ -46,6 +46,11 @@ def test_a_redirect_is_followed_without_the_token(serve):
     assert "Bearer secret" in requests[0] and requests[1].startswith("GET /elsewhere") and "secret" not in requests[1]
 
 
+def test_a_space_after_a_pasted_token_is_dropped(serve):
+    url, requests = serve(NO_JOBS)
+    assert jobs(f"{url}/#token=secret ") == [] and "Bearer secret\r\n" in requests[0]
+
+
 def test_proxy_variables_are_ignored(serve, monkeypatch):
     for name in ("http_proxy", "all_proxy"):
         monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}")

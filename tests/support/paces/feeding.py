@@ -6,8 +6,8 @@ from itertools import compress
 
 import numpy as np
 
+from ccld.simulation.telemetry.samples import CLOCKS_APART_NS, GPU_EPOCH_NS
 from ccld.simulation.timing.layout import RANKS_PER_HOST
-from ccld.simulation.timing.timeline import runs
 from ccld_analyzer.state.hardware import Gpu, Hardware
 from ccld_analyzer.state.job import Job
 from ccld_analyzer.state.members import peer_keys
@@ -15,16 +15,16 @@ from ccld_analyzer.state.vitals import Pace, Usage
 
 from .hardware import Gpus, Links, readings
 from .sampling import Sampler, strides, totals
+from .timeline import Timeline
 
 _GROUPS = ("data", "tensor", "model", "pipeline")  # a rank's number for a communicator is its place here
 _REPORT_EVERY_S = 1.0
-_GPU_EPOCH_NS, _CLOCKS_APART_NS = 1_800_000_000 * 10**9, 10**15
 
 
 def run(scenario, seconds: float) -> Iterator[tuple[float, Job]]:
     """The same job again and again, at the end of a step about once a second. Its clock starts at 0."""
     feed = _Feed(scenario)
-    for steps, count in runs(scenario):
+    for steps, count in Timeline(scenario).runs():
         for now in feed.take(steps, count):
             yield now, feed.job
             if now >= seconds:
@@ -62,9 +62,9 @@ def _neighbour_keys(job, members, stages):
 
 
 def _origins_ns(scenario):
-    origins_ns = np.random.default_rng([scenario.seed, 6]).integers(_CLOCKS_APART_NS, size=scenario.ranks)
+    origins_ns = np.random.default_rng([scenario.seed, 6]).integers(CLOCKS_APART_NS, size=scenario.ranks)
     by_host = origins_ns[np.arange(scenario.ranks) // RANKS_PER_HOST]
-    return (_GPU_EPOCH_NS + origins_ns if scenario.gpu_clock else by_host).astype(np.int64)
+    return (GPU_EPOCH_NS + origins_ns if scenario.gpu_clock else by_host).astype(np.int64)
 
 
 class _Feed:

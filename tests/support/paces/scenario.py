@@ -1,18 +1,40 @@
 """A simulated job that knows its right verdict."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 from ccld.simulation.timing import scenario
-from ccld.simulation.timing.scenario import Fault, Noise
 
 from .truth import Truth, truth_of
 
-__all__ = ["Fault", "Noise", "Scenario"]
+
+@dataclass(frozen=True)
+class Noise(scenario.Noise):
+    """Adds the occasional events of a healthy job, which `Phases` schedules."""
+
+    warm_up: bool = False
+    burst_every_s: float = math.inf  # one rank or host stalls or slows down for 1 to 3 s
+    pause_every_s: float = math.inf  # all ranks pause together
+    evaluate_every_s: float = math.inf
+    checkpoint_every_s: float = math.inf  # on rank 0
+    rebatch_every_s: float = math.inf
+
+
+@dataclass(frozen=True)
+class Fault(scenario.Fault):
+    both_ways: bool = False  # the link into the faulty ranks is slow too
 
 
 @dataclass(frozen=True)
 class Scenario(scenario.Scenario):
+    layers: int = 0  # FSDP's, in place of buckets; not for pipelines
+    optimizer: bool = True
+    gpu_clock: bool = True
+    flows: bool = False  # whether agents report NCCL's network steps
+    noise: Noise = Noise()
+    fault: Fault = Fault()
+
     @cached_property
     def truth(self) -> Truth:
         return truth_of(self)

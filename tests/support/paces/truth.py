@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ccld.simulation.timing.layout import RANKS_PER_HOST, REPLICAS
-from ccld.simulation.timing.phases import Phase
-from ccld.simulation.timing.timeline import Timeline
+from ccld.simulation.timing.scenario import Phase
+
+from .timeline import Timeline
 
 # The cost is a mean over this many steps, or over fewer of a large job, whose slowest rank varies less.
 _COST_STEPS, _LEAST_COST_STEPS, _COST_RANK_STEPS = 400, 16, 32_768

@@ -55,7 +55,8 @@ class Case:
         return plans.under_way(self.job.rank_table) * _OVERRUN * max(plans.overruns.factor, 1)
 
     def is_on_plan(self, rank: Rank, waited_s: float) -> bool:
-        """Return whether a quiet rank may just be computing its planned work. Peers may wait for the longest plan."""
+        """Return whether a quiet rank may still be computing the work that the DCP trainer planned for this step."""
+        # Its peers may have to wait for as long as the longest plan of any rank takes.
         return bool(rank.quiet_s < self.planned_s[rank.row] and waited_s < self._longest_plan_s)
 
     @functools.cached_property
@@ -73,7 +74,7 @@ class Case:
         return bool(self.job.rank_table.bypasses.any())
 
     def gpu_use(self, rank: Rank, waited_s: float) -> GpuUse | None:
-        """Return how a quiet rank on NCCL uses its GPU, or None if it is too early to say."""
+        """Return whether a quiet rank's GPU is idle, busy, mixed or unknown, or None if it is too early to say."""
         if not any(member.on_device for member in rank.members.values()):
             return GpuUse.UNKNOWN
         use = lasting_use(rank, self.now)

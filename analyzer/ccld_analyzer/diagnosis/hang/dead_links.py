@@ -47,7 +47,7 @@ def routes(member: Member) -> Iterator[tuple[Route, Steps]]:
 
 
 def _stuck_connections(case: Case) -> Iterator[BrokenLink]:
-    """Yield stuck TCP connections between the job's own ranks. Others, as to a file server, do not count."""
+    """Yield stuck TCP connections between the job's own ranks. A connection to a file server does not count."""
     table = case.job.rank_table
     ranks = table.at(table.is_quiet & ~table.gone & ~table.silent(case.now))
     if not any(rank.survey and rank.survey.stuck for rank in ranks):
@@ -89,7 +89,10 @@ def _stuck_routes(wait: Wait) -> Iterator[BrokenLink]:
 
 
 def _blame(links: list[BrokenLink]) -> tuple[set[Rank], bool]:
-    """Return the ranks at the one end that connected stuck links share, and True; or else all ends, and False."""
+    """Return the ranks to name for these stuck links, and whether they are culprits or only suspects.
+
+    The culprit is the end that several stuck links have in common. Without such an end, every end is a suspect.
+    """
     edges: list[tuple[Hashable, Hashable]] = []
     at: dict[Hashable, set[Rank]] = {}
     for link in links:

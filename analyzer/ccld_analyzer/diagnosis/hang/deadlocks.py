@@ -83,9 +83,9 @@ def _cyclic_parts(graph: Graph) -> Iterator[tuple[Column, Column, bool]]:
 
 
 def _are_sure(graph: Graph) -> Column:
-    """Return a mask of the wait-for graph's edges that surely block."""
+    """Return a mask of the wait-for graph's edges that are proven: the rank or operation cannot go on by itself."""
     # A GPU's operation blocks only what was submitted behind it. It does not keep the host from making other calls.
-    on_gpu = marked(graph.held.rank[_waits_on_gpu(graph)[graph.held.wait]], len(graph.ranks))
+    on_gpu = graph.ranks_in(_waits_on_gpu(graph))
     lacked = graph.lacked
     return np.append(graph.held.blocked, ~graph.waits.guessed[lacked.wait] & (lacked.queued | ~on_gpu[lacked.rank]))
 

@@ -35,14 +35,14 @@ class _Deaths(Timeline):
 
     @functools.cached_property
     def needed(self) -> list[Rank]:
-        """Return the candidates that other ranks waited for, and that did not wait for anyone themselves."""
+        """Return the unexplained dead ranks that others waited for, and that did not wait for anyone themselves."""
         return [
             rank for rank in self.candidates if self.case.is_awaited(rank) and not len(self.case.graph.holding(rank))
         ]
 
     @functools.cached_property
     def ended_after_failure(self) -> list[Rank]:
-        """Return the needed ranks that the launcher ended after the first rank died of a failed operation."""
+        """Return the awaited ranks that the launcher ended, after the first rank died of a failed operation."""
         if not self.first.failed or any(map(_exited_unasked, self.needed)):
             return []
         ended = (rank for rank in self.needed if was_told_to_end(rank) or rank.ending in HANDLED_SIGNAL)
@@ -125,7 +125,7 @@ def _left_their_group(deaths: _Deaths) -> _Blame | None:
 
 
 def _died_first(deaths: _Deaths) -> _Blame | None:
-    """Blame the first to die of the ranks that others waited for, when no ending shows a failure."""
+    """Blame the first rank to die among those that others waited for. This applies if no rank crashed or raised."""
     case, ranks = deaths.case, deaths.case.job.rank_table
     failed_at = ranks.liveness_at[ranks.dead & ranks.failed].min(initial=math.inf)
     needed = {rank for rank in deaths.needed if not (was_told_to_end(rank) and rank.liveness_at > failed_at)}
@@ -177,7 +177,7 @@ def _last_pause_s(rank: Rank) -> float:
 
 
 def _was_unexpected(case: Case, wait: Wait, dead: set[Rank]) -> bool:
-    """Return whether the ranks in a wait failed over these deaths or outlived them, unlike in a cancelled job."""
+    """Return whether waiting ranks failed because of these deaths, or outlived them. If not, the job was cancelled."""
     if not dead or (wait.guessed and len(wait.absent) > 1):
         return False
     endings = {rank.ending for rank in dead}

@@ -81,7 +81,8 @@ def _faults(case: Case, rank: Rank) -> Iterator[GpuEvent]:
 
 
 def _is_current(case: Case, event: GpuEvent) -> bool:
-    """Return whether a GPU event has a time, or is a reset that NVML still asks for. One in a log may be done."""
+    """Return whether a GPU event may still apply: it has a time, or it is a reset that NVML is asking for now."""
+    # An undated request in a log does not count, because that reset may have been done long ago.
     return not event.undated or (event.kind in _DEMANDS and case.job.coverage.has_gpu_state)
 
 

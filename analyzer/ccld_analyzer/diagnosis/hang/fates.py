@@ -8,7 +8,7 @@ from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV
 from ...state.ranks import Ending, Rank
 from .case import Case
 
-# The ranks of a cancelled job die within moments of each other. A death stands out if waiting peers live this longer.
+# The ranks of a cancelled job die almost together. A death stands out if waiting peers live this much longer.
 OUTLIVED_BY_S = 1.0
 # A rank that dies in an operation after waiting this long has timed out.
 MIN_TIMEOUT_S = 2.0
@@ -92,6 +92,6 @@ _FATES: tuple[tuple[Fate, Callable[[Rank, Timeline], object]], ...] = (
     (Fate.CRASH, lambda rank, _: rank.signal == SIGABRT),
     (Fate.OWN_ERROR, lambda rank, _: rank.exit_code),
     (Fate.KILLED_BY_LAUNCHER, lambda rank, _: rank.signal),
-    # Evidence that lists only first failures may not say how the rank died. NCCL's RAS does not.
+    # Some evidence, such as NCCL's RAS report, lists only the first ranks to fail, and does not say how they died.
     (Fate.CRASH, lambda _, job: not job.case.job.coverage.has_every_death),
 )

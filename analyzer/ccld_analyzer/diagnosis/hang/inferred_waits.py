@@ -3,7 +3,6 @@
 import numpy as np
 
 from ...state.answers import GpuUse
-from ...state.columns import marked
 from ..finding import MAX_SIMILAR
 from .case import Case
 from .waits.gpu_use import lasting_use, using
@@ -49,7 +48,7 @@ def add_bypass_wait(case: Case) -> None:
     if not (case.bypassing and (quiet | ranks.gone).all()):
         return
     case.requests.survey.update(ranks.number[quiet].tolist())
-    held_by_others = marked(graph.held.rank[graph.waits.lacking[graph.held.wait] > 0], len(graph.ranks))[: len(ranks)]
+    held_by_others = graph.ranks_in(graph.waits.lacking > 0)[: len(ranks)]
     free = ~graph.holders[: len(ranks)]
     idle = using(job, case.now, GpuUse.IDLE, quiet & free, lastingly=False)
     busy = using(job, case.now, GpuUse.BUSY, quiet & ~ranks.stopped, lastingly=False)

@@ -7,7 +7,6 @@ import numpy as np
 
 from ...schema.verdicts import Remedy, Severity, Verdict
 from ...state.answers import GpuUse
-from ...state.columns import marked
 from ...state.members import Condition
 from ...state.ranks import Liveness, Member, Rank
 from ..finding import Finding
@@ -55,7 +54,7 @@ def _late_ranks(case: Case) -> Iterator[tuple[Rank, float]]:
     failures_count = not any(rank.dead for rank in case.explained)
     graph, ranks = case.graph, case.job.rank_table
     waited_s, quiet_s = graph.longest_wait_for(), graph.by_rank(ranks.quiet_s, np.inf)
-    failed = marked(graph.lacked.rank[graph.waits.failures[graph.lacked.wait] > 0], len(waited_s)) & failures_count
+    failed = graph.ranks_missing_from(graph.waits.failures > 0) & failures_count
     ends = (waited_s >= 0) & ~graph.holders & ~graph.by_rank(ranks.dead, False)
     # A rank that still makes calls is late only after --hang-after.
     resting = graph.by_rank(ranks.is_quiet, True) & (quiet_s >= case.ask_after_s)
@@ -137,7 +136,7 @@ def has_left(case: Case, rank: Rank) -> bool:
 
 
 def _is_surely_needed(case: Case, rank: Rank) -> bool:
-    """Return whether some wait needs this very rank, and not just any one of several."""
+    """Return whether some operation waits for this particular rank, and not for any one of several candidates."""
     lacking, waits = case.graph.lacking(rank), case.graph.waits
     return bool((~waits.guessed[lacking] | (waits.lacking[lacking] == 1)).any())
 

@@ -1,9 +1,9 @@
-"""The rules for ranks that no agent reports. That is missing telemetry, and suggests a dead host if the job stops."""
+"""The rules for ranks that no agent reports: missing telemetry if the job goes on, and a lost host if it stops."""
 
 from collections.abc import Collection
 
 from ...schema.verdicts import Remedy, Severity, Verdict
-from ...state.columns import Column, marked
+from ...state.columns import Column
 from ...state.job import Job
 from ...state.ranks import Liveness, Rank, unheard
 from ..finding import Finding
@@ -62,8 +62,7 @@ def _missing_telemetry(anchor: str, since: float, summary: str, action: str, *ev
 def find_lost_hosts(case: Case) -> list[Finding]:
     """Diagnose a job that is waiting for ranks which no agent reports."""
     graph, waits = case.graph, case.graph.waits
-    overdue = case.overdue | (waits.failures > 0)
-    ends = graph.ranks_at(marked(graph.lacked.rank[overdue[graph.lacked.wait]], len(graph.ranks)) & case.silent)
+    ends = graph.ranks_at(graph.ranks_missing_from(case.overdue | (waits.failures > 0)) & case.silent)
     needed = [rank for rank in ends if rank.silent(case.now)]
     known = [rank for rank in needed if rank.number in case.job.ranks]
     if lost := {rank.host for rank in known if rank.liveness is not Liveness.WITHDRAWN}:

@@ -46,7 +46,7 @@ def find_stalled_gpus(case: Case) -> list[Finding]:
 
 
 def may_all_be_computing(wait: Wait) -> bool:
-    """Return whether no GPU shows that it has reached an operation whose kernels are not seen to start."""
+    """Return whether all GPUs may still be computing: ccld sees no kernel starts here, and none has moved data."""
     inside = _members_in(wait)
     begun = (_is_under_way(steps) for member in inside for _, steps in routes(member))
     return any(member.followed for member in inside) and not any(begun)
@@ -94,7 +94,7 @@ def _has_all_input(member: Member) -> bool:
 
 
 def _in_collective(wait: Wait, inside: list[Member]) -> tuple[list[Member], bool]:
-    """Return the members that have their input and produce nothing, and whether the evidence singles out one."""
+    """Return the members of a collective that have received data but send none, and whether one is surely stalled."""
     idle = [member for member in inside if _has_all_input(member) and not _has_produced(member)]
     if not idle:
         return _idle_root(wait, inside), False

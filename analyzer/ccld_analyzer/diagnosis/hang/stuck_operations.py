@@ -87,7 +87,7 @@ def _stuck_operation(case: Case, waits: list[Wait]) -> Finding:
 
 
 def _has_input_but_no_output(member: Member) -> bool:
-    """Return whether, on some channel, a member's input has arrived and its peers are ready. A victim lacks either."""
+    """Return whether a member's GPU sends nothing on some channel, though its input is there and its peer is ready."""
     channels = defaultdict(list)
     for route, steps in routes(member):
         if steps.posted > steps.done:

@@ -23,7 +23,7 @@ def answer(deadline: float) -> Iterator[dict[str, object]]:
 
 
 def _unread(found: Survey) -> Iterator[str]:
-    """List what did not answer. That is not a fault: a busy driver is slow, and a bad upgrade hits all nodes."""
+    """List the GPUs and collectors that did not answer. A busy driver or a bad upgrade is no fault of this node."""
     yield from (f"GPU {one.gpu.number} does not answer" for one in found.hardware.gpus if one.unresponsive)
     absent = "nvml" if found.no_library or found.no_driver else ""
     yield from (error for name, error in found.hardware.errors.items() if error and name != absent)

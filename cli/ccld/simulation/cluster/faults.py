@@ -64,10 +64,9 @@ def timeline_fault(injection: Injection | None, layout: Layout) -> Fault:
     if injection.verdict.kind != VerdictClass.COMPUTATION_SLOW:
         # Without a data-parallel ring over several hosts, all of a GPU's transfers must be slow to single it out.
         tensor_too = layout.data < MIN_REPLICAS or not can_blame_a_nic(layout)
-        kind, factor = (
-            ("mixed", _SLOWER_IF_MIXED) if injection.verdict.kind == VerdictClass.MIXED_SLOW else ("link", 1.0)
-        )
-        return Fault(kind, ranks, onset_s, factor, _SLOWER_LINK, both_ways=True, tensor_too=tensor_too)
+        mixed = injection.verdict.kind == VerdictClass.MIXED_SLOW
+        kind, factor = ("mixed", _SLOWER_IF_MIXED) if mixed else ("link", 1.0)
+        return Fault(kind, ranks, onset_s, factor, _SLOWER_LINK, tensor_too=tensor_too)
     if injection.verdict is Verdict.GC:
         return Fault("gc", (), onset_s, 1 + _COLLECTION_STEPS, turn_steps=min(2 * layout.size, _MAX_TURN_STEPS))
     if injection.verdict is Verdict.WORKLOAD_IMBALANCE:

@@ -7,7 +7,7 @@ import numpy as np
 from ccld_analyzer.schema.verdicts import MISMATCHES, Verdict
 from ccld_proto.codes import ALL_GATHER
 
-from ..timing.layout import Array, Layout
+from ..timing.layout import Array
 from .calls import OddCall
 from .faults import Injection
 from .groups import GRADIENTS, PIPELINE, STAGE, TENSOR, USED, WORLD, Groups
@@ -55,7 +55,9 @@ class Hang:
             limit[ranks] = places
 
     def _mismatch(self, cause: Verdict, step: Step) -> None:
-        group, count = (TENSOR, self._layer(step)) if _votes_by_tensor(step.layout) else (GRADIENTS, 1)
+        # Use a group that is large enough to have a majority, if there is one.
+        by_tensor = step.layout.tensor >= MIN_REPLICAS or step.layout.data < MIN_REPLICAS
+        group, count = (TENSOR, self._layer(step)) if by_tensor else (GRADIENTS, 1)
         role = self.roles[self._culprit]
         if cause == Verdict.ROOT_MISMATCH:
             group, count = WORLD, int(self.programs.each_step[role, WORLD])
@@ -85,10 +87,6 @@ class Hang:
         """Choose one of the step's tensor-parallel collectives at random, by the job's seed."""
         rng = np.random.default_rng([step.seed, 7])
         return int(rng.integers(2, self.programs.each_step[0, TENSOR]))
-
-
-def _votes_by_tensor(layout: Layout) -> bool:
-    return layout.tensor >= MIN_REPLICAS or layout.data < MIN_REPLICAS
 
 
 def _odd_call(cause: Verdict, usual: Call) -> Call:

@@ -44,7 +44,6 @@ def job_for(layout: Layout, seed: int, fault: Fault) -> Scenario:
         tensor_operations=2 * microbatches * each_pass,
         data_share=0.1,
         norm=True,
-        flows=True,
         noise=Noise(
             spread=0.004,
             jitter=0.015,

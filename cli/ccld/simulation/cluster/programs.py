@@ -12,7 +12,6 @@ import numpy as np
 from ccld_proto.codes import ALL_REDUCE, BROADCAST, DTYPE_NAMES, RECV, SEND
 from ccld_proto.tables import OPERATION
 
-from ..timing.layout import Array
 from ..timing.scenario import Scenario
 from ..timing.timeline import HOPS_SHARE, NETWORK_BYTES_PER_SECOND, Steps
 from .groups import DATA, EMBEDDING, GRADIENTS, MODEL, PIPELINE, STAGE, TENSOR, USED, WORLD
@@ -76,10 +75,6 @@ class Programs:
     def place_of(self, role: int, counter: int, count: int) -> int:
         """Return the place at which a counter's operation number `count` (from 1) is the next to run."""
         return int(np.searchsorted(self.counts[role, :, counter], count)) - 1
-
-    def totals(self, step: int, roles: Array, places: Array) -> Array:
-        """Return the counters since the job began, by rank and counter."""
-        return self.counts[roles, places] + step * self.each_step[roles]
 
 
 def stage_programs(scenario: Scenario, steps: Steps) -> list[list[Kernel]]:

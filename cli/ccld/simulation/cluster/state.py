@@ -65,10 +65,8 @@ class Cluster:
 
     def active_fault(self, now: float, *verdicts: Verdict) -> Injection | None:
         """Return the injected fault if it has begun and is one of the given verdicts, and otherwise None."""
-        injection = self.injection
-        return (
-            injection if injection and injection.verdict in verdicts and self.onset_s <= min(now, self.ends_s) else None
-        )
+        has_begun = self.onset_s <= min(now, self.ends_s)
+        return self.injection if has_begun and self.injection and self.injection.verdict in verdicts else None
 
     def places(self, ranks: Array, now: float) -> Places:
         step, now = self.steps[-1], min(now, self.ends_s)
@@ -83,7 +81,8 @@ class Cluster:
 
     def totals(self, ranks: Array, places: Array) -> Array:
         """Return how many operations the ranks have passed at these places since the job began, by rank and counter."""
-        return self.programs.totals(self.steps[-1].number, self.roles[ranks], places)
+        roles = self.roles[ranks]
+        return self.programs.counts[roles, places] + self.steps[-1].number * self.programs.each_step[roles]
 
     def _begin(self, step: Step) -> None:
         self.steps.append(step)

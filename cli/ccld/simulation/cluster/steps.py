@@ -8,7 +8,7 @@ import numpy as np
 
 from ..timing.layout import Array
 from ..timing.scenario import Scenario
-from ..timing.timeline import LATENCY_S, Steps, runs
+from ..timing.timeline import LATENCY_S, Steps, Timeline
 from .groups import GRADIENTS, MODEL, TENSOR
 from .programs import TAIL
 
@@ -47,7 +47,10 @@ class Step:
         self._moments_s = self.began_s + np.stack([self._own(run.began), self._own(run.done), *ends], axis=1)
 
     def places(self, ranks: Array, passes: Array, lengths: Array, now: float) -> Array:
-        """Count each rank's completed kernels at `now`, out of `lengths`. The first `passes` are evenly spaced."""
+        """Return how many of this step's communication kernels each rank has completed at the time `now`.
+
+        A rank has `lengths` kernels. The first `passes` of them are spread evenly over its forward and backward passes.
+        """
         if now >= self.ends_s:
             return lengths
         moments_s = self._moments_s[ranks]
@@ -63,7 +66,7 @@ class Step:
         return np.where(places == 0, self.launching_s[ranks], np.where(places < passes, within_s, after_s))
 
     def point(self, group: int, place: int) -> Array:
-        """Return each rank's clock, total busy time, total idle time and duration, in ns, as a collective completed."""
+        """Return each rank's timing sample of one collective: its clock, busy total, idle total and duration, in ns."""
         if (group, place) not in self._points:
             columns = self._timed(group, place) if group in _TIMED else self._in_tail(group, place)
             point = self._points[group, place] = np.empty((self.layout.size, 4), np.int64)
@@ -91,6 +94,6 @@ class Step:
 
 def steps_of(scenario: Scenario) -> Iterator[Step]:
     step = None
-    for run, count in runs(scenario):
+    for run, count in Timeline(scenario).runs():
         for index in range(count):
             yield (step := Step(scenario, run, index, step))

@@ -89,9 +89,8 @@ class Agents:
         self._now, due = now, np.flatnonzero(self._due_s <= now)
         self._due_s[due] += ((now - self._due_s[due]) // READ_EVERY_S + 1) * READ_EVERY_S
         # A silent agent returns when the job ends. Otherwise the analyzer would wait an hour for it.
-        injection = cluster.active_fault(
-            now, Verdict.SILENT_HOST, *[Verdict.TELEMETRY_MISSING] * (now < cluster.ends_s)
-        )
+        silences = [Verdict.SILENT_HOST, Verdict.TELEMETRY_MISSING] if now < cluster.ends_s else [Verdict.SILENT_HOST]
+        injection = cluster.active_fault(now, *silences)
         silent = injection.culprit // RANKS_PER_HOST if injection else None
         others_have_ended = now >= cluster.ends_s + READ_EVERY_S
         for number, reading in self._read(due, now):

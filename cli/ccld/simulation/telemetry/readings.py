@@ -76,16 +76,16 @@ class Readings:
         self._completed[ranks], self._submitted[ranks] = completed, submitted
 
         @functools.cache
-        def is_quiet(table: Callable[[Cluster, Array, Places], tuple[Rows, Array]]) -> list[Rows]:
+        def of_quiet(table: Callable[[Cluster, Array, Places], tuple[Rows, Array]]) -> list[Rows]:
             quiet = np.flatnonzero(states["flags"] & tables.STANDSTILL)
             rows, owners = table(cluster, ranks[quiet], Places(*(place[quiet] for place in places)))
             return split((rows, quiet[owners]))
 
         def standstill(index: int, due: Sequence[int], moved: Rows) -> Standstill:
-            return _wanted(is_quiet(standstills.pending)[index], is_quiet(standstills.last_calls)[index], due, moved)
+            return _wanted(of_quiet(standstills.pending)[index], of_quiet(standstills.last_calls)[index], due, moved)
 
         def links(index: int) -> Rows:
-            return is_quiet(standstills.links)[index]
+            return of_quiet(standstills.links)[index]
 
         for index, host in enumerate(hosts.tolist()):
             positions, peers, paces, timings, marks, flows, *period = next(parts)
@@ -192,6 +192,7 @@ def _by_host(ranks: Array, table: tuple[Rows, Array]) -> list[Rows]:
 
 
 def _wanted(pending: Rows, calls: Rows, due: Sequence[int], moved: Rows) -> Standstill:
+    """Select the pending operations of the ranks in `due`, and the last calls of the communicators in `moved`."""
     wanted = np.zeros((RANKS_PER_HOST, len(GROUPS) + 1), bool)
     wanted[due, 0] = wanted[moved["rank"], moved["communicator"]] = True
     return Standstill(

@@ -19,7 +19,7 @@ _MIX = np.random.default_rng(0).integers(1, 2**62, USED)
 
 
 class Samples:
-    """Given ranks and their counters at two reads, returns the sampled rows and the index of each row's rank."""
+    """Samples the operations that ranks ran between two reads. Its methods return rows, and each row's rank index."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, rng = cluster, np.random.default_rng([cluster.scenario.seed, 6])

@@ -38,33 +38,6 @@ def buckets(lead: Array, compute: Array, transfers: Array) -> Collectives:
     return in_turn(lead[:, None] + compute[:, None] * shares, transfers, lead + compute)
 
 
-def layer_functions(layers: int, training: bool) -> list[str]:
-    backward = ["all_gather", *["all_gather", "reduce_scatter"] * (layers - 1), "reduce_scatter"]
-    return ["all_gather"] * layers + backward * training
-
-
-def layers(lead: Array, passes: Array, transfers: Array, forward: int) -> Collectives:
-    """Schedule FSDP: starting a layer gathers the next one, and finishing its backward pass scatters its gradients."""
-    ready, end = np.empty(np.broadcast_shapes(transfers.shape, lead[:, None].shape)), np.zeros_like(transfers)
-    places = iter(range(transfers.shape[1]))
-
-    def collective(at: Array) -> Array:
-        place = next(places)
-        ready[:, place] = at
-        end[:, place] = np.maximum(at.max(REPLICAS, keepdims=True), end[:, place - 1]) + transfers[:, place]
-        return end[:, place]
-
-    done, gathered = lead, collective(lead)
-    for place in range(passes.shape[1]):
-        began = np.maximum(done, gathered)
-        if place + 1 < passes.shape[1]:
-            gathered = collective(began)
-        done = began + passes[:, place]
-        if place >= forward:
-            collective(done)
-    return Collectives(ready, end, done)
-
-
 def pipeline(lead: Array, compute: Array, hop: Array, microbatches: int) -> Passes:
     """Approximate 1F1B: one microbatch goes through all stages and back, and the slowest stage sets the pace."""
     each = compute / microbatches + 2 * hop

@@ -12,8 +12,7 @@ import numpy as np
 
 from . import schedules
 from .layout import REPLICAS, SHARDS, STAGES, Array
-from .phases import Phase, Phases
-from .scenario import Scenario
+from .scenario import Phase, Scenario
 from .schedules import Collectives, Passes
 from .work import FORWARD_SHARE, Work, Workers, link_factors
 
@@ -56,23 +55,23 @@ class _Shards(NamedTuple):
     compute: Array
 
 
-def runs(scenario: Scenario) -> Iterator[tuple[Steps, int]]:
-    """Yield blocks of steps forever, each with the number of its steps that happen before its phase ends."""
-    phases = Phases(scenario, np.random.default_rng([scenario.seed, 1]))
-    timeline, now = Timeline(scenario), 0.0
-    while True:
-        phase = phases.phase(now)
-        steps = timeline.steps(phase, math.ceil(min((phase.until_s - now) / scenario.step_s, _MAX_STEPS)))
-        ends = now + steps.seconds.cumsum()
-        count = min(int(np.searchsorted(ends, phase.until_s)) + 1, len(ends))
-        yield steps, count
-        now = float(ends[count - 1])
-
-
 class Timeline:
     def __init__(self, scenario: Scenario) -> None:
         self._scenario, self._rng = scenario, np.random.default_rng([scenario.seed, 2])
         self._workers = Workers(scenario, np.random.default_rng([scenario.seed, 3]))
+
+    def runs(self, phase_at: Callable[[float], Phase] = lambda now: Phase()) -> Iterator[tuple[Steps, int]]:
+        """Yield blocks of steps forever, each with the number of its steps that happen before its phase ends."""
+        now, onset_s = 0.0, self._scenario.fault.onset_s
+        while True:
+            phase = phase_at(now)._replace(faulty=now >= onset_s)
+            if not phase.faulty:
+                phase = phase._replace(until_s=min(phase.until_s, onset_s))
+            steps = self.steps(phase, math.ceil(min((phase.until_s - now) / self._scenario.step_s, _MAX_STEPS)))
+            ends = now + steps.seconds.cumsum()
+            count = min(int(np.searchsorted(ends, phase.until_s)) + 1, len(ends))
+            yield steps, count
+            now = float(ends[count - 1])
 
     def steps(self, phase: Phase, wanted: int) -> Steps:
         """Compute up to `wanted` steps of a phase. A large job gets fewer, but always at least one."""
@@ -86,7 +85,7 @@ class Timeline:
         longest_gap = work.lead + work.compute * (1 - FORWARD_SHARE) / scenario.microbatches
         groups, done = {}, passes.done
         if scenario.data > 1:
-            collectives = self._collectives(phase, shards, passes, sizes)
+            collectives = self._collectives(phase, shards, passes, self._data_transfers(phase, count, sizes))
             gaps, durations = _gaps_and_durations(collectives)
             longest_gap = longest_gap if scenario.stages > 1 else gaps.max(axis=1)
             groups["data"], idle = _data(functions, sizes, collectives, gaps, durations, work, shards, passes)
@@ -100,9 +99,9 @@ class Timeline:
             carried = early * (not norm and scenario.stages == 1)
             groups["tensor"] = self._tensor(phase, work, shards, done, idle, carried)
             longest = np.maximum(
-                longest, shards.lead - work.lead + (shards.compute - work.compute) / self._count(phase)
+                longest, shards.lead - work.lead + (shards.compute - work.compute) / self._tensor_count(phase)
             )
-            longest_gap = work.lead + work.compute / self._count(phase)
+            longest_gap = work.lead + work.compute / self._tensor_count(phase)
         exchanges = scenario.microbatches * (scenario.stages > 1)
         longest = np.maximum(longest, early)
         return Steps(phase, seconds.ravel(), work, idle, longest, longest_gap, groups, exchanges, shards.lead, done)
@@ -112,7 +111,7 @@ class Timeline:
         spikes = (rng.random(shape) < self._scenario.noise.spikes * bool(sigma)) * rng.pareto(_SPIKE_TAIL, shape)
         return seconds * (rng.lognormal(0, sigma, shape) + spikes)
 
-    def _count(self, phase: Phase) -> int:
+    def _tensor_count(self, phase: Phase) -> int:
         return max(self._scenario.tensor_operations // (1 if phase.training else 2), 1)
 
     def _tensor_size(self, phase: Phase) -> int:
@@ -125,7 +124,7 @@ class Timeline:
             return _Shards(work.lead, work.compute)
         lead, compute = work.lead.max(SHARDS, keepdims=True), work.compute.max(SHARDS, keepdims=True)
         slowness = link_factors(self._scenario, phase, "tensor").max(SHARDS, keepdims=True)
-        transfers_s = self._count(phase) * self._tensor_size(phase) / _NVLINK_BYTES_PER_SECOND * slowness
+        transfers_s = self._tensor_count(phase) * self._tensor_size(phase) / _NVLINK_BYTES_PER_SECOND * slowness
         return _Shards(lead, compute + self._noisy(transfers_s, compute.shape))
 
     def _passes(self, phase: Phase, shards: _Shards) -> Passes:
@@ -138,35 +137,26 @@ class Timeline:
 
     def _data_operations(self, phase: Phase) -> tuple[list[str], Array]:
         scenario = self._scenario
-        step_bytes = scenario.step_s * scenario.data_share * NETWORK_BYTES_PER_SECOND
-        if scenario.layers:
-            functions = schedules.layer_functions(scenario.layers, phase.training)
-            return functions, np.full(len(functions), round(step_bytes / 3 / scenario.layers))
         if not phase.training:
             return ["all_reduce"], np.array([_SCALAR_BYTES])  # of a metric
+        step_bytes = scenario.step_s * scenario.data_share * NETWORK_BYTES_PER_SECOND
         shares = np.array([_FIRST_BUCKET, *[1.0] * (scenario.buckets - 1)])
         return ["all_reduce"] * scenario.buckets, (step_bytes * shares / shares.sum()).astype(np.int64)
 
-    def _collectives(self, phase: Phase, shards: _Shards, passes: Passes, sizes: Array) -> Collectives:
-        scenario, count = self._scenario, len(shards.lead)
-        slowness = link_factors(scenario, phase, "data").max(REPLICAS, keepdims=True)
+    def _data_transfers(self, phase: Phase, count: int, sizes: Array) -> Array:
+        slowness = link_factors(self._scenario, phase, "data").max(REPLICAS, keepdims=True)
         usual_s = LATENCY_S + sizes.reshape(-1, 1, 1, 1) / NETWORK_BYTES_PER_SECOND * slowness
-        transfers = self._noisy(usual_s, (count, *usual_s.shape))
-        if scenario.stages > 1:
+        return self._noisy(usual_s, (count, *usual_s.shape))
+
+    def _collectives(self, phase: Phase, shards: _Shards, passes: Passes, transfers: Array) -> Collectives:
+        if self._scenario.stages > 1:
             return schedules.in_turn(passes.done[:, None], transfers, passes.done)
-        if not scenario.layers:
-            return schedules.buckets(*shards, transfers)
-        weights = np.repeat([FORWARD_SHARE, 1 - FORWARD_SHARE][: 1 + phase.training], scenario.layers)
-        shape = count, len(weights), *shards.compute.shape[1:]
-        reach = math.sqrt(3) * scenario.noise.jitter  # a uniform draw with the same sigma is faster than a normal one
-        shares = weights.reshape(-1, 1, 1, 1) * self._rng.uniform(1 - reach, 1 + reach, shape)
-        shares *= shards.compute[:, None] / shares.sum(axis=1, keepdims=True)
-        return schedules.layers(shards.lead, shares, transfers, scenario.layers)
+        return schedules.buckets(*shards, transfers)
 
     def _tensor(
         self, phase: Phase, work: Work, shards: _Shards, done: Array, idle: Array, carried: Array
     ) -> Operations:
-        count, first_wait, waits = self._count(phase), shards.lead - work.lead, shards.compute - work.compute
+        count, first_wait, waits = self._tensor_count(phase), shards.lead - work.lead, shards.compute - work.compute
 
         def at(steps: Array, places: Array) -> tuple[Array, ...]:
             shares = ((places + 1) / count).reshape(-1, 1, 1, 1)
@@ -196,7 +186,7 @@ def _data(
     shards: _Shards,
     passes: Passes,
 ) -> tuple[Operations, Array]:
-    """Return the data-parallel operations, and each step's idle time: their gaps, minus other groups' operations."""
+    """Return the data-parallel operations, and the time in each step that a rank spends outside any operation."""
     outside, working = gaps.cumsum(axis=1), work.compute / shards.compute
 
     def idle(steps: Array, outside: Array) -> Array:

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .layout import Array
-from .phases import Phase
-from .scenario import Scenario
+from .scenario import Phase, Scenario
 
 FORWARD_SHARE = 1 / 3
 # Shares of a step. The lead is the time before its first operation: the previous optimizer step, and data loading.
@@ -35,9 +34,9 @@ class Workers:
         self._lasting = rng.lognormal(0, spread, layout) * rng.lognormal(0, spread, (layout.stages, 1, 1))
         self._turns = rng.permutation(layout.size).reshape(layout) * scenario.fault.turn_steps // layout.size
         bubble = (layout.stages - 1) / (scenario.microbatches + layout.stages - 1)
-        transfers = scenario.tensor_share * (layout.tensor > 1) + scenario.data_share * (
-            layout.stages > 1 < layout.data
-        )
+        # Transfers that computation does not hide take up part of the step.
+        transfers = scenario.tensor_share if layout.tensor > 1 else 0.0
+        transfers += scenario.data_share if layout.stages > 1 and layout.data > 1 else 0.0
         self._compute_s = scenario.step_s * (_COMPUTE_SHARE - transfers) * (1 - bubble)
 
     def work(self, phase: Phase, count: int) -> Work:

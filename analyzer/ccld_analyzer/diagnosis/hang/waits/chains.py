@@ -21,14 +21,14 @@ def trace(graph: Graph, finding: Finding) -> list[Hop]:
     if finding.verdict is Verdict.DEADLOCK or finding.kind == VerdictClass.HARDWARE_FAULT:
         # The named ranks are themselves inside operations, and with a dead link so are their peers.
         own = graph.waits_holding(front)
-        inside = _holding(graph, own) & (front | left)
+        inside = graph.ranks_in(own) & (front | left)
         hops += _hops(graph, numbers, 0, own, inside, np.ones(len(numbers), bool))
         front, left = front | inside, left & ~inside
     for depth in range(1, _MAX_DEPTH + 1):
         waits = graph.waits_lacking(front) & graph.waits_holding(left)
         if not waits.any():
             break
-        held = _holding(graph, waits) & left
+        held = graph.ranks_in(waits) & left
         hops += _hops(graph, numbers, depth, waits, held, front)
         front, left = held, left & ~held
     if hops and left.any():
@@ -46,11 +46,6 @@ def _hops(graph: Graph, numbers: Column, depth: int, waits: Column, held: Column
     for group in distinct(groups).tolist():
         alike = rows[groups == group]
         these = marked(alike, len(table))
-        lacked = marked(graph.lacked.rank[these[graph.lacked.wait]], len(numbers)) & awaited
-        holders = np.sort(numbers[_holding(graph, these) & held])
+        lacked = graph.ranks_missing_from(these) & awaited
+        holders = np.sort(numbers[graph.ranks_in(these) & held])
         yield Hop(depth, holders, graph.wait(alike.item(0)).title, len(alike), np.sort(numbers[lacked]))
-
-
-def _holding(graph: Graph, waits: Column) -> Column:
-    """Return a mask of the ranks that are in any wait of this mask."""
-    return marked(graph.held.rank[waits[graph.held.wait]], len(graph.ranks))

@@ -4,7 +4,7 @@ import numpy as np
 
 from ....state.columns import Column, run_starts, spans
 from ....state.job import Job
-from ... import peers as _peers
+from ...peers import do_the_same_work, pipelines
 from .graph import Held, Lacked
 from .holds import TRANSFER, Holds
 
@@ -25,7 +25,7 @@ def harmless_transfers(job: Job, now: float, firsts: Holds, early: Column, held:
     waits, holders, peers = waits[order], holders[order], lacked.rank[edges[order]]
     shapes = _labels(firsts.operation["function"][waits], firsts.number[waits], numbers[peers] - numbers[holders])
     counts = np.bincount(holders, minlength=len(numbers))
-    alike = _peers.do_the_same_work(job, _peers.pipelines(job, now))
+    alike = do_the_same_work(job, pipelines(job, now))
     compared = ~transfer & alike[job.member_table.communicator[firsts.member]]
 
     def open_transfers(collectives: Column, ranks: Column) -> tuple[Column, Column]:

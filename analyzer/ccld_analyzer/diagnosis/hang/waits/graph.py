@@ -141,7 +141,15 @@ class Graph:
         return marked(self.lacked.wait[ranks[self.lacked.rank]], len(self.waits))
 
     def waits_holding(self, ranks: Column) -> Column:
+        """Return a mask of the waits that any rank in this mask is in."""
         return marked(self.held.wait[ranks[self.held.rank]], len(self.waits))
+
+    def ranks_in(self, waits: Column) -> Column:
+        """Return a mask of the ranks that are in any wait of this mask."""
+        return marked(self.held.rank[waits[self.held.wait]], len(self.ranks))
+
+    def ranks_missing_from(self, waits: Column) -> Column:
+        return marked(self.lacked.rank[waits[self.lacked.wait]], len(self.ranks))
 
     @property
     def holders(self) -> Column:
@@ -169,7 +177,7 @@ class Graph:
         return reached(len(self.ranks) + len(self.waits), ends, starts, waits + len(self.ranks))[: len(self.ranks)]
 
     def add(self, waits: Sequence[Wait], *, blocked: bool) -> None:
-        """Add waits that no unfinished operation shows."""
+        """Add waits that are inferred, such as a group's creation, and that no reported operation stands for."""
         first, table = self.waits.extend(len(waits)), self.waits
         for row, wait in enumerate(waits, first):
             wait.row, self._made[row], table.unknown[row] = row, wait, wait.unknown
@@ -179,11 +187,11 @@ class Graph:
         rows, ranks = self._edges([(wait.row, wait.holders) for wait in waits])
         added = Held(rows, ranks, np.full(len(rows), blocked), np.zeros(len(rows), bool))
         self.held = Held._make(map(np.append, self.held, added))
-        self.lack([(wait.row, wait.absent) for wait in waits])
+        self.add_missing([(wait.row, wait.absent) for wait in waits])
         for wait in waits:
             wait.waited_s = table.waited_s.item(wait.row)
 
-    def lack(self, absences: Sequence[tuple[int, list[Rank]]]) -> None:
+    def add_missing(self, absences: Sequence[tuple[int, list[Rank]]]) -> None:
         rows, ranks = self._edges(absences)
         lacked = Lacked._make(map(np.append, self.lacked, (rows, ranks, *np.zeros((2, len(rows)), bool))))
         order = lacked.wait.argsort(kind="stable")
@@ -216,9 +224,7 @@ class Graph:
     def _waits_of(self, edges: Held | Lacked, rank: Rank) -> Column:
         if type(edges) not in self._by_rank:
             order = edges.rank.argsort(kind="stable")
-            self._by_rank[type(edges)] = (
-                edges.rank[order].searchsorted(np.arange(len(self.ranks) + 1)),
-                edges.wait[order],
-            )
+            bounds = edges.rank[order].searchsorted(np.arange(len(self.ranks) + 1))
+            self._by_rank[type(edges)] = bounds, edges.wait[order]
         (bounds, waits), row = self._by_rank[type(edges)], self.row(rank)
         return waits[bounds[row] : bounds[row + 1]] if row >= 0 else waits[:0]

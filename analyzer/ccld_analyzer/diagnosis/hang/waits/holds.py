@@ -44,7 +44,7 @@ def find_holds(job: Job, resting: Column, idle: Column) -> Holds:
 
 
 def unseen_calls(job: Job, members: Column) -> Column:
-    """Return, for each member, the last call that may block it although no unfinished operation shows it, or 0.
+    """Return the number of each member's last call that may still be running though no kernel was reported, or 0.
 
     NCCL reports only the call for some collectives, for all of them at the lowest detail, and while it connects.
     """
@@ -110,7 +110,10 @@ def _calls(job: Job, live: Column) -> tuple[Holds, ...]:
 
 
 def _replays(job: Job, live: Column) -> Holds:
-    """Return the operations of replayed CUDA graphs that may wait. They are no calls, and may be reported as done."""
+    """Return the operations of replayed CUDA graphs that may block a member.
+
+    A replay makes no call, and may be reported as done while it waits. So only a lead over other members shows a wait.
+    """
     table, communicators = job.member_table, job.communicator_table
     members = np.flatnonzero(live & table.has(Condition.CAPTURED) & ~table.has_pending)
     if not len(members):

@@ -58,4 +58,4 @@ def add_guesses(graph: Graph, now: float, resting: Column) -> None:
         # While any candidate still makes calls, it may be about to arrive.
         if not (others & free & moving).any():
             wait.absent = sorted(ranks.at(others & free), key=lambda rank: rank.number)
-    graph.lack([(wait.row, wait.absent) for wait in vague])
+    graph.add_missing([(wait.row, wait.absent) for wait in vague])

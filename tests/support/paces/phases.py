@@ -1,12 +1,9 @@
 """Divides a simulated job's life into phases of constant behaviour, such as training, evaluation or a pause."""
 
-import math
-from typing import NamedTuple
-
 import numpy as np
 
-from .layout import Array
-from .scenario import Scenario
+from ccld.simulation.timing.layout import Array
+from ccld.simulation.timing.scenario import Phase
 
 _BURST_S, _BURST_SLOWDOWN = (1.0, 3.0), (1.5, 3.0)
 _PAUSE_S, _CHECKPOINT_S, _COMPILATION_S = (1.0, 8.0), (2.0, 20.0), (1.0, 8.0)
@@ -18,17 +15,8 @@ _WARM_STEPS, _COLD = 5, 1.3
 _UNEVEN_PAUSE, _UNEVEN_COMPILATION = 0.03, 0.2
 
 
-class Phase(NamedTuple):
-    until_s: float = math.inf
-    faulty: bool = False
-    training: bool = True
-    batch: float = 1.0  # the batch size, relative to the first
-    slowdown: Array | float = 1.0  # how many times longer each rank works
-    stall_s: Array | float = 0.0  # a pause before the phase's first step
-
-
 class Phases:
-    def __init__(self, scenario: Scenario, rng: np.random.Generator) -> None:
+    def __init__(self, scenario, rng: np.random.Generator) -> None:
         self._scenario, self._rng, noise = scenario, rng, scenario.noise
         self._periods_s = {
             self._burst: noise.burst_every_s,
@@ -48,9 +36,7 @@ class Phases:
         elif now >= self._current.until_s:
             self._current = Phase(self._due_s[event])
         phase, self._current = self._current, self._current._replace(stall_s=0.0)
-        if now < (onset_s := self._scenario.fault.onset_s):
-            return phase._replace(batch=self._batch, until_s=min(phase.until_s, onset_s))
-        return phase._replace(batch=self._batch, faulty=True)
+        return phase._replace(batch=self._batch)
 
     def _everybody(self, seconds: float, sigma: float) -> Array:
         return seconds * self._rng.lognormal(0, sigma, self._scenario.layout)
