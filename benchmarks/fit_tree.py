@@ -17,15 +17,15 @@ from typing import NamedTuple
 import numpy as np
 from sklearn.tree import DecisionTreeClassifier
 
-from ccld_analyzer.diagnosis.slow import _tree
-from ccld_analyzer.diagnosis.slow._slowdowns import find_symptoms
-from ccld_analyzer.diagnosis.slow._view import View
+from ccld_analyzer.diagnosis.slow import tree as slow_tree
+from ccld_analyzer.diagnosis.slow.measures.view import View
+from ccld_analyzer.diagnosis.slow.rules import find_symptoms
 from ccld_analyzer.state.job import Job
 from support import paces
 from support.slowdowns import recordings
 
 RECORDINGS = Path(__file__).parent / "recordings"
-TREE = Path(_tree.__file__).with_name("tree.json")
+TREE = Path(slow_tree.__file__).with_name("tree.json")
 DEPTH = 3
 # A leaf stands for at least this share of all runs, so that no single run makes a rule.
 LEAST_LEAF = 0.02
@@ -41,18 +41,18 @@ SETTLED_S, SETTLED_STEPS = 14.0, 20
 class Run(NamedTuple):
     source: str
     kind: str
-    samples: list[_tree.Features]
+    samples: list[slow_tree.Features]
 
 
-def samples(states: Iterable[tuple[float, Job]], since: float) -> list[_tree.Features]:
+def samples(states: Iterable[tuple[float, Job]], since: float) -> list[slow_tree.Features]:
     """At each moment at which the engine would ask the tree."""
     found = []
     for now, job in states:
         if now >= since:
             symptoms = find_symptoms(View(job, now, {}))
-            if symptoms.stragglers or symptoms.drag:
+            if symptoms.stragglers or symptoms.bottleneck:
                 late = max(symptoms.stragglers, key=lambda late: late.cost, default=None)
-                found.append(_tree.features(late, symptoms.drag))
+                found.append(slow_tree.features(late, symptoms.bottleneck))
     return found
 
 
@@ -85,7 +85,7 @@ def fit(runs: list[Run], seed: int) -> dict:
     )
     model.fit(features.round(4), kinds, sample_weight=weights)
     fitted_on = {"seed": seed, "runs": dict(sources), "samples": len(rows)}
-    return {"features": list(_tree.Features._fields), "fitted_on": fitted_on, "root": node(model, 0)}
+    return {"features": list(slow_tree.Features._fields), "fitted_on": fitted_on, "root": node(model, 0)}
 
 
 def node(model: DecisionTreeClassifier, place: int) -> dict:
@@ -93,7 +93,10 @@ def node(model: DecisionTreeClassifier, place: int) -> dict:
     if tree.children_left[place] < 0:
         return {"class": str(model.classes_[tree.value[place].argmax()])}
     below, above = (node(model, children[place]) for children in (tree.children_left, tree.children_right))
-    question = {"feature": _tree.Features._fields[tree.feature[place]], "threshold": round(tree.threshold[place], 3)}
+    question = {
+        "feature": slow_tree.Features._fields[tree.feature[place]],
+        "threshold": round(tree.threshold[place], 3),
+    }
     return below if below == above else question | {"below": below, "above": above}
 
 

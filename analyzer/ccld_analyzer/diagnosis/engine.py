@@ -9,8 +9,8 @@ from .finding import Finding
 from .hang.paused_jobs import discount_pause
 from .hang.rules import find_hangs
 from .hang.silence import find_silence
-from .slow._slowdowns import find_slowdowns
-from .slow._view import Memory, is_between_steps
+from .slow.measures.view import Memory, is_between_steps
+from .slow.rules import find_slowdowns
 
 
 class Assessment(NamedTuple):

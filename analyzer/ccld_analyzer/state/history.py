@@ -1,7 +1,7 @@
 """The recent timing of each communicator, for the slow rules.
 
-A "point" is a collective whose timing every member has reported. A "stretch" is the window of time between two points,
-and the history is a ring of stretches.
+A "point" is a collective whose timing every member has reported. A "window" is the time between two points,
+and the history is a ring of windows.
 """
 
 from typing import Any, NamedTuple
@@ -13,11 +13,11 @@ from .points import Points, growth
 from .series import Readings, Series
 from .usual_times import Kinds
 
-# A stretch is at least this long. In a job that steps an optimizer it is also at least one step, because within a step
+# A window is at least this long. In a job that steps an optimizer it is also at least one step, because within a step
 # uneven work looks just like a slow rank.
-STRETCH_S = 0.5
-MAX_STRETCHES = 128
-_TWO_ROUNDS = np.arange(2 * MAX_STRETCHES) % MAX_STRETCHES
+WINDOW_S = 0.5
+MAX_WINDOWS = 128
+_TWO_ROUNDS = np.arange(2 * MAX_WINDOWS) % MAX_WINDOWS
 
 
 class Timing(NamedTuple):
@@ -36,7 +36,7 @@ _CLOCK, _BUSY, _IDLE, _STEP, _DURATION, _FUNCTION, _SIZE = range(len(Timing._fie
 _TOTALS = _DURATION
 
 
-class Stretch(NamedTuple):
+class Window(NamedTuple):
     first: int  # the number of its first operation
     operations: int
     steps: int
@@ -44,7 +44,7 @@ class Stretch(NamedTuple):
     ended_at: float
     # The time in operations of the member that waited least, which is chosen again at each point.
     least_busy_s: float
-    # The time that the stretch would have saved if all members had computed for their mean time between points.
+    # The time that the window would have saved if all members had computed for their mean time between points.
     uneven_s: float
     # Sums over the sampled symmetric operations: the longest time on any member, the shortest, and the usual value of
     # the shortest.
@@ -54,18 +54,18 @@ class Stretch(NamedTuple):
     kind: int  # the kind of operation that took longest, or 0
 
 
-def _stretch(values: list[Any]) -> Stretch:
-    return Stretch._make((*map(int, values[:3]), *values[3:-1], int(values[-1])))
+def _window(values: list[Any]) -> Window:
+    return Window._make((*map(int, values[:3]), *values[3:-1], int(values[-1])))
 
 
 class Cohort(Table):
     """The histories of all of a job's communicators of one size, with one row for each communicator."""
 
     communicator = column(np.int32, -1)  # its row in the job's table of communicators; -1 if free
-    # For each slot in the ring of `stretches`: a copy of its seconds, to read in bulk, and how many members stepped.
-    seconds = column(np.float32, shape=(MAX_STRETCHES,))
-    steppers = column(np.int32, shape=(MAX_STRETCHES,))
-    # The open stretch: the point at which it began, and its `least_busy_s`, `uneven_s` and `longest_s` so far.
+    # For each slot in the ring of `windows`: a copy of its seconds, to read in bulk, and how many members stepped.
+    seconds = column(np.float32, shape=(MAX_WINDOWS,))
+    steppers = column(np.int32, shape=(MAX_WINDOWS,))
+    # The open window: the point at which it began, and its `least_busy_s`, `uneven_s` and `longest_s` so far.
     _began = column(np.int64)
     _began_clock_ns = column(np.int64)
     _began_steps = column(np.int64)
@@ -73,41 +73,41 @@ class Cohort(Table):
 
     def __init__(self, size: int) -> None:
         self.size = size
-        # Seconds, for each slot in the ring of `stretches` and each local rank.
-        self.elapsed = column(np.float32, shape=(MAX_STRETCHES, size))
-        self.busy = column(np.float32, shape=(MAX_STRETCHES, size))
-        self.idle = column(np.float32, shape=(MAX_STRETCHES, size))
-        # Each member's totals at the last point, and at the one that began the stretch.
+        # Seconds, for each slot in the ring of `windows` and each local rank.
+        self.elapsed = column(np.float32, shape=(MAX_WINDOWS, size))
+        self.busy = column(np.float32, shape=(MAX_WINDOWS, size))
+        self.idle = column(np.float32, shape=(MAX_WINDOWS, size))
+        # Each member's totals at the last point, and at the one that began the window.
         self._last = column(np.int64, shape=(_TOTALS, size))
         self._first = column(np.int64, shape=(_TOTALS, size))
         super().__init__()
-        self.stretches = Series(MAX_STRETCHES, len(Stretch._fields), _stretch)
+        self.windows = Series(MAX_WINDOWS, len(Window._fields), _window)
         self.kinds = Kinds()
 
     def admit(self, communicators: Column) -> Column:
         """Give each of these communicators a row, and return the rows."""
         free = np.flatnonzero(self.communicator < 0)[: len(communicators)]
         more = len(communicators) - len(free)
-        self.stretches.extend(more)
+        self.windows.extend(more)
         rows = np.concatenate([free, self.extend(more) + np.arange(more)])
         self.communicator[rows] = communicators
         return rows
 
     def release(self, rows: Column) -> None:
-        self.communicator[rows], self._began[rows], self._sums[rows], self.stretches.count[rows] = -1, 0, 0, 0
+        self.communicator[rows], self._began[rows], self._sums[rows], self.windows.count[rows] = -1, 0, 0, 0
         self.kinds.forget(rows)
 
-    def abandon_stretches(self) -> None:
-        """Discard the open stretches. The next point of each communicator starts a new one."""
+    def abandon_windows(self) -> None:
+        """Discard the open windows. The next point of each communicator starts a new one."""
         self._began[:] = 0
         self.kinds.discard(np.arange(len(self)))
 
     def recent(self, rows: Column, count: int) -> Column:
-        """Return the indices of each row's last `count` stretches, newest first, in a flattened column of rings."""
-        return np.asarray(self.stretches.places(rows, count) + (rows * MAX_STRETCHES)[:, None])
+        """Return the indices of each row's last `count` windows, newest first, in a flattened column of rings."""
+        return np.asarray(self.windows.places(rows, count) + (rows * MAX_WINDOWS)[:, None])
 
     def add(self, rows: Column, points: Points, stepping: Column, now: float) -> None:
-        """Add points, and close the stretches that are long enough. `rows` and `stepping` have one entry a point."""
+        """Add points, and close the windows that are long enough. `rows` and `stepping` have one entry a point."""
         values, starts = points.values, run_starts(rows)
         firsts = starts.nonzero()[0]
         lasts = np.concatenate([firsts[1:], [len(rows)]]) - 1
@@ -127,9 +127,9 @@ class Cohort(Table):
         if new.any():
             begin(np.flatnonzero(new))
         left = (~new).nonzero()[0]
-        while len(left):  # each round closes one stretch of every communicator that has one due
+        while len(left):  # each round closes one window of every communicator that has one due
             into = rows[left]
-            due = np.abs(clocks_ns[left] - self._began_clock_ns[into]) >= STRETCH_S * 1e9
+            due = np.abs(clocks_ns[left] - self._began_clock_ns[into]) >= WINDOW_S * 1e9
             due &= ~stepping[left] | (steps[left] != self._began_steps[into])
             closing = left[due]
             closing = closing[run_starts(rows[closing])]
@@ -145,7 +145,7 @@ class Cohort(Table):
                 begin(closing)
 
     def _between(self, rows: Column, values: Column, firsts: Column, before: Column) -> tuple[Column, Column, Column]:
-        """Return, for each point: what it adds to its stretch's sums, its kind's index, and its least time and size."""
+        """Return, for each point: what it adds to its window's sums, its kind's index, and its least time and size."""
         # A GPU's clock is too large for a float to keep its nanoseconds, so subtract first.
         busy, idle = growth(values[_BUSY : _IDLE + 1], firsts, before[_BUSY : _IDLE + 1])
         # Over several steps, random differences between ranks shrink by the square root of the number of steps.
@@ -163,35 +163,35 @@ class Cohort(Table):
         if not valid.all():
             self.kinds.discard(rows[~valid])
             rows, numbers, whole = rows[valid], numbers[valid], whole[..., valid]
-        places = self.stretches.count[rows] % MAX_STRETCHES
+        places = self.windows.count[rows] % MAX_WINDOWS
         spent_s, largest = whole[:_STEP].swapaxes(1, 2) / 1e9, whole.max(axis=1)
         self.elapsed[rows, places], self.busy[rows, places], self.idle[rows, places] = spent_s
         self.seconds[rows, places], self.steppers[rows, places] = largest[_CLOCK] / 1e9, (whole[_STEP] > 0).sum(axis=0)
         began, (least_busy_s, uneven_s, longest_s) = self._began[rows], self._sums[rows].T
         extent = began + 1, numbers - began, largest[_STEP], largest[_CLOCK] / 1e9
         sums = np.full(len(rows), now), np.maximum(least_busy_s, 0), uneven_s, longest_s
-        self.stretches.append(rows, np.array([*extent, *sums, *self.kinds.close(rows, len(self))]).T)
+        self.windows.append(rows, np.array([*extent, *sums, *self.kinds.close(rows, len(self))]).T)
 
 
 class Unrolled:
-    """A view of a ring of stretches, indexed oldest first. It avoids copying the whole ring to read a part."""
+    """A view of a ring of windows, indexed oldest first. It avoids copying the whole ring to read a part."""
 
     __slots__ = ("_order", "_ring")
 
     def __init__(self, ring: Column, count: int) -> None:
-        oldest = max(count - MAX_STRETCHES, 0) % MAX_STRETCHES
-        self._ring, self._order = ring, _TWO_ROUNDS[oldest : oldest + min(count, MAX_STRETCHES)]
+        oldest = max(count - MAX_WINDOWS, 0) % MAX_WINDOWS
+        self._ring, self._order = ring, _TWO_ROUNDS[oldest : oldest + min(count, MAX_WINDOWS)]
 
     def __len__(self) -> int:
         return len(self._order)
 
     def __getitem__(self, index: slice | Column | tuple[slice, int | Column]) -> Column:
-        ring, stretches = (self._ring[:, index[1]], index[0]) if isinstance(index, tuple) else (self._ring, index)
-        return ring.take(self._order[stretches], axis=0)
+        ring, windows = (self._ring[:, index[1]], index[0]) if isinstance(index, tuple) else (self._ring, index)
+        return ring.take(self._order[windows], axis=0)
 
 
 class History:
-    """One communicator's history. Its tables have a row for each stretch, oldest first, and a column per member."""
+    """One communicator's history. Its tables have a row for each window, oldest first, and a column per member."""
 
     __slots__ = ("cohort", "row")
 
@@ -199,8 +199,8 @@ class History:
         self.cohort, self.row = cohort, row
 
     @property
-    def stretches(self) -> Readings[Stretch]:
-        return self.cohort.stretches.of(self.row)
+    def windows(self) -> Readings[Window]:
+        return self.cohort.windows.of(self.row)
 
     @property
     def elapsed(self) -> Unrolled:
@@ -219,7 +219,7 @@ class History:
         return self._table(self.cohort.steppers)
 
     def _table(self, rings: Column) -> Unrolled:
-        return Unrolled(rings[self.row], self.cohort.stretches.count.item(self.row))
+        return Unrolled(rings[self.row], self.cohort.windows.count.item(self.row))
 
 
 _EMPTY_COHORT = Cohort(1)

@@ -1,4 +1,4 @@
-"""Measures how far each rank overruns the time that a trainer planned for it, over stretches of whole steps.
+"""Measures how far each rank overruns the time that a trainer planned for it, over windows of whole steps.
 
 The trainer's cost model is off by a factor that all ranks share. So each rank's "pace", which is its measured time over
 its planned time, is compared with its peers' pace in the same step.
@@ -11,17 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from .columns import Column
-from .history import STRETCH_S
+from .history import WINDOW_S
 
-MAX_PLANNED_STRETCHES = 96
+MAX_PLANNED_WINDOWS = 96
 # A rank with less than this share of the step's longest plan has mostly fixed costs, so its pace means little.
 _MIN_WORK_SHARE = 0.25
 _LONE_STEPS_KEPT = 16
-_STRETCHES_FOR_FACTOR = 16
+_WINDOWS_FOR_FACTOR = 16
 
 
 class Spent(NamedTuple):
-    """Each rank's seconds in a stretch. The first three omit steps in which the rank could not be compared."""
+    """Each rank's seconds in a window. The first three omit steps in which the rank could not be compared."""
 
     expected: Column  # its planned time, at its peers' pace
     over: Column  # its compute time beyond `expected`
@@ -29,7 +29,7 @@ class Spent(NamedTuple):
     opening: Column  # how much longer than its peers it took to set up the step
 
 
-class PlannedStretch(NamedTuple):
+class PlannedWindow(NamedTuple):
     first_step: int
     steps: int
     seconds: float
@@ -39,13 +39,13 @@ class PlannedStretch(NamedTuple):
 
 class Overruns:
     def __init__(self) -> None:
-        # `_spent` is indexed by field of Spent, slot in the ring of stretches and rank's row. `_open` is the open
-        # stretch.
-        self._spent = np.zeros((len(Spent._fields), MAX_PLANNED_STRETCHES, 0), np.float32)
+        # `_spent` is indexed by field of Spent, slot in the ring of windows and rank's row. `_open` is the open
+        # window.
+        self._spent = np.zeros((len(Spent._fields), MAX_PLANNED_WINDOWS, 0), np.float32)
         self._open = np.zeros((len(Spent._fields), 0), np.float32)
-        self.stretches: deque[PlannedStretch] = deque(maxlen=MAX_PLANNED_STRETCHES)
+        self.windows: deque[PlannedWindow] = deque(maxlen=MAX_PLANNED_WINDOWS)
         self._closed = 0
-        self._open_stretch: PlannedStretch | None = None
+        self._open_window: PlannedWindow | None = None
         self._lone: deque[tuple[int, float]] = deque(maxlen=_LONE_STEPS_KEPT)  # a rank's row, and its pace
 
     def cover(self, ranks: int) -> None:
@@ -55,12 +55,12 @@ class Overruns:
 
     @property
     def factor(self) -> float:
-        factors = [stretch.factor for stretch in self.stretches][-_STRETCHES_FOR_FACTOR:]
+        factors = [window.factor for window in self.windows][-_WINDOWS_FOR_FACTOR:]
         return statistics.median_low(factors or [1.0])
 
-    def latest(self, count: int = MAX_PLANNED_STRETCHES) -> Spent:
-        """Return tables with a row for each of the last `count` stretches, oldest first, and a column for each rank."""
-        places = np.arange(self._closed - min(count, len(self.stretches)), self._closed) % MAX_PLANNED_STRETCHES
+    def latest(self, count: int = MAX_PLANNED_WINDOWS) -> Spent:
+        """Return tables with a row for each of the last `count` windows, oldest first, and a column for each rank."""
+        places = np.arange(self._closed - min(count, len(self.windows)), self._closed) % MAX_PLANNED_WINDOWS
         return Spent._make(self._spent.take(places, axis=1))
 
     def add(self, rows: Column, steps: Column, now: float) -> Column:
@@ -85,19 +85,19 @@ class Overruns:
             steps["step"][:, 0].tolist(), seconds.tolist(), factors.tolist(), spent, strict=True
         ):
             self._open[:, rows] += own
-            self._extend_stretch(PlannedStretch(number, 1, step_s, now, factor))
+            self._extend_window(PlannedWindow(number, 1, step_s, now, factor))
         return np.asarray(expected)
 
-    def _extend_stretch(self, step: PlannedStretch) -> None:
-        if so_far := self._open_stretch:
+    def _extend_window(self, step: PlannedWindow) -> None:
+        if so_far := self._open_window:
             step = step._replace(
                 first_step=so_far.first_step, steps=so_far.steps + 1, seconds=so_far.seconds + step.seconds
             )
-        self._open_stretch = step
-        if step.seconds >= STRETCH_S:
-            self._spent[:, self._closed % MAX_PLANNED_STRETCHES] = self._open
-            self.stretches.append(step)
-            self._open[:], self._closed, self._open_stretch = 0, self._closed + 1, None
+        self._open_window = step
+        if step.seconds >= WINDOW_S:
+            self._spent[:, self._closed % MAX_PLANNED_WINDOWS] = self._open
+            self.windows.append(step)
+            self._open[:], self._closed, self._open_window = 0, self._closed + 1, None
 
     def _pace_when_alone(self, row: int, own: float) -> float:
         """Return the usual pace for a step's only busy rank: that of other ranks that were recently the only one."""

@@ -48,9 +48,9 @@ def settle(job: Job, now: float) -> None:
 
 
 def _discard_open_timings(job: Job) -> None:
-    """Keep a pause out of every comparison of times. Closed stretches stay, and running totals restart."""
+    """Keep a pause out of every comparison of times. Closed windows stay, and running totals restart."""
     for cohort in job.communicator_table.cohorts.values():
-        cohort.abandon_stretches()
+        cohort.abandon_windows()
     for series in (job.rank_table.paces, job.rank_table.usage, job.flow_table.readings):
         series.count[:] = 0
     job.plans.skip_planned_steps()

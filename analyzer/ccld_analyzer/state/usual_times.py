@@ -8,7 +8,7 @@ from .operations import function_code
 # A kind's code has the function in its high bits, and the size, to a quarter of an octave, in its low bits.
 _SIZE_BITS, _CODE_BITS = 8, 12
 _MAX_KINDS = 256
-# The usual time is the lowest median of any run of this many stretches, so a slowdown never becomes usual.
+# The usual time is the lowest median of any run of this many windows, so a slowdown never becomes usual.
 _RUN = 7
 # In a symmetric operation every member waits for all the others, so the last to arrive measures only the transfer.
 _SYMMETRIC = marked(np.array([function_code(name) for name in ("all_reduce", "all_gather", "reduce_scatter")]), 16)
@@ -22,7 +22,7 @@ class Kinds(Sorted):
     """The usual time of each kind. A key has the communicator's row in its cohort, then the kind's code."""
 
     usual_s = column(np.float64, np.inf)  # seconds for each byte
-    _open = column(np.float64, shape=(2,))  # seconds and bytes in the open stretch
+    _open = column(np.float64, shape=(2,))  # seconds and bytes in the open window
     _run = column(np.float64, shape=(_RUN,))
     _runs = column(np.int64)
 
@@ -50,7 +50,7 @@ class Kinds(Sorted):
             self._open[:, field] += np.bincount(places[compared], seconds_and_bytes[compared, field], len(self))
 
     def close(self, rows: Column, length: int) -> tuple[Column, Column, Column]:
-        """Close these rows' stretches. Return each one's sampled time, usual time, and the kind that took longest."""
+        """Close these rows' windows. Return each one's sampled time, usual time, and the kind that took longest."""
         owners = self.key >> _CODE_BITS
         places = np.flatnonzero(marked(rows, length)[owners] & (self._open[:, 1] > 0))
         owners, (seconds, sizes) = owners[places], self._open[places].T

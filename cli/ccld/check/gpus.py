@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ccld_analyzer.diagnosis.gpu_events import SLOWDOWNS, URGENT_ACTIONS, identified, is_narrow, is_of_hardware, spelled
-from ccld_analyzer.diagnosis.slow._throttling import LEAST_DROP, spelled_reasons
+from ccld_analyzer.diagnosis.slow.throttling import MIN_CLOCK_DROP, describe_throttle_reasons
 from ccld_analyzer.state.hardware import GpuEventKind, GpuHealth
 
 from ..output.messages import counted
@@ -75,11 +75,11 @@ def _problems(health: GpuHealth) -> Iterator[Result]:
             yield (failed if event.value in URGENT_ACTIONS else warning)(seen, _RECOVER)
         else:
             yield failed(seen, _RESET) if is_of_hardware(event) else warning(seen, "See `dmesg` for the Xid's process.")
-    if reasons := spelled_reasons(health.throttle_reasons & SLOWDOWNS):
+    if reasons := describe_throttle_reasons(health.throttle_reasons & SLOWDOWNS):
         clocks = f"{health.sm_mhz} of {health.max_sm_mhz} MHz"
         if not (health.sm_mhz and health.max_sm_mhz):
             yield failed(f"{gpu} is throttled by {reasons}.", _COOL)
-        elif 1 - health.sm_mhz / health.max_sm_mhz >= LEAST_DROP:
+        elif 1 - health.sm_mhz / health.max_sm_mhz >= MIN_CLOCK_DROP:
             yield failed(f"{gpu} is throttled to {clocks} by {reasons}.", _COOL)
         else:
             yield warning(f"{gpu} reports {reasons}, but runs at {clocks}.", "Check that GPU's cooling and power.")

@@ -136,6 +136,6 @@ def test_a_real_job_of_tiny_all_reduces_is_told_to_fuse_them(lab, cluster):
     lab.gloo_job(2, STEPS.format(step), **(variables := cluster.admit()))
     name = variables["CCLD_JOB"]
     (diagnosis,) = cluster.analyzer.until_diagnosed(f"job={name}&cause=launch_overhead")
-    assert diagnosis["summary"].startswith("299 small collectives a step could be fused")
+    assert diagnosis["summary"].startswith("299 small collectives per step could be fused")
     assert (diagnosis["culprits"], diagnosis["communicator"]) == ([], "default_pg")
     assert "fuse_collectives" in [fix["fix"] for fix in cluster.analyzer.get(f"/v1/jobs/{name}/report")["fixes"]]

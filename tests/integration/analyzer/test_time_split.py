@@ -178,7 +178,7 @@ def test_launch_overhead_is_told_within_30_s_and_ends_once_it_is_fused(analyzer,
     (diagnosis,) = found(analyzer)
     assert (diagnosis.kind, diagnosis.cause, diagnosis.severity) == ("communication_slow", "launch_overhead", "info")
     assert (diagnosis.culprits, diagnosis.suspects, diagnosis.remedy) == ([], [], "fix_code")
-    assert diagnosis.summary.startswith(f"{299 + on_gpu} small collectives a step could be fused")
+    assert diagnosis.summary.startswith(f"{299 + on_gpu} small collectives per step could be fused")
     assert diagnosis.slowdown == pytest.approx(299 * 0.22 / 167.2, abs=0.01) == report.fixes[0].gain
     assert (report.fixes[0].fix, report.fixes[0].diagnosis) == ("fuse_collectives", diagnosis.id)
     assert report.fixes[0].proven != on_gpu == ("hides them already" in diagnosis.evidence[-1])

@@ -44,7 +44,7 @@ def test_a_rank_that_is_a_fifth_slower_is_named_once(size, work, step_s, healthy
     assert (summed_up([found]), found.state, len(found.waiting)) == ([(SLOW, [slow], [])], "open", size - 1)
     assert 0.03 < found.slowdown < 0.22
     assert found.started_at.timestamp() == pytest.approx(onset, abs=(job.scene.now - onset) / 4)
-    assert "for the work planned" in found.summary and "where its plans come to" in found.evidence[0]
+    assert "for the work planned" in found.summary and "its planned work takes" in found.evidence[0]
 
 
 def test_a_slow_rank_is_found_among_ranks_that_only_work_in_turn():
@@ -171,7 +171,7 @@ def test_figures_that_cannot_be_true_are_left_out():
         assert not any(finding.culprits for finding in diagnose(job.job, NOW))
     plans = plan_sheet(job.job.plans, np.arange(4)).plans
     plans = plans[plans["step"] >= 0]
-    assert len(job.job.plans.overruns.stretches) == 96 and plans["step"].max() < 300
+    assert len(job.job.plans.overruns.windows) == 96 and plans["step"].max() < 300
     assert plans["planned_s"].min() >= 0 and np.nanmax(plans["measured_s"]) <= 86_400
 
 

@@ -79,7 +79,7 @@ def test_a_straggler_costs_what_the_truth_says_and_is_idle_longest(shape):
 def test_with_one_communicator_a_rank_is_either_busy_or_idle(shape):
     (communicator,) = ended(replace(SHAPES[shape], noise=Noise(jitter=0.05, hiccups=0.2))).communicators.values()
     history = communicator.history
-    assert len(history.stretches) > 10
+    assert len(history.windows) > 10
     assert np.allclose(history.busy[:] + history.idle[:], history.elapsed[:], atol=1e-4)
 
 

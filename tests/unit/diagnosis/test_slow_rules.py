@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from ccld_analyzer.diagnosis.slow import _tree
+from ccld_analyzer.diagnosis.slow import tree
 from ccld_analyzer.monitor.ledger import Ledger
 from ccld_analyzer.state.hardware import Gpu, GpuHealth, Hardware
-from ccld_analyzer.state.history import MAX_STRETCHES
+from ccld_analyzer.state.history import MAX_WINDOWS
 from ccld_analyzer.state.operations import Trait
 from ccld_analyzer.state.vitals import Usage
 from ccld_proto.tables import CPU
@@ -80,7 +80,7 @@ def test_uneven_work_and_pauses_make_no_straggler(size):
     for first in range(0, 1500, 5):
         scene.train([scene.world], uneven, 5, first)
         assert scene.verdicts() in ([], [(UNEVEN, [], [])])
-    assert scene.verdicts() and len(scene.world[0].communicator.history.idle) == MAX_STRETCHES
+    assert scene.verdicts() and len(scene.world[0].communicator.history.idle) == MAX_WINDOWS
 
 
 def test_half_of_the_ranks_are_culprits_only_if_they_have_become_slower():
@@ -201,7 +201,7 @@ def test_a_lasting_fault_never_becomes_normal_nor_ends_while_the_job_evaluates(n
     scenario = replace(LASTING[name], step_s=0.5, noise=replace(MILD, evaluate_every_s=150))
     *_, (now, diagnoses) = watch(scenario, 400)
     (diagnosis,) = (one for one in diagnoses if one.severity != "info")
-    assert diagnosis.state == "open" and scenario.truth.matches(diagnosis) and now > 2 * MAX_STRETCHES
+    assert diagnosis.state == "open" and scenario.truth.matches(diagnosis) and now > 2 * MAX_WINDOWS
     assert (diagnosis.detected_at - diagnosis.started_at).total_seconds() < 20
 
 
@@ -237,11 +237,11 @@ def test_a_recorded_run_gets_its_verdict(path):
 
 
 def test_the_shipped_tree_is_shallow_and_shows_its_path():
-    assert json.loads(Path(_tree.__file__).with_name("tree.json").read_text())["features"] == [*_tree.Features._fields]
+    assert json.loads(Path(tree.__file__).with_name("tree.json").read_text())["features"] == [*tree.Features._fields]
     for features, expected in (
-        (_tree.Features(0.3, 0, 1, 1, 1), "computation_slow"),
-        (_tree.Features(0, 0.3, 0, 5, 0), "communication_slow"),
-        (_tree.Features(0.3, 0.3, 0.5, 5, 0.5), "mixed_slow"),
+        (tree.Features(0.3, 0, 1, 1, 1), "computation_slow"),
+        (tree.Features(0, 0.3, 0, 5, 0), "communication_slow"),
+        (tree.Features(0.3, 0.3, 0.5, 5, 0.5), "mixed_slow"),
     ):
-        kind, path = _tree.classify(features)
+        kind, path = tree.classify(features)
         assert kind == expected and 1 <= len(path) <= 3 and all("? Yes: " in one or "? No: " in one for one in path)

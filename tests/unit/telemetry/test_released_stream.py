@@ -23,4 +23,4 @@ def test_a_released_agents_stream_names_the_stalled_rank():
     assert verdict(diagnosis) == ("not_entered/stalled", [1], [])
     assert diagnosis["culprits"][0]["stack"] == ["<module> (script0.py:9)"]
     assert [(rank.steps, bool(rank.paces)) for rank in job.ranks.values()] == [(30, True)] * 3
-    assert job.accounts.pages and all(one.history.stretches for one in job.communicators.values())
+    assert job.accounts.pages and all(one.history.windows for one in job.communicators.values())

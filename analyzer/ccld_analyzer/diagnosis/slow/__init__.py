@@ -1,1 +1,1 @@
-"""The slow half of the tree. Statistics say whether and who; a fitted tree says which class; evidence says why."""
+"""The slow rules, one in each file. `rules.py` lists them, and `measures/` has the statistics that they share."""

@@ -3,12 +3,12 @@
 import numpy as np
 
 from ...state.columns import Column
-from ...state.history import Stretch
+from ...state.history import Window
 from ...state.job import Job
 from ...state.vitals import Pace, growths
 
 _SPAN_S = 2.5
-_STRETCHES = 4
+_WINDOWS = 4
 # A reading is out of date once it is older than both this and two steps.
 _FRESH_S = 5.0
 
@@ -29,12 +29,12 @@ def _between_operations(job: Job, now: float) -> Column:
     """Return each rank's share of time outside operations, for ranks that step no optimizer."""
     sums = np.zeros((2, len(job.rank_table) + 1))  # the extra column is for unknown members
     for cohort in job.communicator_table.cohorts.values():
-        rows = np.flatnonzero((cohort.communicator >= 0) & (cohort.stretches.count > 0))
-        last = Stretch(*cohort.stretches.back(rows).T)
+        rows = np.flatnonzero((cohort.communicator >= 0) & (cohort.windows.count > 0))
+        last = Window(*cohort.windows.back(rows).T)
         rows = rows[now - last.ended_at <= np.maximum(2 * last.seconds, _FRESH_S)]
         members = job.communicator_table.first[cohort.communicator[rows], None] + np.arange(cohort.size)
         owners = job.member_table.rank[members].ravel() % sums.shape[1]
-        places = rows[:, None], cohort.stretches.places(rows, _STRETCHES)
+        places = rows[:, None], cohort.windows.places(rows, _WINDOWS)
         for total, seconds in zip(sums, (cohort.idle, cohort.elapsed), strict=True):
             total += np.bincount(owners, seconds[places].sum(axis=1).ravel(), len(total))
     return _quotients(*sums[:, :-1])

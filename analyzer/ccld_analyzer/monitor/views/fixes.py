@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...diagnosis.slow._launches import Fusion
-from ...diagnosis.slow._split import Split
+from ...diagnosis.slow.launch_overhead import HOW_TO_FUSE, Fusion
+from ...diagnosis.slow.measures.time_split import Split
 from ...diagnosis.units import amount
 from ...schema.report import Diagnosis
 from ...schema.time_report import Fix
@@ -95,7 +95,7 @@ def _of_split(
             yield fix("balance_work", waiting, "Balance the work with DCP", _BALANCE, Verdict.WORKLOAD_IMBALANCE)
     if fusion and fusion.operations >= 1:
         summary = f"Fuse {amount(fusion.operations)} small collectives per {fusion.unit}, most in {fusion.communicator}"
-        yield fix("fuse_collectives", fusion.gain, summary, fusion.action, Verdict.LAUNCH_OVERHEAD)
+        yield fix("fuse_collectives", fusion.gain, summary, HOW_TO_FUSE, Verdict.LAUNCH_OVERHEAD)
     transfer = min(split.transfer_s - split.undivided_s, split.computation_s - split.hidden_s) / clock_s
     action = "Start each transfer as soon as its data is ready: smaller buckets in DDP, prefetching, or async_op=True."
     yield fix("overlap_transfers", transfer - slow_links, "Overlap transfers with computation", action)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...diagnosis.slow._launches import Fusion, fusion
-from ...diagnosis.slow._split import Kinds, Split, split_time
+from ...diagnosis.slow.launch_overhead import Fusion, fusion
+from ...diagnosis.slow.measures.time_split import Kinds, Split, split_time
 from ...schema.report import Diagnosis, JobSummary
 from ...schema.time_report import Bandwidth, Parts, TimeReport
 from ...schema.verdicts import HANG_CLASSES, Severity, Verdict

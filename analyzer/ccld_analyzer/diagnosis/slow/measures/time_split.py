@@ -1,53 +1,53 @@
 """Splits a job's recent time into computation, waiting for late ranks, transfer and launch overhead.
 
-The last member to come to a collective waits for nobody, so its time is what the operation costs. The others' time
-beyond that is waiting. That cost is in part fixed, and in part that of its bytes. Seconds are summed over ranks.
+The last member to reach a collective waits for nobody, so its time is the operation's cost. The other members' extra
+time is waiting. The cost has a fixed part, and a part that grows with the bytes. Seconds are summed over ranks.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from ...state.accounts import KIND_BITS, PAGES, SIZE_BITS, KindSums, RankSums
-from ...state.columns import Column, run_starts
-from ...state.job import Job
-from ...state.operations import function_code, is_transfer
+from ....state.accounts import KIND_BITS, PAGES, SIZE_BITS, KindSums, RankSums
+from ....state.columns import Column, run_starts
+from ....state.job import Job
+from ....state.operations import function_code, is_transfer
 
-# By whether it is on a GPU. Up to this size, an operation's fixed cost can be told from that of its bytes. Where a
-# communicator has no larger ones to show what bytes cost, they are charged at this rate, in bytes a second.
+# For the host and for a GPU: the largest size at which an operation's fixed cost can be measured, and the bytes a
+# second to assume if a communicator has no larger operations from which to measure the rate.
 _SMALL_BYTES, _ASSUMED_RATE = np.array([32 << 10, 1 << 20]), np.array([1e9, 25e9])
-# A larger one shows it if it has so many times the bytes of the smallest.
-_LEAST_SPREAD = 8
-# A smaller operation that is faster shows that bytes cost more than that, though never so many times more.
+# The rate is measured only from an operation with this many times the bytes of the small one.
+_MIN_SPREAD = 8
+# A faster, smaller operation shows that bytes cost more than assumed. They never cost over this many times more.
 _SLOWEST = 50
-# Members leave an operation at different moments, so in a chain of them each costs more than its shortest member's
-# time. Beyond so many times that, it is some member that computes in between.
-_MOST_IN_CHAIN = 3
-# A job that steps no optimizer is taken to need an operation this often in each communicator, however it is fused.
+# Members leave an operation at different times, so back-to-back operations each cost more than the shortest member's
+# time. Beyond this many times that, some member is computing between them.
+_MAX_IN_CHAIN = 3
+# Even after fusion, a job with no optimizer is assumed to need one operation this often in each communicator.
 _SHORTEST_STEP_S = 0.01
 # As nccl-tests defines bus bandwidth: how many times each byte crosses a link, before the factor (n - 1) / n.
 _CROSSINGS = np.ones(256)
 _CROSSINGS[function_code("all_reduce")] = 2
 _THROUGH_ROOT = [function_code(name) for name in ("broadcast", "reduce")]
-# The ring has one member's share of these, and nccl-tests counts the whole buffer.
+# For these, the probe records one member's share, but nccl-tests counts the whole buffer.
 _BY_SHARE = [function_code(name) for name in ("gather", "scatter")]
 
 
 class Kinds(NamedTuple):
-    """A row for each communicator, function and size of collective."""
+    """The costs of a job's collectives, with a row for each combination of communicator, function and size."""
 
     communicators: Column
     functions: Column
     bytes: Column  # of one operation, as are the next three
     bus_bytes: Column
     each_s: Column  # NaN if no operation was sampled by all members
-    fixed_s: Column  # the part of `each_s` that its bytes do not explain; NaN where that cannot be told
+    fixed_s: Column  # the part of `each_s` that does not depend on bytes; NaN if unknown
     per_step: Column  # operations on each member; NaN with no steps
-    rates: Column  # the same in a second
-    fusable: Column  # of those, as is the next
-    chained: Column
+    rates: Column  # operations on each member in a second
+    fusable: Column  # the part of `rates` that fusion would remove
+    chained: Column  # the part of `fusable` that directly follows another operation
     saving_s: Column  # by fusing them
-    cost_s: Column  # hidden or not
+    cost_s: Column  # including the time that computation hides
 
 
 class Split(NamedTuple):
@@ -59,7 +59,7 @@ class Split(NamedTuple):
     transfer_s: float
     launch_s: float
     staged_s: float  # the part of `waiting_s` in sends and receives
-    undivided_s: float  # the part of the last two that may be waiting, for lack of samples
+    undivided_s: float  # the part of `transfer_s` and `launch_s` that may be waiting, for lack of samples
     hidden_s: float  # the cost of operations that computation covers
 
     @property
@@ -68,7 +68,7 @@ class Split(NamedTuple):
 
     @property
     def span_s(self) -> float:
-        """For a typical rank."""
+        """Return the seconds that the split covers on a typical rank."""
         return self.clock_s / np.count_nonzero(self.ranks.clock_s)
 
     @property
@@ -90,7 +90,7 @@ def split_time(job: Job, pages: range = range(PAGES)) -> Split | None:
     exposed_s = _exposed_costs(sums)
     kinds, fixed_s = _kinds(job, ranks, keys, sums, exposed_s)
     clock_s, free_s = ranks.clock_s.sum(), (ranks.idle_s + ranks.hidden_s).sum()
-    # Operations of several communicators can run at once, and no part can be more than the whole.
+    # Operations of several communicators can run at once, so scale their costs to fit the time that has passed.
     fits = min((clock_s - free_s) / max(exposed_s.sum(), 1e-9), 1)
     waiting_s, gaps_s = max(clock_s - free_s - fits * exposed_s.sum(), 0), min(sums.launch_s.sum(), free_s)
     launch_s = fits * fixed_s.sum() + gaps_s
@@ -110,18 +110,18 @@ def split_time(job: Job, pages: range = range(PAGES)) -> Split | None:
 
 
 def _exposed_costs(sums: KindSums) -> Column:
-    """Of each kind: the time that its members waited for the operations themselves, and not for one another."""
+    """Return, for each kind of collective, the time that members waited for the operation and not for each other."""
     each_s = sums.least_exposed_s / np.maximum(sums.samples, 1)
     chained = np.minimum(sums.chained, sums.operations)
-    in_chain_s = np.minimum(sums.chained_s / np.maximum(chained, 1e-9), _MOST_IN_CHAIN * each_s)
-    # Where most are chained, the other gaps are mostly a thread's wait for its core, and those operations are alike.
+    in_chain_s = np.minimum(sums.chained_s / np.maximum(chained, 1e-9), _MAX_IN_CHAIN * each_s)
+    # If most operations run back to back, the other gaps are mostly waits for a core, so all cost the same.
     others_s = np.where(2 * chained >= sums.operations, in_chain_s, each_s)
     costs_s = chained * in_chain_s + (sums.operations - chained) * others_s
     return np.where(sums.samples > 0, np.minimum(costs_s, sums.exposed_s), sums.exposed_s)
 
 
 def _kinds(job: Job, ranks: RankSums, keys: Column, sums: KindSums, exposed_s: Column) -> tuple[Kinds, Column]:
-    """Also the fixed part of `exposed_s`."""
+    """Return the costs of each kind of collective, and the fixed part of each kind's `exposed_s`."""
     if not len(keys):
         return Kinds._make([np.empty(0, np.int64)] * len(Kinds._fields)), np.empty(0)
     table, communicators, functions = job.communicator_table, keys >> KIND_BITS, keys >> SIZE_BITS & 0xFF
@@ -166,24 +166,27 @@ def _kinds(job: Job, ranks: RankSums, keys: Column, sums: KindSums, exposed_s: C
 
 
 def _fastest(keys: Column, each_s: Column) -> Column:
-    """For each kind, the least time of its function in its communicator. The keys are in order."""
+    """Return, for each kind of collective, the shortest time of its function in its communicator. Keys are sorted."""
     starts = run_starts(keys >> SIZE_BITS)
-    return np.asarray(
-        np.minimum.reduceat(np.where(each_s > 0, each_s, np.inf), np.flatnonzero(starts))[starts.cumsum() - 1]
-    )
+    shortest_s = np.minimum.reduceat(np.where(each_s > 0, each_s, np.inf), np.flatnonzero(starts))
+    return np.asarray(shortest_s[starts.cumsum() - 1])
 
 
 def _fixed_costs(
     communicators: Column, sizes: Column, each_s: Column, small: Column, samples: Column, assumed_s: Column
 ) -> Column:
-    """By the line through each communicator's best known small kind and its largest. `assumed_s` is for a byte."""
+    """Estimate each kind's fixed cost, from a line through its communicator's most sampled small kind and largest kind.
+
+    `assumed_s` is the time of one byte, for communicators in which no such line can be drawn.
+    """
     order = np.lexsort((np.where(small, -samples, sizes), communicators))
     starts = run_starts(communicators[order])
     which = np.empty(len(order), np.intp)
     which[order] = starts.cumsum() - 1
-    least, most = order[starts][which], order[np.roll(starts, -1)][which]
-    shown = (sizes[most] > _LEAST_SPREAD * sizes[least]) & ~small[most] & (each_s[most] > each_s[least])
-    byte_s = np.where(shown, (each_s[most] - each_s[least]) / np.maximum(sizes[most] - sizes[least], 1), assumed_s)
+    smallest, largest = order[starts][which], order[np.roll(starts, -1)][which]
+    shown = (sizes[largest] > _MIN_SPREAD * sizes[smallest]) & ~small[largest] & (each_s[largest] > each_s[smallest])
+    slope = (each_s[largest] - each_s[smallest]) / np.maximum(sizes[largest] - sizes[smallest], 1)
+    byte_s = np.where(shown, slope, assumed_s)
     beyond_bytes_s = np.maximum(each_s - byte_s * sizes, 0)
-    of_large_s = np.where(small[least], np.minimum(beyond_bytes_s[least], each_s), np.nan)
+    of_large_s = np.where(small[smallest], np.minimum(beyond_bytes_s[smallest], each_s), np.nan)
     return np.where(small, beyond_bytes_s, of_large_s)

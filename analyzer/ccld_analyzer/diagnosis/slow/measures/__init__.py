@@ -1,0 +1,1 @@
+"""The measurements and statistical tests that the slow rules share. Nothing here makes a finding."""
