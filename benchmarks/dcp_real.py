@@ -21,7 +21,7 @@ from dcp.simulator import simulate
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import ccld_dcp
-from ccld_dcp._order import draw_steps
+from ccld_dcp._data.order import draw_steps
 
 RANKS = 2
 SHAPE = {
@@ -40,8 +40,8 @@ def run_plans(run, model, optimizer, dataset, plans):
     """The seconds that these plans take, on the slower rank."""
     steps = [np.array([index for one in plan.placements for index in one.sample_ids], int) for plan in plans]
     with (
-        mock.patch("ccld_dcp._run.draw_steps", lambda *_: steps),
-        mock.patch("ccld_dcp._run.plan_step", lambda *_, lockstep, turn: plans[turn]),
+        mock.patch("ccld_dcp._training.run.draw_steps", lambda *_: steps),
+        mock.patch("ccld_dcp._data.loading.plan_step", lambda *_, lockstep, turn: plans[turn]),
     ):
         epoch = run.steps(dataset, tokens_per_step=TOKENS_PER_STEP)
         dist.barrier()

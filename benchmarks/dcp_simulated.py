@@ -11,7 +11,7 @@ from dcp import baselines
 from dcp.simulator import bound, simulate
 from dcp.workloads import NODE_RANKS, WORKLOADS
 
-from ccld_dcp._order import draw_steps
+from ccld_dcp._data.order import draw_steps
 
 MILLION = 1_000_000
 SETTINGS = ((32, 4 * MILLION), (32, 16 * MILLION), (128, 16 * MILLION))  # ranks, and tokens in a step

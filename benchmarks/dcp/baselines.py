@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ccld_dcp._costs import Costs, Exchange, Grids, Rates
-from ccld_dcp._plan import Placement, Plan
-from ccld_dcp._planner import check_fit, plan_step
+from ccld_dcp._planning.costs import Costs, Exchange, Grids, Rates
+from ccld_dcp._planning.plan import Placement, Plan
+from ccld_dcp._planning.planner import check_fit, plan_step
 
 from .simulator import Timer
 

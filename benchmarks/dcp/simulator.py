@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ccld_dcp._costs import Costs, Grids
-from ccld_dcp._plan import Placement, Plan
+from ccld_dcp._planning.costs import Costs, Grids
+from ccld_dcp._planning.plan import Placement, Plan
 
 
 @dataclass(frozen=True)

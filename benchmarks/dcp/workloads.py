@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ccld_dcp._costs import Costs, Exchange, Grids, Mask, Rates
+from ccld_dcp._planning.costs import Costs, Exchange, Grids, Mask, Rates
 
 FLOPS_PER_SECOND = 400e12
 ALL_TO_ALL_BYTES_PER_SECOND = 150e9

@@ -1,9 +1,9 @@
-"""Data-Centric Parallel: each batch chooses its parallel size, accumulation and recomputation."""
+"""A Data-Centric Parallel trainer: it chooses each batch's parallel size, accumulation and recomputation."""
 
-from ccld_dcp._attention import attention
-from ccld_dcp._errors import TrainerError
-from ccld_dcp._plan import Placement, Plan
-from ccld_dcp._run import Run, prepare
-from ccld_dcp._step import Batch, Step
+from ._errors import TrainerError
+from ._planning.plan import Placement, Plan
+from ._runtime.attention import attention
+from ._training.run import Run, prepare
+from ._training.step import Batch, Step
 
 __all__ = ["Batch", "Placement", "Plan", "Run", "Step", "TrainerError", "attention", "prepare"]

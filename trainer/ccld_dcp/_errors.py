@@ -1,15 +1,15 @@
-"""What the trainer refuses."""
+"""The trainer's exception, and the check of its integer settings."""
 
 from numbers import Real
 
 
 class TrainerError(ValueError):
-    """The model, the data or a setting cannot be trained exactly. The message names the cause and the cure."""
+    """The trainer cannot give exact gradients for this model, data or setting. The message says why, and the fix."""
 
 
-def check_count(name: str, value: object, least: int = 1) -> int:
-    """A setting that has to be a whole number. It may be written as a float, such as 40e9."""
+def check_count(name: str, value: object, minimum: int = 1) -> int:
+    """Return a setting as an int, or raise if it is too small or not a whole number. A float such as 40e9 is fine."""
     whole = isinstance(value, Real) and not isinstance(value, bool) and float(value).is_integer()
-    if not whole or (number := int(value)) < least:  # type: ignore[call-overload]
-        raise TrainerError(f"{name} must be a whole number of at least {least}, and is {value!r}.")
+    if not whole or (number := int(value)) < minimum:  # type: ignore[call-overload]
+        raise TrainerError(f"{name} must be a whole number of at least {minimum}, and is {value!r}.")
     return int(number)

@@ -1,4 +1,4 @@
-"""Random streams that depend on the place in the data alone, and leave the user's own streams where they were."""
+"""Seeds the random generators from the position in the data, and restores the user's random state afterwards."""
 
 import contextlib
 import hashlib
@@ -10,13 +10,13 @@ import torch
 
 
 def digest(*parts: object) -> int:
-    """64 bits, the same in every process."""
+    """Return a 64-bit hash of the arguments' repr, which is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
 
 
 @contextlib.contextmanager
-def kept(device: torch.device | None = None) -> Iterator[None]:
-    """Afterwards, the generators of torch, numpy and Python stand where they stood."""
+def preserved(device: torch.device | None = None) -> Iterator[None]:
+    """Restore the random generators of torch, numpy and Python when the `with` block ends."""
     states = [(generator, generator.get_state()) for generator in generators(device)]
     of_python, of_numpy = random.getstate(), np.random.get_state()
     try:

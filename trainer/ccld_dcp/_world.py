@@ -1,4 +1,4 @@
-"""The ranks of the job, and the groups that share a pass. It works with no process group too."""
+"""The job's ranks, and the process groups that share a pass. A single process with no process group also works."""
 
 import contextlib
 import weakref
@@ -8,25 +8,25 @@ import torch
 import torch.distributed as dist
 
 _Value = TypeVar("_Value")
-# By default group, then by size: this rank's group, or None where it is left over.
+# This rank's process group, keyed by the default group and then by size. None if no group of that size has this rank.
 _groups: "weakref.WeakKeyDictionary[Any, dict[int, dist.ProcessGroup | None]]" = weakref.WeakKeyDictionary()
 
 
 class World:
-    """Every rank has to call the same methods, in the same order."""
+    """Collectives over all of the job's ranks. Every rank must call the same collectives in the same order."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         joined = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
 
-    def parallel_sizes(self, most: int) -> list[int]:
-        """Any two groups of these sizes are nested or apart, so ranks that go from large to small never deadlock."""
+    def parallel_sizes(self, max_size: int) -> list[int]:
+        """Return the allowed group sizes. Their groups are nested or disjoint, so large to small cannot deadlock."""
         powers = {2**exponent for exponent in range(self.size.bit_length())}
-        return sorted(size for size in powers | {self.size} if size <= most)
+        return sorted(size for size in powers | {self.size} if size <= max_size)
 
     def make_groups(self, sizes: list[int]) -> None:
-        """Even the whole world gets a group of its own, where no reduction of gradients can get between exchanges."""
+        """Create the process groups. All ranks together get one too, to keep all-to-alls apart from reductions."""
         for size in sizes:
             if size > 1 and size not in (made := _groups.setdefault(dist.group.WORLD, {})):
                 starts = range(0, self.size - size + 1, size)
@@ -34,7 +34,7 @@ class World:
                 made[size] = groups[self.rank // size] if self.rank // size < len(groups) else None
 
     def group(self, size: int) -> dist.ProcessGroup | None:
-        """This rank's, out of those made. Not a collective."""
+        """Return this rank's process group of `size` ranks, or None if it has none. This does not communicate."""
         return _groups[dist.group.WORLD][size] if size > 1 else None
 
     def gather(self, value: _Value) -> list[_Value]:
@@ -44,8 +44,8 @@ class World:
                 dist.all_gather_object(values, value)
         return values
 
-    def first(self, value: _Value) -> _Value:
-        """Rank 0's."""
+    def broadcast(self, value: _Value) -> _Value:
+        """Return rank 0's `value` on every rank."""
         values = [value]
         if self.size > 1:
             with self._on_device():
@@ -59,5 +59,5 @@ class World:
         return tensor
 
     def _on_device(self) -> contextlib.AbstractContextManager[Any]:
-        """NCCL sends objects through the current device, which the user may have left at 0 on every rank."""
+        """Make this rank's GPU current. NCCL sends objects through the current GPU, which may be 0 on every rank."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()

@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ccld_dcp as dcp
-from ccld_dcp._fitting import fit_terms
-from ccld_dcp._profiler import Profiler
+from ccld_dcp._profiling.fitting import fit_terms
+from ccld_dcp._profiling.profiler import Profiler
 from support.paths import RELEASED
 from support.trainer.dcp_models import Block, Tiny, gradient_error, peak_bytes, plain_backward, samples, seeded, train
 from support.trainer.dcp_ranks import compare
@@ -91,7 +91,7 @@ def test_the_profile_is_kept_until_something_changes(monkeypatch, tmp_path, capl
         assert measures(small())
     assert measures(small(), memory_limit=10e6)
     assert measures(seeded(masks=[CAUSAL, {}]))
-    assert measures(small(), cache_dir=kept) and "not kept for the next run" in caplog.text
+    assert measures(small(), cache_dir=kept) and "Could not cache the model's profile" in caplog.text
 
 
 def test_the_fit_finds_the_terms_and_none_is_negative():
@@ -282,7 +282,7 @@ def test_bad_data_and_settings_are_named(dataset, limits, options, words):
 def test_the_probe_hears_of_the_plan_and_of_all_the_time_within_batches(monkeypatch):
     model, told, now = small(), [], [0.0]
     step = next(dcp.prepare(model, max_tokens_per_rank=10).steps(samples([10, 10]), tokens_per_step=20))
-    monkeypatch.setattr("ccld_dcp._stopwatch.time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr("ccld_dcp._runtime.stopwatch.time", types.SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr("ccld_probe.hook._plans._tell", lambda *values: told.append(values))
     for batch in step:
         now[0] += 1

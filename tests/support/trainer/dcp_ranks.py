@@ -36,8 +36,8 @@ SCRIPTS = {
 def on_ranks(lab, size, module, call):
     """What the call returns on each rank."""
     body = f"""
-    import json, {module}, ccld_dcp._profiler
-    ccld_dcp._profiler._REPEATS = 1  # times on a busy machine mean nothing anyway
+    import json, {module}, ccld_dcp._profiling.profiler
+    ccld_dcp._profiling.profiler._REPEATS = 1  # times on a busy machine mean nothing anyway
     print(json.dumps({module}.{call}))
     dist.barrier()
     """
@@ -84,11 +84,14 @@ def gradients():
         model, reference = wrapped(seeded(), how), seeded()
         run = dcp.prepare(model, max_tokens_per_rank=-(-72 // dist.get_world_size()))
         found[f"{how} planned"] = compare(run, model, reference, samples(long_tailed(20, 72)), 90)
-        with mock.patch("ccld_dcp._run.plan_step", scripted), mock.patch("ccld_dcp._run.profile_of") as profile_of:
+        with (
+            mock.patch("ccld_dcp._data.loading.plan_step", scripted),
+            mock.patch("ccld_dcp._training.run.profile_of") as profile_of,
+        ):
             profile_of.return_value = run._profile
             dataset = samples([5, 9, 10, 7, 6, 10] * 4)
             dataset[0]["labels"][:] = -100
-            with mock.patch("ccld_dcp._run.draw_steps", lambda *_: list(torch.arange(24).view(3, 8).numpy())):
+            with mock.patch("ccld_dcp._training.run.draw_steps", lambda *_: list(torch.arange(24).view(3, 8).numpy())):
                 found[f"{how} scripted"] = compare(run, model, reference, dataset, 90)
     return found
 

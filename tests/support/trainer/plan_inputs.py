@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from ccld_dcp._costs import Costs, Exchange, Mask, Rates
+from ccld_dcp._planning.costs import Costs, Exchange, Mask, Rates
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 

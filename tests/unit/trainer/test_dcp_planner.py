@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ccld_dcp._errors import TrainerError
-from ccld_dcp._planner import check_fit, plan_step
+from ccld_dcp._planning.planner import check_fit, plan_step
 from support.trainer.plan_inputs import model, seeded, steps
 
 

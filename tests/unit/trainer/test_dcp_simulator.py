@@ -11,9 +11,9 @@ from dcp.workloads import WORKLOADS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ccld_dcp._order import draw_steps
-from ccld_dcp._plan import Placement, Plan
-from ccld_dcp._planner import plan_step
+from ccld_dcp._data.order import draw_steps
+from ccld_dcp._planning.plan import Placement, Plan
+from ccld_dcp._planning.planner import plan_step
 from support.trainer.plan_inputs import model, seeded, steps
 
 GRIDS = np.array([[10], [40], [20], [100]])

@@ -1,0 +1,118 @@
+"""Wraps the user's model to run one planned pass at a time, with that pass's ranks and recomputed layers."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from .._data.shards import Shard
+from .._errors import TrainerError
+from .._world import World
+from .attention import Scope, within
+from .exchange import Members
+from .hugging_face import HuggingFace
+from .overrides import overridden
+from .replicas import device_of, replicas_of
+from .stopwatch import Stopwatch
+
+Loss = Callable[[dict[str, Any]], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class RunningPass:
+    """A pass whose forward half is running or done, and whose backward half is still to come."""
+
+    scope: Scope
+    stopwatch: Stopwatch
+
+    def backward(self, loss: torch.Tensor, weight: float) -> None:
+        with contextlib.ExitStack() as reducing:
+
+            def pause() -> None:
+                reducing.enter_context(self.stopwatch.paused())
+
+            weighted = loss * weight
+            # This callback is queued first, so the stopwatch pauses before DDP and FSDP wait for their reductions.
+            weighted.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(pause))
+            weighted.backward()
+        self.scope.awaits_backward = False
+
+
+class Model:
+    def __init__(self, module: nn.Module, blocks: Sequence[nn.Module] | None, loss: Loss | None) -> None:
+        self.module, self._loss = module, loss
+        self.hugging_face = HuggingFace(module)
+        self.world = World(device_of(module))
+        self.copy_stream = torch.cuda.Stream(self.world.device) if self.world.device.type == "cuda" else None
+        self.replicas = replicas_of(module, self.world)
+        self.blocks = list(dict.fromkeys(_find_blocks(module) if blocks is None else blocks))
+        if not set(self.blocks) <= set(module.modules()):
+            raise TrainerError("blocks must be modules of the model.")
+
+    @contextlib.contextmanager
+    def running(self, shard: Shard, last: bool) -> Iterator[RunningPass]:
+        stopwatch, counts = Stopwatch(self.world.device), shard.counts
+        group = self.world.group(shard.size)
+        members = Members(group, shard.member, counts, stopwatch) if group else None
+        scope = Scope(shard.grids, counts[shard.member], members)
+        with (
+            within(scope),
+            self.hugging_face.attending(),
+            _recomputing(self.blocks, shard.recomputed),
+            self.replicas.one_pass(last, stopwatch),
+        ):
+            yield RunningPass(scope, stopwatch)
+        stopwatch.stop()
+
+    def inputs(self, shard: Shard) -> dict[str, Any]:
+        device = self.world.device
+        # Copy a filler's tensors, because the filler is reused and a model may write to its inputs.
+        fields = {name: field.to(device, non_blocking=True, copy=shard.filler) for name, field in shard.fields.items()}
+        return self.hugging_face.inputs(fields)
+
+    def loss(self, inputs: dict[str, Any]) -> torch.Tensor:
+        """Run the forward pass and return the loss, in the same way as the user's training loop will."""
+        output: Any = self._loss(inputs) if self._loss else self.module(**inputs)
+        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise TrainerError(
+                "The trainer measures the model on its loss, and model(**inputs) returns none. Return the loss, "
+                "or pass prepare() a function from the inputs to the loss, as loss=."
+            )
+        return loss
+
+
+def _find_blocks(module: nn.Module) -> list[nn.Module]:
+    """Return a model's layers: the members of its outermost module lists whose members all have nested weights."""
+    children = list(module.children())
+    if isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential) and all(map(_is_composite, children)):
+        lists = (nn.ModuleList, nn.ModuleDict)  # these cannot be called, so look inside them
+        return [block for child in children for block in (_find_blocks(child) if isinstance(child, lists) else [child])]
+    return [block for child in children for block in _find_blocks(child)]
+
+
+def _is_composite(module: nn.Module) -> bool:
+    return any(next(child.parameters(), None) is not None for child in module.children())
+
+
+@contextlib.contextmanager
+def _recomputing(blocks: Sequence[nn.Module], count: int) -> Iterator[None]:
+    """Checkpoint the first `count` blocks. Only `forward` is repeated, so hooks such as FSDP's still run once."""
+    with contextlib.ExitStack() as changes:
+        for place, block in enumerate(blocks):
+            if getattr(block, "gradient_checkpointing", False):  # transformers' own switch is for all layers or none
+                changes.enter_context(overridden(block, "gradient_checkpointing", False))
+            if place < count:
+                changes.enter_context(overridden(block, "forward", functools.partial(_recomputed, block.forward)))
+        yield
+
+
+def _recomputed(forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    # checkpoint() uses its positional tensors to decide which device's random state to replay.
+    tensors = [value for value in (*arguments, *keywords.values()) if isinstance(value, torch.Tensor)]
+    return checkpoint(lambda *_: forward(*arguments, **keywords), *tensors, use_reentrant=False)
