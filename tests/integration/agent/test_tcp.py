@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from ccld_probe.agent.collectors.connections import Connection, Counters, read_proc
-from ccld_probe.agent.collectors.tcp_sockets import TcpSockets, _is_stuck, _path_silences_ms, _socket_inodes
+from ccld_probe.agent.collectors.tcp_sockets import TcpSockets, _is_stuck, _path_silences_ms, sockets_by_pid
 from ccld_proto.v1 import telemetry_pb2 as wire
 from support.lab import TIMEOUT_S, wait_for
 from support.system import network
@@ -119,7 +119,8 @@ def test_both_ends_spell_an_address_alike(listen_on, address):
     with pair(socket.AF_INET6, listen_on, address) as both:
         expected = {(address, end.getsockname()[1]) for end in both}
         assert expected <= ends(mine().sockets)
-        assert expected <= {found[:2] for found in read_proc(os.getpid(), _socket_inodes(os.getpid())).values()}
+        (inodes,) = sockets_by_pid([os.getpid()]).values()
+        assert expected <= {found[:2] for found in read_proc(os.getpid(), inodes).values()}
 
 
 def test_a_process_has_only_its_own_connections_and_a_dead_one_is_left_out(start):

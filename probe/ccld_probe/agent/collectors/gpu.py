@@ -3,7 +3,8 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import pynvml
 
@@ -31,15 +32,12 @@ _UNAVAILABLE = (
 )
 
 
-class _Event(NamedTuple):
-    at_ns: int
+@dataclass(frozen=True, order=True)
+class _Event:
+    at_ns: int = field(default_factory=time.monotonic_ns, kw_only=True)
     kind: wire.GpuEventKind
     value: int = 0
-    undated: bool = False  # it was already so at the first poll
-
-
-def _event(kind: wire.GpuEventKind, value: int = 0, *, undated: bool = False) -> _Event:
-    return _Event(time.monotonic_ns(), kind, value, undated)
+    undated: bool = False  # the first poll found it, so its real time is unknown
 
 
 class Gpu(Poller):
@@ -48,7 +46,7 @@ class Gpu(Poller):
         self.identity = wire.Gpu(index=index)
         # Kept when a poll fails, so that it still lists the processes of a lost GPU.
         self.bytes_by_pid: dict[int, int] = {}
-        # At the first poll. NVML may not list another container's processes, but it counts their memory.
+        # Whether memory was in use at the first poll. NVML counts another container's memory, if not its processes.
         self.held_memory = False
         self.utilisation: Utilisation | None = None
         self._handle: Any = None
@@ -74,7 +72,7 @@ class Gpu(Poller):
 
     def health(self) -> wire.GpuHealth:
         xids = self._xids.latest_ns if self._xids else {}
-        events = [_Event(at_ns, wire.GPU_EVENT_KIND_XID, xid) for xid, at_ns in xids.items()]
+        events = [_Event(wire.GPU_EVENT_KIND_XID, xid, at_ns=at_ns) for xid, at_ns in xids.items()]
         events += filter(None, [self._lost, self._reset, self._recovery, self._ecc, *self._links_down.values()])
         health = wire.GpuHealth(gpu=self.identity, unresponsive_ns=self.unresponsive_ns())
         if not health.unresponsive_ns and not self._lost:
@@ -87,7 +85,7 @@ class Gpu(Poller):
     def error(self) -> str:
         if self._lost or self.unresponsive_ns():  # these are faults of the GPU, not of the collector
             return ""
-        return super().error() or self._query_error or (self._xids.poller.error() if self._xids else "")
+        return super().error() or self._query_error or (self._xids.error() if self._xids else "")
 
     def _poll_gpu(self) -> float:
         try:
@@ -101,11 +99,11 @@ class Gpu(Poller):
         except pynvml.NVMLError_ResetRequired:  # raised when getting the handle
             self._note_reset()
         except pynvml.NVMLError_GpuIsLost:
-            self._lost = self._lost or _event(wire.GPU_EVENT_KIND_LOST, undated=not self._complete_polls)
+            self._lost = self._lost or _Event(wire.GPU_EVENT_KIND_LOST, undated=not self._complete_polls)
         return _POLL_EVERY_S
 
     def _note_reset(self) -> None:
-        self._reset = self._reset or _event(wire.GPU_EVENT_KIND_RESET_REQUIRED, undated=not self.polls)
+        self._reset = self._reset or _Event(wire.GPU_EVENT_KIND_RESET_REQUIRED, undated=not self.polls)
 
     def _read_all(self) -> None:
         if self._handle is None:
@@ -152,7 +150,7 @@ class Gpu(Poller):
         action = self._query(_recovery_action)
         if action is None or (self._recovery and self._recovery.value == action):
             return
-        event = _event(wire.GPU_EVENT_KIND_RECOVERY_ACTION, action, undated=not self._complete_polls)
+        event = _Event(wire.GPU_EVENT_KIND_RECOVERY_ACTION, action, undated=not self._complete_polls)
         self._recovery = event if action else None
 
     def _read_ecc(self) -> None:
@@ -161,7 +159,7 @@ class Gpu(Poller):
         if count is None or count == self._ecc_count:
             return
         # A count that falls was reset, so any errors in it are new.
-        event = _event(wire.GPU_EVENT_KIND_ECC, count, undated=self._ecc_count is None)
+        event = _Event(wire.GPU_EVENT_KIND_ECC, count, undated=self._ecc_count is None)
         self._ecc, self._ecc_count = event if count else None, count
 
     def _read_links(self, *, search: bool) -> None:
@@ -171,8 +169,7 @@ class Gpu(Poller):
                 self._links_seen_active.add(link)
                 self._links_down = {other: event for other, event in self._links_down.items() if other != link}
             elif state == pynvml.NVML_FEATURE_DISABLED and link in self._links_seen_active:
-                event = _event(wire.GPU_EVENT_KIND_NVLINK_DOWN, link)
-                self._links_down = {link: event} | self._links_down
+                self._links_down = {link: _Event(wire.GPU_EVENT_KIND_NVLINK_DOWN, link)} | self._links_down
 
     def _read_gauges(self) -> None:
         reasons = self._query(pynvml.nvmlDeviceGetCurrentClocksEventReasons)
@@ -189,7 +186,7 @@ class Gpu(Poller):
 
 
 def _recovery_action(handle: Any) -> int:
-    (field,) = pynvml.nvmlDeviceGetFieldValues(handle, [_RECOVERY_ACTION_FIELD])
-    if field.nvmlReturn != pynvml.NVML_SUCCESS:
-        raise pynvml.NVMLError(field.nvmlReturn)
-    return int(field.value.uiVal)
+    (answer,) = pynvml.nvmlDeviceGetFieldValues(handle, [_RECOVERY_ACTION_FIELD])
+    if answer.nvmlReturn != pynvml.NVML_SUCCESS:
+        raise pynvml.NVMLError(answer.nvmlReturn)
+    return int(answer.value.uiVal)

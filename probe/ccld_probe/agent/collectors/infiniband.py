@@ -69,26 +69,26 @@ class Infiniband:
                     ports[name] = _Port(name, self._devices / device / "ports" / number, self._closed)
                     self._ports = dict(sorted(ports.items()))  # at once, in case the next listing fails
         self._ports = dict(sorted(ports.items()))
-        return Readings(devices=[port.poller for port in self._ports.values()])
+        return Readings(devices=list(self._ports.values()))
 
 
-class _Port:
+class _Port(Poller):
     """Polls one port on its own thread, because a read blocks for as long as the adapter's firmware does."""
 
     def __init__(self, name: str, path: Path, closed: threading.Event) -> None:
-        self._name, self._path = name, str(path)
+        super().__init__(name, self._poll_port, closed)
+        self._path = str(path)
         self.state = _State("", None)
         self.forgotten = False
         self._seen_up = False
         self._polls_since_up = 0
         self._totals: dict[str, int] = {}
         self._burst: _Burst | None = None
-        self.poller = Poller(name, self._poll, closed)
-        self.poller.start()
+        self.start()
 
     def health(self) -> wire.Port:
         state, burst, now_ns = self.state, self._burst, time.monotonic_ns()
-        port = wire.Port(name=self._name, state=state.text)
+        port = wire.Port(name=self.name, state=state.text)
         if state.down_at_ns is not None:
             port.down_ns = now_ns - state.down_at_ns
         if burst is not None:
@@ -96,7 +96,7 @@ class _Port:
             port.errors_age_ns = now_ns - burst.at_ns
         return port
 
-    def _poll(self) -> float | None:
+    def _poll_port(self) -> float | None:
         try:
             text = self._read("state").rpartition(" ")[2]  # as in "4: ACTIVE"
         except FileNotFoundError:
@@ -132,7 +132,7 @@ class _Port:
         self._burst = _Burst(growth | {counter: min(growth.get(counter, 0) + grown, 1 << 63)}, now_ns)
 
     def _read(self, name: str) -> str:
-        return self.poller.call(read_line, f"{self._path}/{name}").decode("ascii").strip()
+        return self.call(read_line, f"{self._path}/{name}").decode("ascii").strip()
 
 
 def _names_in(directory: Path | str) -> list[str]:

@@ -5,7 +5,7 @@ import os
 import socket
 import struct
 import threading
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -52,11 +52,6 @@ def in_namespace_of(pid: int, read: Callable[[], _T]) -> _T:
         # Use a short-lived thread: one that stayed would keep the job's namespace and NICs from being freed.
         threading.Thread(target=enter_and_read, name="ccld netns", daemon=True).start()
         return answer.result()
-
-
-def read_connections(inodes: Container[int]) -> dict[int, Connection]:
-    """Return the established connections among the sockets `inodes`."""
-    return {inode: parse_connection(message) for inode, message in dump_connections() if inode in inodes}
 
 
 def dump_connections() -> Iterator[tuple[int, bytes]]:

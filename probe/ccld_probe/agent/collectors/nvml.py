@@ -55,7 +55,7 @@ class Nvml:
         return main
 
     def watch_use(self, surveys: Mapping[int, float]) -> dict[int, Use]:
-        """Return the GPU use of each surveyed pid that has a GPU to itself. `surveys` has their start times."""
+        """Sample and return the GPU use of each pid that has a GPU to itself, given when each pid's survey began."""
         main = self.gpus_by_pid() if surveys else {}
         uses = {}
         for gpu in self._gpus:

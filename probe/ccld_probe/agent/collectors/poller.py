@@ -24,7 +24,7 @@ class Poller:
 
     def __init__(self, name: str, poll: Callable[[], float | None], closed: threading.Event) -> None:
         self.name, self._poll, self._closed = name, poll, closed
-        self.polls = 0  # that have ended, failures included
+        self.polls = 0  # how many have ended, failures included
         self._thread: threading.Thread | None = None
         self._woken = threading.Event()
         self._called_at_ns: int | None = None

@@ -36,6 +36,8 @@ class TcpFlows:
 
 
 class _Namespace:
+    """The TCP connections of the ranks in one network namespace, as of the previous poll."""
+
     def __init__(self) -> None:
         self._connections: dict[int, Connection] = {}
         self._interfaces: dict[str, str] = {}
@@ -53,7 +55,7 @@ class _Namespace:
         return {}
 
     def _of_ranks(self, messages: Mapping[int, bytes], pids: Sequence[int]) -> set[int]:
-        """Return the inodes of the ranks' connections. Listing descriptors is slow, so it needs a new rank or link."""
+        """Return the inodes of the ranks' connections. List their open files, which is slow, only after a change."""
         new = (parse_connection(messages[inode]) for inode in messages.keys() - self._established)
         if self._inodes_by_pid.keys() != set(pids) or any(map(_is_link, new)):
             self._inodes_by_pid = sockets_by_pid(pids)

@@ -12,7 +12,7 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from ..proc import open_files
 from .collector import Readings, SocketReading
 from .connections import Connection, read_proc
-from .netlink import in_namespace_of, read_connections, read_interfaces
+from .netlink import dump_connections, in_namespace_of, parse_connection, read_interfaces
 
 # The third timeout in a row comes at least 1.4 s after the data was sent. Fewer can be ordinary loss, or a peer that
 # limits its answers to window probes to two a second.
@@ -83,19 +83,15 @@ def sockets_by_pid(pids: Iterable[int]) -> dict[int, set[int]]:
     found = {}
     for pid in pids:
         with contextlib.suppress(OSError):
-            found[pid] = _socket_inodes(pid)
+            found[pid] = {int(target[8:-1]) for target in open_files(pid) if target.startswith("socket:[")}
     return found
-
-
-def _socket_inodes(pid: int) -> set[int]:
-    return {int(target[8:-1]) for target in open_files(pid) if target.startswith("socket:[")}
 
 
 def _read_namespace(inodes_by_pid: Mapping[int, set[int]]) -> tuple[dict[int, Connection], dict[str, str]] | None:
     inodes = set().union(*inodes_by_pid.values())
 
     def by_netlink() -> tuple[dict[int, Connection], dict[str, str]]:
-        connections = read_connections(inodes)
+        connections = {inode: parse_connection(message) for inode, message in dump_connections() if inode in inodes}
         if any(map(_is_retrying, connections.values())):
             with contextlib.suppress(OSError):
                 return connections, read_interfaces()
@@ -165,6 +161,7 @@ def _path_silences_ms(connections: Iterable[Connection], moving: Iterable[Connec
 
 
 def payload_moved(before: Connection | None, now: Connection) -> bool:
+    """Return whether a connection carried real data, and not only heartbeats, between two polls."""
     if now.counters is None:
         # /proc has only the queues. A growing send queue proves nothing, since it grows on a dead link too.
         return before is not None and (

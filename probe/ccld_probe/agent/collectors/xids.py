@@ -19,18 +19,18 @@ _PAUSE_UNTIL_RESET_S = 2.0
 _MAX_XIDS = 32
 
 
-class Xids:
+class Xids(Poller):
     """Waits for Xids on its own thread, because the Xid that explains a blocked call arrives during that call."""
 
     def __init__(self, gpu: str, handle: Any, closed: threading.Event) -> None:
-        self.latest_ns: dict[int, int] = {}
+        super().__init__(f"Xids of {gpu}", self._receive, closed)
+        self.latest_ns: dict[int, int] = {}  # by Xid, when it last came
         self.needs_reset = False  # according to the latest attempt to subscribe
         self._handle = handle
         self._events: Any = None
-        self.poller = Poller(f"Xids of {gpu}", self._poll, closed)
-        self.poller.start()
+        self.start()
 
-    def _poll(self) -> float | None:
+    def _receive(self) -> float | None:
         if self._events is None:
             try:
                 if not self._subscribe():
@@ -53,13 +53,13 @@ class Xids:
 
     def _subscribe(self) -> bool:
         wanted = pynvml.nvmlEventTypeXidCriticalError
-        if not self.poller.call(pynvml.nvmlDeviceGetSupportedEventTypes, self._handle) & wanted:
+        if not self.call(pynvml.nvmlDeviceGetSupportedEventTypes, self._handle) & wanted:
             return False
-        events = self.poller.call(pynvml.nvmlEventSetCreate)
+        events = self.call(pynvml.nvmlEventSetCreate)
         try:
-            self.poller.call(pynvml.nvmlDeviceRegisterEvents, self._handle, wanted, events)
+            self.call(pynvml.nvmlDeviceRegisterEvents, self._handle, wanted, events)
         except pynvml.NVMLError:  # which can leave the set in an undefined state
-            self.poller.call(pynvml.nvmlEventSetFree, events)
+            self.call(pynvml.nvmlEventSetFree, events)
             raise
         self._events = events
         return True

@@ -45,7 +45,7 @@ class ProcessActivity:
         self.in_kernel = True
 
     def check(self, now: float, ranks: Collection[int]) -> str:
-        """Describe the work that I/O, page faults or children show since the previous check, or return ""."""
+        """Describe the process's I/O, page faults or busy children since the previous check, or return ""."""
         stat = proc.read_stat(self._pid)
         if stat is None:
             return ""

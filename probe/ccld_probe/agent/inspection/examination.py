@@ -26,10 +26,10 @@ stack_samples = {"taken": 0, "failed": 0}
 
 
 class Examination:
-    """The watch on one process. It has its own thread, because reading a process stuck in the kernel can block."""
+    """Watches one process from a thread, because reading a process that is stuck in the kernel can block."""
 
     def __init__(self, pid: int, ranks: Callable[[], Collection[int]], expected: proc.Process | None = None) -> None:
-        """Start watching `pid`, as long as it is still the `expected` process. With a pid of 0, only report why not."""
+        """Watch `pid` for as long as it is the `expected` process. A pid of 0 means that the agent cannot read it."""
         self.pid, self._ranks, self._expected = pid, ranks, expected or proc.describe(pid)
         self._user = self._expected.user if self._expected else None
         self._watched_s = 0.0

@@ -64,7 +64,7 @@ class Latecomers:
 
 
 def _choose_rank_process(family: dict[int, bool]) -> int:
-    """Return the pid of the rank itself: the topmost Python with RANK. Shells and loaders share its variables."""
+    """Pick the rank among the processes with its variables, such as shells: the topmost Python that has RANK."""
     stats = {pid: stat for pid in family if (family[pid] or not any(family.values())) and (stat := proc.read_stat(pid))}
     stats = {pid: stat for pid, stat in stats.items() if _is_python(pid)} or stats
     topmost = [pid for pid, stat in stats.items() if stat.parent not in stats]

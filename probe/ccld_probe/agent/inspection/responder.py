@@ -37,7 +37,7 @@ class Responder:
         self._to_search = WatchList[Place]()
 
     def change_stream(self, *, connected: bool) -> None:
-        """Keep watching the same ranks, and send everything again on the next stream."""
+        """Prepare for a lost or new stream to the analyzer: keep watching the same ranks, and resend all answers."""
         for wanted in (self._to_examine, self._to_survey, self._to_search):
             wanted.change_stream(time.monotonic(), connected=connected)
         self._answered.clear()
@@ -46,6 +46,7 @@ class Responder:
             examination.resend_stack()
 
     def add(self, batches: list[wire.Batch], request: wire.Request, ranks: Sequence[Rank]) -> None:
+        """Add the answers to a request to the last batch, and append more batches if they do not fit."""
         room = _BATCH_BYTES
         for answer in self._answers(request, ranks):
             size = answer.ByteSize()

@@ -12,7 +12,7 @@ _KEPT_S = 600.0
 
 
 class WatchList(Generic[_Subject]):
-    """The subjects of the analyzer's current request, and those that it requested on an earlier stream."""
+    """The ranks that the analyzer asks about now, and those that it asked about before its stream broke."""
 
     def __init__(self) -> None:
         self._asked: set[_Subject] = set()

@@ -52,7 +52,7 @@ class OwnTimes:
         self._on_gpu, self._predecessors = False, Predecessors()
 
     def of(self, records: Rows, communicators: Rows, *, after_loss: bool) -> Timed:
-        """Compute the own times of `timed` records. `after_loss` says that records were dropped just before them."""
+        """Return operations' durations less their queueing time. `after_loss` says that earlier ones were dropped."""
         on_gpu, records = on_main_clock(records, communicators)
         if after_loss or on_gpu != self._on_gpu:
             self._on_gpu, self._predecessors = on_gpu, Predecessors()
@@ -69,7 +69,7 @@ def timed(records: Rows, kind: int = layout.RECORD_FINISH) -> Rows:
 
 
 def on_main_clock(records: Rows, communicators: Rows) -> tuple[bool, Rows]:
-    """Return whether the rank times operations by the GPU's clock, and the records that use its main clock."""
+    """Return whether the rank times any operation on the GPU. Also return those records if so, else the CPU's."""
     by_gpu = communicators["clock"] != 0
     on_gpu = bool(communicators["timed"][by_gpu].any())
     on_clock = layout.in_communicators(records, communicators["number"][by_gpu == on_gpu])

@@ -42,7 +42,7 @@ class Periods:
         self._count, self._between_steps, self._records_overlaps = 0, False, False
 
     def add(self, records: Rows, timed: Timed, dropped: int) -> None:
-        """Add one read's `records`, of which `timed` are the timed operations. `dropped` were lost just before."""
+        """Add the records from one read of the ring. `dropped` counts the records that were lost just before."""
         if timed.on_gpu != self._on_gpu:
             self._on_gpu = timed.on_gpu
             self._reset()
@@ -96,7 +96,7 @@ class Periods:
 
     @staticmethod
     def _whole_steps(steps: Rows, starts: list[int], first: int, lossy: bool) -> tuple[int, int]:
-        """Return the end index and the step count. Back-to-back optimizer steps count once, unless `lossy`."""
+        """Return a period's end index and step count. Steps with no operation count only if records were lost."""
         end = starts[-1]
         return end, int(steps[end] - steps[first]) if lossy else sum(start > first for start in starts)
 

@@ -100,7 +100,7 @@ class Rank:
 
     @property
     def foreign(self) -> bool:
-        """Whether the lock's holder runs as another user than the ring's owner. The agent must not inspect it."""
+        """Whether the process that writes the ring runs as another user than its owner, so must not be inspected."""
         return self.writer is not None and self.writer.user != self.ring.owner
 
     @property
@@ -152,7 +152,7 @@ class Rank:
         )
         if self._spans_pause:
             self._spans_pause = False
-            self._forget_times(records)
+            self._forget_times()
         elif len(records):
             finished = timed(records)
             self.timings = _buffered(self.timings, sampling.timings(finished, self._predecessors))
@@ -199,7 +199,7 @@ class Rank:
         return messages(wire.Operation, self.pending_rows())
 
     def pending_rows(self) -> Rows:
-        """Return the failures since the last success, then running and unstarted operations, each oldest first."""
+        """Return the operations that failed since the last success, then the running and the unstarted ones."""
         finished = self._tail.compress(self._tail["kind"] == layout.RECORD_FINISH)
         finished = finished.compress(finished["flags"] & codes.UNOBSERVABLE == 0)  # as when clean-up drops a Work
         succeeded = np.flatnonzero(finished["flags"] & codes.FAILED == 0)
@@ -247,10 +247,10 @@ class Rank:
         if not self.dead:
             self.liveness_at = now
 
-    def _forget_times(self, records: Rows) -> None:
-        """Exclude these records and the current step from all timing, because they span a pause."""
+    def _forget_times(self) -> None:
+        """Drop the unsent timings and those of the current step, because they may include a pause of the job."""
         self.timings, self.periods, self._predecessors = self.timings[:0], Periods(), Predecessors()
-        self.pace.add(self._own_times.of(timed(records[:0]), self.communicators, after_loss=True), after_loss=True)
+        self.pace.add(self._own_times.of(self._tail[:0], self.communicators, after_loss=True), after_loss=True)
 
     def _is_stopped(self, pid: int, stat: proc.Stat, now: float) -> bool:
         # Reading a process's cgroups takes a kernel-wide lock, so skip it for a rank that makes progress.

@@ -95,7 +95,7 @@ class Rings:
         return changed
 
     def remove_clean(self, delivered: Set[int], now: float) -> None:
-        """Remove the files of the `delivered` ranks that exited cleanly. Keep their state for a new analyzer."""
+        """Remove the rings of ranks whose clean exit the analyzer has confirmed. Keep their state for a new one."""
         for entry, rank in self._ranks.items():
             due = rank.process in delivered and not rank.ring.closed and now - rank.found_at >= CLEAN_RING_KEPT_S
             if due and rank.exited_cleanly:

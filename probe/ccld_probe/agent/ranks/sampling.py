@@ -28,7 +28,7 @@ def strides(counts: Sequence[int], budget: int) -> list[int]:
 
 
 def timings(records: Rows, predecessors: Predecessors) -> Rows:
-    """Return TIMING rows for a sample of the collectives among `timed` records."""
+    """Return TIMING rows for a sample of the collectives among these finished operations."""
     function = records["function"].copy()
     indices = ((function != codes.SEND) & (function != codes.RECV)).nonzero()[0]
     numbers = records["communicator"][indices]

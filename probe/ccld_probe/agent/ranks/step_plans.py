@@ -37,8 +37,8 @@ class StepPlans:
         self.rows["opening_s"] = [self._openings_s.get(made, np.nan) for made in plans["optimizer_steps"].tolist()]
 
     def _add_openings(self, records: Rows, communicators: Rows) -> None:
-        """Add the gaps before each step's opening all-reduces to its setup time. Record 0 only starts a gap."""
-        self._last = records[-1:]
+        """Add up each step's setup time: the gaps before the tiny all-reduces that open the step."""
+        self._last = records[-1:]  # the next call gets it as its first record, only to start a gap
         on_gpu = layout.in_communicators(records, communicators["number"][communicators["clock"] != 0])
         timed = records["flags"] & codes.UNTIMED == 0
         known = timed[:-1] & timed[1:] & (on_gpu[:-1] == on_gpu[1:])

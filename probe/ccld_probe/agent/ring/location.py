@@ -81,7 +81,7 @@ def take_directory(path: Path) -> int:
             fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return directory
         time.sleep(0.02)
-    if not os.geteuid() and _is_locked_by_other_users(_name_in_locks(directory)):
+    if not os.geteuid() and _is_locked_by_other_users(_name_in_locks(directory), time.monotonic()):
         _log.warning("another user's process has the lock on %s. This agent reads the directory anyway.", path)
         return directory
     os.close(directory)
@@ -93,12 +93,8 @@ def _name_in_locks(directory: int) -> str:
     return f"{os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino}"
 
 
-@functools.lru_cache(16)
-def _is_locked_by_other_users_cached(file: str, _period: float) -> bool:
-    return _is_locked_by_other_users(file)
-
-
-def _is_locked_by_other_users(file: str) -> bool:
+@functools.lru_cache(16)  # a new `_period` renews the answer
+def _is_locked_by_other_users(file: str, _period: float) -> bool:
     """Return whether every holder of the lock is an untrusted user, who cannot read this user's rings."""
     holders = []
     with contextlib.suppress(OSError):
@@ -116,9 +112,7 @@ def is_served(path: Path) -> bool:
         try:
             fcntl.flock(directory, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            return not _is_locked_by_other_users_cached(
-                _name_in_locks(directory), time.monotonic() // _HOLDERS_CACHED_S
-            )
+            return not _is_locked_by_other_users(_name_in_locks(directory), time.monotonic() // _HOLDERS_CACHED_S)
         finally:
             os.close(directory)
     return False

@@ -16,7 +16,6 @@ from ..ranks.rings import Rings
 from ..tally import Tally
 from ..uplink.credentials import NO_CREDENTIALS, Credentials
 from ..uplink.encoder import Encoder
-from ..uplink.receipts import Receipts
 from ..uplink.stream import Stream, Uplink
 
 READ_EVERY_S = 1.0
@@ -48,7 +47,6 @@ class Agent:
         self._stream: Stream | None = None
         self._encoder, self._responder = Encoder(host), Responder(directory)
         self._request = wire.Request()
-        self._receipts = Receipts()
 
     def report(self, timeout_s: float = 0, *, leaving: bool = False) -> None:
         """Read the rings and send one report. Read even with no analyzer, so that a wait is timed from its start."""
@@ -68,7 +66,7 @@ class Agent:
             if self._stream is not None:  # its last request may not have been acted on yet
                 self._responder.watch(self._stream.request, ranks)
             self._responder.change_stream(connected=stream is not None)
-            self._stream, self._receipts = stream, Receipts()
+            self._stream = stream
             if stream is not None:
                 self.tally.streams += 1
                 self._encoder = Encoder(self._host, earlier=self._encoder)
@@ -76,13 +74,13 @@ class Agent:
             self._responder.watch(wire.Request(), ranks)
             return
         self._request = stream.request
-        self._rings.remove_clean(self._receipts.confirmed(self._request), time.monotonic())
+        self._rings.remove_clean(stream.confirmed_dead(), time.monotonic())
         # Never queue behind a slow analyzer: the next report will include everything that this one would have.
         if timeout_s or stream.outbox.empty():
             batches = self._encode(ranks)
             self._responder.add(batches, self._request, ranks)
             batches[-1].leaving = leaving
-            self._receipts.ask(batches[-1], self._encoder.reported_dead)
+            stream.ask_for_receipt(batches[-1], self._encoder.reported_dead)
             stream.send(batches)
             self.tally.batches += len(batches)
         else:
@@ -114,7 +112,7 @@ class Agent:
         self._uplink.stream()
 
     def finish(self, *, remove_dead: bool = False) -> bool:
-        """Send a last report and shut down. Return whether it was delivered; only then does `remove_dead` apply."""
+        """Send a last report and return whether it arrived. If it did, `remove_dead` deletes dead ranks' rings."""
         self.report(_SHUTDOWN_TIMEOUT_S, leaving=True)
         # A job's last second may hold a mismatch, whose calls only this agent has.
         if self._stream is not None and self._stream.farewell.wait(_SHUTDOWN_TIMEOUT_S) and self._stream.request.calls:

@@ -42,7 +42,7 @@ class Encoder:
     """Encodes the batches of one stream. Use a new one for each stream, whose analyzer may know nothing yet."""
 
     def __init__(self, host: str, *, earlier: "Encoder | None" = None) -> None:
-        """Take the previous stream's encoder as `earlier`, to repeat withdrawals that its stream may have lost."""
+        """Take the previous stream's encoder as `earlier`, to report again which of its ranks are gone."""
         self._host = host
         self.reported_dead: set[int] = set()  # the processes whose death has been sent
         self._processes: dict[int, _Process] = {}  # in the order of the latest node's ranks
@@ -153,7 +153,7 @@ class Encoder:
         return updates
 
     def _standstills(self, node: Node, quiet: Rows) -> dict[str, Rows]:
-        """Return the tables for standstills that are not sent yet, with STANDSTILL set only on those ranks."""
+        """Return the unfinished operations and last calls of newly quiet or dead ranks, and flag only those ranks."""
         states, due = layout.tuples(node.ranks, "process", "progress", "liveness"), []
         for place in quiet.nonzero()[0].tolist():
             process, progress, liveness = states[place]

@@ -5,7 +5,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 
 import grpc
 
@@ -51,6 +51,8 @@ class Stream:
         self.delivered = False
         self.ended = threading.Event()
         self.cancel: Callable[[], object] = lambda: None
+        self._last_receipt = 0
+        self._receipts: dict[int, int] = {}  # by process, the receipt that covers its death
 
     def send(self, batches: Iterable[wire.Batch]) -> None:
         if self.outbox.qsize() >= MAX_BATCHES_WAITING:
@@ -60,8 +62,22 @@ class Stream:
             batch.stream_age_ns = time.monotonic_ns() - self.accepted_ns
             self.outbox.put(batch)
 
+    def ask_for_receipt(self, batch: wire.Batch, reported_dead: Set[int]) -> None:
+        """Ask the analyzer to confirm `batch` if it ends a report of a new death. A sent batch can still be lost."""
+        if reported_dead - self._receipts.keys():
+            self._last_receipt = batch.receipt = self._last_receipt + 1
+        self._receipts = {process: self._receipts.get(process, self._last_receipt) for process in reported_dead}
+
+    def confirmed_dead(self) -> set[int]:
+        """Return the dead processes that the analyzer no longer needs. While it refuses some ranks, return none."""
+        request = self.request  # once, because another thread replaces it
+        receipt = 0 if request.refusal else request.receipt
+        return {process for process, number in self._receipts.items() if number <= receipt}.difference(request.keep)
+
 
 class Uplink:
+    """Keeps a stream to the analyzer open from its own thread, and logs why if it cannot."""
+
     def __init__(self, address: str, credentials: Credentials = NO_CREDENTIALS) -> None:
         self.address, self._credentials = address, credentials
         self._latest = Stream()  # accepted or not
