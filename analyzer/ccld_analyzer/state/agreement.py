@@ -49,7 +49,10 @@ class Divergence:
     _calls: dict[int, dict[int, Call]] = field(default_factory=dict)
 
     def learn(self, local_rank: int, operations: Iterable[Operation], *, answer: bool) -> None:
-        """Add one member's calls, and look for the first that differs. `answer` means that no more will come."""
+        """Record the calls of one side's representative, and find the first call on which the sides differ.
+
+        `answer` means that this member will send no more.
+        """
         if local_rank not in self.unanswered:
             return
         calls = self._calls.setdefault(local_rank, {})

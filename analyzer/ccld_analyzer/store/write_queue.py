@@ -82,7 +82,10 @@ class WriteQueue:
             self.outbox.note_deleted(finished)
 
     async def do_upkeep(self, now: float, *, sweep: bool) -> None:
-        """Every few seconds, take over the events and attempts of stopped analyzers, and delete old attempts."""
+        """Every few seconds, take over the events and attempts of stopped analyzers, and delete old attempts.
+
+        With `sweep`, first mark the attempts that no analyzer tracks as silent or ended.
+        """
         if now < self._upkeep_at:
             return
         if sweep:

@@ -45,12 +45,15 @@ def _analyzer(
     config: Config = None,
 ) -> None:
     """Run the central service that diagnoses jobs."""
+    from ccld_analyzer.actions.webhook import Webhook
+
     from ..services.analyzer import run_analyzer
     from ..services.security import Guard, access_for
 
     messages.log_to_stderr(logging.INFO)
     guard = Guard(agent_token_file, reader_token_file, tls_cert, tls_key, agent_ca, reader_ca, insecure)
-    raise typer.Exit(run_analyzer(grpc, http, db, keep_days, access_for(guard, grpc, http), webhook, public_url))
+    actions = [Webhook(webhook)] if webhook else []
+    raise typer.Exit(run_analyzer(grpc, http, db, keep_days, access_for(guard, grpc, http), actions, public_url))
 
 
 @app.command("agent", epilog="\b\nExample:\n  ccld agent --analyzer head-node:7770")

@@ -7,10 +7,11 @@ import logging
 import os
 import resource
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from ccld_analyzer.access import Access
-from ccld_analyzer.actions.webhook import Webhook
+from ccld_analyzer.actions.action import Action
 from ccld_analyzer.service.server import Address, CannotListen, Server, check_free, room_for_connections
 from ccld_analyzer.store.errors import StoreError
 from ccld_analyzer.store.permissions import make_own_folder
@@ -35,7 +36,7 @@ def run_analyzer(
     database: str | None,
     keep_days: float,
     access: Access,
-    webhook: str | None,
+    actions: Sequence[Action],
     public_url: str | None,
 ) -> int:
     addresses = Address(*split_address(grpc)), Address(*split_address(http))
@@ -47,7 +48,7 @@ def run_analyzer(
     try:
         for address in addresses:  # first, or we could migrate the tables of an older analyzer that still runs
             check_free(address)
-        store, actions = Store(database or _default_database()), [Webhook(webhook)] if webhook else []
+        store = Store(database or _default_database())
         server = Server(*addresses, store, keep_days, access, actions=actions, public_url=public_url)
     except StoreError as error:
         raise BadInput(f"cannot open the database: {error}. Check --db.") from error

@@ -79,7 +79,7 @@ class Price:
         return plain + bisect_left(self.room, tokens) / self.layers * again
 
     def split(self, work: Work) -> tuple[Floats, Floats, Integers]:
-        """Return each sample's added seconds in a pass, and the fixed seconds and capacity of a new pass for it."""
+        """Return, by sample: the seconds it adds to a pass, a new pass's fixed seconds, and its capacity in tokens."""
         recomputed = np.clip(self.recomputed(work.tokens), self.cheapest, len(self.room) - 1)
         again = recomputed / self.layers
         adds = (self.token + again * self.token_again) / self.size * work.tokens

@@ -35,7 +35,7 @@ def log_time_of(unix_time: float, *, local: bool = False) -> float:
 
 
 def unix_time_of(log_time: float, now: float) -> float:
-    """Return the latest Unix time at which this machine's clock showed this time of the year."""
+    """Convert a log's local time, which has no year, to the latest such Unix time up to `now + MAX_ZONE_S`."""
     shown, year = _NEW_YEAR + timedelta(seconds=log_time), datetime.fromtimestamp(now + MAX_ZONE_S).year
     while True:
         with contextlib.suppress(ValueError):  # 29 February

@@ -94,7 +94,7 @@ def _describe(one: Diagnosis) -> Labels:
 
 
 def _labels_for(named: Sequence[NamedRank], on: set[str]) -> tuple[str, str]:
-    """Return the rank label and the host label, such as `0-3,7` and `node-a,node-b`."""
+    """Format `named` as a rank label such as `0-3,7`, and the hosts `on` as a label such as `node-a,node-b`."""
     runs, hosts = list(rank_spans(sorted({one.rank for one in named if one.rank is not None}))), sorted(on)
     spans = [f"{first}-{last}" if last > first else str(first) for first, last in runs[:_MAX_LISTED]]
     more_ranks = sum(last - first + 1 for first, last in runs[_MAX_LISTED:])

@@ -8,17 +8,15 @@ from ..timing.layout import RANKS_PER_HOST, Layout
 from ..timing.scenario import Fault
 from .jobs import MIN_HOSTS, MIN_REPLICAS
 
-_NOT_SIMULATED = {
-    Verdict.NEVER_JOINED,
-    Verdict.LATE_UNKNOWN,
-    Verdict.LAUNCH_OVERHEAD,
-    Verdict.SLOW_TRANSFERS,
-    Verdict.INSUFFICIENT_EVIDENCE,
-}
-# The causes of each class. The first is the default.
+# The causes that can be simulated, by class. The first is the default.
 CAUSES = {
-    str(kind): tuple(one.cause for one in Verdict if one.kind is kind and one not in _NOT_SIMULATED)
-    for kind in VerdictClass
+    "not_entered": ("stalled", "busy", "frozen", "exited", "device_stalled", "all_stalled"),
+    "inconsistent": ("op_mismatch", "size_mismatch", "dtype_mismatch", "root_mismatch", "deadlock"),
+    "hardware_fault": ("gpu", "link", "host", "unknown"),
+    "computation_slow": ("straggler", "throttled", "gc", "cpu_contention", "workload_imbalance"),
+    "communication_slow": ("link",),
+    "mixed_slow": ("straggler",),
+    "undetermined": ("telemetry_missing",),
 }
 
 # Slowdown factors for computation and for transfers. Each adds at least a fifth to the step time.
