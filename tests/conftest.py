@@ -34,8 +34,8 @@ LANES = {
     "test_recovery.py": "postgres",
 }
 
-
-SYSTEM_FIXTURES = {"hosts", "postgres_server", "rig", "stand_in"}
+# These need namespaces, cgroups, PostgreSQL, or the stand-ins for CUDA and NVML.
+SYSTEM_FIXTURES = {"hosts", "memory", "pauser", "postgres_server", "rig", "library_dir", "stand_in"}
 
 
 def pytest_addoption(parser):

@@ -86,6 +86,7 @@ def to_drain(analyzer):
 
 
 @as_root
+@pytest.mark.system
 def test_rings_alone_drain_a_host_only_if_they_are_its_roots_or_two_users(lab, shared):
     analyzer = lab.analyzer()
     jobs = [

@@ -257,6 +257,7 @@ def test_the_off_switch_and_a_mistaken_level(node, tmp_path):
     assert check_detail(tmp_path).cures == (f"Remove {tmp_path}/off.",)
 
 
+@pytest.mark.system
 def test_a_container_with_little_shared_memory(lab):
     inside = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "-"]
     if subprocess.run([*inside, "true"], capture_output=True).returncode:

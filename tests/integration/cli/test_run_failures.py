@@ -64,6 +64,7 @@ def test_under_a_tight_limit_the_job_has_its_own_status(lab, limit):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 @pytest.mark.parametrize(("limit", "threads"), [(20, 19), (500, 497)], ids=["from the start", "as it grows"])
+@pytest.mark.system
 def test_a_job_has_the_threads_that_its_cgroup_allows(lab, limit, threads):
     body = f"""
         import os, threading, time

@@ -42,6 +42,7 @@ def test_long_waits_in_every_step_raise_an_alarm_in_the_first_at_most(lab, clust
 
 
 @fresh_ranks
+@pytest.mark.system
 def test_the_clocks_of_hosts_may_differ_by_minutes_and_jump(lab):
     ahead = ["unshare", "--time", "--monotonic", "420", "--boottime", "420", "--fork"]
     if (tried := subprocess.run([*ahead, "true"], capture_output=True, text=True)).returncode:

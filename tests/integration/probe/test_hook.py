@@ -267,7 +267,8 @@ def test_each_backend_of_a_group_is_a_communicator_and_a_barrier_counts_for_the_
 
 def test_a_capture_marks_the_groups_communicators_or_else_the_unnamed_ones(lab):
     body = """
-        import ctypes, fed_rank
+        import ctypes
+        from support.scripts import fed_rank
         fed_rank._plugin.init(ctypes.byref(ctypes.c_void_p()), 2, ctypes.byref(ctypes.c_int()), b"gpus", 1, 1, 0, None)
         torch.cuda.is_initialized = torch.cuda.is_current_stream_capturing = lambda: True
         dist.barrier(new_group("gpus" if rank else "unnamed"))
@@ -333,7 +334,7 @@ def test_one_warning_says_why_the_plugin_is_absent(lab, setting, cause):
         for _ in range(3): dist.barrier(group)
     """
     (warning,) = on_nccl(lab, 1, body, CCLD_RUN="test")[0].finish().said
-    assert cause in warning and "only suspect" in warning
+    assert cause in warning and "only be a suspect" in warning
     assert lab.read_rings()[0].communicators["calls"].tolist() == [0, 3, 0]
 
 
