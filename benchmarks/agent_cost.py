@@ -81,11 +81,12 @@ def build_library(library: Path, *arguments: object) -> None:
 
 def build_nvml(folder: Path) -> Path:
     """The tests' stand-in, but that its wait for Xids blocks as a driver's does, and does not poll a file."""
-    sources = shutil.copytree(SUPPORT / "nccl_rig/nvml", folder / "nvml")
+    original = SUPPORT / "nccl_rig/nvml"
+    sources = shutil.copytree(original, folder / "nvml")
     header, changes = re.subn(r"POLL_MS = \d+", "POLL_MS = 2000", (sources / "state.h").read_text())
     assert changes == 1
     (sources / "state.h").write_text(header)
-    build_library(sources / "libnvidia-ml.so.1", *sources.glob("*.c"))
+    build_library(sources / "libnvidia-ml.so.1", *sources.glob("*.c"), f"-I{original}")
     return sources
 
 
