@@ -32,7 +32,8 @@ test: bytecode
 	$(PARALLEL) -m 'not system'
 
 test-system: test-stand-in
-	$(PARALLEL) -m 'system and not stand_in'
+	$(PARALLEL) -m 'system and not stand_in and not alone'
+	$(BIN)/python -m pytest -m alone
 
 # One at a time: each job takes both cores, and ccld would rightly report a starved one.
 test-stand-in: bytecode

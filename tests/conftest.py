@@ -50,7 +50,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(lane))
         if "stand_in" in item.fixturenames:
             item.add_marker(pytest.mark.stand_in)
-        if item.path.is_relative_to(TESTS / "system") or SYSTEM_FIXTURES & set(item.fixturenames):
+        uses_system = SYSTEM_FIXTURES & set(item.fixturenames) or item.get_closest_marker("alone")
+        if uses_system or item.path.is_relative_to(TESTS / "system"):
             item.add_marker(pytest.mark.system)
 
 

@@ -1,1 +1,1 @@
-"""Tests with stock NCCL, a browser, Slurm or sanitizers. `make test-system` runs them."""
+"""Tests with stand-ins for GPUs, a browser, Slurm, sanitizers or killed services. `make test-system` runs them."""

@@ -49,14 +49,12 @@ def diagnose(lab, cluster):
     return run
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(c, marks=[pytest.mark.system] * c.fault.network) for c in CASES], ids=str
-)
+@pytest.mark.parametrize("case", [pytest.param(c, marks=[pytest.mark.alone] * c.fault.network) for c in CASES], ids=str)
 def test_the_verdict_is_right_for(diagnose, case):
     diagnose(case)
 
 
-@pytest.mark.system
+@pytest.mark.alone
 def test_a_capped_link_is_laid_to_its_rank_with_its_rate(diagnose):
     cap = 80
     (diagnosis,) = diagnose(Case(capped_link(2, cap), flat(4, 1)))
