@@ -18,15 +18,14 @@ def no_processes(monkeypatch):
     monkeypatch.setattr(os, "fork", refuse)
 
 
-@pytest.fixture(autouse=True)
-def pinned_verdicts(request):
-    """Compare the verdicts that the test noted with its pin, if it has one."""
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Compare the verdicts that a passing test noted with its pin, if it has one."""
     pins.noted.clear()
     yield
-    test, verdicts = f"{request.path.name}::{request.node.name}", list(dict.fromkeys(pins.noted))
-    if request.config.getoption("repin"):
-        if verdicts and not is_hypothesis_test(request.function):
-            pins.load()[test] = verdicts
-            pins.save()
-    elif verdicts:
+    test, verdicts = f"{item.path.name}::{item.name}", list(dict.fromkeys(pins.noted))
+    if not item.config.getoption("repin"):
         assert verdicts == pins.load().get(test, verdicts), "A pinned verdict changed. See tests/support/pins.py."
+    elif verdicts and not is_hypothesis_test(item.function):
+        pins.load()[test] = verdicts
+        pins.save()

@@ -1,4 +1,4 @@
-"""The fixture in conftest.py compares each test's verdicts with its pin. This file guards the pins themselves."""
+"""A hook in conftest.py compares each test's verdicts with its pin. This file guards the pins themselves."""
 
 import re
 
