@@ -77,10 +77,10 @@ def describe(pid: int) -> Process | None:
     return Process(pid, after.start_ticks, int(users.pop()) if len(users) == 1 else None)
 
 
-def run_queue_ns(pid: int) -> int | None:
-    """Return how long the main thread has been ready to run but has had no free core."""
+def run_queue_ns(pid: int, tid: int) -> int | None:
+    """Return how long one of a process's threads has been ready to run but has had no free core."""
     try:
-        _, waited_ns, turns = map(int, read_line(f"/proc/{pid}/schedstat").split()[:3])
+        _, waited_ns, turns = map(int, read_line(f"/proc/{pid}/task/{tid}/schedstat").split()[:3])
     except (OSError, ValueError):
         return None
     return waited_ns if turns else None  # a kernel that does not count shows zeros

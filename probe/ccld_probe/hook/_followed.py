@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.distributed import Work
 
-from . import _completions, _graphs, _library, _sampling, _stopwatch, _stream_waits
+from . import _completions, _graphs, _library, _roles, _sampling, _stopwatch, _stream_waits
 from ._groups import Communicator
 from ._library import ASYNC, CAPTURED, NO_PEER
 from ._operation import Operation
@@ -66,6 +66,7 @@ def end_batch(communicator: Communicator, proceed: Callable[[], Any]) -> Any:
 def count_step() -> None:
     """An optimizer has stepped, or a graph has captured its step."""
     _stream_waits.let_all_go()
+    _roles.note_step()
     if not _graphs.take_step():
         _library.step()
         _sampling.count_step()

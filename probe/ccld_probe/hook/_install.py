@@ -175,10 +175,11 @@ def _open_ring(given: dict[str, Any]) -> None:
 
 def _world_made(given: dict[str, Any]) -> None:
     if _watching:
-        from . import _groups
+        from . import _groups, _roles
 
         _open_ring({**given, "rank": torch.distributed.get_rank(), "world_size": torch.distributed.get_world_size()})
         _groups.new_world()
+        _roles.note_world()
         _refresh_groups()
 
 

@@ -9,6 +9,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,7 @@ from . import (
     _library,
     _overlap,
     _plugin,
+    _roles,
     _stream_waits,
     _waits,
 )
@@ -207,6 +209,8 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
             process_group = unbox(arguments[group_at])
             group = None if keys.has(_META) else _groups.find(process_group)
             communicator = group and (group.only or by_device(group, arguments))
+            if communicator and get_ident() != _roles.training:
+                _roles.note_call()
             if communicator and communicator.backend == "gloo":
                 manner = 0 if flags & DEFERRED or is_blocking(arguments) else _caller_flags()
                 call, captured = describe(arguments, flags | manner), False

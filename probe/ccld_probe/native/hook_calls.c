@@ -199,6 +199,13 @@ EXPORT void ccld_end(uint64_t ticket, int flags) { operation_finish(LOAD(the_rin
 
 EXPORT void ccld_retract(uint64_t ticket) { operation_retract(LOAD(the_ring), ticket, host_ns()); }
 
+EXPORT void ccld_training_thread(uint32_t tid, uint64_t ident) {
+  struct ring *ring = LOAD(the_ring);
+  if (!ring) return;
+  STORE(ring->header.training_ident, ident);
+  STORE(ring->header.training_tid, tid);
+}
+
 EXPORT void ccld_step(void) {
   struct ring *ring = LOAD(the_ring);
   if (ring) atomic_fetch_add(&ring->header.steps, 1);

@@ -145,7 +145,9 @@ struct header {
   shared_u64 plans; /* written to the next, ever */
   shared_u64 plan_log[RING_PLANS][PLAN_WORDS];
   uint32_t log_records; /* a power of two; read only in version 2 */
-  char spare[236];
+  shared_u32 training_tid;   /* the thread that makes the steps, in the writer's own namespace; 0 if unknown */
+  shared_u64 training_ident; /* the same thread, as pthread_self() and Python give it */
+  char spare[224];
 
   char environment[4096]; /* NAME=value, each ended by a zero byte */
 };

@@ -29,6 +29,7 @@ from .origin import Origin, find_origin
 from .pace import Pace
 from .periods import Periods
 from .step_plans import StepPlans
+from .training_thread import TrainingThread
 
 # Rows kept while the analyzer is out of reach. They are running totals, so the newest are enough.
 _BUFFERED_ROWS = 256
@@ -68,7 +69,7 @@ class Rank:
         self.marks: Rows = np.empty(0, tables.MARK)
         self.pace, self.plans, self.periods = Pace(), StepPlans(), Periods()
         self._own_times = OwnTimes()
-        self.run_queue_ns: int | None = None
+        self.thread = TrainingThread()
         self.pinned_cores = 0
         self.link_flows: Rows = NO_FLOWS
         self.tcp_flows: Sequence[wire.Flow] = ()
@@ -87,6 +88,10 @@ class Rank:
     @property
     def dead(self) -> bool:
         return self.liveness == wire.LIVENESS_DEAD
+
+    @property
+    def run_queue_ns(self) -> int | None:
+        return self.thread.run_queue_ns
 
     @property
     def is_quiet(self) -> bool:
@@ -134,6 +139,7 @@ class Rank:
         self._read_liveness(now)  # first, so that what is read after a death is final
         self.header = self.ring.header()
         self._read_identity(now)
+        self.thread.read(0 if self.dead or self.foreign or not self.writer else self.pid, self.header)
         self._note_progress(self.header, now)
         self.communicators = self.ring.communicators(self.header)
         self._byte_totals.append((now, sum(self.communicators["bytes"].tolist())))
@@ -267,7 +273,6 @@ class Rank:
             self._origin = find_origin(self.writer) if self.writer and not self.foreign else Origin()
         if self.foreign:
             writer, stat = 0, None
-        self.run_queue_ns = proc.run_queue_ns(writer) if writer else None
         self.pinned_cores = proc.pinned_cores(writer) if writer else 0
         if writer is None:
             liveness = wire.LIVENESS_DEAD
