@@ -1,81 +1,88 @@
 """Simulated jobs through the analyzer: does it keep quiet about healthy ones, and is it right about slowed ones?
 
-Examples: .venv/bin/python benchmarks/simulated_slowdowns.py healthy --hours 1
+Examples: .venv/bin/python benchmarks/simulated_slowdowns.py healthy --hours 20
           .venv/bin/python benchmarks/simulated_slowdowns.py faults --seeds 110
 """
 
 import argparse
+import itertools
 import math
-import random
+import multiprocessing
 import statistics
 import sys
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 from ccld_analyzer.schema.report import Diagnosis
-from support.paces import FAULTS, Outcome, Scenario, draw, draw_noise, judge, watch
+from support.paces import FAULTS, Outcome, Scenario, draw, draw_healthy, judge, watch
 from support.paces.watching import slowed_step_s
 
 RIGHT_TARGET = 0.95
-STEP_S = 1.0, 5.0
-LONGEST_JOB_S = 3600.0
-GRID = 8  # shards, and stages
 RANKS_SHOWN = 8
+# A healthy job runs for this many steps, which brings each occasional event at least once.
+STEPS, SHORTEST_JOB_S = 600, 300.0
+STEP_BANDS_S = 1, 10, 60, math.inf
 
 
-def healthy_jobs(ranks: int, count: int, seed: int) -> Iterator[Scenario]:
-    for place in range(count):
-        rng = random.Random(f"{seed} {place}")
-        shape = (
-            {"data": ranks, "buckets": rng.randint(1, 30)},
-            {"data": ranks, "layers": rng.randint(4, 60)},
-            {"tensor": GRID, "data": ranks // GRID**2, "stages": GRID, "microbatches": 32, "norm": True},
-            {"tensor": GRID, "data": ranks // GRID, "buckets": rng.randint(1, 30)},
-        )[place % 4]
-        step_s = rng.uniform(*STEP_S)
-        yield Scenario(
-            seed=rng.getrandbits(32),
-            step_s=step_s,
-            tensor_operations=4 * rng.randint(16, 200),
-            data_share=rng.uniform(0.03, 0.15 if "stages" in shape else 0.4),
-            flows=True,
-            noise=draw_noise(rng, ranks, step_s, chance=1),
-            **shape,
-        )
+class Watched(NamedTuple):
+    scenario: Scenario
+    seconds: float
+    reviews: int
+    alarms: list[str]
+    infos: Counter[str]
+
+
+def healthy_jobs(options: argparse.Namespace) -> Iterator[tuple[Scenario, float]]:
+    left_s, seeds = options.hours * 3600, itertools.count(options.first)
+    while left_s > 0:
+        scenario = draw_healthy(next(seeds), options.spread, options.most_ranks)
+        seconds = min(max(STEPS * scenario.step_s, SHORTEST_JOB_S), left_s)
+        left_s -= seconds
+        yield scenario, seconds
+
+
+def watch_healthy(job: tuple[Scenario, float]) -> Watched:
+    (scenario, seconds), alarms, infos, reviews = job, {}, {}, 0
+    for now, diagnoses in watch(scenario, seconds):
+        reviews += 1
+        for one in diagnoses:
+            key = one.id, one.detected_at
+            if one.severity == "info" and not one.culprits:
+                infos[key] = f"{one.kind}/{one.cause}"
+            elif key not in alarms:
+                alarms[key] = f"at {now:.0f} s, {one.severity} {brief(one)}: {one.summary}"
+    return Watched(scenario, now, reviews, list(alarms.values()), Counter(infos.values()))
 
 
 def healthy(options: argparse.Namespace) -> bool:
-    count = 4 * math.ceil(options.hours * 3600 / LONGEST_JOB_S / 4)
-    alarms, infos, reviews, seconds = 0, Counter(), 0, 0.0
-    for place, scenario in enumerate(healthy_jobs(options.ranks, count, options.seed)):
-        print(f"Job {place + 1} of {count}: {scenario.label}", flush=True)
-        seen = set()
-        for now, diagnoses in watch(scenario, options.hours * 3600 / count):
-            reviews += 1
-            for diagnosis in diagnoses:
-                if (key := (diagnosis.id, diagnosis.detected_at, diagnosis.severity == "info")) in seen:
-                    continue
-                seen.add(key)
-                if diagnosis.severity == "info":
-                    infos[f"{diagnosis.kind}/{diagnosis.cause}"] += 1
-                else:
-                    alarms += 1
-                    print(f"  at {now:.0f} s, {diagnosis.severity} {brief(diagnosis)}: {diagnosis.summary}", flush=True)
-        seconds += now
-    for name, times in infos.most_common():
+    jobs = []
+    with multiprocessing.Pool(options.workers) as pool:
+        for job in pool.imap_unordered(watch_healthy, healthy_jobs(options)):
+            jobs.append(job)
+            print(f"Seed {job.scenario.seed}: {job.scenario.label}", *job.alarms, sep="\n  ALARM ", flush=True)
+    print(f"\n{'steps under':>12}{'jobs':>6}{'hours':>8}{'reviews':>9}{'alarms':>8}{'info':>6}")
+    for least_s, most_s in itertools.pairwise((0, *STEP_BANDS_S)):
+        print(band(f"{most_s} s", [job for job in jobs if least_s <= job.scenario.step_s < most_s]))
+    print(band("all", jobs))
+    for name, times in sum((job.infos for job in jobs), Counter()).most_common():
         print(f"info {name}: {times}")
-    print(
-        f"{seconds / 3600:.2f} simulated hours of {options.ranks} ranks, {reviews} reviews: {alarms} above info, "
-        f"{infos.total()} info, in {time.process_time():.0f} CPU-seconds"
-    )
-    return not alarms
+    return not any(job.alarms for job in jobs)
+
+
+def band(name: str, jobs: list[Watched]) -> str:
+    hours, reviews = sum(job.seconds for job in jobs) / 3600, sum(job.reviews for job in jobs)
+    alarms, infos = sum(len(job.alarms) for job in jobs), sum(job.infos.total() for job in jobs)
+    return f"{name:>12}{len(jobs):6}{hours:8.1f}{reviews:9}{alarms:8}{infos:6}"
 
 
 def faults(options: argparse.Namespace) -> bool:
     by_kind = defaultdict(list)
     for seed in range(options.first, options.first + options.seeds):
         scenario = draw(seed, options.kind, options.most_ranks)
+        if options.spread is not None:
+            scenario = replace(scenario, noise=replace(scenario.noise, spread=options.spread))
         outcome, truth = judge(scenario), scenario.truth
         by_kind[scenario.fault.kind].append((scenario, outcome))
         if not outcome.right or outcome.wronged or outcome.verdict.cause != truth.cause:
@@ -127,24 +134,26 @@ def some(ranks) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    quiet = commands.add_parser("healthy", help="noisy DDP, FSDP and grid jobs; exits 1 on anything above info")
-    quiet.add_argument("--hours", type=float, default=24, help="simulated, over all jobs")
-    quiet.add_argument("--ranks", type=int, default=1024, help=f"a multiple of {GRID**2}")
-    quiet.add_argument("--seed", type=int, default=0)
+    quiet = commands.add_parser("healthy", help="a drawn job for each seed; exits 1 on a warning or any culprit")
+    quiet.add_argument("--hours", type=float, default=1000, help="simulated, over all jobs")
+    quiet.add_argument("--spread", type=float, default=0.03, help="the deviation of the GPUs' speeds")
+    quiet.add_argument("--workers", type=int, default=2, help="processes")
     quiet.set_defaults(command=healthy)
     slowed = commands.add_parser("faults", help="a drawn job and fault for each seed; exits 1 below the targets")
     slowed.add_argument("--seeds", type=int, default=10 * len(FAULTS), help="how many")
-    slowed.add_argument("--first", type=int, default=0, help="the first seed")
     slowed.add_argument("--kind", choices=FAULTS, help="only this one")
-    slowed.add_argument("--most-ranks", type=int, default=4096, help="at least 32")
+    slowed.add_argument("--spread", type=float, help="the deviation of the GPUs' speeds; by default, up to 0.01")
     slowed.set_defaults(command=faults)
+    for command, most_ranks in ((quiet, 1024), (slowed, 4096)):
+        command.add_argument("--first", type=int, default=0, help="the first seed")
+        command.add_argument("--most-ranks", type=int, default=most_ranks, help="at least 32")
     options = parser.parse_args()
-    if options.command is healthy and not (
-        0 < options.hours < math.inf and options.ranks > 0 == options.ranks % GRID**2
-    ):
-        parser.error(f"--hours must be positive, and --ranks a multiple of {GRID**2}")
-    if options.command is faults and (options.seeds < 1 or options.first < 0 or options.most_ranks < 32):
-        parser.error("--seeds must be at least 1, --first at least 0, and --most-ranks at least 32")
+    if options.first < 0 or options.most_ranks < 32 or not 0 <= (options.spread or 0) < 1:
+        parser.error("--first must be at least 0, --most-ranks at least 32, and --spread between 0 and 1")
+    if options.command is healthy and not (0 < options.hours < math.inf and options.workers > 0):
+        parser.error("--hours and --workers must be positive")
+    if options.command is faults and options.seeds < 1:
+        parser.error("--seeds must be at least 1")
     return int(not options.command(options))
 
 

@@ -9,7 +9,7 @@ from ccld.simulation.timing.layout import RANKS_PER_HOST
 from .scenario import Fault, Noise, Scenario
 from .truth import FAULTS
 
-_STEP_S = 0.05, 10.0
+_STEP_S, _ANY_STEP_S = (0.05, 10.0), (0.2, 180.0)
 _SHORTEST_OPERATION_S = 0.001  # with the computation that goes with it
 _LATE_ONSET_S, _LATE_ONSET_STEPS = (20.0, 40.0), (20, 40)
 # Overlap or jitter can hide a fault, and one that costs nothing is no slowdown.
@@ -47,6 +47,15 @@ def draw(seed: int, kind: str | None = None, most_ranks: int = 4096, least_ranks
     raise ValueError(f"no job of {least_ranks} to {most_ranks} ranks suits {kind}")
 
 
+def draw_healthy(seed: int, spread: float, most_ranks: int) -> Scenario:
+    """Return a healthy job with every occasional event, GPUs that differ by `spread`, and steps of up to minutes."""
+    rng = random.Random(f"{seed} every event")
+    while not 2 <= (job := _job(rng, seed, 2, most_ranks, _ANY_STEP_S)).ranks <= most_ranks:
+        pass
+    noise = replace(draw_noise(rng, job.ranks, job.step_s, chance=1), spread=spread)
+    return replace(job, noise=noise, seen_inside_steps=True)
+
+
 def draw_noise(rng: random.Random, ranks: int, step_s: float, chance: float = 0.5) -> Noise:
     """Each of the rarer events is part of the job with that chance."""
 
@@ -72,13 +81,13 @@ def _between(rng, least, most):
     return math.exp(rng.uniform(math.log(least), math.log(most)))
 
 
-def _job(rng, seed, least_ranks, most_ranks):
+def _job(rng, seed, least_ranks, most_ranks, step_range_s=_STEP_S):
     style = rng.choice(["ddp", "ddp", "fsdp", "fsdp", "pipeline", "pipeline", "pipeline"])
     tensor, stages = rng.choice([1, 1, 1, 2, 4, 8]), rng.choice([2, 3, 4, 8, 16]) if style == "pipeline" else 1
     data = max(round(_between(rng, least_ranks, most_ranks * 1.2) / tensor / stages), 1)
     if data * tensor > RANKS_PER_HOST:  # whole hosts
         data = min(data, most_ranks // (tensor * stages)) * tensor // RANKS_PER_HOST * RANKS_PER_HOST // tensor
-    data, step_s, gpu_clock = max(data, 1), _between(rng, *_STEP_S), rng.random() < 0.8
+    data, step_s, gpu_clock = max(data, 1), _between(rng, *step_range_s), rng.random() < 0.8
     most_operations = int(step_s / _SHORTEST_OPERATION_S)
     return Scenario(
         seed=seed,

@@ -19,10 +19,11 @@ from .timeline import Timeline
 
 _GROUPS = ("data", "tensor", "model", "pipeline")  # a rank's number for a communicator is its place here
 _REPORT_EVERY_S = 1.0
+_LONG_STEP_S = 4.0
 
 
 def run(scenario, seconds: float) -> Iterator[tuple[float, Job]]:
-    """The same job again and again, at the end of a step about once a second. Its clock starts at 0."""
+    """Yield the job after each report: at the end of a step about once a second, and inside steps if it asks so."""
     feed = _Feed(scenario)
     for steps, count in Timeline(scenario).runs():
         for now in feed.take(steps, count):
@@ -83,6 +84,7 @@ class _Feed:
         self._now = self._due_at = 0.0
         self._steps, self._counts = 0, Counter()
         self._totals = np.zeros((5, scenario.ranks))
+        self._rng = np.random.default_rng([scenario.seed, 7])
 
     def take(self, steps, count):
         """Yields the times of the reports within this run."""
@@ -97,6 +99,8 @@ class _Feed:
             self._samplers[group].load(steps.groups[group], stride, clock_s[:-1], by_step[0], numbers)
         told = 0
         for ended, now in enumerate(clock_s[1:].tolist(), start=1):
+            if self._scenario.seen_inside_steps and told == ended - 1 and now - self._now > _LONG_STEP_S:
+                yield self._report_inside(steps.phase, now, by_step[:, ended])
             if (due := now >= self._due_at) or ended == count:
                 self._now, self._totals = now, by_step[:, ended]
                 self._advance(steps, ended, ended - told, stepping)
@@ -105,6 +109,17 @@ class _Feed:
                 self._due_at = max(self._due_at + _REPORT_EVERY_S, now + _REPORT_EVERY_S / 2)
                 self._report(steps.phase, stepping)
                 yield now
+
+    def _report_inside(self, phase, ends_s, totals_at_end):
+        """Report at a random moment of the step that ends at `ends_s`, and return that moment."""
+        share, counts = self._rng.uniform(0.1, 0.9), self._counts
+        self._now += share * (ends_s - self._now)
+        self._totals = self._totals + share * (totals_at_end - self._totals)
+        ended = {g: one.send_ended(self.job, self._now, self._scenario.optimizer) for g, one in self._samplers.items()}
+        self._counts = counts | Counter(ended)
+        self._report(phase, stepping=False)
+        self._counts = counts
+        return self._now
 
     def _advance(self, steps, ended, count, stepping):
         self._steps += count * stepping

@@ -8,6 +8,8 @@ from ccld.simulation.timing.scenario import Phase
 _BURST_S, _BURST_SLOWDOWN = (1.0, 3.0), (1.5, 3.0)
 _PAUSE_S, _CHECKPOINT_S, _COMPILATION_S = (1.0, 8.0), (2.0, 20.0), (1.0, 8.0)
 _EVALUATION_STEPS, _MAX_EVALUATION_S = (5, 60), 60.0
+# A job whose steps are longer than this is a larger model, whose checkpoints and evaluations are longer in proportion.
+_LARGE_STEP_S = 10.0
 _BATCHES = (0.5, 0.75, 1.0, 1.5, 2.0)
 # Steps after the first are this much longer, until caches are warm.
 _WARM_STEPS, _COLD = 5, 1.3
@@ -18,6 +20,7 @@ _UNEVEN_PAUSE, _UNEVEN_COMPILATION = 0.03, 0.2
 class Phases:
     def __init__(self, scenario, rng: np.random.Generator) -> None:
         self._scenario, self._rng, noise = scenario, rng, scenario.noise
+        self._scale = max(scenario.step_s / _LARGE_STEP_S, 1.0)
         self._periods_s = {
             self._burst: noise.burst_every_s,
             self._pause: noise.pause_every_s,
@@ -57,13 +60,14 @@ class Phases:
         return Phase(now, stall_s=self._everybody(self._rng.uniform(*_PAUSE_S), _UNEVEN_PAUSE))
 
     def _evaluate(self, now: float) -> Phase:
-        seconds = min(self._scenario.step_s * self._rng.uniform(*_EVALUATION_STEPS), _MAX_EVALUATION_S)
+        seconds = min(self._scenario.step_s * self._rng.uniform(*_EVALUATION_STEPS), _MAX_EVALUATION_S * self._scale)
         if self._rng.random() < 0.5:
             return Phase(now + seconds, training=False)
         return Phase(now, stall_s=self._everybody(seconds, _UNEVEN_PAUSE))  # with no collectives
 
     def _checkpoint(self, now: float) -> Phase:
-        return Phase(now, stall_s=self._scenario.layout.where([0], self._rng.uniform(*_CHECKPOINT_S), 0.0))
+        seconds = self._rng.uniform(*_CHECKPOINT_S) * self._scale
+        return Phase(now, stall_s=self._scenario.layout.where([0], seconds, 0.0))
 
     def _rebatch(self, now: float) -> Phase:
         self._batch = float(self._rng.choice([batch for batch in _BATCHES if batch != self._batch]))

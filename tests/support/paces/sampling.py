@@ -28,6 +28,7 @@ class Sampler:
         self._sequence = 0
         self._busy_s = np.zeros(members.size)
         self._sequences, self._steps, self._tables, self._sent = None, np.empty(0), None, 0
+        self._ends_s = np.empty(0)
 
     def load(self, operations, stride, clock_s, idle_s, numbers):
         """Takes a run of steps, given the clock, each rank's idle time and the step's number as each began."""
@@ -40,6 +41,7 @@ class Sampler:
         timing = Timing(*table)
         for field, within, before in zip(timing, (clock, busy, idle), (clock_s[:, None], busy_s, idle_s), strict=False):
             field[:] = (within.reshape(field.shape) + before[steps]) * 1e9
+        self._ends_s = np.maximum.accumulate(timing.clock_ns.max(axis=1)) / 1e9
         timing.clock_ns[:] += self._origins_ns
         timing.step[:], timing.duration_ns[:] = numbers[steps, None], duration.reshape(table.shape[1:]) * 1e9
         functions = np.array([function_code(operations.functions[place]) for place in places.tolist()])
@@ -50,8 +52,16 @@ class Sampler:
         self._sequence += count * each
 
     def send(self, job, step, now, stepping):
-        """All up to the end of that step of the run."""
-        first, self._sent = self._sent, int(self._steps.searchsorted(step, "right"))
+        """Send all points up to the end of that step of the run."""
+        self._send(job, int(self._steps.searchsorted(step, "right")), now, stepping)
+
+    def send_ended(self, job, now, stepping):
+        """Send the points that have ended by now, in the middle of a step. Return the last one's sequence, or 0."""
+        self._send(job, max(int(self._ends_s.searchsorted(now)), self._sent), now, stepping)
+        return int(self._sequences[self._sent - 1]) if self._sent else 0
+
+    def _send(self, job, end, now, stepping):
+        first, self._sent = self._sent, end
         if count := self._sent - first:
             values = self._tables[..., first : self._sent].reshape(*self._tables.shape[:2], -1)
             sequences = np.concatenate([self._sequences[first : self._sent]] * len(self._communicators))

@@ -32,6 +32,7 @@ class Scenario(scenario.Scenario):
     optimizer: bool = True
     gpu_clock: bool = True
     flows: bool = False  # whether agents report NCCL's network steps
+    seen_inside_steps: bool = False  # whether agents also report once inside each long step
     noise: Noise = Noise()
     fault: Fault = Fault()
 
