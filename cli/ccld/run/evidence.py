@@ -88,7 +88,7 @@ def _gather(directory: Path, run: str) -> dict[str, str]:
 def _take_stacks(ranks: list[Rank]) -> dict[Rank, list[str]]:
     def take(rank: Rank) -> list[str]:
         try:
-            return _stacks.sample(rank.pid).lines()
+            return _stacks.sample(rank.pid, rank.writer, rank.thread.tid, rank.thread.ident).lines()
         except _stacks.NoStack as error:
             return [f"none, because {error}"]
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from .. import proc
+from ..ranks.training_thread import TrainingThread
 from . import stacks
 from .activity import ProcessActivity, StackActivity
 
@@ -28,9 +29,16 @@ stack_samples = {"taken": 0, "failed": 0}
 class Examination:
     """Watches one process from a thread, because reading a process that is stuck in the kernel can block."""
 
-    def __init__(self, pid: int, ranks: Callable[[], Collection[int]], expected: proc.Process | None = None) -> None:
+    def __init__(
+        self,
+        pid: int,
+        ranks: Callable[[], Collection[int]],
+        expected: proc.Process | None = None,
+        thread: TrainingThread | None = None,
+    ) -> None:
         """Watch `pid` for as long as it is the `expected` process. A pid of 0 means that the agent cannot read it."""
         self.pid, self._ranks, self._expected = pid, ranks, expected or proc.describe(pid)
+        self._thread = thread or TrainingThread()
         self._user = self._expected.user if self._expected else None
         self._watched_s = 0.0
         self._work = "", 0.0
@@ -99,7 +107,7 @@ class Examination:
 
     def _sample(self, stack_activity: StackActivity) -> str:
         try:
-            sample = stacks.sample(self.pid, self._expected)
+            sample = stacks.sample(self.pid, self._expected, self._thread.tid, self._thread.ident)
         except stacks.NoStack as error:
             unseen = ". Its I/O counters are unreadable too, so it may be busy" if self._activity.denied else ""
             self._obstacle = f"{error}{unseen}"

@@ -11,6 +11,7 @@ from .. import proc
 from ..collectors.nvml import Nvml
 from ..freezer import is_frozen
 from ..ranks.rank import Rank
+from ..ranks.training_thread import TrainingThread
 from .examination import Examination
 from .latecomers import Latecomers, Place
 from .surveys import Surveys
@@ -78,16 +79,18 @@ class Responder:
         self._pids = frozenset([*(rank.pid for rank in ranks if not rank.dead), *(one.pid for one in late.values())])
         earlier, self._examinations = self._examinations, {}
 
-        def examine(key: Hashable, pid: int, expected: proc.Process | None) -> Examination:
+        def examine(
+            key: Hashable, pid: int, expected: proc.Process | None, thread: TrainingThread | None = None
+        ) -> Examination:
             self._examinations[key] = (
-                earlier.pop(key) if key in earlier else Examination(pid, lambda: self._pids, expected)
+                earlier.pop(key) if key in earlier else Examination(pid, lambda: self._pids, expected, thread)
             )
             return self._examinations[key]
 
         for rank in chosen(self._to_examine, request.examine):
             # If /proc could not describe the lock's holder, it may not be the ring owner's process.
             pid = rank.pid if rank.writer else 0
-            examination = examine((rank.process, rank.progress, rank.writer), pid, rank.writer)
+            examination = examine((rank.process, rank.progress, rank.writer), pid, rank.writer, rank.thread)
             yield wire.Batch(examinations=[examination.report(rank.process)])
         for (meeting, number), one in late.items():
             if (stat := proc.read_stat(one.pid)) and stat.start_ticks == one.start_ticks:

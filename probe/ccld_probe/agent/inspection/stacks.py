@@ -1,5 +1,6 @@
 """Samples a process's Python stacks from outside with py-spy, without pausing the process."""
 
+import contextlib
 import functools
 import os
 import re
@@ -33,20 +34,24 @@ class NoStack(Exception):
 class Sample:
     """How often each thread was seen with each stack, over one second."""
 
-    threads: dict[str, Counter[Stack]] = field(default_factory=dict)
+    threads: dict[str, Counter[Stack]] = field(default_factory=dict)  # by name
+    training: str = MAIN_THREAD  # the name of the thread that makes the collectives
 
     def lines(self) -> list[str]:
-        """Return the main thread's most common stack, innermost frame first, and then those of other threads."""
+        """Return the training thread's most common stack, innermost frame first, and then those of other threads."""
         usual = {name: seen.most_common(1)[0][0][::-1] for name, seen in self.threads.items()}
-        lines = list(usual.pop(MAIN_THREAD, ())[:_FRAMES_SHOWN])
+        lines = list(usual.pop(self.training, ())[:_FRAMES_SHOWN])
         others = [(name, stack) for name, stack in usual.items() if not name.startswith("ccld-")]
         for name, stack in sorted(others, key=lambda other: -len(other[1]))[:_OTHER_THREADS_SHOWN]:
             lines += [f"Thread {name}:", *stack[:_OTHER_FRAMES_SHOWN]]
         return [line[:_MAX_FRAME_LENGTH] for line in lines]
 
 
-def sample(pid: int, expected: proc.Process | None = None) -> Sample:
-    """Sample a process's stacks. Raise NoStack if that fails, or if the pid passes to another process meanwhile."""
+def sample(pid: int, expected: proc.Process | None = None, tid: int = 0, ident: int = 0) -> Sample:
+    """Sample a process's stacks. Raise NoStack if that fails, or if the pid passes to another process meanwhile.
+
+    `tid` and `ident` are the kernel's and Python's ids of the training thread. Without them it is the main thread.
+    """
     process = proc.describe(pid)
     if expected not in (None, process):
         raise NoStack(_GONE)
@@ -59,14 +64,31 @@ def sample(pid: int, expected: proc.Process | None = None) -> Sample:
         raise NoStack(f"py-spy did not start ({error.strerror}): run `pip install py-spy` beside ccld") from error
     if proc.describe(pid) != process:
         raise NoStack(_GONE)
-    found = Sample()
-    for line in done.stdout.decode(errors="replace").split("\n"):
-        if match := _LINE.fullmatch(line):
-            number, name, frames, count = match.groups()
-            thread = MAIN_THREAD if number == str(pid) else name or number
-            found.threads.setdefault(thread, Counter())[tuple(frames.split(";"))] += int(count)
+    found = _parse(done.stdout.decode(errors="replace"), _labels(pid, pid), _labels(pid, tid) | {f"0x{ident:X}"})
     if not found.threads:
         raise NoStack(_explain(done.stderr.decode(errors="replace")))
+    return found
+
+
+def _labels(pid: int, tid: int) -> set[str]:
+    """Return how py-spy numbers a thread from Python 3.11: as the process does, in its own PID namespace."""
+    with contextlib.suppress(OSError, IndexError):
+        # NSpid:  48102  7
+        status = proc.read_line(f"/proc/{pid}/task/{tid}/status")
+        return {status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split()[-1].decode()}
+    return {str(tid)}
+
+
+def _parse(output: str, main: set[str], training: set[str]) -> Sample:
+    found, names = Sample(), dict[str, str]()
+    for match in filter(None, map(_LINE.fullmatch, output.split("\n"))):
+        label, name, frames, count = match.groups()
+        if label not in names:
+            name = MAIN_THREAD if label in main else name or label
+            names[label] = f"{name} ({label})" if name in found.threads else name
+        found.threads.setdefault(names[label], Counter())[tuple(frames.split(";"))] += int(count)
+        if label in training:
+            found.training = names[label]
     return found
 
 
