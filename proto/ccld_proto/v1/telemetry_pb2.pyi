@@ -59,7 +59,7 @@ GPU_EVENT_KIND_RECOVERY_ACTION: GpuEventKind
 GPU_EVENT_KIND_RESET_REQUIRED: GpuEventKind
 
 class Batch(_message.Message):
-    __slots__ = ("host", "ranks", "answers_requests", "examinations", "surveys", "calls", "latecomers", "hardware", "leaving", "tables", "stream_age_ns", "receipt")
+    __slots__ = ("host", "ranks", "answers_requests", "examinations", "surveys", "calls", "latecomers", "hardware", "leaving", "tables", "stream_age_ns", "receipt", "starters")
     HOST_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     ANSWERS_REQUESTS_FIELD_NUMBER: _ClassVar[int]
@@ -72,6 +72,7 @@ class Batch(_message.Message):
     TABLES_FIELD_NUMBER: _ClassVar[int]
     STREAM_AGE_NS_FIELD_NUMBER: _ClassVar[int]
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    STARTERS_FIELD_NUMBER: _ClassVar[int]
     host: str
     ranks: _containers.RepeatedCompositeFieldContainer[RankUpdate]
     answers_requests: bool
@@ -84,7 +85,8 @@ class Batch(_message.Message):
     tables: Tables
     stream_age_ns: int
     receipt: int
-    def __init__(self, host: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankUpdate, _Mapping]]] = ..., answers_requests: bool = ..., examinations: _Optional[_Iterable[_Union[Examination, _Mapping]]] = ..., surveys: _Optional[_Iterable[_Union[Survey, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., latecomers: _Optional[_Iterable[_Union[Latecomer, _Mapping]]] = ..., hardware: _Optional[_Union[Hardware, _Mapping]] = ..., leaving: bool = ..., tables: _Optional[_Union[Tables, _Mapping]] = ..., stream_age_ns: _Optional[int] = ..., receipt: _Optional[int] = ...) -> None: ...
+    starters: _containers.RepeatedCompositeFieldContainer[Starter]
+    def __init__(self, host: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankUpdate, _Mapping]]] = ..., answers_requests: bool = ..., examinations: _Optional[_Iterable[_Union[Examination, _Mapping]]] = ..., surveys: _Optional[_Iterable[_Union[Survey, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., latecomers: _Optional[_Iterable[_Union[Latecomer, _Mapping]]] = ..., hardware: _Optional[_Union[Hardware, _Mapping]] = ..., leaving: bool = ..., tables: _Optional[_Union[Tables, _Mapping]] = ..., stream_age_ns: _Optional[int] = ..., receipt: _Optional[int] = ..., starters: _Optional[_Iterable[_Union[Starter, _Mapping]]] = ...) -> None: ...
 
 class Tables(_message.Message):
     __slots__ = ("ranks", "positions", "timings", "marks", "paces", "peers", "flows", "pending", "calls", "plans", "periods", "totals", "samples", "declared")
@@ -126,7 +128,7 @@ class Tables(_message.Message):
     def __init__(self, ranks: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., timings: _Optional[bytes] = ..., marks: _Optional[bytes] = ..., paces: _Optional[bytes] = ..., peers: _Optional[bytes] = ..., flows: _Optional[bytes] = ..., pending: _Optional[bytes] = ..., calls: _Optional[bytes] = ..., plans: _Optional[bytes] = ..., periods: _Optional[bytes] = ..., totals: _Optional[bytes] = ..., samples: _Optional[bytes] = ..., declared: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("examine", "survey", "calls", "searches", "farewell", "says_farewell", "takes_tables", "shedding", "refusal", "receipt", "keep")
+    __slots__ = ("examine", "survey", "calls", "searches", "farewell", "says_farewell", "takes_tables", "shedding", "refusal", "receipt", "keep", "repeat", "starts")
     EXAMINE_FIELD_NUMBER: _ClassVar[int]
     SURVEY_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
@@ -138,6 +140,8 @@ class Request(_message.Message):
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
+    REPEAT_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
     examine: _containers.RepeatedScalarFieldContainer[int]
     survey: _containers.RepeatedScalarFieldContainer[int]
     calls: _containers.RepeatedCompositeFieldContainer[Calls]
@@ -149,7 +153,9 @@ class Request(_message.Message):
     refusal: str
     receipt: int
     keep: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, examine: _Optional[_Iterable[int]] = ..., survey: _Optional[_Iterable[int]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., searches: _Optional[_Iterable[_Union[Search, _Mapping]]] = ..., farewell: bool = ..., says_farewell: bool = ..., takes_tables: bool = ..., shedding: bool = ..., refusal: _Optional[str] = ..., receipt: _Optional[int] = ..., keep: _Optional[_Iterable[int]] = ...) -> None: ...
+    repeat: bool
+    starts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, examine: _Optional[_Iterable[int]] = ..., survey: _Optional[_Iterable[int]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., searches: _Optional[_Iterable[_Union[Search, _Mapping]]] = ..., farewell: bool = ..., says_farewell: bool = ..., takes_tables: bool = ..., shedding: bool = ..., refusal: _Optional[str] = ..., receipt: _Optional[int] = ..., keep: _Optional[_Iterable[int]] = ..., repeat: bool = ..., starts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("run", "stop_on_hang", "once")
@@ -232,7 +238,7 @@ class RankRange(_message.Message):
     def __init__(self, first: _Optional[int] = ..., stride: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
 
 class Identity(_message.Message):
-    __slots__ = ("job", "launch", "name", "user", "run", "rank", "world_size", "pid", "hang_after_s", "age_ns", "gpu", "local_world_size", "meeting", "one_host", "tenant", "host_root")
+    __slots__ = ("job", "launch", "name", "user", "run", "rank", "world_size", "pid", "hang_after_s", "age_ns", "gpu", "local_world_size", "meeting", "one_host", "tenant", "host_root", "rendezvous", "follows", "own_agent")
     JOB_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -249,6 +255,9 @@ class Identity(_message.Message):
     ONE_HOST_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     HOST_ROOT_FIELD_NUMBER: _ClassVar[int]
+    RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_FIELD_NUMBER: _ClassVar[int]
+    OWN_AGENT_FIELD_NUMBER: _ClassVar[int]
     job: str
     launch: str
     name: str
@@ -265,7 +274,24 @@ class Identity(_message.Message):
     one_host: bool
     tenant: str
     host_root: bool
-    def __init__(self, job: _Optional[str] = ..., launch: _Optional[str] = ..., name: _Optional[str] = ..., user: _Optional[str] = ..., run: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., pid: _Optional[int] = ..., hang_after_s: _Optional[float] = ..., age_ns: _Optional[int] = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., local_world_size: _Optional[int] = ..., meeting: _Optional[int] = ..., one_host: bool = ..., tenant: _Optional[str] = ..., host_root: bool = ...) -> None: ...
+    rendezvous: Rendezvous
+    follows: _containers.RepeatedScalarFieldContainer[int]
+    own_agent: bool
+    def __init__(self, job: _Optional[str] = ..., launch: _Optional[str] = ..., name: _Optional[str] = ..., user: _Optional[str] = ..., run: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., pid: _Optional[int] = ..., hang_after_s: _Optional[float] = ..., age_ns: _Optional[int] = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., local_world_size: _Optional[int] = ..., meeting: _Optional[int] = ..., one_host: bool = ..., tenant: _Optional[str] = ..., host_root: bool = ..., rendezvous: _Optional[_Union[Rendezvous, _Mapping]] = ..., follows: _Optional[_Iterable[int]] = ..., own_agent: bool = ...) -> None: ...
+
+class Rendezvous(_message.Message):
+    __slots__ = ("terms", "port", "home", "names", "gives_key")
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    HOME_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    GIVES_KEY_FIELD_NUMBER: _ClassVar[int]
+    terms: int
+    port: int
+    home: int
+    names: _containers.RepeatedScalarFieldContainer[str]
+    gives_key: bool
+    def __init__(self, terms: _Optional[int] = ..., port: _Optional[int] = ..., home: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ..., gives_key: bool = ...) -> None: ...
 
 class Gpu(_message.Message):
     __slots__ = ("uuid", "index", "pci")
@@ -444,6 +470,20 @@ class Latecomer(_message.Message):
     stopped: bool
     examination: Examination
     def __init__(self, meeting: _Optional[int] = ..., rank: _Optional[int] = ..., pid: _Optional[int] = ..., stopped: bool = ..., examination: _Optional[_Union[Examination, _Mapping]] = ...) -> None: ...
+
+class Starter(_message.Message):
+    __slots__ = ("identity", "overdue", "ended", "stopped", "examination")
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    OVERDUE_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    STOPPED_FIELD_NUMBER: _ClassVar[int]
+    EXAMINATION_FIELD_NUMBER: _ClassVar[int]
+    identity: Identity
+    overdue: bool
+    ended: bool
+    stopped: bool
+    examination: Examination
+    def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., overdue: bool = ..., ended: bool = ..., stopped: bool = ..., examination: _Optional[_Union[Examination, _Mapping]] = ...) -> None: ...
 
 class Hardware(_message.Message):
     __slots__ = ("gpus", "ports", "collectors")
