@@ -25,6 +25,7 @@ BYPASSES = 512  # its GPU may wait for other ranks in kernels that are not NCCL'
 TIMED_OUT = 1024  # PyTorch's watchdog has given up on one of its operations
 OWN_AGENT = 2048  # its agent is part of the job, and is paused with it
 RESUMED = 4096  # it has resumed after a pause: `liveness_ns` ago, if it is alive
+CONNECTS_UNSEEN = 1 << 20  # nothing shows when it waits inside NCCL for a peer to connect
 # The flags of a period: the rank steps an optimizer; it may have computed during operations without that being seen.
 STEPPING, OVERLAP_UNSEEN = 1, 2
 

@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from ccld_probe.agent.ring import layout
 from ccld_proto import codes
 from nccl_versions import newest_interface, timed_by
 from support.lab import verdict
 from support.records import finished, spelled
 
-CLOSED = 1
+CLOSED, CAPTURED = 1, 2
 
 
 def run_to_its_end(lab, rig, body, **variables):
@@ -111,3 +112,42 @@ def test_a_victim_whose_replay_is_reported_as_done_is_not_named(lab, cluster, ri
     (spot,) = cluster.analyzer.jobs(f"job={job['CCLD_JOB']}")[0]["blind_spots"]
     assert "CUDA graphs" in spot and spot in diagnosis["evidence"]
     assert f"Blind spot: {spot}" in lab.ccld("status", "--url", cluster.analyzer.url, job["CCLD_JOB"]).finish().out
+
+
+def test_only_a_communicator_whose_graph_was_replayed_is_noted_as_captured(lab, rig):
+    """NCCL 2.27 does not say so, and reports a replay only on ranks that use the network. That is no mismatch."""
+    body = """
+        plain = comm.split(0, rank)
+        for _ in range(2):
+            plain.all_reduce([1.0])
+            with nccl.group():
+                last = [plain.all_reduce([1.0] * count) for count in (10, 10, 1000)][-1]
+            last.wait()
+        comm.all_reduce([1.0])
+        with comm.capture() as graph:
+            comm.all_reduce([1.0] * 2)
+        for _ in range(2):
+            graph.replay()
+        graph.destroy()
+    """
+    run_to_its_end(lab, rig, body)
+    rank = lab.read_rings()[0]
+    assert (rank.communicators["flags"] & CAPTURED).tolist() == [CAPTURED, 0]
+    assert bool(rank.header["notes"] & layout.NOTE_CONNECTS_UNSEEN) != has_call_events()
+
+
+def test_a_rank_that_waits_for_a_first_connection_is_not_a_culprit(lab, cluster, rig):
+    """Rank 1 connects to rank 2, which has stalled, and NCCL 2.27 does not show that. Rank 0 waits for both."""
+    body = """
+        others = comm.split(min(rank, 1), rank)
+        comm.all_reduce([1.0])
+        if rank == 2:
+            time.sleep(600)
+        if rank == 1:
+            others.all_reduce([1.0])
+        comm.all_reduce([1.0])
+    """
+    job = cluster.admit()
+    lab.nccl_job(rig, 3, body, **job, CCLD_DETAIL="links")
+    (diagnosis,) = cluster.analyzer.until_diagnosed(f"job={job['CCLD_JOB']}")
+    assert verdict(diagnosis)[1:] == (([2], []) if has_call_events() else ([], [1, 2]))

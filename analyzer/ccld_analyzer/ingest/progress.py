@@ -65,6 +65,7 @@ def apply_progress(attempt: Attempt, rows: Column, reported: Rows, at: Column, s
     ranks.joining[rows], ranks.calling[rows] = flags & layout.JOINING, flags & layout.CALLING
     ranks.finished[rows], ranks.transport_failed[rows] = flags & layout.FINISHED, flags & layout.TRANSPORT_FAILED
     ranks.bypasses[rows], ranks.timed_out[rows] = flags & layout.BYPASSES, flags & layout.TIMED_OUT
+    ranks.connects_unseen[rows] = flags & layout.CONNECTS_UNSEEN
     ranks.incomplete[rows] = (flags & layout.INCOMPLETE) | ranks.overflowed[rows]
     for place in np.flatnonzero(dead | (reported["ending"] != ranks.ending[rows])).tolist():
         _apply_ending(ranks.views[rows[place]], reported[place])

@@ -86,6 +86,7 @@ class Ranks(Table):
     calling = column(bool)
     incomplete = column(bool)  # it has communicators that the analyzer does not see
     bypasses = column(bool)  # its GPU may wait for other ranks in kernels that are not NCCL's
+    connects_unseen = column(bool)  # nothing shows when it waits inside NCCL for a peer to connect
     timed_out = column(bool)  # PyTorch's watchdog has given up on one of its operations
     overflowed = column(bool)  # some of its communicators or peers were dropped, to stay within limits
     operations = column(np.int64)
@@ -173,6 +174,7 @@ class Rank:
     calling = Cell[bool]()
     incomplete = Cell[bool]()
     bypasses = Cell[bool]()
+    connects_unseen = Cell[bool]()
     operations = Cell[int]()
     joins = Cell[int]()
     steps = Cell[int]()

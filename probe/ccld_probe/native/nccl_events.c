@@ -62,6 +62,13 @@ static void *submit(struct ring *ring, struct context *context, struct communica
   return make_handle(HANDLE_OPERATION, operation_submit(ring, communicator, signature, call, channels));
 }
 
+/* Interface v4 does not say that a collective is a graph's replay, and only ranks that use the network report one. But
+ * a replay does not advance NCCL's number for its function, so the next collective of that function repeats it. */
+static bool follows_replay(struct context *context, uint8_t function, uint64_t number) {
+  return function != FUNCTION_OTHER && function <= FUNCTION_REDUCE &&
+         atomic_exchange(&context->next_number[function], number + 1) == number + 1;
+}
+
 static void *start_collective(struct ring *ring, struct context *context, const struct nccl_event *event,
                               bool has_call_events) {
   struct communicator *communicator = context_recorder(ring, context, false);
@@ -69,6 +76,8 @@ static void *start_collective(struct ring *ring, struct context *context, const 
   struct signature signature = nccl_signature(communicator, event->collective.function, event->collective.dtype,
                                               event->collective.count, event->collective.root);
   bool has_parent = kind_of(event->parent) == HANDLE_CALL || kind_of(event->parent) == HANDLE_CAPTURED_CALL;
+  if (!has_call_events && follows_replay(context, signature.function, event->collective.number_for_function))
+    note_capture(ring, context, communicator);
   /* On v4 this is the first that we hear of the call. */
   uint64_t call = !has_call_events ? operation_call(ring, communicator, signature)
                   : has_parent && !(value_of(event->parent) & TRANSFER) ? value_of(event->parent) : 0;
@@ -177,6 +186,9 @@ struct context *events_init(const struct introduction *introduction) {
     atomic_fetch_add(&ring->header.communicators_lost, 1);
     return NULL;
   }
+  /* Interface v4 reports a call only after NCCL has connected. The hook shows PyTorch's own calls from their start. */
+  if (introduction->interface < 5 && !LOAD(ring->header.joining) && !group_being_called())
+    atomic_fetch_or(&ring->header.notes, NOTE_CONNECTS_UNSEEN);
   mask_choose(ring, context);
   if (!LOAD(context->by_pytorch)) context_enter(ring, context);
   return context;

@@ -67,6 +67,7 @@ struct context {
   _Atomic int group_root;  /* the root of a broadcast in the group that is being called, or -1 */
   shared_u32 group;        /* that group's number */
   shared_u64 transfers;    /* sends and receives called */
+  shared_u64 next_number[FUNCTION_REDUCE + 1]; /* by function: what NCCL should number the next collective; v4 only */
   void *_Atomic queued;    /* the latest call outside a graph, until NCCL's proxy has it */
   shared_u64 behind;       /* a bit for each channel that is */
   struct channel channels[CHANNELS];

@@ -48,6 +48,7 @@ enum note {
   NOTE_BYPASS = 1,    /* its GPU may wait for other ranks in kernels that the probe does not see */
   NOTE_TIMED_OUT = 2, /* PyTorch's watchdog has given up on an operation */
   NOTE_UNCONFIRMED = 4, /* nothing has said whether some operation on a followed communicator has ended */
+  NOTE_CONNECTS_UNSEEN = 64, /* nothing shows when it waits inside NCCL for a peer to connect */
 };
 
 enum function {

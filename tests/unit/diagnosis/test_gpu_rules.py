@@ -98,6 +98,23 @@ def test_a_rank_that_waits_outside_nccl_is_never_convicted(uses, expected):
     assert scene.verdicts() == [expected]
 
 
+@pytest.mark.parametrize(
+    ("use", "expected"), [(IDLE, (STALLED, [2], [])), (BUSY, (ON_DEVICE, [], [1, 2]))], ids=["on host", "on GPU"]
+)
+def test_a_busy_gpu_may_wait_for_another_late_rank_in_a_library_that_ccld_does_not_know(use, expected):
+    scene = Followed(4).use([BUSY, BUSY, use, BUSY])
+    scene.enter(scene.world, [0, 3])
+    assert scene.verdicts() == [expected]
+
+
+@pytest.mark.parametrize(("entered", "expected"), [([0, 1, 3], (STALLED, [2], [])), ([0, 3], (STALLED, [], [1, 2]))])
+def test_a_rank_that_may_be_connecting_to_another_late_rank_is_only_a_suspect(entered, expected):
+    scene = Followed(4).use([BUSY if rank in entered else IDLE for rank in range(4)])
+    scene.job.rank_table.connects_unseen[:] = True
+    scene.enter(scene.world, entered)
+    assert scene.verdicts() == [expected]
+
+
 def test_with_no_wait_to_see_the_idle_gpu_among_busy_ones_is_named_unless_those_are_working():
     scene = Followed(4, bypasses=True).use([BUSY, BUSY, IDLE, BUSY])
     (finding,), requests, _ = assess(scene.job, NOW)

@@ -23,8 +23,11 @@ _PARENTS_EXAMINED = 2
 
 def find_late_ranks(case: Case) -> list[Finding]:
     by_verdict = defaultdict(list)
-    for rank, late_s in _late_ranks(case):
+    late = dict(_late_ranks(case))
+    for rank, late_s in late.items():
         verdict = _verdict(case, rank, late_s)
+        if (len(late) > 1 or case.explained) and _may_wait_unseen(rank, verdict):
+            continue
         if verdict and verdict is not Verdict.LATE_UNKNOWN and _is_surely_needed(case, rank):
             by_verdict[verdict].append(rank)
     case.explained.update(*by_verdict.values())
@@ -128,6 +131,13 @@ def has_left(case: Case, rank: Rank) -> bool:
     failed = case.graph.waits.communicator[lacking[case.graph.waits.failures[lacking] > 0]].tolist()
     closed = (member for member in rank.members.values() if member.closed)
     return bool(failed) and not rank.failed and any(member.communicator.row in failed for member in closed)
+
+
+def _may_wait_unseen(rank: Rank, verdict: Verdict | None) -> bool:
+    """Return whether a rank would look the same if it waited for another: in a library's own kernel, or to connect."""
+    if verdict is Verdict.DEVICE_STALLED:
+        return not rank.unstarted
+    return verdict is Verdict.STALLED and rank.connects_unseen
 
 
 def _is_surely_needed(case: Case, rank: Rank) -> bool:

@@ -73,6 +73,7 @@ def _row(rank: Rank) -> tuple[int, ...]:
         | tables.STANDSTILL * rank.is_quiet
         | tables.BYPASSES * bool(header["notes"] & layout.NOTE_BYPASS)
         | tables.TIMED_OUT * bool(header["notes"] & layout.NOTE_TIMED_OUT)
+        | tables.CONNECTS_UNSEEN * bool(header["notes"] & layout.NOTE_CONNECTS_UNSEEN)
         | tables.OWN_AGENT * rank.own_agent
         | tables.RESUMED * rank.resumed
         | tables.HAS_EXIT_CODE * (exit_code is not None)
