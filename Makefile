@@ -11,7 +11,7 @@ PARALLEL = $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup
 GENERATOR := grpcio-tools==1.62.3
 protoc = .venv-proto/bin/python -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
 
-.PHONY: demo install quick test test-system test-stand-in test-all bytecode lint proto dashboards install-check floors-check gpu-check
+.PHONY: demo install quick test test-system test-stand-in test-trainers test-frameworks test-all bytecode lint proto dashboards install-check floors-check gpu-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/ccld demo
@@ -39,7 +39,15 @@ test-system: test-stand-in
 test-stand-in: bytecode
 	$(BIN)/python -m pytest -m stand_in
 
-test-all: test test-system
+# The part of test-frameworks that CI runs. These two also run one test at a time.
+test-trainers: bytecode
+	$(BIN)/python -m pytest tests/frameworks -k '[trainer] or [lightning]'
+
+test-frameworks: .venv-frameworks/installed
+	.venv-frameworks/bin/python -m compileall -q proto probe analyzer trainer cli tests
+	.venv-frameworks/bin/python -m pytest tests/frameworks
+
+test-all: test test-system test-frameworks
 
 # Tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
 bytecode: .venv/installed
@@ -77,6 +85,11 @@ gpu-check:
 .venv/installed: pyproject.toml setup.py $(NATIVE)
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv-frameworks/installed: pyproject.toml setup.py $(NATIVE)
+	$(PYTHON) -m venv .venv-frameworks
+	.venv-frameworks/bin/python -m pip install --quiet --editable '.[dev,frameworks]'
 	touch $@
 
 .venv-demo/installed: pyproject.toml setup.py $(NATIVE)

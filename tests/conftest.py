@@ -14,6 +14,9 @@ from support.nccl_rig import stand_in as stand_in_tool
 from support.paths import ROOT, TESTS
 from support.system import network, postgres
 
+# Its jobs take both cores, and some need packages that .venv lacks. It runs only when it is named.
+collect_ignore = ["frameworks"]
+
 # Most tests only wait, and can run side by side. These files keep both cores busy, so `make test` gives each lane to
 # one worker: with more at once, ranks and agents would starve, and ccld would rightly report it.
 LANES = {

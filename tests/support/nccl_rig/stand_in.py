@@ -4,7 +4,8 @@ usage: tools/stand-in COMMAND...
 
     tools/stand-in ccld run -- torchrun --nproc-per-node 3 train.py
 
-The first use downloads PyTorch, about 3 GB, and compiles the stand-in. Both are kept in ~/.cache/ccld.
+That Python also has transformers and accelerate. The first use downloads about 3 GB, and compiles the stand-in.
+Both are kept in ~/.cache/ccld.
 
     STAND_IN_NCCL=2.27.7      another NCCL: {releases}
     STAND_IN_MACHINE=FOLDER   commands that name one folder see each other's GPUs in NVML
@@ -26,6 +27,7 @@ from pathlib import Path
 from support.nccl_rig import NCCL_SETTINGS, WHEEL, WHEEL_VERSION, compile_library
 
 TORCH_VERSION = "2.14.1"
+TRANSFORMERS_VERSION, ACCELERATE_VERSION = "5.27.1", "1.16.0"
 NCCL_RELEASES = ("2.27.7", "2.28.9", "2.29.7", WHEEL_VERSION, "2.31.2")
 
 _SOURCES = Path(__file__).resolve().parent
@@ -34,6 +36,8 @@ _DEFAULTS = NCCL_SETTINGS | {
     "GLOO_SOCKET_IFNAME": "lo",
     # PyTorch would send some operators to Triton.
     "TORCH_DISABLE_NATIVE_JIT": "1",
+    # Accelerate would put the model on the one GPU that it sees, and have DDP send inputs to cuda:LOCAL_RANK.
+    "ACCELERATE_BYPASS_DEVICE_MAP": "true",
 }
 _KEEP_UNUSED_S = 7 * 24 * 3600
 
@@ -59,6 +63,7 @@ def build(release: str = WHEEL_VERSION) -> Path:
         raise StandInError(f"STAND_IN_NCCL is {release!r}: choose from {', '.join(NCCL_RELEASES)}")
     torch = _torch()
     paths = [_site_packages(torch)] if release == WHEEL_VERSION else [_nccl(torch, release), _site_packages(torch)]
+    paths.append(_hugging_face(torch))
     operators = _built(
         "operators", [*_sources("torch/*.cpp", "torch/*.h")], lambda draft, _: _compile_operators(draft, torch)
     )
@@ -161,6 +166,17 @@ def _nccl(torch: Path, release: str) -> Path:
         _pip_install(torch / "bin/python", "--no-deps", "--target", draft, f"{WHEEL}=={release}")
 
     return _made(_cache("nccl", release), f"installing NCCL {release}", install)
+
+
+def _hugging_face(torch: Path) -> Path:
+    def install(draft: Path) -> None:
+        _pip_install(torch / "bin/python", "--target", draft, f"transformers=={TRANSFORMERS_VERSION}", "psutil")
+        # With its dependencies, pip would install a second PyTorch.
+        _pip_install(torch / "bin/python", "--no-deps", "--upgrade", "--target", draft, accelerate)
+
+    accelerate = f"accelerate=={ACCELERATE_VERSION}"
+    folder = _cache("stand-in", f"transformers-{TRANSFORMERS_VERSION}-accelerate-{ACCELERATE_VERSION}")
+    return _made(folder, "installing transformers and accelerate", install)
 
 
 def _site_packages(venv: Path) -> Path:

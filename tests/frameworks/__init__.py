@@ -1,0 +1,1 @@
+"""Real jobs on the frameworks that people use, each under `ccld run`. `make test-frameworks` runs them."""
