@@ -9,6 +9,7 @@ from .finding import Finding
 from .hang.paused_jobs import discount_pause
 from .hang.rules import find_hangs
 from .hang.silence import find_silence
+from .hang.stalled_starts import find_stalled_start
 from .slow.measures.view import Memory, is_between_steps
 from .slow.rules import find_slowdowns
 
@@ -24,6 +25,8 @@ def assess(job: Job, now: float, memory: Memory | None = None, *, timed: bool = 
 
     `memory` comes from the findings that are still open: a slowdown needs less evidence to stay open than to open.
     """
+    if not job.ranks:
+        return Assessment(*find_stalled_start(job, now), untimed=True)
     hangs, requests = find_hangs(job, now)
     silence = [] if any(finding.about_silence for finding in hangs) else find_silence(job, now)
     # After a timeout, ranks dump their Flight Recorders and collect garbage, which distorts their timing.

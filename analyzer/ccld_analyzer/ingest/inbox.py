@@ -11,6 +11,7 @@ from ..state.settling import settle
 from .answers import apply_answers
 from .attempts import Attempt, Attempts
 from .limits import MAX_RANKS_IN_BATCH, BadBatch, NoRoom
+from .starts import Starts
 from .updates import apply_update
 from .waves import HeldBatch, apply_wave, layout_of, logging_errors
 
@@ -35,7 +36,7 @@ class Inbox:
 
     def __init__(self, attempts: Attempts) -> None:
         self.shedding = False
-        self._attempts = attempts
+        self._attempts, self._starts = attempts, Starts(attempts)
         self._waves: list[_Wave] = []
         self._held = Counter[str]()  # batches, by host
         self._held_bytes, self._max_bytes = 0, _BYTES_HELD_FOR_JOB
@@ -57,6 +58,8 @@ class Inbox:
                     apply_update(self._attempts, update, host, now, now - lag_s)
                 except NoRoom as error:  # the host's other jobs are still applied
                     refusal = str(error)
+        for starter in batch.starters:  # after the ranks: a starter ends when it becomes one
+            self._starts.take(starter, host, now)
         if self.shedding:
             tables |= dict.fromkeys((*_SHED, *layout.DECLARED), b"")
         if self._held[host] == len(self._waves):
@@ -78,6 +81,7 @@ class Inbox:
     def settle(self, now: float) -> None:
         """Apply every held batch, so that the state of each job is up to date."""
         self._apply()
+        self._starts.settle(now)
         unsettled, self._unsettled = self._unsettled, {}
         self._max_bytes = min(_BYTES_HELD_FOR_JOB * max(len(unsettled), 1), _MAX_HELD_BYTES)
         for attempt in unsettled:
@@ -104,7 +108,7 @@ def _without_tables(batch: wire.Batch) -> wire.Batch:
 def _tables(batch: wire.Batch) -> dict[str, bytes]:
     """Return the bytes of every known table in a batch, by name. Raise BadBatch if they are malformed."""
     packed = batch.tables
-    if max(len(batch.ranks), len(packed.ranks) // layout.RANK.itemsize) > MAX_RANKS_IN_BATCH:
+    if max(len(batch.ranks), len(batch.starters), len(packed.ranks) // layout.RANK.itemsize) > MAX_RANKS_IN_BATCH:
         raise BadBatch(f"a batch may hold at most {MAX_RANKS_IN_BATCH} ranks")
     # A batch of answers or withdrawals alone needs no tables.
     if not batch.HasField("tables") and not all(update.withdrawn for update in batch.ranks):

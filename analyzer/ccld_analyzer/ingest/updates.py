@@ -10,7 +10,8 @@ from ..state.hardware import Hardware
 from ..state.job import Job
 from ..state.ranks import Liveness, Rank
 from . import answers, limits, vitals
-from .attempts import Arrival, Attempt, Attempts
+from .arrivals import Arrival
+from .attempts import Attempt, Attempts
 from .limits import MAX_RANKS, BadBatch, NoRoom
 from .progress import LIVENESS
 
@@ -54,45 +55,57 @@ def _find_rank(
     rank = attempt.job.ranks.get(number) if attempt else None
     if not update.HasField("identity"):
         return (attempt, rank) if attempt and rank else None
-    identity = update.identity
-    if not identity.job or not identity.rank < (identity.world_size or MAX_RANKS) <= MAX_RANKS:
+    identity, liveness = update.identity, Liveness(LIVENESS[update.liveness % len(LIVENESS)])
+    if not is_valid(identity):
         raise BadBatch(f"a rank needs a job, and a number below its world size, which is at most {MAX_RANKS}")
-    if attempt is None or rank is None:
-        attempt, rank = _admit(attempts, update, host, now, sent_at)
+    arrival, liveness_at = (
+        Arrival.of(identity, sent_at - identity.age_ns / 1e9, now),
+        sent_at - update.liveness_ns / 1e9,
+    )
+    if attempt is None:
+        limit = limits.MAX_TRACKED_RANKS
+        if attempts.processes >= limit and sum(len(other.job.ranks) for other in attempts) >= limit:
+            raise NoRoom(f"this analyzer tracks {limit} ranks already")
+        dead_at = liveness_at if liveness is Liveness.DEAD else None
+        attempt = attempts.place(update.process, arrival._replace(dead_at=dead_at, joined=bool(update.memberships)))
+        if attempt is None:
+            return None
+    if rank is None:
+        rank = attempt.job.add_rank(number, host or None)
+        attempts.set_row(update.process, attempt, rank.row)
+        rank.born_at, rank.received_at, rank.liveness, rank.liveness_at = arrival.born_at, now, liveness, liveness_at
     rank.hardware = attempts.hosts.get(host) or attempts.hosts.setdefault(host, Hardware(eventful=False))
     rank.pid = identity.pid or rank.pid
     if identity.tenant:  # an agent that finds the process dead does not know its owner
         rank.tenant, rank.host_root = plain(identity.tenant), identity.host_root
     if identity.HasField("gpu"):
         rank.gpu = answers.gpu(identity.gpu)
+    attempts.learn(attempt, arrival)
+    apply_launch(attempts, attempt, identity)
+    return attempt, rank
+
+
+def is_valid(identity: wire.Identity) -> bool:
+    return bool(identity.job) and identity.rank < (identity.world_size or MAX_RANKS) <= MAX_RANKS
+
+
+def apply_launch(attempts: Attempts, attempt: Attempt, identity: wire.Identity) -> None:
+    """Apply what one process's identity says of its whole attempt."""
     attempt.name, attempt.user = attempt.name or plain(identity.name), attempt.user or plain(identity.user)
     attempt.job.world_size = identity.world_size or attempt.job.world_size
-    attempt.job.local_world_size, attempt.job.one_host = identity.local_world_size, identity.one_host
-    attempt.meeting = identity.meeting or attempt.meeting
+    attempt.job.local_world_size = identity.local_world_size
+    attempt.job.one_host &= identity.one_host
     if 0 < identity.hang_after_s < math.inf:
         attempt.job.hang_after_s = identity.hang_after_s
     run = claimed_run(plain(identity.run))
     is_new = run and run not in attempt.runs and len(attempt.runs) < _RUNS_KEPT
     # A run belongs to the first user who names it. Otherwise another user's job could get the run stopped.
-    if is_new and not any(run in other.runs and other.user != attempt.user for other in attempts):
+    if is_new and not any(run in other.runs and not _is_same_owner(other, attempt) for other in attempts):
         attempt.runs.add(run)
-    return attempt, rank
 
 
-def _admit(attempts: Attempts, update: wire.RankUpdate, host: str, now: float, sent_at: float) -> tuple[Attempt, Rank]:
-    attempt, number = attempts.find(update.process) or (None, update.identity.rank)
-    identity, liveness = update.identity, Liveness(LIVENESS[update.liveness % len(LIVENESS)])
-    born_at, liveness_at = sent_at - identity.age_ns / 1e9, sent_at - update.liveness_ns / 1e9
-    if attempt is None:
-        limit = limits.MAX_TRACKED_RANKS
-        if attempts.processes >= limit and sum(len(other.job.ranks) for other in attempts) >= limit:
-            raise NoRoom(f"this analyzer tracks {limit} ranks already")
-        arrival = Arrival(number, born_at, now, liveness is Liveness.DEAD, liveness_at)
-        attempt = attempts.place(update.process, plain(identity.job), plain(identity.launch), arrival)
-    rank = attempt.job.add_rank(number, host or None)
-    attempts.set_row(update.process, attempt, rank.row)
-    rank.born_at, rank.received_at, rank.liveness, rank.liveness_at = born_at, now, liveness, liveness_at
-    return attempt, rank
+def _is_same_owner(one: Attempt, other: Attempt) -> bool:
+    return one.user == other.user and (one.tenant == other.tenant or not (one.tenant and other.tenant))
 
 
 def _apply_membership(attempts: Attempts, job: Job, rank: Rank, reported: wire.Membership) -> None:

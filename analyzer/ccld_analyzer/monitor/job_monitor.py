@@ -120,7 +120,8 @@ class JobMonitor:
         attempt, past = self.attempt, list(stored.diagnoses)
         attempt.job.attempt = stored.number
         self._summary = self._summary.model_copy(update={"attempt": stored.number})
-        alive, over, dropped = not attempt.job.rank_table.gone.all(), False, set[str]()
+        alive = not (attempt.job.rank_table.gone.all() if attempt.job.ranks else attempt.over)
+        over, dropped = False, set[str]()
         if stored.summary is not None and not self.restored:
             over = stored.summary.state == "ended" and not alive
             self._restore_clock(stored.births, stored.summary, now)

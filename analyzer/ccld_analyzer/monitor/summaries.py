@@ -14,6 +14,8 @@ def last_alive_s(attempt: Attempt, earlier: JobSummary, now: float, unix_s: floa
     """Return when a rank was last known to be alive, in Unix seconds. Its death may be reported much later."""
     ranks = attempt.job.rank_table
     alive_at = np.where(ranks.dead, ranks.liveness_at, ranks.received_at).max(initial=attempt.born_at)
+    if attempt.job.latecomers and not attempt.job.ranks:
+        alive_at = max(one.liveness_at if one.dead else one.received_at for one in attempt.job.latecomers.values())
     known = earlier.last_heard_at or earlier.started_at
     return max(unix_s - max(now - float(alive_at), 0), known.timestamp() if known else 0)
 
@@ -22,9 +24,11 @@ def summarize(
     attempt: Attempt, earlier: JobSummary, ended: bool, now: float, unix_s: float, *, shedding: bool
 ) -> JobSummary:
     job, ranks = attempt.job, attempt.job.rank_table
-    reporting = (~ranks.gone & ~ranks.silent(now)).any()
+    reporting = bool((~ranks.gone & ~ranks.silent(now)).any())
     spots = blind_spots(job) or [spot for spot in earlier.blind_spots if spot != SHEDDING]
     last_heard_at = moment(last_alive_s(attempt, earlier, now, unix_s))
+    if not job.ranks:
+        reporting = any(not (rank.dead or rank.silent(now)) for rank in job.latecomers.values())
     return JobSummary(
         job=job.key,
         name=attempt.name or None,

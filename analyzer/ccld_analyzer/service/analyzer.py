@@ -93,7 +93,8 @@ class Analyzer:
             requests[attempt] = review.requests
         self._retire(now)
         still_open = [(attempt, wanted) for attempt, wanted in requests.items() if not attempt.closed]
-        self.downlinks.ask(still_open, shedding=load.shedding, keep=list(self._rings_to_keep()))
+        keep, repeat = list(self._rings_to_keep()), self.attempts.unplaced(now)
+        self.downlinks.ask(still_open, shedding=load.shedding, keep=keep, repeat=repeat)
 
     def verdicts(self, run: str) -> tuple[Report | None, bool, int]:
         """Return a `ccld run`'s report, whether it must stop its job, and how many ranks report elsewhere.
@@ -101,7 +102,7 @@ class Analyzer:
         The report is on the run's latest attempt, and has the diagnoses of all its attempts.
         """
         tracked = self.writes.tracked
-        attempts = sorted((attempt for attempt in tracked if run in attempt.runs), key=lambda one: one.born_at)
+        attempts = sorted((attempt for attempt in tracked if run in attempt.runs), key=lambda one: one.turn)
         if not attempts:
             return None, False, 0
         shown = [self.publisher.shown(tracked[attempt]) for attempt in attempts]
@@ -150,7 +151,7 @@ class Analyzer:
 
 def _ranks_elsewhere(attempt: Attempt) -> int:
     """Count the job's ranks that run on other nodes and do not report to this analyzer."""
-    unseen = (attempt.job.world_size or 0) - len(attempt.processes)
+    unseen = (attempt.job.world_size or 0) - len(attempt.processes) - len(attempt.job.latecomers)
     if attempt.job.local_world_size:
         return unseen if attempt.job.local_world_size < (attempt.job.world_size or 0) else 0
     # The launcher did not say. A rank that is still unseen once the job is under way will not report here.

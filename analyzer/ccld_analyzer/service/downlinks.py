@@ -79,19 +79,31 @@ class Downlinks:
                 downlink.processes.discard(process)
 
     def ask(
-        self, requests: Iterable[tuple[Attempt, Requests]], *, shedding: bool = False, keep: Sequence[int] = ()
+        self,
+        requests: Iterable[tuple[Attempt, Requests]],
+        *,
+        shedding: bool = False,
+        keep: Sequence[int] = (),
+        repeat: Sequence[int] = (),
     ) -> None:
-        """Send each agent its part of the requests, and of the dead processes whose rings it must `keep`."""
+        """Send each agent its part of the requests, and of the dead processes whose rings it must `keep`.
+
+        The agents of the processes in `repeat` are asked for complete reports.
+        """
         wanted = [(attempt, asked) for attempt, asked in requests if asked != Requests()]
-        if self._asked == (wanted, shedding, keep):
+        spellings = [len(attempt.meetings) for attempt, _ in wanted]
+        if self._asked == (wanted, shedding, keep, repeat, spellings):
             return
-        self._asked = wanted, shedding, keep
+        self._asked = wanted, shedding, keep, repeat, spellings
         outgoing: dict[Downlink, wire.Request] = defaultdict(lambda: wire.Request(shedding=shedding))
         for attempt, asked in wanted:
             self._add(outgoing, attempt, asked)
         for process in keep:
             for downlink in self._by_process.get(process, ()):
                 outgoing[downlink].keep.append(process)
+        for process in repeat:
+            for downlink in self._by_process.get(process, ()):
+                outgoing[downlink].repeat = True
         for downlink in self._open:
             outgoing[downlink].receipt = downlink.receipt
             downlink.ask(outgoing[downlink])
@@ -111,15 +123,17 @@ class Downlinks:
         for rank, communicator, after, last in requests.calls:
             for downlink, (process,) in by_downlink({rank}):
                 outgoing[downlink].calls.add(process=process, communicator=communicator, after=after, last=last)
-        if not (requests.search and attempt.meeting):
+        for downlink in self._open if requests.starters else ():
+            outgoing[downlink].starts.extend(sorted(attempt.meetings))
+        if not requests.search:
             return
-        sought, per_node = sorted(requests.search), attempt.job.local_world_size
+        sought, per_node, meetings = sorted(requests.search), attempt.job.local_world_size, sorted(attempt.meetings)
         if len(sought) <= _MAX_SOUGHT_EVERYWHERE or not per_node or attempt.job.one_host:
-            search = wire.Search(meeting=attempt.meeting, ranks=sought)
+            searches = [wire.Search(meeting=meeting, ranks=sought) for meeting in meetings]
             for downlink in self._open:
-                outgoing[downlink].searches.append(search)
+                outgoing[downlink].searches.extend(searches)
             return
         for node, ranks in itertools.groupby(sought, lambda rank: rank // per_node):
-            search = wire.Search(meeting=attempt.meeting, ranks=ranks)
+            missing = list(ranks)
             for downlink, _ in by_downlink(set(range(node * per_node, (node + 1) * per_node)[:_MAX_SOUGHT_EVERYWHERE])):
-                outgoing[downlink].searches.append(search)
+                outgoing[downlink].searches.extend(wire.Search(meeting=meeting, ranks=missing) for meeting in meetings)

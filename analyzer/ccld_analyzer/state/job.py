@@ -51,6 +51,7 @@ class Job:
         self.broken_links: list[BrokenLink] = []  # links that a log reports as broken
         self.ranks: dict[int, Rank] = {}
         self.latecomers: dict[int, Rank] = {}  # launched ranks that have no ring yet
+        self.unplaced: set[int] = set()  # ranks for which a process has a ring, but may be another job's
         self.communicators: dict[int, Communicator] = {}
         self.rank_table, self.member_table, self.communicator_table = Ranks(), Members(), Communicators()
         self.flow_table, self.plans, self.accounts = Flows(), Plans(), Accounts()
@@ -66,6 +67,7 @@ class Job:
         rank = self.ranks[number] = self.rank_table.add(number, host, pid, gpu)
         self.rank_table.host[rank.row] = self._hosts.setdefault(host, len(self._hosts))
         self.latecomers.pop(number, None)
+        self.unplaced.discard(number)
         return rank
 
     def has_room_for(self, size: int) -> bool:

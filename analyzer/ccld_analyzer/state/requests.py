@@ -10,3 +10,4 @@ class Requests:
     # Each entry asks for a range of calls: (rank, its number for the communicator, after this call, up to this call).
     calls: list[tuple[int, int, int, int]] = field(default_factory=list)
     search: set[int] = field(default_factory=set)  # for the processes of ranks that have no ring yet
+    starters: bool = False  # for stacks and signs of work of all its processes, while none has a ring

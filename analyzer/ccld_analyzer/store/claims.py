@@ -23,6 +23,8 @@ from .clocks import Clock
 
 # An ended attempt is found by a text search for this many of its process ids.
 _PROCESSES_SOUGHT = 4
+# Under another key, it is sought only if it ended within this time. Agents keep dead ranks' rings for less.
+_ENDED_SOUGHT_S = 3600.0
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Claim:
     reconnecting: bool = False  # more of its ranks may be about to report
     taken: frozenset[int] = frozenset()  # the numbers of the job's other attempts that this analyzer tracks
     births: dict[int, int] = field(default_factory=dict)  # each rank's start time, in Unix seconds
+    may_be_renamed: bool = False  # its key is only the spelling of the rank that was heard first
 
 
 class Claimant(NamedTuple):
@@ -49,14 +52,24 @@ class Grant(NamedTuple):
     events: list[Event]  # that an earlier analyzer did not deliver
 
 
+class Renaming(NamedTuple):
+    """The attempt is stored under another key or launch, and must be claimed again with those."""
+
+    key: str
+    launch: str
+
+
 class Denial(Enum):
     TOO_EARLY = auto()  # it may match a stored attempt, but none of that attempt's known ranks has reported yet
     THEIRS = auto()  # another analyzer has saved the attempt since it last reported to this one
 
 
-def settle(connection: sa.Connection, now: float, claimant: Claimant, claims: list[Claim]) -> list[Grant | Denial]:
+Answer = Grant | Renaming | Denial
+
+
+def settle(connection: sa.Connection, now: float, claimant: Claimant, claims: list[Claim]) -> list[Answer]:
     """Answer each claim: match it to a stored attempt by its processes, or store it as a new attempt."""
-    answers: list[Grant | Denial] = []
+    answers: list[Answer] = []
     granted: dict[str, set[int]] = {}
     for claim in claims:
         numbers = granted.setdefault(claim.summary.job or "", set())
@@ -66,14 +79,13 @@ def settle(connection: sa.Connection, now: float, claimant: Claimant, claims: li
     return answers
 
 
-def _settle(
-    connection: sa.Connection, now: float, claimant: Claimant, claim: Claim, taken: frozenset[int]
-) -> Grant | Denial:
+def _settle(connection: sa.Connection, now: float, claimant: Claimant, claim: Claim, taken: frozenset[int]) -> Answer:
     owner, receiver, clock = claimant
     job, unsure = rows.storable(claim.summary.job or ""), False
     mine: dict[str, Any] = {"owner": owner} | ({"receiver": receiver} if receiver else {})
     for row, processes in _candidates(connection, job, claim, taken):
-        if not processes.items().isdisjoint(claim.processes.items()):
+        # An attempt is stored with no processes while none of its ranks has a ring.
+        if not (processes and processes.items().isdisjoint(claim.processes.items())):
             received_at = now - (clock.monotonic() - claim.received_at)
             # A write in the future only shows that the clock has been set back.
             if row.owner not in (owner, None) and received_at < row.written_at <= now:
@@ -89,6 +101,8 @@ def _settle(
             )
             return Grant(stored, waiting)
         unsure |= processes.keys().isdisjoint(claim.processes)
+    if claim.may_be_renamed and claim.processes and (renaming := _stored_otherwise(connection, now, job, claim)):
+        return renaming
     if unsure and claim.reconnecting:
         return Denial.TOO_EARLY
     last = connection.scalar(sa.select(sa.func.max(tables.jobs.c.attempt)).where(tables.jobs.c.job == job))
@@ -103,6 +117,26 @@ def _settle(
     return Grant(StoredAttempt(key[1]), [])
 
 
+def _stored_otherwise(connection: sa.Connection, now: float, job: str, claim: Claim) -> Renaming | None:
+    """Search the recent attempts of all jobs for the claim's processes."""
+    jobs, processes = tables.jobs.c, tables.processes.c
+    recent = jobs.state != "ended"
+    if claim.summary.state == "ended":
+        recent |= (jobs.state == "ended") & (jobs.written_at > now - _ENDED_SOUGHT_S)
+    query = (
+        sa.select(jobs.job, jobs.launch)
+        .join_from(tables.jobs, tables.processes, (jobs.job == processes.job) & (jobs.attempt == processes.attempt))
+        .where(recent, sa.or_(*map(sa.cast(processes.by_rank, sa.Text).contains, _sought(claim))))
+        .order_by(jobs.position)
+    )
+    found = [Renaming(*row) for row in connection.execute(query)]
+    return found[0] if found and (job, rows.storable(claim.launch)) not in found else None
+
+
+def _sought(claim: Claim) -> list[str]:
+    return [f'"{claim.processes[rank]:x}"' for rank in heapq.nsmallest(_PROCESSES_SOUGHT, claim.processes)]
+
+
 def _births(row: Any) -> dict[int, int]:
     with contextlib.suppress(ValueError, TypeError, AttributeError):  # the column is damaged or null
         return {int(rank): int(at) for rank, at in json.loads(row.births).items()}
@@ -115,13 +149,12 @@ def _candidates(
     """Yield the stored attempts that a claim may match, each with its processes by rank."""
     jobs, processes = tables.jobs.c, tables.processes.c
     text = sa.cast(processes.by_rank, sa.Text)
-    sought = (f'"{claim.processes[rank]:x}"' for rank in heapq.nsmallest(_PROCESSES_SOUGHT, claim.processes))
     query = (
         sa.select(jobs.attempt, jobs.state, jobs.owner, jobs.written_at, jobs.patience_s, jobs.gathered_s)
         .add_columns(rows.body(tables.jobs), text.label("by_rank"), sa.cast(processes.births, sa.Text).label("births"))
         .join_from(tables.jobs, tables.processes, (jobs.job == processes.job) & (jobs.attempt == processes.attempt))
         .where(jobs.job == job, jobs.launch == rows.storable(claim.launch))
-        .where(sa.or_(jobs.state != "ended", *map(text.contains, sought)))
+        .where(sa.or_(jobs.state != "ended", *map(text.contains, _sought(claim))))
         .order_by(jobs.attempt)
     )
     for row in connection.execute(query).all():

@@ -79,7 +79,7 @@ class Store:
             self.close()
         return whole
 
-    def claim(self, wanted: list[claims.Claim]) -> list[claims.Grant | claims.Denial | None]:
+    def claim(self, wanted: list[claims.Claim]) -> list[claims.Answer | None]:
         """Claim attempts for this analyzer. The answer is None for an attempt that the database cannot store."""
         claimant = claims.Claimant(self._owner, self.receiver, self._clock)
         try:

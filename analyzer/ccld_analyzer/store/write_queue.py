@@ -15,7 +15,7 @@ from ..monitor.snapshot import JobSnapshot
 from ..monitor.witnesses import WITNESS_VALID_S, Witnesses
 from ..schema.events import Event
 from .backlog import Backlog
-from .claims import Claim, Denial, Grant
+from .claims import Claim, Denial, Grant, Renaming
 from .clocks import Clock
 from .outbox import EventQueue, Outbox
 from .save_state import SaveState
@@ -114,6 +114,7 @@ class WriteQueue:
                 one.monitor.reconnects.waiting and not last,
                 frozenset(taken[one.attempt.job.key]),
                 one.monitor.births(),
+                self._may_be_renamed(one),
             )
             for one in unclaimed
         ]
@@ -126,11 +127,21 @@ class WriteQueue:
                 self._take_over(answer.events, [state])
                 state.saved_processes = len(answer.attempt.processes or claim.processes)
                 granted.add((claim.summary.job, answer.attempt.number))
+            elif isinstance(answer, Renaming):
+                if self._may_be_renamed(state):  # the next review gives it a new monitor, which claims it
+                    self._attempts.rename(self.tracked.pop(state.attempt).attempt, *answer)
             elif answer is Denial.THEIRS:
                 state.denied_at = now
             elif answer is None:
                 state.unstorable = True
         self.inherited = [one for one in self.inherited if (one.summary.job, one.summary.attempt) not in granted]
+
+    def _may_be_renamed(self, state: SaveState) -> bool:
+        """Return whether the attempt's ranks may spell its key in several ways, and nobody has been told of it yet."""
+        is_new = state.attempt in self.tracked and not (
+            state.monitor.restored or state.announced or state.attempt.closed
+        )
+        return is_new and bool(state.attempt.rendezvous.terms)
 
     async def _save(self, claimed: list[SaveState]) -> None:
         """Save these attempts with their diagnoses and events. Mark as unclaimed those that another analyzer took."""

@@ -50,7 +50,7 @@ class Verdicts:
 
     @property
     def saw_ranks(self) -> bool:
-        return self._report.ranks_seen > 0
+        return self._report.ranks_seen > 0 or self._report.world_size is not None
 
     def close(self, *, ask_once_more: bool) -> None:
         with self._calling:

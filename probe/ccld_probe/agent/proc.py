@@ -65,6 +65,10 @@ def read_stat(pid: int) -> Stat | None:
         return None
 
 
+def age_s(stat: Stat) -> float:
+    return max(time.clock_gettime(time.CLOCK_BOOTTIME) - stat.start_ticks / _TICKS_PER_S, 0.0)
+
+
 def describe(pid: int) -> Process | None:
     before = read_stat(pid)
     try:

@@ -10,7 +10,7 @@ import signal
 import sys
 import time
 
-from . import _futures, _library
+from . import _futures, _library, _ray
 from ._signals import raised_by_handler
 
 # gloo's thread takes the GIL to free a finished operation's tensors, and aborts the process if the interpreter is by
@@ -27,10 +27,25 @@ def watch() -> None:
 
 def note_destruction() -> None:
     """Of the world. Clean-up can block, or the launcher can cut it short, before an exception has reached the top."""
+    if _note_end_under_ray():
+        return
     # A rank that handles SIGTERM may have been told to leave.
     if sys.exc_info()[1] is None and not callable(signal.getsignal(signal.SIGTERM)):
         _library.departure(_library.ORDERLY)
     _note_exception()
+
+
+def _note_end_under_ray() -> bool:
+    """Ray Train catches a worker's exception, destroys the world of every worker, and then kills them all."""
+    if (error := _ray.caught_error()) is not None:
+        _futures.collect()
+        _note_cause(error)
+        _library.exception(type(error).__name__.encode(), False)
+    elif _ray.is_training():  # it is being ended because of another worker
+        _library.exception(b"", True)
+    else:
+        return False
+    return True
 
 
 def _at_workers_end() -> None:

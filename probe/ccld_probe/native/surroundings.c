@@ -158,6 +158,11 @@ static size_t append_run(struct header *header, size_t used) {
   return append_setting(header, used, "CCLD_RUN", digest);
 }
 
+static char ray_run[NAME_BYTES];
+
+/* The hook calls this before it opens the ring. */
+EXPORT void ccld_ray_run(const char *id) { snprintf(ray_run, sizeof ray_run, "%s", id); }
+
 void describe_process(struct header *header) {
   char arguments[2048];
   struct timespec now;
@@ -169,6 +174,7 @@ void describe_process(struct header *header) {
   header->start_ticks = start_ticks();
   size_t used = append_setting(header, 0, "program", program_name(arguments, sizeof arguments));
   used = append_run(header, used);
+  used = append_setting(header, used, "ray_run", ray_run);
   for (size_t i = 0; i < sizeof COPIED / sizeof *COPIED; i++)
     used = append_setting(header, used, COPIED[i], setting(COPIED[i]));
 }

@@ -48,37 +48,39 @@ class Latecomers:
                     continue
                 processes[pid], network = process, os.stat(f"/proc/{pid}/ns/net").st_ino
                 for meeting, rank, _ in meetings(environment, process.user, network):
-                    if (meeting, rank) in wanted and self._has_our_probe(pid, environment):
+                    if (meeting, rank) in wanted and has_our_probe(self._directory, pid, environment):
                         families[meeting, rank][pid] = "RANK" in environment
-        watched = {place: family for place, family in families.items() if not any(map(_is_switched_off, family))}
+        watched = {place: family for place, family in families.items() if not any(map(is_switched_off, family))}
         return {place: processes[pid] for place, family in watched.items() if (pid := _choose_rank_process(family))}
 
-    def _has_our_probe(self, pid: int, environment: dict[str, str]) -> bool:
-        if environment.get("CCLD_DETAIL", "").lower() == "off":
-            return False
-        directory = environment.get("CCLD_RING_DIR") or str(DEFAULT_DIRECTORY)
-        # Compare as text first: opening another user's path could hang on its file system.
-        return directory == str(self._directory.absolute()) or (
-            directory.startswith("/dev/shm/") and self._directory.samefile(f"/proc/{pid}/root{directory}")
-        )
+
+def has_our_probe(ours: Path, pid: int, environment: dict[str, str]) -> bool:
+    """Return whether a process with these variables would write its ring in the directory `ours`."""
+    if environment.get("CCLD_DETAIL", "").lower() == "off":
+        return False
+    directory = environment.get("CCLD_RING_DIR") or str(DEFAULT_DIRECTORY)
+    # Compare as text first: opening another user's path could hang on its file system.
+    return directory == str(ours.absolute()) or (
+        directory.startswith("/dev/shm/") and ours.samefile(f"/proc/{pid}/root{directory}")
+    )
 
 
 def _choose_rank_process(family: dict[int, bool]) -> int:
     """Pick the rank among the processes with its variables, such as shells: the topmost Python that has RANK."""
     stats = {pid: stat for pid in family if (family[pid] or not any(family.values())) and (stat := proc.read_stat(pid))}
-    stats = {pid: stat for pid, stat in stats.items() if _is_python(pid)} or stats
+    stats = {pid: stat for pid, stat in stats.items() if is_python(pid)} or stats
     topmost = [pid for pid, stat in stats.items() if stat.parent not in stats]
     return max(topmost, key=lambda pid: stats[pid].start_ticks, default=0)
 
 
-def _is_switched_off(pid: int) -> bool:
-    """Return whether the `off` file disabled the process's probe, so that it may have joined without a ring."""
+def is_switched_off(pid: int) -> bool:
+    """Return whether the process's probe is off or could make no ring, so that it may have joined without one."""
     with contextlib.suppress(OSError):
         return any(target.startswith("/memfd:ccld-off") for target in proc.open_files(pid))
     return False
 
 
-def _is_python(pid: int) -> bool:
+def is_python(pid: int) -> bool:
     with contextlib.suppress(OSError):
         return "python" in os.readlink(f"/proc/{pid}/exe").rpartition("/")[2]
     return False

@@ -14,6 +14,7 @@ from ..ranks.rank import Rank
 from ..ranks.training_thread import TrainingThread
 from .examination import Examination
 from .latecomers import Latecomers, Place
+from .starters import Starters
 from .surveys import Surveys
 from .watch_list import WatchList
 
@@ -26,22 +27,24 @@ _BATCH_BYTES = 4 << 20
 
 
 class Responder:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, run: str | None = None) -> None:
         self.nvml: Nvml | None = None  # set once the agent runs its collectors
         self._examinations: dict[Hashable, Examination] = {}
         self._surveys = Surveys()
-        self._latecomers = Latecomers(directory)
+        self._latecomers, self._starters = Latecomers(directory), Starters(directory, run)
         self._answered: set[tuple[int, int, int, int]] = set()
         self._pids: frozenset[int] = frozenset()
         # Ranks are listed with their progress, so that one which moves is no longer watched for an old stream.
         self._to_examine, self._to_survey = WatchList[tuple[int, int]](), WatchList[tuple[int, int]]()
-        self._to_search = WatchList[Place]()
+        self._to_search, self._to_start = WatchList[Place](), WatchList[int]()
+        self._starts_asked: frozenset[int] = frozenset()
 
     def change_stream(self, *, connected: bool) -> None:
         """Prepare for a lost or new stream to the analyzer: keep watching the same ranks, and resend all answers."""
-        for wanted in (self._to_examine, self._to_survey, self._to_search):
+        for wanted in (self._to_examine, self._to_survey, self._to_search, self._to_start):
             wanted.change_stream(time.monotonic(), connected=connected)
         self._answered.clear()
+        self._starts_asked = frozenset()
         self._surveys.resend()
         for examination in self._examinations.values():
             examination.resend_stack()
@@ -63,6 +66,7 @@ class Responder:
 
     def close(self) -> None:
         self._to_search = WatchList()
+        self._starters.close()
         self.add([], wire.Request(), [])
 
     def _answers(self, request: wire.Request, ranks: Sequence[Rank]) -> Iterator[wire.Batch]:
@@ -76,7 +80,9 @@ class Responder:
 
         sought = ((search.meeting, rank) for search in request.searches for rank in search.ranks)
         late = self._latecomers.processes(frozenset(self._to_search.update(sought, now)))
-        self._pids = frozenset([*(rank.pid for rank in ranks if not rank.dead), *(one.pid for one in late.values())])
+        starters = list(self._starters.report({rank.pid for rank in known.values() if not rank.dead}, now))
+        ringless = [*late.values(), *(one for one, _ in starters)]
+        self._pids = frozenset([*(rank.pid for rank in ranks if not rank.dead), *(one.pid for one in ringless)])
         earlier, self._examinations = self._examinations, {}
 
         def examine(
@@ -98,6 +104,17 @@ class Responder:
                 found.examination.CopyFrom(examine((meeting, number, one), one.pid, one).report())
                 found.stopped = stat.stopped or is_frozen(one.pid)
                 yield wire.Batch(latecomers=[found])
+        watched, asked_before = self._to_start.update(request.starts, now), self._starts_asked
+        self._starts_asked = frozenset(request.starts)
+        for one, starter in starters:
+            key = (meeting := starter.identity.meeting), starter.identity.rank, one
+            # Time that it was stopped, alone or with this agent, is no stall. So its examination begins again.
+            if meeting in watched and not (starter.ended or starter.stopped or self._starters.was_paused):
+                examination = self._examinations.get(key) or examine(key, one.pid, one)
+                if meeting not in asked_before:  # the analyzer may have had no attempt to keep the stack in
+                    examination.resend_stack()
+                starter.examination.CopyFrom(examination.report())
+            yield wire.Batch(starters=[starter])
         for examination in earlier.values():
             examination.close()
         for survey in self._surveys.report(chosen(self._to_survey, request.survey), self.nvml):

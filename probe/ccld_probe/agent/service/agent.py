@@ -11,6 +11,7 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from ..collectors.registry import Collectors
 from ..exits import Exits
 from ..inspection.responder import Responder
+from ..ranks.launches import Launches
 from ..ranks.rank import Rank
 from ..ranks.rings import Rings
 from ..tally import Tally
@@ -42,10 +43,11 @@ class Agent:
         self._exits = Exits()
         self.tally = Tally()
         self._rings = Rings(directory, run, self._exits, self.tally)
+        self._launches = Launches(own_agent=run is not None)
         self._collectors: Collectors | None = None  # a standby agent does not touch the drivers
         self._uplink = Uplink(analyzer, credentials)
         self._stream: Stream | None = None
-        self._encoder, self._responder = Encoder(host), Responder(directory)
+        self._encoder, self._responder = Encoder(host), Responder(directory, run)
         self._request = wire.Request()
 
     def report(self, timeout_s: float = 0, *, leaving: bool = False) -> None:
@@ -57,6 +59,7 @@ class Agent:
         if stream is None:
             self._rings.disconnected_at = time.monotonic()
         ranks = self._rings.read(time.monotonic())
+        self._launches.complete(ranks, time.monotonic())
         if self._collectors:
             live = [rank for rank in ranks if rank.pid and not rank.dead]
             self._collectors.watch((rank.pid for rank in live), (rank.pid for rank in live if rank.is_busy))
@@ -77,6 +80,8 @@ class Agent:
         self._rings.remove_clean(stream.confirmed_dead(), time.monotonic())
         # Never queue behind a slow analyzer: the next report will include everything that this one would have.
         if timeout_s or stream.outbox.empty():
+            if self._request.repeat:
+                self._encoder = Encoder(self._host, earlier=self._encoder)
             batches = self._encode(ranks)
             self._responder.add(batches, self._request, ranks)
             batches[-1].leaving = leaving

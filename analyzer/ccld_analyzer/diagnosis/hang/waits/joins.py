@@ -23,12 +23,15 @@ def add_joins(graph: Graph, resting: Column) -> None:
         inside = set(holders)
         for number in itertools.islice(itertools.chain(*ranges), len(world)) if ranges else world:
             if (member := job.ranks.get(number)) is None:
+                if number in job.unplaced:
+                    continue
                 if count == 1:
                     wait.absent.append(ringless.get(number) or ringless.setdefault(number, unheard(number)))
                 else:
                     wait.unknown += 1
             elif joins[member.row] < count if count else member not in inside:
                 wait.absent.append(member)
+        wait.unknown += 0 if wait.absent else len(job.unplaced)
         waits.append(wait)
     if waits:
         graph.add(waits, blocked=True)

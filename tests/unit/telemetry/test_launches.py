@@ -1,0 +1,151 @@
+"""Which processes form one attempt of one job, however they spell their rendezvous, and before they have rings."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from ccld_analyzer.diagnosis.engine import assess
+from ccld_analyzer.ingest.attempts import Attempts
+from ccld_analyzer.ingest.inbox import Inbox
+from ccld_probe.agent.ranks.identity import identify
+from ccld_probe.agent.ring import layout
+from ccld_proto.v1 import telemetry_pb2 as wire
+from support.batches import BatchBuilder, apply_batch
+
+HEAD, OTHER = ["head", "10.0.0.1", "10.1.0.1"], ["other", "10.0.0.9", "172.17.0.1"]
+
+
+def identity(rank, host, *, home=None, connected=None, port=29500, owner=0, tenant="", **variables):
+    """`home` has the names of the rank's host if the store is there. `connected` is where its socket leads."""
+    header = np.zeros(1, layout.HEADER)[0]
+    header["identity_source"], header["rank"], header["world_size"] = layout.IDENTITY_TORCH, rank, 3
+    header["rendezvous"], header["net_namespace"] = f"{host}:{port}".encode(), len(home[0]) if home else 0
+    variables |= {"RANK": rank, "WORLD_SIZE": 3, "MASTER_ADDR": host, "MASTER_PORT": port}
+    header["environment"] = "".join(f"{name}={value}\0" for name, value in variables.items()).encode()
+    found = identify(header, owner)[1]
+    found.tenant, found.pid = tenant, 100 + rank
+    if home:
+        found.rendezvous.home, found.rendezvous.names[:] = len(home[0]), home
+    found.rendezvous.names.extend([connected] if connected else [])
+    return found
+
+
+def announce(attempts, process, identity, now=0.0):
+    batch = BatchBuilder(f"node{process}")
+    batch.add_rank(process=process, identity=identity)
+    apply_batch(attempts, batch.build(), now)
+
+
+def grouped(*identities):
+    """Announces each twice, as an agent does when it is asked to repeat."""
+    attempts = Attempts()
+    for process, one in 2 * list(enumerate(identities, 1)):
+        announce(attempts, process, one)
+    return sorted(sorted(attempt.processes.values()) for attempt in attempts)
+
+
+@pytest.mark.parametrize(
+    "ranks",
+    [
+        [identity(0, "localhost", home=HEAD), identity(1, "10.0.0.1"), identity(2, "10.1.0.1")],
+        [identity(0, "0.0.0.0", home=HEAD), identity(1, "HEAD.example.org."), identity(2, "x", connected="10.0.0.1")],
+        [identity(0, "head"), identity(1, "head.example.org"), identity(2, "head")],
+        [identity(rank, "head", SLURM_JOB_ID=8841, SLURM_STEP_ID=rank) for rank in range(3)],
+    ],
+)
+def test_ranks_that_meet_in_one_place_are_one_attempt_whichever_is_heard_first(ranks):
+    for order in itertools.permutations(ranks):
+        assert grouped(*order) == [[1, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (identity(0, "localhost", home=[*HEAD, "172.17.0.1"]), identity(1, "localhost", home=OTHER)),
+        (identity(0, "localhost", home=HEAD, CCLD_JOB="j"), identity(1, "10.0.0.9", CCLD_JOB="j")),
+        (identity(0, "head"), identity(1, "head", port=29501)),
+        (identity(0, "head", SLURM_JOB_ID=1, SLURM_STEP_ID=0), identity(1, "head", port=1, SLURM_JOB_ID=1)),
+        (identity(0, "head", CCLD_JOB="j"), identity(1, "head", CCLD_JOB="j", owner=7)),
+        (identity(0, "master", tenant="namespace:a"), identity(1, "master", tenant="namespace:b")),
+    ],
+)
+def test_other_places_users_and_tenants_are_other_attempts(one, other):
+    assert grouped(one, other) == grouped(other, one) == [[1], [2]]
+
+
+def test_a_rank_whose_store_is_unknown_waits_for_evidence_and_is_not_missed_meanwhile_but_not_for_ever():
+    attempts = Attempts()
+    announce(attempts, 1, identity(1, "head.a"))
+    announce(attempts, 2, identity(2, "head.b"))
+    (first,) = attempts
+    assert (attempts.unplaced(1), first.job.unplaced, list(first.processes)) == ([2], {2}, [1])
+    announce(attempts, 2, identity(2, "head.b"), now=121)
+    attempts.unplaced(121)
+    assert ([one.job.key for one in attempts], first.job.unplaced) == (["head.a-29500", "head.b-29500"], set())
+
+
+def test_a_restart_keeps_the_key_whichever_spelling_is_heard_first():
+    attempts, ranks = Attempts(), [identity(1, "10.0.0.1"), identity(0, "localhost", home=HEAD)]
+    for process, one in enumerate(ranks + ranks[::-1], 1):
+        announce(attempts, process, one)
+    assert [(one.job.key, one.job.attempt, one.job.one_host) for one in attempts] == [
+        ("10.0.0.1-29500", 0, False),
+        ("10.0.0.1-29500", 1, False),
+    ]
+
+
+@pytest.mark.parametrize(("tenant", "key"), [("namespace:a", "head-1"), ("namespace:b", "head-2")])
+def test_a_failed_attempt_has_one_retry_and_only_by_its_own_tenant(tenant, key):
+    attempts = Attempts()
+    announce(attempts, 1, identity(0, "head", port=1, tenant="namespace:a"))
+    for port in (2, 3):
+        retry = identity(0, "head", port=port, tenant=tenant)
+        retry.follows.append(1)
+        announce(attempts, port, retry)
+    assert [attempts.find(process)[0].job.key for process in (2, 3)] == [key, "head-3"]
+
+
+class Start:
+    def __init__(self, ranks=3):
+        self.attempts = Attempts()
+        self._inbox = Inbox(self.attempts)
+        spellings = [identity(0, "localhost", home=HEAD), identity(1, "10.0.0.1"), identity(2, "head")]
+        self.starters = [wire.Starter(identity=one, overdue=True) for one in spellings[:ranks]]
+
+    def verdicts(self, now):
+        batch = BatchBuilder().build()
+        for starter in self.starters:
+            starter.examination.watched_ns = int(now * 1e9)
+        batch.starters.extend(self.starters)
+        self._inbox.take(batch, now)
+        self._inbox.settle(now)
+        found = (finding for attempt in self.attempts for finding in assess(attempt.job, now).findings)
+        return [(finding.cause, finding.severity, finding.named) for finding in found]
+
+
+def test_some_of_a_launchs_starters_are_no_job():
+    start = Start(2)
+    assert (start.verdicts(1000), list(start.attempts)) == ([], [])
+
+
+def test_starters_stall_only_once_none_has_worked_for_hang_after_and_then_join_the_same_attempt():
+    start = Start()
+    assert start.verdicts(200) == []
+    start.starters[1].examination.work = "its child ninja (pid 7) is computing"
+    assert start.verdicts(400) == []
+    start.starters[1].examination.work_age_ns = 301 * 10**9
+    assert start.verdicts(701) == [("all_stalled", "critical", ())]
+    announce(start.attempts, 5, start.starters[2].identity, 702)
+    (attempt,) = start.attempts
+    assert (attempt.processes, sorted(attempt.job.latecomers)) == ({2: 5}, [0, 1])
+
+
+def test_a_start_that_was_killed_is_over_and_its_rerun_is_another_attempt():
+    start = Start()
+    start.verdicts(1)
+    for starter in start.starters:
+        starter.ended = True
+    assert start.verdicts(400) == []
+    announce(start.attempts, 5, start.starters[0].identity, 401)
+    assert [(one.job.attempt, one.over) for one in start.attempts] == [(0, True), (1, False)]
