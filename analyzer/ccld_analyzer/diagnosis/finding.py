@@ -10,6 +10,7 @@ from ..state.ranks import Rank
 
 # One bug in a script can strike every group of a job, and a thousand diagnoses say no more than a few.
 MAX_SIMILAR = 16
+MAX_PLACES, MAX_RANKS_OF_A_PLACE = 5, 16
 
 
 class Hop(NamedTuple):
@@ -20,6 +21,15 @@ class Hop(NamedTuple):
     operation: str | None  # one example; None in a last hop that sums up all the deeper waits
     operations: int
     awaited: Column
+
+
+class Where(NamedTuple):
+    """A place in the code, and the ranks that are there."""
+
+    frame: str  # "function (file:line)"
+    ranks: tuple[int, ...]
+    share: float | None = None  # of step time
+    on_cpu: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +44,7 @@ class Finding:
     waiting: tuple[int, ...] = ()
     communicator: str | None = None
     slowdown: float | None = None
+    where: tuple[Where, ...] = ()  # the most telling first
     nics: Mapping[int, str] = field(default_factory=dict)  # by rank
     # The named hosts whose fault an agent read from NVML or the kernel, and not from a ring.
     seen_by_agents: frozenset[str] = frozenset()

@@ -15,7 +15,7 @@ from ..state.ranks import Liveness, Member, Rank, Ranks
 from . import call_history
 from .attempts import Attempt, Attempts
 
-_LONGEST_LINE, _MAX_LINES = 400, 160
+_LONGEST_LINE, _MAX_LINES = 400, 288
 _MAX_DEVICES = 128
 _MAX_LATECOMERS = 1024
 _SURVEYS_UNPACKED = 256

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..diagnosis.finding import Finding
-from ..schema.report import Diagnosis, NamedRank, RankSet, Waiting, moment
+from ..schema.report import CodePlace, Diagnosis, NamedRank, RankSet, Waiting, moment
 from ..state.job import Job
 from ..state.ranks import unheard
 
@@ -30,6 +30,7 @@ def opened_from(finding: Finding) -> dict[str, Any]:
     return (
         {name: getattr(finding, name) for name in copied}
         | {"waiting": list(finding.waiting), "evidence": list(finding.evidence), "path": list(finding.path)}
+        | {"where": [CodePlace(**where._asdict()) for where in finding.where]}
         | {"state": "open", "resolution": None, "resolved_at": None}
     )
 
@@ -64,9 +65,13 @@ def with_waits(diagnosis: Diagnosis, finding: Finding, earlier: list[Waiting]) -
 def continued(new: Diagnosis, old: Diagnosis) -> Diagnosis:
     """Return the new version of a diagnosis, with the old version's id and start times.
 
-    Also keep the old stack of a rank that has no new one, because a rank that has died cannot be examined again.
+    Also keep the old stacks and places if there are no new ones, because a rank that has died cannot be examined again.
     """
     kept: dict[str, Any] = {"id": old.id, "started_at": old.started_at, "detected_at": old.detected_at}
+    if not new.where and any(
+        set(place.ranks) & {one.rank for one in new.culprits + new.suspects} for place in old.where
+    ):
+        kept["where"] = old.where
     if stacks := {named.rank: named.stack for named in old.culprits + old.suspects if named.stack}:
         for side, ranks in (("culprits", new.culprits), ("suspects", new.suspects)):
             kept[side] = [named.model_copy(update={"stack": named.stack or stacks.get(named.rank)}) for named in ranks]

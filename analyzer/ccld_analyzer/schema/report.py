@@ -65,6 +65,13 @@ class Waiting(Model):
     awaited: RankSet
 
 
+class CodePlace(Model):
+    frame: str = Field(description="`function (file:line)`")
+    ranks: list[int] = Field(description="the ranks that are there; at most 16")
+    share: float | None = Field(default=None, description="the share of step time that they spend there")
+    on_cpu: bool | None = Field(default=None, description="whether they compute there, as opposed to waiting")
+
+
 class Diagnosis(ComputedModel):
     id: str
     job: str
@@ -89,6 +96,7 @@ class Diagnosis(ComputedModel):
     path: list[str]
     action: str
     waits: list[Waiting] = Field(default=[], description="who waits for whom in a hang, nearest the named ranks first")
+    where: list[CodePlace] = Field(default=[], description="up to 5 places in the code, the most telling first")
     witness: str | None = Field(
         default=None, description="whose job showed a hardware fault, as `user:UID` or `namespace:NAME`"
     )

@@ -15,9 +15,10 @@ _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(\w+)")
 _NEVER_THE_USERS = re.compile(
     r"<(?!string>|stdin>|ipython)"  # frozen modules and generated code
     r"|.*/lib(64)?/python3[^/]*/(?!(site|dist)-packages/)"
-    r"|.*/(pytorch/torch|torchinductor_[^/]*|ccld_probe|ccld_dcp)/"
-    r"|.*/(_kernels|_waits|_devices|_ccld_autoload)\.py$"  # the hook, which may be mounted anywhere
+    r"|.*/(pytorch/torch|torchinductor_[^/]*|ccld_dcp)/"
 )
+# The hook may be mounted anywhere, so only the names of its files tell it.
+_HOOK = re.compile(r"/(_kernels|_waits|_stream_waits|_devices|_install|_workers|torch/_ops)\.py:|/ccld_probe/hook/")
 # Installed packages that are never the user's code: frameworks, launchers, and what jobs commonly wait in.
 _LIBRARIES = re.compile(
     r"torch(vision|audio|data|metrics|titan|tune|ao|rec|ft|codec)?|functorch|triton|flash_attn|xformers|apex|cupy"
@@ -52,8 +53,13 @@ def waiting_threads(stack: Iterable[str]) -> list[Thread]:
 
 
 def function_and_file(frame: str) -> tuple[str, str]:
+    """Return a frame's function, without the class that newer releases of py-spy put before it, and its file."""
     match = _FRAME.fullmatch(frame)
-    return (match[1], match[2]) if match else (frame, "")
+    return (match[1].rpartition(".")[2], match[2]) if match else (frame, "")
+
+
+def is_in_hook(frame: str) -> bool:
+    return bool(_HOOK.search(frame))
 
 
 def user_frames(frames: Sequence[str]) -> tuple[str, ...]:
@@ -66,7 +72,7 @@ def user_frames(frames: Sequence[str]) -> tuple[str, ...]:
     starting, called_back = True, False
     for frame in reversed(frames):
         function, file = function_and_file(frame)
-        if not file or _NEVER_THE_USERS.match(file):
+        if not file or _NEVER_THE_USERS.match(file) or is_in_hook(frame):
             continue
         package = installed[1] if (installed := _INSTALLED.match(file)) else None
         library = bool(package and _LIBRARIES.fullmatch(package))

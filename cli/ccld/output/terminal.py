@@ -1,15 +1,15 @@
 """Formats diagnoses and tables for the terminal. Text that comes from a job is never interpreted as markup."""
 
 import contextlib
-import re
 import sys
 from collections.abc import Iterable
-from itertools import takewhile
 from typing import Any, TextIO
 
 from rich.console import Console
 from rich.text import Text
 
+from ccld_analyzer.schema.report import rank_spans
+from ccld_analyzer.schema.stacks import is_in_hook, user_frames, waiting_threads
 from ccld_analyzer.schema.verdicts import Severity
 
 from .messages import plain
@@ -18,8 +18,6 @@ _COLOURS: dict[str, str] = {Severity.INFO: "bold blue", Severity.WARNING: "bold 
 _RANKS_SHOWN = 4
 _REASONS_SHOWN = 4
 _CALLERS_SHOWN = 3
-_LIBRARY_FRAME = re.compile(r"/lib(64)?/python3|-packages/|<frozen ")
-_HOOK_FRAME = re.compile(r"/(_kernels|_waits|_devices)\.py:|/torch/_ops\.py:")
 
 
 def show(text: Text, file: TextIO | None = None) -> None:
@@ -54,6 +52,7 @@ def verdict(diagnosis: dict[str, Any]) -> Text:
             lines += [(label, _location(rank)), *_stack_lines(rank)]
         if len(ranks) > _RANKS_SHOWN:
             lines.append(("", f"and {len(ranks) - _RANKS_SHOWN} more"))
+    lines += _where_lines(diagnosis)
     lines += [("" if place else "Why", line) for place, line in enumerate(diagnosis["evidence"][:_REASONS_SHOWN])]
     return text.append(labelled([*lines, ("Do", diagnosis["action"])]))
 
@@ -64,16 +63,32 @@ def stacks(diagnosis: dict[str, Any]) -> Text:
     for rank in (diagnosis["culprits"] + diagnosis["suspects"])[:_RANKS_SHOWN]:
         for label, line in _stack_lines(rank):
             text.append("\n  " + (f"Rank {rank['rank']}: " if label else "").ljust(9) + plain(line))
-    return text
+    return text.append(labelled(_where_lines(diagnosis)))
+
+
+def _where_lines(diagnosis: dict[str, Any]) -> list[tuple[str, str]]:
+    lines = []
+    for place in diagnosis.get("where") or ():
+        spans = (f"{first}" if first == last else f"{first}-{last}" for first, last in rank_spans(place["ranks"]))
+        lines.append(f"{place['frame']}, on rank{'s' * (len(place['ranks']) > 1)} {', '.join(spans)}")
+    return [("" if number else "Where", line) for number, line in enumerate(lines)]
 
 
 def _stack_lines(rank: dict[str, Any]) -> list[tuple[str, str]]:
-    """Return labelled lines for a rank's main thread: its innermost frame, then the nearest callers in user code."""
-    main = takewhile(lambda line: not line.startswith("Thread "), rank.get("stack") or ())
-    frames = [frame for frame in main if not _HOOK_FRAME.search(frame)]
-    own = [frame for frame in frames[1:] if not _LIBRARY_FRAME.search(frame)] or frames[1:]
-    shown = [*frames[:1], *(f"from {frame}" for frame in own[:_CALLERS_SHOWN])]
+    """Return labelled lines for a rank's training thread, and for the threads and processes that it waits for."""
+    shown = []
+    for thread in waiting_threads(rank.get("stack") or ()):
+        frames = _telling_frames(thread.frames)
+        shown += [f"waits for {thread.name}", *(f"  {line}" for line in frames)] if thread.name else frames
     return [("" if place else "Stack", frame) for place, frame in enumerate(shown)]
+
+
+def _telling_frames(thread: tuple[str, ...]) -> list[str]:
+    """Return a thread's innermost frame, and then its nearest callers in the user's code."""
+    frames = [frame for frame in thread if not is_in_hook(frame)]
+    own = user_frames(frames)
+    callers = (own[1:] if own[:1] == tuple(frames[:1]) else own) if own else frames[1:]
+    return [*frames[:1], *(f"from {frame}" for frame in callers[:_CALLERS_SHOWN])]
 
 
 def recovery(diagnosis: dict[str, Any]) -> Text:

@@ -1,6 +1,7 @@
 """Records when and how ranks exit. The agent is not their parent, so it watches each one through a pidfd."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import select
@@ -17,6 +18,9 @@ _MAX_WATCHED = 256
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 _PIDFD_INFO = struct.Struct("=Q52xi")
 _PF_EXITING = 4
+# Pythons that were built for old kernels, as conda's are, lack os.pidfd_open. The call has this number on every CPU.
+_PIDFD_OPEN = 434
+_libc = ctypes.CDLL(None)
 
 
 @dataclass
@@ -37,9 +41,9 @@ class Exits:
     def watch(self, pid: int) -> Exit:
         """Return an Exit whose time and status are filled in when the process exits, if the kernel reports them."""
         record = Exit(pid)
-        with self._lock, contextlib.suppress(OSError, AttributeError):
-            if len(self._watched) < _MAX_WATCHED and not self._closed:
-                descriptor = os.pidfd_open(pid)
+        with self._lock, contextlib.suppress(OSError):
+            has_room = len(self._watched) < _MAX_WATCHED and not self._closed
+            if has_room and (descriptor := _libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0)))) >= 0:
                 self._watched[descriptor] = record
                 self._poll.register(descriptor, select.EPOLLIN)
         return record

@@ -296,7 +296,7 @@ def test_bad_usage_exits_with_2(ccld):
 
 
 def test_without_py_spy_there_is_a_warning(monkeypatch, check):
-    monkeypatch.setattr("ccld_probe.agent.inspection.stacks._py_spy", lambda: "/nowhere/py-spy")
+    monkeypatch.setattr("ccld_probe.agent.inspection.py_spy._program", lambda: "/nowhere/py-spy")
     checks, failures, _ = check()
     assert not failures and "pip install" in checks["stacks"]["cure"]
 

@@ -57,3 +57,7 @@ def test_the_chain_is_the_same_in_whichever_library_call_or_worker_a_rank_waits(
 
 def test_there_is_no_place_without_the_training_threads_stack():
     assert place_of(None) is place([]) is place(["Thread upload:", READ]) is None
+
+
+def test_a_function_may_come_with_its_class():
+    assert place([WAIT, f"_BaseDataLoaderIter.{NEXT}", TRAIN]).waits_for == "its DataLoader"

@@ -29,6 +29,7 @@ from .stuck_operations import find_stuck_operations
 from .waits.builder import wait_graph
 from .waits.chains import trace
 from .waits.graph import Graph
+from .whereabouts import with_whereabouts
 
 
 class Rule(NamedTuple):
@@ -107,7 +108,7 @@ def _completed(case: Case, finding: Finding) -> Finding:
     if case.timed_out:
         unseen.append(f"PyTorch's watchdog has timed out on {listed(case.timed_out)}, so the job will not recover.")
     return replace(
-        finding,
+        with_whereabouts(case.job, finding, named),
         trace=partial(trace, case.graph, finding),
         evidence=(*finding.evidence, *unseen, *dict.fromkeys(notes[:_MAX_STACKS])),
         action=finding.action + (f" There is no stack, because {obstacle}." if obstacle else ""),

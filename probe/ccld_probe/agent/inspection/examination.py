@@ -9,7 +9,7 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 
 from .. import proc
 from ..ranks.training_thread import TrainingThread
-from . import stacks
+from . import awaited, stacks
 from .activity import ProcessActivity, StackActivity
 
 _POLL_EVERY_S = 1.0
@@ -46,6 +46,7 @@ class Examination:
         self._stack_sent: list[str] = []
         self._obstacle = ""
         self._activity = ProcessActivity(pid)
+        self._awaited = awaited.Search(self._expected, ranks)
         self._closed = threading.Event()
         if not pid and expected:
             self._obstacle = "the process does not run as the user who owns its ring, so the agent does not read it"
@@ -114,7 +115,7 @@ class Examination:
             _count_sample("failed")
             return ""
         _count_sample("taken")
-        self._stack, self._obstacle = sample.lines(), ""
+        self._stack, self._obstacle = sample.lines(self._awaited.follow(sample, self._thread.tid)), ""
         return stack_activity.check(sample)
 
 

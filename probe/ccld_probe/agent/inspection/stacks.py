@@ -1,33 +1,52 @@
 """Samples a process's Python stacks from outside with py-spy, without pausing the process."""
 
 import contextlib
-import functools
-import os
+import json
 import re
-import shutil
-import subprocess
-import sys
-import sysconfig
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import NamedTuple
 
 from .. import proc
+from . import py_spy
+from .py_spy import NoStack as NoStack
 
 Stack = tuple[str, ...]  # outermost frame first, each as in "train (/src/train.py:12)"
 
 MAIN_THREAD = "MainThread"
-_SAMPLING = ("record", "--nonblocking", "--idle", "--threads", "--full-filenames", "--rate=50", "--duration=1")
-_TIMEOUT_S = 8.0
-_FRAMES_SHOWN, _OTHER_THREADS_SHOWN, _OTHER_FRAMES_SHOWN = 64, 6, 12
+_SAMPLING = ("record", "--idle", "--threads", "--rate=50", "--duration=1", "--format=raw", "--output=/dev/stdout")
+_FRAMES_SHOWN, _AWAITED_FRAMES_SHOWN, _OTHER_FRAMES_SHOWN = 96, 32, 12
+_OTHER_THREADS_SHOWN = 6
 _MAX_FRAME_LENGTH = 400
-_GONE = "the process has ended, or has changed its user"
 # thread (2560): MainThread;<module> (/src/train.py:5);load (/src/train.py:4) 49
 _LINE = re.compile(r"thread \((\w+)\)(?:: ([^;]*))?;(.+) (\d{1,9})")
 
 
-class NoStack(Exception):
-    """No stack could be taken. The message says why, and how to fix that."""
+class Frame(NamedTuple):
+    function: str  # with its class, from py-spy 0.4.3
+    file: str
+    line: int
+    variables: dict[str, str]  # such as {"self": "<Queue at 0x7f97f0bf8a10>"}; these never leave the agent
+
+    def __str__(self) -> str:
+        return f"{self.function} ({self.file}:{self.line})"
+
+
+class Thread(NamedTuple):
+    """One thread at one moment."""
+
+    pid: int
+    labels: frozenset[str]  # the numbers that py-spy may give it in a sample
+    name: str
+    frames: Sequence[Frame]  # innermost first
+
+
+class Awaited(NamedTuple):
+    """A thread or process that the training thread waits for."""
+
+    name: str  # such as "its DataLoader's worker (pid 12)"
+    thread: Thread | None  # None for a program that is not Python
 
 
 @dataclass
@@ -36,11 +55,17 @@ class Sample:
 
     threads: dict[str, Counter[Stack]] = field(default_factory=dict)  # by name
     training: str = MAIN_THREAD  # the name of the thread that makes the collectives
+    names: dict[str, str] = field(default_factory=dict)  # by py-spy's number
 
-    def lines(self) -> list[str]:
-        """Return the training thread's most common stack, innermost frame first, and then those of other threads."""
+    def lines(self, awaited: Sequence[Awaited] = ()) -> list[str]:
+        """Return the usual stack of the training thread, of those it waits for, and of the rest. Innermost is first."""
         usual = {name: seen.most_common(1)[0][0][::-1] for name, seen in self.threads.items()}
-        lines = list(usual.pop(self.training, ())[:_FRAMES_SHOWN])
+        lines = _shortened(usual.pop(self.training, ()), _FRAMES_SHOWN)
+        for name, thread in awaited:
+            frames = list(map(str, thread.frames)) if thread else []
+            lines += [f"Waits for {name}:", *_shortened(frames, _AWAITED_FRAMES_SHOWN)]
+            for label in thread.labels & self.names.keys() if thread else ():
+                usual.pop(self.names[label], None)
         others = [(name, stack) for name, stack in usual.items() if not name.startswith("ccld-")]
         for name, stack in sorted(others, key=lambda other: -len(other[1]))[:_OTHER_THREADS_SHOWN]:
             lines += [f"Thread {name}:", *stack[:_OTHER_FRAMES_SHOWN]]
@@ -52,59 +77,53 @@ def sample(pid: int, expected: proc.Process | None = None, tid: int = 0, ident: 
 
     `tid` and `ident` are the kernel's and Python's ids of the training thread. Without them it is the main thread.
     """
-    process = proc.describe(pid)
-    if expected not in (None, process):
-        raise NoStack(_GONE)
-    command = [_py_spy(), *_SAMPLING, "--format=raw", "--output=/dev/stdout", f"--pid={pid}"]
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S, check=False)
-    except subprocess.TimeoutExpired as error:
-        raise NoStack(f"py-spy could not read the process in {_TIMEOUT_S:.0f} s") from error
-    except OSError as error:
-        raise NoStack(f"py-spy did not start ({error.strerror}): run `pip install py-spy` beside ccld") from error
-    if proc.describe(pid) != process:
-        raise NoStack(_GONE)
-    found = _parse(done.stdout.decode(errors="replace"), _labels(pid, pid), _labels(pid, tid) | {f"0x{ident:X}"})
-    if not found.threads:
-        raise NoStack(_explain(done.stderr.decode(errors="replace")))
-    return found
-
-
-def _labels(pid: int, tid: int) -> set[str]:
-    """Return how py-spy numbers a thread from Python 3.11: as the process does, in its own PID namespace."""
-    with contextlib.suppress(OSError, IndexError):
-        # NSpid:  48102  7
-        status = proc.read_line(f"/proc/{pid}/task/{tid}/status")
-        return {status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split()[-1].decode()}
-    return {str(tid)}
-
-
-def _parse(output: str, main: set[str], training: set[str]) -> Sample:
-    found, names = Sample(), dict[str, str]()
+    output, found = py_spy.run(pid, expected, _SAMPLING), Sample()
+    main, training = str(own_id(pid, pid)), (str(own_id(pid, tid)), f"0x{ident:X}")
     for match in filter(None, map(_LINE.fullmatch, output.split("\n"))):
         label, name, frames, count = match.groups()
-        if label not in names:
-            name = MAIN_THREAD if label in main else name or label
-            names[label] = f"{name} ({label})" if name in found.threads else name
-        found.threads.setdefault(names[label], Counter())[tuple(frames.split(";"))] += int(count)
+        if label not in found.names:
+            name = MAIN_THREAD if label == main else name or label
+            found.names[label] = f"{name} ({label})" if name in found.threads else name
+        found.threads.setdefault(found.names[label], Counter())[tuple(frames.split(";"))] += int(count)
         if label in training:
-            found.training = names[label]
+            found.training = found.names[label]
+    if not found.threads:
+        raise NoStack("py-spy found no Python frames")
     return found
 
 
-def _explain(stderr: str) -> str:
-    if re.search("permission denied|not permitted", stderr, re.IGNORECASE):
-        return (
-            "ccld may not read the process's memory. Run the agent as root or with CAP_SYS_PTRACE (in a container, "
-            "--cap-add SYS_PTRACE), or for your own jobs `sudo sysctl kernel.yama.ptrace_scope=0`"
+def snapshot(process: proc.Process) -> list[Thread]:
+    """Return a process's threads now, with their variables, newest first. Return none if they cannot be read."""
+    try:
+        threads = json.loads(py_spy.run(process.pid, process, ("dump", "--json", "--locals")))
+    except (NoStack, ValueError):
+        return []
+    return [
+        Thread(
+            process.pid,
+            frozenset([str(thread["os_thread_id"]), f"0x{thread['thread_id']:X}"]),
+            thread["thread_name"] or str(thread["os_thread_id"] or "with no name"),
+            [
+                Frame(one["name"], one["filename"], one["line"], {v["name"]: v["repr"] for v in one["locals"] or ()})
+                for one in thread["frames"]
+            ],
         )
-    reason = stderr.strip().partition("\n")[0].removeprefix("Error: ").rstrip(".")
-    return f"py-spy said: {reason[:150]}" if reason else "py-spy found no Python frames"
+        for thread in threads
+        if thread["frames"]
+    ]
 
 
-@functools.cache
-def _py_spy() -> str:
-    """Return the path of py-spy. A service's PATH seldom includes the environment that ccld is installed in."""
-    user = sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user"))
-    beside = os.pathsep.join([sysconfig.get_path("scripts"), str(Path(sys.executable).parent)])
-    return shutil.which("py-spy", path=beside) or shutil.which("py-spy") or str(Path(user, "py-spy"))
+def own_id(pid: int, tid: int) -> int:
+    """Return a thread's id in its own PID namespace. py-spy numbers it so from Python 3.11, and before by its ident."""
+    with contextlib.suppress(OSError, IndexError, ValueError):
+        # NSpid:  48102  7
+        status = proc.read_line(f"/proc/{pid}/task/{tid}/status")
+        return int(status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split()[-1])
+    return tid
+
+
+def _shortened(frames: Sequence[str], most: int) -> list[str]:
+    """Leave out the middle of a deep stack. Under a compiler, the user's code is in the outermost frames."""
+    if len(frames) <= most + 1:
+        return list(frames)
+    return [*frames[: most // 2], f"... {len(frames) - most} more frames ...", *frames[-most // 2 :]]

@@ -5,7 +5,7 @@ import { h } from "../core/dom.js";
 import { drainCommand, noCommand } from "../widgets/drain.js";
 import { bulletPanel, facts, host, name, note, panel, table, trail } from "../widgets/parts.js";
 import { jobLink } from "../core/routes.js";
-import { stacks } from "../widgets/stacks.js";
+import { stacks, where } from "../widgets/stacks.js";
 import * as verdicts from "../widgets/verdicts.js";
 import { waits } from "../widgets/waits.js";
 import { count, joined, number, percent, spoken, time } from "../core/words.js";
@@ -55,6 +55,7 @@ export function render(diagnosis) {
       ),
     ),
     h("div.pair", action(diagnosis), h("div.column", sides.length ? sides.map(panelOf) : nobody(diagnosis))),
+    where(diagnosis),
     stacks(sides),
     waits(diagnosis, sides),
     h("div.pair", bulletPanel("Evidence", diagnosis.evidence.map(verdicts.prose)), path(diagnosis)),

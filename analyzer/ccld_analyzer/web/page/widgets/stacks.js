@@ -1,4 +1,4 @@
-// The named ranks' Python stacks. The user's own frames stand out, and long runs of library frames are folded.
+// Where ranks are, and their stacks. The user's own frames stand out, and long runs of library frames are folded.
 
 import { h } from "../core/dom.js";
 import { note, panel } from "./parts.js";
@@ -7,11 +7,17 @@ import { capital, count, rankSet, ranks } from "../core/words.js";
 const STACKS_SHOWN = 8;
 const SHORTEST_FOLD = 3;
 const FRAME = /^(.*?) \((.*)\)$/;
-const THREAD = /^Thread .*:$/;
+const THREAD = /^(Thread|Waits for) .*:$/;
 // The second pattern is for ccld's hook, which may be mounted anywhere.
-const LIBRARY = [/\/lib(64)?\/python3|-packages\/|<frozen /, /\/(_kernels|_waits|_devices)\.py:|\/torch\/_ops\.py:/];
+const LIBRARY = [/\/lib(64)?\/python3|-packages\/|<frozen |^\.\.\. /, /\/(_kernels|_\w*waits|_devices|_install|_ops)\.py:/];
 
 const isOwn = (frame) => !LIBRARY.some((pattern) => pattern.test(frame));
+
+// A diagnosis from an older analyzer has no `where`.
+export function where({ where: places = [] }) {
+  const place = (one) => h("div.stack", note(capital(ranks(rankSet(one.ranks)))), h("div.frames", marked(one.frame, true)));
+  return places.length > 0 && panel("Where in the code", places.map(place));
+}
 
 export function stacks(sides) {
   const alike = new Map();
@@ -42,7 +48,12 @@ function oneStack({ stack, numbers }) {
     note(whose.count ? `${capital(ranks(whose))}, innermost call first` : "Innermost call first"),
     frames(main.frames),
     others.map((thread) =>
-      h("details.thread", { open: !main.frames.length }, h("summary", thread.name), frames(thread.frames)),
+      h(
+        "details.thread",
+        { open: !main.frames.length || thread.name.startsWith("Waits for") },
+        h("summary", thread.name),
+        frames(thread.frames),
+      ),
     ),
   );
 }
@@ -64,7 +75,9 @@ function frames(lines) {
   );
 }
 
-function frame(line) {
+const frame = (line) => marked(line, isOwn(line));
+
+function marked(line, own) {
   const [, called, place] = FRAME.exec(line) ?? [line, line, ""];
-  return h(isOwn(line) ? "div.frame.own" : "div.frame", h("b", called), " ", h("span", place));
+  return h(own ? "div.frame.own" : "div.frame", h("b", called), " ", h("span", place));
 }
