@@ -123,7 +123,7 @@ class _Logged:
     @property
     def said(self):
         """The first line of each thing that ccld wrote, but for the address of its page and its closing summary."""
-        return re.findall(r"ccld: (?!status page: |where the time went ).*", self.err)
+        return re.findall(r"ccld: (?!status page: |where the time went |the verdict on job ).*", self.err)
 
     def finish(self, status=0):
         assert self.wait(TIMEOUT_S) == status, self.out + self.err

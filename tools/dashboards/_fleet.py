@@ -7,6 +7,8 @@ from _verdicts import LEVELS, SEVERITIES, WITH_PAGE, diagnoses, ranks_by_state, 
 from grafana_foundation_sdk.builders import table as tables
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
+_LOST_TO_FAULTS = 'ccld_diagnosis_slowdown_ratio and on (instance, id) ccld_diagnosis_info{severity!="info"}'
+
 
 def fleet() -> Dashboard:
     dashboard = board("ccld-fleet", "The diagnoses of all jobs, and the hosts that they blame.")
@@ -36,9 +38,9 @@ def fleet() -> Dashboard:
         ),
         graph(
             "Step time lost to slowdowns",
-            "The ten jobs that lose the largest share of step time, each by its costliest diagnosis.",
+            "The ten jobs that lose the largest share of step time, each by its costliest warning.",
             "percentunit",
-            {"{{job_name}}": "topk(10, max by (job_name, attempt_id) (ccld_diagnosis_slowdown_ratio))"},
+            {"{{job_name}}": f"topk(10, max by (job_name, attempt_id) ({_LOST_TO_FAULTS}))"},
         ).no_value("No slowdown"),
         graph(
             "Operations",

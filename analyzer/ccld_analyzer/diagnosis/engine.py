@@ -10,6 +10,7 @@ from .hang.paused_jobs import discount_pause
 from .hang.rules import find_hangs
 from .hang.silence import find_silence
 from .hang.stalled_starts import find_stalled_start
+from .pauses import without_pauses
 from .slow.measures.view import Memory, is_between_steps
 from .slow.rules import find_slowdowns
 
@@ -32,5 +33,5 @@ def assess(job: Job, now: float, memory: Memory | None = None, *, timed: bool = 
     # After a timeout, ranks dump their Flight Recorders and collect garbage, which distorts their timing.
     untimed = not timed or is_between_steps(job, now) or bool(job.rank_table.timed_out.any())
     untimed = untimed or is_paused(job.rank_table, now) or job.pause.distorts_timing(now)
-    slowdowns = [] if untimed else find_slowdowns(job, now, memory or {})
+    slowdowns = [] if untimed else without_pauses(job, now, find_slowdowns(job, now, memory or {}))
     return Assessment(discount_pause(job, now, hangs + silence) + slowdowns, requests, untimed)

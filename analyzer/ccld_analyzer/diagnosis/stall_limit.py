@@ -1,6 +1,10 @@
-"""The stall limit: how long a wait must last before it counts as a stall. It is learned from a job's usual pauses."""
+"""The stall limit: how long a wait must last before it counts as a stall. It is learned from a job's usual pauses.
+
+A pause that ccld knows by its place or by its work needs no higher limit, so it delays no stall elsewhere.
+"""
 
 import statistics
+from collections.abc import Collection
 
 from ..state.job import Job
 from ..state.ranks import Pause, Rank
@@ -13,19 +17,23 @@ _RECURRENCES, _STEPS_TO_FORGET, _MOVES_TO_FORGET = 3, 2, 3
 _MARGIN = 1.5
 # All ranks of a job pause for similar times, so a sample is enough.
 _RANKS_SAMPLED = 64
+# Each rank sees one pause last up to this much more or less: agents read once a second, and ranks arrive in turn.
+_SAME_PAUSE_S = 2.5
 
 
 def stall_limit_s(job: Job) -> float:
     ranks = job.rank_table.views
-    usual = [_usual_pause_s(rank) for rank in ranks[:: len(ranks) // _RANKS_SAMPLED + 1]]
+    explained_s = job.long_pauses.explained_s
+    usual = [_usual_pause_s(rank, explained_s) for rank in ranks[:: len(ranks) // _RANKS_SAMPLED + 1]]
     learned = max(MIN_STALL_LIMIT_S, _MARGIN * statistics.median_high(usual or [0.0]))
     return min(learned, job.hang_after_s)
 
 
-def _usual_pause_s(rank: Rank) -> float:
+def _usual_pause_s(rank: Rank, explained_s: Collection[float]) -> float:
     if rank.pauses.array()[:, 0].max(initial=0) <= MIN_STALL_LIMIT_S / _MARGIN:
         return 0.0
-    pauses, steps = list(rank.pauses), rank.steps
+    pauses = [one._replace(seconds=0.0) if _is_explained(one, explained_s) else one for one in rank.pauses]
+    steps = rank.steps
     recurring = sorted(pause.seconds for pause in pauses)[-_RECURRENCES] if len(pauses) >= _RECURRENCES else 0.0
     latest = [recurring]
     for place, pause in enumerate(pauses):
@@ -33,6 +41,11 @@ def _usual_pause_s(rank: Rank) -> float:
         if fresh and not _follows_quick_steps(pause, pauses[max(place - _MOVES_TO_FORGET, 0) : place]):
             latest.append(pause.seconds)
     return max(latest)
+
+
+def _is_explained(pause: Pause, explained_s: Collection[float]) -> bool:
+    # The late rank's own pause also includes its part of the step.
+    return any(one - _SAME_PAUSE_S <= pause.seconds <= _MARGIN * one + _SAME_PAUSE_S for one in explained_s)
 
 
 def _follows_quick_steps(pause: Pause, before: list[Pause]) -> bool:

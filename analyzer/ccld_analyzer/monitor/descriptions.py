@@ -4,6 +4,7 @@ from typing import Any
 
 from ..diagnosis.finding import Finding
 from ..schema.report import CodePlace, Diagnosis, NamedRank, RankSet, Waiting, moment
+from ..schema.verdicts import Severity
 from ..state.job import Job
 from ..state.ranks import unheard
 
@@ -68,6 +69,7 @@ def continued(new: Diagnosis, old: Diagnosis) -> Diagnosis:
     Also keep the old stacks and places if there are no new ones, because a rank that has died cannot be examined again.
     """
     kept: dict[str, Any] = {"id": old.id, "started_at": old.started_at, "detected_at": old.detected_at}
+    kept["info_until"] = new.updated_at if old.severity == Severity.INFO != new.severity else old.info_until
     if not new.where and any(
         set(place.ranks) & {one.rank for one in new.culprits + new.suspects} for place in old.where
     ):

@@ -94,7 +94,7 @@ class Incident:
     def add_cost(self, share: float, unix_s: float) -> None:
         """Add to a slowdown's cost the `share` of time that it has wasted since the last call, or since it began."""
         if self.cost_s is None:
-            self.cost_s = share * max(unix_s - self.diagnosis.started_at.timestamp(), 0)
+            self.cost_s = share * max(unix_s - (self.diagnosis.info_until or self.diagnosis.started_at).timestamp(), 0)
         else:
             self.cost_s += share * min(max(unix_s - self._costed_at, 0), _MAX_COSTED_GAP_S)
         self._costed_at = unix_s

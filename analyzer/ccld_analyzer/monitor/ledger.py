@@ -19,6 +19,7 @@ from ..state.pause import is_paused
 from ..state.requests import Requests
 from .descriptions import continued, describe, with_waits
 from .incident import Incident, pair
+from .pause_learning import as_pause, first_of, follow_pauses, recall_pauses
 from .saved_stall_limit import SavedStallLimit
 from .witnesses import Witnesses, apply_drain_rule
 
@@ -87,6 +88,7 @@ class Ledger:
                 stored_operations=saved.operations if saved else math.inf,
             )
         self._incidents |= own
+        recall_pauses(self._job, stored)
         for incident in self._incidents.values():
             incident.diagnosis = incident.diagnosis.model_copy(update={"attempt": self._job.attempt})
 
@@ -159,7 +161,7 @@ class Ledger:
                 incident.memory = finding.memory
                 incident.confirm()
                 if finding.slowdown is not None and incident.open:
-                    incident.add_cost(finding.slowdown, alive_s)
+                    incident.add_cost(finding.slowdown * (finding.severity != Severity.INFO), alive_s)
         # While a fault slows the job, the rules skip uneven work. So its absence does not show that it has ended.
         masked = any(finding.slowdown is not None and finding.severity != Severity.INFO for finding in findings)
         for incident in unconfirmed:
@@ -173,6 +175,9 @@ class Ledger:
             if ended and incident.open and not requests.calls:
                 incident.lasted_until_s = min(incident.lasted_until_s, alive_s)
                 _resolve(incident, "job_ended", unix_s)
+        for known in follow_pauses(self._job, requests.awaited, now):
+            if first := first_of(known, self.diagnoses):
+                self._incidents[first.id].diagnosis = as_pause(first, unix_s)
         self._note_reasons_to_stop(now)
         changed = [diagnosis for diagnosis in self.diagnoses if before.get(diagnosis.id) is not diagnosis]
         for old in [key for key, incident in self._incidents.items() if not incident.open][:-MAX_RESOLVED]:

@@ -100,6 +100,9 @@ class Diagnosis(ComputedModel):
     witness: str | None = Field(
         default=None, description="whose job showed a hardware fault, as `user:UID` or `namespace:NAME`"
     )
+    info_until: datetime | None = Field(
+        default=None, description="when it rose above `info`, if it ever did; the time before does not count as lost"
+    )
 
     @property
     def verdict(self) -> Verdict | None:
@@ -130,6 +133,12 @@ class Diagnosis(ComputedModel):
     def current_witness(self) -> str | None:
         """Return the tenant whose job showed this hardware fault, or None if the job has recovered from it."""
         return None if self.resolution == "recovered" else self.witness
+
+    def halts_job(self) -> bool:
+        """Return whether this is a crash, a hang or a mismatch that the job has not recovered from."""
+        fault = self.severity != Severity.INFO or self.remedy == Remedy.RESTART_JOB
+        stops = self.slowdown is None and self.verdict is not Verdict.TELEMETRY_MISSING
+        return fault and stops and self.resolution in (None, "job_ended")
 
     def stacks(self) -> list[int | None]:
         """Return the named ranks whose Python stacks have arrived."""

@@ -51,10 +51,13 @@ class TimeReport(Model):
         default=None, description="the share of communication that overlaps computation; null if ccld cannot see it"
     )
     fixes: list[Fix] = Field(default=[], description="proven fixes first, then the largest gain first")
+    halted_by: list[str] = Field(
+        default=[], description="the ids of the crashes, hangs and mismatches that stand; with any, there are no fixes"
+    )
     bandwidths: list[Bandwidth] = Field(default=[], description="the costliest of each type and size first")
     more_bandwidths: int = Field(default=0, description="the number of rows left out of `bandwidths`")
     gpu_hours: float = Field(description="the number of ranks times the job's age")
-    lost_gpu_hours: float = Field(description="lost to diagnosed hangs and slowdowns")
+    lost_gpu_hours: float = Field(description="lost to hangs and slowdowns, while they were above `info`")
     not_computing_gpu_hours: float = Field(
         description="spent in waiting, transfer and launch overhead, diagnosed or not"
     )

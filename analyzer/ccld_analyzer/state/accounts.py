@@ -133,6 +133,9 @@ class Accounts:
         usual = (waited_s.sum(axis=1) - waited_s[worst]) / np.maximum(others_s, 1e-9)
         return float((waited_s[worst] - usual * sums.clock_s[worst])[others_s >= 2 * PAGE_S].sum())
 
+    def by_page(self) -> list[RankSums]:
+        return [RankSums._make(self._ranks.sums[:, page].T) for page in range(PAGES)]
+
     def read(self, ranks: int, pages: range = range(PAGES)) -> tuple[RankSums, Column, KindSums]:
         """Return the sums by rank's row, the keys of the kinds, and the sums by kind. Page 0 is the newest."""
         places = [(self._page - back) % PAGES for back in pages]

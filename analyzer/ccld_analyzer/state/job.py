@@ -9,6 +9,7 @@ from .accounts import Accounts
 from .agreement import FirstSeen
 from .columns import Column
 from .hardware import Gpu
+from .long_pauses import LongPauses
 from .members import Members
 from .pause import LastPause
 from .plans import Plans
@@ -58,6 +59,7 @@ class Job:
         self.timings = IncompletePoints(_UNMATCHED_TIMINGS)
         self.marks = IncompletePoints(_UNMATCHED_MARKS, keep_round=True)
         self.first_seen, self.pause = FirstSeen(), LastPause()
+        self.long_pauses = LongPauses()
         self._hosts: dict[str | None, int] = {}
         self._vacated: list[int] = []  # rows of members that have left
         self._emptied: list[int] = []  # rows of communicators with no member left

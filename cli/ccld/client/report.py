@@ -6,7 +6,7 @@ import urllib.parse
 
 from ..errors import BadInput
 from ..output import terminal
-from ..output.time_report import whole_report
+from ..output.time_report import VERDICTS_AT_CLOSE, whole_report
 from .api import Api
 
 # How many bandwidth rows to ask for: the analyzer's maximum for JSON, and one screen for text.
@@ -28,4 +28,6 @@ def report_time(api: Api, job: str, attempt: int | None, communicator: str | Non
     if as_json:
         print(json.dumps(report, indent=1))
     else:
-        terminal.show(whole_report(report), sys.stdout)
+        ids = report.get("halted_by", [])[:VERDICTS_AT_CLOSE]
+        halted_by = [api.get(f"diagnoses/{urllib.parse.quote(id, safe='')}", "culprits", {}) for id in ids]
+        terminal.show(whole_report(report, halted_by), sys.stdout)

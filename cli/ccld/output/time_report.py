@@ -8,7 +8,7 @@ from rich.text import Text
 from ccld_analyzer.diagnosis.units import amount, duration, size
 
 from .messages import counted, plain
-from .terminal import labelled, table
+from .terminal import labelled, table, verdict
 
 _PARTS = {
     "computation": "computation",
@@ -17,11 +17,22 @@ _PARTS = {
     "launch_overhead": "launch overhead",
 }
 _BAR_WIDTH = 40
-_FIXES_AT_CLOSE = 3
+_FIXES_AT_CLOSE = VERDICTS_AT_CLOSE = 3
+
+
+def closing_verdicts(diagnoses: list[dict[str, Any]]) -> Text:
+    """Format the diagnoses that a job crashed or hung with, for its last lines. The earliest, given first, is last."""
+    texts = []
+    for diagnosis in reversed(diagnoses[:VERDICTS_AT_CLOSE]):
+        _, *lines = verdict(diagnosis).split()
+        what = f"{diagnosis['class']}/{diagnosis['cause']}"
+        heading = Text(plain(f"ccld: the verdict on job {diagnosis['job']} is {what}"), "bold red")
+        texts += heading, *lines
+    return Text("\n").join(texts)
 
 
 def closing_summary(job: str, report: dict[str, Any]) -> Text:
-    """Format the short report that `ccld run` prints when its job ends."""
+    """Format the short report that `ccld run` prints when its job ends with no such verdict."""
     lines = [("Time", ", ".join(f"{words} {report['shares'][part]:.0%}" for part, words in _PARTS.items()))]
     if report["hidden_share"]:
         lines.append(("", _hidden(report)))
@@ -33,8 +44,8 @@ def closing_summary(job: str, report: dict[str, Any]) -> Text:
     return Text(plain(f"ccld: where the time went (job {job}; {_span(report)})") + labelled(lines))
 
 
-def whole_report(report: dict[str, Any]) -> Text:
-    """Format the full report that `ccld report` prints."""
+def whole_report(report: dict[str, Any], halted_by: list[dict[str, Any]]) -> Text:
+    """Format the full report that `ccld report` prints. It ends with the diagnoses that have halted the job."""
     attempt = f", attempt {report['attempt']}" if report["attempt"] else ""
     heading = f"Job {report['job']}{attempt}" + (f": {_span(report)}" if report["shares"] else "")
     sections = [
@@ -44,7 +55,7 @@ def whole_report(report: dict[str, Any]) -> Text:
         Text(f"Lost so far: {_lost(report)}"),
     ]
     sections += [*_bandwidths(report), *(Text(f"Note: {plain(note)}") for note in report["notes"])]
-    return Text("\n\n").join(sections)
+    return Text("\n\n").join([*sections, closing_verdicts(halted_by)] if halted_by else sections)
 
 
 def _span(report: dict[str, Any]) -> str:
@@ -75,7 +86,7 @@ def _fixes(report: dict[str, Any]) -> Iterator[Text]:
             text.append("\n" + plain(f"  {place}. {_fix_and_gain(fix)}"), "bold")
             text.append(f"\n     {plain(fix['action'])}")
         yield text
-    elif report["shares"]:
+    elif report["shares"] and not report.get("halted_by"):
         yield Text("ccld found no fix that would save at least 2% of the time.")
 
 

@@ -19,7 +19,7 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
 
 from ..output import terminal
-from ..output.time_report import closing_summary
+from ..output.time_report import closing_summary, closing_verdicts
 from .options import RunOptions
 from .report_file import ReportFile
 from .stopping import Stopper
@@ -52,7 +52,7 @@ class Verdicts:
     def saw_ranks(self) -> bool:
         return self._report.ranks_seen > 0 or self._report.world_size is not None
 
-    def close(self, *, ask_once_more: bool) -> None:
+    def close(self, *, ask_once_more: bool, succeeded: bool) -> None:
         with self._calling:
             self._closed.set()
             if self._call is not None:
@@ -62,8 +62,17 @@ class Verdicts:
             self._take(self._ask())
         self._channel.close()
         self._write_report(last=True)
-        if (spent := self._report.time) and spent.shares:
-            terminal.show(closing_summary(self._report.job or "", spent.model_dump()))
+        self._print_ending(succeeded=succeeded)
+
+    def _print_ending(self, *, succeeded: bool) -> None:
+        """Print the last attempt's verdict again, below the launcher's errors. If it has none, print its times."""
+        last = self._report.job, self._report.attempt
+        halting = [one for one in self._diagnoses.values() if (one.job, one.attempt) == last and one.halts_job()]
+        if halting:
+            terminal.show(closing_verdicts([one.model_dump(mode="json") for one in halting]))
+        elif (spent := self._report.time) and spent.shares:
+            shown = spent if succeeded else spent.model_copy(update={"fixes": []})
+            terminal.show(closing_summary(self._report.job or "", shown.model_dump()))
 
     def _ask(self) -> wire.Verdicts:
         """Request the analyzer's current verdicts once. Return an empty message if it does not answer."""
@@ -106,6 +115,8 @@ class Verdicts:
             job = urllib.parse.quote(self._report.job or "", safe="")
             terminal.show(terminal.page(f"{verdicts.page_url}#/jobs/{job}"))
         for earlier, diagnosis in changes:
+            if earlier and earlier.resolution == diagnosis.resolution == "recovered":
+                continue  # a past stall has proved to be a pause, as the diagnosis of the latest one says
             if earlier is None or earlier.headline() != diagnosis.headline():
                 self._print_change(earlier, diagnosis)
             elif diagnosis.stacks() and not earlier.stacks() and diagnosis.severity != Severity.INFO:

@@ -74,7 +74,7 @@ def watch(options: RunOptions, run: str, directory: Path, pid: int, line: socket
     stopper.close()
     # Do this even if the node has an agent, whose next read would be too late for the report.
     delivered = agent.finish(remove_dead=not is_served(directory))
-    verdicts.close(ask_once_more=delivered)
+    verdicts.close(ask_once_more=delivered, succeeded=job.succeeded)
     if server is not None:
         server.close()
     explained = switch or unhooked or verdicts.saw_ranks

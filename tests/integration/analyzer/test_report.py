@@ -54,7 +54,7 @@ def test_the_command_shows_the_split_the_fixes_and_the_bandwidths_as_text(report
         "transfer 20 ms 11.7%",
         "launch overhead 11.2 ms 6.5%",
     ]
-    assert "1. Find out why some ranks are always late: saves at most 23% (1.31x as fast)." in lines
+    assert "1. Overlap transfers with computation: saves at most 12% (1.13x as fast)." in lines
     assert any(line.endswith("2 0 all_reduce 19.1 MiB 1 20.2 ms 200 µs 0.99 0.99") for line in lines)
 
 

@@ -83,11 +83,64 @@ def test_bandwidths_are_those_of_nccl_tests_however_long_ranks_wait(analyzer, fu
     assert (row.algorithm_bytes_per_second, row.bus_bytes_per_second) == (2e9, 2e9 * factor)
 
 
-def test_a_rank_that_is_always_late_is_not_named_without_a_diagnosis(analyzer):
-    report = watch(analyzer, TimedJob(lambda step: [Call([0.1, 0.1, 0.2, 0.1], 0.001)]))
-    ((fix, gain),) = gains(report)
-    assert (fix, gain, report.fixes[0].ranks) == ("replace_straggler", 0.5, [])
-    assert "do not drain a host" in report.fixes[0].action
+def late(seconds, rank=0):
+    return [Call(0.1 + seconds * (np.arange(4) == rank), 0.001)]
+
+
+@pytest.mark.parametrize(
+    ("calls", "seconds"),
+    [
+        pytest.param(lambda step: late(0.1, 2), 12, id="always late, with no diagnosis"),
+        pytest.param(lambda step: [Call([0.195, 0.199, 0.2, 0.207], 0.001)], 12, id="a spread of 3%"),
+        pytest.param(lambda step: late(3 * (step == 20)), 8, id="one checkpoint in a short job"),
+        pytest.param(lambda step: late(2 * (step % 6 == 5), 1), 20, id="rollouts"),
+        pytest.param(lambda step: late(0.1 * (step % 10 == 9)), 12, id="logging"),
+        pytest.param(lambda step: late(2 * (step in (60, 61)), step % 4), 25, id="two ranks pause once"),
+        pytest.param(lambda step: late(0.004, step % 4), 12, id="jitter"),
+    ],
+)
+def test_waiting_is_no_rank_to_fix_and_no_uneven_work_unless_the_work_differs_by_step(analyzer, calls, seconds):
+    report = watch(analyzer, TimedJob(calls), seconds)
+    assert report.shares.waiting > 0.02 and report.fixes == []
+
+
+def test_uneven_steps_are_sent_to_data_centric_parallel_by_its_full_name(analyzer):
+    fix = watch(analyzer, TimedJob(mixed)).fixes[0]
+    assert "Data-Centric Parallel" in fix.summary and "DCP" not in fix.summary + fix.action
+
+
+@pytest.mark.parametrize(
+    ("fields", "fixes"),
+    [
+        ({"cause": "straggler", "remedy": "none", "slowdown": 0.04}, []),
+        ({"cause": "workload_imbalance", "remedy": "investigate", "slowdown": 0.04}, []),
+        ({"cause": "workload_imbalance", "remedy": "fix_code", "slowdown": 0.3}, ["balance_work"]),
+    ],
+)
+def test_advice_about_certain_ranks_costs_nothing_and_replaces_nobody(analyzer, fields, fixes):
+    watch(analyzer, TimedJob(lambda step: late(0.1, 2)), 8)
+    (followed,) = analyzer.analyzer.followed
+    advice = a_diagnosis(kind="computation_slow", severity="info", culprits=[], suspects=[NamedRank(rank=2)], **fields)
+    report = time_sheet(followed.attempt.job, [advice], {}, analyzer.clock.now, 0).report(followed.summary)
+    assert ([fix.fix for fix in report.fixes], report.lost_gpu_hours) == (fixes, 0)
+    assert "Data-Centric" not in report.model_dump_json()
+
+
+@pytest.mark.parametrize(
+    ("fields", "halted"),
+    [
+        ({}, True),
+        ({"cause": "exited", "resolution": "job_ended"}, True),
+        ({"cause": "busy", "severity": "info"}, False),
+        ({"kind": "undetermined", "cause": "telemetry_missing"}, False),
+    ],
+)
+def test_a_job_that_crashed_or_hangs_gets_its_verdict_and_no_fixes(analyzer, fields, halted):
+    watch(analyzer, TimedJob(mixed))
+    (followed,) = analyzer.analyzer.followed
+    diagnosis = a_diagnosis(**fields)
+    report = time_sheet(followed.attempt.job, [diagnosis], {}, analyzer.clock.now, 0).report(followed.summary)
+    assert (report.halted_by, not report.fixes) == ([diagnosis.id] * halted, halted)
 
 
 def test_one_pause_is_neither_a_late_rank_nor_uneven_work(analyzer):
@@ -95,9 +148,9 @@ def test_one_pause_is_neither_a_late_rank_nor_uneven_work(analyzer):
     assert report.shares.waiting > 0.1 and report.fixes == [] and "a pause" in report.notes[0]
 
 
-@pytest.mark.parametrize(("ended_ago_s", "fixes"), [(2, []), (60, ["replace_straggler"])])
+@pytest.mark.parametrize(("ended_ago_s", "fixes"), [(2, []), (60, ["balance_work"])])
 def test_waiting_for_a_straggler_that_has_just_recovered_needs_no_fix(analyzer, ended_ago_s, fixes):
-    watch(analyzer, TimedJob(lambda step: [Call([0.1, 0.1, 0.2, 0.1], 0.001)]), 8)
+    watch(analyzer, TimedJob(lambda step: late(0.1, step % 4)), 8)
     (followed,) = analyzer.analyzer.followed
     over = a_diagnosis(
         kind="computation_slow", slowdown=0.5, resolution="recovered", resolved_at=moment(1000 - ended_ago_s)
@@ -187,7 +240,7 @@ def test_launch_overhead_is_told_within_30_s_and_ends_once_it_is_fused(analyzer,
     assert [one.resolution for one in found(analyzer)] == ["recovered"]
 
 
-def test_two_spells_of_launch_overhead_are_two_diagnoses_that_cost_only_their_own_time(analyzer):
+def test_two_spells_of_launch_overhead_are_two_diagnoses_and_nothing_is_lost_to_them(analyzer):
     analyzer.clock.time = lambda: 1.7e9 + analyzer.clock.now
     job = TimedJob(None, 2)
     for tiny, seconds in ((300, 30), (0, 90), (300, 30)):
@@ -195,7 +248,7 @@ def test_two_spells_of_launch_overhead_are_two_diagnoses_that_cost_only_their_ow
         watch(analyzer, job, seconds)
     assert [one.state for one in found(analyzer)] == ["resolved", "open"]
     (followed,) = analyzer.analyzer.followed
-    assert 3600 * followed.time_sheet.report(followed.summary).lost_gpu_hours == pytest.approx(2 * 60 * 0.39, rel=0.2)
+    assert followed.time_sheet.report(followed.summary).lost_gpu_hours == 0
 
 
 @pytest.mark.parametrize(
@@ -220,7 +273,7 @@ def simulated(fault, seconds=25):
 def test_a_simulated_fault_is_the_first_fix_and_is_not_counted_again_as_uneven_work():
     healthy = simulated(None, 10)
     assert not any(fix.proven or fix.ranks for fix in healthy.fixes)
-    uneven = next(fix.gain for fix in healthy.fixes if fix.fix == "balance_work")
+    uneven = next((fix.gain for fix in healthy.fixes if fix.fix == "balance_work"), 0)
     for fault, name in (("computation_slow/straggler", "replace_straggler"), ("communication_slow/link", "mend_link")):
         first, *others = simulated(fault, 15).fixes
         assert (first.fix, first.ranks, first.proven) == (name, [21], True)

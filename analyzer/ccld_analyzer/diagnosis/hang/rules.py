@@ -21,6 +21,7 @@ from .extra_calls import find_extra_calls
 from .failed_gpus import find_failed_gpus, host_notes
 from .idle_jobs import find_stalled_job
 from .inferred_waits import add_bypass_wait, add_waits_of_leaders
+from .known_pauses import find_known_pauses, overrun_notes
 from .late_ranks import find_late_ranks, find_unclear_ranks
 from .mismatches import find_mismatches
 from .silence import find_lost_hosts
@@ -45,6 +46,7 @@ RULES = (
     Rule(find_deaths),
     Rule(find_dead_links),
     Rule(find_deadlocks),
+    Rule(find_known_pauses),
     Rule(find_late_ranks),
     Rule(find_stalled_gpus),
     Rule(find_lost_hosts, last_resort=True),
@@ -102,6 +104,7 @@ def _completed(case: Case, finding: Finding) -> Finding:
     if finding.hung or finding.waiting:
         case.requests.examine.update(rank.number for rank in named if rank.is_quiet and not rank.gone)
     notes = [note for rank in named if finding.verdict is not Verdict.GPU_FAULT for note in host_notes(case, rank)]
+    notes += overrun_notes(case, finding, named)
     obstacles = (rank.examination.obstacle for rank in named if rank.examination and not rank.examination.stack)
     obstacle = next(filter(None, obstacles), "")
     unseen = blind_spots(case.job) if finding.verdict in (Verdict.LATE_UNKNOWN, Verdict.STUCK_OPERATION) else []

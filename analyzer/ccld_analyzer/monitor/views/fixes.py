@@ -9,28 +9,32 @@ from ...diagnosis.slow.measures.time_split import Split
 from ...diagnosis.units import amount
 from ...schema.report import Diagnosis
 from ...schema.time_report import Fix
-from ...schema.verdicts import Verdict
-from ...state.columns import Column
+from ...schema.verdicts import Remedy, Severity, Verdict
+from .waiting import Waiting, computing
 
 # Less than this share of step time is within measurement noise.
 _MIN_GAIN = 0.02
-# If one rank's extra computing time explains this share of the waiting, the cause is that rank, not uneven work.
-_STEADY = 0.6
+# Ranks that differ by less than this are a fleet's natural spread, unless the diagnosis knows of a cause in the code.
+_MIN_GAIN_OF_RANKS = 0.1
+# A fault's cost is an estimate, so a little waiting beyond it does not show uneven work.
+_MIN_GAIN_BESIDE_FAULT = 0.05
 _HOSTS_NAMED = 3
+_BALANCE_STEPS = "Balance each step's work, for example with Data-Centric Parallel"
 _BALANCE = (
     "Give all ranks equal work in each step. If sequence lengths differ, pack or bucket samples by length, or let "
-    "ccld_dcp choose each batch's parallelism. ccld_dcp adds communication, which reduces the gain for short steps."
+    "ccld's Data-Centric Parallel trainer (ccld_dcp) choose each batch's parallelism. It adds communication, which "
+    "reduces the gain for short steps."
 )
 
 
 def rank_fixes(
-    split: Split | None, fusion: Fusion | None, diagnoses: list[Diagnosis], paused_s: float, *, planned: bool
+    split: Split | None, fusion: Fusion | None, diagnoses: list[Diagnosis], waiting: Waiting, *, planned: bool
 ) -> list[Fix]:
-    """Return fixes, best first. `paused_s` is one-off waiting. `planned` means a trainer balances the work already."""
+    """Return fixes, best first. `planned` means a trainer balances the work already."""
     current = [one for one in diagnoses if one.slowdown and one.resolution != "recovered"]
     fixes = [fix for one in current for fix in _of_diagnosis(one, split)]
     if split:
-        fixes += _of_split(split, fusion, fixes, {one.verdict: one for one in current}, paused_s, planned=planned)
+        fixes += _of_split(split, fusion, fixes, {one.verdict: one for one in current}, waiting, planned=planned)
     worthwhile = (fix.model_copy(update={"gain": round(fix.gain, 3)}) for fix in fixes if fix.gain >= _MIN_GAIN)
     return sorted(worthwhile, key=lambda fix: (not fix.proven, -fix.gain))
 
@@ -50,7 +54,7 @@ def _of_diagnosis(diagnosis: Diagnosis, split: Split | None) -> Iterator[Fix]:
         late = min(_steady_excess(split), whole) if split else whole / 2
         yield fix("replace_straggler", late, "Replace or speed up the straggler")
         yield fix("mend_link", whole - late, "Repair the slow link")
-    elif diagnosis.verdict in (Verdict.STRAGGLER, Verdict.THROTTLED):
+    elif diagnosis.verdict in (Verdict.STRAGGLER, Verdict.THROTTLED) and diagnosis.severity != Severity.INFO:
         # When transfers overlap computation, a diagnosis gives only the proven cost. The breakdown may show more.
         seen = _excess_of(ranks, split) if split and split.sees_overlap and not split.staged_s else 0
         yield fix("replace_straggler", max(whole, seen), f"Replace or speed up the straggler ({who})")
@@ -60,8 +64,16 @@ def _of_diagnosis(diagnosis: Diagnosis, split: Split | None) -> Iterator[Fix]:
         yield fix("add_cores", whole, f"Give the ranks more cores ({who})")
     elif diagnosis.verdict is Verdict.GC:
         yield fix("schedule_gc", whole, "Collect garbage on all ranks at once")
-    elif diagnosis.verdict is Verdict.WORKLOAD_IMBALANCE and (diagnosis.suspects or not (split and split.sees_overlap)):
-        yield fix("balance_work", whole, "Balance the work " + (f"({who})" if diagnosis.suspects else "with DCP"))
+    elif diagnosis.verdict is Verdict.WORKLOAD_IMBALANCE and diagnosis.suspects:
+        if diagnosis.remedy == Remedy.FIX_CODE or whole >= _MIN_GAIN_OF_RANKS:
+            yield fix("balance_work", whole, f"Even out the work between ranks ({who})")
+    elif _has_uneven_steps(diagnosis) and not (split and split.sees_overlap):
+        yield fix("balance_work", whole, _BALANCE_STEPS)
+
+
+def _has_uneven_steps(diagnosis: Diagnosis) -> bool:
+    imbalance = diagnosis.verdict is Verdict.WORKLOAD_IMBALANCE
+    return imbalance and not diagnosis.suspects and diagnosis.remedy == Remedy.FIX_CODE
 
 
 def _of_split(
@@ -69,7 +81,7 @@ def _of_split(
     fusion: Fusion | None,
     diagnosed: list[Fix],
     by_verdict: dict[Verdict | None, Diagnosis],
-    paused_s: float,
+    waiting: Waiting,
     *,
     planned: bool,
 ) -> Iterator[Fix]:
@@ -84,15 +96,14 @@ def _of_split(
     late = sum(one.gain * (1 - len(one.ranks) / ranks) for one in diagnosed if one.fix != "mend_link")
     slow_links = sum(one.gain for one in diagnosed if one.fix == "mend_link")
     # A slow link's cost is transfer to its own communicator's ranks, and waiting to the rest.
-    waiting = (split.waiting_s - split.staged_s - paused_s) / clock_s - late - slow_links
+    unexplained = (split.waiting_s - split.staged_s - waiting.paused_s) / clock_s - late - slow_links
     if not (planned or any(one.fix == "balance_work" for one in diagnosed)):
-        unsteady = late or paused_s or split.staged_s or Verdict.WORKLOAD_IMBALANCE in by_verdict
-        steady = 0 if unsteady else _steady_excess(split)
-        if steady >= _STEADY * waiting > 0:
-            action = "No single rank is clearly at fault, so do not drain a host. Compare the ranks on the job's page."
-            yield fix("replace_straggler", min(steady, 2 * waiting), "Find out why some ranks are always late", action)
-        else:
-            yield fix("balance_work", waiting, "Balance the work with DCP", _BALANCE, Verdict.WORKLOAD_IMBALANCE)
+        imbalance = by_verdict.get(Verdict.WORKLOAD_IMBALANCE)
+        if imbalance and _has_uneven_steps(imbalance):
+            gain = (imbalance.slowdown or 0) if waiting.paused_s else unexplained
+            yield fix("balance_work", gain, _BALANCE_STEPS, _BALANCE, Verdict.WORKLOAD_IMBALANCE)
+        elif waiting.uneven and not imbalance and unexplained >= _MIN_GAIN_BESIDE_FAULT * bool(diagnosed):
+            yield fix("balance_work", unexplained, _BALANCE_STEPS, _BALANCE)
     if fusion and fusion.operations >= 1:
         summary = f"Fuse {amount(fusion.operations)} small collectives per {fusion.unit}, most in {fusion.communicator}"
         yield fix("fuse_collectives", fusion.gain, summary, HOW_TO_FUSE, Verdict.LAUNCH_OVERHEAD)
@@ -103,20 +114,14 @@ def _of_split(
 
 def _steady_excess(split: Split) -> float:
     """Return how much more of its time the busiest rank spends computing than the median rank."""
-    shares = np.sort(_computing(split))
+    shares = np.sort(computing(split.ranks))
     return float(shares[-1] - shares[(len(shares) - 1) // 2])
 
 
 def _excess_of(ranks: list[int], split: Split) -> float:
     """Return how much more of its time the busiest of `ranks` spends computing than the busiest other rank."""
-    shares, named = _computing(split), np.isin(split.numbers[split.ranks.clock_s > 0], ranks)
+    shares, named = computing(split.ranks), np.isin(split.numbers[split.ranks.clock_s > 0], ranks)
     return float(shares[named].max(initial=0) - shares[~named].max()) if not named.all() else 0
-
-
-def _computing(split: Split) -> Column:
-    """Return the share of time spent computing, for each rank that has reported."""
-    clock_s, idle_s, hidden_s = (part[split.ranks.clock_s > 0] for part in split.ranks[:3])
-    return np.asarray((idle_s + hidden_s) / clock_s)
 
 
 def _whom(diagnosis: Diagnosis) -> str:

@@ -17,13 +17,12 @@ from ...state.columns import Column, run_starts
 from ...state.job import Job
 from ...state.operations import function_name
 from .fixes import rank_fixes
+from .waiting import Waiting, explain_waiting
 
 # The maximum bandwidth rows that REST returns, and the number in a report that is stored or sent to `ccld run`.
 MAX_BANDWIDTHS, BANDWIDTHS_STORED = 1000, 32
 # A share of time that is worth a note.
 _NOTABLE = 0.02
-# Waiting counts as a one-off pause if this share of it came in one burst.
-_AT_ONCE = 0.7
 _UNKNOWN = 2**62
 # These hangs stop a job even when the diagnosis lists no waiting rank.
 _BLOCK_ALL = (Verdict.ALL_STALLED, Verdict.DEADLOCK, Verdict.DEAD_LINK, Verdict.LATE_UNKNOWN, Verdict.STUCK_OPERATION)
@@ -48,7 +47,7 @@ class TimeSheet:
     not_computing_s: float = 0.0
     untimed: bool = False  # some recent operations could not be timed
     planned: bool = False
-    paused_s: float = 0.0  # the part of the waiting that was a one-off pause
+    waiting: Waiting = field(default_factory=Waiting)
     costs_s: Mapping[str, float] = field(default_factory=dict)  # what slowdowns have cost a rank so far, by id
 
     def report(
@@ -58,11 +57,15 @@ class TimeSheet:
         until = last_known.timestamp() if last_known else self.unix_s
         began = job.started_at.timestamp() if job.started_at else until
         lost_s = ranks * _lost_s(self.diagnoses, self.costs_s, began, until)
+        halted_by = _halted_by(self.diagnoses)
         # Agents report a hang's waiting time only once the job moves again, so add it here.
         hangs = [one for one in self.diagnoses if one.slowdown is None and one.resolution != "recovered"]
-        not_computing_s = max(self.not_computing_s + ranks * _lost_s(hangs, self.costs_s, began, until), lost_s)
+        blocked_s = ranks * _lost_s(hangs, self.costs_s, began, until, with_info=True)
+        not_computing_s = max(self.not_computing_s + blocked_s, lost_s)
+        fixes = rank_fixes(self.split, self.fusion, self.diagnoses, self.waiting, planned=self.planned)
         report = TimeReport(
-            fixes=rank_fixes(self.split, self.fusion, self.diagnoses, self.paused_s, planned=self.planned),
+            fixes=[] if halted_by else fixes,
+            halted_by=halted_by,
             gpu_hours=_figure(ranks * max(until - began, 0) / 3600),
             lost_gpu_hours=_figure(lost_s / 3600),
             not_computing_gpu_hours=_figure(not_computing_s / 3600),
@@ -106,7 +109,7 @@ class TimeSheet:
             )
         if self.untimed:
             yield "Some operations cannot be timed, and count as computation. The job's blind spots say which."
-        if self.paused_s >= _NOTABLE * split.clock_s:
+        if self.waiting.paused_s >= _NOTABLE * split.clock_s:
             yield "The waiting time includes a pause or a past fault, so ccld does not count it as uneven work."
         if split.staged_s >= _NOTABLE * split.clock_s:
             share = split.staged_s / split.waiting_s
@@ -140,18 +143,27 @@ def time_sheet(
         job.accounts.not_computing_s,
         untimed,
         job.plans.are_followed(job.rank_table, now),
-        paused_s=_paused_s(job, split, diagnoses, unix_s - (now - since)),
+        waiting=explain_waiting(job, split, diagnoses, since, unix_s - (now - since)),
         costs_s=costs_s,
     )
 
 
-def _paused_s(job: Job, split: Split, diagnoses: list[Diagnosis], began: float) -> float:
-    """Return the seconds of waiting caused by a pause or a past fault, which future steps will not repeat."""
-    ends = (one.resolved_at for one in diagnoses if one.resolution == "recovered" and one.severity != Severity.INFO)
-    if any(end and end.timestamp() > began for end in ends):
-        return split.waiting_s
-    burst_s = min(job.accounts.burst_s(), split.waiting_s)
-    return burst_s if burst_s >= _AT_ONCE * split.waiting_s else 0
+def is_outdated(stored: TimeReport) -> bool:
+    """Return whether a report was stored by a release that counted `info` as lost, and gave fixes after a crash."""
+    return "halted_by" not in stored.model_fields_set
+
+
+def restated(stored: TimeReport, job: JobSummary, diagnoses: list[Diagnosis]) -> TimeReport:
+    """Correct an outdated report from its attempt's diagnoses."""
+    again = TimeSheet(0.0, diagnoses).report(job)
+    corrected: dict[str, object] = {"halted_by": again.halted_by, "fixes": [] if again.halted_by else stored.fixes}
+    if any(one.severity == Severity.INFO for one in diagnoses):
+        corrected["lost_gpu_hours"] = min(stored.lost_gpu_hours, again.lost_gpu_hours)
+    return stored.model_copy(update=corrected)
+
+
+def _halted_by(diagnoses: list[Diagnosis]) -> list[str]:
+    return [one.id for one in sorted(diagnoses, key=lambda one: one.detected_at) if one.halts_job()]
 
 
 def _costliest(kinds: Kinds, members: Column) -> Column:
@@ -181,8 +193,13 @@ def _bandwidth(kinds: Kinds, row: _Listed) -> Bandwidth:
     )
 
 
-def _lost_s(diagnoses: list[Diagnosis], costs_s: Mapping[str, float], began: float, until: float) -> float:
-    """Return the seconds that a rank lost to hangs and slowdowns. When several overlap, count only the worst."""
+def _lost_s(
+    diagnoses: list[Diagnosis], costs_s: Mapping[str, float], began: float, until: float, *, with_info: bool = False
+) -> float:
+    """Return the seconds that a rank lost to hangs and slowdowns. When several overlap, count only the worst.
+
+    Time counts only while a diagnosis is above `info`, unless `with_info`. Slowdowns' `costs_s` have no other time.
+    """
     losses = []
     for one in diagnoses:
         blocks = one.kind in HANG_CLASSES and (one.waiting or one.verdict in _BLOCK_ALL)
@@ -190,6 +207,8 @@ def _lost_s(diagnoses: list[Diagnosis], costs_s: Mapping[str, float], began: flo
         share = 1 if blocks else one.slowdown or 0
         if share and one.id in costs_s:
             share = min(costs_s[one.id] / max(ended - started, 1), 1)
+        if not (with_info or (one.slowdown is not None and one.id in costs_s)):
+            started, share = (one.info_until or one.started_at).timestamp(), share * (one.severity != Severity.INFO)
         losses.append((started, ended, share))
     moments = sorted({min(max(at, began), until) for loss in losses for at in loss[:2]})
     return sum(

@@ -34,6 +34,7 @@ def diagnosis_metrics(found: Sequence[Found], left_out: Counter[str]) -> Iterato
         (pair for pair in found if pair[1].state == "open" or pair[1].resolution == "job_ended"), key=_urgency
     )
     unresolved = [pair for pair in alerting if pair[1].state == "open"]
+    faults = [pair for pair in unresolved if pair[1].severity != Severity.INFO]
     counts = dict.fromkeys(map(str, Severity), 0) | Counter(diagnosis.severity for _, diagnosis in unresolved)
     yield by_label("ccld_diagnoses", "Open diagnoses.", "severity", counts)
     yield family(
@@ -44,13 +45,13 @@ def diagnosis_metrics(found: Sequence[Found], left_out: Counter[str]) -> Iterato
     )
     yield family(
         "ccld_culprit",
-        "1 for each culprit of an open diagnosis.",
+        "1 for each culprit of an open warning or critical diagnosis.",
         ["job_name", "rank", "host", "class", "cause"],
-        dict.fromkeys(itertools.islice(_culprits(unresolved), MAX_CULPRITS), 1),
+        dict.fromkeys(itertools.islice(_culprits(faults), MAX_CULPRITS), 1),
     )
     yield from _descriptions(alerting[:MAX_DESCRIBED])
     left_out["open_diagnoses"] = max(len(unresolved) - MAX_OPEN, 0)
-    left_out["culprits"] = max(sum(len(one.culprits) for _, one in unresolved) - MAX_CULPRITS, 0)
+    left_out["culprits"] = max(sum(len(one.culprits) for _, one in faults) - MAX_CULPRITS, 0)
     left_out["described_diagnoses"] = max(len(alerting) - MAX_DESCRIBED, 0)
 
 

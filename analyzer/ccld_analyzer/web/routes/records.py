@@ -8,6 +8,7 @@ from fastapi import APIRouter, HTTPException, Query, Response
 from pydantic import BaseModel
 
 from ...monitor.snapshot import JobSnapshot
+from ...monitor.views.time_sheet import is_outdated, restated
 from ...schema.report import Diagnosis, Host, JobSummary, Report
 from ...schema.verdicts import Remedy, Severity, VerdictClass
 from ...store.hosts import HostFilter
@@ -79,6 +80,8 @@ def record_routes(records: Records) -> APIRouter:
             fetch = partial(records.diagnoses, {"job": job, "attempt": summary.attempt, "state": state})
             listed |= {one.id: one for one in first_items(fetch, _DIAGNOSES_REPORTED)}
         newest_first = sorted(listed.values(), key=lambda one: one.detected_at, reverse=True)
+        if summary.time and is_outdated(summary.time):
+            summary = summary.model_copy(update={"time": restated(summary.time, summary, newest_first)})
         return json_response(Report(**dict(summary), diagnoses=newest_first))
 
     @routes.get("/v1/diagnoses", response_model=DiagnosisPage, responses=NO_DATABASE)

@@ -1,0 +1,110 @@
+"""The rule for a late rank at a place in the code where the job has paused before, and come back."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...schema.verdicts import Remedy, Severity, Verdict
+from ...state.long_pauses import KnownPause
+from ...state.ranks import Liveness, Rank
+from ...state.requests import Awaited
+from ..finding import Finding
+from ..pauses import OVERRUN, site_of
+from ..stall_limit import MIN_STALL_LIMIT_S
+from ..wording import MAX_EVIDENCE_LINES, have, listed, located
+from .case import ASK_AHEAD_S, Case
+from .scene import WAITING_FOR, Scene
+
+# In a long step, ranks can wait for seconds without any pause. A pause is one that the others wait out almost whole.
+_SHARE_WAITED = 2 / 3
+# Ranks that pause together run the same code, so a few show the place.
+_RANKS_WATCHED = 8
+# A job that has paused this often within this time would fill its log. Only longer pauses are then reported.
+_ROUTINE_PAUSES, _ROUTINE_WITHIN_S = 16, 1800.0
+
+
+def find_known_pauses(case: Case) -> list[Finding]:
+    limit_s, pausing = min(MIN_STALL_LIMIT_S, case.stall_limit_s), {}
+    for rank, late_s in _awaited_ranks(case, limit_s - ASK_AHEAD_S):
+        counts = late_s >= case.stall_limit_s or late_s >= max(limit_s, _SHARE_WAITED * rank.quiet_s)
+        # Watch the rank even under a raised stall limit, or its pauses would keep that limit raised.
+        if len(case.requests.awaited) < _RANKS_WATCHED and late_s >= _SHARE_WAITED * min(
+            rank.quiet_s, case.ask_after_s
+        ):
+            case.requests.awaited[rank.number] = Awaited(late_s, counts)
+            case.requests.examine.add(rank.number)
+        if not counts or rank.liveness is not Liveness.ALIVE or rank.exception:
+            continue
+        known = _known_pause(case, rank)
+        expected = known is not None and late_s < OVERRUN * known.longest_s
+        if _is_routine(case, late_s) and (expected or case.is_working(rank, late_s)):
+            case.explained.add(rank)
+            case.requests.examine.add(rank.number)
+        elif known and expected:
+            pausing[rank] = known
+    case.explained.update(pausing)
+    case.requests.examine.update(rank.number for rank in pausing)
+    return [_finding(case, pausing)] if pausing else []
+
+
+def overrun_notes(case: Case, finding: Finding, ranks: list[Rank]) -> Iterator[str]:
+    """Say of a stalled rank that its place is known, if it is, since the reader may take it for the usual pause."""
+    for rank in ranks if finding.verdict is Verdict.STALLED else ():
+        if (known := _known_pause(case, rank)) and case.now - finding.since >= OVERRUN * known.longest_s:
+            yield f"The job has paused here before, but for at most {known.longest_s:.0f} s."
+
+
+def _awaited_ranks(case: Case, least_s: float) -> Iterator[tuple[Rank, float]]:
+    """Yield each live, quiet rank that others wait for and that waits for nobody, with how long that has lasted."""
+    graph, table = case.graph, case.job.rank_table
+    if table.failed.any():
+        return
+    late_s = np.minimum(graph.longest_wait_for()[: len(table)], table.quiet_s)
+    quiet = table.is_quiet & ~table.gone & ~table.silent(case.now) & ~graph.holders[: len(table)]
+    for rank in table.at(quiet & (late_s >= max(least_s, 1.0))):
+        if rank not in case.explained and not case.is_on_plan(rank, late_s.item(rank.row)):
+            yield rank, late_s.item(rank.row)
+
+
+def _known_pause(case: Case, rank: Rank) -> KnownPause | None:
+    """Return the known pause that a rank is in. If it has just moved on, its new place gets the usual limit."""
+    pauses = case.job.long_pauses
+    if (site := site_of(rank.examination)) and (known := pauses.find(site)):
+        return known
+    ongoing = pauses.ongoing.get(rank.number)
+    if ongoing and ongoing.progress == rank.progress and case.now - ongoing.known_at < MIN_STALL_LIMIT_S:
+        return ongoing.known
+    return None
+
+
+def _is_routine(case: Case, late_s: float) -> bool:
+    recent = [one for one in case.job.long_pauses.past if case.now - one.ended_at < _ROUTINE_WITHIN_S]
+    usual = len(recent) >= _ROUTINE_PAUSES and late_s < case.job.hang_after_s
+    return usual and late_s <= max(one.ended_at - one.began_at for one in recent) + ASK_AHEAD_S
+
+
+def _finding(case: Case, pausing: dict[Rank, KnownPause]) -> Finding:
+    ranks = sorted(pausing, key=lambda rank: rank.number)
+    scene, longest_s = Scene.around(case, ranks), pausing[ranks[0]].longest_s
+    states = (
+        f"{listed([rank]).capitalize()} has made no call for {rank.quiet_s:.0f} s, at a place where the job has paused "
+        f"{'once' if pausing[rank].times == 1 else 'several times'} for up to {pausing[rank].longest_s:.0f} s, "
+        "and then gone on."
+        for rank in ranks[:MAX_EVIDENCE_LINES]
+    )
+    waits, lacking = case.graph.waits, (case.graph.lacking(rank) for rank in ranks)
+    return scene.finding(
+        Verdict.BUSY,
+        sure=all((~waits.guessed[rows] | (waits.lacking[rows] == 1)).any() for rows in lacking),
+        severity=Severity.INFO,
+        remedy=Remedy.NONE,
+        hung=False,
+        summary=f"{located(ranks)} {have(ranks)} not entered {scene.title}; {scene.victims}. "
+        f"The job has paused here before, for up to {longest_s:.0f} s.",
+        evidence=(*states, *scene.who_waits),
+        path=scene.path(
+            f"{WAITING_FOR} {listed(ranks).capitalize()}.",
+            f"Has the job paused at this place before, and come back? Yes: after up to {longest_s:.0f} s.",
+        ),
+        action=f"Nothing, if this pause is expected. ccld calls it a stall once it lasts {OVERRUN * longest_s:.0f} s.",
+    )
