@@ -139,12 +139,11 @@ def test_only_a_communicator_whose_graph_was_replayed_is_noted_as_captured(lab, 
 def test_a_rank_that_waits_for_a_first_connection_is_not_a_culprit(lab, cluster, rig):
     """Rank 1 connects to rank 2, which has stalled, and NCCL 2.27 does not show that. Rank 0 waits for both."""
     body = """
-        others = comm.split(min(rank, 1), rank)
         comm.all_reduce([1.0])
         if rank == 2:
             time.sleep(600)
         if rank == 1:
-            others.all_reduce([1.0])
+            comm.send([1.0], 2)
         comm.all_reduce([1.0])
     """
     job = cluster.admit()
