@@ -53,7 +53,8 @@ class Attempt:
     tenant: str = ""
     rendezvous: Rendezvous = field(default_factory=Rendezvous)
     meetings: set[int] = field(default_factory=set)  # one for each way in which its ranks spell the launch
-    keys: set[str] = field(default_factory=set)  # likewise
+    spellings: set[tuple[str, str]] = field(default_factory=set)  # likewise: its ranks' own keys and launches
+    hints: set[int | str] = field(default_factory=set)  # what `Attempts` finds it by, besides its key
     first_key: str = ""  # in a retry on a new port, the key made from that port. It stands for no later job.
     after: float = -math.inf  # a retry comes after this turn, even in the same processes
     is_retried: bool = False
@@ -147,7 +148,7 @@ class Attempts:
 
     def remove(self, attempt: Attempt) -> None:
         self._unlist(attempt)
-        for hint in _hints(attempt):
+        for hint in attempt.hints:
             del self._by_hint[hint][attempt]
             if not self._by_hint[hint]:
                 del self._by_hint[hint]
@@ -168,7 +169,10 @@ class Attempts:
         if attempt is None and self._defer(process, arrival, fitting):
             return None
         attempt = attempt or self.open(arrival)
-        if not attempt.processes:  # a starter that has ended is now only a rank that is missing
+        if not attempt.processes:
+            if attempt.rendezvous.terms != arrival.rendezvous.terms:  # a ring knows better than a starter
+                attempt.rendezvous = Rendezvous(arrival.rendezvous.terms)
+            # A starter that has ended is now only a rank that is missing.
             attempt.job.latecomers = {number: one for number, one in attempt.job.latecomers.items() if not one.dead}
         attempt.processes[arrival.number] = process
         attempt.born_at = min(attempt.born_at, arrival.born_at)
@@ -208,9 +212,12 @@ class Attempts:
         attempt.tenant = attempt.tenant or arrival.tenant
         if arrival.meeting and len(attempt.meetings) < _MAX_SPELLINGS:
             attempt.meetings.add(arrival.meeting)
-        if len(attempt.keys) < _MAX_SPELLINGS:
-            attempt.keys.add(arrival.key)
-        for hint in _hints(attempt):
+        if len(attempt.spellings) < _MAX_SPELLINGS:
+            attempt.spellings.add((arrival.key, arrival.launch))
+        hints: list[int | str] = [attempt.rendezvous.terms]
+        hints += [arrival.meeting, arrival.key] if len(attempt.hints) < _MAX_SPELLINGS else []
+        for hint in filter(None, hints):
+            attempt.hints.add(hint)
             self._by_hint.setdefault(hint, {})[attempt] = None
 
     def rename(self, attempt: Attempt, key: str, launch: str) -> None:
@@ -267,17 +274,13 @@ class Attempts:
             del self._by_key[attempt.job.key]
 
 
-def _hints(attempt: Attempt) -> set[int | str]:
-    hints: set[int | str] = {attempt.rendezvous.terms, *attempt.meetings, *attempt.keys}
-    return hints - {0}
-
-
 def _has_same_owner(arrival: Arrival, attempt: Attempt) -> bool:
     return arrival.user == attempt.user and arrival.may_be_of(attempt.tenant)
 
 
 def _is_same_launch(arrival: Arrival, attempt: Attempt) -> bool:
-    if arrival.launch == attempt.launch and (arrival.key == attempt.job.key or arrival.key in attempt.keys):
+    spelling = arrival.key, arrival.launch
+    if spelling == (attempt.job.key, attempt.launch) or spelling in attempt.spellings:
         return True
     # A script may join at another address than the one that its launcher gave it.
     was_starting = not attempt.processes and arrival.meeting in attempt.meetings

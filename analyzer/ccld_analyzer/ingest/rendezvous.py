@@ -44,8 +44,11 @@ class Rendezvous:
 
     def learn(self, other: Self) -> None:
         """Add what another rank of the attempt knows."""
-        self.terms, self.port, self.home = self.terms or other.terms, self.port or other.port, self.home or other.home
-        if other.terms == self.terms and len(self.names) < _MAX_NAMES:
+        self.terms = self.terms or other.terms
+        if other.terms != self.terms:
+            return
+        self.port, self.home = other.port, self.home or other.home
+        if len(self.names) < _MAX_NAMES:
             self.names |= other.names
             self.short_names |= other.short_names
             self.has_address |= other.has_address

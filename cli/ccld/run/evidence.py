@@ -14,6 +14,7 @@ from ccld_analyzer.schema.report import Report
 from ccld_analyzer.schema.verdicts import Severity
 from ccld_analyzer.state.operations import dtype_name, function_name
 from ccld_probe.agent.inspection import stacks as _stacks
+from ccld_probe.agent.inspection.starters import Starters
 from ccld_probe.agent.ranks.rank import Rank
 from ccld_probe.agent.ranks.rings import Rings
 from ccld_probe.agent.ring import layout
@@ -82,7 +83,26 @@ def _gather(directory: Path, run: str) -> dict[str, str]:
             if rank.identity is not None:
                 lines = [*_describe(rank), "", "Stack:", *(f"  {line}" for line in stacks.get(rank, ["none"]))]
                 texts[f"rank-{rank.identity.rank}.txt"] = "".join(plain(line) + "\n" for line in lines)
-    return texts
+    return texts or _gather_starters(directory, run)
+
+
+def _gather_starters(directory: Path, run: str) -> dict[str, str]:
+    """Describe the ranks of a job that has no ring yet."""
+
+    def describe(starter: wire.Identity) -> tuple[str, str]:
+        lines = [f"Process {starter.pid} has not called init_process_group.", "", "Stack:"]
+        lines += (f"  {line}" for line in _stack_of(starter.pid))
+        return f"rank-{starter.rank}.txt", "".join(plain(line) + "\n" for line in lines)
+
+    with ThreadPoolExecutor() as pool:
+        return dict(pool.map(describe, Starters(directory, run).search()))
+
+
+def _stack_of(pid: int) -> list[str]:
+    try:
+        return _stacks.sample(pid).lines()
+    except _stacks.NoStack as error:
+        return [f"none, because {error}"]
 
 
 def _take_stacks(ranks: list[Rank]) -> dict[Rank, list[str]]:

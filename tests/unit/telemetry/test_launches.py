@@ -8,6 +8,7 @@ import pytest
 from ccld_analyzer.diagnosis.engine import assess
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import Inbox
+from ccld_probe.agent.inspection.starters import _may_be_rank
 from ccld_probe.agent.ranks.identity import identify
 from ccld_probe.agent.ring import layout
 from ccld_proto.v1 import telemetry_pb2 as wire
@@ -106,6 +107,46 @@ def test_a_failed_attempt_has_one_retry_and_only_by_its_own_tenant(tenant, key):
     assert [attempts.find(process)[0].job.key for process in (2, 3)] == [key, "head-3"]
 
 
+@pytest.mark.parametrize(
+    ("rendezvous", "variables", "process", "launch"),
+    [
+        ("localhost:1", "", 0xE0F2945831A9C9ED, "d52cec948affdc2f"),
+        ("head:1", "SLURM_JOB_ID=8841\0SLURM_STEP_ID=0\0", 0xF3187FC7A6A71086, "228acb6f1af49be8"),
+        ("/shared/file", "CCLD_JOB=j\0", 0x521A8FB144421912, "03a1a9cbadcdba04"),
+        ("head:1", "ray_run=abc\0", 0xE4371C11E4E991B4, "95a1d02dcb061543"),
+    ],
+)
+def test_a_running_rank_has_the_keys_that_released_agents_gave_it(monkeypatch, rendezvous, variables, process, launch):
+    monkeypatch.setattr("ccld_probe.agent.ranks.identity._boot", lambda: "boot")
+    header = np.zeros(1, layout.HEADER)[0]
+    header["identity_source"], header["rank"], header["world_size"] = layout.IDENTITY_TORCH, 1, 2
+    header["rendezvous"], header["environment"] = rendezvous.encode(), variables.encode()
+    key, found = identify(header, 0)
+    assert (key, found.launch) == (process, launch)
+
+
+def test_a_ray_run_is_one_job_on_any_port_and_two_runs_are_two():
+    runs = [(1, "a" * 32), (2, "a" * 32), (3, "b" * 32)]
+    keys = [identity(0, "head", port=port, ray_run=run).job for port, run in runs]
+    assert keys == ["ray-aaaaaaaaaaaa", "ray-aaaaaaaaaaaa", "ray-bbbbbbbbbbbb"]
+
+
+@pytest.mark.parametrize(
+    ("command", "rank"),
+    [
+        ("python -u train.py --strategy deepspeed --out /runs/ray", True),
+        ("python -m trainer.main", True),
+        ("python /env/bin/torchrun train.py", False),
+        ("python -u -m deepspeed.launcher.launch train.py", False),
+        ("python /env/bin/accelerate launch train.py", False),
+        ("python -m ipykernel_launcher -f kernel.json", False),
+        ("python -i", False),
+    ],
+)
+def test_launchers_notebooks_and_prompts_are_no_ranks(command, rank):
+    assert _may_be_rank(command.replace(" ", "\0").encode() + b"\0") is rank
+
+
 class Start:
     def __init__(self, ranks=3):
         self.attempts = Attempts()
@@ -139,6 +180,23 @@ def test_starters_stall_only_once_none_has_worked_for_hang_after_and_then_join_t
     announce(start.attempts, 5, start.starters[2].identity, 702)
     (attempt,) = start.attempts
     assert (attempt.processes, sorted(attempt.job.latecomers)) == ({2: 5}, [0, 1])
+
+
+def test_starters_that_join_at_another_address_are_still_their_attempt():
+    start = Start()
+    start.verdicts(1)
+    for rank, starter in enumerate(start.starters):
+        elsewhere = identity(rank, "elsewhere", port=1)
+        elsewhere.meeting = starter.identity.meeting
+        announce(start.attempts, 5 + rank, elsewhere, 2)
+    assert [sorted(attempt.processes) for attempt in start.attempts] == [[0, 1, 2]]
+
+
+def test_servers_that_form_no_process_group_are_never_stopped():
+    start = Start()
+    for starter in start.starters:
+        starter.examination.stack.extend(["BaseServer.serve_forever (socketserver.py:233)", "main (serve.py:9)"])
+    assert start.verdicts(400) == [("all_stalled", "info", ())]
 
 
 def test_a_start_that_was_killed_is_over_and_its_rerun_is_another_attempt():

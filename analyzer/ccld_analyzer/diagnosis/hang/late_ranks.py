@@ -14,6 +14,7 @@ from ..wording import MAX_EVIDENCE_LINES, have, listed, located
 from .case import Case, idle_s
 from .late_words import late_action, late_state
 from .scene import WAITING_FOR, Scene
+from .shared_builds import clear_waiting_latecomers
 from .waits.holds import unseen_calls
 
 # A rank that closed a group, whose other members then failed, is exiting. After this long it is stuck.
@@ -22,6 +23,7 @@ _PARENTS_EXAMINED = 2
 
 
 def find_late_ranks(case: Case) -> list[Finding]:
+    clear_waiting_latecomers(case)
     by_verdict = defaultdict(list)
     late = dict(_late_ranks(case))
     for rank, late_s in late.items():

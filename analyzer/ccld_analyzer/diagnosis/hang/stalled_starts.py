@@ -1,7 +1,9 @@
 """The rule for a job that never starts: for --hang-after, no rank calls init_process_group or shows work."""
 
 from collections import defaultdict
+from dataclasses import replace
 
+from ...schema.stacks import function_and_file
 from ...schema.verdicts import Remedy, Severity, Verdict
 from ...state.job import Job
 from ...state.ranks import STALE_AFTER_S, Liveness, Rank
@@ -10,12 +12,17 @@ from ..finding import Finding
 from ..places import place_of
 from ..wording import MAX_EVIDENCE_LINES, listed
 from .case import idle_s
+from .whereabouts import with_whereabouts
 
 _FRAMES_COMPARED = 3
 _ACTION = (
     "Read where the ranks are stuck. If they wait for a lock that a killed job left, as under "
-    "~/.cache/torch_extensions, remove it. Otherwise check what they all depend on, such as a file system."
+    "~/.cache/torch_extensions, remove it. Otherwise check what they all depend on, such as a file system. "
+    "ccld cannot tell a wait that is intended from this: raise --hang-after for one."
 )
+_SERVER_ACTION = "Nothing, if these are servers with no requests. Otherwise check what they all depend on."
+# Where a server waits for requests. A launcher may start servers that never form a process group.
+_SERVING = {"accept", "serve_forever", "run_forever", "wait_for_termination"}
 
 
 def find_stalled_start(job: Job, now: float) -> tuple[list[Finding], Requests]:
@@ -24,7 +31,7 @@ def find_stalled_start(job: Job, now: float) -> tuple[list[Finding], Requests]:
     running = [rank for rank in ranks if rank.liveness is Liveness.ALIVE]
     if not running or any(rank.silent(now) for rank in ranks) or not all(_is_watched(rank, now) for rank in running):
         return [], requests
-    if (stalled_s := min(map(idle_s, running))) < job.hang_after_s:
+    if (stalled_s := min(map(_stalled_s, running))) < job.hang_after_s:
         return [], requests
     states = {
         "In uninterruptible sleep": [rank for rank in running if rank.examination and rank.examination.in_kernel],
@@ -54,12 +61,24 @@ def find_stalled_start(job: Job, now: float) -> tuple[list[Finding], Requests]:
         ),
         action=_ACTION + (f" There is no stack, because {obstacle}." if obstacle and not places else ""),
     )
-    return [finding], requests
+    if all(map(_is_serving, running)):
+        finding = replace(finding, severity=Severity.INFO, remedy=Remedy.NONE, hung=False, action=_SERVER_ACTION)
+    return [with_whereabouts(job, finding, [])], requests
 
 
 def _is_watched(rank: Rank, now: float) -> bool:
     found = rank.examination
     return bool(found and found.watched_s and now - found.received_at <= STALE_AFTER_S)
+
+
+def _stalled_s(rank: Rank) -> float:
+    """Return how long a starter has shown no work. It makes no calls, so only the time that an agent watched counts."""
+    return min(idle_s(rank), rank.examination.watched_s if rank.examination else 0.0)
+
+
+def _is_serving(rank: Rank) -> bool:
+    place = place_of(rank.examination)
+    return place is not None and any(function_and_file(frame)[0] in _SERVING for frame in place.frames)
 
 
 def _places(ranks: list[Rank]) -> list[str]:

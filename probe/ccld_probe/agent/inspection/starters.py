@@ -43,9 +43,9 @@ _PF_FORKNOEXEC = 0x40
 _RING = re.compile(rb"\.ring( \(deleted\))?\n")
 # These may have a rank's variables, from a pod or a task, and are no ranks: launchers, workers, notebooks and prompts.
 _NO_RANK = re.compile(
-    rb"(^|[\0/])(torchrun|torch\.distributed\.(run|launch)|accelerate|deepspeed|deepspeed\.launcher\.\w+|ft_launcher|ray"
-    rb"|ipykernel(_launcher)?|jupyter[\w-]*|ipython3?|tensorboard|--multiprocessing-fork)\0|/compile_worker/"
-    rb"|^[^\0]*\0(-i\0|$)"
+    rb"(.*/)?(torchrun|torch\.distributed\.(run|launch)|(accelerate|deepspeed)(\.(commands|launcher)\.\w+)?|ds|ray"
+    rb"|ft_launcher|ipykernel(_launcher)?|jupyter[\w-]*|ipython3?|tensorboard|compile_worker/.*"
+    rb"|from multiprocessing\..*)"
 )
 
 
@@ -107,6 +107,11 @@ class Starters:
                 starter.ended = True
             yield one.process, starter
 
+    def search(self) -> list[wire.Identity]:
+        """Search once, on the caller's thread. Do not use it together with `report`."""
+        self._poll()
+        return [one.identity for one in self._found if not one.has_ring]
+
     def close(self) -> None:
         self._closed.set()
         self._found, self._reported = (), {}
@@ -134,7 +139,7 @@ class Starters:
         if (known := self._candidates.get(pid)) and known.ruled_out:
             return
         block = Path(f"/proc/{pid}/environ").read_bytes()
-        if b"NCCL_PROFILER_PLUGIN=" not in block or b"MASTER_ADDR=" not in block or not is_python(pid):
+        if b"NCCL_PROFILER_PLUGIN=" not in block or not is_python(pid):
             return
         environment, process, stat = variables(block), proc.describe(pid), proc.read_stat(pid)
         # A launch belongs to one user. A setuid program has its caller's variables and another's rights.
@@ -144,7 +149,7 @@ class Starters:
             return
         command, network = proc.read_line(f"/proc/{pid}/cmdline"), os.stat(f"/proc/{pid}/ns/net").st_ino
         identity = identify_starter(environment, command, process.user, network)
-        if identity is None or self._run not in (None, identity.run) or _NO_RANK.search(command):
+        if identity is None or self._run not in (None, identity.run) or not _may_be_rank(command):
             self._candidates.pop(pid, None)
         elif not (known and known.process == process and known.place == (identity.meeting, identity.rank)):
             identity.MergeFrom(wire.Identity(pid=pid, own_agent=bool(self._run), **find_origin(process)._asdict()))
@@ -178,6 +183,12 @@ class Starters:
                     _look_at(one)
                     by_user[one.process.user] += [] if one.ruled_out else [one]
         return tuple(one for found in by_user.values() for one in found)
+
+
+def _may_be_rank(command: bytes) -> bool:
+    """Return whether a Python command line runs a script, module or text that may be a rank's."""
+    program = next((argument for argument in command.split(b"\0")[1:] if not argument.startswith(b"-")), b"")
+    return bool(program) and not _NO_RANK.fullmatch(program)
 
 
 def _look_at(candidate: _Candidate) -> None:

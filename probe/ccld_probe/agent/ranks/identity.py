@@ -50,14 +50,17 @@ def identify_starter(environment: dict[str, str], command: bytes, owner: int, ne
     """Return the identity that a process with no ring will probably have, or None if it is not one of several ranks."""
     _, rank, world_size = next(meetings(environment, owner, network), (0, 0, 0))
     host, port = environment.get("MASTER_ADDR"), environment.get("MASTER_PORT", "")
-    if not (host and rank < world_size and 1 < world_size <= LARGEST_COMMUNICATOR):
+    # Slurm and MPI number the tasks of any program. With no store, only a job that asks to be watched counts.
+    is_meant = host or environment.get("CCLD_RUN") or environment.get("CCLD_JOB")
+    if not (is_meant and rank < world_size and 1 < world_size <= LARGEST_COMMUNICATOR):
         return None
     arguments = [argument.rpartition("/")[2] for argument in command.decode(errors="replace").split("\0")]
     # As native/surroundings.c would write them.
     copied = {name: value[:_MAX_NAME_LENGTH] for name, value in environment.items() if value}
     copied["program"] = next((name for name in arguments if name.endswith(".py")), arguments[0])
     copied["CCLD_RUN"] = environment.get("CCLD_RUN", "") and run_digest(environment["CCLD_RUN"])
-    return _describe(copied, f"{copied['MASTER_ADDR']}:{port}", rank, world_size, owner, network)[0]
+    address = f"{copied['MASTER_ADDR']}:{port}" if host else copied.get("PMIX_NAMESPACE", "")
+    return _describe(copied, address, rank, world_size, owner, network)[0]
 
 
 def _describe(

@@ -14,8 +14,10 @@ from .. import proc
 from .rank import Rank
 from .rendezvous import Locator
 
-# A driver may wait before it retries. A launch that comes later than this was probably started by a person.
-_RETRY_WITHIN_S = 300.0
+# A driver may wait before it retries. A process that starts later than this was probably started by a person.
+_RETRY_WITHIN_S = 60.0
+# The agent may learn of a death this long after it.
+_DEATH_SEEN_WITHIN_S = 1.5
 _MAX_FOLLOWED = 8
 
 
@@ -42,8 +44,8 @@ class Launches:
             if (identity := rank.identity) is None:
                 continue
             if not known.process:
-                failed = self._failed_launches(now) if failed is None else failed
-                earlier = (ended for ended in failed if any(self._came_before(one, rank) for one in ended))
+                failed = self._failed_launches() if failed is None else failed
+                earlier = (ended for ended in failed if self._is_retry(rank, ended, now))
                 known.follows = [ended[0].process for ended in earlier][:_MAX_FOLLOWED]
             elif known.process != rank.process:  # it has joined another world, as in a restart inside the process
                 known.follows = [known.process]
@@ -62,16 +64,22 @@ class Launches:
         completed.follows[:], completed.own_agent = known.follows, self._own_agent
         return completed
 
-    def _failed_launches(self, now: float) -> list[list[Rank]]:
-        """Return this host's ranks of each launch that has lately failed, the latest first."""
+    def _failed_launches(self) -> list[list[Rank]]:
+        """Return this host's ranks of each launch that has failed, the latest first."""
         launches = defaultdict(list)
         for rank in self._known:
             if rank.identity is not None:
                 launches[rank.identity.rendezvous.terms].append(rank)
         over = (ranks for ranks in launches.values() if all(rank.dead for rank in ranks))
         failed = [ranks for ranks in over if not all(rank.exited_cleanly for rank in ranks)]
-        recent = (ranks for ranks in failed if now - _ended_at(ranks) <= _RETRY_WITHIN_S)
-        return sorted(recent, key=_ended_at, reverse=True)
+        return sorted(failed, key=_ended_at, reverse=True)
+
+    def _is_retry(self, rank: Rank, failed: list[Rank], now: float) -> bool:
+        joined_at, stat = now - rank.age_ns() / 1e9, proc.read_stat(rank.pid) if rank.writer else None
+        started_at = now - proc.age_s(stat) if stat else joined_at
+        ended_at = _ended_at(failed)
+        in_time = ended_at - _DEATH_SEEN_WITHIN_S <= joined_at and started_at <= ended_at + _RETRY_WITHIN_S
+        return in_time and any(self._came_before(one, rank) for one in failed)
 
     def _came_before(self, one: Rank, other: Rank) -> bool:
         """Return whether one driver started both ranks, with the same program, and started `one` first."""
