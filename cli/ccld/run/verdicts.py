@@ -68,7 +68,8 @@ class Verdicts:
         """Print the last attempt's verdict again, below the launcher's errors. If it has none, print its times."""
         last = self._report.job, self._report.attempt
         halting = [one for one in self._diagnoses.values() if (one.job, one.attempt) == last and one.halts_job()]
-        if halting:
+        # A job that exits with 0 has got past any stall, but not past a mismatch.
+        if halting := [one for one in halting if not succeeded or one.severity == Severity.CRITICAL]:
             terminal.show(closing_verdicts([one.model_dump(mode="json") for one in halting]))
         elif (spent := self._report.time) and spent.shares:
             shown = spent if succeeded else spent.model_copy(update={"fixes": []})

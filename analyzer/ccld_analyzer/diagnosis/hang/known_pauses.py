@@ -25,19 +25,18 @@ _ROUTINE_PAUSES, _ROUTINE_WITHIN_S = 16, 1800.0
 
 def find_known_pauses(case: Case) -> list[Finding]:
     limit_s, pausing = min(MIN_STALL_LIMIT_S, case.stall_limit_s), {}
+    routine_s = _routine_pause_s(case)
     for rank, late_s in _awaited_ranks(case, limit_s - ASK_AHEAD_S):
         counts = late_s >= case.stall_limit_s or late_s >= max(limit_s, _SHARE_WAITED * rank.quiet_s)
         # Watch the rank even under a raised stall limit, or its pauses would keep that limit raised.
-        if len(case.requests.awaited) < _RANKS_WATCHED and late_s >= _SHARE_WAITED * min(
-            rank.quiet_s, case.ask_after_s
-        ):
+        if len(case.requests.awaited) < _RANKS_WATCHED:
             case.requests.awaited[rank.number] = Awaited(late_s, counts)
             case.requests.examine.add(rank.number)
         if not counts or rank.liveness is not Liveness.ALIVE or rank.exception:
             continue
         known = _known_pause(case, rank)
         expected = known is not None and late_s < OVERRUN * known.longest_s
-        if _is_routine(case, late_s) and (expected or case.is_working(rank, late_s)):
+        if late_s < routine_s and (expected or case.is_working(rank, late_s)):
             case.explained.add(rank)
             case.requests.examine.add(rank.number)
         elif known and expected:
@@ -61,7 +60,8 @@ def _awaited_ranks(case: Case, least_s: float) -> Iterator[tuple[Rank, float]]:
         return
     late_s = np.minimum(graph.longest_wait_for()[: len(table)], table.quiet_s)
     quiet = table.is_quiet & ~table.gone & ~table.silent(case.now) & ~graph.holders[: len(table)]
-    for rank in table.at(quiet & (late_s >= max(least_s, 1.0))):
+    waited_out = late_s >= _SHARE_WAITED * np.minimum(table.quiet_s, case.ask_after_s)
+    for rank in table.at(quiet & waited_out & (late_s >= max(least_s, 1.0))):
         if rank not in case.explained and not case.is_on_plan(rank, late_s.item(rank.row)):
             yield rank, late_s.item(rank.row)
 
@@ -77,10 +77,11 @@ def _known_pause(case: Case, rank: Rank) -> KnownPause | None:
     return None
 
 
-def _is_routine(case: Case, late_s: float) -> bool:
-    recent = [one for one in case.job.long_pauses.past if case.now - one.ended_at < _ROUTINE_WITHIN_S]
-    usual = len(recent) >= _ROUTINE_PAUSES and late_s < case.job.hang_after_s
-    return usual and late_s <= max(one.ended_at - one.began_at for one in recent) + ASK_AHEAD_S
+def _routine_pause_s(case: Case) -> float:
+    """Return how long a pause may last without being reported, which is 0 unless the job pauses all the time."""
+    past = case.job.long_pauses.past
+    recent_s = [one.ended_at - one.began_at for one in past if case.now - one.ended_at < _ROUTINE_WITHIN_S]
+    return min(max(recent_s) + ASK_AHEAD_S, case.job.hang_after_s) if len(recent_s) >= _ROUTINE_PAUSES else 0.0
 
 
 def _finding(case: Case, pausing: dict[Rank, KnownPause]) -> Finding:
