@@ -36,3 +36,4 @@ COMMUNICATOR_CALLS_ONLY = 16  # the probe sees calls, but no start or end of an 
 # The hook tracks its operations. One counts as started once no other operation blocks it, though a kernel still may.
 COMMUNICATOR_FOLLOWED = 32
 COMMUNICATOR_REPLAYS_TIMED = 64  # the probe sees the start and end of operations in a CUDA graph too
+COMMUNICATOR_BACKGROUND = 128  # its latest call came from a background thread, and is no part of the step

@@ -4,6 +4,7 @@ import numpy as np
 
 from ..state.columns import Column, marked, run_starts
 from ..state.job import Job
+from ..state.members import Condition
 from .connectivity import components
 
 # What a rank did longer ago than this says nothing about the work that it does now.
@@ -24,6 +25,7 @@ def pipelines(job: Job, now: float) -> Column:
     to_itself = marked(own[peers == members.local_rank[own]], len(members))
     senders, receivers = members.rank[own], members.rank[communicators.first[shared] + peers]
     staged = ~all_to_all[shared] & ~to_itself[own] & (now - members.exchanged_at[own] <= LATELY_S) & (receivers >= 0)
+    staged &= ~members.has(Condition.BACKGROUND)[own]
     senders, receivers = senders[staged], receivers[staged]
     return np.where(marked(np.append(senders, receivers), count), components(count, senders, receivers), -1)
 

@@ -25,6 +25,7 @@ def apply_positions(job: Job, members: Column, reported: Rows, at: Column) -> No
         table.condition[rows] = conditions
         np.bitwise_or.at(job.communicator_table.conditions_seen, table.communicator[rows], conditions)
     values = {name: counts(reported[name]) for name in _COUNTERS}
+    table.moved_at[members] = at
     for name, column in values.items():
         getattr(table, name)[members] = column
     # One more call than launches is a launch in progress. A larger lead counts calls that are never launched.
@@ -48,7 +49,7 @@ def apply_peers(job: Job, members: Column, reported: Rows, at: Column) -> None:
         places = table.peers.find(keys)
     known = places >= 0
     table.peers.counts[places[known]] = np.array([counts(reported[name]) for name in Exchanges._fields]).T[known]
-    table.exchanged_at[members] = at
+    table.exchanged_at[members] = table.moved_at[members] = at
 
 
 def apply_timings(job: Job, members: Column, reported: Rows) -> None:

@@ -26,6 +26,7 @@ class Condition(IntFlag):
     CALLS_ONLY = codes.COMMUNICATOR_CALLS_ONLY
     FOLLOWED = codes.COMMUNICATOR_FOLLOWED
     REPLAYS_TIMED = codes.COMMUNICATOR_REPLAYS_TIMED
+    BACKGROUND = codes.COMMUNICATOR_BACKGROUND
 
 
 class Exchanges(NamedTuple):
@@ -73,6 +74,7 @@ class Members(Table):
     answered_call = column(np.int64)  # the last call that its agent has sent on request
     unseen_at = column(np.float64, -math.inf)
     exchanged_at = column(np.float64, -math.inf)
+    moved_at = column(np.float64, -math.inf)  # when a change in its counts was last reported
     may_finish_early = column(bool)  # it has made a call that had a root or was asynchronous
     hash = column(np.int64)  # its rolling hash at the last call that was compared
     # Valid while the rank is quiet: whether the member has pending operations, the lowest call among the trusted ones,

@@ -241,9 +241,16 @@ class Rank:
 
     @property
     def running(self) -> list[Operation]:
-        """The rank's started operations, except those that it has not waited for yet."""
+        """The rank's started operations, except those that it has not waited for yet, and background threads'."""
         rows = np.frombuffer(self.active_rows if self.is_quiet else b"", PENDING)
-        return [operation for operation in operations(rows) if operation.started]
+        members = map(self.members.get, rows["communicator"].tolist())
+        pairs = zip(operations(rows), members, strict=True)
+        return [operation for operation, member in pairs if operation.started and not (member and member.background)]
+
+    @property
+    def has_background_kernel(self) -> bool:
+        """Whether a background thread's operation is on the rank's GPU, which it keeps busy."""
+        return any(member.background and member.on_device and member.pending for member in self.members.values())
 
     def latest(self, declared: tables.Table) -> dict[str, float] | None:
         """Return the rank's latest values in a declared table by column, with `received_at`; or None if it has none."""
@@ -338,6 +345,10 @@ class Member:
     @property
     def closed(self) -> bool:
         return Condition.CLOSED in self.condition
+
+    @property
+    def background(self) -> bool:
+        return Condition.BACKGROUND in self.condition
 
     @property
     def followed(self) -> bool:

@@ -63,7 +63,8 @@ def _note_leads(job: Job, now: float) -> None:
     if not (followed.any() and quiet.any()):
         table.led_since[:] = np.inf
         return
-    counted = np.append(quiet, False).take(members.rank) & ~members.has(Condition.CLOSED | Condition.CAPTURED)
+    counted = np.append(quiet, False).take(members.rank)
+    counted &= ~members.has(Condition.CLOSED | Condition.CAPTURED | Condition.BACKGROUND)
     fewest = table.over(np.minimum, np.where(counted, members.calls, NO_CALL))
     led = followed & (fewest < table.over(np.maximum, members.calls))
     since = np.where(fewest == table.led_from, np.minimum(table.led_since, now), now)

@@ -6,7 +6,7 @@ import numpy as np
 
 from .columns import Column, distinct, marked, run_starts
 from .job import Job
-from .members import NO_CALL
+from .members import NO_CALL, Condition
 from .operations import CALL, PENDING, RECEIVE, Trait, is_rooted
 
 _MAX_PENDING = 512  # of a rank; an agent sends at most 384
@@ -30,9 +30,14 @@ def add_standstills(job: Job, quiet: Column, members: Column, pending: Column) -
     np.minimum.at(table.first_pending_call, members[shown], pending["call"][shown])
     failed, holding = flags & _FAILED != 0, flags & _DEFERRED == 0
     ranks.is_quiet[quiet] = True
-    ranks.running[quiet] = np.bincount(owners[started & holding], minlength=len(ranks))[quiet]
-    ranks.unstarted[quiet] = marked(owners[~started], len(ranks))[quiet]
-    ranks.failing[quiet] = marked(owners[failed], len(ranks))[quiet]
+    of_step = table.condition[members] & int(Condition.BACKGROUND) == 0
+    # A background thread's failure is the rank's only if the rank has not survived it.
+    for place in np.flatnonzero(failed & ~of_step).tolist():
+        rank = ranks.views[owners[place]]
+        of_step[place] = ranks.timed_out[rank.row] or (rank.dead and bool(rank.exception))
+    ranks.running[quiet] = np.bincount(owners[started & holding & of_step], minlength=len(ranks))[quiet]
+    ranks.unstarted[quiet] = marked(owners[~started & of_step], len(ranks))[quiet]
+    ranks.failing[quiet] = marked(owners[failed & of_step], len(ranks))[quiet]
     for rank in ranks.at(quiet):
         rank.pending_rows = rank.active_rows = b""
     for row, packed in _by_rank(owners, pending):

@@ -28,12 +28,14 @@ _shown: list[tuple[Operation, bool]] = []  # each with whether it has started
 _tickets: list[int] = []
 _showing = threading.RLock()
 launches = 0
+step_launches = 0  # those that are not in the background
 
 
 def follow(operations: list[Operation], *, posted: bool) -> None:
     """Follow one launch. Unless the script has `posted` it, to wait later, its stream is taken to wait at once."""
-    global launches
+    global launches, step_launches
     launches += 1
+    step_launches += not operations[0].communicator.background
     for operation in operations:
         operation.order, operation.blocks_from = launches, NEVER if posted else launches + 1
     _operations.extend(operations)
@@ -123,7 +125,7 @@ def _sort_out(operations: list[Operation], status: dict[str, dict[str, str]]) ->
                 passed.add(lane)
                 _library.settle(operation.call[0], operation.sequence)
         elif ended is None:
-            confirmed = False
+            confirmed &= communicator.background
         else:
             unfinished.append(operation)
     return unfinished[::-1], confirmed
@@ -152,11 +154,12 @@ def _open_transfers(communicator: Communicator) -> int:
 def _with_starts(unfinished: list[Operation]) -> list[tuple[Operation, bool]]:
     """Pair each with whether it counts as started: no earlier one holds its stream or its lane."""
     heads: dict[tuple[Communicator, int], int] = {}
-    blocked_from, shown = NEVER, []
+    blocked_from, shown = [NEVER, NEVER], []  # for the step's streams, and for those of background threads
     for operation in unfinished[:_MOST_SHOWN]:
         first = heads.setdefault((operation.communicator, operation.lane), operation.order) == operation.order
-        shown.append((operation, first and operation.order < blocked_from))
-        blocked_from = min(blocked_from, operation.blocks_from)
+        side = operation.communicator.background
+        shown.append((operation, first and operation.order < blocked_from[side]))
+        blocked_from[side] = min(blocked_from[side], operation.blocks_from)
     return shown
 
 

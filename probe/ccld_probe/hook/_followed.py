@@ -32,9 +32,10 @@ def record(
     _library.calling_on(call[0], call[4] if transfer else NO_PEER)
     if call[3] & CAPTURED and _graphs.take(communicator, call):
         return proceed()
-    _completions.set_off()
+    if not communicator.background:
+        _completions.set_off()
+        _sampling.count_call()
     _stream_waits.let_go()
-    _sampling.count_call()
     device = -1 if call[3] & CAPTURED else _stopwatch.device_for(tensor, call[1])
     operation = Operation(communicator, call, _library.launch(*call), _sampling.steps, device)
     try:
@@ -75,7 +76,7 @@ def count_step() -> None:
 def _launch(operations: list[Operation], tensor: Any, blocking: bool, proceed: Callable[[], Any]) -> Any:
     first = operations[0]
     _completions.follow(operations, posted=bool(first.call[3] & ASYNC))
-    timed = _sampling.is_timed and first.communicator.size > 1
+    timed = _sampling.is_timed and first.communicator.size > 1 and not first.communicator.background
     began = _stopwatch.mark(first.device) if timed else None
     result = proceed()
     try:

@@ -29,6 +29,9 @@ class Communicator:
         self.number: int | None = None
         self.used: set[int] = set()
         self.size = len(ranks)
+        # For `_roles`.
+        self.of_world = self.background = False
+        self.step_calls = self.other_calls = 0
         self.followed = backend == "nccl" and _plugin.hook_follows()
         self.by_plugin = backend == "nccl" and not self.followed and bool(_library.plugin_loaded())
         # The rest is for NCCL.
@@ -83,6 +86,9 @@ class Group:
             lazy = type(nccl_backend(process_group)).__name__ in ("ProcessGroupNCCL", "ProcessGroupNCCLLazy")
             nccl.has_pair_lanes = lazy and not getattr(process_group, "bound_device_id", None)
             nccl.process_group = self.reference
+        # Beside NCCL, the world's gloo is there for checkpoints.
+        for backend, communicator in self.by_backend.items():
+            communicator.of_world = process_group is c10d._world.default_pg and (backend != "gloo" or not nccl)
         self.by_device = {device: self.by_backend.get(backend) for device, backend in backends.items()}
         # With one backend a call needs no look at its tensors: on any other real device PyTorch refuses it.
         self.only = next(iter(self.by_device.values())) if len(set(backends.values())) == 1 else None

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from . import _library
+from . import _library, _lineage, _ray
 from ._ranges import spell
 from ._signals import raised_by_handler
 
@@ -136,6 +136,7 @@ def _note_destruction(group: Any) -> None:
         _completions.set_off()
         _let_works_go()
         if group is None or group is torch.distributed.group.WORLD:
+            _library.left_world()
             _endings.note_destruction()
 
 
@@ -159,6 +160,9 @@ def _open_ring(given: dict[str, Any]) -> None:
     rank, world_size = int(given.get("rank", -1)), int(given.get("world_size", -1))
     if rank < 0 and os.environ.get("RANK", "").isdigit():
         rank = int(os.environ["RANK"])
+    if not _watching:
+        _lineage.note_side_world(rank, world_size, os.fsencode(_rendezvous(given)))
+    _library.ray_run(_ray.run_id())
     if not _library.open_ring(rank, world_size, os.fsencode(_rendezvous(given))) or _watching:
         return
     from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -180,6 +184,7 @@ def _world_made(given: dict[str, Any]) -> None:
         _open_ring({**given, "rank": torch.distributed.get_rank(), "world_size": torch.distributed.get_world_size()})
         _groups.new_world()
         _roles.note_world()
+        _library.note(_library.IN_WORLD)
         _refresh_groups()
 
 

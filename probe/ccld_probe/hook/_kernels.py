@@ -9,7 +9,6 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any, NamedTuple
 
 import torch
@@ -209,8 +208,7 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
             process_group = unbox(arguments[group_at])
             group = None if keys.has(_META) else _groups.find(process_group)
             communicator = group and (group.only or by_device(group, arguments))
-            if communicator and get_ident() != _roles.training:
-                _roles.note_call()
+            background = bool(communicator and _roles.note_call(communicator))
             if communicator and communicator.backend == "gloo":
                 manner = 0 if flags & DEFERRED or is_blocking(arguments) else _caller_flags()
                 call, captured = describe(arguments, flags | manner), False
@@ -239,6 +237,8 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
             return on_gloo(keys, arguments, keywords, communicator.open(), call)
         try:
             _library.calling(communicator.label)
+            if background:
+                _library.calling_in_background(1)
             if first and (is_transfer or not gloo):
                 _library.joining_with(communicator.needs(use))
             if not call:
@@ -254,6 +254,8 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
                 result = _devices.record(communicator, call, proceed, _groups.is_batching(process_group))
         finally:
             _library.calling(None)
+            if background:
+                _library.calling_in_background(0)
             if first:
                 _library.joining_with(b"")
         if first:

@@ -40,7 +40,7 @@ def _look_out() -> None:
     try:
         while not _stopping.wait(_LOOK_EVERY_S):
             _bypass.look()
-            resting, seen = seen == _completions.launches, _completions.launches
+            resting, seen = seen == _completions.step_launches, _completions.step_launches
             if resting or timed_out:
                 timed_out = _look(timed_out)
     except Exception as error:

@@ -10,7 +10,7 @@ import time
 
 import torch
 
-from . import _futures
+from . import _futures, _roles
 
 # By name, so that a rank which starts across an upgrade fails here, as the hook loads, and not in a collective.
 from ._library import overlapped
@@ -23,6 +23,8 @@ _since_ns, _pass = 0, _IN_SCRIPT
 def end(*, overlapping: bool = False) -> None:
     """Before a call or a wait. `overlapping`: it is a call that the rank may compute beside."""
     global _since_ns
+    if _roles.in_background():
+        return
     since_ns, _since_ns = _since_ns if _since_ns and _pass == _current_pass() else 0, 0
     if since_ns or overlapping:
         overlapped(since_ns)
@@ -31,6 +33,8 @@ def end(*, overlapping: bool = False) -> None:
 def begin(*, overlapping: bool = False) -> None:
     """After that call or wait."""
     global _since_ns, _pass
+    if _roles.in_background():
+        return
     if overlapping or _futures.posted or (_pass != _IN_SCRIPT and _pass == _current_pass()):
         _since_ns, _pass = time.monotonic_ns(), _current_pass()
     else:

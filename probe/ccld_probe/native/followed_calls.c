@@ -20,8 +20,9 @@ EXPORT void ccld_followed_flag(uint32_t number, uint32_t flags) {
 static uint64_t launch(struct ring *ring, struct signature signature) {
   struct communicator *communicator = communicator_find(ring, signature.communicator);
   if (!communicator) return 0;
-  if (!(LOAD(ring->header.notes) & NOTE_UNCONFIRMED)) atomic_fetch_or(&ring->header.notes, NOTE_UNCONFIRMED);
-  if (is_point_to_point(&signature)) atomic_fetch_add(&ring->header.operations, 1);
+  if (!(LOAD(ring->header.notes) & NOTE_UNCONFIRMED) && !communicator_in_background(communicator))
+    atomic_fetch_or(&ring->header.notes, NOTE_UNCONFIRMED);
+  if (is_point_to_point(&signature)) operations_add(ring, communicator, 1);
   else operation_call(ring, communicator, signature);
   return operation_count(ring, &signature, 1);
 }
@@ -38,7 +39,7 @@ EXPORT void ccld_unlaunch(uint32_t number, int function, int dtype, int flags, i
   struct communicator *communicator = communicator_find(ring, number);
   if (!communicator) return;
   struct signature signature = signature_from(number, function, dtype, flags, peer, bytes);
-  if (is_point_to_point(&signature)) atomic_fetch_sub(&ring->header.operations, 1);
+  if (is_point_to_point(&signature)) operations_add(ring, communicator, -1);
   else operation_uncall(ring, communicator, signature, sequence);
   operation_count(ring, &signature, -1);
 }

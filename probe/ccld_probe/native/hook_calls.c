@@ -176,6 +176,8 @@ EXPORT void ccld_wait(uint64_t ticket) {
   struct ring *ring = LOAD(the_ring);
   struct operation *operation = operation_find(ring, ticket);
   if (!operation) return;
+  if (operation->signature.kind != RECORD_BACKGROUND) /* a background thread may have called since this was posted */
+    communicator_set_background(communicator_slot(ring, operation->signature.communicator), false);
   if (operation->signature.flags & OPERATION_ASYNC) STORE(operation->awaited, 1);
   operation_occupy(ring, operation, host_ns());
 }

@@ -32,6 +32,7 @@ static void *start_call(struct ring *ring, struct context *context, const struct
     note_capture(ring, context, communicator);
   }
   take_name_from_hook(communicator);
+  communicator_take_role(communicator);
   void *call = make_handle(signature.flags ? HANDLE_CAPTURED_CALL : HANDLE_CALL, operation_call(ring, communicator, signature));
   hazards_at_call(ring, context, &signature, call, event->parent);
   return call;
@@ -40,6 +41,7 @@ static void *start_call(struct ring *ring, struct context *context, const struct
 static void *start_p2p_call(struct ring *ring, struct context *context, const struct nccl_event *event) {
   struct communicator *communicator = context_recorder(ring, context, true);
   if (!communicator) return NULL;
+  communicator_take_role(communicator);
   bool captured = event->p2p_call.captured;
   if (captured) note_capture(ring, context, communicator);
   void *call = make_handle(captured ? HANDLE_CAPTURED_CALL : HANDLE_CALL, TRANSFER | ADD(context->transfers, 1));
@@ -79,6 +81,7 @@ static void *start_collective(struct ring *ring, struct context *context, const 
   if (!has_call_events && follows_replay(context, signature.function, event->collective.number_for_function))
     note_capture(ring, context, communicator);
   /* On v4 this is the first that we hear of the call. */
+  if (!has_call_events) communicator_take_role(communicator);
   uint64_t call = !has_call_events ? operation_call(ring, communicator, signature)
                   : has_parent && !(value_of(event->parent) & TRANSFER) ? value_of(event->parent) : 0;
   /* A lone collective takes the first channels. With none, as under CollNet, nothing says which event is the last. */

@@ -31,6 +31,8 @@ void occupancy_change(struct occupancy *occupancy, uint64_t at_ns, int change) {
   if (state && elapsed > 0) atomic_fetch_add(running ? &occupancy->busy_ns : &occupancy->idle_ns, (uint64_t)elapsed);
 }
 
+bool occupancy_running(struct occupancy *occupancy) { return LOAD(occupancy->state) >> TIME_BITS; }
+
 static struct communicator *communicator_of(struct ring *ring, const struct signature *signature) {
   return communicator_slot(ring, signature->communicator);
 }
@@ -69,7 +71,7 @@ uint64_t operation_call(struct ring *ring, struct communicator *communicator, st
   record.signature.kind = RECORD_CALL;
   record.signature.step = (uint32_t)LOAD(ring->header.steps);
   if (signature.flags & OPERATION_CAPTURED) communicator_flag(ring, communicator, COMMUNICATOR_CAPTURED);
-  else atomic_fetch_add(&ring->header.operations, 1);
+  else operations_add(ring, communicator, 1);
   record_append(ring, &record);
   return record.call;
 }
@@ -77,7 +79,7 @@ uint64_t operation_call(struct ring *ring, struct communicator *communicator, st
 void operation_uncall(struct ring *ring, struct communicator *communicator, struct signature signature, uint64_t call) {
   atomic_fetch_sub(&communicator->calls, 1);
   atomic_fetch_sub(&communicator->call_hash, hash_term(&signature, call));
-  if (!(signature.flags & OPERATION_CAPTURED)) atomic_fetch_sub(&ring->header.operations, 1);
+  if (!(signature.flags & OPERATION_CAPTURED)) operations_add(ring, communicator, -1);
 }
 
 /* A collective that has held its slot for a whole lap of tickets, while later ones completed, was never reported to end. */
@@ -103,6 +105,7 @@ static struct operation *claim(struct ring *ring, uint64_t *ticket) {
 
 static void fill_totals(struct ring *ring, struct record *record) {
   struct communicator *communicator = communicator_of(ring, &record->signature);
+  if (record->signature.kind == RECORD_BACKGROUND) return;
   atomic_fetch_add(record->signature.flags & UNTIMED ? &communicator->untimed : &communicator->timed, 1);
   record->signature.kind = RECORD_FINISH;
   record->busy_ns = LOAD(communicator->occupancy.busy_ns);
@@ -139,7 +142,8 @@ uint64_t operation_submit(struct ring *ring, struct communicator *communicator, 
   uint32_t flags = LOAD(communicator->flags);
   if (flags & COMMUNICATOR_UNTRUSTED || (flags & COMMUNICATOR_CAPTURED && !(flags & COMMUNICATOR_REPLAYS_TIMED)))
     signature.flags |= OPERATION_UNTRUSTED;
-  if (!call || signature.flags & OPERATION_CAPTURED) atomic_fetch_add(&ring->header.operations, 1);
+  if (!call || signature.flags & OPERATION_CAPTURED) operations_add(ring, communicator, 1);
+  if (flags & COMMUNICATOR_BACKGROUND) signature.kind = RECORD_BACKGROUND;
 
   struct operation *slot = signature.flags & OPERATION_UNOBSERVABLE ? NULL : claim(ring, &ticket);
   if (!slot) {
@@ -157,6 +161,7 @@ uint64_t operation_submit(struct ring *ring, struct communicator *communicator, 
 }
 
 static void change_occupancy(struct ring *ring, const struct signature *signature, uint64_t at_ns, int change) {
+  if (signature->kind == RECORD_BACKGROUND) return;
   struct communicator *communicator = communicator_of(ring, signature);
   struct occupancy *rank = &ring->header.occupancy[PEEK(communicator->clock) & 1];
   if (!at_ns) at_ns = LOAD(rank->state);
@@ -219,7 +224,7 @@ void operation_retract(struct ring *ring, uint64_t ticket, uint64_t end_ns) {
   struct counters counters = counters_of(ring, &record.signature);
   if (counters.submitted) STORE(*counters.started, ADD(*counters.submitted, (uint64_t)-1));
   if (record.call) operation_uncall(ring, communicator, record.signature, record.call);
-  else atomic_fetch_sub(&ring->header.operations, 1);
+  else operations_add(ring, communicator, -1);
   atomic_fetch_add(&ring->header.transitions, 1);
 }
 

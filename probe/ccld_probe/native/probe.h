@@ -118,7 +118,26 @@ static inline struct communicator *communicator_find(struct ring *ring, uint32_t
   return LOAD(found->number) == number && !(LOAD(found->flags) & COMMUNICATOR_CLOSED) ? found : NULL;
 }
 
+/* background.c */
+
+void communicator_set_background(struct communicator *communicator, bool background);
+/* Sets the flag by the thread that is calling NCCL, which this must be. */
+void communicator_take_role(struct communicator *communicator);
+
+static inline bool communicator_in_background(struct communicator *communicator) {
+  return LOAD(communicator->flags) & COMMUNICATOR_BACKGROUND;
+}
+
+/* side_worlds.c */
+
+bool is_in_side_world(void);
+
 /* operations.c */
+
+/* The rank's count of operations shows its progress, so it leaves out those of background threads. */
+static inline void operations_add(struct ring *ring, struct communicator *communicator, int change) {
+  if (!communicator_in_background(communicator)) atomic_fetch_add(&ring->header.operations, (uint64_t)change);
+}
 
 static inline struct signature signature_from(uint32_t number, int function, int dtype, int flags, int peer,
                                               uint64_t bytes) {
@@ -164,6 +183,7 @@ void operation_hide(struct ring *ring, uint64_t ticket);
 /* Adds the record's interval to the time in operations, and fills in its running totals. */
 void operation_account(struct ring *ring, struct record *record);
 void occupancy_change(struct occupancy *occupancy, uint64_t at_ns, int change);
+bool occupancy_running(struct occupancy *occupancy);
 void record_append(struct ring *ring, const struct record *record);
 /* Logs a communicator's unfinished operations as failed, and closes it. */
 void operations_close(struct ring *ring, uint32_t communicator);

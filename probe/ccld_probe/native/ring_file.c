@@ -105,10 +105,14 @@ static struct ring *first_open(void) {
   else if (error)
     warn_once("cannot make a ring in %s (%s), so this job runs unwatched. Set CCLD_RING_DIR to a writable directory "
               "in memory.", ring_directory(), strerror(error));
-  if (error) return NULL;
+  if (error) {
+    mark_as_unwatched(); /* or it would look like a rank that never joined */
+    return NULL;
+  }
   ring->header.log_records = log_mask + 1;
   ring->header.version = ring->header.log_records == RING_RECORDS ? RING_VERSION : SHORT_RING_VERSION;
   ring->header.detail = detail;
+  if (is_in_side_world()) STORE(ring->header.notes, NOTE_SIDE_WORLD);
   describe_process(&ring->header);
   return ring;
 }

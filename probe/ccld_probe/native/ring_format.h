@@ -25,7 +25,7 @@ typedef _Atomic uint64_t shared_u64;
 enum detail { DETAIL_OFF, DETAIL_CALLS, DETAIL_KERNELS, DETAIL_LINKS, DETAIL_AUTO };
 enum clock { CLOCK_OF_HOST, CLOCK_OF_GPU };
 enum identity_source { IDENTITY_NONE, IDENTITY_NCCL, IDENTITY_TORCH };
-enum record_kind { RECORD_CALL = 1, RECORD_FINISH, RECORD_OVERLAP, RECORD_EXCERPT };
+enum record_kind { RECORD_CALL = 1, RECORD_FINISH, RECORD_OVERLAP, RECORD_EXCERPT, RECORD_BACKGROUND };
 enum direction { DIRECTION_SEND, DIRECTION_RECV };
 
 enum ending {
@@ -48,6 +48,8 @@ enum note {
   NOTE_BYPASS = 1,    /* its GPU may wait for other ranks in kernels that the probe does not see */
   NOTE_TIMED_OUT = 2, /* PyTorch's watchdog has given up on an operation */
   NOTE_UNCONFIRMED = 4, /* nothing has said whether some operation on a followed communicator has ended */
+  NOTE_IN_WORLD = 8,    /* it has made PyTorch's world, and has not destroyed it */
+  NOTE_SIDE_WORLD = 16, /* a rank started it, and it joined a world beside that rank's: see side_worlds.c */
   NOTE_CONNECTS_UNSEEN = 64, /* nothing shows when it waits inside NCCL for a peer to connect */
 };
 
@@ -82,6 +84,7 @@ enum communicator_flag {
   COMMUNICATOR_CALLS_ONLY = 16, /* no kernel events: by the detail level, or because the hook stands in for the plugin */
   COMMUNICATOR_FOLLOWED = 32,  /* the hook follows its operations on the GPU, and sees none start: see followed_calls.c */
   COMMUNICATOR_REPLAYS_TIMED = 64, /* NCCL keeps count through graphs, so a capture takes no trust from its times */
+  COMMUNICATOR_BACKGROUND = 128,   /* its latest call came from a background thread: see background.c */
 };
 
 enum phase { PHASE_FREE, PHASE_CLAIMED, PHASE_SUBMITTED, PHASE_STARTED };
@@ -187,7 +190,7 @@ struct signature {
   uint8_t function;
   uint8_t dtype;
   uint8_t flags;
-  uint8_t kind; /* in a record only */
+  uint8_t kind; /* in an unfinished operation, only RECORD_BACKGROUND or 0 */
   uint32_t step;
 };
 
@@ -233,6 +236,7 @@ struct link {
 
 /* A call or a finished operation. `check` covers the record's index and every other field, so a record that is
  * half written, or left from an earlier lap, is never mistaken for this one.
+ * A background thread's finished operation has a kind of its own, and no part in the rank's totals.
  * An overlap has only `start_ns` and `end_ns`, by the host's clock: between them the rank waited for no operation.
  * Where only some steps are timed, a finished operation's totals hold an estimate for the others. It is followed by an
  * excerpt: the same operation by a clock, totals and a step count from which those steps are cut out. */

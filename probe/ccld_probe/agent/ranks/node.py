@@ -70,3 +70,6 @@ class Node:
     samples: Rows = field(default_factory=lambda: np.empty(0, SAMPLE))
     # The latest rows of each declared table, which are sent with every report.
     readings: Mapping[Table, Rows] = field(default_factory=dict)
+    # By index in `ranks`, where it differs from `progress`: a count that background threads raise too. A quiet rank's
+    # standstill is sent again when it changes.
+    activity: Mapping[int, int] = field(default_factory=dict)

@@ -28,6 +28,7 @@ from .node import CALLS_SENT_PER_COMMUNICATOR, PENDING_SENT, Details
 from .origin import Origin, find_origin
 from .pace import Pace
 from .periods import Periods
+from .progress import Progress
 from .step_plans import StepPlans
 from .training_thread import TrainingThread
 
@@ -61,7 +62,7 @@ class Rank:
         self.writer: proc.Process | None = None  # the holder of the ring's lock, if visible
         self.skipped = False  # the latest read left it out, so its tables may be stale
         self.liveness = wire.LIVENESS_UNSPECIFIED
-        self.progress = -1
+        self._progress = Progress()
         self.read_at = self.moved_at = self.liveness_at = now
         self.communicators: Rows = np.empty(0, layout.COMMUNICATOR)
         self.peers: Rows = np.empty(0, layout.PEER)
@@ -88,6 +89,20 @@ class Rank:
     @property
     def dead(self) -> bool:
         return self.liveness == wire.LIVENESS_DEAD
+
+    @property
+    def progress(self) -> int:
+        return self._progress.value
+
+    @property
+    def activity(self) -> int:
+        """Like `progress`, but it also grows with the operations of background threads."""
+        return self._progress.activity
+
+    @property
+    def is_helper(self) -> bool:
+        """Whether a rank started the process for a side world, as for saving checkpoints. One that trains is a rank."""
+        return bool(self.header["notes"] & layout.NOTE_SIDE_WORLD and not self.header["steps"])
 
     @property
     def run_queue_ns(self) -> int | None:
@@ -140,8 +155,8 @@ class Rank:
         self.header = self.ring.header()
         self._read_identity(now)
         self.thread.read(0 if self.dead or self.foreign or not self.writer else self.pid, self.header)
-        self._note_progress(self.header, now)
         self.communicators = self.ring.communicators(self.header)
+        self._note_progress(self.header, now)
         self._byte_totals.append((now, sum(self.communicators["bytes"].tolist())))
         while len(self._byte_totals) > 2 and now - self._byte_totals[0][0] > _BUSY_WITHIN_S:
             self._byte_totals.popleft()
@@ -206,7 +221,9 @@ class Rank:
 
     def pending_rows(self) -> Rows:
         """Return the operations that failed since the last success, then the running and the unstarted ones."""
-        finished = self._tail.compress(self._tail["kind"] == layout.RECORD_FINISH)
+        # A background operation that has no end was cut short by the rank's own clean-up.
+        lost = (self._tail["kind"] == layout.RECORD_BACKGROUND) & (self._tail["flags"] & codes.FAILED != 0)
+        finished = self._tail.compress((self._tail["kind"] == layout.RECORD_FINISH) | lost & (self._tail["end_ns"] > 0))
         finished = finished.compress(finished["flags"] & codes.UNOBSERVABLE == 0)  # as when clean-up drops a Work
         succeeded = np.flatnonzero(finished["flags"] & codes.FAILED == 0)
         failed = finished[succeeded[-1] + 1 :] if len(succeeded) else finished
@@ -243,9 +260,8 @@ class Rank:
         self.moved_at = min(self.moved_at + max(gap_s - _LONGEST_GAP_S, 0), now)
         if self.own_agent and gap_s > _PAUSED_GAP_S:
             self._resume(now)
-        progress = sum(int(header[counter]) for counter in ("records", "tickets", "transitions")) % 2**64
-        if progress != self.progress:
-            self.progress, self.moved_at = progress, now
+        if self._progress.read(self.ring, header, self.communicators):
+            self.moved_at = now
 
     def _resume(self, now: float) -> None:
         """Restart the rank's wait timers, because the time that a job was paused is not a stall."""
@@ -292,6 +308,8 @@ class Rank:
             self.liveness, self.liveness_at = liveness, since
 
     def _read_identity(self, now: float) -> None:
+        if self.is_helper:
+            return  # with no identity, it is never reported
         generation = int(self.header["identity_generation"])
         if generation == self._generation or generation % 2 or self.ring.header()["identity_generation"] != generation:
             return

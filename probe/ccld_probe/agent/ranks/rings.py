@@ -130,7 +130,8 @@ class Rings:
             lost = rank.ring.dropped - dropped
             self._tally.records += rank.ring.next_record - passed - lost
             self._tally.dropped_records += lost
-            if rank.dead and now - max(rank.liveness_at, rank.found_at, self.disconnected_at) > DEAD_RING_KEPT_S:
+            expired = now - max(rank.liveness_at, rank.found_at, self.disconnected_at) > DEAD_RING_KEPT_S
+            if rank.dead and (expired or rank.is_helper):
                 self._remove(entry, now)
 
     def _count(self, began_at: float) -> None:

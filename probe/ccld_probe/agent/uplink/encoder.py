@@ -35,7 +35,7 @@ _SLOWING_REASONS = 0x80 | 0x40 | 0x20 | 0x8 | 0x2
 class _Process:
     details: Details | None = None
     tcp_flows: Sequence[wire.Flow] = ()
-    standstill: int | None = None  # the rank's `progress` at the last standstill that was sent
+    standstill: int | None = None  # the rank's activity at the last standstill that was sent
 
 
 class Encoder:
@@ -157,7 +157,7 @@ class Encoder:
         states, due = layout.tuples(node.ranks, "process", "progress", "liveness"), []
         for place in quiet.nonzero()[0].tolist():
             process, progress, liveness = states[place]
-            sent = self._processes[process]
+            sent, progress = self._processes[process], node.activity.get(place, progress)
             if process not in self.reported_dead and (sent.standstill != progress or liveness == wire.LIVENESS_DEAD):
                 sent.standstill = progress
                 due.append(place)

@@ -41,6 +41,7 @@ def snapshot(
         marks=_table(tables.MARK, {index: rank.marks for index, rank in live.items()}),
         flows=_table(tables.FLOW, {index: rank.link_flows for index, rank in live.items()}),
         standstill=functools.partial(_standstill, ranks),
+        activity={index: rank.activity for index, rank in live.items() if rank.activity != rank.progress},
         tcp_flows={index: rank.tcp_flows for index, rank in live.items() if rank.tcp_flows},
         plans=_table(tables.PLAN, {index: rank.plans.rows for index, rank in live.items()}),
         periods=_table(tables.PERIOD, {index: rank.periods.latest.row for index, rank in live.items()}),

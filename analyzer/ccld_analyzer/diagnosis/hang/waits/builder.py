@@ -19,17 +19,40 @@ from .joins import add_guesses, add_joins
 _COUNTED_BY = {EXECUTION: "execution", CALL: "call", TRANSFER: "transfer"}
 
 
-def wait_graph(job: Job, now: float) -> Graph:
+def wait_graph(job: Job, now: float, *, background: bool = False) -> Graph:
+    """Build the graph of the training threads' waits, or with `background` that of the other threads'."""
     graph, ranks = Graph(job), job.rank_table
     # A stopped rank would not move even if its operations ended.
     resting = ranks.is_quiet & ~ranks.silent(now) & ~ranks.stopped
     if resting.any():
         idle = using(job, now, GpuUse.IDLE, resting)
-        if job.communicators and len((holds := find_holds(job, resting, idle)).member):
+        if job.communicators and len((holds := _of_threads(job, find_holds(job, resting, idle), background)).member):
             _add_operations(graph, holds, now)
-        add_joins(graph, resting)
-        add_guesses(graph, now, resting)
+        if background:
+            _time_by_members(graph)
+        else:
+            add_joins(graph, resting)
+            add_guesses(graph, now, resting)
     return graph
+
+
+def _of_threads(job: Job, holds: Holds, background: bool) -> Holds:
+    """Return the holds of training threads, or those of background threads."""
+    members = job.member_table
+    aside = members.has(Condition.BACKGROUND)[holds.member]
+    aside &= ~(holds.has(Trait.FAILED) & job.rank_table.failing[members.rank[holds.member]])
+    if background:  # a thread may have survived a failure, as when a peer has finished
+        return holds.take(np.flatnonzero(aside & ~holds.has(Trait.FAILED)))
+    return holds.take(np.flatnonzero(~aside)) if aside.any() else holds
+
+
+def _time_by_members(graph: Graph) -> None:
+    """Count a background wait only since its communicator last moved, as it may while its ranks are quiet."""
+    members, table = graph.job.member_table, graph.job.communicator_table
+    if len(graph.waits):
+        still_s = np.append(graph.job.rank_table.received_at, np.inf)[members.rank] - members.moved_at
+        since_s = table.over(np.minimum, still_s)[graph.waits.communicator]
+        graph.waits.waited_s[:] = np.minimum(graph.waits.waited_s, since_s)
 
 
 def _add_operations(graph: Graph, holds: Holds, now: float) -> None:

@@ -16,6 +16,8 @@ def lasting_use(rank: Rank, now: float) -> GpuUse | None:
     survey = rank.survey
     if survey is None or now - survey.received_at > STALE_AFTER_S or not survey.gpu_readable:
         return GpuUse.UNKNOWN
+    if survey.gpu_use is GpuUse.BUSY and rank.has_background_kernel:
+        return GpuUse.UNKNOWN
     return survey.gpu_use if survey.gpu_use_s >= _LASTING_S else None
 
 
