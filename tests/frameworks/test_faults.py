@@ -61,12 +61,13 @@ def test_a_replica_skips_its_optimizer_step(lab, job):
 
 @on("lightning")
 def test_the_rank_that_launched_the_others_logs_an_extra_metric(lab, job):
-    named(strike(lab, job, "extra_metric", 0, 25), "inconsistent/size_mismatch", [0], [])
+    # Lightning calls a barrier before it reduces a metric.
+    named(strike(lab, job, "extra_metric", 0, 25), "inconsistent/op_mismatch", [0], [])
 
 
 @on("zero3")
 def test_a_rank_skips_a_sharded_layer(lab, job):
-    named(strike(lab, job, "no_image", 2, 15), "inconsistent/size_mismatch", [2], [])
+    named(strike(lab, job, "no_image", 2, 15), "inconsistent/op_mismatch", [2], [])
 
 
 @on("zero3")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+from ccld_analyzer.schema.stacks import function_and_file
 from support.faults.watch import Watch
 from support.lab import CCLD, verdict
 
@@ -34,7 +35,7 @@ def result_without_ccld(lab, job, stand_in=()):
 
 def functions(diagnosis):
     """Return the names of the functions in `where`."""
-    return [place["frame"].partition(" (")[0] for place in diagnosis.get("where") or [] if place["frame"]]
+    return [function_and_file(place["frame"])[0] for place in diagnosis["where"]]
 
 
 class Trial:

@@ -169,14 +169,16 @@ def _nccl(torch: Path, release: str) -> Path:
 
 
 def _hugging_face(torch: Path) -> Path:
-    def install(draft: Path) -> None:
-        _pip_install(torch / "bin/python", "--target", draft, f"transformers=={TRANSFORMERS_VERSION}", "psutil")
-        # With its dependencies, pip would install a second PyTorch.
-        _pip_install(torch / "bin/python", "--no-deps", "--upgrade", "--target", draft, accelerate)
+    transformers, accelerate = f"transformers=={TRANSFORMERS_VERSION}", f"accelerate=={ACCELERATE_VERSION}"
+    packages = "site-packages"  # by this name ccld tells a library's frames from the user's
 
-    accelerate = f"accelerate=={ACCELERATE_VERSION}"
-    folder = _cache("stand-in", f"transformers-{TRANSFORMERS_VERSION}-accelerate-{ACCELERATE_VERSION}")
-    return _made(folder, "installing transformers and accelerate", install)
+    def install(draft: Path) -> None:
+        _pip_install(torch / "bin/python", "--target", draft / packages, transformers, "psutil")
+        # With its dependencies, pip would install a second PyTorch.
+        _pip_install(torch / "bin/python", "--no-deps", "--upgrade", "--target", draft / packages, accelerate)
+
+    folder = _cache("stand-in", f"hugging-face-{TRANSFORMERS_VERSION}-{ACCELERATE_VERSION}")
+    return _made(folder, "installing transformers and accelerate", install) / packages
 
 
 def _site_packages(venv: Path) -> Path:

@@ -5,10 +5,22 @@ Faults: a rank slows down, or skips a batch whose loss is NaN.
 
 import torch
 import torch.distributed as dist
+from torch._dynamo.utils import counters
 from torch.distributed._functional_collectives import all_reduce
 from torch.nn.parallel import DistributedDataParallel
 
 from support.frameworks import script
+
+
+class Residual(torch.nn.Module):
+    """Dynamo would skip a model that has only PyTorch's own code."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = script.network()
+
+    def forward(self, hidden):
+        return self.layers(hidden) + hidden.sin()
 
 
 @torch.compile(fullgraph=True, backend="aot_eager")
@@ -18,7 +30,7 @@ def mean_over_ranks(value):
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
-model = torch.compile(DistributedDataParallel(script.network()), dynamic=False)
+model = torch.compile(DistributedDataParallel(Residual()), dynamic=False)
 optimizer = torch.optim.AdamW(model.parameters())
 for step in range(script.STEPS):
     is_short = (rank, step) == (script.RANKS - 1, script.STEPS // 2)
@@ -35,6 +47,8 @@ for step in range(script.STEPS):
     mean_over_ranks(loss.detach()).item()
     if step == 0:
         script.began()
-script.leave_digest(rank, model.parameters())
+assert counters["inductor"], "nothing was compiled"
+# With the count of graphs, so that a graph break or a recompilation that ccld caused would change the result.
+script.leave_digest(rank, [*model.parameters(), torch.tensor(counters["stats"]["unique_graphs"])])
 dist.barrier()
 dist.destroy_process_group()
