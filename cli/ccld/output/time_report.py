@@ -22,7 +22,7 @@ _FIXES_AT_CLOSE = VERDICTS_AT_CLOSE = 3
 
 def closing_verdicts(diagnoses: list[dict[str, Any]]) -> Text:
     """Format the diagnoses that a job crashed or hung with, for its last lines. The earliest, given first, is last."""
-    texts = []
+    texts: list[Text] = []
     for diagnosis in reversed(diagnoses[:VERDICTS_AT_CLOSE]):
         _, *lines = verdict(diagnosis).split()
         what = f"{diagnosis['class']}/{diagnosis['cause']}"

@@ -135,7 +135,8 @@ def test_diagnoses_are_paged_newest_first_and_filtered(database):
     assert [[one["id"] for one in page["diagnoses"]] for page in pages] == [["4", "3"], ["2", "1"], ["0"], ["3", "1"]]
     assert " ".join(pages[0]["diagnoses"][0]) == (
         "id job attempt class cause severity remedy state resolution started_at detected_at updated_at resolved_at "
-        "culprits suspects waiting communicator slowdown summary evidence path action waits witness drain_hosts"
+        "culprits suspects waiting communicator slowdown summary evidence path action waits where witness info_until "
+        "drain_hosts"
     )
     assert pages[0]["diagnoses"][0]["detected_at"] == "2001-09-09T01:46:40Z"
 
