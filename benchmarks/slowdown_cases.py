@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 
 from support.slowdowns.catalogue import (
+    CLEAR_FACTOR,
     capped_link,
     collections_in_turn,
     healthy,
@@ -31,7 +32,8 @@ class _Draw:
 
     def stragglers(self, jobs: list[Job], factors: list[float], *, count: int = 1, loader: bool = False) -> list[Case]:
         return [
-            Case(straggler(factor, *ranks[:count], loader=loader), job, late)
+            # A faint straggler is a fault only if it has an onset.
+            Case(straggler(factor, *ranks[:count], loader=loader), job, late or factor < CLEAR_FACTOR)
             for factor, (job, ranks, late) in zip(factors, self._turns(jobs), strict=False)
         ]
 

@@ -50,7 +50,8 @@ def _try(case: Case, seconds: float, lab: RecordingLab, cluster: Cluster) -> tup
 
 def _seconds(case: Case) -> float:
     fault = case.fault
-    plain = fault.culprits and 1 + (fault.excess or 0) >= PLAIN_FACTOR
+    # With no optimizer to mark the steps, a straggler is named later.
+    plain = case.job.layout.model != "flat" and fault.culprits and 1 + (fault.excess or 0) >= PLAIN_FACTOR
     return PLAIN_STRAGGLER_S if plain else (fault.limit_s or PROMPT_S) + MARGIN_S
 
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 from ..diagnosis.engine import assess
 from ..diagnosis.finding import Finding
 from ..diagnosis.hang.silence import find_unreported_ranks
+from ..diagnosis.slow.grounds import NAMED_BEFORE
 from ..schema.report import Diagnosis, JobSummary, moment
 from ..schema.resolutions import resolve
 from ..schema.verdicts import Severity, Verdict
@@ -137,6 +138,8 @@ class Ledger:
             one.note_time(alive_s, unix_s, found=False)
             one.paused_s += (one.lasted_until_s - known_s) * is_paused(self._job.rank_table, now)
         memory = {key: value for incident in unconfirmed for key, value in incident.memory.items()}
+        stored = (one.diagnosis for one in unconfirmed if one.slow and not one.memory)
+        memory[NAMED_BEFORE] = {named.rank for one in stored if one.cause == "straggler" for named in one.culprits}
         findings, requests, untimed = assess(self._job, now, memory, timed=not (shedding or (ended and self._ended)))
         if not (ended or any(finding.about_silence for finding in findings)):
             findings += find_unreported_ranks(self._job, self._unaccounted_for(unconfirmed), now)

@@ -1,7 +1,7 @@
 """The recent timing of each communicator, for the slow rules.
 
 A "point" is a collective whose timing every member has reported. A "window" is the time between two points,
-and the history is a ring of windows.
+and the history is a ring of windows. A few of the windows that leave the ring are kept for longer.
 """
 
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ from .usual_times import Kinds
 # uneven work looks just like a slow rank.
 WINDOW_S = 0.5
 MAX_WINDOWS = 128
+# One in so many old windows is kept. They are picked by the golden ratio, which no job's rhythm can match.
+_THINNED, _GOLDEN, _MAX_OLD_WINDOWS = 8, 0.6180339887498949, 64
 _TWO_ROUNDS = np.arange(2 * MAX_WINDOWS) % MAX_WINDOWS
 
 
@@ -77,11 +79,13 @@ class Cohort(Table):
         self.elapsed = column(np.float32, shape=(MAX_WINDOWS, size))
         self.busy = column(np.float32, shape=(MAX_WINDOWS, size))
         self.idle = column(np.float32, shape=(MAX_WINDOWS, size))
+        self.old_idle = column(np.float32, shape=(_MAX_OLD_WINDOWS, size))  # for each slot in the ring of `old_windows`
         # Each member's totals at the last point, and at the one that began the window.
         self._last = column(np.int64, shape=(_TOTALS, size))
         self._first = column(np.int64, shape=(_TOTALS, size))
         super().__init__()
         self.windows = Series(MAX_WINDOWS, len(Window._fields), _window)
+        self.old_windows = Series(_MAX_OLD_WINDOWS, len(Window._fields), _window)
         self.kinds = Kinds()
 
     def admit(self, communicators: Column) -> Column:
@@ -89,12 +93,14 @@ class Cohort(Table):
         free = np.flatnonzero(self.communicator < 0)[: len(communicators)]
         more = len(communicators) - len(free)
         self.windows.extend(more)
+        self.old_windows.extend(more)
         rows = np.concatenate([free, self.extend(more) + np.arange(more)])
         self.communicator[rows] = communicators
         return rows
 
     def release(self, rows: Column) -> None:
         self.communicator[rows], self._began[rows], self._sums[rows], self.windows.count[rows] = -1, 0, 0, 0
+        self.old_windows.count[rows] = 0
         self.kinds.forget(rows)
 
     def abandon_windows(self) -> None:
@@ -163,6 +169,7 @@ class Cohort(Table):
         if not valid.all():
             self.kinds.discard(rows[~valid])
             rows, numbers, whole = rows[valid], numbers[valid], whole[..., valid]
+        self._keep_some_old_windows(rows)
         places = self.windows.count[rows] % MAX_WINDOWS
         spent_s, largest = whole[:_STEP].swapaxes(1, 2) / 1e9, whole.max(axis=1)
         self.elapsed[rows, places], self.busy[rows, places], self.idle[rows, places] = spent_s
@@ -171,6 +178,14 @@ class Cohort(Table):
         extent = began + 1, numbers - began, largest[_STEP], largest[_CLOCK] / 1e9
         sums = np.full(len(rows), now), np.maximum(least_busy_s, 0), uneven_s, longest_s
         self.windows.append(rows, np.array([*extent, *sums, *self.kinds.close(rows, len(self))]).T)
+
+    def _keep_some_old_windows(self, rows: Column) -> None:
+        """Copy a sample of the windows that these rows' next windows will overwrite."""
+        counts = self.windows.count[rows]
+        if len(rows := rows[(counts >= MAX_WINDOWS) & (counts * _GOLDEN % 1 < 1 / _THINNED)]):
+            oldest = self.idle[rows, self.windows.count[rows] % MAX_WINDOWS]
+            self.old_idle[rows, self.old_windows.count[rows] % _MAX_OLD_WINDOWS] = oldest
+            self.old_windows.append(rows, self.windows.back(rows, MAX_WINDOWS - 1))
 
 
 class Unrolled:
@@ -217,6 +232,13 @@ class History:
     @property
     def steppers(self) -> Unrolled:
         return self._table(self.cohort.steppers)
+
+    def with_past(self, members: Column) -> tuple[Column, Column]:
+        """Return the kept old windows and then the recent ones, and these members' idle seconds in each."""
+        old = self.cohort.old_windows.of(self.row)
+        slots = (self.cohort.old_windows.count.item(self.row) + np.arange(-len(old), 0)) % _MAX_OLD_WINDOWS
+        idle = self.cohort.old_idle[self.row][slots[:, None], members], self.idle[:, members]
+        return np.concatenate([old.array(), self.windows.array()]), np.concatenate(idle)
 
     def _table(self, rings: Column) -> Unrolled:
         return Unrolled(rings[self.row], self.cohort.windows.count.item(self.row))

@@ -26,6 +26,8 @@ _FACTORS = {
     "uneven": (1.12, 1.4),
     "heavy_stage": (1.15, 2.0),
 }
+# With no onset, a rank that is less slow than this only differs from its peers.
+_LEAST_FROM_THE_START = 1.1
 _LINK_FACTORS = 2.0, 20.0
 _MOST_TURN_STEPS = 200
 # Neither half of a mixed fault is so small that the other is the whole story.
@@ -138,6 +140,8 @@ def _fault(rng, job, kind):
     late = kind != "heavy_stage" and (alone or rng.random() < 0.6)
     onset_s = max(rng.uniform(*_LATE_ONSET_S), job.step_s * rng.uniform(*_LATE_ONSET_STEPS))
     least, most = _FACTORS.get(kind, (None, None))
+    if not late and kind in ("straggler", "loader", "slow_host"):
+        least = _LEAST_FROM_THE_START
     return Fault(
         kind,
         tuple(ranks),

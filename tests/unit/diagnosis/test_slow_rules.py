@@ -160,7 +160,7 @@ def test_a_gpu_is_throttled_if_it_is_held_below_the_clocks_of_others(mhz, reason
 def test_a_straggler_is_one_diagnosis_until_it_recovers_and_another_if_it_returns(factor):
     scene, healthy, slowed = Scene(4), paced(), paced([1], factor)
     ledger, step = Ledger(scene.job, "launch"), 0
-    for pace, states in ((slowed, ["open"]), (healthy, ["resolved"]), (slowed, ["resolved", "open"])):
+    for pace, states in ((healthy, []), (slowed, ["open"]), (healthy, ["resolved"]), (slowed, ["resolved", "open"])):
         for _ in range(100):
             scene.now += 1
             scene.train([scene.world], pace, 10, step)

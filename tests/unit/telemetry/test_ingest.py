@@ -102,7 +102,7 @@ def introduce(batch, rank):
 
 def test_an_agent_that_sends_no_durations_or_vitals_still_shows_a_straggler_and_a_repeated_batch_does_no_harm():
     attempts = Attempts()
-    for second in range(1, 12):
+    for second in range(1, 20):
         batch = BatchBuilder()
         for rank, share in enumerate((50, 90, 50)):
             introduce(batch, rank)

@@ -7,8 +7,9 @@ import numpy as np
 
 from ...schema.verdicts import Verdict
 from ...state.columns import Column, distinct
+from ...state.history import MAX_WINDOWS
 from ...state.ranks import STALE_AFTER_S, Rank
-from ...state.vitals import MAX_READINGS, Usage
+from ...state.vitals import MAX_READINGS, MIN_GAP_S, Usage
 from ..finding import Finding
 from ..wording import listed
 from .measures.lateness import Lateness
@@ -40,7 +41,7 @@ def find_gc_pauses(view: View, collecting: list[Lateness]) -> Finding | None:
     """Return advice if garbage collection slows the job. `collecting` are the late ranks that it already explains."""
     step_s, relax = _step_s(view), view.relax(KEY)
     pauses = _latest_series(view, max(_PAUSE_SHARE * step_s, _MIN_PAUSE_S))
-    if (count := len(pauses.at)) >= _MIN_PAUSES:
+    if (count := len(pauses.at)) >= _MIN_PAUSES and _keep_coming(view, pauses.at, step_s):
         span_s, total_s = view.now - float(pauses.at[0]) + max(step_s, 1), float(pauses.seconds.sum())
         # Pauses in the same step overlap, so the other ranks wait for them only once.
         each_step = count * step_s / span_s
@@ -56,6 +57,15 @@ def find_gc_pauses(view: View, collecting: list[Lateness]) -> Finding | None:
     return None
 
 
+def _keep_coming(view: View, moments: Column, step_s: float) -> bool:
+    """Return whether pauses have come at several times, and still come. Start-up brings one on each rank at once."""
+    apart_s = np.diff(moments)
+    apart_s = apart_s[apart_s >= max(step_s / 2, MIN_GAP_S)]
+    if len(apart_s) + 1 < _MIN_PAUSES:
+        return False
+    return bool(view.now - moments[-1] <= STALE_AFTER_S + 2 * max(apart_s.max(), step_s))
+
+
 def _step_s(view: View) -> float:
     """Return the job's median step time, or the time between operations if it has no optimizer."""
     if not view.comparable.any():
@@ -65,6 +75,16 @@ def _step_s(view: View) -> float:
     return float(each_s[len(each_s) // 2])
 
 
+def _training_since(view: View) -> float:
+    """Return when the job's first steps were over. Imports and compilation collect much garbage, but only once."""
+    if not view.comparable.any():
+        return -math.inf
+    windows = latest(view.job.communicator_table.views[view.comparable.argmax()])
+    return (
+        -math.inf if len(windows.steps) == MAX_WINDOWS else float(windows.ended_at[windows.steps.astype(bool).argmax()])
+    )
+
+
 def _latest_series(view: View, min_s: float) -> _Pauses:
     series = view.job.rank_table.usage
     usage = columns(Usage, series.values[:, : len(series) * view.same_work.any()])
@@ -72,6 +92,7 @@ def _latest_series(view: View, min_s: float) -> _Pauses:
     totals_s = np.concatenate([usage.collection_s[-1:], usage.collection_s])
     places, ranks = np.divmod((totals_s[1:] - totals_s[:-1] >= min_s).ravel().nonzero()[0], len(series))
     real = np.where(places, places, MAX_READINGS) < series.count[ranks]
+    real &= usage.at[places, ranks] > _training_since(view)
     if not real.any():
         return _Pauses(*np.empty((3, 0)))
     order = real.nonzero()[0][np.lexsort((ranks[real], usage.at[places[real], ranks[real]]))]

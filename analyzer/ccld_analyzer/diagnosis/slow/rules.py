@@ -11,6 +11,7 @@ from ..finding import Finding
 from .cpu_contention import find_contention, recently_short_of_cores
 from .faults import classify_faults
 from .garbage_collection import find_gc_pauses
+from .grounds import Judge
 from .heavy_stages import find_heavy_stage
 from .launch_overhead import find_launch_overhead
 from .long_gaps import find_long_gaps
@@ -18,12 +19,14 @@ from .measures.bottleneck import BOTTLENECK, BOTTLENECK_S, Bottleneck
 from .measures.lateness import Lateness
 from .measures.link_rates import similar_links
 from .measures.view import MAX_REASSESSED, Memory, View
+from .recurring_delays import find_recurring_delays
 from .slow_links import find_slow_links
 from .slow_transfers import find_slow_transfers
 from .slower_than_before import find_slower_than_before
 from .slower_than_peers import find_slower_than_peers
 from .slower_than_planned import find_slower_than_planned
 from .uneven_ranks import find_uneven_ranks
+from .uneven_steps import KEY as UNEVEN_STEPS
 from .uneven_steps import find_uneven_steps
 
 # A cause must explain this part of a rank's lateness.
@@ -40,7 +43,8 @@ class Symptoms(NamedTuple):
     bottleneck: Bottleneck | None
     stragglers: list[Lateness]
     collecting: list[Lateness]  # late because of garbage collection
-    uneven: list[Lateness]  # late, but not outliers in their stage
+    uneven: list[Lateness]  # late, but with no grounds to call that a fault
+    undecided: bool  # some rank may soon prove to be a straggler
 
 
 def find_slowdowns(job: Job, now: float, memory: Memory) -> list[Finding]:
@@ -48,43 +52,50 @@ def find_slowdowns(job: Job, now: float, memory: Memory) -> list[Finding]:
     if not job.ranks:
         return []
     view = View(job, now, memory)
-    contention, bottleneck, stragglers, collecting, uneven = find_symptoms(view)
+    contention, bottleneck, stragglers, collecting, uneven, undecided = find_symptoms(view)
     if faults := [*filter(None, [contention]), *classify_faults(view, stragglers, bottleneck)]:
         return faults
     advice = [find_gc_pauses(view, collecting), find_launch_overhead(view)]
     if not view.planned:  # a trainer plans uneven work on purpose
-        advice += find_uneven_steps(view), find_uneven_ranks(view, uneven) or find_heavy_stage(view)
+        in_turn = None if undecided and UNEVEN_STEPS not in memory else find_uneven_steps(view)
+        advice += in_turn, find_uneven_ranks(view, uneven) or find_heavy_stage(view)
     return sorted(filter(None, advice), key=lambda finding: _priority(finding, memory))[-1:]
 
 
 def find_symptoms(view: View) -> Symptoms:
     """Find late ranks and slow communication, and sort the late ranks by what explains their lateness."""
     contention, bottleneck = find_contention(view), _find_bottleneck(view)
-    symptoms = Symptoms(contention, bottleneck, [], [], [])
     suspects = contention.suspects if contention else recently_short_of_cores(view)
     short_of_cores = np.isin(view.job.rank_table.number, suspects) if suspects else np.zeros(len(view.job.ranks), bool)
-    strongest_last = sorted(_find_late(view, short_of_cores), key=lambda late: (late.outlier, late.certain, late.cost))
-    assessed = {late.rank: late for late in strongest_last}
+    judge = Judge(view)
+    found = (late for late in _find_late(view, short_of_cores) if not short_of_cores[late.rank.row])
+    judged = filter(None, (judge.weigh(late) for late in found if not _may_be_distorted(view, late, bottleneck)))
+    assessed = {late.rank: late for late in sorted(judged, key=_strength)}
+    symptoms = Symptoms(contention, bottleneck, [], [], [], judge.undecided)
     for late in assessed.values():
-        if short_of_cores[late.rank.row] or _may_be_distorted(view, late, bottleneck):
-            continue
         (collecting, queueing), relax = late.extra_delays(view), view.relax(late.key)
         if collecting * relax >= _EXPLAINED * late.cost:
             symptoms.collecting.append(late)
         elif late.cost - (collecting + queueing) * relax > min(_EXPLAINED * late.cost, _UNEXPLAINED_COST):
-            (symptoms.stragglers if late.outlier else symptoms.uneven).append(late)
+            (symptoms.stragglers if late.grounds else symptoms.uneven).append(late)
     # Late ranks that this review had no time for stay late, while most of the reassessed ones do.
     if 2 * sum(late.key in view.memory for late in symptoms.stragglers + symptoms.uneven) > MAX_REASSESSED:
         for late in view.remembered[MAX_REASSESSED:]:
             if late.rank not in assessed and not short_of_cores[late.rank.row]:
-                (symptoms.stragglers if late.outlier else symptoms.uneven).append(late)
+                (symptoms.stragglers if late.grounds else symptoms.uneven).append(late)
     return symptoms
+
+
+def _strength(late: Lateness) -> tuple[bool, bool, bool, float]:
+    """Order the ways in which one rank was found late. Recurring delays can look steady, but never the reverse."""
+    return late.grounds is not None, late.certain, late.recurs, late.cost
 
 
 def _find_late(view: View, explained: Column) -> list[Lateness]:
     if view.planned:  # no two ranks do the same work
         return find_slower_than_planned(view, explained)
-    return find_long_gaps(view) + find_slower_than_peers(view, explained) + find_slower_than_before(view)
+    steady = find_long_gaps(view) + find_slower_than_peers(view, explained) + find_slower_than_before(view)
+    return steady + find_recurring_delays(view)
 
 
 def _find_bottleneck(view: View) -> Bottleneck | None:

@@ -16,16 +16,10 @@ from .measures import overlap
 from .measures.candidates import find_candidates, idle_table
 from .measures.excess import LASTING_S, MIN_SHARE, Candidate, Excess, excesses
 from .measures.lateness import MIN_SLOWER, Lateness, earliest, open_lateness
-from .measures.statistics import MIN_WINDOWS, Shares, lower_median, lower_medians, median, sample, spread
+from .measures.statistics import Shares, lower_median, sample
 from .measures.time_shares import idle_shares, may_wait_unseen, waits_on_other_clock
 from .measures.view import MAX_REASSESSED, MAX_STAGE_SAMPLE, View, latest, rows_of, start_of
 
-# On GPUs with no optimizer to mark steps, one long step can look like a lasting fault, and overlap like a large one.
-# So such a job with several communicators needs this cost, and this much lost time.
-_STEPLESS_COST, _STEPLESS_LOST_S = 0.07, 1.5
-# Lateness must last this long if other ranks were recently as late, and at the start of a job with no optimizer.
-_IN_TURN_S, _STEPLESS_IN_TURN_S = 15.0, 48.0
-_TURNS_REMEMBERED, _MIN_TURN = 48, 0.08
 # If overlap is unknown, a healthy GPU can seem to cost up to this much.
 _UNKNOWN_OVERLAP_COST = 0.15
 _PEERS_SAMPLED = 5
@@ -38,7 +32,7 @@ def find_slower_than_peers(view: View, explained: Column) -> list[Lateness]:
     tested, untested = find_candidates(view, explained | view.postponed)
     known: dict[Communicator, list[Lateness]] = {}
     for late in view.remembered[:MAX_REASSESSED]:
-        if not late.by_gap and late.communicator and late.communicator.members:
+        if not (late.by_gap or late.recurs) and late.communicator and late.communicator.members:
             known.setdefault(late.communicator, []).append(late)
     worst: dict[Rank, Lateness] = {}
     for one in sorted((one for one in tested | known if view.comparable[one.row]), key=lambda one: one.row):
@@ -58,7 +52,7 @@ def _late_members(view: View, group: Communicator, new: list[Candidate], known: 
     middles = windows.ended_at - windows.seconds / 2
     earlier = [(late.excess, int(np.count_nonzero(middles > late.start.since))) for late in known]
     for excess in excesses(table, seconds, len(view.job.ranks), new, earlier, scale):
-        if (late := _assess(view, group, excess, seconds, scale)) and not _may_be_temporary(view, late, table):
+        if late := _assess(view, group, excess, seconds, scale):
             yield late
 
 
@@ -122,7 +116,7 @@ def _assess(view: View, communicator: Communicator, excess: Excess, seconds: Sha
 def _check_in_stage(view: View, late: Lateness, samples: _StageSamples, count: int) -> Lateness | None:
     """Compare a late rank with its whole stage, where `count` are late. Beside one fast rank, any other looks slow."""
     known = open_lateness(view, late.rank)
-    if known and known.outlier:
+    if known and known.grounds:
         return late
     stage, label = view.stage(late.rank.row), view.stage_of[late.rank.row]
     if late.cost < 2 * MIN_SHARE and view.in_pipeline(late.rank) and not known:
@@ -144,43 +138,7 @@ def _check_in_stage(view: View, late: Lateness, samples: _StageSamples, count: i
     above, own = shares - lower_median(shares), idle - lower_median(shares)
     if own < late.excess.share / 2:
         return None
-    # If half of the ranks look slow, the other half may just be fast. Only a change from the past can tell.
+    # If half of the ranks look slow, the other half may just be fast.
     if late.overlapped:  # then the idle shares of waiting ranks say little
-        by_chance = overlap.natural_range(view, late.rank, late.excess.span_s)
-        outlier = 2 * count < len(stage) and late.cost / overlap.computing(late.idle[0]) >= by_chance
-        return replace(late, outlier=outlier or overlap.slowed_down(late.rank, late.peers, late.start.since, by_chance))
-    outlier = 2 * (above >= own / 2).sum() < len(shares) and own >= view.outlier_deviations * spread(shares)
-    return replace(late, outlier=outlier or _slowed_down(late))
-
-
-def _may_be_temporary(view: View, late: Lateness, table: Shares) -> bool:
-    """Return whether lateness may soon end, as when sequence lengths are drawn for many steps, or one step is long."""
-    assert late.communicator is not None
-    if late.key in view.memory:
-        return False
-    earlier, span_s = table[: -late.excess.windows][-_TURNS_REMEMBERED:], late.excess.span_s
-    stepless = late.communicator.gpu_clock and not late.rank.steps
-    several = len(view.fresh_members(late.rank)) > 1
-    if stepless and several and late.cost < max(_STEPLESS_COST, _STEPLESS_LOST_S / span_s):
-        return True
-    # If its peers always have an operation running, all this may be within one step's buckets or layers.
-    if stepless and len(earlier) < MIN_WINDOWS and (several or late.idle[1] < MIN_SHARE):
-        return span_s < _IN_TURN_S
-    above = earlier - lower_medians(earlier)
-    as_late = np.delete(above, late.excess.column, axis=1).max(axis=1) >= max(late.excess.share / 2, _MIN_TURN)
-    return span_s < (_STEPLESS_IN_TURN_S if stepless else _IN_TURN_S) and as_late.sum() > max(len(earlier) / 6, 2)
-
-
-def _slowed_down(late: Lateness) -> bool:
-    """Return whether a late rank computes longer than before it became late, while its peers do not."""
-    assert late.communicator is not None
-    history, count = late.communicator.history, late.excess.windows
-    windows = latest(late.communicator)
-    if len(windows.seconds) - count < 4:
-        return False
-    each_s = history.idle[:, np.append(late.excess.column, late.excess.typical)] / windows.operations[:, None]
-    before, after = median(each_s[:-count][-16:]), median(each_s[-count:])
-    step_s = median(windows.seconds[-count:] / windows.operations[-count:])
-    grown = (after - before) / step_s
-    own, others = grown[0], grown[1:].mean()
-    return bool(own >= max(0.75 * late.cost, overlap.MIN_GROWTH) and others <= own / 4)
+        return replace(late, outlier=2 * count < len(stage))
+    return replace(late, outlier=bool(2 * (above >= own / 2).sum() < len(shares)))

@@ -12,7 +12,8 @@ from ...state.overruns import PlannedWindow
 from ...state.ranks import STALE_AFTER_S
 from .measures.candidates import worth_testing
 from .measures.excess import MIN_SHARE, Excess, excesses, screen_one
-from .measures.lateness import Lateness, Overrun, earliest, open_lateness
+from .measures.lateness import MIN_SLOWER, Grounds, Lateness, Overrun, Reason, earliest, open_lateness
+from .measures.rise import find_rise
 from .measures.statistics import MIN_WINDOWS, Shares, covering, lower_median, spread
 from .measures.view import MAX_REASSESSED, Start, View, columns
 
@@ -27,6 +28,8 @@ _PEERS_SAMPLED = 5
 _RANKS_FOR_SPREAD = 16
 # A rank that was late before the first plan stays late until plans cover this many windows.
 _WINDOWS_TO_TAKE_OVER = 12
+# Chance passes for the onset of a slow setup less than once in this many tries, for each rank.
+_TRIES = 1e4
 
 
 def find_slower_than_planned(view: View, explained: Column) -> list[Lateness]:
@@ -86,6 +89,12 @@ def _assess(view: View, windows: Any, table: Shares, excess: Excess, *, in_setup
     above = means - lower_median(means)
     if not known and len(means) >= _RANKS_FOR_SPREAD and above[rank.row] < view.outlier_deviations * spread(means):
         return None
+    if not (
+        grounds := known.grounds
+        if known and known.grounds
+        else _grounds(view, table[:, rank.row], cost, in_setup=in_setup)
+    ):
+        return None
     start = Start(float(windows.ended_at[-1]) - span_s, f"plan:{windows.first_step[-count]:.0f}:late")
     return Lateness(
         rank=rank,
@@ -97,5 +106,14 @@ def _assess(view: View, windows: Any, table: Shares, excess: Excess, *, in_setup
         idle=((expected_s + over_s) / span_s, expected_s / span_s),
         # If half of the ranks look slow, the other half may just be fast.
         certain=len(means) == 2 or 2 * int((above >= above[rank.row] / 2).sum()) < len(means),
+        grounds=grounds,
         plan=Overrun(in_setup, int(windows.steps[-count:].sum()), setup_s, view.job.plans.overruns.factor),
     )
+
+
+def _grounds(view: View, shares: Shares, cost: float, *, in_setup: bool) -> Grounds | None:
+    """Return why an overrun is a fault. A setup that was always a little longer is a chore, such as logging."""
+    if not in_setup or cost >= _MIN_SLOWER:
+        return Grounds(Reason.SIZE, "it is slower than healthy ranks differ by")
+    rise = find_rise(shares, len(shares), MIN_SLOWER, _TRIES * len(view.job.ranks))
+    return Grounds(Reason.ONSET, "it has become slower than it was") if rise else None

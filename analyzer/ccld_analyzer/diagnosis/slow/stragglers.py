@@ -10,7 +10,13 @@ from ..finding import Finding, numbers
 from ..wording import listed, located, stack_command
 from .measures.lateness import Lateness, Overrun
 from .measures.view import View, rows_of
+from .phases import is_stepless
 from .slowdown import fault, which_costs
+
+_STEPLESS = (
+    "The job steps no PyTorch optimizer, so ccld takes its repeating collectives for steps. If a real step lasts "
+    "longer than {:.0f} s, this may be only a heavier part of it."
+)
 
 
 class _Wording(NamedTuple):
@@ -37,7 +43,7 @@ def straggler_finding(view: View, late: list[Lateness]) -> Finding:
     causes = "its forward and backward passes" if in_passes else f"{chores}its input pipeline"
     return fault(
         Verdict.STRAGGLER,
-        min((one.start for one in late), key=lambda start: start.since),
+        min(((one.grounds and one.grounds.start) or one.start for one in late), key=lambda start: start.since),
         worst.cost,
         culprits=numbers(ranks) if worst.certain else (),
         suspects=() if worst.certain else numbers(ranks),
@@ -48,6 +54,7 @@ def straggler_finding(view: View, late: list[Lateness]) -> Finding:
         evidence=(
             *wording.evidence,
             *["Its peers compute during some of their waits, so only the proven cost is counted."] * worst.overlapped,
+            *[_STEPLESS.format(worst.excess.span_s)] * is_stepless(worst),
             f"Compared with its peers, it loses {collecting:.0%} of step time to garbage collection, and "
             f"{queueing:.0%} to waiting for a CPU core.",
         ),
@@ -56,6 +63,7 @@ def straggler_finding(view: View, late: list[Lateness]) -> Finding:
             f"Has this lasted, and is it too large to be chance among {len(view.job.ranks)} ranks? Yes: it has lasted "
             f"{worst.excess.span_s:.0f} s, and is {worst.excess.errors:.0f} standard errors "
             f"(threshold: {worst.excess.needed:.0f}).",
+            *([f"Is it a fault, and not only a difference? Yes: {worst.grounds.answer}."] if worst.grounds else []),
             wording.last_question,
         ),
         action=f"To see where {listed([worst.rank])} spends its time, run {stack_command([worst.rank], 'top')}. "
@@ -67,9 +75,10 @@ def _against_peers(late: Lateness, label: str | None, ranks: list[Rank]) -> _Wor
     own_s, usual_s = (share * late.excess.span_s for share in late.idle)
     where = "in its steps' longest gaps between operations" if late.by_gap else "outside communication"
     usual = f"{'Its peers' if label else 'At its earlier speed, it would have'} spent {usual_s:.1f} s"
+    others = f"the other ranks of {label}" if label else "before"
     doubt = "Perhaps: it also runs operations that ccld cannot time"
     return _Wording(
-        f"slower than {f'the other ranks of {label}' if label else 'before'}",
+        f"late in some steps of {label}" if late.recurs else f"slower than {others}",
         [f"In the last {late.excess.span_s:.0f} s, {listed([late.rank])} spent {own_s:.1f} s {where}. {usual}."],
         [
             f"Does a rank compute longer and wait less than {'its peers' if label else 'before'}? "

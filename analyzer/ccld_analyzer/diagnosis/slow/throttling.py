@@ -15,10 +15,11 @@ from .measures.statistics import sample, upper_quartile
 from .measures.view import View
 from .stragglers import straggler_finding
 
+_POWER_CAP = 0x4
 # NVML's clock event reasons. The first two are not faults: a busy GPU normally runs at its power cap.
 _REASONS = {
     0x2: "a clock setting",
-    0x4: "its power cap",
+    _POWER_CAP: "its power cap",
     0x8: "a hardware slowdown",
     0x20: "a thermal slowdown",
     0x40: "a hardware thermal slowdown",
@@ -30,8 +31,7 @@ _GPUS_SAMPLED = 256
 
 
 def find_throttling(view: View, late: list[Lateness]) -> Finding | None:
-    sampled = view.job.rank_table.at(sample(np.arange(len(view.job.ranks)), _GPUS_SAMPLED))
-    clocks_mhz = {rank: health.sm_mhz for rank in sampled if (health := _health(rank))}
+    clocks_mhz = _clocks_mhz(view)
     texts = {one.rank: text for one in late if (text := _throttling(one, clocks_mhz))}
     if not texts:
         return None
@@ -52,8 +52,21 @@ def find_throttling(view: View, late: list[Lateness]) -> Finding | None:
     )
 
 
+def is_held_back(view: View, late: Lateness) -> bool:
+    """Return whether a late rank's GPU is throttled by more than its power cap, under which healthy GPUs differ too."""
+    own = _health(late.rank)
+    return bool(
+        own and describe_throttle_reasons(own.throttle_reasons & ~_POWER_CAP) and _throttling(late, _clocks_mhz(view))
+    )
+
+
 def describe_throttle_reasons(mask: int) -> str:
     return " and ".join(text for bit, text in _REASONS.items() if mask & bit)
+
+
+def _clocks_mhz(view: View) -> dict[Rank, int]:
+    sampled = view.job.rank_table.at(sample(np.arange(len(view.job.ranks)), _GPUS_SAMPLED))
+    return {rank: health.sm_mhz for rank in sampled if (health := _health(rank))}
 
 
 def _throttling(late: Lateness, clocks_mhz: dict[Rank, int]) -> str | None:

@@ -28,7 +28,7 @@ def find_uneven_ranks(view: View, late: list[Lateness]) -> Finding | None:
         evidence=(f"Rank {worst.rank.number} computes for {own:.0%} of the time, and its peers for {usual:.0%}.",),
         path=(
             f"Is a rank consistently later than its peers? Yes: {listed(ranks)}.",
-            "Is it one of a few clear outliers, or has it become slower than before? No.",
+            "Has it become slower than before, or is it one of a few that are far slower in every step? No.",
         ),
         action="Check whether these ranks have more work, or slower hardware, than the other ranks.",
     )

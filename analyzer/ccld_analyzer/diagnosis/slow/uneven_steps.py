@@ -113,8 +113,8 @@ def _uneven_work(view: View, span: _Span, relax: float) -> Finding | None:
             "Is the same rank the slowest each time? No.",
             "Does garbage collection or a shortage of cores explain it? No.",
         ),
-        action="Give all ranks equal work: pack or bucket samples by length, or let Data-Centric Parallel (DCP) "
-        "choose each batch's parallelism. Drain nothing.",
+        action="Give all ranks equal work: pack or bucket samples by length, or let ccld's Data-Centric Parallel "
+        "trainer (ccld_dcp) choose each batch's parallelism. Drain nothing.",
     )
 
 

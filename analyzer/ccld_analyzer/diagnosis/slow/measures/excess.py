@@ -125,7 +125,7 @@ def _test(table: Shares, seconds: Shares, column: int, count: int, ranks: int, s
     series = _difference(table, column, typical)
     tested = _clipped(series[-count:])
     mean, deviation = float(tested.mean()), max(float(tested.std(ddof=1)), _MIN_NOISE)
-    needed = _threshold(ranks * _TRIES / count, (count - 1) * min(len(typical), 3))
+    needed = threshold(ranks * _TRIES / count, (count - 1) * min(len(typical), 3))
     minimum = scale * max(MIN_SHARE, _MIN_LOST_S / seconds[-count:].sum())
     if mean < max(minimum, needed * deviation / math.sqrt(count)):
         return None
@@ -177,7 +177,7 @@ def _noise(residuals: Shares) -> tuple[float, float]:
     return math.sqrt(variance), math.sqrt((1 + correlation) / (1 - correlation))
 
 
-def _threshold(tries: float, freedom: int) -> float:
+def threshold(tries: float, freedom: int) -> float:
     """Return the Student's t that chance exceeds less than once in `tries`. Some rank is always the slowest."""
     deviate_squared = 2 * math.log(tries)
     return math.sqrt(freedom * math.expm1(deviate_squared * (freedom - 1.5) / (freedom - 1) ** 2))

@@ -103,13 +103,6 @@ def delayed_by_other_rank(view: View, member: Member, span_s: float, cost: float
     return False
 
 
-def slowed_down(rank: Rank, peers: list[Rank], since: float, by_chance: float) -> bool:
-    """Return whether the rank's steps and longest gaps have grown since a time, while its peers' gaps have not."""
-    changes = [(_before(ranks, since), usual_step(ranks, since)) for ranks in ([rank], peers)]
-    own, others = map(_gap_growth, changes)
-    return _growth(*changes) >= MIN_GROWTH and own - others >= by_chance and abs(others) <= own / 4
-
-
 def _growth(own: _Change, peers: _Change) -> float:
     """Return the share by which steps have grown, as far as the rank's own work has grown and its peers' has not."""
     before, now = peers

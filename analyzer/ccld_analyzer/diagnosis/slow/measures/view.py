@@ -62,7 +62,7 @@ class View:
             self.lengths[communicators] = cohort.windows.lengths(rows)
             recent[communicators] = now - last.ended_at <= STALE_AFTER_S + 2 * last.seconds
         # Masks of communicators: their members do the same work; they had operations recently; and both.
-        self.same_work = peers.do_the_same_work(job, self.pipeline_of) & (self.lengths > 0)
+        self.same_work = peers.do_the_same_work(job, self.pipeline_of) & (self.lengths > 0) & ~_mixes_roles(job)
         self.fresh = recent & (table.present == table.size)
         self.comparable = self.same_work & self.fresh
 
@@ -182,6 +182,15 @@ class View:
         last, before = series.recent(ranks, 2, 0).T
         recent = self.now - last <= STALE_AFTER_S + 2 * (last - before)
         return np.asarray(recent & (series.count[ranks] > MIN_WINDOWS))
+
+
+def _mixes_roles(job: Job) -> Column:
+    """Return a mask of the communicators with both learners and ranks that never step, such as a generator."""
+    table, steps = job.communicator_table, job.rank_table.steps
+    if steps.all() or steps.max(initial=0) < MIN_WINDOWS:
+        return np.zeros(len(table), bool)
+    by_member = np.append(steps, 1).take(job.member_table.rank)
+    return np.asarray((table.over(np.minimum, by_member) == 0) & (table.over(np.maximum, by_member) >= MIN_WINDOWS))
 
 
 def is_between_steps(job: Job, now: float) -> bool:
