@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from ccld_proto.v1 import telemetry_pb2 as wire
 
 from ..schema.text import plain
-from ..state.answers import Examination, GpuUse, Route, Steps, StuckConnection, Survey
+from ..state.answers import Examination, GpuUse, Route, Steps, StuckConnection, Survey, Transfer
 from ..state.hardware import Gpu, GpuEvent, GpuEventKind, GpuHealth, Hardware, Port
 from ..state.job import Job
 from ..state.ranks import Liveness, Member, Rank, Ranks
@@ -20,6 +20,7 @@ _MAX_DEVICES = 128
 _MAX_LATECOMERS = 1024
 _SURVEYS_UNPACKED = 256
 _GPU_USES = {wire.GPU_USE_IDLE: GpuUse.IDLE, wire.GPU_USE_BUSY: GpuUse.BUSY, wire.GPU_USE_MIXED: GpuUse.MIXED}
+_TRANSFERS = {wire.TRANSFER_DOWNLOAD: Transfer.DOWNLOAD, wire.TRANSFER_UPLOAD: Transfer.UPLOAD}
 _EVENT_KINDS = {wire.GpuEventKind.Value(f"GPU_EVENT_KIND_{kind.name}"): kind for kind in GpuEventKind}
 
 
@@ -52,10 +53,15 @@ def apply_examination(rank: Rank, reported: wire.Examination, now: float) -> Non
     known = rank.examination = rank.examination or Examination(now, 0)
     # A restarted agent has forgotten the last sign of work, so keep counting its age here.
     known.workless_s += now - known.received_at
+    known.computed_s_ago += now - known.received_at
     known.received_at, known.watched_s, known.in_kernel = now, reported.watched_ns / 1e9, reported.in_kernel
     known.obstacle = plain(reported.obstacle, _LONGEST_LINE)
     if reported.work:
         known.work, known.workless_s = plain(reported.work), reported.work_age_ns / 1e9
+        known.transfer = _TRANSFERS.get(reported.transfer)
+    if reported.computing:
+        known.computing, known.computed_s_ago = plain(reported.computing), reported.computing_age_ns / 1e9
+    known.polls = reported.polls
     if reported.stack:
         known.stack = tuple(plain(line, _LONGEST_LINE) for line in reported.stack[:_MAX_LINES])
 

@@ -6,6 +6,11 @@ from enum import Enum
 from typing import NamedTuple
 
 
+class Transfer(Enum):
+    DOWNLOAD = "download"
+    UPLOAD = "upload"
+
+
 @dataclass(slots=True)
 class Examination:
     """What a quiet rank's process is doing: its stack, and any sign of work such as I/O."""
@@ -17,6 +22,15 @@ class Examination:
     stack: tuple[str, ...] = ()
     obstacle: str = ""
     in_kernel: bool = False
+    transfer: Transfer | None = None  # set if `work` is one
+    computing: str = ""  # the latest sign of CPU time in a call into C, which is work unless the call is a CUDA wait
+    computed_s_ago: float = 0.0
+    polls: bool = False  # it burns a core in a short loop
+
+    @property
+    def latest_sign(self) -> str:
+        newer = self.computing and (not self.work or self.computed_s_ago < self.workless_s)
+        return self.computing if newer else self.work
 
 
 class Route(NamedTuple):

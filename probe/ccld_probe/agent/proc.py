@@ -7,7 +7,6 @@ import os
 import threading
 import time
 from collections import defaultdict
-from pathlib import Path
 from typing import NamedTuple
 
 _CORES = os.sysconf("SC_NPROCESSORS_ONLN")
@@ -97,13 +96,6 @@ def pinned_cores(pid: int) -> int:
     except OSError:
         return 0
     return cores if cores < _CORES else 0
-
-
-def io_bytes(path: str) -> int:
-    """Return the bytes of I/O in /proc/`path`/io. Until a long write returns, only the storage counters show it."""
-    lines = Path(f"/proc/{path}/io").read_text().splitlines()
-    count = {name: int(value) for name, _, value in (line.partition(":") for line in lines)}
-    return count["rchar"] + count["wchar"] + count.get("read_bytes", 0) + count.get("write_bytes", 0)
 
 
 def open_files(pid: int) -> list[str]:

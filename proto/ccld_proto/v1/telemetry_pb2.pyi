@@ -21,6 +21,12 @@ class Ending(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ENDING_SIGNAL: _ClassVar[Ending]
     ENDING_EXIT_WITH_HANDLER: _ClassVar[Ending]
 
+class Transfer(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    TRANSFER_UNSPECIFIED: _ClassVar[Transfer]
+    TRANSFER_DOWNLOAD: _ClassVar[Transfer]
+    TRANSFER_UPLOAD: _ClassVar[Transfer]
+
 class GpuUse(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     GPU_USE_UNSPECIFIED: _ClassVar[GpuUse]
@@ -46,6 +52,9 @@ ENDING_EXIT: Ending
 ENDING_EXCEPTION: Ending
 ENDING_SIGNAL: Ending
 ENDING_EXIT_WITH_HANDLER: Ending
+TRANSFER_UNSPECIFIED: Transfer
+TRANSFER_DOWNLOAD: Transfer
+TRANSFER_UPLOAD: Transfer
 GPU_USE_UNSPECIFIED: GpuUse
 GPU_USE_IDLE: GpuUse
 GPU_USE_BUSY: GpuUse
@@ -358,7 +367,7 @@ class Calls(_message.Message):
     def __init__(self, process: _Optional[int] = ..., communicator: _Optional[int] = ..., after: _Optional[int] = ..., last: _Optional[int] = ..., operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ...) -> None: ...
 
 class Examination(_message.Message):
-    __slots__ = ("process", "watched_ns", "work", "work_age_ns", "stack", "obstacle", "in_kernel")
+    __slots__ = ("process", "watched_ns", "work", "work_age_ns", "stack", "obstacle", "in_kernel", "computing", "computing_age_ns", "polls", "transfer")
     PROCESS_FIELD_NUMBER: _ClassVar[int]
     WATCHED_NS_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
@@ -366,6 +375,10 @@ class Examination(_message.Message):
     STACK_FIELD_NUMBER: _ClassVar[int]
     OBSTACLE_FIELD_NUMBER: _ClassVar[int]
     IN_KERNEL_FIELD_NUMBER: _ClassVar[int]
+    COMPUTING_FIELD_NUMBER: _ClassVar[int]
+    COMPUTING_AGE_NS_FIELD_NUMBER: _ClassVar[int]
+    POLLS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
     process: int
     watched_ns: int
     work: str
@@ -373,7 +386,11 @@ class Examination(_message.Message):
     stack: _containers.RepeatedScalarFieldContainer[str]
     obstacle: str
     in_kernel: bool
-    def __init__(self, process: _Optional[int] = ..., watched_ns: _Optional[int] = ..., work: _Optional[str] = ..., work_age_ns: _Optional[int] = ..., stack: _Optional[_Iterable[str]] = ..., obstacle: _Optional[str] = ..., in_kernel: bool = ...) -> None: ...
+    computing: str
+    computing_age_ns: int
+    polls: bool
+    transfer: Transfer
+    def __init__(self, process: _Optional[int] = ..., watched_ns: _Optional[int] = ..., work: _Optional[str] = ..., work_age_ns: _Optional[int] = ..., stack: _Optional[_Iterable[str]] = ..., obstacle: _Optional[str] = ..., in_kernel: bool = ..., computing: _Optional[str] = ..., computing_age_ns: _Optional[int] = ..., polls: bool = ..., transfer: _Optional[_Union[Transfer, str]] = ...) -> None: ...
 
 class Survey(_message.Message):
     __slots__ = ("process", "watched_ns", "still_ns", "links", "sockets", "gpu_use", "gpu_use_ns", "gpu_readable")

@@ -109,9 +109,17 @@ class Case:
             return False
         found = rank.examination
         found = found if found and self.now - found.received_at <= STALE_AFTER_S else None
-        if found and found.work:
+        workless_s = found.workless_s if found and found.work else math.inf
+        if found and found.computing and found.computed_s_ago < min(workless_s, self.stall_limit_s):
+            self.requests.survey.add(rank.number)
+            counts = _is_computing(rank, self.now)
+            unread = lasting_use(rank, self.now) is None or (rank.survey is None and found.watched_s < ASK_AHEAD_S)
+            if counts is None and unread and workless_s > _WATCHED_S:
+                return None
+            workless_s = found.computed_s_ago if counts else workless_s
+        if workless_s < math.inf:
             # Between the two limits, the work may have been a data loader's last, or may come in bursts.
-            return True if found.workless_s <= _WATCHED_S else False if found.workless_s >= self.stall_limit_s else None
+            return True if workless_s <= _WATCHED_S else False if workless_s >= self.stall_limit_s else None
         if found and found.watched_s >= _WATCHED_S:
             return False
         return None if rank.answers_requests and waited_s < self.stall_limit_s + ASK_AHEAD_S else False
@@ -128,4 +136,25 @@ def idle_s(rank: Rank) -> float:
     if not rank.answers_requests or (found and found.obstacle and not found.watched_s):
         return rank.quiet_s  # no agent will ever watch it
     watched_s = ASK_AHEAD_S + (found.watched_s if found else 0.0)
+    if found and found.computing and _is_computing(rank, found.received_at) is not False:
+        watched_s = min(watched_s, found.computed_s_ago)
     return min(rank.quiet_s, watched_s, found.workless_s if found and found.work else watched_s)
+
+
+def may_be_computing(rank: Rank) -> bool:
+    """Return whether a rank uses a core in a call into C, which nothing shows to be a CUDA wait or not to be one."""
+    found = rank.examination
+    lately = found and found.computing and found.computed_s_ago <= STALE_AFTER_S
+    return bool(found and lately and _is_computing(rank, found.received_at) is None)
+
+
+def _is_computing(rank: Rank, now: float) -> bool | None:
+    """Return whether a rank's CPU time in a call into C is work and no CUDA or NCCL wait, or None if unknown."""
+    use = lasting_use(rank, now)
+    if rank.calling or rank.joining or use is GpuUse.BUSY:
+        return False
+    if use is None:  # its GPU's use keeps changing, or has only just been read
+        return True if rank.survey and rank.survey.watched_s >= ASK_AHEAD_S else None
+    if use is not GpuUse.UNKNOWN or not any(member.on_device for member in rank.members.values()):
+        return True
+    return False if rank.unconfirmed or rank.unstarted or rank.running else None

@@ -13,6 +13,8 @@ from ..pauses import OVERRUN, site_of
 from ..stall_limit import MIN_STALL_LIMIT_S
 from ..wording import MAX_EVIDENCE_LINES, have, listed, located
 from .case import ASK_AHEAD_S, Case
+from .idle_roots import may_await_request
+from .late_words import late_tasks
 from .scene import WAITING_FOR, Scene
 
 # In a long step, ranks can wait for seconds without any pause. A pause is one that the others wait out almost whole.
@@ -62,7 +64,9 @@ def _awaited_ranks(case: Case, least_s: float) -> Iterator[tuple[Rank, float]]:
     quiet = table.is_quiet & ~table.gone & ~table.silent(case.now) & ~graph.holders[: len(table)]
     waited_out = late_s >= _SHARE_WAITED * np.minimum(table.quiet_s, case.ask_after_s)
     for rank in table.at(quiet & waited_out & (late_s >= max(least_s, 1.0))):
-        if rank not in case.explained and not case.is_on_plan(rank, late_s.item(rank.row)):
+        if not (
+            rank in case.explained or case.is_on_plan(rank, late_s.item(rank.row)) or may_await_request(case, rank)
+        ):
             yield rank, late_s.item(rank.row)
 
 
@@ -100,7 +104,7 @@ def _finding(case: Case, pausing: dict[Rank, KnownPause]) -> Finding:
         severity=Severity.INFO,
         remedy=Remedy.NONE,
         hung=False,
-        summary=f"{located(ranks)} {have(ranks)} not entered {scene.title}; {scene.victims}. "
+        summary=f"{located(ranks)} {have(ranks)} not entered {scene.title}; {scene.victims}.{late_tasks(ranks)} "
         f"The job has paused here before, for up to {longest_s:.0f} s.",
         evidence=(*states, *scene.who_waits),
         path=scene.path(

@@ -12,7 +12,8 @@ from ...state.ranks import Liveness, Member, Rank
 from ..finding import Finding
 from ..wording import MAX_EVIDENCE_LINES, have, listed, located
 from .case import Case, idle_s
-from .late_words import late_action, late_state
+from .idle_roots import idle_root_finding, may_await_request
+from .late_words import late_action, late_doubts, late_state, late_tasks
 from .scene import WAITING_FOR, Scene
 from .shared_builds import clear_waiting_latecomers
 from .waits.holds import unseen_calls
@@ -20,20 +21,26 @@ from .waits.holds import unseen_calls
 # A rank that closed a group, whose other members then failed, is exiting. After this long it is stuck.
 EXIT_TAKES_S = 3.0
 _PARENTS_EXAMINED = 2
+_IDLE_ON_THE_HOST = (Verdict.STALLED, Verdict.LATE_UNKNOWN, Verdict.NEVER_JOINED)
 
 
 def find_late_ranks(case: Case) -> list[Finding]:
     clear_waiting_latecomers(case)
-    by_verdict = defaultdict(list)
+    by_verdict, idle_roots = defaultdict(list), {}
     late = dict(_late_ranks(case))
     for rank, late_s in late.items():
         verdict = _verdict(case, rank, late_s)
+        if verdict in _IDLE_ON_THE_HOST and may_await_request(case, rank):
+            idle_roots[rank] = late_s
+            continue
         if (len(late) > 1 or case.explained) and _may_wait_unseen(rank, verdict):
             continue
         if verdict and verdict is not Verdict.LATE_UNKNOWN and _is_surely_needed(case, rank):
             by_verdict[verdict].append(rank)
-    case.explained.update(*by_verdict.values())
-    return [late_finding(case, verdict, ranks) for verdict, ranks in sorted(by_verdict.items())]
+    case.explained.update(idle_roots, *by_verdict.values())
+    findings = [late_finding(case, verdict, ranks) for verdict, ranks in sorted(by_verdict.items())]
+    long_idle = [rank for rank, late_s in idle_roots.items() if late_s >= case.job.hang_after_s]
+    return [*findings, idle_root_finding(case, long_idle)] if long_idle else findings
 
 
 def find_unclear_ranks(case: Case) -> list[Finding]:
@@ -170,7 +177,8 @@ def late_finding(case: Case, verdict: Verdict, ranks: list[Rank], *, sure: bool 
     summary = f"{located(here)} {have(here)} not {verb} {scene.title}; {scene.victims}."
     if elsewhere := set(ranks) - set(here):
         summary += f" {located(elsewhere)} {have(elsewhere)} blocked other operations."
-    severity = _severity(case, scene, verdict)
+    summary += late_tasks(ranks) if verdict is Verdict.BUSY else ""
+    severity = late_severity(case, scene, verdict)
     states = {rank: late_state(case, rank, verdict, left=has_left(case, rank)) for rank in ranks[:MAX_EVIDENCE_LINES]}
     return scene.finding(
         verdict,
@@ -179,7 +187,11 @@ def late_finding(case: Case, verdict: Verdict, ranks: list[Rank], *, sure: bool 
         remedy=Remedy.NONE if severity is Severity.INFO else Remedy.INVESTIGATE,
         hung=verdict is not Verdict.BUSY and scene.waited_s >= case.stall_limit_s,
         summary=summary,
-        evidence=(*(f"{listed([rank]).capitalize()} {state}." for rank, state in states.items()), *scene.who_waits),
+        evidence=(
+            *(f"{listed([rank]).capitalize()} {state}." for rank, state in states.items()),
+            *late_doubts(ranks[0], verdict, severity),
+            *scene.who_waits,
+        ),
         path=scene.path(
             f"{WAITING_FOR} {(('' if sure else 'one or more of ') + listed(ranks)).capitalize()}.",
             f"What state is {listed(ranks[:1])} in? It {states[ranks[0]]}.",
@@ -188,9 +200,13 @@ def late_finding(case: Case, verdict: Verdict, ranks: list[Rank], *, sure: bool 
     )
 
 
-def _severity(case: Case, scene: Scene, verdict: Verdict) -> Severity:
+def late_severity(case: Case, scene: Scene, verdict: Verdict) -> Severity:
+    """Rate a wait for late ranks. It is critical only once they have shown no work for --hang-after."""
     if verdict is Verdict.BUSY:
-        return Severity.WARNING if scene.waited_s >= case.job.hang_after_s else Severity.INFO
+        brief = scene.waited_s < case.job.hang_after_s
+        return (
+            Severity.INFO if brief or all(may_await_request(case, rank) for rank in scene.named) else Severity.WARNING
+        )
     stalled_s = max(idle_s(rank) if rank.received_at >= 0 else scene.waited_s for rank in scene.named)
     if case.timed_out or case.graph.waits.failures[case.graph.waits_lacking(case.among(scene.named))].any():
         return Severity.CRITICAL

@@ -7,13 +7,15 @@ could move data and does not.
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...schema.verdicts import Severity, Verdict
+from ...schema.verdicts import Verdict
 from ...state.answers import Route, Steps
 from ...state.ranks import Member, Rank
 from ..finding import Finding
 from ..wording import host_names, listed, located
 from .case import Case
 from .dead_links import routes
+from .late_ranks import late_severity
+from .late_words import LONG_OR_STUCK_KERNEL
 from .scene import WAITING_FOR, Scene
 from .waits.graph import Wait
 
@@ -140,10 +142,11 @@ def _finding(case: Case, waits: dict[Rank, Wait], *, sure: bool) -> Finding:
     return scene.finding(
         Verdict.DEVICE_STALLED,
         sure=sure,
-        severity=Severity.CRITICAL if case.timed_out else scene.severity,
+        severity=late_severity(case, scene, Verdict.DEVICE_STALLED),
         summary=f"{located(ranks)}: {'a' if several else 'the'} GPU has not begun {title}; {scene.victims}.",
         evidence=(
             f"The GPU of {which} moves no data, though the network is ready and no earlier operation blocks it.",
+            LONG_OR_STUCK_KERNEL,
         ),
         path=scene.path(
             f"{WAITING_FOR} An operation that every member has submitted.",

@@ -16,15 +16,15 @@ _T = TypeVar("_T")
 _TIMEOUT_S = 2.0
 _ADDRESS_BYTES: dict[int, int] = {socket.AF_INET: 4, socket.AF_INET6: 16}
 _CLONE_NEWNET = 0x40000000
-_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _INET_DIAG_INFO = 4, 20, 2
+SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _INET_DIAG_INFO = 4, 20, 2
 _RTM_GETADDR, _IFA_ADDRESS, _IFA_LOCAL = 22, 1, 2
 _NLMSG_ERROR, _NLMSG_DONE, _DUMP_REQUEST = 2, 3, 0x301
 
 _HEADER = struct.Struct("=IHH8x")  # nlmsghdr: length, type, flags
 _ATTRIBUTE = struct.Struct("=HH")  # rtattr: length, type
 _DIAG_REQUEST = struct.Struct("=BBBxI48x")  # inet_diag_req_v2: family, protocol, extensions, states
-_DIAG_ENDS = struct.Struct("!4xHH16s16s")  # inet_diag_msg: sport, dport, src, dst
-_DIAG_QUEUES = struct.Struct("=52xIII4xI")  # inet_diag_msg: expires, rqueue, wqueue, inode
+DIAG_ENDS = struct.Struct("!4xHH16s16s")  # inet_diag_msg: sport, dport, src, dst
+DIAG_QUEUES = struct.Struct("=52xIII4xI")  # inet_diag_msg: expires, rqueue, wqueue, inode
 # tcp_info as of Linux 4.6: retransmits, probes, rto, last_ack_recv, bytes_acked, bytes_received, data_segs_in and _out
 _TCP_INFO = struct.Struct("=2xBB4xI44xI60xQQ16xII")
 _TCP_TIMES = struct.Struct("=168xQQ")  # tcp_info as of Linux 4.10: busy_time, rwnd_limited
@@ -54,27 +54,31 @@ def in_namespace_of(pid: int, read: Callable[[], _T]) -> _T:
         return answer.result()
 
 
-def dump_connections() -> Iterator[tuple[int, bytes]]:
-    """Yield the inode and the raw sock_diag message of each established connection."""
+def dump_connections(states: int = 1 << ESTABLISHED) -> Iterator[tuple[int, bytes]]:
+    """Yield the inode and the raw sock_diag message of each connection whose state is in the mask `states`."""
     for family in _ADDRESS_BYTES:
-        request = _DIAG_REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), 1 << ESTABLISHED)
-        for message in _dump(_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, request):
-            yield _DIAG_QUEUES.unpack_from(message)[-1], message
+        request = _DIAG_REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), states)
+        for message in _dump(SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, request):
+            yield DIAG_QUEUES.unpack_from(message)[-1], message
+
+
+def tcp_info(message: bytes) -> bytes:
+    return _attribute(message, DIAG_QUEUES.size, _INET_DIAG_INFO)
 
 
 def parse_connection(message: bytes, earlier: Connection | None = None) -> Connection:
     """Parse a sock_diag message. To save time, return `earlier` if no data has moved since, as is usual."""
-    info = _attribute(message, _DIAG_QUEUES.size, _INET_DIAG_INFO)
+    info = tcp_info(message)
     if len(info) < _TCP_INFO.size:
         raise OSError("this kernel's sock_diag has no byte counters")
     retransmissions, probes, timeout_us, since_ack_ms, acked, received, *segments = _TCP_INFO.unpack_from(info)
     totals = acked + received, sum(segments)
     if earlier and earlier.counters and earlier.counters[:2] == totals:
         return earlier
-    timer_left_ms, unread, queued, _ = _DIAG_QUEUES.unpack_from(message)
+    timer_left_ms, unread, queued, _ = DIAG_QUEUES.unpack_from(message)
     counters = Counters(*totals, since_ack_ms, timeout_us // 1000, timer_left_ms)
     sent = Sent(acked, *_TCP_TIMES.unpack_from(info)) if len(info) >= _TCP_TIMES.size else None
-    port, peer_port, address, peer_address = _DIAG_ENDS.unpack_from(message)
+    port, peer_port, address, peer_address = DIAG_ENDS.unpack_from(message)
     size = _ADDRESS_BYTES[message[0]]
     ends = format_address(address[:size]), port, format_address(peer_address[:size]), peer_port
     return Connection(*ends, queued, unread, retransmissions, probes, counters, sent)

@@ -1,136 +1,168 @@
-"""Detects that a rank which makes no call is still working, so that it is not blamed for a stall.
-
-The rank's own CPU time is no such sign, because CUDA's waits and NCCL's proxy thread spin.
-"""
+"""Detects that a rank which makes no call is still working, so that it is not blamed for a stall."""
 
 import contextlib
 import re
-from collections import Counter, deque
 from collections.abc import Collection
+from pathlib import Path
 from typing import NamedTuple
 
+from ccld_proto.v1 import telemetry_pb2 as wire
+
 from .. import proc
-from .stacks import MAIN_THREAD, Sample, Stack
+from .computing import BUSY_CORES, CpuActivity, only_polls
+from .glances import Glances
+from .stack_activity import Habits
+from .transfers import Channels, Transfers
 
 # More than a loop writes that prints while it waits.
-_MAIN_THREAD_BYTES_PER_S = 4 << 10
+_TRAINING_THREAD_BYTES_PER_S = 4 << 10
 # More than the loggers and monitors beside a stalled rank read and write.
 _BYTES_PER_S = 256 << 10
-_CHILD_CORES = 0.15
-_MAX_CHILDREN = 256
+# A loop that reads a flag from a file, or prints a line, moves less than this in each call.
+_BYTES_PER_CALL = 256
+_MAX_CHILDREN, _MAX_CHILDREN_GLANCED_AT = 256, 4
 # Reading a memory-mapped file shows only as page faults.
 _MAJOR_FAULTS_PER_S = 20
-# A loop that polls or spins is seen in fewer functions, and at fewer lines, than these.
-_FUNCTIONS_OF_WORK, _LINES_OF_WORK = 3, 5
-# The rarest samples are ignored, because a stack that is read from a running process can be inconsistent.
-_SHARE_OF_SAMPLES_USED = 0.98
-_SECONDS_COMPARED = 6
-_STANDARD_LIBRARY = re.compile(r"\((<frozen |.*/lib(64)?/python3\.\w+/(?!(site|dist)-packages/))")
+_LOGGERS = re.compile(r"wandb|gpu_stats|tensorboard|nvidia-smi|dcgm|py-spy")
+
+
+class Signs(NamedTuple):
+    """What a process was seen to do between two checks."""
+
+    work: str = ""
+    transfer: wire.Transfer.ValueType = wire.TRANSFER_UNSPECIFIED
+    computing: str = ""  # work, unless it is a CUDA wait
+    polls: bool = False
+
+
+class Io(NamedTuple):
+    copied_bytes: int = 0
+    calls: int = 0
+    storage_bytes: int = 0  # until a long write returns, only these show it
+
+
+class _Child(NamedTuple):
+    name: str
+    cpu_s: float = 0.0
+    io: Io = Io()
 
 
 class _Totals(NamedTuple):
     at: float
-    main_bytes: int
-    bytes: int
+    own_io: Io  # the training thread's
+    io: Io
     major_faults: int
     reaped_cpu_s: float
-    children: dict[int, tuple[str, float, int]]  # name, CPU seconds and bytes
+    children: dict[int, _Child]
 
 
 class ProcessActivity:
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
+    def __init__(self, pid: int, channels: Channels) -> None:
+        self._pid, self._tid = pid, pid
         self._before: _Totals | None = None
+        self._cpu, self._transfers = CpuActivity(pid), Transfers(pid, channels)
+        self._glances: dict[int, Glances] = {}
+        self._polling: set[int] = set()  # children
         self.denied = False
         self.in_kernel = True
 
-    def check(self, now: float, ranks: Collection[int]) -> str:
-        """Describe the process's I/O, page faults or busy children since the previous check, or return ""."""
+    @property
+    def waits(self) -> bool:
+        return self._cpu.waits
+
+    def check(self, now: float, tid: int, ranks: Collection[int], habits: Habits, *, closely: bool = True) -> Signs:
+        """Describe what the process has done since the previous check. `closely` allows for looks that cost more."""
         stat = proc.read_stat(self._pid)
         if stat is None:
-            return ""
-        self.in_kernel &= stat.state == "D"
-        main, whole = self._io(f"{self._pid}/task/{self._pid}"), self._io(str(self._pid))
-        totals = _Totals(now, main, whole, stat.major_faults, stat.reaped_cpu_s, _children(self._pid, ranks))
-        before, self._before = self._before, totals
-        return "" if before is None else _describe_work(before, totals)
+            return Signs()
+        self.in_kernel &= (proc.read_stat(tid) or stat).state == "D"
+        own, whole = self._io(f"{self._pid}/task/{tid}"), self._io(str(self._pid))
+        children = _children(self._pid, ranks, with_loggers=habits.in_logger)
+        totals = _Totals(now, own, whole, stat.major_faults, stat.reaped_cpu_s, children)
+        before = self._before if self._before and tid == self._tid else totals
+        self._before, self._tid = totals, tid
+        self._cpu.follow(tid)
+        signs = self._check_sockets(children, habits) or Signs(_describe_io(before, totals, habits))
+        cpu = self._cpu.check(stat.cpu_s, habits, judged=not signs.work)
+        work = signs.work or cpu.work or (self._describe_children(before, totals, closely) if self.waits else "")
+        in_doubt = signs.transfer or (closely and not (work or cpu.computing))
+        if in_doubt and (habits.uses_network or (habits.helper_uses_network and self.waits)):
+            self._transfers.look_for_server()
+        return Signs(work, signs.transfer, cpu.computing, cpu.polls)
 
-    def _io(self, path: str) -> int:
+    def close(self) -> None:
+        self._transfers.close()
+
+    def _check_sockets(self, children: Collection[int], habits: Habits) -> Signs | None:
+        transfer = self._transfers.check([self._pid, *children], sends=habits.sends)
+        if transfer is None or not self.waits:
+            return None
+        verb, way = ("downloads", wire.TRANSFER_DOWNLOAD) if transfer.downloads else ("uploads", wire.TRANSFER_UPLOAD)
+        return Signs(f"it {verb} {_format_rate(transfer.bytes_per_s)}", way)
+
+    def _describe_children(self, before: _Totals, after: _Totals, closely: bool) -> str:
+        seconds = max(after.at - before.at, 1.0)
+        used_s = {pid: one.cpu_s - before.children.get(pid, _Child("")).cpu_s for pid, one in after.children.items()}
+        busy = [pid for pid in used_s if used_s[pid] / seconds >= BUSY_CORES]
+        self._glances = {pid: self._glances.get(pid) or Glances(pid, pid) for pid in busy[:_MAX_CHILDREN_GLANCED_AT]}
+        for pid in busy:
+            if pid in self._glances and (closely or pid not in self._polling):
+                (self._polling.add if only_polls(pid, self._glances[pid]) else self._polling.discard)(pid)
+            if pid not in self._polling:
+                return f"its child {after.children[pid].name} (pid {pid}) is computing"
+        self._polling &= after.children.keys()
+        reaped_cores = (after.reaped_cpu_s - before.reaped_cpu_s) / seconds
+        return "it runs short-lived child processes" if reaped_cores >= BUSY_CORES else ""
+
+    def _io(self, path: str) -> Io:
         try:
-            return proc.io_bytes(path)
+            return _read_io(path)
         except OSError as error:
             self.denied |= isinstance(error, PermissionError)
-            return 0
+            return Io()
 
 
-def _describe_work(before: _Totals, after: _Totals) -> str:
+def _describe_io(before: _Totals, after: _Totals, habits: Habits) -> str:
     seconds = max(after.at - before.at, 1.0)
-    rate = (after.bytes - before.bytes) / seconds
-    if rate >= _BYTES_PER_S or (after.main_bytes - before.main_bytes) / seconds >= _MAIN_THREAD_BYTES_PER_S:
-        return f"it reads or writes {_format_rate(rate)}"
+    rate, own_rate = _moved(before.io, after.io) / seconds, _moved(before.own_io, after.own_io) / seconds
+    # TLS counts as file I/O, and a loop that polls a server makes a handshake each time.
+    if rate >= _BYTES_PER_S or (own_rate >= _TRAINING_THREAD_BYTES_PER_S and not habits.uses_network):
+        return f"it reads or writes {_format_rate(max(rate, own_rate))}"
     if (after.major_faults - before.major_faults) / seconds >= _MAJOR_FAULTS_PER_S:
         return "it reads memory-mapped files"
-    for pid, (name, cpu_s, size) in after.children.items():
-        _, cpu_before_s, size_before = before.children.get(pid, (name, 0.0, 0))
-        if (size - size_before) / seconds >= _BYTES_PER_S:
-            return f"its child {name} (pid {pid}) reads or writes {_format_rate((size - size_before) / seconds)}"
-        if (cpu_s - cpu_before_s) / seconds >= _CHILD_CORES:
-            return f"its child {name} (pid {pid}) is computing"
-    reaped_cores = (after.reaped_cpu_s - before.reaped_cpu_s) / seconds
-    return "it runs short-lived child processes" if reaped_cores >= _CHILD_CORES else ""
+    for pid, child in after.children.items():
+        if (rate := _moved(before.children.get(pid, _Child("")).io, child.io) / seconds) >= _BYTES_PER_S:
+            return f"its child {child.name} (pid {pid}) reads or writes {_format_rate(rate)}"
+    return ""
+
+
+def _read_io(path: str) -> Io:
+    lines = Path(f"/proc/{path}/io").read_text().splitlines()
+    count = {name: int(value) for name, _, value in (line.partition(":") for line in lines)}
+    stored = count.get("read_bytes", 0) + count.get("write_bytes", 0)
+    return Io(count["rchar"] + count["wchar"], count["syscr"] + count["syscw"], stored)
+
+
+def _moved(before: Io, after: Io) -> int:
+    copied, calls = after.copied_bytes - before.copied_bytes, after.calls - before.calls
+    return after.storage_bytes - before.storage_bytes + (copied if copied >= _BYTES_PER_CALL * calls else 0)
 
 
 def _format_rate(bytes_per_s: float) -> str:
     return f"{bytes_per_s / 1e6:,.0f} MB/s" if bytes_per_s >= 1e6 else f"{bytes_per_s / 1e3:.0f} kB/s"
 
 
-def _children(pid: int, ranks: Collection[int]) -> dict[int, tuple[str, float, int]]:
+def _children(pid: int, ranks: Collection[int], *, with_loggers: bool) -> dict[int, _Child]:
     """Return a rank's descendants, except other ranks and their children: rank 0 may have started the others."""
-    found: dict[int, tuple[str, float, int]] = {}
+    found: dict[int, _Child] = {}
     parents = [pid]
     while parents and len(found) < _MAX_CHILDREN:
         for child in proc.children(parents.pop()):
-            if child not in ranks and child not in found and (stat := proc.read_stat(child)):
-                size = 0
+            stat = None if child in ranks or child in found else proc.read_stat(child)
+            if stat and (with_loggers or not _LOGGERS.match(stat.name)):
+                io = Io()
                 with contextlib.suppress(OSError):
-                    size = proc.io_bytes(str(child))
-                found[child] = stat.name, stat.cpu_s + stat.reaped_cpu_s, size
+                    io = _read_io(str(child))
+                found[child] = _Child(stat.name, stat.cpu_s + stat.reaped_cpu_s, io)
                 parents.append(child)
     return found
-
-
-class StackActivity:
-    def __init__(self) -> None:
-        self._recent: deque[dict[str, Counter[Stack]]] = deque(maxlen=_SECONDS_COMPARED)
-        self._visited: set[int] = set()
-
-    def check(self, sample: Sample) -> str:
-        """Add a stack sample, and describe the work that the recent samples show, or return ""."""
-        threads = {name: _user_stacks(seen) for name, seen in sample.threads.items() if not name.startswith("ccld-")}
-        previous = self._recent[-1] if self._recent else threads
-        self._recent.append(threads)
-        main = threads.get(MAIN_THREAD, Counter())
-        somewhere_new = bool(self._visited and main) and hash(main.most_common(1)[0][0]) not in self._visited
-        self._visited.update(map(hash, main))
-        changing = (name for name, seen in threads.items() if len({*seen, *previous.get(name, ())}) > 1)
-        return "its stack keeps changing" if somewhere_new or any(map(self._is_varied, changing)) else ""
-
-    def _is_varied(self, thread: str) -> bool:
-        seen = sum((threads.get(thread, Counter()) for threads in self._recent), Counter[Stack]())
-        stacks, left = [], _SHARE_OF_SAMPLES_USED * seen.total()
-        for stack, count in seen.most_common():
-            if left > 0:
-                stacks.append(stack)
-            left -= count
-        functions = {tuple(frame.rpartition(":")[0] for frame in stack) for stack in stacks}
-        return len(functions) >= _FUNCTIONS_OF_WORK or len(stacks) >= _LINES_OF_WORK
-
-
-def _user_stacks(seen: Counter[Stack]) -> Counter[Stack]:
-    """Strip the innermost standard-library frames, so that a loop which polls a queue counts as a single line."""
-    stacks = Counter[Stack]()
-    for stack, count in seen.items():
-        while stack and _STANDARD_LIBRARY.search(stack[-1]):
-            stack = stack[:-1]
-        stacks[stack] += count
-    return stacks

@@ -10,7 +10,9 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from .. import proc
 from ..ranks.training_thread import TrainingThread
 from . import awaited, stacks
-from .activity import ProcessActivity, StackActivity
+from .activity import ProcessActivity, Signs
+from .stack_activity import Habits, StackActivity
+from .transfers import Channels
 
 _POLL_EVERY_S = 1.0
 # py-spy takes 4% of a core, and a job may compile for an hour or idle for days. So after the first seconds it runs
@@ -35,17 +37,19 @@ class Examination:
         ranks: Callable[[], Collection[int]],
         expected: proc.Process | None = None,
         thread: TrainingThread | None = None,
+        channels: Channels | None = None,
     ) -> None:
         """Watch `pid` for as long as it is the `expected` process. A pid of 0 means that the agent cannot read it."""
         self.pid, self._ranks, self._expected = pid, ranks, expected or proc.describe(pid)
         self._thread = thread or TrainingThread()
         self._user = self._expected.user if self._expected else None
         self._watched_s = 0.0
-        self._work = "", 0.0
+        self._work = self._computing = Signs(), 0.0  # the latest of each, and when it was seen
+        self._polls = False
         self._stack: list[str] = []
         self._stack_sent: list[str] = []
         self._obstacle = ""
-        self._activity = ProcessActivity(pid)
+        self._activity = ProcessActivity(pid, channels or Channels())
         self._awaited = awaited.Search(self._expected, ranks)
         self._closed = threading.Event()
         if not pid and expected:
@@ -64,13 +68,17 @@ class Examination:
         self._stack_sent = []
 
     def report(self, process: int = 0) -> wire.Examination:
-        (work, worked_at), stack = self._work, self._stack
+        (worked, worked_at), (computed, computed_at), stack = self._work, self._computing, self._stack
         sent, self._stack_sent = self._stack_sent, stack
         return wire.Examination(
             process=process,
             watched_ns=int(self._watched_s * 1e9),
-            work=work,
-            work_age_ns=int((time.monotonic() - worked_at) * 1e9) if work else 0,
+            work=worked.work,
+            work_age_ns=int((time.monotonic() - worked_at) * 1e9) if worked.work else 0,
+            transfer=worked.transfer,
+            computing=computed.computing,
+            computing_age_ns=int((time.monotonic() - computed_at) * 1e9) if computed.computing else 0,
+            polls=self._polls,
             stack=stack if stack != sent else (),
             obstacle=self._obstacle,
             in_kernel=self._activity.in_kernel and self._watched_s > 0,
@@ -86,24 +94,30 @@ class Examination:
         try:
             self._watch()
         finally:
+            self._activity.close()
             with _counting:
                 _threads[self._user] -= 1
 
     def _watch(self) -> None:
         stack_activity = StackActivity()
         began = worked_at = sampled_at = time.monotonic()
-        self._activity.check(began, self._ranks())
+        self._activity.check(began, self._thread.tid or self.pid, self._ranks(), Habits())
         while not self._closed.is_set():
             now, moving = time.monotonic(), ""
             in_doubt = now - began < _ALWAYS_SAMPLED_S or _RECENT_WORK_S <= now - worked_at <= _SETTLED_AFTER_S
-            if in_doubt or now - sampled_at >= _SETTLED_SAMPLE_EVERY_S:
+            if closely := in_doubt or now - sampled_at >= _SETTLED_SAMPLE_EVERY_S:
                 moving, sampled_at = self._sample(stack_activity), now
             self._closed.wait(now + _POLL_EVERY_S - time.monotonic())
             if proc.describe(self.pid) != self._expected:
                 return
             now = time.monotonic()
-            if work := self._activity.check(now, self._ranks()) or moving:
-                self._work = work, (worked_at := now)
+            tid, habits = self._thread.tid or self.pid, stack_activity.habits
+            signs = self._activity.check(now, tid, self._ranks(), habits, closely=closely)
+            if signs.work or moving:
+                self._work = signs._replace(work=signs.work or moving), (worked_at := time.monotonic())
+            if signs.computing:
+                self._computing = signs, (worked_at := time.monotonic())
+            self._polls = signs.polls
             self._watched_s = now - began
 
     def _sample(self, stack_activity: StackActivity) -> str:
@@ -116,7 +130,7 @@ class Examination:
             return ""
         _count_sample("taken")
         self._stack, self._obstacle = sample.lines(self._awaited.follow(sample, self._thread.tid)), ""
-        return stack_activity.check(sample)
+        return stack_activity.check(sample, waits=self._activity.waits)
 
 
 def _count_sample(outcome: str) -> None:

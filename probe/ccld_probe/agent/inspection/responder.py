@@ -10,12 +10,13 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from .. import proc
 from ..collectors.nvml import Nvml
 from ..freezer import is_frozen
+from ..ranks.progress import in_background
 from ..ranks.rank import Rank
-from ..ranks.training_thread import TrainingThread
 from .examination import Examination
 from .latecomers import Latecomers, Place
 from .starters import Starters
 from .surveys import Surveys
+from .transfers import Channels
 from .watch_list import WatchList
 
 # About 1 MB. The rest is answered in the next batch.
@@ -85,18 +86,17 @@ class Responder:
         self._pids = frozenset([*(rank.pid for rank in ranks if not rank.dead), *(one.pid for one in ringless)])
         earlier, self._examinations = self._examinations, {}
 
-        def examine(
-            key: Hashable, pid: int, expected: proc.Process | None, thread: TrainingThread | None = None
-        ) -> Examination:
-            self._examinations[key] = (
-                earlier.pop(key) if key in earlier else Examination(pid, lambda: self._pids, expected, thread)
-            )
+        def examine(key: Hashable, pid: int, expected: proc.Process | None, rank: Rank | None = None) -> Examination:
+            if (examination := earlier.pop(key, None)) is None:
+                own = (rank.thread, _channels(rank)) if rank else (None, None)
+                examination = Examination(pid, lambda: self._pids, expected, *own)
+            self._examinations[key] = examination
             return self._examinations[key]
 
         for rank in chosen(self._to_examine, request.examine):
             # If /proc could not describe the lock's holder, it may not be the ring owner's process.
             pid = rank.pid if rank.writer else 0
-            examination = examine((rank.process, rank.progress, rank.writer), pid, rank.writer, rank.thread)
+            examination = examine((rank.process, rank.progress, rank.writer), pid, rank.writer, rank)
             yield wire.Batch(examinations=[examination.report(rank.process)])
         for (meeting, number), one in late.items():
             if (stat := proc.read_stat(one.pid)) and stat.start_ticks == one.start_ticks:
@@ -133,3 +133,8 @@ class Responder:
                 room -= max(len(calls), _CALLS_PER_ANSWER)
                 answer = wire.Calls(process=process, communicator=number, after=after, last=last, operations=calls)
                 yield wire.Batch(calls=[answer])
+
+
+def _channels(rank: Rank) -> Channels:
+    port = rank.identity.rendezvous.port if rank.identity else 0
+    return Channels(port, collectives_running=bool(in_background(rank.communicators).any() or len(rank.pending_rows())))
