@@ -174,6 +174,17 @@ def test_a_rank_that_waits_for_anothers_build_is_not_blamed_when_a_third_has_joi
     assert {(one["cause"], one["severity"]) for one in analyzer.diagnoses()} == {("busy", "info")}
 
 
+def test_ccld_run_reports_the_failed_attempt_and_its_retry(lab):
+    command = [*CCLD, "run", "--report", "report.json", "--", sys.executable, lab.script(RETRIES)]
+    run = lab.start(command, PORTS=f"{free_port()} {free_port()}").finish()
+    report = json.loads((lab.folder / "report.json").read_text())
+    assert [(one["job"], one["attempt"]) for one in (*report["diagnoses"], report)] == [
+        (report["job"], 0),
+        (report["job"], 1),
+    ]
+    assert f"the verdict on job {report['job']}, attempt 0, was not_entered/exited of rank 1" in run.err
+
+
 def test_a_retry_on_a_new_port_is_an_attempt_of_the_same_job_and_a_launch_after_a_success_is_not(lab):
     analyzer, ports = lab.analyzer(), [free_port() for _ in range(5)]
     lab.agent(analyzer)

@@ -97,6 +97,12 @@ def recovery(diagnosis: dict[str, Any]) -> Text:
     return Text.assemble("ccld: ", ("RECOVERED", "bold green"), what)
 
 
+def earlier_verdict(diagnosis: dict[str, Any]) -> Text:
+    """Format one line on the fault that ended an attempt, for a job that was then started again."""
+    named, attempt = _culprits(diagnosis), f"job {diagnosis['job']}, attempt {diagnosis['attempt']},"
+    return Text(plain(f"ccld: the verdict on {attempt} was {_kind(diagnosis)}{f' of rank {named}' if named else ''}"))
+
+
 def table(rows: list[tuple[str, ...]]) -> Text:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return Text("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))

@@ -19,7 +19,7 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from ccld_proto.v1.telemetry_pb2_grpc import AnalyzerStub
 
 from ..output import terminal
-from ..output.time_report import closing_summary, closing_verdicts
+from ..output.time_report import VERDICTS_AT_CLOSE, closing_summary, closing_verdicts
 from .options import RunOptions
 from .report_file import ReportFile
 from .stopping import Stopper
@@ -65,9 +65,15 @@ class Verdicts:
         self._print_ending(succeeded=succeeded)
 
     def _print_ending(self, *, succeeded: bool) -> None:
-        """Print the last attempt's verdict again, below the launcher's errors. If it has none, print its times."""
+        """Print the last attempt's verdict again, below the launcher's errors. If it has none, print its times.
+
+        Each fault that ended an earlier attempt gets one line before that.
+        """
         last = self._report.job, self._report.attempt
         halting = [one for one in self._diagnoses.values() if (one.job, one.attempt) == last and one.halts_job()]
+        earlier = (one for one in self._diagnoses.values() if (one.job, one.attempt) != last and one.halts_job())
+        for one in list(earlier)[-VERDICTS_AT_CLOSE:]:
+            terminal.show(terminal.earlier_verdict(one.model_dump(mode="json")))
         # A job that exits with 0 has got past any stall, but not past a mismatch.
         if halting := [one for one in halting if not succeeded or one.severity == Severity.CRITICAL]:
             terminal.show(closing_verdicts([one.model_dump(mode="json") for one in halting]))
