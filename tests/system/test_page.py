@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from ccld_analyzer.access import Access, AccessPolicy
-from ccld_analyzer.schema.report import NamedRank
+from ccld_analyzer.schema.report import CodePlace, NamedRank
 from ccld_analyzer.store.store import Changes, Store
 from support.lab import wait_for
 from support.scenes import a_diagnosis
@@ -38,10 +38,18 @@ def past(id, hosts, side="culprits", **fields):
     return a_diagnosis(id=id, **{"culprits": [], side: named}, **ended | fields)
 
 
+WAITS_FOR_WORKER = NamedRank(rank=4, stack=[STACK[0], "Waits for its DataLoader's worker (pid 9):", *STACK[:2]])
 DEAD_LINK = {"kind": "hardware_fault", "cause": "link", "remedy": "drain_host"}
 PAST = [
     past("it's $(id)", ["gpu-7", "gpu-8"], kind="hardware_fault", cause="gpu", remedy="drain_host"),
     past("lists", ["ALL", "gpu-[1-99]", "a,b", "x; reboot", ODD], remedy="drain_host", job=ODD, summary=ODD),
+    a_diagnosis(
+        id="loader",
+        culprits=[WAITS_FOR_WORKER],
+        resolution="job_ended",
+        state="resolved",
+        where=[CodePlace(frame=STACK[1], ranks=[4])],
+    ),
     past("unsure", ["gpu-1", "gpu-2"], "suspects", remedy="drain_host"),
     past("checkpoint", ["gpu-3"], cause="busy", severity="info", remedy="none"),
     past("port", ["gpu-4", "gpu-4"], "suspects", **DEAD_LINK),
@@ -186,6 +194,12 @@ def test_neither_a_suspect_nor_a_busy_rank_is_called_a_culprit(visit, id, words)
     page = visit(f"/diagnoses/{id}")
     expect(page.locator(".named")).to_contain_text(words)
     assert not re.search("culprit|scontrol", page.locator("main").inner_html(), re.IGNORECASE)
+
+
+def test_a_stall_shows_where_it_is_and_the_stack_of_the_worker(visit):
+    page = visit("/diagnoses/loader")
+    expect(page.locator(".panel", has_text="Where in the code")).to_contain_text("Rank 4<b>load</b> /src/data.py:10")
+    expect(page.locator("details.thread[open]")).to_contain_text("Waits for its DataLoader's worker (pid 9)")
 
 
 def test_a_refresh_keeps_what_the_reader_was_doing(visit, tab):

@@ -15,7 +15,14 @@ _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(\w+)")
 _NEVER_THE_USERS = re.compile(
     r"<(?!string>|stdin>|ipython)"  # frozen modules and generated code
     r"|.*/lib(64)?/python3[^/]*/(?!(site|dist)-packages/)"
-    r"|.*/(pytorch/torch|torchinductor_[^/]*|ccld_dcp)/"
+    r"|.*/(torchinductor_[^/]*|ccld_dcp)/"
+)
+# A framework that runs from a checkout. Its name alone proves nothing: in Ray's images, the user's home is /home/ray.
+_CHECKED_OUT = re.compile(
+    r"/(torch/(_\w+|autograd|cuda|distributed|nn|optim|serialization|utils)"
+    r"|transformers/(generation|integrations|modeling_utils|models|trainer\w*|utils)"
+    r"|accelerate/(accelerator|data_loader|optimizer|state|utils)|deepspeed/(comm|ops|runtime|utils)"
+    r"|lightning/(fabric|pytorch)|pytorch_lightning|megatron/(core|training)|ray/(_private|air))(/|\.py$)"
 )
 # The hook may be mounted anywhere, so only the names of its files tell it.
 _HOOK = re.compile(r"/(_kernels|_waits|_stream_waits|_devices|_install|_workers|torch/_ops)\.py:|/ccld_probe/hook/")
@@ -75,10 +82,10 @@ def user_frames(frames: Sequence[str]) -> tuple[str, ...]:
         if not file or _NEVER_THE_USERS.match(file) or is_in_hook(frame):
             continue
         package = installed[1] if (installed := _INSTALLED.match(file)) else None
-        library = bool(package and _LIBRARIES.fullmatch(package))
+        library = bool(_LIBRARIES.fullmatch(package) if package else _CHECKED_OUT.search(file))
         if package and not library and (starting or called_back):
             packages.add(package)
-        if package is None or package in packages:
+        if package in packages or not (package or library):
             found.append(frame)
             starting &= package is None and function in _ENTRY_POINTS
         called_back = library

@@ -47,6 +47,14 @@ class Ending(Enum):
     EXIT_WITH_HANDLER = auto()  # the rank handles SIGTERM, which may be why it exited
 
 
+class Losses(NamedTuple):
+    """The death of a DataLoader's worker, and whether the OOM killer had just struck in the rank's cgroup."""
+
+    worker_pid: int = 0  # 0 if no worker died
+    worker_status: int = 0  # its exit status, or minus its signal
+    oom_kill: bool = False
+
+
 class Pause(NamedTuple):
     """A past period in which a rank made no progress."""
 
@@ -158,7 +166,7 @@ class Rank:
     __slots__ = (
         *("table", "row", "number", "host", "pid", "gpu", "born_at", "ending", "exception", "signal", "exit_code"),
         *("tenant", "host_root", "joining_with", "readings", "examination", "survey", "hardware", "members", "flows"),
-        *("has_number", "pending_rows", "active_rows", "call_rows"),
+        *("has_number", "losses", "pending_rows", "active_rows", "call_rows"),
     )
     received_at = Cell[float]()
     liveness = Cell(Liveness)
@@ -192,6 +200,7 @@ class Rank:
         self.ending, self.exception = Ending.ABRUPT, ""
         self.signal = 0  # the signal that killed it, if known
         self.exit_code: int | None = None
+        self.losses: Losses | None = None
         self.joining_with: tuple[range, ...] = ()  # the members of the group that it is creating or first using
         # The ranges that other agents have read of its ring: first record -> (end, records lost).
         self.readings: dict[int, tuple[int, int]] = {}

@@ -1,16 +1,14 @@
 """Checks whether an agent with this process's permissions could read a rank's stack."""
 
-import re
 import subprocess
 import sys
-from pathlib import Path
 
+from ccld_probe.agent.inspection import py_spy
 from ccld_probe.agent.inspection.stacks import NoStack, sample
 
 from .child import environment
 from .result import Result, ok, warning
 
-_CAP_SYS_PTRACE = 19
 # The target exits when its input closes, so it cannot outlive this process.
 _TARGET = "import sys; print(flush=True); sys.stdin.read()"
 
@@ -33,12 +31,11 @@ def check_stacks() -> Result:
                 f"An agent that runs as this user cannot add stacks to diagnoses: {why}.",
                 f"{cure or 'Run `pip install --upgrade py-spy` in the environment of ccld'}.",
             )
-    if _may_trace_anybody():
+    if py_spy.can_act_as_owner():
         return ok("py-spy can read stacks, and has CAP_SYS_PTRACE for other users' ranks.")
+    if py_spy.has_capabilities(py_spy.CAP_SYS_PTRACE):
+        return ok(
+            "py-spy can read stacks, and has CAP_SYS_PTRACE for other users' ranks. A rank whose Python is in a "
+            f"private home on NFS needs an agent with {py_spy.NEEDED_TO_ACT_AS_OWNER}."
+        )
     return ok("py-spy can read this user's stacks. Other users' ranks need an agent with CAP_SYS_PTRACE.")
-
-
-def _may_trace_anybody() -> bool:
-    # CapEff: 000001ffffffffff
-    found = re.search(r"^CapEff:\s+(\w+)", Path("/proc/self/status").read_text(errors="replace"), re.MULTILINE)
-    return bool(found and int(found[1], 16) >> _CAP_SYS_PTRACE & 1)

@@ -10,7 +10,7 @@ import signal
 import sys
 import time
 
-from . import _futures, _library, _ray
+from . import _futures, _library, _ray, _workers
 from ._signals import raised_by_handler
 
 # gloo's thread takes the GIL to free a finished operation's tensors, and aborts the process if the interpreter is by
@@ -19,6 +19,7 @@ _EXIT_YIELD_S = 0.05
 
 
 def watch() -> None:
+    _workers.watch()
     atexit.register(_at_exit, os.getpid())
     # multiprocessing catches its workers' exceptions, and a forked worker ends without atexit.
     if multiprocessing.parent_process() is not None:
@@ -58,11 +59,21 @@ def _note_exception() -> None:
     error = sys.exc_info()[1]
     while isinstance(error, SystemExit):  # torch's spawn turns every exception into one
         error = error.__context__ if error.code else None
-    if error is not None and raised_by_handler(error):
+    if error is not None and _was_told_to_end(error):
         _library.exception(type(error).__name__.encode(), True)
     elif error is not None:
         _note_cause(error)
         _library.raising(type(error).__name__.encode())
+
+
+def _was_told_to_end(error: BaseException) -> bool:
+    """PyTorch raises from its handler of SIGCHLD when a worker dies. That signal does not ask the rank to end."""
+    chain = [error]
+    while (earlier := chain[-1].__context__) is not None and id(earlier) not in map(id, chain):
+        chain.append(earlier)
+    if not any(map(_workers.is_death, chain)):
+        return raised_by_handler(error)
+    return _workers.told_to_end or any(raised_by_handler(link, besides=signal.SIGCHLD) for link in chain)
 
 
 def _note_cause(error: BaseException) -> None:
@@ -80,7 +91,7 @@ def _at_exit(pid: int) -> None:
         _library.exiting()
     else:
         _note_cause(uncaught)
-        _library.exception(type(uncaught).__name__.encode(), raised_by_handler(uncaught))
+        _library.exception(type(uncaught).__name__.encode(), _was_told_to_end(uncaught))
     if pid == os.getpid():
         _futures.stop()
         time.sleep(_EXIT_YIELD_S)

@@ -74,6 +74,7 @@ measured = _declare("measured", None, c_int64, c_double)
 collection = _declare("collection", None, py_object, py_object)
 exiting = _declare("exiting", None)
 departure = _declare("departure", None, c_int)
+worker_lost = _declare("worker_lost", None, c_uint32, c_int)
 raising = _declare("raising", None, c_char_p)
 exception = _declare("exception", None, c_char_p, c_int)
 

@@ -4,8 +4,8 @@ import signal
 import traceback
 
 
-def raised_by_handler(error: BaseException) -> bool:
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+def raised_by_handler(error: BaseException, besides: int = 0) -> bool:
+    handlers = [signal.getsignal(number) for number in signal.valid_signals() if number != besides]
     # A function or a method, a functools.partial, or an object that can be called.
     functions = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
     functions += [type(function).__call__ for function in functions]

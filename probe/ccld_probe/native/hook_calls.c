@@ -78,6 +78,7 @@ EXPORT void ccld_joining(int entering) {
     STORE(ring->header.ending, ENDING_NONE);
     atomic_fetch_and(&ring->header.notes, ~(uint32_t)NOTE_TIMED_OUT);
     ring->header.exception[0] = 0;
+    STORE(ring->header.lost_worker, 0);
   }
   atomic_fetch_add(&ring->header.joining, entering ? 1 : (uint32_t)-1);
   atomic_fetch_add(&ring->header.transitions, 1);
@@ -241,6 +242,15 @@ EXPORT void ccld_departure(int departure) {
 EXPORT void ccld_raising(const char *name) {
   struct ring *ring = LOAD(the_ring);
   if (ring) snprintf(ring->header.exception, sizeof ring->header.exception, "%s", name);
+}
+
+/* A worker that dies once the rank is failing or exiting is not why it does. */
+EXPORT void ccld_worker_lost(uint32_t pid, int status) {
+  struct ring *ring = LOAD(the_ring);
+  if (!ring || ring->header.exception[0] || LOAD(ring->header.ending) != ENDING_NONE) return;
+  STORE(ring->header.worker_lost_after, LOAD(ring->header.operations));
+  STORE(ring->header.lost_worker_status, (uint32_t)status);
+  STORE(ring->header.lost_worker, pid);
 }
 
 EXPORT void ccld_exception(const char *name, int by_signal) {

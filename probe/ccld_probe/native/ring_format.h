@@ -151,7 +151,10 @@ struct header {
   uint32_t log_records; /* a power of two; read only in version 2 */
   shared_u32 training_tid;   /* the thread that makes the steps, in the writer's own namespace; 0 if unknown */
   shared_u64 training_ident; /* the same thread, as pthread_self() and Python give it */
-  char spare[224];
+  shared_u32 lost_worker;        /* the pid of the latest DataLoader's worker to die, or 0 */
+  shared_u32 lost_worker_status; /* signed: its exit status, or minus its signal */
+  shared_u64 worker_lost_after;  /* `operations` at that time */
+  char spare[208];
 
   char environment[4096]; /* NAME=value, each ended by a zero byte */
 };

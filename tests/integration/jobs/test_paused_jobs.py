@@ -95,7 +95,7 @@ def pauser():
 @pytest.mark.parametrize(("version", "hidden"), [(1, None), (2, "mounts"), (2, "wchan")])
 def test_a_rank_in_a_frozen_cgroup_is_stopped_at_the_first_look(lab, pauser, monkeypatch, version, hidden):
     if hidden == "mounts":  # as from a pod
-        monkeypatch.setattr("ccld_probe.agent.freezer._mounts", lambda _: [])
+        monkeypatch.setattr("ccld_probe.agent.cgroups._mounts", lambda _: [])
     elif hidden == "wchan":  # as from an agent that may not trace it
         monkeypatch.setattr("ccld_probe.agent.freezer._V2_TRAPS", ())
     if version not in freezer.versions():

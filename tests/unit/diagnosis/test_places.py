@@ -31,6 +31,7 @@ STACKS = {
         TRAIN,
         "",
     ),
+    "a framework's checkout": (["step (/src/DeepSpeed/deepspeed/runtime/engine.py:9)", TRAIN], TRAIN, ""),
     "no frame of the user's": ([WAIT, FIT, "_run_code (<frozen runpy>:88)"], WAIT, ""),
     "a loader without workers": ([READ, NEXT, TRAIN], READ, "its DataLoader"),
     "a worker": ([WAIT, NEXT, TRAIN, *WORKER, "Thread logger:", "log (/src/log.py:3)"], READ, "its DataLoader"),

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from signal import SIGABRT, SIGKILL, Signals
+from signal import SIGABRT, SIGKILL
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,17 @@ from ...state.ranks import Ending, Rank
 from ..finding import Finding
 from ..wording import MAX_EVIDENCE_LINES, have, host_names, listed, located
 from .case import Case
-from .fates import HANDLED_SIGNAL, MIN_TIMEOUT_S, OUTLIVED_BY_S, Fate, Timeline, timed_out_unseen, was_told_to_end
+from .fates import (
+    HANDLED_SIGNAL,
+    MIN_TIMEOUT_S,
+    OUTLIVED_BY_S,
+    Fate,
+    Timeline,
+    signal_name,
+    timed_out_unseen,
+    was_oom_killed,
+    was_told_to_end,
+)
 from .late_ranks import has_left, late_finding
 from .scene import Scene
 from .waits.graph import Wait
@@ -96,7 +106,8 @@ def _failed_by_themselves(deaths: _Deaths) -> _Blame | None:
         one for one in deaths.candidates if one.ending is Ending.EXIT and not one.finished and one.exit_code != 0
     )
     own.update(rank for rank in exiting if case.is_awaited(rank) and not rank.running)
-    if not _disrupted_others(deaths, own):
+    # Ranks that die together were cancelled, unless the OOM killer took their whole cgroup.
+    if not (_disrupted_others(deaths, own) or any(map(was_oom_killed, own))):
         return None
     # SIGKILL for all of a host's ranks comes from the scheduler, or from the kernel for their cgroup.
     hosts = {rank.host for rank in own}
@@ -219,7 +230,7 @@ def _how_it_ended(rank: Rank) -> str:
     if rank.exception:
         return f"died of {rank.exception}"
     if rank.signal:
-        name = next((signal.name for signal in Signals if signal == rank.signal), f"signal {rank.signal}")
+        name = signal_name(rank.signal)
         had_closed = was_told_to_end(rank) and rank.members and rank.has_closed_all
         return f"left the group, and was later ended by {name}" if had_closed else f"was killed by {name}"
     if rank.exit_code is not None:

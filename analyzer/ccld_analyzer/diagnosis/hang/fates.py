@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from enum import Enum, auto
-from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV
+from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV, Signals
 
 from ...state.ranks import Ending, Rank
 from .case import Case
@@ -68,7 +68,26 @@ def timed_out_unseen(rank: Rank) -> bool:
     """Return whether the rank probably timed out in a call whose end the probe cannot see."""
     timed_out = rank.exception in ("RuntimeError", "TimeoutError") if rank.exception else rank.signal == SIGABRT
     unseen = rank.unconfirmed or rank.calling or (rank.bypasses and rank.quiet_s >= _MIN_BYPASS_TIMEOUT_S)
-    return timed_out and unseen and rank.quiet_s >= MIN_TIMEOUT_S
+    return timed_out and unseen and not _lost_a_worker(rank) and rank.quiet_s >= MIN_TIMEOUT_S
+
+
+def was_oom_killed(rank: Rank) -> bool:
+    """Return whether a rank died as of SIGKILL, just after the OOM killer had struck in its cgroup."""
+    unknown = rank.ending is Ending.ABRUPT and not rank.signal and rank.exit_code is None
+    return bool(rank.dead and rank.losses and rank.losses.oom_kill and (rank.signal == SIGKILL or unknown))
+
+
+def signal_name(number: int) -> str:
+    return next((signal.name for signal in Signals if signal == number), f"signal {number}")
+
+
+def _lost_a_worker(rank: Rank) -> bool:
+    return bool(rank.losses and rank.losses.worker_pid)
+
+
+def _was_ended_with_its_worker(rank: Rank) -> bool:
+    """Return whether one signal ended both. A launcher may signal a rank's children first, and the rank then raises."""
+    return bool(rank.signal and rank.losses and rank.losses.worker_status == -rank.signal) and was_told_to_end(rank)
 
 
 def _raised(rank: Rank) -> bool:
@@ -78,6 +97,8 @@ def _raised(rank: Rank) -> bool:
 # The first row that applies gives a dead rank's fate.
 _FATES: tuple[tuple[Fate, Callable[[Rank, Timeline], object]], ...] = (
     (Fate.PEER_ERROR, lambda rank, _: rank.failed),  # one of its operations or joins failed
+    (Fate.KILLED_BY_LAUNCHER, lambda rank, _: _was_ended_with_its_worker(rank)),
+    (Fate.OWN_ERROR, lambda rank, _: _lost_a_worker(rank) and _raised(rank)),
     (Fate.TIMEOUT, lambda rank, _: timed_out_unseen(rank)),
     (Fate.PEER_ERROR, lambda rank, _: _raised(rank) and rank.exception in _PEER_ERRORS),
     (Fate.TIMEOUT, lambda rank, job: _raised(rank) and rank.quiet_s >= MIN_TIMEOUT_S and job.was_waiting(rank)),

@@ -13,6 +13,7 @@ from ..blind_spots import blind_spots
 from ..finding import Finding
 from ..stall_limit import stall_limit_s
 from ..wording import listed
+from .background_waits import find_background_waits
 from .case import Case
 from .dead_links import find_dead_links
 from .deadlocks import find_deadlocks
@@ -23,6 +24,7 @@ from .idle_jobs import find_stalled_job
 from .inferred_waits import add_bypass_wait, add_waits_of_leaders
 from .known_pauses import find_known_pauses, overrun_notes
 from .late_ranks import find_late_ranks, find_unclear_ranks
+from .losses import with_losses
 from .mismatches import find_mismatches
 from .silence import find_lost_hosts
 from .stalled_gpus import find_stalled_gpus
@@ -46,6 +48,7 @@ RULES = (
     Rule(find_deaths),
     Rule(find_dead_links),
     Rule(find_deadlocks),
+    Rule(find_background_waits),
     Rule(find_known_pauses),
     Rule(find_late_ranks),
     Rule(find_stalled_gpus),
@@ -103,6 +106,7 @@ def _completed(case: Case, finding: Finding) -> Finding:
     named: list[Rank] = [rank for rank in known if rank is not None]
     if finding.hung or finding.waiting:
         case.requests.examine.update(rank.number for rank in named if rank.is_quiet and not rank.gone)
+    finding = with_losses(finding, named)
     notes = [note for rank in named if finding.verdict is not Verdict.GPU_FAULT for note in host_notes(case, rank)]
     notes += overrun_notes(case, finding, named)
     obstacles = (rank.examination.obstacle for rank in named if rank.examination and not rank.examination.stack)
@@ -112,7 +116,7 @@ def _completed(case: Case, finding: Finding) -> Finding:
         unseen.append(f"PyTorch's watchdog has timed out on {listed(case.timed_out)}, so the job will not recover.")
     return replace(
         with_whereabouts(case.job, finding, named),
-        trace=partial(trace, case.graph, finding),
+        trace=partial(trace, case.graph, finding) if finding.trace is list else finding.trace,
         evidence=(*finding.evidence, *unseen, *dict.fromkeys(notes[:_MAX_STACKS])),
         action=finding.action + (f" There is no stack, because {obstacle}." if obstacle else ""),
     )

@@ -17,6 +17,14 @@ CALLS_SENT_PER_COMMUNICATOR = 16
 PENDING_SENT = 128
 
 
+class Loss(NamedTuple):
+    """The death of a DataLoader's worker, and whether the OOM killer had just struck in the rank's cgroup."""
+
+    worker_pid: int = 0  # 0 if no worker died
+    worker_status: int = 0  # its exit status, or minus its signal
+    oom_kill: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Details:
     """The facts about a rank that seldom change. The encoder looks for changes only when given a new object."""
@@ -26,6 +34,7 @@ class Details:
     memberships: Sequence[wire.Membership]  # all of them
     exception: str = ""
     joining_with: Sequence[wire.RankRange] = ()
+    losses: Loss | None = None
 
 
 class Standstill(NamedTuple):

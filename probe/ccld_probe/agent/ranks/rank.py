@@ -24,6 +24,7 @@ from .call_history import CallHistory
 from .durations import OwnTimes, Predecessors, timed
 from .identity import identify
 from .link_flows import NO_FLOWS, LinkFlows
+from .losses import Losses
 from .node import CALLS_SENT_PER_COMMUNICATOR, PENDING_SENT, Details
 from .origin import Origin, find_origin
 from .pace import Pace
@@ -70,7 +71,7 @@ class Rank:
         self.marks: Rows = np.empty(0, tables.MARK)
         self.pace, self.plans, self.periods = Pace(), StepPlans(), Periods()
         self._own_times = OwnTimes()
-        self.thread = TrainingThread()
+        self.thread, self._losses = TrainingThread(), Losses()
         self.pinned_cores = 0
         self.link_flows: Rows = NO_FLOWS
         self.tcp_flows: Sequence[wire.Flow] = ()
@@ -154,7 +155,9 @@ class Rank:
         self._read_liveness(now)  # first, so that what is read after a death is final
         self.header = self.ring.header()
         self._read_identity(now)
-        self.thread.read(0 if self.dead or self.foreign or not self.writer else self.pid, self.header)
+        inspected = 0 if self.dead or self.foreign or not self.writer else self.pid
+        self.thread.read(inspected, self.header)
+        self._losses.read(inspected, self.header, now, dead=self.dead)
         self.communicators = self.ring.communicators(self.header)
         self._note_progress(self.header, now)
         self._byte_totals.append((now, sum(self.communicators["bytes"].tolist())))
@@ -206,14 +209,14 @@ class Rank:
             return self._details[1]
         self._details_of = self.header
         rows = layout.tuples(self.communicators, "number", "id", "rank", "size", "clock", "name")
-        exception = layout.text(self.header["exception"])
-        source = self.identity, self.pid, self._origin, gpu, rows, exception, bytes(self.header["joining_with"])
+        exception, losses = layout.text(self.header["exception"]), self._losses.report
+        source = self.identity, self.pid, self._origin, gpu, rows, exception, losses, bytes(self.header["joining_with"])
         if self._details is None or self._details[0] != source:
             identity = wire.Identity(pid=self.pid, gpu=gpu, **self._origin._asdict())
             identity.MergeFrom(self.identity or wire.Identity())
             self._memberships = {row: self._memberships.get(row) or _membership(*row) for row in rows}
             memberships, opened_ns = list(self._memberships.values()), int(self.header["opened_ns"])
-            self._details = source, Details(identity, opened_ns, memberships, exception, self._joining_with())
+            self._details = source, Details(identity, opened_ns, memberships, exception, self._joining_with(), losses)
         return self._details[1]
 
     def pending(self) -> list[wire.Operation]:

@@ -35,7 +35,8 @@ HEADER = _layout(
     "records:u8 tickets:u8 transitions:u8 operations:u8 steps:u8 collections:u8 collection_ns:u8 "
     "communicators:u4 communicators_lost:u4 joins:u4 joining:u4 calling:u4 ending:u4 "
     "occupancy:V48 exception:S64 joining_with:S256 departure:u4 notes:u4 plans:u8 plan_log:V3072 "
-    "log_records:u4 training_tid:u4 training_ident:u8 spare:V224 environment:S4096"
+    "log_records:u4 training_tid:u4 training_ident:u8 "
+    "lost_worker:u4 lost_worker_status:i4 worker_lost_after:u8 spare:V208 environment:S4096"
 )
 PLAN = _layout(
     "check:u8 step:u8 tokens:u8 planned_s:f4 measured_s:f4 elapsed_s:f4 optimizer_steps:u4 parallel_size:u2 passes:u2 "
