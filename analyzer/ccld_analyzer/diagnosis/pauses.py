@@ -1,6 +1,7 @@
 """Long pauses, such as rollouts and uploads: where they are in the code, and that they are no slowdown."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import takewhile
 
@@ -30,7 +31,11 @@ def site_of(examination: Examination | None) -> Site | None:
 def _site(frames: tuple[str, ...]) -> Site:
     user = user_frames(frames)
     called = [frame for frame in takewhile(lambda frame: frame not in user, frames) if "-packages/" in frame]
-    return Site(*(tuple(_FOLDER.sub("", frame) for frame in part) for part in (user, called[::-1])))
+    return Site(_portable(user), _portable(called))
+
+
+def _portable(frames: Sequence[str]) -> tuple[str, ...]:
+    return tuple(_FOLDER.sub("", frame) for frame in reversed(frames))
 
 
 def without_pauses(job: Job, now: float, slowdowns: list[Finding]) -> list[Finding]:

@@ -7,7 +7,7 @@ from ..schema.report import Diagnosis, moment
 from ..schema.verdicts import Remedy, Severity, Verdict
 from ..state.answers import Examination
 from ..state.job import Job
-from ..state.long_pauses import KnownPause, LongPauses, OngoingPause, PastPause, Site
+from ..state.long_pauses import KnownPause, LongPauses, OngoingPause, PastPause, Site, around
 from ..state.ranks import Liveness, Rank
 from ..state.requests import Awaited
 
@@ -51,7 +51,7 @@ def recall_pauses(job: Job, stored: Iterable[Diagnosis]) -> None:
 
 def first_of(known: KnownPause, diagnoses: Iterable[Diagnosis]) -> Diagnosis | None:
     """Return the diagnosis of a known pause's first time, if it was taken for a fault."""
-    first = next((one for one in diagnoses if (site := _site_of_pause(one)) and site.matches(known.site)), None)
+    first = next((one for one in diagnoses if (site := _site_of_pause(one)) and known.site.matches(site)), None)
     return first if first and first.severity != Severity.INFO else None
 
 
@@ -107,13 +107,14 @@ def _learn(pauses: LongPauses, rank: Rank, ongoing: OngoingPause) -> list[KnownP
 
 
 def _main_sites(ongoing: OngoingPause) -> list[Site]:
-    """Return the distinct places at which a rank spent a fair part of its pause."""
+    """Return the distinct places at which a rank spent a fair part of its pause, and any that it worked all over."""
     merged: dict[Site, float] = {}
     for site, seconds in sorted(ongoing.sites.items(), key=lambda item: -item[1]):
         same = next((other for other in merged if other.matches(site)), site)
         merged[same] = merged.get(same, 0) + seconds
     least_s = min(_MIN_SHARE_AT_PLACE * sum(merged.values()), _MIN_AT_PLACE_S)
-    return [site for site, seconds in merged.items() if seconds >= least_s]
+    wandered = ongoing.worked and len(merged) > 1 and (whole := around(*merged)).path
+    return [site for site, seconds in merged.items() if seconds >= least_s] + ([whole] if wandered else [])
 
 
 def _site_of_pause(diagnosis: Diagnosis) -> Site | None:

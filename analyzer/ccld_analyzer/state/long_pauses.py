@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import takewhile
+from math import inf
 from operator import eq
 from typing import NamedTuple
 
@@ -14,15 +15,31 @@ _MAX_PLACES, _PAUSES_KEPT = 128, 64
 class Site(NamedTuple):
     """A place in the code, in a form that is the same on every rank and at every visit."""
 
-    user: tuple[str, ...]  # the user's frames, with their lines
+    user: tuple[str, ...]  # the user's frames with their lines, outermost first
     # The frames that those have called, outermost first. Under a framework, they alone tell a save from a loader.
     library: tuple[str, ...]
+    # Work such as generating moves among many functions. `user` then has only the outer frames that they all share.
+    wanders: bool = False
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        return self.user + self.library
 
     def matches(self, other: "Site") -> bool:
-        if self.user != other.user:
-            return False
-        shared = sum(takewhile(bool, map(eq, self.library, other.library)))
-        return max(len(self.library), len(other.library)) - shared <= _LOOSE_FRAMES
+        """Return whether a rank at the `other` site is at this one."""
+        if self.wanders:
+            return _shared(self.path, other.path) >= min(len(self.path), len(other.path) if other.wanders else inf)
+        apart = max(len(self.library), len(other.library)) - _shared(self.library, other.library)
+        return not other.wanders and self.user == other.user and apart <= _LOOSE_FRAMES
+
+
+def around(first: Site, *others: Site) -> Site:
+    """Return the wandering site that contains all of these."""
+    return Site(first.path[: min(_shared(first.path, other.path) for other in (first, *others))], (), wanders=True)
+
+
+def _shared(one: tuple[str, ...], other: tuple[str, ...]) -> int:
+    return sum(takewhile(bool, map(eq, one, other)))
 
 
 @dataclass(eq=False)
@@ -61,11 +78,14 @@ class LongPauses:
         # The lengths of recent pauses that ccld would not take for stalls, because of their place or their work.
         self.explained_s: deque[float] = deque(maxlen=_PAUSES_KEPT)
 
-    def find(self, site: Site) -> KnownPause | None:
-        return next((known for known in reversed(self.known) if known.site.matches(site)), None)
+    def find(self, site: Site, *, working: bool = False) -> KnownPause | None:
+        """Return the known pause at a site. One that wandered is too wide to excuse a rank that is not `working`."""
+        possible = (known for known in reversed(self.known) if working or site.wanders or not known.site.wanders)
+        return next((known for known in possible if known.site.matches(site)), None)
 
     def learn(self, site: Site, seconds: float) -> KnownPause:
         known = self.find(site) or KnownPause(site)
+        known.site = around(known.site, site) if site.wanders else known.site
         known.longest_s, known.times = max(known.longest_s, seconds), known.times + 1
         others = [other for other in self.known if other is not known]
         if len(others) >= _MAX_PLACES:  # work that wanders leaves many places that are seen only once

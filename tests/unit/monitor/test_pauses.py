@@ -93,6 +93,17 @@ def test_long_pauses_in_every_step_delay_no_stall_elsewhere(work):
     assert job.pause(LOADER, 6) == {STALLED: 5}
 
 
+def test_work_that_wanders_is_known_by_its_outer_frames_but_excuses_no_idle_rank():
+    def inside(function):
+        return (f"{function} (/src/model.py:1)", *UPLOAD)
+
+    job, work = Pausing(), "its stack keeps changing"
+    job.pause(inside("attend"), 8, work=work, then=(5, inside("sample")))
+    job.job.hang_after_s = 10
+    assert job.pause(inside("embed"), 12, work=work) == {BUSY: 5}
+    assert job.pause(inside("lock"), 6) == {STALLED: 5}
+
+
 def test_pauses_under_a_limit_that_start_up_has_raised_are_learned_too():
     job = Pausing()
     for rank in job.scene.ranks.values():

@@ -16,6 +16,7 @@ from .case import ASK_AHEAD_S, Case
 from .idle_roots import may_await_request
 from .late_words import late_tasks
 from .scene import WAITING_FOR, Scene
+from .tasks import task_of
 
 # In a long step, ranks can wait for seconds without any pause. A pause is one that the others wait out almost whole.
 _SHARE_WAITED = 2 / 3
@@ -73,12 +74,17 @@ def _awaited_ranks(case: Case, least_s: float) -> Iterator[tuple[Rank, float]]:
 def _known_pause(case: Case, rank: Rank) -> KnownPause | None:
     """Return the known pause that a rank is in. If it has just moved on, its new place gets the usual limit."""
     pauses = case.job.long_pauses
-    if (site := site_of(rank.examination)) and (known := pauses.find(site)):
+    if (site := site_of(rank.examination)) and (known := pauses.find(site, working=_has_worked(rank))):
         return known
     ongoing = pauses.ongoing.get(rank.number)
     if ongoing and ongoing.progress == rank.progress and case.now - ongoing.known_at < MIN_STALL_LIMIT_S:
         return ongoing.known
     return None
+
+
+def _has_worked(rank: Rank) -> bool:
+    found = rank.examination
+    return bool(found and found.work and found.workless_s < MIN_STALL_LIMIT_S)
 
 
 def _routine_pause_s(case: Case) -> float:
@@ -105,11 +111,12 @@ def _finding(case: Case, pausing: dict[Rank, KnownPause]) -> Finding:
         remedy=Remedy.NONE,
         hung=False,
         summary=f"{located(ranks)} {have(ranks)} not entered {scene.title}; {scene.victims}.{late_tasks(ranks)} "
-        f"The job has paused here before, for up to {longest_s:.0f} s.",
+        f"The job has paused here before, for up to {longest_s:.0f} s.{late_tasks(ranks)}",
         evidence=(*states, *scene.who_waits),
         path=scene.path(
             f"{WAITING_FOR} {listed(ranks).capitalize()}.",
             f"Has the job paused at this place before, and come back? Yes: after up to {longest_s:.0f} s.",
         ),
-        action=f"Nothing, if this pause is expected. ccld calls it a stall once it lasts {OVERRUN * longest_s:.0f} s.",
+        action=f"Nothing, if this pause is expected. It counts as usual until it lasts {OVERRUN * longest_s:.0f} s."
+        + (f" {task.advice}" if (task := task_of(ranks[0].examination)) else ""),
     )
