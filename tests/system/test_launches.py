@@ -174,6 +174,21 @@ def test_a_rank_that_waits_for_anothers_build_is_not_blamed_when_a_third_has_joi
     assert {(one["cause"], one["severity"]) for one in analyzer.diagnoses()} == {("busy", "info")}
 
 
+def test_a_late_rank_is_found_under_its_own_spelling_and_one_with_no_probe_is_not_blamed_with_it(lab, hosts):
+    analyzer = lab.analyzer()
+    lab.agent(analyzer)
+    (lab.folder / "lock").touch()
+    late, prompt = lab.script(WAITS_FOR_LOCK), lab.script(GLOO)
+    world = hosts.variables | {"WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2, "MASTER_PORT": free_port()}
+    master = lab.probed(hosts.inside(0, [sys.executable, late]), RANK=0, **world | {"MASTER_ADDR": "localhost"})
+    master.until("waiting")
+    lab.start(hosts.inside(1, [sys.executable, "-c", "import time; time.sleep(600)"]), RANK=3, **world)
+    for rank in (1, 2):
+        lab.forked(prompt, namespace=hosts.namespace(rank // 2), RANK=rank, **world)
+    (found,) = wait_for(lambda: analyzer.diagnoses("severity=warning"), lab.logs, every_s=0.5)
+    assert (verdict(found), found["culprits"][0]["pid"]) == (("not_entered/never_joined", [0], []), master.pid)
+
+
 def test_ccld_run_reports_the_failed_attempt_and_its_retry(lab):
     command = [*CCLD, "run", "--report", "report.json", "--", sys.executable, lab.script(RETRIES)]
     run = lab.start(command, PORTS=f"{free_port()} {free_port()}").finish()

@@ -38,11 +38,13 @@ def apply_answers(attempts: Attempts, batches: Sequence[tuple[wire.Batch, str, f
             found, rank = attempts.find(calls.process), attempts.find_rank(calls.process)
             if found and rank and calls.communicator in rank.members:
                 answered[found[0].job].append((rank.members[calls.communicator], calls))
-        if batch.latecomers:
-            meeting = {attempt.meeting: attempt for attempt in attempts if attempt.meeting and not attempt.over}
-            for latecomer in batch.latecomers:
-                if latecomer.meeting in meeting:
-                    apply_latecomer(meeting[latecomer.meeting], latecomer, host, now)
+        for latecomer in batch.unwatched:
+            for attempt in attempts.seeking(latecomer.meeting, plain(latecomer.tenant)):
+                if latecomer.rank < (attempt.job.world_size or 0) and latecomer.rank not in attempt.job.latecomers:
+                    attempt.job.unwatched.add(latecomer.rank)
+        for latecomer in batch.latecomers:
+            for attempt in attempts.seeking(latecomer.meeting, plain(latecomer.tenant)):
+                apply_latecomer(attempt, latecomer, host, now)
         if batch.HasField("hardware") and (hardware := attempts.hosts.get(host)):
             apply_hardware(hardware, batch.hardware, now)
     for job, answers in answered.items():
@@ -103,6 +105,7 @@ def apply_latecomer(attempt: Attempt, reported: wire.Latecomer, host: str, now: 
     job = attempt.job
     if reported.rank in attempt.processes or reported.rank >= (job.world_size or 0):
         return
+    job.unwatched.discard(reported.rank)
     rank = job.latecomers.get(reported.rank)
     if rank is None or (rank.host, rank.pid) != (host, reported.pid):
         if rank is None and len(job.latecomers) >= _MAX_LATECOMERS:

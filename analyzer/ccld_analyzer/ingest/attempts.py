@@ -66,10 +66,6 @@ class Attempt:
     closed: bool = False  # the attempt has ended, and `job` has dropped its ranks
 
     @property
-    def meeting(self) -> int:
-        return min(self.meetings, default=0)
-
-    @property
     def turn(self) -> float:
         """Return a time by which attempts sort in the order of their launches."""
         return max(self.born_at, self.after)
@@ -188,6 +184,11 @@ class Attempts:
                 return attempt
         return None
 
+    def seeking(self, meeting: int, tenant: str) -> list[Attempt]:
+        """Return the latest running attempt, if any, that a tenant's process with this meeting may be late for."""
+        theirs = (one for one in self._by_hint.get(meeting, ()) if not (tenant and one.tenant) or one.tenant == tenant)
+        return [one for one in theirs if one.processes and not one.over][-1:]
+
     def open(self, first: Arrival) -> Attempt:
         """Start a new attempt for its first process."""
         limit = limits.MAX_ATTEMPTS
@@ -214,8 +215,8 @@ class Attempts:
             attempt.meetings.add(arrival.meeting)
         if len(attempt.spellings) < _MAX_SPELLINGS:
             attempt.spellings.add((arrival.key, arrival.launch))
-        hints: list[int | str] = [attempt.rendezvous.terms]
-        hints += [arrival.meeting, arrival.key] if len(attempt.hints) < _MAX_SPELLINGS else []
+        hints: list[int | str] = [attempt.rendezvous.terms, arrival.meeting * (arrival.meeting in attempt.meetings)]
+        hints += [arrival.key] if len(attempt.spellings) < _MAX_SPELLINGS else []
         for hint in filter(None, hints):
             attempt.hints.add(hint)
             self._by_hint.setdefault(hint, {})[attempt] = None

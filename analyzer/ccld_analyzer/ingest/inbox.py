@@ -66,7 +66,8 @@ class Inbox:
             self._waves.append(_Wave())
         wave = self._waves[self._held[host]]
         wave.batches.append(HeldBatch(tables, now, now - lag_s, batch.answers_requests))
-        if batch.surveys or batch.examinations or batch.calls or batch.latecomers or batch.HasField("hardware"):
+        found = batch.latecomers or batch.unwatched
+        if batch.surveys or batch.examinations or batch.calls or found or batch.HasField("hardware"):
             answers = _without_tables(batch)
             wave.answers.append((answers, host, now))
             self._answer_bytes += answers.ByteSize()

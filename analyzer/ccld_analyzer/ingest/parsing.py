@@ -14,7 +14,7 @@ _UNWEIGHED_BYTES = 64 << 10
 _WEIGHTS = {
     **dict.fromkeys(("Batch.ranks", "Batch.examinations", "Batch.surveys", "Batch.calls", "Batch.latecomers"), 32),
     **dict.fromkeys(("RankUpdate.memberships", "RankUpdate.flows"), 16),
-    "Batch.starters": 32,
+    **dict.fromkeys(("Batch.starters", "Batch.unwatched"), 32),
     "RankUpdate.forgotten": 2,
 }
 # This many bytes of a packed list of numbers count as one field.

@@ -52,6 +52,7 @@ class Job:
         self.broken_links: list[BrokenLink] = []  # links that a log reports as broken
         self.ranks: dict[int, Rank] = {}
         self.latecomers: dict[int, Rank] = {}  # launched ranks that have no ring yet
+        self.unwatched: set[int] = set()  # launched ranks that will make no ring, and so may have joined
         self.unplaced: set[int] = set()  # ranks for which a process has a ring, but may be another job's
         self.communicators: dict[int, Communicator] = {}
         self.rank_table, self.member_table, self.communicator_table = Ranks(), Members(), Communicators()

@@ -68,7 +68,7 @@ GPU_EVENT_KIND_RECOVERY_ACTION: GpuEventKind
 GPU_EVENT_KIND_RESET_REQUIRED: GpuEventKind
 
 class Batch(_message.Message):
-    __slots__ = ("host", "ranks", "answers_requests", "examinations", "surveys", "calls", "latecomers", "hardware", "leaving", "tables", "stream_age_ns", "receipt", "starters")
+    __slots__ = ("host", "ranks", "answers_requests", "examinations", "surveys", "calls", "latecomers", "hardware", "leaving", "tables", "stream_age_ns", "receipt", "starters", "unwatched")
     HOST_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     ANSWERS_REQUESTS_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +82,7 @@ class Batch(_message.Message):
     STREAM_AGE_NS_FIELD_NUMBER: _ClassVar[int]
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
     STARTERS_FIELD_NUMBER: _ClassVar[int]
+    UNWATCHED_FIELD_NUMBER: _ClassVar[int]
     host: str
     ranks: _containers.RepeatedCompositeFieldContainer[RankUpdate]
     answers_requests: bool
@@ -95,7 +96,8 @@ class Batch(_message.Message):
     stream_age_ns: int
     receipt: int
     starters: _containers.RepeatedCompositeFieldContainer[Starter]
-    def __init__(self, host: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankUpdate, _Mapping]]] = ..., answers_requests: bool = ..., examinations: _Optional[_Iterable[_Union[Examination, _Mapping]]] = ..., surveys: _Optional[_Iterable[_Union[Survey, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., latecomers: _Optional[_Iterable[_Union[Latecomer, _Mapping]]] = ..., hardware: _Optional[_Union[Hardware, _Mapping]] = ..., leaving: bool = ..., tables: _Optional[_Union[Tables, _Mapping]] = ..., stream_age_ns: _Optional[int] = ..., receipt: _Optional[int] = ..., starters: _Optional[_Iterable[_Union[Starter, _Mapping]]] = ...) -> None: ...
+    unwatched: _containers.RepeatedCompositeFieldContainer[Latecomer]
+    def __init__(self, host: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankUpdate, _Mapping]]] = ..., answers_requests: bool = ..., examinations: _Optional[_Iterable[_Union[Examination, _Mapping]]] = ..., surveys: _Optional[_Iterable[_Union[Survey, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Calls, _Mapping]]] = ..., latecomers: _Optional[_Iterable[_Union[Latecomer, _Mapping]]] = ..., hardware: _Optional[_Union[Hardware, _Mapping]] = ..., leaving: bool = ..., tables: _Optional[_Union[Tables, _Mapping]] = ..., stream_age_ns: _Optional[int] = ..., receipt: _Optional[int] = ..., starters: _Optional[_Iterable[_Union[Starter, _Mapping]]] = ..., unwatched: _Optional[_Iterable[_Union[Latecomer, _Mapping]]] = ...) -> None: ...
 
 class Tables(_message.Message):
     __slots__ = ("ranks", "positions", "timings", "marks", "paces", "peers", "flows", "pending", "calls", "plans", "periods", "totals", "samples", "declared")
@@ -475,18 +477,20 @@ class Search(_message.Message):
     def __init__(self, meeting: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Latecomer(_message.Message):
-    __slots__ = ("meeting", "rank", "pid", "stopped", "examination")
+    __slots__ = ("meeting", "rank", "pid", "stopped", "examination", "tenant")
     MEETING_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     STOPPED_FIELD_NUMBER: _ClassVar[int]
     EXAMINATION_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     meeting: int
     rank: int
     pid: int
     stopped: bool
     examination: Examination
-    def __init__(self, meeting: _Optional[int] = ..., rank: _Optional[int] = ..., pid: _Optional[int] = ..., stopped: bool = ..., examination: _Optional[_Union[Examination, _Mapping]] = ...) -> None: ...
+    tenant: str
+    def __init__(self, meeting: _Optional[int] = ..., rank: _Optional[int] = ..., pid: _Optional[int] = ..., stopped: bool = ..., examination: _Optional[_Union[Examination, _Mapping]] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class Starter(_message.Message):
     __slots__ = ("identity", "overdue", "ended", "stopped", "examination")

@@ -197,7 +197,7 @@ def test_only_a_process_of_the_jobs_user_is_its_latecomer(lab, folder):
     ]
     ((meeting, _, _),) = meetings(launcher | {"RANK": "3"}, 0, 0)
     found = latecomers.Latecomers(folder)._search(frozenset((meeting, rank) for rank in range(3)))
-    assert {rank: process.pid for (_, rank), process in found.items()} == {0: late[0].pid}
+    assert {one.place[1]: one.process.pid for one in found} == {0: late[0].pid}
 
 
 @as_root

@@ -96,6 +96,16 @@ def test_a_restart_keeps_the_key_whichever_spelling_is_heard_first():
     ]
 
 
+def test_another_tenants_process_is_no_latecomer():
+    attempts, own = Attempts(), identity(0, "master", tenant="namespace:a")
+    announce(attempts, 1, own)
+    batch = BatchBuilder().build()
+    for rank, tenant in ((1, "namespace:a"), (2, "namespace:b")):
+        batch.latecomers.add(meeting=own.meeting, rank=rank, tenant=tenant)
+    apply_batch(attempts, batch, 1)
+    assert [list(attempt.job.latecomers) for attempt in attempts] == [[1]]
+
+
 @pytest.mark.parametrize(("tenant", "key"), [("namespace:a", "head-1"), ("namespace:b", "head-2")])
 def test_a_failed_attempt_has_one_retry_and_only_by_its_own_tenant(tenant, key):
     attempts = Attempts()

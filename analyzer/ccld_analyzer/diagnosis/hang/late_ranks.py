@@ -158,7 +158,7 @@ def _is_surely_needed(case: Case, rank: Rank) -> bool:
 def _is_known_to_be_missing(case: Case, rank: Rank) -> bool:
     """Return whether a rank has no ring, although it belongs on a host whose agent would have seen one."""
     job = case.job
-    if rank.number in job.ranks:
+    if rank.number in job.ranks or rank.number in job.unwatched:
         return False
     per_node = job.local_world_size or job.one_host * (job.world_size or 0)
     if not per_node or (job.world_size or 0) % per_node:

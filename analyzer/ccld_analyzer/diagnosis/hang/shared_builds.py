@@ -17,7 +17,10 @@ def clear_waiting_latecomers(case: Case) -> None:
 
 
 def _has_worked_lately(case: Case, rank: Rank) -> bool:
-    return bool(rank.examination and rank.examination.work and rank.examination.workless_s < case.stall_limit_s)
+    if (found := rank.examination) is None:
+        return False
+    signs = (found.work, found.workless_s), (found.computing, found.computed_s_ago)
+    return any(sign and age_s < case.stall_limit_s for sign, age_s in signs)
 
 
 def _has_new_rank(case: Case) -> bool:

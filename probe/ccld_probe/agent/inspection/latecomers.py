@@ -4,12 +4,14 @@ import contextlib
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from .. import proc
 from ..collectors.poller import Poller
 from ..ranks.identity import meetings, variables
+from ..ranks.origin import find_origin
 from ..ring.location import DEFAULT_DIRECTORY
 
 Place = tuple[int, int]  # the hash of a launch (its "meeting"), and a rank in it
@@ -17,41 +19,57 @@ Place = tuple[int, int]  # the hash of a launch (its "meeting"), and a rank in i
 _SEARCH_EVERY_S = 1.0
 
 
+class Latecomer(NamedTuple):
+    place: Place
+    process: proc.Process
+    tenant: str
+    watched: bool  # it will make a ring in this agent's directory when it joins
+
+
 class Latecomers:
     """Searches /proc on its own thread, because reading the environment of a stuck process can block."""
 
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
+    def __init__(self, directory: Path, *, own_agent: bool = False) -> None:
+        self._directory, self._own_agent = directory, own_agent
         self._wanted: frozenset[Place] = frozenset()
-        self._found: Mapping[Place, proc.Process] = {}
+        self._found: Sequence[Latecomer] = ()
         self._poller = Poller("latecomers", self._poll, threading.Event())
 
-    def processes(self, wanted: frozenset[Place]) -> dict[Place, proc.Process]:
+    def found(self, wanted: frozenset[Place]) -> list[Latecomer]:
         self._wanted = wanted
         if wanted:
             self._poller.start()
-        return {place: process for place, process in self._found.items() if place in wanted}
+        return [one for one in self._found if one.place in wanted]
 
     def _poll(self) -> float | None:
-        self._found = self._search(wanted) if (wanted := self._wanted) else {}
+        self._found = self._search(wanted) if (wanted := self._wanted) else ()
         return _SEARCH_EVERY_S if wanted else None
 
-    def _search(self, wanted: frozenset[Place]) -> dict[Place, proc.Process]:
-        families: dict[Place, dict[int, bool]] = defaultdict(dict)
-        processes = {}
+    def _search(self, wanted: frozenset[Place]) -> list[Latecomer]:
+        families: dict[tuple[Place, str], dict[int, bool]] = defaultdict(dict)
+        processes, probed = {}, set()
         for pid in proc.pids():
             with contextlib.suppress(OSError):
-                environment = variables(Path(f"/proc/{pid}/environ").read_bytes())
-                process = proc.describe(pid) if "NCCL_PROFILER_PLUGIN" in environment else None
+                block = Path(f"/proc/{pid}/environ").read_bytes()
+                process = proc.describe(pid) if b"RANK=" in block or b"SLURM_PROCID=" in block else None
                 # A launch belongs to one user. A setuid program has its caller's variables and another's rights.
                 if process is None or process.user is None:
                     continue
-                processes[pid], network = process, os.stat(f"/proc/{pid}/ns/net").st_ino
+                environment, network = variables(block), os.stat(f"/proc/{pid}/ns/net").st_ino
                 for meeting, rank, _ in meetings(environment, process.user, network):
-                    if (meeting, rank) in wanted and has_our_probe(self._directory, pid, environment):
-                        families[meeting, rank][pid] = "RANK" in environment
-        watched = {place: family for place, family in families.items() if not any(map(is_switched_off, family))}
-        return {place: processes[pid] for place, family in watched.items() if (pid := _choose_rank_process(family))}
+                    if (meeting, rank) in wanted:
+                        processes[pid], tenant = process, "" if self._own_agent else find_origin(process).tenant
+                        families[(meeting, rank), tenant][pid] = "RANK" in environment
+                        if "NCCL_PROFILER_PLUGIN" in environment and has_our_probe(self._directory, pid, environment):
+                            probed.add(pid)
+        found = []
+        for (place, tenant), family in families.items():
+            ours = {pid: has_rank for pid, has_rank in family.items() if pid in probed}
+            if pid := _choose_rank_process(ours or family):
+                found.append(
+                    Latecomer(place, processes[pid], tenant, bool(ours) and not any(map(is_switched_off, ours)))
+                )
+        return found
 
 
 def has_our_probe(ours: Path, pid: int, environment: dict[str, str]) -> bool:

@@ -32,7 +32,7 @@ class Responder:
         self.nvml: Nvml | None = None  # set once the agent runs its collectors
         self._examinations: dict[Hashable, Examination] = {}
         self._surveys = Surveys()
-        self._latecomers, self._starters = Latecomers(directory), Starters(directory, run)
+        self._latecomers, self._starters = Latecomers(directory, own_agent=run is not None), Starters(directory, run)
         self._answered: set[tuple[int, int, int, int]] = set()
         self._pids: frozenset[int] = frozenset()
         # Ranks are listed with their progress, so that one which moves is no longer watched for an old stream.
@@ -80,9 +80,9 @@ class Responder:
             return [rank for process, rank in quiet.items() if (process, rank.progress) in subjects]
 
         sought = ((search.meeting, rank) for search in request.searches for rank in search.ranks)
-        late = self._latecomers.processes(frozenset(self._to_search.update(sought, now)))
+        late = self._latecomers.found(frozenset(self._to_search.update(sought, now)))
         starters = list(self._starters.report({rank.pid for rank in known.values() if not rank.dead}, now))
-        ringless = [*late.values(), *(one for one, _ in starters)]
+        ringless = [*(one.process for one in late), *(one for one, _ in starters)]
         self._pids = frozenset([*(rank.pid for rank in ranks if not rank.dead), *(one.pid for one in ringless)])
         earlier, self._examinations = self._examinations, {}
 
@@ -98,12 +98,13 @@ class Responder:
             pid = rank.pid if rank.writer else 0
             examination = examine((rank.process, rank.progress, rank.writer), pid, rank.writer, rank)
             yield wire.Batch(examinations=[examination.report(rank.process)])
-        for (meeting, number), one in late.items():
+        for (meeting, number), one, tenant, is_watched in late:
             if (stat := proc.read_stat(one.pid)) and stat.start_ticks == one.start_ticks:
-                found = wire.Latecomer(meeting=meeting, rank=number, pid=one.pid)
-                found.examination.CopyFrom(examine((meeting, number, one), one.pid, one).report())
-                found.stopped = stat.stopped or is_frozen(one.pid)
-                yield wire.Batch(latecomers=[found])
+                found = wire.Latecomer(meeting=meeting, rank=number, pid=one.pid, tenant=tenant)
+                if is_watched:
+                    found.examination.CopyFrom(examine((meeting, number, one), one.pid, one).report())
+                    found.stopped = stat.stopped or is_frozen(one.pid)
+                yield wire.Batch(latecomers=[found]) if is_watched else wire.Batch(unwatched=[found])
         watched, asked_before = self._to_start.update(request.starts, now), self._starts_asked
         self._starts_asked = frozenset(request.starts)
         for one, starter in starters:
