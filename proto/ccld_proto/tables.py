@@ -147,3 +147,22 @@ class Table:
 
 # A rank's CPU use over the last few seconds. It shows whether a rank that waits for a core fills its cores itself.
 CPU = Table("cpu", used_millicores="u4", threads="u4", allowed_cores="u4")
+# The tokens that uneven all-to-alls have brought a rank, as running totals. Calls that send tokens back do not count.
+TOKENS = Table("tokens", dispatches="u8", tokens="u8")
+# A replica's latest slips: where it left its own routine of forward passes, gradient reductions and optimizer steps.
+# `communicator` is the id of the replicas' communicator, and `reached` the call that was its latest gradient reduction.
+# The slips of steps and of passes are all listed from the calls `steps_after` and `passes_after` to there.
+# A slip has a call, or 0 for none, and `what`: the optimizer step times 8, plus one of the kinds below.
+SLIPS_KEPT = 6
+SLIPS = Table(
+    "slips",
+    communicator="u8",
+    **dict.fromkeys(("size", "reached", "steps_after", "passes_after"), "u4"),
+    **{f"{name}{place}": "u4" for place in range(SLIPS_KEPT) for name in ("call", "what")},
+)
+SKIPPED_STEP = 1  # gradients were reduced, and the usual step did not follow
+EXTRA_STEP = 2  # a step came early, or used one gradient again
+LONE_STEP = 3  # a step used gradients that no reduction had shared
+EMPTY_STEP = 4  # a step followed a batch, but there were no gradients
+DROPPED_PASS = 6  # no backward pass followed a forward pass
+ODD_STEP, ODD_PASS = 5, 7  # there was one more than usual, which may have been harmless

@@ -7,6 +7,7 @@ from ..state.pause import is_paused
 from ..state.requests import Requests
 from .finding import Finding
 from .hang.paused_jobs import discount_pause
+from .hang.replicas import with_slips
 from .hang.rules import find_hangs
 from .hang.silence import find_silence
 from .hang.stalled_starts import find_stalled_start
@@ -29,6 +30,7 @@ def assess(job: Job, now: float, memory: Memory | None = None, *, timed: bool = 
     if not job.ranks:
         return Assessment(*find_stalled_start(job, now), untimed=True)
     hangs, requests = find_hangs(job, now)
+    hangs = with_slips(job, now, memory or {}, hangs)
     silence = [] if any(finding.about_silence for finding in hangs) else find_silence(job, now)
     # After a timeout, ranks dump their Flight Recorders and collect garbage, which distorts their timing.
     untimed = not timed or is_between_steps(job, now) or bool(job.rank_table.timed_out.any())

@@ -42,6 +42,7 @@ class Finding:
     culprits: tuple[int, ...] = ()
     suspects: tuple[int, ...] = ()
     waiting: tuple[int, ...] = ()
+    left_pattern: tuple[int, ...] = ()  # where ranks disagree: the side whose calls left the pattern of earlier steps
     communicator: str | None = None
     slowdown: float | None = None
     where: tuple[Where, ...] = ()  # the most telling first

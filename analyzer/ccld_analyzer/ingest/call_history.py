@@ -13,9 +13,11 @@ from ccld_proto.rows import from_messages
 from ccld_proto.tables import Rows
 from ccld_proto.v1 import telemetry_pb2 as wire
 
+from ..state.agreement import agreed_part
 from ..state.columns import Column
 from ..state.job import Job
 from ..state.operations import CALL, operations
+from ..state.past import CALLS_RECALLED, Past, PastCall
 from ..state.ranks import Member
 from ..state.settling import add_marks
 from ..state.standstills import CALLS_KEPT, note_calls
@@ -47,6 +49,8 @@ def apply_answers(job: Job, answers: Sequence[tuple[Member, wire.Calls]]) -> Non
             if (divergence.after, divergence.last) == (reported.after, reported.last):
                 calls = narrowed(from_messages(layout.OPERATION, reported.operations), CALL)
                 divergence.learn(member.local_rank, operations(calls), answer=True)
+        if reported.last - reported.after == CALLS_RECALLED:
+            member.past = _past(member, reported)
         if reported.last - reported.after <= CALLS_KEPT:  # a longer answer serves only to explain a divergence
             member.answered_call = reported.last % 2**63
             kept += (recent := reported.operations[:CALLS_KEPT])
@@ -55,3 +59,9 @@ def apply_answers(job: Job, answers: Sequence[tuple[Member, wire.Calls]]) -> Non
         recent_calls = from_messages(layout.OPERATION, kept)
         recent_calls["communicator"] = job.member_table.number[members]
         apply_calls(job, np.array(members), recent_calls)
+
+
+def _past(member: Member, reported: wire.Calls) -> Past:
+    rows = from_messages(layout.OPERATION, reported.operations[: 2 * CALLS_RECALLED])
+    calls = zip(rows["sequence"].tolist(), operations(narrowed(rows, CALL)), strict=True)
+    return Past(reported.after, member.calls, [PastCall(order, one.call, agreed_part(one)) for order, one in calls])

@@ -22,6 +22,10 @@ def apply_usage(ranks: Ranks, rows: Column, reported: Rows, at: Column) -> None:
     ranks.pinned_cores[rows] = reported["pinned_cores"]
 
 
+def apply_tokens(ranks: Ranks, rows: Column, reported: Rows, at: Column) -> None:
+    note(ranks.tokens, rows, np.array([at, reported["dispatches"], reported["tokens"]]).T)
+
+
 def apply_paces(ranks: Ranks, rows: Column, reported: Rows, at: Column) -> None:
     readers = reported["reader"].astype(np.int64)
     ranks.paces.count[rows[readers != ranks.pace_reader[rows]]] = 0

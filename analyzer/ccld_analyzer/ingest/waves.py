@@ -81,6 +81,8 @@ def _apply(attempt: Attempt, tables: Mapping[str, _Table], rows: Column, arrival
     vitals.apply_usage(job.rank_table, rows[places], reported, at[places])
     if len((paces := tables["paces"]).rows):
         vitals.apply_paces(job.rank_table, rows[paces.places], paces.rows, at[paces.places])
+    if len((tokens := tables[layout.TOKENS.name]).rows):
+        vitals.apply_tokens(job.rank_table, rows[tokens.places], tokens.rows, at[tokens.places])
     for name in layout.DECLARED:
         if len((declared := tables[name]).rows):
             job.rank_table.set_latest(layout.DECLARED[name], rows[declared.places], declared.rows, at[declared.places])

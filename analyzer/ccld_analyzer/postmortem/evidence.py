@@ -4,10 +4,12 @@ A `rank` is always global, and a `local_rank` is always within a group. None or 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, TypeVar
+
+from ..state.past import Past
 
 WORLD = "0"  # PyTorch's name for the default group, in which a local rank is the global one
 # Readers ignore any rank or group size beyond this.
@@ -57,6 +59,8 @@ class Position:
     launches: dict[str, int] = field(default_factory=dict)  # RAS's counts by function; `enqueued` is their sum
     order: int | None = None  # of the first unfinished collective, as in Transfer
     in_collective: bool = False  # a collective is unfinished, but its number cannot be compared with other members'
+    # From a dump: returns the calls up to a given one.
+    recall: Callable[[int], Past] | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(slots=True)

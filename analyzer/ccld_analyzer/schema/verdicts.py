@@ -31,6 +31,7 @@ class Verdict(StrEnum):
     SIZE_MISMATCH = "inconsistent/size_mismatch"
     DTYPE_MISMATCH = "inconsistent/dtype_mismatch"
     ROOT_MISMATCH = "inconsistent/root_mismatch"
+    STEP_MISMATCH = "inconsistent/step_mismatch"
     DEADLOCK = "inconsistent/deadlock"
 
     GPU_FAULT = "hardware_fault/gpu"
@@ -78,7 +79,9 @@ class Remedy(StrEnum):
 
 HANG_CLASSES = frozenset({VerdictClass.NOT_ENTERED, VerdictClass.INCONSISTENT, VerdictClass.HARDWARE_FAULT})
 SLOW_CLASSES = frozenset({VerdictClass.COMPUTATION_SLOW, VerdictClass.COMMUNICATION_SLOW, VerdictClass.MIXED_SLOW})
-# Ranks made different calls at the same position in a communicator.
-MISMATCHES = frozenset({Verdict.OP_MISMATCH, Verdict.SIZE_MISMATCH, Verdict.DTYPE_MISMATCH, Verdict.ROOT_MISMATCH})
+# Ranks made different calls, or different optimizer steps, at the same position in a communicator.
+MISMATCHES = frozenset(
+    {Verdict.OP_MISMATCH, Verdict.SIZE_MISMATCH, Verdict.DTYPE_MISMATCH, Verdict.ROOT_MISMATCH, Verdict.STEP_MISMATCH}
+)
 # The evidence is that an agent stopped reporting.
 SILENCES = frozenset({Verdict.TELEMETRY_MISSING, Verdict.SILENT_HOST})

@@ -20,8 +20,9 @@ from .hardware import Gpu, Hardware
 from .history import NO_HISTORY, Cohort, History
 from .members import Condition, Members
 from .operations import CALL, PENDING, Operation, operations
+from .past import Past
 from .series import Readings, Series
-from .vitals import MAX_READINGS, Ends, Flow, Neighbour, Pace, Usage
+from .vitals import MAX_READINGS, Ends, Flow, Neighbour, Pace, Tokens, Usage
 
 # Agents report every second. After three missed reports, a rank's state is out of date.
 STALE_AFTER_S = 3.5
@@ -117,10 +118,11 @@ class Ranks(Table):
         self.pauses = Series(_PAUSES_KEPT, len(Pause._fields), Pause._make)
         self.usage = Series(MAX_READINGS, len(Usage._fields), Usage._make)
         self.paces = Series(MAX_READINGS, len(Pace._fields), Pace._make)
+        self.tokens = Series(MAX_READINGS, len(Tokens._fields), Tokens._make)
         self.declared: dict[tables.Table, _Latest] = {}
 
     def add(self, number: int, host: str | None = None, pid: int | None = None, gpu: Gpu | None = None) -> Rank:
-        for series in (self.pauses, self.usage, self.paces):
+        for series in (self.pauses, self.usage, self.tokens, self.paces):
             series.extend(1)
         row = self.extend(1)
         self.number[row] = number
@@ -333,7 +335,7 @@ class Communicator:
 class Member:
     """One rank's membership in one communicator."""
 
-    __slots__ = ("communicator", "local_rank", "number", "rank", "row", "table")
+    __slots__ = ("communicator", "local_rank", "number", "past", "rank", "row", "table")
     condition = Cell(Condition)
     calls = Cell[int]()
     settled_call = Cell[int]()
@@ -350,6 +352,7 @@ class Member:
     ) -> None:
         self.table, self.row, self.rank, self.communicator = table, row, rank, communicator
         self.local_rank, self.number = local_rank, number
+        self.past: Past | None = None  # its earlier calls, if a rule has asked for them
 
     @property
     def closed(self) -> bool:

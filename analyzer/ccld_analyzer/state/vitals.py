@@ -22,6 +22,14 @@ class Usage(NamedTuple):
     run_queue_s: float  # ready to run with no core free; 0 where unknown
 
 
+class Tokens(NamedTuple):
+    """A rank's running totals of uneven all-to-alls, and of the tokens that they dispatched to it."""
+
+    at: float
+    dispatches: float
+    tokens: float
+
+
 class Pace(NamedTuple):
     """A rank's running totals over whole optimizer steps."""
 
@@ -59,7 +67,7 @@ class Neighbour(NamedTuple):
     peer: int  # a local rank
 
 
-_Reading = TypeVar("_Reading", Usage, Pace, Sent)
+_Reading = TypeVar("_Reading", "Tokens", Usage, Pace, Sent)
 
 
 class _Sender(Protocol):

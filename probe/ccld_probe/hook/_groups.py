@@ -25,10 +25,12 @@ class Communicator:
     """A group's use of one backend. Between two backends there is no order, of calls or of ends."""
 
     def __init__(self, backend: str, label: bytes, shared_id: int, rank: int, ranks: list[int]) -> None:
-        self.backend, self.label, self._id, self._rank, self._ranks = backend, label, shared_id, rank, ranks
+        self.backend, self.label, self.id, self._rank, self.ranks = backend, label, shared_id, rank, ranks
         self.number: int | None = None
         self.used: set[int] = set()
         self.size = len(ranks)
+        self.calls = 0  # collectives, which `_replicas` counts
+        self.has_scattered = False
         # For `_roles`.
         self.of_world = self.background = False
         self.step_calls = self.other_calls = 0
@@ -49,7 +51,7 @@ class Communicator:
     def open(self) -> int:
         if self.number is None:
             open_one = _library.followed_open if self.followed else _library.group_open
-            self.number = open_one(self._id, self._rank, self.size, self.label)
+            self.number = open_one(self.id, self._rank, self.size, self.label)
         return self.number
 
     def close(self) -> None:
@@ -61,8 +63,8 @@ class Communicator:
     def needs(self, use: int) -> bytes:
         """The ranks that a library may have to meet at the first such use: all, or for a transfer the two."""
         if use in (COLLECTIVE, BATCH):
-            return spell(self._ranks)
-        return spell([self._ranks[self._rank], self._ranks[use]]) if 0 <= use < len(self._ranks) else b""
+            return spell(self.ranks)
+        return spell([self.ranks[self._rank], self.ranks[use]]) if 0 <= use < len(self.ranks) else b""
 
 
 class Group:
@@ -118,6 +120,12 @@ def _forget(key: int) -> None:
     group = _groups.pop(key, None)
     for communicator in group.by_backend.values() if group else ():
         communicator.close()
+
+
+def communicators(process_groups: list[Any] | None = None) -> list[Communicator]:
+    """Return the communicators of these groups, or of all."""
+    groups = list(_groups.values()) if process_groups is None else [_groups.get(id(one)) for one in process_groups]
+    return [communicator for group in groups if group for communicator in group.by_backend.values()]
 
 
 def on_nccl() -> list[Communicator]:

@@ -167,13 +167,13 @@ def _open_ring(given: dict[str, Any]) -> None:
         return
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    from . import _endings, _followed, _kernels, _plugin
+    from . import _endings, _followed, _kernels, _plugin, _replicas
 
     _watching = True
     _plugin.help_nccl_find_it()
     _endings.watch()
     _kernels.register()
-    register_optimizer_step_post_hook(functools.partial(_count_step, _followed.count_step))
+    register_optimizer_step_post_hook(functools.partial(_count_step, _followed.count_step, _replicas.note_step))
     gc.callbacks.append(_library.collection)
 
 
@@ -197,6 +197,7 @@ def _refresh_groups() -> None:
             _lookout.start()
 
 
-def _count_step(count: Callable[[], None], *_: Any) -> None:
+def _count_step(count: Callable[[], None], note: Callable[[Any], None], optimizer: Any, *_: Any) -> None:
     if not torch.compiler.is_compiling():
         _guarded(count)
+        _guarded(note, optimizer)

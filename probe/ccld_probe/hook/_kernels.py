@@ -26,8 +26,10 @@ from . import (
     _library,
     _overlap,
     _plugin,
+    _replicas,
     _roles,
     _stream_waits,
+    _tokens,
     _waits,
 )
 from ._groups import BATCH, COLLECTIVE
@@ -91,6 +93,7 @@ def register() -> None:
     _devices.watch_batches()
     _bypass.watch()
     _graphs.watch()
+    _replicas.watch()
     if _plugin.hook_follows():
         _library.following()
         _stream_waits.watch_ddp()
@@ -223,6 +226,10 @@ def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
             use = COLLECTIVE
             if is_transfer:
                 use = BATCH if _groups.is_batching(process_group) else arguments[peer_at] if peer_at else NO_PEER
+            elif communicator:
+                _replicas.note_call(communicator, function, arguments[0], captured=captured)
+                if function == _ALL_TO_ALL:
+                    _tokens.note_all_to_all(arguments)
         except Exception as error:
             if raised_by_handler(error):
                 raise

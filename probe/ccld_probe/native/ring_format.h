@@ -113,6 +113,22 @@ struct plan {
 
 #define PLAN_WORDS (sizeof(struct plan) / 8)
 
+/* Where a replica left its routine of passes, gradient reductions and steps. ccld_proto/tables.py explains the fields. */
+struct slips {
+  uint64_t check; /* as in a record, with an index of 0 */
+  uint64_t communicator;
+  uint32_t size;
+  uint32_t reached;
+  uint32_t steps_after;
+  uint32_t passes_after;
+  struct {
+    uint32_t call;
+    uint32_t what;
+  } latest[6];
+};
+
+#define SLIP_WORDS (sizeof(struct slips) / 8)
+
 struct header {
   shared_u64 magic; /* written last */
   uint32_t version;
@@ -154,7 +170,10 @@ struct header {
   shared_u32 lost_worker;        /* the pid of the latest DataLoader's worker to die, or 0 */
   shared_u32 lost_worker_status; /* signed: its exit status, or minus its signal */
   shared_u64 worker_lost_after;  /* `operations` at that time */
-  char spare[208];
+  shared_u64 slips[SLIP_WORDS];
+  shared_u64 dispatches; /* uneven all-to-alls, but for those that send tokens back */
+  shared_u64 tokens;     /* that they brought this rank */
+  char spare[112];
 
   char environment[4096]; /* NAME=value, each ended by a zero byte */
 };

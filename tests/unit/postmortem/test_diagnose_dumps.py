@@ -117,7 +117,7 @@ def test_a_strict_minority_that_made_another_call_is_convicted(tmp_path, odd, ca
     job = trained(4)
     job.call(ranks, stuck=True, **odd)
     job.call({0, 1, 2, 3} - set(ranks), stuck=True)
-    named = (ranks, []) if len(ranks) == 1 else ([], [0, 1, 2, 3])
+    named = (ranks, []) if len(ranks) == 1 else ([], [1, 2, 0, 3])  # those that left the pattern come first
     assert verdicts(job.write(tmp_path)) == [(f"inconsistent/{cause}_mismatch", *named)]
 
 

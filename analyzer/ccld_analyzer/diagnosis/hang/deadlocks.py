@@ -6,14 +6,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...schema.verdicts import Remedy, Severity, Verdict
+from ...state.agreement import Call, agreed_part
 from ...state.columns import Column, distinct, marked, run_starts
-from ...state.ranks import Rank
+from ...state.ranks import Communicator, Rank
 from ..connectivity import components, shortest_cycle
 from ..finding import MAX_SIMILAR, Finding, with_total
 from ..wording import MAX_EVIDENCE_LINES, listed, located
 from .case import Case
 from .late_ranks import late_finding
 from .scene import WAITING_FOR, Scene
+from .ties import SIDES_SHOWN, Side, Tie, expected_after, recall
 from .waits.graph import Graph, Wait
 
 # For each pair of waits, the ranks that are missing from the first because they are in the second.
@@ -44,6 +46,7 @@ def find_deadlocks(case: Case) -> list[Finding]:
         culprits, cycle = _vote(links)
         on_cycle = _ranks_on(cycle, links)
         named = culprits or on_cycle
+        tie = None if culprits else _patterns(case, links, cycle, case.now - max(quiet_s - case.ask_after_s, 0))
         # Another thread may be in the operation while this one writes a checkpoint.
         working = {rank: case.is_working(rank, quiet_s) for rank in on_cycle}
         if quiet_s < case.stall_limit_s or (None in working.values() and not any(working.values())):
@@ -54,7 +57,7 @@ def find_deadlocks(case: Case) -> list[Finding]:
         elif free and (len(free) == len(culprits) or (not culprits and len(free) < len(named))):
             findings.append(late_finding(case, Verdict.STALLED, free, sure=bool(culprits)))
         else:
-            findings.append(_finding(case, named, links, cycle, sure=bool(culprits), all_blocked=all_blocked))
+            findings.append(_finding(case, named, links, cycle, tie, all_blocked=all_blocked))
         case.explained.update(ranks)
     return with_total(findings, len(findings) + max(examined - MAX_SIMILAR, 0))
 
@@ -133,10 +136,51 @@ def _vote(links: _Links) -> tuple[set[Rank], list[tuple[Wait, Wait]]]:
     return set(), list(zip(cycle, [*cycle[1:], cycle[0]], strict=True))
 
 
+def _patterns(case: Case, links: _Links, cycle: list[tuple[Wait, Wait]], since: float) -> Tie:
+    """Return which sides of a cycle make their calls in the same order as in their earlier steps."""
+    shared = {wait.communicator for link in cycle for wait in link}
+    sides = {frozenset(links[link]): link[1] for link in cycle}
+    return Tie(
+        Side(ranks, _keeps_order(case, min(ranks, key=lambda rank: rank.number), held, shared, since))
+        if len(sides) <= SIDES_SHOWN
+        else Side(ranks, None)
+        for ranks, held in sides.items()
+    )
+
+
+def _keeps_order(case: Case, rank: Rank, held: Wait, shared: set[Communicator | None], since: float) -> bool | None:
+    """Return whether a rank's earlier calls on the `shared` communicators lead to the one that it is in, if known."""
+    members = [member for member in rank.members.values() if member.communicator in shared]
+    pasts = [(member.communicator, recall(case, member, member.calls, since) or []) for member in members]
+    calls = sorted(((one, shared) for shared, past in pasts for one in past), key=lambda call: call[0].order)
+    if held.operation is None or not all(past for _, past in pasts) or not all(one.order for one, _ in calls):
+        return None
+    # Each communicator's record reaches back to another time.
+    begins = max((past[0].order for _, past in pasts if past[0].number > 1), default=0)
+    made = [(communicator, _kind_of(one.made)) for one, communicator in calls if one.order >= begins]
+    own = held.communicator, _kind_of(agreed_part(held.operation))
+    if held.collective:
+        numbers: list[tuple[Communicator | None, int]] = [
+            (communicator, one.number) for one, communicator in calls if one.order >= begins
+        ]
+        if (held.communicator, held.operation.call) not in numbers:
+            return None
+        place = numbers.index((held.communicator, held.operation.call))
+        made, own = made[:place], made[place]
+    elif all(one.number for one, _ in calls) or (held.communicator and held.communicator.gpu_clock):
+        return None  # its sends and receives are not on record
+    expected = expected_after(made)
+    return own in expected if expected else None
+
+
+def _kind_of(call: Call) -> tuple[str, int]:
+    return call.function, call.root
+
+
 def _finding(
-    case: Case, named: set[Rank], links: _Links, cycle: list[tuple[Wait, Wait]], *, sure: bool, all_blocked: bool
+    case: Case, named: set[Rank], links: _Links, cycle: list[tuple[Wait, Wait]], tie: Tie | None, *, all_blocked: bool
 ) -> Finding:
-    scene = Scene.around(case, named, [wait for wait, _ in cycle])
+    scene, sure = Scene.around(case, named, [wait for wait, _ in cycle]), tie is None
     if sure:
         skipped, taken = next(link for link in cycle if links[link] <= named)
         summary = (
@@ -148,6 +192,15 @@ def _finding(
     else:
         summary = f"{located(named)} have waited for each other for {scene.waited_s:.0f} s."
     doubt = "ccld cannot confirm that all of these ranks are blocked. One may have posted its call early, then stalled."
+    action = (
+        f"Compare the order of the calls on {tie.compared if tie else f'{listed(named)} and on the other ranks'}. "
+        "Neighbours that both send, or both receive, need batch_isend_irecv. Other hardware will not help."
+    )
+    if tie and all_blocked:
+        summary += f" {tie.sentence}"
+    elif tie:
+        summary += f" ccld cannot tell a deadlock from a stall behind a call that was posted early. {tie.sentence}"
+        action = f"Drain nothing yet. Compare their stacks, since one of them may have stalled. If none has: {action}"
     lines = (
         f"In {held.title}, and missing from {lacking.title}: {listed(links[lacking, held])}." for lacking, held in cycle
     )
@@ -162,6 +215,6 @@ def _finding(
             f"{WAITING_FOR} Itself: {listed(_ranks_on(cycle, links))} wait for each other in a cycle.",
             f"Do most of them make their calls in the same order? {f'Yes: all but {listed(named)}' if sure else 'No'}.",
         ),
-        action=f"Compare the order of the calls on {listed(named)} with their peers'. Neighbours that both send, or "
-        "both receive, need batch_isend_irecv. Other hardware will not help.",
+        action=action,
+        **(tie.fields(voted=False) if tie else {}),
     )

@@ -1,6 +1,7 @@
 """The rule for extra calls: some members of a communicator make a call after others have finished and exited."""
 
 from ...schema.verdicts import Remedy, Severity, Verdict
+from ...state.agreement import agreed_part
 from ...state.ranks import Ending, Rank
 from ..finding import Finding
 from ..wording import have, listed, located
@@ -8,6 +9,7 @@ from .case import Case
 from .late_ranks import EXIT_TAKES_S, has_left
 from .mismatches import mismatch_action
 from .scene import Scene
+from .ties import Side, Tie, continues, on_record, recall
 from .waits.graph import Wait
 
 
@@ -24,7 +26,7 @@ def find_extra_calls(case: Case) -> list[Finding]:
         # A minority that exits without destroy_process_group is left to the rule for dead ranks.
         orderly, size = all(rank.finished and _has_exited(rank) for rank in left), wait.communicator.size
         if 2 * len(left) > size:
-            return [_finding(case, wait, left, wait.holders)]
+            return [_finding(case, wait, left, wait.holders, _patterns(case, wait, left, ask=False))]
         if orderly and 2 * len(wait.holders) > size:
             return [_finding(case, wait, left, left)]
         more_may_exit = any(not rank.dead and rank.quiet_s < EXIT_TAKES_S for rank in set(wait.absent) - set(left))
@@ -33,7 +35,10 @@ def find_extra_calls(case: Case) -> list[Finding]:
     # Another communicator may yet have a majority.
     settled = ties and (ranks.is_quiet | ranks.silent(case.now)).all()
     if settled and not any(more_may_exit for _, _, more_may_exit in ties):
-        return [_finding(case, ties[0][0], ties[0][1], [])]
+        wait, left, _ = ties[0]
+        if tie := _patterns(case, wait, left, ask=True):
+            return [_finding(case, wait, left, [], tie)]
+        case.explained.update(wait.holders)
     case.explained.update(rank for _, left, _ in ties for rank in left)  # a later review will show the minority
     return []
 
@@ -46,8 +51,23 @@ def _has_left_cleanly(case: Case, rank: Rank) -> bool:
     return _has_exited(rank) or (rank.finished and has_left(case, rank) and (rank.dead or rank.quiet_s >= EXIT_TAKES_S))
 
 
-def _finding(case: Case, wait: Wait, left: list[Rank], culprits: list[Rank]) -> Finding:
+def _patterns(case: Case, wait: Wait, left: list[Rank], *, ask: bool) -> Tie | None:
+    """Return whether the call or the exit left the pattern, or None while an agent may yet report earlier calls."""
+    holder, operation = wait.holders[0], wait.operation
+    member = next((one for one in holder.members.values() if one.communicator is wait.communicator), None)
+    kept = None
+    if member and operation:
+        since = max(rank.liveness_at for rank in left) + EXIT_TAKES_S
+        past = recall(case, member, operation.call, since) if ask else on_record(member, operation.call)
+        if past is None:
+            return None
+        kept = continues(past, operation.call, agreed_part(operation))
+    return Tie([Side(wait.holders, kept), Side(left, None if kept is None else not kept)])
+
+
+def _finding(case: Case, wait: Wait, left: list[Rank], culprits: list[Rank], tie: Tie | None = None) -> Finding:
     named = culprits or wait.holders + left
+    fields, tie = tie.fields(voted=bool(culprits)) if tie else {}, None if culprits else tie
     case.explained.update(wait.holders + wait.absent)
     scene = Scene.around(case, named, [wait])
     return scene.finding(
@@ -57,12 +77,14 @@ def _finding(case: Case, wait: Wait, left: list[Rank], culprits: list[Rank]) -> 
         remedy=Remedy.FIX_CODE,
         summary=f"{located(left)} {have(left)} finished without calling {wait.title}; {scene.victims}."
         if culprits is left
-        else f"{located(wait.holders)} called {wait.title}, which {listed(left)} finished without calling.",
+        else f"{located(wait.holders)} called {wait.title}, which {listed(left)} finished without calling."
+        + (f" {tie.sentence}" if tie else ""),
         evidence=(f"{listed(left).capitalize()} exited with no error, after fewer calls than {listed(wait.holders)}.",),
         path=(
             scene.first_question,
             "Do the ranks disagree on a call? Yes: some never make it.",
             f"Is there a majority? {f'Yes: all but {listed(culprits)}' if culprits else 'No'}.",
         ),
-        action=mismatch_action(named),
+        action=mismatch_action(tie.compared if tie else listed(named)),
+        **fields,
     )

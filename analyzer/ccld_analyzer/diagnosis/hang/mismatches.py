@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from signal import SIGKILL
 
 import numpy as np
@@ -16,11 +17,11 @@ from ..finding import MAX_SIMILAR, Finding, with_total
 from ..wording import listed, located
 from .case import Case
 from .scene import Scene
+from .ties import SIDES_SHOWN, Side, Tie, continues, on_record, recall
 from .waits.holds import min_over_members
 
 # By the first field of Call that differs.
 _VERDICTS = (Verdict.OP_MISMATCH, Verdict.DTYPE_MISMATCH, Verdict.SIZE_MISMATCH, Verdict.ROOT_MISMATCH)
-_SIDES_SHOWN = 4
 # Agents have this long to report the calls in which a mismatch lies.
 _ANSWER_WITHIN_S = 3.0
 # No host gets this many calls ahead of an operation that is stuck.
@@ -65,7 +66,9 @@ def find_mismatches(case: Case) -> list[Finding]:
         if not (mismatch.named <= named if mismatch.majority else mismatch.named & named):
             distinct.append(mismatch)
             named |= mismatch.named
-    return with_total([_finding(case, mismatch) for mismatch in distinct[:MAX_SIMILAR]], len(distinct))
+    ties = [(mismatch, _patterns(case, mismatch)) for mismatch in distinct[:MAX_SIMILAR]]
+    findings = [_finding(case, mismatch, tie) for mismatch, tie in ties if tie]
+    return with_total(findings, len(findings) + len(distinct) - len(ties))
 
 
 def _mismatches(case: Case) -> Iterator[_Mismatch]:
@@ -165,20 +168,37 @@ def _explain(case: Case, mismatch: _Mismatch) -> None:
     case.disputed |= not passed
 
 
-def _finding(case: Case, mismatch: _Mismatch) -> Finding:
+def _patterns(case: Case, mismatch: _Mismatch) -> Tie | None:
+    """Return which sides kept to their earlier calls, or None while agents may yet report those."""
+    call, shown = mismatch.call, mismatch.sides[:SIDES_SHOWN]
+    pasts = [
+        on_record(side[0], call) if mismatch.majority or not made else recall(case, side[0], call, mismatch.since)
+        for made, side in shown
+    ]
+    if None in pasts:
+        return None
+    kept = [continues(past or (), call, made) if made else None for past, (made, _) in zip(pasts, shown, strict=True)]
+    sides = zip_longest(mismatch.sides, kept)
+    return Tie(Side([member.rank for member in side], own) for (_, side), own in sides)
+
+
+def _finding(case: Case, mismatch: _Mismatch, tie: Tie) -> Finding:
     communicator, named = mismatch.communicator, mismatch.named
     sides = [(_spelled(case, communicator, made), [member.rank for member in side]) for made, side in mismatch.sides]
+    fields = tie.fields(voted=mismatch.majority)
     (usual, most), (odd, some), *_ = sides
+    if not mismatch.majority and most[0].number in fields["left_pattern"]:
+        (odd, some), (usual, most), *_ = sides
     made = [made for made, _ in mismatch.sides if made]
     field = min((at for call in made for at in range(len(call)) if call[at] != made[0][at]), default=0)
     place = f"call {mismatch.call} of {communicator.label}"
     stuck = case.graph.waits.communicator == communicator.row
     scene = Scene.around(case, []) if mismatch.passed else Scene.around(case, named, stuck)
-    vote = f"{len(most)} of {communicator.size} members agree"
+    vote = f"{len(sides[0][1])} of {communicator.size} members agree"
     went_on = " The job went on, with wrong results." if mismatch.passed else ""
     if made:
         summary = f"{located(some)} called {odd} where {listed(most)} called {usual}, at {place}."
-        evidence = tuple(f"{listed(side).capitalize()}: {call}." for call, side in sides[:_SIDES_SHOWN])
+        evidence = tuple(f"{listed(side).capitalize()}: {call}." for call, side in sides[:SIDES_SHOWN])
     else:
         summary = f"{located(some)} made different calls from {listed(most)}, at or before {place}."
         evidence = ("The hashes of their calls differ. The calls themselves are no longer on record.",)
@@ -190,20 +210,21 @@ def _finding(case: Case, mismatch: _Mismatch) -> Finding:
         anchor=f"{communicator.id:x}:call:{mismatch.call}",
         since=min(mismatch.since, case.now - scene.waited_s),
         communicator=communicator.label,
-        summary=summary + went_on,
+        summary=summary + f" {tie.sentence}" * (not mismatch.majority) + went_on,
         evidence=evidence,
         path=(
             scene.first_question if scene.wait or not case.job.coverage.has_timing else "Is an operation stuck? No.",
             f"Do the ranks disagree on a call? Yes: on the {Call._fields[field] if made else 'hash'} of {place}.",
             f"Is there a majority? {'Yes' if mismatch.majority else 'No'}: {vote}.",
         ),
-        action=mismatch_action(named if mismatch.majority else some),
+        action=mismatch_action(listed(named) if mismatch.majority else tie.compared),
+        **fields,
     )
 
 
-def mismatch_action(ranks: set[Rank] | list[Rank]) -> str:
+def mismatch_action(ranks: str) -> str:
     return (
-        f"Look for code that runs differently on {listed(ranks)}: a branch on the rank or the data, a swallowed "
+        f"Look for code that runs differently on {ranks}: a branch on the rank or the data, a swallowed "
         "exception, or a data shard that ran out. Other hardware will not help."
     )
 

@@ -13,6 +13,7 @@ from .faults import classify_faults
 from .garbage_collection import find_gc_pauses
 from .grounds import Judge
 from .heavy_stages import find_heavy_stage
+from .hot_experts import find_hot_ranks, hot_expert_finding
 from .launch_overhead import find_launch_overhead
 from .long_gaps import find_long_gaps
 from .measures.bottleneck import BOTTLENECK, BOTTLENECK_S, Bottleneck
@@ -53,8 +54,12 @@ def find_slowdowns(job: Job, now: float, memory: Memory) -> list[Finding]:
         return []
     view = View(job, now, memory)
     contention, bottleneck, stragglers, collecting, uneven, undecided = find_symptoms(view)
+    hot = find_hot_ranks(view, stragglers + uneven)
+    stragglers = [late for late in stragglers if not any(late is one.late for one in hot)]
     if faults := [*filter(None, [contention]), *classify_faults(view, stragglers, bottleneck)]:
         return faults
+    if hot:
+        return [hot_expert_finding(view, hot)]
     advice = [find_gc_pauses(view, collecting), find_launch_overhead(view)]
     if not view.planned:  # a trainer plans uneven work on purpose
         in_turn = None if undecided and UNEVEN_STEPS not in memory else find_uneven_steps(view)

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...state import agreement
 from ...state.columns import Column
+from ...state.past import Past, PastCall, recalled_after
 from ..collectives import UNKNOWN, comparable, function_of
 from ..evidence import Call, Position, Transfer
 
@@ -43,6 +45,7 @@ class GroupHistory:
     kinds: Column  # indexes in `calls`
     calls: list[Call]
     created_at: Column
+    orders: Column  # among all of the rank's entries
     waiting_since: float
     has_transfers: bool  # the rank has sent or received in this group
     overdue: bool  # the last collective was seen to end only after its timeout
@@ -59,6 +62,14 @@ class GroupHistory:
     def call(self, number: int) -> Call | None:
         index = self.numbers.searchsorted(number)
         return self.calls[self.kinds[index]] if index < len(self.numbers) and self.numbers[index] == number else None
+
+    def past(self, last: int) -> Past:
+        """Return the calls up to this one, for the rules that look for their pattern."""
+        after = recalled_after(last)
+        part = slice(*self.numbers.searchsorted([after, last], "right"))
+        made = [agreement.Call(one.function, one.dtype, one.elements_in, -1) for one in self.calls]
+        rows = zip(self.orders[part].tolist(), self.numbers[part].tolist(), self.kinds[part].tolist(), strict=True)
+        return Past(after, last, [PastCall(order, number, made[kind]) for order, number, kind in rows])
 
 
 def history_of(entries: list[Entry], status: Status | None, timed: bool) -> GroupHistory:
@@ -100,6 +111,7 @@ def history_of(entries: list[Entry], status: Status | None, timed: bool) -> Grou
         kinds=kinds,
         calls=calls,
         created_at=_column(collectives, "time_created_ns") / 1e9 if not on_gpu else np.empty(0),
+        orders=np.fromiter(map(dict.get, collectives, repeat("record_id"), repeat(-1)), np.int64, len(collectives)) + 1,
         waiting_since=min(map(seconds_of, unfinished[:1] + waiting[:1]), default=math.inf),
         # gloo records no transfer, but counts each in `op_id`.
         has_transfers=bool(transfers) or (not on_gpu and last.get("op_id", enqueued) != enqueued),

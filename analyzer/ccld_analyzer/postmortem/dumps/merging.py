@@ -147,6 +147,7 @@ def add_dumps(dumps: dict[int, Dump], evidence: Evidence) -> None:
             evidence.process(rank).may_wait_unseen |= not (dump.whole or status) and following.function in ROOTED
         odd = _first_mismatch(histories)
         for history in histories.values():
+            history.position.recall = history.past
             for number in {odd, history.completed + 1}:
                 if call := history.call(number):
                     history.position.calls[number] = call

@@ -22,6 +22,8 @@ UNNAMED = "a group that the files do not name"
 # Files give no durations. These put every wait beyond the stall limit, and a failed one beyond --hang-after.
 _WAITED_S, _FAILED_AFTER_S = DEFAULT_HANG_AFTER_S / 5, 2 * DEFAULT_HANG_AFTER_S
 _DEATHS_APART_S = 2.0
+# The rules read the earlier calls of only a few members of a group.
+_MAX_RECALLED = 64
 # The keys in job.ranks of ranks with no known number. They are never printed, but diagnosis ids are hashed from them.
 _UNKNOWN_KEYS = range(MAX_RANKS, 1 << 31, 2)
 
@@ -129,8 +131,11 @@ class RebuiltJob:
         joined = {rank: self._join(rank, communicator, local) for local, rank in enumerate(known)}
         for rank in dead:
             joined[rank].calls = joined[rank].settled_call = min(member.completed for member in members)
+        recalled = {side[0] for side in mismatch[1].values()} if mismatch else set(known[:_MAX_RECALLED])
         for progress in members:
             self._set_counts(joined[progress.rank], progress)
+            if progress.position.recall and progress.rank in recalled:
+                joined[progress.rank].past = progress.position.recall(mismatch[0] if mismatch else progress.enqueued)
         self._add_transfers(group, joined, members, size)
         if mismatch:
             number, made = mismatch

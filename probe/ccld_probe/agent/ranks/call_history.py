@@ -18,11 +18,15 @@ _CALLS_PER_PIECE = 1024
 # A forged ring may name a new communicator in every record.
 _MAX_AFTER_FAILURE = 4 * layout.COMMUNICATOR_COUNT
 
+# An answer for at least this many calls also has the latest sends and receives, so that it shows the rank's pattern.
+_TRANSFERS_KEPT = 512
+
 
 class CallHistory:
     def __init__(self) -> None:
         self._pieces: deque[Rows] = deque([np.empty(0, layout.CALL)])
-        self._count = 0
+        self._count = self._total = 0
+        self._transfers: Rows = np.empty(0, layout.CALL)  # finished ones; `sequence` is as in `between`
         # By communicator, the first call after a failure. Calls made in clean-up must not count as a mismatch.
         self._after_failure: dict[int, int] = {}
         self._failed = False
@@ -42,11 +46,23 @@ class CallHistory:
         for communicator, call in layout.tuples(calls[comparable:], "communicator", "call"):
             if len(self._after_failure) < _MAX_AFTER_FAILURE:
                 self._after_failure.setdefault(communicator, call)
+        self._keep_transfers(records, kinds, indices)
         self._keep(calls)
         return calls[:comparable]
 
+    def _keep_transfers(self, records: Rows, kinds: Rows, calls: Rows) -> None:
+        """Store the finished sends and receives. `calls` has the indices of the records that are collective calls."""
+        indices = ((kinds == layout.RECORD_FINISH) & (records["call"] == 0)).nonzero()[0][-_TRANSFERS_KEPT:]
+        if len(indices):
+            rows = layout.converted(layout.as_calls(records, indices), layout.CALL)
+            rows["sequence"] = 2 * (self._total + calls.searchsorted(indices)) + 1
+            rows = rows.compress(
+                np.isin(rows["function"], (codes.SEND, codes.RECV)) & (rows["flags"] & codes.UNTIMED == 0)
+            )
+            self._transfers = layout.joined(self._transfers, rows)[-_TRANSFERS_KEPT:]
+
     def _keep(self, calls: Rows) -> None:
-        self._count += len(calls)
+        self._count, self._total = self._count + len(calls), self._total + len(calls)
         if len(self._pieces[-1]) < _CALLS_PER_PIECE:
             calls = layout.joined(self._pieces.pop(), calls)
         self._pieces.append(calls)
@@ -56,7 +72,12 @@ class CallHistory:
             self._pieces[0], self._count = self._pieces[0][self._count - CALLS_KEPT :], CALLS_KEPT
 
     def between(self, communicator: int, after: int, last: int) -> Rows:
-        return self._within([(communicator, 0, 0, after, last)])
+        """Return a communicator's calls. In a long answer, `sequence` orders them among all of the rank's calls."""
+        if last - after < _TRANSFERS_KEPT:
+            return self._within([(communicator, 0, 0, after, last)])
+        transfers = self._transfers.compress(self._transfers["communicator"] == communicator)
+        calls = self._within([(communicator, 0, 0, after, last)], ordered=True)
+        return layout.joined(calls, layout.converted(transfers, tables.OPERATION))
 
     def latest(self, positions: Sequence[tuple[int, int, int]]) -> Rows:
         """Return the last calls of each communicator, and the calls around its highest completed ("settled") call.
@@ -72,7 +93,7 @@ class CallHistory:
             ]
         )
 
-    def _within(self, wanted: Sequence[tuple[int, ...]]) -> Rows:
+    def _within(self, wanted: Sequence[tuple[int, ...]], *, ordered: bool = False) -> Rows:
         """Return the calls in two windows for each communicator, given as (number, after, last, after, last)."""
         numbers = np.array([number for number, *_ in wanted], np.intp)
         bounds = np.zeros((layout.COMMUNICATOR_COUNT, 4), np.uint64)
@@ -82,10 +103,14 @@ class CallHistory:
         rows = layout.joined(*self._pieces)
         calls, slots = rows["call"].copy(), (rows["communicator"] % layout.COMMUNICATOR_COUNT).astype(np.intp)
         after, last, later_after, later_last = (column.take(slots) for column in bounds.T)
-        rows = rows.compress((calls > after) & (calls <= last) | (calls > later_after) & (calls <= later_last))
-        rows = rows.compress(layout.in_communicators(rows, numbers))
-        rows = rows.take(np.lexsort((rows["call"], rows["communicator"])))
+        places = ((calls > after) & (calls <= last) | (calls > later_after) & (calls <= later_last)).nonzero()[0]
+        places = places[layout.in_communicators(rows.take(places), numbers)]
+        places = places[np.lexsort((calls[places], rows["communicator"][places]))]
+        rows = rows.take(places)
         # A call that the backend refused does not use up its number, so keep the later of two such records.
         keep = np.ones(len(rows), bool)
         keep[:-1] = (rows["call"][:-1] != rows["call"][1:]) | (rows["communicator"][:-1] != rows["communicator"][1:])
-        return layout.converted(rows.compress(keep), tables.OPERATION, hash="sequence", sequence="")
+        found = layout.converted(rows.compress(keep), tables.OPERATION, hash="sequence", sequence="")
+        if ordered:
+            found["sequence"] = 2 * (places[keep] + self._total - self._count + 1)
+        return found

@@ -36,7 +36,8 @@ HEADER = _layout(
     "communicators:u4 communicators_lost:u4 joins:u4 joining:u4 calling:u4 ending:u4 "
     "occupancy:V48 exception:S64 joining_with:S256 departure:u4 notes:u4 plans:u8 plan_log:V3072 "
     "log_records:u4 training_tid:u4 training_ident:u8 "
-    "lost_worker:u4 lost_worker_status:i4 worker_lost_after:u8 spare:V208 environment:S4096"
+    "lost_worker:u4 lost_worker_status:i4 worker_lost_after:u8 "
+    "slips:V80 dispatches:u8 tokens:u8 spare:V112 environment:S4096"
 )
 PLAN = _layout(
     "check:u8 step:u8 tokens:u8 planned_s:f4 measured_s:f4 elapsed_s:f4 optimizer_steps:u4 parallel_size:u2 passes:u2 "
@@ -108,6 +109,14 @@ def valid_plans(header: Any) -> tuple[Rows, Rows]:
     plans = np.frombuffer(header["plan_log"].tobytes(), PLAN).take((index % np.uint64(PLAN_COUNT)).astype(np.intp))
     valid = _checksum(index, _words(plans)[:, 1:]) == plans["check"]
     return index[valid], plans.compress(valid)
+
+
+def valid_slips(header: Any) -> tuple[int, ...] | None:
+    """Return a header's slips as a row of the table SLIPS, or None if it has none or they are half written."""
+    words = np.frombuffer(header["slips"].tobytes(), "<u8")
+    if not words[1] or _checksum(np.zeros(1, np.uint64), words[None, 1:])[0] != words[0]:
+        return None
+    return int(words[1]), *words[2:].view("<u4").tolist()
 
 
 def in_communicators(rows: Rows, numbers: Rows) -> Rows:

@@ -16,6 +16,7 @@ from ..ranks.periods import Period
 from ..ranks.rank import Rank
 from ..ring import layout
 from ..ring.layout import Rows
+from .training import training_tables
 
 _ENDINGS = frozenset(wire.Ending.values())
 ReadingsByPid = Mapping[tables.Table, Mapping[int, Sequence[float]]]
@@ -52,7 +53,8 @@ def snapshot(
                 {index: values[rank.pid] for index, rank in live.items() if not rank.dead and rank.pid in values}
             )
             for table, values in readings.items()
-        },
+        }
+        | training_tables(live),
     )
     for rank in live.values():
         rank.timings, rank.marks, rank.link_flows = rank.timings[:0], rank.marks[:0], rank.link_flows[:0]

@@ -23,6 +23,7 @@ const TITLES = {
   "inconsistent/size_mismatch": "Sizes differ",
   "inconsistent/dtype_mismatch": "Data types differ",
   "inconsistent/root_mismatch": "Roots differ",
+  "inconsistent/step_mismatch": "Optimizer steps differ",
   "inconsistent/deadlock": "Deadlock",
   "hardware_fault/gpu": "GPU fault",
   "hardware_fault/link": "Dead link",

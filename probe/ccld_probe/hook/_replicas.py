@@ -1,0 +1,258 @@
+"""Finds the communicator on which this rank reduces its model's gradients, and the optimizers of that model.
+
+Other optimizers, such as an expert's or a probe's, may step as they like. A rank is compared in one communicator.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+import torch
+
+from . import _dispatch, _groups, _library, _passes
+from ._groups import Communicator
+from ._routines import Routine, nodes_made
+from ._signals import raised_by_handler
+from ._slips import Slips
+
+_ALL_REDUCE, _REDUCE_SCATTER = 1, 3
+_NO_PASS = -1
+_current_pass = torch._C._current_graph_task_id
+_MOST_ROUTINES = 8
+# A script's own reduction of gradients is looked for in an optimizer's first steps, and in this many all-reduces.
+_STEPS_SEARCHED, _CALLS_SEARCHED = 4, 20_000
+
+
+class _Replicas:
+    def __init__(self, communicator: Communicator, function: int, elements: int = 0) -> None:
+        """Take for gradients the calls of `function`. An all-reduce must have `elements`, or be in a backward pass."""
+        self.communicator, self.function, self.elements = communicator, function, elements
+        self.slips = Slips(communicator)
+        self.passes = _passes.Passes(self.slips)
+        # By weights, and not by optimizer: ranks free an old optimizer at different times.
+        self.routines: dict[tuple[int, int], Routine] = {}
+        self.models: weakref.WeakSet[Any] = weakref.WeakSet()  # DDP's
+        self.thread = 0  # that of the latest forward pass, if any was seen
+        self.common_calls = 0  # on any communicator that has all of the replicas
+        self.covered_by: dict[int, bool] = {}
+
+    def note_reduction(self, *, in_backward: bool) -> None:
+        self.slips.reached = self.communicator.calls
+        opening = self.passes.note_reduction()
+        for routine in tuple(self.routines.values()):
+            opening |= routine.note_reduction(in_backward=in_backward)
+        if opening:
+            self.slips.publish()
+
+
+class _Search:
+    """Looks for an all-reduce of the gradient of an optimizer's largest weight, or of all its gradients as one."""
+
+    def __init__(self, weights: list[Any]) -> None:
+        self.largest = weakref.ref(max(weights, key=torch.Tensor.numel))
+        self.total = sum(map(torch.Tensor.numel, weights))
+        self._match: tuple[Communicator, int] | None = None
+        self._nodes: int | None = None  # made by then, unless it was in a backward pass
+
+    @property
+    def found(self) -> tuple[Communicator, int] | None:
+        """At the next step: the all-reduce's communicator and elements, if there was one."""
+        # Local SGD averages weights of the same size, but a forward pass then comes before the step.
+        return self._match if self._nodes in (None, nodes_made()) else None
+
+    def consider(self, communicator: Communicator, tensors: list[Any]) -> None:
+        gradient = getattr(self.largest(), "grad", None)
+        if not _is_plain(gradient):
+            return
+        elements, at = sum(tensor.numel() for tensor in tensors), gradient.data_ptr()  # type: ignore[union-attr]
+        holds = (_is_plain(one) and 0 <= at - one.data_ptr() < one.numel() * one.element_size() for one in tensors)
+        if elements > 1 and (elements == self.total or any(holds)):
+            self._match = communicator, elements
+            self._nodes = nodes_made() if _current_pass() == _NO_PASS else None
+
+
+class _Optimizer:
+    """What is known of one optimizer."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.search: _Search | None = None
+        self.routine: Routine | None = None
+
+
+_replicas: _Replicas | None = None
+_optimizers: dict[int, tuple[weakref.ref[Any], _Optimizer]] = {}
+_searches: deque[_Search] = deque(maxlen=_MOST_ROUTINES)
+_calls_searched = 0
+
+
+def watch() -> None:
+    _passes.watch_loaders()
+    # DDP calls this in just the forward passes whose gradients it is to reduce. Dynamo cannot trace it anyway.
+    _call_after(torch._C._distributed_c10d.Reducer, "prepare_for_backward", _note_ddp_forward)
+
+
+def note_call(communicator: Communicator, function: int, payload: Any, *, captured: bool) -> None:
+    """Note a collective call."""
+    global _calls_searched
+    communicator.calls += 1
+    if function == _REDUCE_SCATTER:
+        communicator.has_scattered = True
+    elif _searches and function == _ALL_REDUCE and communicator.size > 1:
+        _calls_searched += 1
+        for search in tuple(_searches):
+            search.consider(communicator, payload)
+        if _calls_searched > _CALLS_SEARCHED:
+            _searches.clear()
+    replicas = _replicas
+    if replicas is None:
+        return
+    if communicator is not replicas.communicator:
+        if communicator.id not in replicas.covered_by:
+            replicas.covered_by[communicator.id] = set(replicas.communicator.ranks) <= set(communicator.ranks)
+        replicas.common_calls += replicas.covered_by[communicator.id]
+        return
+    replicas.common_calls += 1
+    if captured:
+        replicas.slips.stop()  # replays are not counted, and other ranks may not use a graph
+    elif function == replicas.function:
+        in_backward = _current_pass() != _NO_PASS
+        by_size = replicas.elements and sum(tensor.numel() for tensor in payload) == replicas.elements
+        if by_size or (not replicas.elements and (in_backward or function == _REDUCE_SCATTER)):
+            replicas.note_reduction(in_backward=in_backward)
+
+
+def note_step(optimizer: Any) -> None:
+    key = id(optimizer)
+    if key not in _optimizers:
+        _optimizers[key] = weakref.ref(optimizer, functools.partial(_optimizers.pop, key)), _Optimizer()
+    known = _optimizers[key][1]
+    known.steps += 1
+    if known.routine is None and known.steps <= _STEPS_SEARCHED:
+        known.routine = _find_routine(optimizer, known)
+    replicas = _replicas
+    if known.routine is None or replicas is None:
+        return
+    if _current_pass() != _NO_PASS or replicas.thread not in (0, get_ident()):
+        replicas.slips.stop()  # the step races with the reductions
+    else:
+        replicas.passes.forget()
+        known.routine.note_step(optimizer)
+
+
+def _find_routine(optimizer: Any, known: _Optimizer) -> Routine | None:
+    """Return the routine of an optimizer, if its weights are replicated."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+    search, known.search = known.search, None
+    if search in _searches:
+        _searches.remove(search)  # type: ignore[arg-type]
+    if not weights or (_is_current() and len(_replicas.routines) >= _MOST_ROUTINES):  # type: ignore[union-attr]
+        return None
+    in_ddp = {id(one) for model in tuple(_replicas.models if _replicas else ()) for one in model._module_parameters}
+    if not in_ddp.isdisjoint(map(id, weights)):
+        replicas = _replicas
+    elif communicator := _sharded_over(weights):
+        replicas = _adopt(communicator, _REDUCE_SCATTER)
+        _watch_fsdp()
+    elif found := search and search.found:
+        replicas = _adopt(found[0], _ALL_REDUCE, found[1])
+    else:
+        replicas = None
+        if known.steps < _STEPS_SEARCHED and _calls_searched < _CALLS_SEARCHED and all(map(_is_plain, weights)):
+            known.search = _Search(weights)
+            _searches.append(known.search)
+    if replicas is None:
+        return None
+    return replicas.routines.setdefault((id(weights[0]), len(weights)), Routine(replicas.slips, known.steps - 1))
+
+
+def _sharded_over(weights: list[Any]) -> Communicator | None:
+    """Return the communicator on which FSDP reduces the gradients of these weights, if it does."""
+    weight = next((one for one in weights if hasattr(one, "device_mesh") or hasattr(one, "_fsdp_flattened")), None)
+    if weight is None:
+        return None
+    groups = weight.device_mesh.get_all_groups() if hasattr(weight, "device_mesh") else None
+    return next((one for one in _groups.communicators(groups) if one.has_scattered and one.size > 1), None)
+
+
+def _is_current() -> bool:
+    return _replicas is not None and _replicas.communicator in _groups.communicators()
+
+
+def _adopt(communicator: Communicator, function: int, elements: int = 0) -> _Replicas | None:
+    """Return the replicas of this communicator, unless the rank is already compared in another way."""
+    global _replicas
+    if _replicas is None or (_replicas.communicator is not communicator and not _is_current()):
+        if _replicas is not None:
+            _optimizers.clear()
+        _replicas = _Replicas(communicator, function, elements)
+    same = _replicas.communicator is communicator and _replicas.function == function
+    return _replicas if same and bool(_replicas.elements) == bool(elements) else None
+
+
+def _is_plain(tensor: Any) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+
+
+def _note_ddp_forward(_: Any, caller: Any) -> None:
+    names = caller.f_locals  # of DistributedDataParallel._post_forward
+    model = names.get("self")
+    if not isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        return
+    group = _groups.find(model.process_group)
+    communicator = group and group.by_device.get(model.device_type)
+    replicas = _adopt(communicator, _ALL_REDUCE) if communicator and communicator.size > 1 else None
+    if replicas is None:
+        return
+    if model not in replicas.models:
+        replicas.models.add(model)
+        for _, known in tuple(_optimizers.values()):
+            known.steps = 0  # it may have stepped before its model was wrapped
+    if model._join_config.enable:
+        replicas.slips.stop()  # a rank that has run out of data rightly makes no steps
+    replicas.thread = get_ident()
+    replicas.passes.note_forward(names.get("output"), replicas.common_calls, training=model.module.training)
+
+
+@functools.cache
+def _watch_fsdp() -> None:
+    state = getattr(sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_state"), "FSDPState", None)
+    if hasattr(state, "_register_pre_backward_hook") and hasattr(state, "_register_root_post_backward_final_callback"):
+        _call_after(state, "_register_pre_backward_hook", _note_fsdp_forward)
+        _call_after(state, "_register_root_post_backward_final_callback", _note_fsdp_backward)
+
+
+def _note_fsdp_forward(arguments: Any, caller: Any) -> None:
+    state, output = arguments
+    if _replicas and _replicas.function == _REDUCE_SCATTER and state._is_root and torch.is_grad_enabled():
+        _replicas.passes.note_forward(output, _replicas.common_calls, training=state._modules[0].training)
+
+
+def _note_fsdp_backward(*_: Any) -> None:
+    if _replicas:
+        _replicas.passes.note_backward()
+
+
+def _call_after(owner: Any, name: str, note: Callable[[Any, Any], None]) -> None:
+    """After each call of a method, call `note` with its arguments and its caller's frame."""
+    original = getattr(owner, name)
+
+    def noting(*arguments: Any, **keywords: Any) -> Any:
+        result = original(*arguments, **keywords)
+        if not torch.compiler.is_compiling():
+            try:
+                note(arguments, sys._getframe(1))
+            except Exception as error:
+                if raised_by_handler(error):
+                    raise
+                _library.lose_sight(error)
+        return result
+
+    _dispatch.hide_from_dynamo(noting)
+    setattr(owner, name, noting)
