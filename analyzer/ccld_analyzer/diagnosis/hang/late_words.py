@@ -86,6 +86,13 @@ def late_doubts(rank: Rank, verdict: Verdict, severity: Severity) -> list[str]:
         return ["ccld cannot read its GPU's use, so it cannot tell which of the two, and does not stop the job."]
     if verdict is Verdict.STALLED and found and found.polls:
         return ["ccld cannot tell a short `while` loop that computes in Python from one that polls."]
+    if (
+        verdict is Verdict.STALLED
+        and found
+        and found.watched_s
+        and not (rank.dead or rank.exception or found.in_kernel)
+    ):
+        return ["ccld cannot tell a long wait for something outside the job from one that will never end."]
     return []
 
 

@@ -67,7 +67,12 @@ class ClosedConnections:
 
 
 def interface_totals(pid: int) -> Carried:
-    """Return the bytes on all interfaces but the loopback, in a process's network namespace. Anybody may read them."""
+    """Return the bytes on all interfaces but the loopback, in a process's network namespace. Anybody may read them.
+
+    Return zeros for the caller's own namespace, where they may be those of every job on the host.
+    """
+    if Path(f"/proc/{pid}/net/dev").samefile("/proc/self/net/dev"):
+        return Carried()
     # eth0: 5218 41 0 0 0 0 0 0 3122 29 0 0 0 0 0 0
     lines = Path(f"/proc/{pid}/net/dev").read_text(errors="replace").splitlines()[2:MAX_SOCKETS]
     rows = [counts.split() for name, _, counts in (line.rpartition(":") for line in lines) if name.strip() != "lo"]
@@ -75,6 +80,7 @@ def interface_totals(pid: int) -> Carried:
 
 
 def _parse(message: bytes) -> tuple[Ends, Carried]:
+    message = message.ljust(netlink.DIAG_QUEUES.size, b"\0")
     port, peer_port, address, peer_address = netlink.DIAG_ENDS.unpack_from(message)
     _, unread, unsent, _ = netlink.DIAG_QUEUES.unpack_from(message)
     sent, received, segments = _COUNTS.unpack_from(netlink.tcp_info(message).ljust(_COUNTS.size, b"\0"))

@@ -106,7 +106,7 @@ class ProcessActivity:
         busy = [pid for pid in used_s if used_s[pid] / seconds >= BUSY_CORES]
         self._glances = {pid: self._glances.get(pid) or Glances(pid, pid) for pid in busy[:_MAX_CHILDREN_GLANCED_AT]}
         for pid in busy:
-            if pid in self._glances and (closely or pid not in self._polling):
+            if pid in self._glances and (closely or pid not in self._polling) and _same_user(pid, self._pid):
                 (self._polling.add if only_polls(pid, self._glances[pid]) else self._polling.discard)(pid)
             if pid not in self._polling:
                 return f"its child {after.children[pid].name} (pid {pid}) is computing"
@@ -134,6 +134,11 @@ def _describe_io(before: _Totals, after: _Totals, habits: Habits) -> str:
         if (rate := _moved(before.children.get(pid, _Child("")).io, child.io) / seconds) >= _BYTES_PER_S:
             return f"its child {child.name} (pid {pid}) reads or writes {_format_rate(rate)}"
     return ""
+
+
+def _same_user(pid: int, other_pid: int) -> bool:
+    one, other = proc.describe(pid), proc.describe(other_pid)
+    return bool(one and other and one.user is not None and one.user == other.user)
 
 
 def _read_io(path: str) -> Io:

@@ -71,7 +71,7 @@ class CpuActivity:
         self._before = latest if scanned else before | latest
         burning = [one for one, now in latest.items() if one in before and _burns(before[one], now)]
         self._glances = {one: self._glances.get(one) or Glances(self._pid, one) for one in burning}
-        if not (judged and burning) or habits.in_spinning_wait:
+        if not (judged and burning):
             return CpuSigns()
         computing = [one for one in burning if not _polls_the_kernel(before[one], self._before[one])]
         computing = [one for one in computing if one == tid or not _COMMUNICATION.search(self._before[one].name)]
@@ -80,9 +80,10 @@ class CpuActivity:
             return CpuSigns(polls=polls)
         try:
             with interpreter_of(self._pid) as interpreter:
-                return self._look(interpreter, computing, habits, polls=polls)
+                signs = self._look(interpreter, computing, habits, polls=polls)
         except OSError:
-            return CpuSigns(computing="it uses a core, in code that ccld cannot read", polls=polls)
+            signs = CpuSigns(computing="it uses a core, in code that ccld cannot read", polls=polls)
+        return signs._replace(computing="") if habits.in_spinning_wait else signs
 
     def _look(self, interpreter: Interpreter, computing: list[int], habits: Habits, *, polls: bool) -> CpuSigns:
         threads = interpreter.threads()

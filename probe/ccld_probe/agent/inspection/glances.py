@@ -17,6 +17,8 @@ _TURNS = 120
 _GIL_SHARE = 0.08
 # A glance sees a loop change its instruction this often at least. It sees one long call follow another less often.
 _CHANGES_OF_A_LOOP = 4
+# A call that only asks for a flag is too brief to take this share of its loop's time.
+_ONE_CALL_SHARE = 0.985
 # An inner loop that starts over again and again moves its iterator both ways.
 _ADVANCES, _ONE_WAY_SHARE = 3, 0.85
 _MAX_FRAMES, _MAX_ITERATORS, _MAX_REMEMBERED = 3, 12, 4096
@@ -76,20 +78,18 @@ class Glances:
                 states.append(state_now)
 
     def _judge(self, interpreter: Interpreter) -> Spent:
-        instructions, outside_gil, total = Counter[int](), set(), self._seen.total()
+        instructions, total = Counter[int](), self._seen.total()
         for position, count in self._seen.items():
             instructions[position.instruction] += count
-            if not position.has_gil and count > _READS_AT_ONCE:
-                outside_gil.add(position.instruction)
-        usual = instructions.most_common(1)[0][0]
+        usual, usual_count = instructions.most_common(1)[0]
         gil_share = sum(count for position, count in self._seen.items() if position.has_gil) / total
         if any(map(_advances, self._states.values())):
             return Spent.ITERATING
         if gil_share <= _GIL_SHARE:
-            return Spent.CALLS if len(outside_gil) > 1 else Spent.ONE_CALL
+            return Spent.CALLS if len(instructions) > 1 else Spent.ONE_CALL
         if len(instructions) >= _SHORT_LOOP_INSTRUCTIONS:
             return Spent.PYTHON
-        if self._changes >= _CHANGES_OF_A_LOOP:
+        if self._changes >= _CHANGES_OF_A_LOOP and usual_count < _ONE_CALL_SHARE * total:
             self._looping = {*instructions}
             return Spent.SHORT_LOOP
         # A loop can spend nearly all of its time at one instruction. `while True: pass` has only one.

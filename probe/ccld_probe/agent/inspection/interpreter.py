@@ -4,6 +4,7 @@ py-spy gives only lines, and `while not done(): pass` stays on one line as a lon
 tells them apart. This reads the process's memory as py-spy does, with the same rights, and never pauses it.
 """
 
+import bisect
 import contextlib
 import itertools
 import os
@@ -64,8 +65,8 @@ class Position(NamedTuple):
 class Interpreter:
     """One process's Python. Any read may raise OSError, or give nonsense, since the process goes on meanwhile."""
 
-    def __init__(self, memory: int, layout: _Layout, pointer_at: int) -> None:
-        self._memory, self._layout, self._pointer_at = memory, layout, pointer_at
+    def __init__(self, memory: int, layout: _Layout, pointer_at: int, shared: list[int]) -> None:
+        self._memory, self._layout, self._pointer_at, self._shared = memory, layout, pointer_at, shared
 
     def threads(self) -> dict[int, int]:
         """Return the address of each Python thread's state, by its id in the process's own pid namespace."""
@@ -96,18 +97,24 @@ class Interpreter:
 
     def iterators(self, frame: int) -> list[int]:
         """Return the addresses of the iterators that a frame seems to hold."""
-        found, data = [], _read(self._memory, frame, _FRAME_BYTES)
+        found, data = [], self._read(frame, _FRAME_BYTES)
         for address in set(np.frombuffer(data, np.uint64, len(data) // 8).tolist()):
             with contextlib.suppress(OSError):
-                if _ITERATOR.match(_read(self._memory, self._follow(address, (_OB_TYPE, _TP_NAME)), 32)):
+                if _ITERATOR.match(self._read(self._follow(address, (_OB_TYPE, _TP_NAME)), 32)):
                     found.append(address)
         return found
 
     def words(self, address: int, count: int) -> tuple[int, ...]:
-        return struct.unpack(f"={count}Q", _read(self._memory, address, 8 * count).ljust(8 * count, b"\0"))
+        return struct.unpack(f"={count}Q", self._read(address, 8 * count).ljust(8 * count, b"\0"))
+
+    def _read(self, address: int, size: int) -> bytes:
+        # A stale word may point into a device's memory, or a mapped dataset, where a read has effects.
+        if address >= 1 << 62 or bisect.bisect(self._shared, address) % 2:
+            raise OSError("not an address of Python's")
+        return os.pread(self._memory, size, address)
 
     def _word(self, address: int) -> int:
-        return int.from_bytes(_read(self._memory, address, 8), "little")
+        return int.from_bytes(self._read(address, 8), "little")
 
     def _follow(self, address: int, offsets: tuple[int, ...]) -> int:
         for offset in offsets:
@@ -124,9 +131,9 @@ def interpreter_of(pid: int) -> Iterator[Interpreter]:
 
 def _find(pid: int, memory: int) -> Interpreter:
     """Search Python's static data for the runtime's list of interpreters: its head, the main one, and the next id."""
-    version, regions = _python_mappings(pid)
+    version, regions, shared = _read_mappings(pid)
     for start, end in regions if version in _LAYOUTS else ():
-        layout, data = _LAYOUTS[version], _read(memory, start, min(end - start, _MAX_DATA_BYTES))
+        layout, data = _LAYOUTS[version], os.pread(memory, min(end - start, _MAX_DATA_BYTES), start)
         if not layout.threads:
             at = data.find(_COOKIE) + _THREADS_OFFSET_AT
             layout = layout._replace(threads=int.from_bytes(data[at : at + 4], "little"))
@@ -134,30 +141,26 @@ def _find(pid: int, memory: int) -> Interpreter:
         likely = (words[:-2] == words[1:-1]) & (words[:-2] > 1 << 16) & (words[2:] == 1)
         for index in np.flatnonzero(likely)[:_MAX_CANDIDATES].tolist():
             with contextlib.suppress(OSError):
-                if (found := Interpreter(memory, layout, start + 8 * index)).threads():
+                if (found := Interpreter(memory, layout, start + 8 * index, shared)).threads():
                     return found
     raise OSError("no Python of a known version")
 
 
-def _python_mappings(pid: int) -> tuple[int, list[tuple[int, int]]]:
-    """Return the minor version of a process's Python, and the ranges of that program's writable data."""
-    version, regions, follows = 0, [], False
+def _read_mappings(pid: int) -> tuple[int, list[tuple[int, int]], list[int]]:
+    """Return the minor version of a process's Python, its writable data, and the bounds of shared mappings."""
+    version, regions, shared, follows = 0, [], [], False
     with open(f"/proc/{pid}/maps", errors="replace") as file:
         for line in itertools.islice(file, _MAX_MAPPINGS):
-            if not (follows or "python" in line) or not (mapping := _MAPPING.match(line)):
+            if not (mapping := _MAPPING.match(line)):
                 continue
             start, end, rights, path = mapping.groups()
+            if rights.endswith("s") or path.startswith("/dev/"):
+                shared += [int(start, 16), int(end, 16)]
             is_python = bool(_PYTHON_FILE.search(path))
-            if (named := _VERSION.findall(path)) and (is_python or not version):
+            if (is_python or not version) and (named := _VERSION.findall(path)):
                 version = int(named[-1][:3])
             # Data that starts as zeros is in the nameless mapping that follows.
             if "w" in rights and (is_python or (follows and not path)):
                 regions.append((int(start, 16), int(end, 16)))
             follows = is_python
-    return version, regions[:4]
-
-
-def _read(memory: int, address: int, size: int) -> bytes:
-    if address >= 1 << 62:
-        raise OSError("not an address")
-    return os.pread(memory, size, address)
+    return version, regions[:4], shared

@@ -19,6 +19,8 @@ _SLOWEST_BYTES_PER_S = 2 << 10
 # More than a logger sends. A slower upload counts if the network holds it back, or a thread does little but send.
 _BULK_BYTES_PER_S, _BACKLOG_BYTES = 128 << 10, 32 << 10
 _ONE_WAY_RATIO = 8
+# More than a container's interfaces carry between two checks for others than the rank.
+_NAMESPACE_BYTES = 64 << 10
 # The answer to a poll is smaller than this.
 _BYTES_PER_REQUEST = 4 << 10
 # Connections that close unseen count for this long after the rank was seen to open one to the same server.
@@ -104,7 +106,8 @@ class Transfers:
         before, self._totals = self._totals, None
         with contextlib.suppress(OSError, ValueError, IndexError):
             self._totals = None if self._channels.collectives_running else interface_totals(self._pid)
-        return [_since(before, self._totals)] if before and self._totals else []
+        moved = _since(before, self._totals) if before and self._totals else Carried()
+        return [moved] if max(moved) >= _NAMESPACE_BYTES else []
 
     def _connections(self, inodes: set[int]) -> dict[Ends, Carried]:
         found = in_namespace_of(self._pid, lambda: open_connections(inodes) if inodes else {})
