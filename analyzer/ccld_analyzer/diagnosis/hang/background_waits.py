@@ -19,6 +19,7 @@ from ..wording import listed
 from .case import ASK_AHEAD_S, Case
 from .dead_links import find_dead_links
 from .deadlocks import find_deadlocks
+from .known_pauses import find_known_pauses
 from .late_ranks import find_late_ranks, find_unclear_ranks
 from .scene import WAITING_FOR, Scene
 from .silence import find_lost_hosts
@@ -27,7 +28,10 @@ from .waits.builder import wait_graph
 from .waits.chains import trace
 
 # The first of these that finds anything gives the verdict.
-_RULES = find_dead_links, find_deadlocks, find_late_ranks, find_lost_hosts, find_unclear_ranks, find_stuck_operations
+_RULES = (
+    *(find_dead_links, find_deadlocks, find_known_pauses, find_late_ranks),
+    *(find_lost_hosts, find_unclear_ranks, find_stuck_operations),
+)
 # If no rank waits for another's training thread, they are all at one place, so a few stacks are enough.
 _RANKS_EXAMINED = 4
 # The calls that wait for another thread's work, by how their file's name ends. They are among the innermost frames.
