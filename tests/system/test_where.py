@@ -9,6 +9,7 @@ from ccld_analyzer.diagnosis.places import place_of
 from ccld_analyzer.state.answers import Examination
 from ccld_probe.agent import proc
 from ccld_probe.agent.inspection import awaited, stacks
+from ccld_proto.v1 import telemetry_pb2 as wire
 from support.faults.watch import Watch
 from support.lab import verdict, wait_for
 
@@ -150,3 +151,53 @@ def test_a_stall_says_where_the_training_thread_or_its_worker_is(lab, cluster):
         assert diagnosis["summary"].endswith("Rank 0 is waiting for its DataLoader.") == (shape == "worker")
         stack = diagnosis["culprits"][0]["stack"]
         assert "read_shard" in ("\n".join(stack) if shape == "worker" else stack[0])
+
+
+DYING = """
+def die():
+    {}
+def train():
+    for x in DataLoader(Data([30] * (rank == 0), [die]), num_workers=2):
+        time.sleep(0.05)
+        dist.all_reduce(x)
+{}
+"""
+KILL = "os.kill(os.getpid(), signal.{})"
+ON_A_THREAD = "thread = threading.Thread(target=train); thread.start(); thread.join()"
+DEATHS = {
+    "killed": (KILL.format("SIGKILL"), "train()", "killed by SIGKILL, which usually means that host memory ran out."),
+    "killed, in a rank that handles SIGTERM and cleans up": (
+        KILL.format("SIGKILL"),
+        "signal.signal(signal.SIGTERM, print)\ntry: train()\nfinally: dist.destroy_process_group()",
+        "killed by SIGKILL, which usually means that host memory ran out.",
+    ),
+    "out of shared memory": (KILL.format("SIGBUS"), "train()", "which usually means that /dev/shm is full."),
+    "exits, and the rank catches the error": (
+        "os._exit(3)",
+        "try: train()\nexcept RuntimeError: sys.exit(1)",
+        "exited with status 3.",
+    ),
+    "crashes, with no handler of SIGCHLD": (KILL.format("SIGSEGV"), ON_A_THREAD, "killed by SIGSEGV."),
+}
+
+
+def test_a_rank_whose_worker_dies_is_the_culprit_and_the_summary_says_how(lab, cluster):
+    jobs = {death: cluster.admit() for death in DEATHS}
+    for death, job in jobs.items():
+        lab.gloo_job(2, LOADER + DYING.format(*DEATHS[death][:2]), **job)
+    for death, job in jobs.items():
+        watch = Watch(lambda job=job: cluster.analyzer.diagnoses(f"job={job['CCLD_JOB']}"))
+        assert watch.until(lambda found: any(one["cause"] == "exited" for one in found), 60), f"{death}: {watch}"
+        (diagnosis,) = [one for one in watch.latest if one["cause"] == "exited"]
+        assert verdict(diagnosis) == ("not_entered/exited", [0], []), death
+        assert "A DataLoader worker of rank 0 (pid" in diagnosis["summary"], death
+        assert diagnosis["summary"].endswith(DEATHS[death][2])
+
+
+def test_a_rank_whose_worker_dies_of_a_signal_to_the_whole_job_was_told_to_end(lab):
+    # Not from the rank, whose SIGTERM a worker takes as an order to exit with status 0.
+    handling = "signal.signal(signal.SIGTERM, lambda *_: None)\ntrain()"
+    die = f"os.kill(os.getppid(), signal.SIGTERM); {KILL.format('SIGTERM')}"
+    for process in lab.gloo_job(1, LOADER + DYING.format(die, handling)):
+        process.finish(1)
+    assert lab.read_rings()[0].header["ending"] == wire.ENDING_SIGNAL

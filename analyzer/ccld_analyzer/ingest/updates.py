@@ -8,7 +8,7 @@ from ccld_proto.v1 import telemetry_pb2 as wire
 from ..schema.text import plain
 from ..state.hardware import Hardware
 from ..state.job import Job
-from ..state.ranks import Liveness, Rank
+from ..state.ranks import Liveness, Losses, Rank
 from . import answers, limits, vitals
 from .arrivals import Arrival
 from .attempts import Attempt, Attempts
@@ -38,7 +38,11 @@ def apply_update(attempts: Attempts, update: wire.RankUpdate, host: str, now: fl
     if update.liveness == wire.LIVENESS_DEAD:  # note it now, because the next update may start a new attempt
         died_at = rank.liveness_at if rank.dead else sent_at - update.liveness_ns / 1e9
         attempt.first_death_at = min(attempt.first_death_at or math.inf, died_at)
-    rank.exception = plain(update.exception)
+    rank.exception, lost = plain(update.exception), update.losses
+    if update.HasField("losses"):
+        rank.losses = Losses(lost.worker_pid, lost.worker_status, lost.oom_kill)
+    elif not rank.dead:  # an agent that started after the death has seen no OOM kill
+        rank.losses = None
     ranges = ((one.first, max(one.stride, 1), one.count) for one in update.joining_with[:_RANGES_KEPT])
     rank.joining_with = tuple(range(first, first + stride * count, stride) for first, stride, count in ranges)
     if update.flows:

@@ -191,7 +191,7 @@ class Verdicts(_message.Message):
     def __init__(self, report: _Optional[str] = ..., stop: bool = ..., ranks_elsewhere: _Optional[int] = ..., page_url: _Optional[str] = ...) -> None: ...
 
 class RankUpdate(_message.Message):
-    __slots__ = ("process", "identity", "liveness", "progress", "exception", "liveness_ns", "memberships", "forgotten", "withdrawn", "joining_with", "flows")
+    __slots__ = ("process", "identity", "liveness", "progress", "exception", "liveness_ns", "memberships", "forgotten", "withdrawn", "joining_with", "flows", "losses")
     PROCESS_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     LIVENESS_FIELD_NUMBER: _ClassVar[int]
@@ -203,6 +203,7 @@ class RankUpdate(_message.Message):
     WITHDRAWN_FIELD_NUMBER: _ClassVar[int]
     JOINING_WITH_FIELD_NUMBER: _ClassVar[int]
     FLOWS_FIELD_NUMBER: _ClassVar[int]
+    LOSSES_FIELD_NUMBER: _ClassVar[int]
     process: int
     identity: Identity
     liveness: Liveness
@@ -214,7 +215,18 @@ class RankUpdate(_message.Message):
     withdrawn: bool
     joining_with: _containers.RepeatedCompositeFieldContainer[RankRange]
     flows: _containers.RepeatedCompositeFieldContainer[Flow]
-    def __init__(self, process: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., liveness: _Optional[_Union[Liveness, str]] = ..., progress: _Optional[int] = ..., exception: _Optional[str] = ..., liveness_ns: _Optional[int] = ..., memberships: _Optional[_Iterable[_Union[Membership, _Mapping]]] = ..., forgotten: _Optional[_Iterable[int]] = ..., withdrawn: bool = ..., joining_with: _Optional[_Iterable[_Union[RankRange, _Mapping]]] = ..., flows: _Optional[_Iterable[_Union[Flow, _Mapping]]] = ...) -> None: ...
+    losses: Losses
+    def __init__(self, process: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., liveness: _Optional[_Union[Liveness, str]] = ..., progress: _Optional[int] = ..., exception: _Optional[str] = ..., liveness_ns: _Optional[int] = ..., memberships: _Optional[_Iterable[_Union[Membership, _Mapping]]] = ..., forgotten: _Optional[_Iterable[int]] = ..., withdrawn: bool = ..., joining_with: _Optional[_Iterable[_Union[RankRange, _Mapping]]] = ..., flows: _Optional[_Iterable[_Union[Flow, _Mapping]]] = ..., losses: _Optional[_Union[Losses, _Mapping]] = ...) -> None: ...
+
+class Losses(_message.Message):
+    __slots__ = ("worker_pid", "worker_status", "oom_kill")
+    WORKER_PID_FIELD_NUMBER: _ClassVar[int]
+    WORKER_STATUS_FIELD_NUMBER: _ClassVar[int]
+    OOM_KILL_FIELD_NUMBER: _ClassVar[int]
+    worker_pid: int
+    worker_status: int
+    oom_kill: bool
+    def __init__(self, worker_pid: _Optional[int] = ..., worker_status: _Optional[int] = ..., oom_kill: bool = ...) -> None: ...
 
 class Flow(_message.Message):
     __slots__ = ("address", "port", "peer_address", "peer_port", "interface", "clock_ns", "bytes", "busy_ns", "held_ns")

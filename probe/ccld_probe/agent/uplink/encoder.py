@@ -149,6 +149,8 @@ class Encoder:
                 update.process, update.progress, update.exception = process, progress, now.exception
                 update.liveness, update.liveness_ns = liveness, liveness_ns
                 update.joining_with.extend(now.joining_with)
+                if now.losses is not None:
+                    update.losses.CopyFrom(wire.Losses(**now.losses._asdict()))
                 updates[place] = update
         return updates
 
@@ -217,7 +219,7 @@ def _add_details(update: wire.RankUpdate, before: Details | None, now: Details, 
             update.memberships.append(one)
     update.forgotten.extend(known)
     same_texts = before.exception == now.exception and list(before.joining_with) == list(now.joining_with)
-    return bool(update.ListFields()) or not same_texts
+    return bool(update.ListFields()) or not same_texts or before.losses != now.losses
 
 
 def _held_back(peers: Rows, quiet: Rows) -> Rows | None:
