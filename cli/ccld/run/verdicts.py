@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from ccld_analyzer.schema.report import Diagnosis, Report
-from ccld_analyzer.schema.verdicts import Severity
+from ccld_analyzer.schema.verdicts import MISMATCHES, Severity
 from ccld_probe.agent.uplink.backoff import Backoff
 from ccld_probe.agent.uplink.credentials import Credentials
 from ccld_probe.agent.uplink.explanations import refusal
@@ -75,7 +75,8 @@ class Verdicts:
         for one in list(earlier)[-VERDICTS_AT_CLOSE:]:
             terminal.show(terminal.earlier_verdict(one.model_dump(mode="json")))
         # A job that exits with 0 has got past any stall, but not past a mismatch.
-        if halting := [one for one in halting if not succeeded or one.severity == Severity.CRITICAL]:
+        lasting = [one for one in halting if one.severity == Severity.CRITICAL or one.verdict in MISMATCHES]
+        if halting := lasting if succeeded else halting:
             terminal.show(closing_verdicts([one.model_dump(mode="json") for one in halting]))
         elif (spent := self._report.time) and spent.shares:
             shown = spent if succeeded else spent.model_copy(update={"fixes": []})
