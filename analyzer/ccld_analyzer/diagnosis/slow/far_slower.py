@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,12 +19,15 @@ from .measures.time_shares import busy_shares, timelines, windows_in
 from .measures.view import MAX_STAGE_SAMPLE, View, usual_step
 
 # A rank that computes 10% longer must be named. It measures as less, because some of its time is the same on all ranks.
-FAR_SLOWER = 0.08
+_SURELY_SLOWER, FAR_SLOWER = 0.1, 0.08
 # The measure must pass that by this many standard errors. An open finding stays down to this part of it.
 _ERRORS, _STAYS = 2.0, 0.6
 # The slowest of n healthy ranks is about sqrt(2 ln n) deviations above the rest. Fewer than one job in 10,000 has a
 # rank that is this many more above. Fewer ranks than the second number do not show their spread.
 _DEVIATIONS_BEYOND_CHANCE, _RANKS_FOR_SPREAD = 2.25, 16
+# The deviation of healthy GPUs' speeds is at most about this. In a small job, a rank stands out if it is above the
+# others by this many times their range.
+_HEALTHY_SPREAD, _RANGES_OF_FEW = 0.03, 5
 # Ranks with one role make about as many operations as each other, within this factor.
 _SAME_ROLE = 2
 # Under overlap, a gap of this share of a step holds the forward pass, and is a fair sample of a rank's speed.
@@ -35,24 +39,49 @@ _WAITS_MISSED = 1.2
 _PARTNERS_SAMPLED = 8
 
 
+class Standing(NamedTuple):
+    """How long a rank and the others of its stage work, as logs of the ratio to the others' median."""
+
+    own: float
+    others: Shares
+    natural: float  # the most that a healthy rank of this job may reach
+
+
 class Fleet:
-    """How long each stage's ranks work, measured at most once in a review."""
+    """How long the job's ranks work, measured at most once in a review."""
 
     def __init__(self, view: View) -> None:
         self._view = view
-        self._samples: dict[tuple[int, int, bool], tuple[float, Column, Shares]] = {}
+        self._stages: dict[tuple[int, float, bool], tuple[Column, Shares]] = {}
+        self._ranges: dict[tuple[int, float, bool], float] = {}
 
-    def logs(self, late: Lateness) -> tuple[float, Shares]:
-        """Return the log of a late rank's work over its stage's median, and those of a sample of the other ranks."""
-        # Spans within a factor of two share one sample of the stage, which may have thousands of ranks.
-        key = self._view.stage_of[late.rank.row], math.floor(math.log2(late.excess.span_s)), late.overlapped
-        if key not in self._samples:
-            ranks = sample(self._view.stage(late.rank.row), MAX_STAGE_SAMPLE)
-            self._samples[key] = late.excess.span_s, ranks, self._work(ranks, late.excess.span_s, late.overlapped)
-        span_s, ranks, logs = self._samples[key]
-        others = logs[(ranks != late.rank.row) & ~np.isnan(logs)]
+    def standing(self, late: Lateness) -> Standing:
+        # Spans within a factor of two share one sample of a stage, which may have thousands of ranks.
+        view, row, span_s = self._view, late.rank.row, 2.0 ** math.floor(math.log2(late.excess.span_s))
+        if (key := (view.stage_of[row], span_s, late.overlapped)) not in self._stages:
+            ranks = sample(view.stage(row), MAX_STAGE_SAMPLE)
+            self._stages[key] = ranks, self._work(ranks, span_s, late.overlapped)
+        ranks, logs = self._stages[key]
+        others = logs[(ranks != row) & ~np.isnan(logs)]
         usual = float(median(others)) if len(others) else math.nan
-        return self._work(np.array([late.rank.row]), span_s, late.overlapped).item() - usual, others - usual
+        own = self._work(np.array([row]), span_s, late.overlapped).item() - usual
+        if (key := (len(ranks), span_s, late.overlapped)) not in self._ranges:
+            self._ranges[key] = self._natural_range(row, logs, span_s, late.overlapped)
+        return Standing(own, others - usual, self._ranges[key] or _range_of_few(others))
+
+    def _natural_range(self, row: int, logs: Shares, span_s: float, by_gap: bool) -> float:
+        """Return how far above its stage chance may put one of the job's ranks, or 0 if they are too few to tell."""
+        size, table = len(logs), logs[None]
+        if size <= MAX_STAGE_SAMPLE // 2:  # a pipeline's small stages show the spread only together
+            stages = sample(next(one for one in self._view.stages if row in one), MAX_STAGE_SAMPLE // size)
+            table = self._work(stages.ravel(), span_s, by_gap).reshape(stages.shape)
+        table = table[~np.isnan(table).any(axis=1)] if len(table) > 1 else table[:, ~np.isnan(logs)]
+        if table.size < _RANKS_FOR_SPREAD or size < 2:
+            return 0.0
+        seen = spread((table - table.mean(axis=1, keepdims=True)).ravel()) * size / (size - 1)
+        # A sample can understate the spread by luck.
+        deviation = max(seen, min(seen * (1 + 4 / math.sqrt(table.size - len(table))), _HEALTHY_SPREAD))
+        return (math.sqrt(2 * math.log(len(self._view.job.ranks))) + _DEVIATIONS_BEYOND_CHANCE) * deviation
 
     def _work(self, ranks: Column, span_s: float, by_gap: bool) -> Shares:
         if by_gap:
@@ -116,10 +145,10 @@ def far_slower(view: View, late: Lateness, slower: Level, fleet: Fleet) -> Groun
     """Return grounds if the rank stands out even from the slowest that a healthy stage of its size would have."""
     if not late.outlier or _has_another_role(late.rank, late.peers):
         return None
-    own, others = fleet.logs(late)
+    own, _, natural = fleet.standing(late)
     # Under overlap, the slowest rank's gaps overstate how slow it is, so its own measure counts if that is lower.
     own = min(own, math.log1p(slower.mean)) if own > 0 or not late.overlapped else math.log1p(slower.mean)
-    if not own >= max(math.log1p(FAR_SLOWER) * (not late.overlapped), _natural_range(others)):
+    if not own >= max(math.log1p(FAR_SLOWER) * (not late.overlapped), natural):
         return None
     answer = f"it computes {slower.mean:.0%} longer than its peers, which is more than healthy ranks differ by"
     return Grounds(Reason.SIZE, answer, replace(late, grounds=None), floor=_STAYS * FAR_SLOWER * (not late.overlapped))
@@ -134,16 +163,15 @@ def cost_without_past(view: View, late: Lateness, fleet: Fleet) -> float:
     if late.overlapped:
         gap, longer = _longest_gap(view, late)
         return min(late.cost, longer) if gap >= _LONG_GAP and longer >= MIN_SHARE else _cost_if_uniform(view, late)
-    own, others = fleet.logs(late)
+    own, others, _ = fleet.standing(late)
     if not own > 0:
         return late.cost
     return late.cost * (1 - math.expm1(others[others < own / 2].max(initial=0)) / math.expm1(own))
 
 
-def _natural_range(logs: Shares) -> float:
-    if len(logs) + 1 < _RANKS_FOR_SPREAD:
-        return 0.0
-    return (math.sqrt(2 * math.log(len(logs))) + _DEVIATIONS_BEYOND_CHANCE) * spread(logs)
+def _range_of_few(others: Shares) -> float:
+    """Return the natural range of a small job. If its other ranks differ too, a rank must be the full 10% slower."""
+    return min(_RANGES_OF_FEW * float(np.ptp(others)), math.log1p(_SURELY_SLOWER)) if len(others) else 0.0
 
 
 def _has_another_role(rank: Rank, peers: list[Rank]) -> bool:

@@ -1,6 +1,5 @@
 """Turns stragglers and bottlenecks into findings: the fitted tree picks the class, and `CAUSES` pick the cause."""
 
-import math
 from dataclasses import replace
 
 from ...schema.verdicts import Remedy, Verdict, VerdictClass
@@ -11,13 +10,14 @@ from . import tree
 from .measures.bottleneck import BOTTLENECK, Bottleneck
 from .measures.lateness import Lateness
 from .measures.link_rates import TCP
-from .measures.view import Start, View, operation_interval_s, rows_of
+from .measures.view import Start, View, rows_of
 from .slowdown import fault
 from .stragglers import straggler_finding
 from .throttling import find_throttling
 
 # Each function returns a finding for the stragglers whose lateness it explains, or None. Earlier ones take precedence.
 CAUSES = (find_throttling,)
+_MIN_QUOTED = 0.01
 _THEN_DRAIN = " If the rate stays low, drain the host."
 
 
@@ -45,19 +45,14 @@ def _by_cause(view: View, late: list[Lateness]) -> list[Finding]:
     return [straggler_finding(view, late), *findings] if late else findings
 
 
-def _capped(view: View, slow: Bottleneck, late_cost: float) -> Bottleneck:
+def _capped(slow: Bottleneck, late_cost: float) -> Bottleneck:
     """Cap a bottleneck's cost at the growth of step time minus `late_cost`, because computation may hide the rest."""
-    known: Bottleneck | None = view.memory.get(BOTTLENECK)
-    if slow.communicator is None:
-        return slow
-    before_s = known.before_s if known else operation_interval_s(slow.communicator, -math.inf, slow.start.since - 1)
-    now_s = operation_interval_s(slow.communicator, slow.start.since + 1)
-    grown = 1 - before_s / now_s - late_cost if before_s and now_s else slow.cost
-    return replace(slow, before_s=before_s, cost=min(slow.cost, max(grown, slow.cost / 10)))
+    grown = slow.cost if slow.grown is None else slow.grown - late_cost
+    return replace(slow, cost=min(slow.cost, max(grown, slow.cost / 10 * bool(late_cost), _MIN_QUOTED)))
 
 
 def _bottleneck_finding(view: View, bottleneck: Bottleneck, late_cost: float) -> Finding:
-    slow = _capped(view, bottleneck, late_cost)
+    slow = _capped(bottleneck, late_cost)
     named, label = slow.culprits | slow.suspects, slow.communicator.label if slow.communicator else None
     hosts, measured = host_names(named), slow.medium is not None
     if slow.culprits:

@@ -19,6 +19,7 @@ from .long_gaps import find_long_gaps
 from .measures.bottleneck import BOTTLENECK, BOTTLENECK_S, Bottleneck
 from .measures.lateness import Lateness
 from .measures.link_rates import similar_links
+from .measures.step_waits import borne_out
 from .measures.view import MAX_REASSESSED, Memory, View
 from .recurring_delays import find_recurring_delays
 from .slow_links import find_slow_links
@@ -105,7 +106,7 @@ def _find_late(view: View, explained: Column) -> list[Lateness]:
 
 def _find_bottleneck(view: View) -> Bottleneck | None:
     """Return the slow links or transfers. A new result that names nobody is delayed, as link counters may yet do so."""
-    found = find_slow_links(view) or find_slow_transfers(view)
+    found = borne_out(view, find_slow_links(view) or find_slow_transfers(view))
     if found is None or found.culprits or found.suspects or BOTTLENECK in view.memory:
         return found
     early = view.now - found.start.since < 2 * BOTTLENECK_S and any(True for _ in similar_links(view))

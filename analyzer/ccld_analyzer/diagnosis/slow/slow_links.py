@@ -59,6 +59,8 @@ def _bottleneck(view: View, links: Links) -> Bottleneck | None:
     ratio, cutoff = usual / slowest.rate, math.sqrt(usual * slowest.rate)
     communicator, inside = _communicator_of(view, slowest)
     cost = min(slowest.busy, inside) * (1 - 1 / ratio)
+    if not known and _had_a_pause(view, slowest):
+        return None
     # TCP runs on the hosts' cores, so it is also slow when they are overloaded.
     queueing = float(view.delays(rows_of((slowest.sender, slowest.receiver)), BOTTLENECK_S)[1].max())
     since = _onset(slowest, max(cutoff, 1.5 * slowest.rate))
@@ -91,6 +93,7 @@ def _bottleneck(view: View, links: Links) -> Bottleneck | None:
         nics={rank.number: interface for rank, interface in ends},
         medium=slowest.medium,
         usual_rate=min(usual, known.usual_rate or usual) if known else usual,
+        since_faster=everywhere,
         symptom=f"carries {_bit_rate(rate)}, but {reference} {_bit_rate(rate * ratio)}",
         evidence=tuple(
             f"Rank {sender.number} sends to rank {receiver.number} at {_bit_rate(joint_rate(parallel))}, and has data "
@@ -114,6 +117,12 @@ def _communicator_of(view: View, link: Link) -> tuple[Communicator | None, float
     }
     likeliest = max(times, key=times.__getitem__, default=None)
     return link.communicator or likeliest, sum(times.values())
+
+
+def _had_a_pause(view: View, link: Link) -> bool:
+    """Return whether a rank has lately kept the others waiting for long. A link's few bytes then give no fair rate."""
+    recent = (pause for pause in view.job.long_pauses.past if pause.ended_at > view.now - BOTTLENECK_S)
+    return any(not {link.sender.number, link.receiver.number}.isdisjoint(pause.ranks) for pause in recent)
 
 
 def _onset(link: Link, cutoff: float) -> float | None:

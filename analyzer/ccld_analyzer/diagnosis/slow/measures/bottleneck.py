@@ -23,6 +23,8 @@ class Bottleneck:
     medium: Hashable = None  # the link's; None if the bottleneck was inferred from operations' times
     usual_rate: float = 0.0  # the link's, in bytes a second
     before_s: float | None = None  # the time from one operation to the next before the bottleneck began
+    grown: float | None = None  # the share of that time which has been added since
+    since_faster: bool = False  # it is slow only against its own past
     symptom: str  # ends a sentence whose subject is the link or the network
     evidence: tuple[str, ...]
     path: tuple[str, ...]

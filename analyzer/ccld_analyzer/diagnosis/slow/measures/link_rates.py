@@ -124,7 +124,10 @@ def transfer_share(view: View, ends: tuple[Member, Member]) -> float:
         windows = latest(communicator, covering(communicator.history.elapsed[:, 0], BOTTLENECK_S))
         if not windows.kind.any():
             # Members leave an all-to-all or a broadcast at different times, and only the receiver waits for the link.
-            return float(_times_inside(view, members[1:])[0])
+            # It also waits for a late sender, such as a root that first writes a checkpoint.
+            idle_s = communicator.history.idle[-len(windows.seconds) :, np.array([one.local_rank for one in ends])]
+            late_s = (idle_s[:, 0] - idle_s[:, 1]).clip(0).sum()
+            return max(float(_times_inside(view, members[1:])[0] - late_s / windows.seconds.sum()), 0.0)
         return float(windows.least_busy_s.sum() / windows.seconds.sum())  # leaves out the wait for a late member
     return float(_times_inside(view, members).min())
 

@@ -236,9 +236,11 @@ def usual_step(ranks: list[Rank], since: float, until: float = math.inf) -> Pace
     return Pace._make(median(steps).tolist()) if steps else None
 
 
-def operation_interval_s(communicator: Communicator, since: float, until: float = math.inf) -> float | None:
+def operation_interval_s(
+    communicator: Communicator, since: float, until: float = math.inf, fewest: int = MIN_WINDOWS - 1
+) -> float | None:
     """Return the median time from one operation to the next between two times, or None with too few windows."""
     windows = latest(communicator)
     middles = windows.ended_at - windows.seconds / 2
     each_s = (windows.seconds / windows.operations)[(since <= middles) & (middles <= until)][-32:]
-    return float(median(each_s)) if len(each_s) >= MIN_WINDOWS - 1 else None
+    return float(median(each_s)) if len(each_s) >= fewest else None
