@@ -58,7 +58,7 @@ SKIPPED_STEPS = {
             for _ in range(3): loss_of(model).backward()
             update(optimizer, rank == 1 and step >= 12)
         """,
-        (STEP, [], [1, 0]),
+        (STEP, [], [0, 1]),
         "step 12.*rank 1 left the pattern",
     ),
     "one rank steps where the others skip": Scene(
@@ -156,7 +156,7 @@ TIES = {
             if (rank, step) == (1, 12): dist.barrier()
             dist.all_reduce(torch.ones(8))
         """,
-        (OP, [], [1, 0]),
+        (OP, [], [0, 1]),
         "rank 1 left the pattern.*on rank 1, .* on rank 0",
     ),
     "a missing call that comes only every 20th step": Scene(
@@ -166,7 +166,7 @@ TIES = {
             dist.all_reduce(torch.ones(8))
             if step % 20 == 0 and (rank, step) != (1, 60): dist.barrier()
         """,
-        (OP, [], [1, 0]),
+        (OP, [], [0, 1]),
         "rank 1 left the pattern",
     ),
     "an extra call after the peer has left": Scene(
@@ -176,7 +176,7 @@ TIES = {
         if rank == 1: dist.all_gather([torch.ones(8), torch.ones(8)], torch.ones(8))
         dist.destroy_process_group()
         """,
-        (OP, [], [1, 0]),
+        (OP, [], [0, 1]),
         "rank 1 left the pattern.*on rank 1, .* on rank 0",
     ),
     "two groups in the other order": Scene(
@@ -186,7 +186,7 @@ TIES = {
         for step in steps():
             for group in groups[:: -1 if (rank, step) == (1, 12) else 1]: dist.all_reduce(torch.ones(8), group=group)
         """,
-        ("inconsistent/deadlock", [], [1, 0]),
+        ("inconsistent/deadlock", [], [0, 1]),
         "rank 1 left the pattern",
     ),
     "neighbours both receive": Scene(
@@ -195,7 +195,7 @@ TIES = {
         for step in steps():
             for call in (dist.recv, dist.send)[:: -1 if rank == 1 and step != 12 else 1]: call(torch.ones(8), 1 - rank)
         """,
-        ("inconsistent/deadlock", [], [1, 0]),
+        ("inconsistent/deadlock", [], [0, 1]),
         "rank 1 left the pattern",
     ),
 }
@@ -369,12 +369,12 @@ def test_exactly_the_faulty_ranks_are_named_in(lab, cluster, group):
 
 EXPERTS = """
 for step in range(10_000):
-    sent = [100 + 100 * (peer == 1 and step >= 40 and {hot}) + (peer + rank + step) % 3 for peer in range(size)]
+    sent = [100 + 100 * (peer == 1 and step >= {hot_from}) + (peer + rank + step) % 3 for peer in range(size)]
     counts = torch.empty(size, dtype=torch.int64)
     dist.all_to_all_single(counts, torch.tensor(sent))
     received, tokens, back = counts.tolist(), torch.empty(int(counts.sum()), 4), torch.empty(sum(sent), 4)
     dist.all_to_all_single(tokens, torch.ones(sum(sent), 4), received, sent)
-    time.sleep(len(tokens) / 3000 * ({slower} if rank == 1 and step >= 40 else 1))
+    time.sleep({work} / 3000 * ({slower} if rank == 1 and step >= 60 else 1))
     dist.all_to_all_single(back, tokens, sent, received)
     optimizer.step()
 """
@@ -382,14 +382,18 @@ for step in range(10_000):
 
 def test_a_late_rank_has_a_hot_expert_only_if_its_tokens_explain_it(lab, cluster):
     imbalance, straggler = ("computation_slow/workload_imbalance", [], [1]), ("computation_slow/straggler", [1], [])
-    scenes = {(True, 1): imbalance, (False, 2): straggler, (True, 3): straggler}
-    watches = {
-        (hot, slower): start(lab, cluster, 3, "optimizer = sgd(net)", EXPERTS.format(hot=hot, slower=slower))[1]
-        for hot, slower in scenes
+    by_tokens, never = "len(tokens)", 10**6
+    scenes = {
+        (60, by_tokens, 1): imbalance,
+        (never, by_tokens, 2): straggler,
+        (60, by_tokens, 3): straggler,
+        (0, "300", 1.5): straggler,  # it always had more tokens, and was on time with them
     }
+    scripts = {key: EXPERTS.format(hot_from=key[0], work=key[1], slower=key[2]) for key in scenes}
+    watches = {key: start(lab, cluster, 3, "optimizer = sgd(net)", script)[1] for key, script in scripts.items()}
     for key, expected in scenes.items():
         watch = watches[key]
         assert watch.until(lambda found, expected=expected: expected in map(verdict, found), TIMEOUT_S), str(watch)
-    hot = watches[True, 1]
+    hot = watches[60, by_tokens, 1]
     hot.look()
     assert straggler not in map(verdict, hot.ever) and any("router" in one["action"] for one in hot.ever), str(hot)

@@ -5,7 +5,7 @@ import pytest
 
 from ccld_analyzer.diagnosis.hang.ties import expected_after
 from ccld_analyzer.monitor.ledger import Ledger
-from ccld_proto.tables import DROPPED_PASS, ODD_PASS, SKIPPED_STEP, SLIPS, SLIPS_KEPT
+from ccld_proto.tables import DROPPED_PASS, LONE_STEP, ODD_PASS, SKIPPED_STEP, SLIPS, SLIPS_KEPT
 from support.scenes import NOW, Scene, diagnose
 
 SKIP, DROP = (50, SKIPPED_STEP), (50, DROPPED_PASS)
@@ -30,7 +30,7 @@ def replicas(*slips):
     [
         (([SKIP], [], []), [(STEP, [0], [])]),
         (([SKIP], [], [SKIP]), [(STEP, [1], [])]),
-        (([], [SKIP]), [(STEP, [], [1, 0])]),
+        (([], [SKIP]), [(STEP, [], [0, 1])]),
         (([SKIP], [SKIP], [SKIP]), []),
         (([], [DROP]), [("inconsistent/op_mismatch", [1], [])]),
         (([(50, ODD_PASS)], [DROP]), []),
@@ -45,6 +45,14 @@ def test_only_a_slip_that_other_replicas_did_not_make_is_a_fault(slips, expected
 def test_a_replica_that_lags_or_does_not_list_that_call_is_not_taken_to_have_stepped(unknown):
     scene = replicas([SKIP], [SKIP], [])
     report(scene, 2, **unknown)
+    assert scene.verdicts() == []
+
+
+def test_a_step_with_no_reduction_is_found_though_the_rank_never_reduces_again():
+    scene = replicas([], [])
+    report(scene, 1, (58, LONE_STEP), reached=57)
+    assert scene.verdicts() == [(STEP, [1], [])]
+    report(scene, 0, reached=57)
     assert scene.verdicts() == []
 
 
@@ -79,7 +87,7 @@ def tied(*last_calls, earlier=6):
     ("scene", "suspects", "words"),
     [
         (lambda: tied("barrier", "all_reduce"), (0, 1), "rank 0 left the pattern"),
-        (lambda: tied("all_reduce", "barrier"), (1, 0), "rank 1 left the pattern"),
+        (lambda: tied("all_reduce", "barrier"), (0, 1), "rank 1 left the pattern"),
         (lambda: tied("all_gather", "barrier"), (0, 1), "both sides left"),
         (lambda: tied("all_reduce", "barrier", earlier=0), (0, 1), "no pattern"),
     ],

@@ -117,7 +117,7 @@ def test_a_strict_minority_that_made_another_call_is_convicted(tmp_path, odd, ca
     job = trained(4)
     job.call(ranks, stuck=True, **odd)
     job.call({0, 1, 2, 3} - set(ranks), stuck=True)
-    named = (ranks, []) if len(ranks) == 1 else ([], [1, 2, 0, 3])  # those that left the pattern come first
+    named = (ranks, []) if len(ranks) == 1 else ([], [0, 1, 2, 3])
     assert verdicts(job.write(tmp_path)) == [(f"inconsistent/{cause}_mismatch", *named)]
 
 
@@ -139,6 +139,18 @@ def test_two_groups_in_the_other_order_are_a_deadlock(tmp_path):
         for group in reversed(groups) if rank == 0 else groups:
             job.call([rank], group=group, stuck=True)
     assert verdicts(job.write(tmp_path)) == [("inconsistent/deadlock", [0], [])]
+
+
+def test_a_tie_in_dumps_says_which_side_left_its_pattern(tmp_path):
+    job = trained(2)
+    groups = [job.group(job.everyone, name) for name in ("gradients", "metrics")]
+    for group in groups * 4:
+        job.call(group=group)
+    for rank in job.everyone:
+        for group in reversed(groups) if rank == 1 else groups:
+            job.call([rank], group=group, stuck=True)
+    (found,) = diagnose([job.write(tmp_path)]).diagnoses
+    assert found.cause == "deadlock" and "rank 1 left the pattern" in found.summary
 
 
 def test_neighbours_that_both_receive_are_suspects(tmp_path):

@@ -119,6 +119,7 @@ def _finding(job: Job, faults: list[_Fault]) -> Finding:
         else "Unless it draws a batch in place of that one, it will run out of batches before its peers."
     )
     tie = f" There is no majority, but {listed(slipped)} left the pattern of earlier steps." * (not sure)
+    both = f"{listed(slipped)}, which left the pattern, and on {listed(others)}"
     communicator = job.communicators.get(first.communicator)
     place = f"call {first.call} of {communicator.label if communicator else 'their communicator'}"
     vote = f"Is there a majority? {'Yes' if sure else 'No'}: {len(first.slipped)} against {len(first.others)}."
@@ -129,7 +130,7 @@ def _finding(job: Job, faults: list[_Fault]) -> Finding:
         anchor=f"{first.communicator:x}:slip:{first.call}",
         since=min(fault.since for fault in faults),
         culprits=numbers(named) if sure else (),
-        suspects=() if sure else numbers(slipped) + numbers(others),
+        suspects=() if sure else numbers(named),
         communicator=communicator.label if communicator else None,
         memory={fault.key: fault for fault in faults},
         summary=f"{what}{f' So did {listed(later)}, later.' * bool(later)}{tie} {effect}",
@@ -140,7 +141,9 @@ def _finding(job: Job, faults: list[_Fault]) -> Finding:
             "Do all replicas leave it there, as with a GradScaler? No.",
             *[vote] * (not skips_batch),
         ),
-        action=(_BATCH_ACTION if skips_batch else _STEP_ACTION).format(step=first.step, ranks=listed(named))
+        action=(_BATCH_ACTION if skips_batch else _STEP_ACTION).format(
+            step=first.step, ranks=listed(named) if sure else both
+        )
         + f" Resume from a checkpoint saved before step {first.step}." * (skips_batch and drifts),
     )
 

@@ -52,9 +52,12 @@ def unshared_slips(job: Job) -> Iterator[Slip]:
     kinds = whats & 7
     families = np.select([kinds == SKIPPED_STEP, kinds >= DROPPED_PASS], [_NO_STEP, _SURPLUS_PASS], _SURPLUS_STEP)
     after = np.where(families == _SURPLUS_PASS, over(np.maximum, "passes_after"), over(np.maximum, "steps_after"))
-    known = (calls > after) & (calls <= over(np.minimum, "reached")) & (over(np.maximum, "size") == sizes[group, None])
+    known = (calls > after) & (over(np.maximum, "size") == sizes[group, None])
     keys = (group[:, None] << _CALL_BITS | calls) << 2 | families
     sure = known & (kinds != 0) & (kinds != ODD_STEP) & (kinds != ODD_PASS)
+    # A rank that stepped with no reduction may never reach another, so it need not have passed its own slip.
+    latest_step = (families == _SURPLUS_STEP) & (calls > values["reached"][:, None])
+    sure &= (calls <= over(np.minimum, "reached")) | latest_step
     if not sure.any():
         return
     # A rank may list two slips of one family at one call, and counts once.
@@ -65,12 +68,14 @@ def unshared_slips(job: Job) -> Iterator[Slip]:
         place = key >> _CALL_BITS + 2
         part = slice(firsts[place], firsts[place] + sizes[place])
         same = keys[part] == key
-        made = same & sure[part]
+        made, call = same & sure[part], key >> 2 & (1 << _CALL_BITS) - 1
+        if (values["reached"][part][~same.any(axis=1)] < call).any():
+            continue
         what = int(whats[part][made].min())
         yield Slip(
             what & 7,
             int(values["communicator"][part][0]),
-            key >> 2 & (1 << _CALL_BITS) - 1,
+            call,
             what >> 3,
             frozenset(job.rank_table.at(rows[part][made.any(axis=1)])),
             frozenset(job.rank_table.at(rows[part][~same.any(axis=1)])),

@@ -35,10 +35,11 @@ class Tie:
         }
 
     def fields(self, *, voted: bool) -> dict[str, Any]:
-        """Return a finding's fields. Unless a majority has `voted`, all are suspects, and the side that left first."""
-        others = {rank for side in self.sides for rank in side.ranks} - self._left
-        left = numbers(self._left)
-        return {"left_pattern": left, "suspects": () if voted else left + numbers(others)}
+        """Return a finding's fields. Unless a majority has `voted`, all are suspects."""
+        return {
+            "left_pattern": numbers(self._left),
+            "suspects": () if voted else numbers(rank for side in self.sides for rank in side.ranks),
+        }
 
     @property
     def sentence(self) -> str:

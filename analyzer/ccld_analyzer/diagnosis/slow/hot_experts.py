@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...schema.verdicts import Verdict
-from ...state.columns import marked
+from ...state.columns import Column, marked
 from ...state.vitals import growths
 from ..finding import Finding, numbers
 from ..wording import listed, located
-from .measures.lateness import Lateness
+from .measures.lateness import Lateness, Reason, open_grounds
 from .measures.view import View, rows_of
 from .slowdown import advice, which_costs
 from .throttling import is_held_back
@@ -22,6 +22,8 @@ _EXPLAINS = 2.0
 # Tokens are counted over the span of the lateness. A new one may have begun within the first of these spans, and one
 # that tokens have explained may outlast them.
 _SPANS_S = (4.0, 16.0, 60.0)
+# The time of an onset is only estimated, so this many readings before it, one a second, are left out.
+_READINGS_IN_DOUBT = 2
 
 
 class HotRank(NamedTuple):
@@ -44,15 +46,38 @@ def _explained(view: View, late: Lateness) -> HotRank | None:
         return None
     own_s, usual_s = late.idle
     known = ("hot", late.rank.number) in view.memory
+    rows = np.append(rows[0], peers)
+    before = _ratio_before(view, late, rows)
+    if before is None and open_grounds(view, late.rank) and not known:
+        return None  # it is a straggler already, and the tokens from before that are no longer on record
     for span_s in [late.excess.span_s, *(_SPANS_S if known else () if late.key in view.memory else _SPANS_S[:1])]:
-        seconds, dispatches, tokens = growths(series, np.append(rows[0], peers), span_s).T
-        if not (dispatches[0] and dispatches[1:].any()):
+        grown = growths(series, rows, span_s)
+        own, usual = _per_dispatch(grown)
+        if not (own > usual * (1 + _MORE_TOKENS) and (own_s - usual_s) * usual <= _EXPLAINS * (own - usual) * usual_s):
             continue
-        each = (tokens / np.maximum(dispatches, 1))[dispatches > 0]
-        own, usual = float(each[0]), float(np.median(each[1:]))
-        if own > usual * (1 + _MORE_TOKENS) and (own_s - usual_s) * usual <= _EXPLAINS * (own - usual) * usual_s:
-            return HotRank(late, own, usual, float(seconds[0]))
+        # Tokens that it always had do not explain why it has become late.
+        if not before or own > usual * before * (1 + max(_MORE_TOKENS, late.cost / _EXPLAINS)):
+            return HotRank(late, own, usual, float(grown[0, 0]))
     return None
+
+
+def _per_dispatch(grown: Column) -> tuple[float, float]:
+    """Return the first rank's tokens in an average dispatch, and the others' median. Each row is a growth of Tokens."""
+    _, dispatches, tokens = grown.T
+    if not (dispatches[0] and dispatches[1:].any()):
+        return 0.0, 0.0
+    each = tokens[dispatches > 0] / dispatches[dispatches > 0]
+    return float(each[0]), float(np.median(each[1:]))
+
+
+def _ratio_before(view: View, late: Lateness, rows: Column) -> float | None:
+    """Return a rank's tokens over its peers' before it became late, if it was ever on time and that is on record."""
+    if not (late.grounds and late.grounds.reason in (Reason.ONSET, Reason.RECURRING)):
+        return None
+    series, since = view.job.rank_table.tokens, (late.grounds.start or late.start).since
+    earlier = series.back(rows, series.within(rows, 0, view.now - since) + _READINGS_IN_DOUBT)
+    own, usual = _per_dispatch(earlier - series.back(rows, series.depth))
+    return own / usual if usual else None
 
 
 def hot_expert_finding(view: View, hot: list[HotRank]) -> Finding:
