@@ -14,6 +14,7 @@ from ccld_analyzer.schema.report import Report
 from ccld_analyzer.schema.verdicts import Severity
 from ccld_analyzer.state.operations import dtype_name, function_name
 from ccld_probe.agent.inspection import stacks as _stacks
+from ccld_probe.agent.inspection.awaited import Search
 from ccld_probe.agent.inspection.starters import Starters
 from ccld_probe.agent.ranks.rank import Rank
 from ccld_probe.agent.ranks.rings import Rings
@@ -108,9 +109,10 @@ def _stack_of(pid: int) -> list[str]:
 def _take_stacks(ranks: list[Rank]) -> dict[Rank, list[str]]:
     def take(rank: Rank) -> list[str]:
         try:
-            return _stacks.sample(rank.pid, rank.writer, rank.thread.tid, rank.thread.ident).lines()
+            sample = _stacks.sample(rank.pid, rank.writer, rank.thread.tid, rank.thread.ident)
         except _stacks.NoStack as error:
             return [f"none, because {error}"]
+        return sample.lines(Search(rank.writer, lambda: [one.pid for one in alive]).follow(sample, rank.thread.tid))
 
     alive = [rank for rank in ranks if rank.pid and not rank.dead]
     with ThreadPoolExecutor(len(alive) or 1) as pool:

@@ -4,6 +4,7 @@ import pytest
 
 from ccld_analyzer.diagnosis.places import place_of
 from ccld_analyzer.state.answers import Examination
+from support.scenes import NOW, diagnose, waiting_for
 
 STD = "/opt/conda/lib/python3.11"
 SITE = f"{STD}/site-packages"
@@ -62,3 +63,13 @@ def test_there_is_no_place_without_the_training_threads_stack():
 
 def test_a_function_may_come_with_its_class():
     assert place([WAIT, f"_BaseDataLoaderIter.{NEXT}", TRAIN]).waits_for == "its DataLoader"
+
+
+def test_where_groups_the_ranks_by_place_and_puts_a_workers_frame_before_its_ranks():
+    scene = waiting_for([1, 2, 3], quiet_s=20)
+    for number in (1, 2):
+        scene.ranks[number].examination = Examination(NOW, 9, stack=(WAIT, NEXT, TRAIN, *WORKER))
+    scene.ranks[3].examination = Examination(NOW, 9, stack=(SCRIPT,), polls=True)
+    (finding,) = diagnose(scene.job, NOW)
+    assert finding.where == ((READ, (1, 2), None, None), (SCRIPT, (3,), None, True), (TRAIN, (1, 2), None, None))
+    assert finding.summary.endswith("Each of ranks 1, 2 is waiting for its DataLoader.")

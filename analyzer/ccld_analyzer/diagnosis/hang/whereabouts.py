@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ...schema.verdicts import Verdict
 from ...state.job import Job
-from ...state.ranks import Rank
+from ...state.ranks import STALE_AFTER_S, Rank
 from ..finding import MAX_PLACES, MAX_RANKS_OF_A_PLACE, Finding, Where, numbers
 from ..places import place_of
 from ..wording import listed
@@ -34,9 +34,19 @@ def with_whereabouts(job: Job, finding: Finding, named: list[Rank]) -> Finding:
                 awaited[place.waits_for].append(rank)
     # A worker's frame tells more than the frame in which its rank waits for it.
     places = _by_size(stuck) + [(frame, there) for frame, there in _by_size(waiting) if frame not in stuck]
-    where = tuple(Where(frame, numbers(there)[:MAX_RANKS_OF_A_PLACE]) for frame, there in places[:MAX_PLACES])
+    where = tuple(
+        Where(frame, numbers(there)[:MAX_RANKS_OF_A_PLACE], on_cpu=all(map(_burns_a_core, there)) or None)
+        for frame, there in places[:MAX_PLACES]
+    )
     waits = "".join(_wait_in_words(what, there) for what, there in _by_size(awaited)[:_WAITS_NAMED])
     return replace(finding, where=finding.where or where, summary=finding.summary + waits)
+
+
+def _burns_a_core(rank: Rank) -> bool:
+    """Return whether the training thread is known to run. Agents do not report that a thread sleeps."""
+    found, place = rank.examination, place_of(rank.examination)
+    running = found and (found.polls or (found.computing and found.computed_s_ago <= STALE_AFTER_S))
+    return bool(running and place and not place.awaited)
 
 
 def _by_size(groups: dict[str, list[Rank]]) -> list[tuple[str, list[Rank]]]:
