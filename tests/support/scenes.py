@@ -93,7 +93,7 @@ class Scene:
     def verdicts(self, now=NOW):
         return [(f"{f.kind}/{f.cause}", list(f.culprits), list(f.suspects)) for f in diagnose(self.job, now)]
 
-    def train(self, groups, compute_s, steps, first_step=0, joined=()):
+    def train(self, groups, compute_s, steps, first_step=0, joined=(), stepping=True):
         """Each step, every rank computes and then enters each of its groups in turn. Clocks start far apart.
 
         Those that have `joined` step no optimizer.
@@ -112,9 +112,11 @@ class Scene:
                     self._busy[member] += end - self._clock[rank]
                     self._clock[rank] = end
                     totals = (int(seconds * 1e9) for seconds in (self._busy[member], self._idle[rank]))
-                    timings.append(Timing(int(end * 1e9) + rank * 10**15, *totals, step * (rank not in joined)))
+                    timings.append(
+                        Timing(int(end * 1e9) + rank * 10**15, *totals, step * (stepping and rank not in joined))
+                    )
                 point = Points(np.array([member.communicator.row]), np.array([step]), np.array(timings).T[..., None])
-                add_points(self.job, point, self.now, stepping=True)
+                add_points(self.job, point, self.now, stepping)
 
 
 def paused(rank, pauses):

@@ -30,8 +30,6 @@ _DEVIATIONS_BEYOND_CHANCE, _RANKS_FOR_SPREAD = 2.25, 16
 _HEALTHY_SPREAD, _RANGES_OF_FEW = 0.03, 5
 # Ranks with one role make about as many operations as each other, within this factor.
 _SAME_ROLE = 2
-# Under overlap, a gap of this share of a step holds the forward pass, and is a fair sample of a rank's speed.
-_LONG_GAP = 0.3
 # Peers whose time outside operations is within this factor of their longest gap have next to no other gap.
 _NEVER_IDLE = 1.25
 # Some of the waits for a late rank fall in other communicators than its busiest.
@@ -110,7 +108,7 @@ def how_much_slower(view: View, late: Lateness) -> Level:
 def _slower_under_overlap(view: View, late: Lateness) -> float:
     computing = late.idle[0] if view.in_pipeline(late.rank) and not late.by_gap else overlap.computing(late.idle[0])
     cost, (gap, longer) = _cost_if_uniform(view, late), _longest_gap(view, late)
-    if gap < _LONG_GAP or longer <= 0:
+    if gap < overlap.LONG_GAP or longer <= 0:
         return cost / max(computing - cost, cost / 10)
     # A longer gap may be a slower GPU, or a chore before an equally fast backward pass. Rank 0 is known to have chores.
     if late.rank.number == 0:
@@ -162,7 +160,9 @@ def cost_without_past(view: View, late: Lateness, fleet: Fleet) -> float:
     """Return what replacing the rank would surely save. The slowest healthy rank would then set the pace."""
     if late.overlapped:
         gap, longer = _longest_gap(view, late)
-        return min(late.cost, longer) if gap >= _LONG_GAP and longer >= MIN_SHARE else _cost_if_uniform(view, late)
+        return (
+            min(late.cost, longer) if gap >= overlap.LONG_GAP and longer >= MIN_SHARE else _cost_if_uniform(view, late)
+        )
     own, others, _ = fleet.standing(late)
     if not own > 0:
         return late.cost

@@ -21,7 +21,7 @@ from .measures.view import MAX_REASSESSED, View, start_of
 from .onsets import UNCHANGED
 
 # A review tests the few ranks that were latest in one of the last windows, if that was by this share of the window.
-_MAX_TESTED, _WINDOWS_SCREENED, _MIN_DELAY = 3, 3, 0.08
+_MAX_TESTED, _WINDOWS_SCREENED, _MIN_DELAY = 3, 5, 0.08
 _PEERS_SAMPLED = 8
 # A typical delay must be this many deviations of the other windows. Half of it then counts as a delay.
 _DEVIATIONS = 8.0

@@ -59,7 +59,7 @@ def _bottleneck(view: View, links: Links) -> Bottleneck | None:
     ratio, cutoff = usual / slowest.rate, math.sqrt(usual * slowest.rate)
     communicator, inside = _communicator_of(view, slowest)
     cost = min(slowest.busy, inside) * (1 - 1 / ratio)
-    if not known and _had_a_pause(view, slowest):
+    if not known and _had_a_pause(view):
         return None
     # TCP runs on the hosts' cores, so it is also slow when they are overloaded.
     queueing = float(view.delays(rows_of((slowest.sender, slowest.receiver)), BOTTLENECK_S)[1].max())
@@ -119,10 +119,9 @@ def _communicator_of(view: View, link: Link) -> tuple[Communicator | None, float
     return link.communicator or likeliest, sum(times.values())
 
 
-def _had_a_pause(view: View, link: Link) -> bool:
+def _had_a_pause(view: View) -> bool:
     """Return whether a rank has lately kept the others waiting for long. A link's few bytes then give no fair rate."""
-    recent = (pause for pause in view.job.long_pauses.past if pause.ended_at > view.now - BOTTLENECK_S)
-    return any(not {link.sender.number, link.receiver.number}.isdisjoint(pause.ranks) for pause in recent)
+    return any(pause.ended_at > view.now - BOTTLENECK_S for pause in view.job.long_pauses.past)
 
 
 def _onset(link: Link, cutoff: float) -> float | None:

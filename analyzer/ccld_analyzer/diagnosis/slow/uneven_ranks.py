@@ -8,11 +8,15 @@ from .measures.view import View
 from .slowdown import advice, which_costs
 
 _MIN_EXTRA = 0.15  # as a share of the time that their peers compute
+_MIN_COMPUTING = 0.6
 
 
 def find_uneven_ranks(view: View, late: list[Lateness]) -> Finding | None:
     worst = max(late, key=lambda one: one.cost, default=None)
-    if worst is None or worst.cost < _MIN_EXTRA * worst.idle[1] * view.relax(worst.key, 0.7):
+    if worst is None:
+        return None
+    # Under overlap, peers also compute while their operations run.
+    if worst.cost < _MIN_EXTRA * max(worst.idle[1], _MIN_COMPUTING * worst.overlapped) * view.relax(worst.key, 0.7):
         return None
     ranks = [one.rank for one in late]
     verb, (own, usual) = "computes" if len(ranks) == 1 else "compute", worst.idle

@@ -23,6 +23,11 @@ MIN_GROWTH = 0.04
 MIN_SLOWER_BY_GAP = 0.06
 # Lateness minus waits in other communicators counts only from this share of those waits, as both are estimates.
 _MIN_REMAINDER = 0.5
+# A gap of this share of a step holds the forward pass, and is a fair sample of a rank's speed.
+LONG_GAP = 0.3
+# Peers gain a layer on a rank that is slower by s in 1/s layers, while their gaps shrink to none. So s is about this
+# share of one layer's gap over all of theirs.
+_RUN_UP = 0.6
 _Change = tuple[Pace | None, Pace | None]  # a typical step before the lateness began, and since
 
 
@@ -58,8 +63,20 @@ def proven_cost(rank: Rank, peers: list[Rank], since: float, waits: float, mean_
     longest_wait = longer_s / own.clock_s
     slower = slower_by_gap(own, usual, waits) * computing(own.idle_s / own.clock_s)
     grown = _growth((_before([rank], since), own), (_before(peers, since), usual))
-    cost = max(mean_wait, longest_wait, slower, grown) - elsewhere
+    cost = max(mean_wait, longest_wait, slower, grown, _cost_by_run_up(own, usual)) - elsewhere
     return cost if cost >= _MIN_REMAINDER * elsewhere else 0.0
+
+
+def _cost_by_run_up(own: Pace, usual: Pace) -> float:
+    """Estimate the cost under FSDP from how soon in each step the peers get a whole layer ahead.
+
+    From then on they always have an operation running. So the slower the rank, the fewer gaps its peers have.
+    """
+    if own.longest_gap_s >= LONG_GAP * own.clock_s or not 2 * usual.idle_s < own.idle_s >= own.clock_s / 2:
+        return 0.0
+    gap_s = own.idle_s / max(own.overlapping, 1)
+    slower = _RUN_UP * gap_s / max(usual.idle_s - usual.longest_gap_s, gap_s / 4)
+    return slower / (1 + slower) * _COMPUTING
 
 
 def slower_by_gap(own: Pace, usual: Pace, waits: float) -> float:
