@@ -78,7 +78,7 @@ def test_all_ranks_wait_for_a_stale_lock_before_they_join(lab, job):
 
 @on("compiled")
 def test_a_rank_skips_a_batch_after_a_nan(lab, job):
-    named(strike(lab, job, "nan", 1, 25), "inconsistent/step_mismatch", [1], [])
+    named(strike(lab, job, "nan", 1, 25), "inconsistent/op_mismatch", [1], [])
 
 
 @on("fsdp_tp")

@@ -111,7 +111,7 @@ def _finding(case: Case, pausing: dict[Rank, KnownPause]) -> Finding:
         remedy=Remedy.NONE,
         hung=False,
         summary=f"{located(ranks)} {have(ranks)} not entered {scene.title}; {scene.victims}.{late_tasks(ranks)} "
-        f"The job has paused here before, for up to {longest_s:.0f} s.{late_tasks(ranks)}",
+        f"The job has paused here before, for up to {longest_s:.0f} s.",
         evidence=(*states, *scene.who_waits),
         path=scene.path(
             f"{WAITING_FOR} {listed(ranks).capitalize()}.",

@@ -20,6 +20,30 @@ TOKENS_IN_STEP = 5
 SLOW_ENVIRONMENT_S = 8
 
 
+class Policy(torch.nn.Module):
+    """Its sleeps are in several functions, as a real model's time is. One sleep in a loop would be a poll."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = script.network()
+
+    def forward(self, state, steps=1.0):
+        return self.feed_forward(self.attend(state, steps / 2), steps / 2)
+
+    def attend(self, state, steps):
+        script.compute(steps)
+        return (state @ state.T).softmax(-1) @ state
+
+    def feed_forward(self, state, steps):
+        script.compute(steps)
+        return self.layers(state)
+
+
+def sample(logits):
+    script.compute(0.2 / TOKENS_IN_STEP)
+    return logits.tanh()
+
+
 def reset_environment(step):
     if script.strikes("blocks", rank, step):
         script.NEVER.wait()
@@ -31,14 +55,13 @@ def reset_environment(step):
 @torch.no_grad()
 def generate(state, tokens):
     for _ in range(tokens):
-        state = policy(state).tanh()
-        script.compute(1 / TOKENS_IN_STEP)
+        state = sample(policy(state, 0.8 / TOKENS_IN_STEP))
     return state
 
 
 dist.init_process_group("gloo")
 rank, learners = dist.get_rank(), dist.new_group(list(range(ACTOR)))
-policy = script.network()
+policy = Policy()
 if rank != ACTOR:
     model = DistributedDataParallel(policy, process_group=learners)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -50,7 +73,6 @@ for step in range(0, script.STEPS, STEPS_IN_ROUND):
         rollout = generate(reset_environment(step), next(lengths) * TOKENS_IN_STEP)
     dist.broadcast(rollout, ACTOR)
     for _ in range(STEPS_IN_ROUND if rank != ACTOR else 0):
-        script.compute()
         model(rollout + rank).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
