@@ -82,11 +82,11 @@ def _run(command: list[str]) -> tuple[str, str]:
 def _unreadable_python(pid: int) -> str | None:
     """Return the path of the process's libpython or python, if the agent may see the process but not read that file."""
     try:
+        program = os.readlink(f"/proc/{pid}/exe")  # this fails without the right to trace, which `maps` may not
         mapped = _LIBPYTHON.search(Path(f"/proc/{pid}/maps").read_text(errors="surrogateescape"))
-        path = mapped[1] if mapped else os.readlink(f"/proc/{pid}/exe")
     except OSError:
         return None
-    opened = f"/proc/{pid}/root{path}" if mapped else f"/proc/{pid}/exe"
+    path, opened = (mapped[1], f"/proc/{pid}/root{mapped[1]}") if mapped else (program, f"/proc/{pid}/exe")
     return None if os.access(opened, os.R_OK, effective_ids=True) else os.fsencode(path).decode(errors="replace")
 
 
