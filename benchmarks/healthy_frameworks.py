@@ -79,7 +79,8 @@ class Tally:
 def start(lab: Lab, kind: str, name: str, seconds: float) -> Run:
     job, folder = JOBS[kind], lab.folder / name
     step_s = job.step_s * SLOWER
-    watched = with_probes(lab.environment) | {"CCLD_JOB": name, "CCLD_RING_DIR": lab.rings}
+    watched = with_probes({"PYTHONPATH": lab.environment["PYTHONPATH"]})
+    watched |= {"CCLD_JOB": name, "CCLD_RING_DIR": str(lab.rings)}
     steps = math.ceil(seconds / step_s / job.stretch)
     return Run(name, folder, job.start(lab, folder, STEPS=steps, STEP_S=step_s, **watched))
 

@@ -65,9 +65,10 @@ class Job:
         command = [*before, python, *self.launcher(self.ranks), _SCRIPTS / self.script, *self.arguments]
         variables = {"FOLDER": folder, "RANKS": self.ranks, "STEPS": self.steps, "STEP_S": self.step_s}
         variables |= _OFFLINE | {"MASTER_PORT": free_port(), "TORCHINDUCTOR_CACHE_DIR": lab.folder.parent / "inductor"}
-        if self.package == "ray":
+        variables |= settings
+        if self.package == "ray":  # last, so that no setting undoes it
             command, variables = [*_ONLY_LOOPBACK, *command], variables | _ray_variables(lab)
-        return lab.start(command, **variables | settings)
+        return lab.start(command, **variables)
 
 
 JOBS = {
