@@ -87,6 +87,23 @@ HANGS = {
         2,
         "train(30); save(1, stall); train(5); rank == 2 and stall(); train(1)",
     ),
+    "a stall while the rank's own checkpoint is being written": (
+        1,
+        """
+        import torch.distributed.checkpoint as dcp
+        class Endless(dcp.FileSystemWriter):
+            def write_data(self, plan, planner):
+                with open(os.devnull, "wb", buffering=0) as file:
+                    while True:
+                        file.write(bytes(1 << 20))
+                        time.sleep(0.1)
+        train(30)
+        dcp.async_save({"weight": torch.ones(4)}, storage_writer=Endless("saved"), process_group=side)
+        train(10)
+        rank == 1 and stall()
+        train(1)
+        """,
+    ),
     "all wait for a save that hangs": (0, "train(30); saved = save(0, stall); train(5); saved.result()"),
     "one waits for a save that hangs": (
         2,
@@ -143,12 +160,28 @@ def test_a_hang_is_laid_to_its_rank_whatever_the_other_threads_do(lab, cluster):
     scenes = {name: start(lab, cluster, body) for name, (_, body) in HANGS.items()}
     watch_all(scenes, lambda _, diagnoses: any(one["class"] == "not_entered" for one in diagnoses))
     time.sleep(3)
-    for name, (_, watch) in scenes.items():
-        watch.look()
-        print(name, watch, sep="\n")
+    watch_all(scenes, lambda *_: True)
     assert {name: alarms(watch) for name, (_, watch) in scenes.items()} == {
         name: [(STALLED, (culprit,), ())] for name, (culprit, _) in HANGS.items()
     }
+    for name, (_, watch) in scenes.items():
+        assert watch.latest[0]["where"][0]["frame"].startswith("stall "), name
+
+
+def test_a_save_that_times_out_is_laid_to_the_rank_that_never_came(lab, cluster):
+    body = """
+        import datetime
+        brief = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=8))
+        train(30)
+        saved = save(1, stall, brief)
+        train(100)
+        saved.result()
+    """
+    ranks, watch = start(lab, cluster, body)
+    ranks[0].finish(1)
+    assert watch.until(lambda _: alarms(watch), TIMEOUT_S), watch
+    watch.keep_on(3)
+    assert alarms(watch) == [(STALLED, (1,), ())], watch
 
 
 def test_a_straggler_is_named_during_another_ranks_slow_save(lab, cluster):

@@ -59,6 +59,17 @@ def waiting_threads(stack: Iterable[str]) -> list[Thread]:
     return [Thread(name, tuple(frames)) for name, frames in threads]
 
 
+def other_threads(stack: Iterable[str]) -> list[Thread]:
+    """Return the threads that the training thread is not known to wait for."""
+    threads: list[tuple[str, list[str]]] = []
+    for line in stack:
+        if (heading := _HEADING.fullmatch(line)) and heading[1] == "Thread":
+            threads.append((heading[2], []))
+        elif threads:
+            threads[-1][1].append(line)
+    return [Thread(name, tuple(frames)) for name, frames in threads]
+
+
 def function_and_file(frame: str) -> tuple[str, str]:
     """Return a frame's function, without the class that newer releases of py-spy put before it, and its file."""
     match = _FRAME.fullmatch(frame)

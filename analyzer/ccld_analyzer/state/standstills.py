@@ -1,5 +1,6 @@
 """Stores standstills: the unfinished operations and last calls that a rank reports when it goes quiet."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,6 +14,8 @@ _MAX_PENDING = 512  # of a rank; an agent sends at most 384
 # Once a rank has more calls for each communicator than the second number, each is cut to the first number.
 CALLS_KEPT, _MAX_CALLS = 48, 64
 _FAILED, _DEFERRED, _UNTRUSTED = int(Trait.FAILED), int(Trait.DEFERRED), int(Trait.UNTRUSTED)
+# The exceptions with which a future hands a failed operation on to the training thread.
+_PASSED_ON = re.compile(r"CheckpointException|RuntimeError|Dist\w*Error")
 
 
 def add_standstills(job: Job, quiet: Column, members: Column, pending: Column) -> None:
@@ -34,7 +37,7 @@ def add_standstills(job: Job, quiet: Column, members: Column, pending: Column) -
     # A background thread's failure is the rank's only if the rank has not survived it.
     for place in np.flatnonzero(failed & ~of_step).tolist():
         rank = ranks.views[owners[place]]
-        of_step[place] = ranks.timed_out[rank.row] or (rank.dead and bool(rank.exception))
+        of_step[place] = ranks.timed_out[rank.row] or (rank.dead and bool(_PASSED_ON.fullmatch(rank.exception)))
     ranks.running[quiet] = np.bincount(owners[started & holding & of_step], minlength=len(ranks))[quiet]
     ranks.unstarted[quiet] = marked(owners[~started & of_step], len(ranks))[quiet]
     ranks.failing[quiet] = marked(owners[failed & of_step], len(ranks))[quiet]

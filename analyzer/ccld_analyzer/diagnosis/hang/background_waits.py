@@ -4,16 +4,17 @@ The wait-for graph has only the training threads' operations, so a rank that wai
 late in it. Its stack tells it from a late rank, and a second graph, of background operations, shows whom it waits for.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from ...schema.stacks import function_and_file
+from ...schema.stacks import function_and_file, other_threads, user_frames
 from ...schema.verdicts import Remedy, Severity, Verdict
 from ...state.members import Condition
 from ...state.ranks import Rank
-from ..finding import Finding, numbers
+from ..finding import MAX_PLACES, Finding, Where, numbers
 from ..places import Place, place_of
 from ..wording import listed
 from .case import ASK_AHEAD_S, Case
@@ -95,9 +96,26 @@ def _of_background(case: Case, behind: Case, finding: Finding, blocked: list[Ran
         waiting=tuple(sorted({*finding.waiting, *numbers(held_up)} - set(finding.named))),
         trace=partial(trace, behind.graph, finding),
         summary=f"{finding.summary} The call is a background thread's, and training waits for it.",
+        where=tuple(_places_of_twins(case, finding, blocked[0]))[:MAX_PLACES],
         evidence=(link, *finding.evidence),
         action=finding.action + " Look at its other threads, and not only the first." * bool(finding.culprits),
     )
+
+
+def _places_of_twins(case: Case, finding: Finding, victim: Rank) -> Iterator[Where]:
+    """Yield where each culprit's background thread is, if its training thread does not wait for that one.
+
+    It is the thread that runs the same functions as the one which the victim waits for.
+    """
+    awaited = set(map(function_and_file, place.awaited)) if (place := place_of(victim.examination)) else set()
+    awaited = {call for call in awaited if not call[1].endswith("/threading.py")}
+    for rank in filter(None, map(case.job.ranks.get, finding.culprits[:MAX_PLACES])):
+        if rank.examination and (place := place_of(rank.examination)) and not _waits_for_thread(place):
+            threads = (thread.frames for thread in other_threads(rank.examination.stack))
+            shared = {frames: len(awaited.intersection(map(function_and_file, frames))) for frames in threads}
+            if any(shared.values()):
+                twin = max(shared, key=shared.__getitem__)
+                yield Where((user_frames(twin) or twin)[0], (rank.number,))
 
 
 def _without_stacks(case: Case, behind: Case, unread: list[Rank]) -> list[Finding]:

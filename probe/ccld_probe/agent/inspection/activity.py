@@ -82,6 +82,9 @@ class ProcessActivity:
         before = self._before if self._before and tid == self._tid else totals
         self._before, self._tid = totals, tid
         self._cpu.follow(tid)
+        self._cpu.saves_aside = habits.saves_aside
+        if habits.saves_aside and not self.waits:  # what a background checkpoint writes is no work of the step
+            before, totals = (one._replace(io=one.own_io, children={}) for one in (before, totals))
         signs = self._check_sockets(children, habits) or Signs(_describe_io(before, totals, habits))
         cpu = self._cpu.check(stat.cpu_s, habits, judged=not signs.work)
         work = signs.work or cpu.work or (self._describe_children(before, totals, closely) if self.waits else "")

@@ -46,13 +46,15 @@ class CpuActivity:
         self._glances: dict[int, Glances] = {}
         self._woke_at = self._cpu_s = -math.inf
         self._waits: int | None = None
+        self.saves_aside = False  # as in Habits
 
     @property
     def waits(self) -> bool:
         """Whether the training thread may be waiting for other threads or processes. In one long sleep, it is not."""
         if (own := read_times(self._pid, self._tid)) and own.waits != self._waits:
             self._woke_at, self._waits = -math.inf if self._waits is None else own.at, own.waits
-        return time.monotonic() - self._woke_at < _POLLS_WITHIN_S or not blocked_in(self._pid, self._tid).asleep
+        polls = time.monotonic() - self._woke_at < _POLLS_WITHIN_S
+        return polls or not (self.saves_aside or blocked_in(self._pid, self._tid).asleep)
 
     def follow(self, tid: int) -> None:
         if tid != self._tid:

@@ -83,7 +83,8 @@ class Responder:
         late = self._latecomers.found(frozenset(self._to_search.update(sought, now)))
         starters = list(self._starters.report({rank.pid for rank in known.values() if not rank.dead}, now))
         ringless = [*(one.process for one in late), *(one for one, _ in starters)]
-        self._pids = frozenset([*(rank.pid for rank in ranks if not rank.dead), *(one.pid for one in ringless)])
+        live = (rank.pid for rank in ranks if not (rank.dead or rank.is_helper))  # a helper works for its rank
+        self._pids = frozenset([*live, *(one.pid for one in ringless)])
         earlier, self._examinations = self._examinations, {}
 
         def examine(key: Hashable, pid: int, expected: proc.Process | None, rank: Rank | None = None) -> Examination:

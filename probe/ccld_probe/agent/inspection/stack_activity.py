@@ -11,6 +11,7 @@ _FUNCTIONS_OF_WORK, _LINES_OF_WORK = 3, 5
 # The rarest samples are ignored, because a stack that is read from a running process can be inconsistent.
 _SHARE_OF_SAMPLES_USED = 0.98
 _SECONDS_COMPARED = 6
+_WAIT_FRAMES = 3
 _STANDARD_LIBRARY = r"\((<frozen |.*/lib(64)?/python3\.\w+/(?!(site|dist)-packages/))"
 _CLIENTS = r"requests|urllib3|httpx|httpcore|h11|aiohttp|anyio|botocore|boto3|grpc|redis|zmq"
 # What a loop calls to ask whether it may go on. The bytes that these move are counted at the sockets.
@@ -25,6 +26,12 @@ _LOGGER = re.compile(
     r"|opentelemetry|ddtrace|datadog|codecarbon|torch/utils/tensorboard)/|/logging/handlers\.py"
 )
 _SPINNING_WAIT = re.compile(r"(\S+\.)?synchronize \(|.*/(torch/distributed/distributed_c10d|cuda/streams)\.py")
+_CHECKPOINT = re.compile(r"/torch/distributed/checkpoint/")
+# A training thread that is in none of these does not wait for a checkpoint, or for a worker.
+_AWAITING = re.compile(
+    r"/(concurrent/futures|multiprocess(ing)?|asyncio|torch/futures|torch/distributed/checkpoint)/"
+    r"|/(queue|subprocess|selectors)\.py|^(\S+\.)?join \("
+)
 _FORWARD = re.compile(r"^(\S+\.)?_call_impl \(.*/torch/nn/modules/module\.py")
 
 
@@ -37,6 +44,7 @@ class Habits(NamedTuple):
     in_logger: bool = False  # the training thread itself is in a logger's code, as when it waits for an upload
     in_spinning_wait: bool = False  # it waits for its GPU or in a collective, either of which may burn a core
     in_library_wait: bool = False  # it is in the standard library, and so in no call that has threads of its own
+    saves_aside: bool = False  # another thread saves a checkpoint, and the training thread does not wait for it
 
 
 class StackActivity:
@@ -82,6 +90,7 @@ class StackActivity:
             in_logger=in_logger,
             in_spinning_wait=bool(_SPINNING_WAIT.match(innermost)),
             in_library_wait=bool(re.search(_STANDARD_LIBRARY, innermost)),
+            saves_aside=any(_ever(seen, _CHECKPOINT) for seen in helpers) and not _awaits(own),
         )
 
     def _is_varied(self, thread: str) -> bool:
@@ -93,6 +102,11 @@ class StackActivity:
             left -= count
         functions = {tuple(frame.rpartition(":")[0] for frame in stack) for stack in stacks}
         return len(functions) >= _FUNCTIONS_OF_WORK or len(stacks) >= _LINES_OF_WORK
+
+
+def _awaits(own: Counter[Stack]) -> bool:
+    """Return whether the training thread may wait for a thread or child. Its outer frames may be a launcher's."""
+    return not own or any(_AWAITING.search(frame) for stack in own for frame in stack[-_WAIT_FRAMES:])
 
 
 def _ever(seen: Counter[Stack], pattern: re.Pattern[str]) -> bool:

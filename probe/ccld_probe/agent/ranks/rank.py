@@ -20,6 +20,7 @@ from ..ring import layout
 from ..ring.layout import Rows
 from ..ring.reader import LARGEST_COMMUNICATOR, Ring
 from . import sampling
+from .background_failures import BackgroundFailures
 from .call_history import CallHistory
 from .durations import OwnTimes, Predecessors, timed
 from .identity import identify
@@ -63,7 +64,7 @@ class Rank:
         self.writer: proc.Process | None = None  # the holder of the ring's lock, if visible
         self.skipped = False  # the latest read left it out, so its tables may be stale
         self.liveness = wire.LIVENESS_UNSPECIFIED
-        self._progress = Progress()
+        self._progress, self._background_failures = Progress(), BackgroundFailures()
         self.read_at = self.moved_at = self.liveness_at = now
         self.communicators: Rows = np.empty(0, layout.COMMUNICATOR)
         self.peers: Rows = np.empty(0, layout.PEER)
@@ -188,6 +189,7 @@ class Rank:
             self._paced_dropped = self.ring.dropped
         if len(records):
             self.marks = _buffered(self.marks, sampling.marks(self.calls.add(records), self.communicators))
+            self._background_failures.add(records, self.communicators)
             surplus = len(self._tail) + len(records) - _TAIL_RECORDS
             self._tail = layout.joined(self._tail[max(surplus, 0) :], records[-_TAIL_RECORDS:])
         self.periods.close(now, self.identity.world_size if self.identity else 0, last_time=self.dead)
@@ -224,12 +226,11 @@ class Rank:
 
     def pending_rows(self) -> Rows:
         """Return the operations that failed since the last success, then the running and the unstarted ones."""
-        # A background operation that has no end was cut short by the rank's own clean-up.
-        lost = (self._tail["kind"] == layout.RECORD_BACKGROUND) & (self._tail["flags"] & codes.FAILED != 0)
-        finished = self._tail.compress((self._tail["kind"] == layout.RECORD_FINISH) | lost & (self._tail["end_ns"] > 0))
+        finished = self._tail.compress(self._tail["kind"] == layout.RECORD_FINISH)
         finished = finished.compress(finished["flags"] & codes.UNOBSERVABLE == 0)  # as when clean-up drops a Work
         succeeded = np.flatnonzero(finished["flags"] & codes.FAILED == 0)
         failed = finished[succeeded[-1] + 1 :] if len(succeeded) else finished
+        failed = layout.joined(failed, self._background_failures.records)
         failures = layout.converted(failed[:PENDING_SENT], tables.OPERATION)
         failures["started"] = failed["start_ns"][:PENDING_SENT] != 0
         running = self._unfinished["state"] & np.uint64(0xFF) == layout.PHASE_STARTED

@@ -1,0 +1,46 @@
+"""Waits of background threads, where the stacks are missing or the ranks are on GPUs."""
+
+from ccld_analyzer.state.answers import Examination
+from ccld_analyzer.state.members import Condition
+from support.scenes import NOW, Scene, diagnose
+
+ON_FUTURE = ("wait (/lib/python3.11/threading.py:3)", "result (/lib/python3.11/concurrent/futures/_base.py:4)")
+ELSEWHERE = ("load (/src/train.py:5)",)
+
+
+def saving(stacks, *, quiet_s=9.0, gpu=False, entered=(0, 1)):
+    """Return three ranks, of which the `entered` ones have a background thread in a collective."""
+    scene = Scene(3, quiet_s, gpu)
+    side = scene.group(range(3))
+    for member in side.values():
+        member.condition = Condition.BACKGROUND
+    scene.enter(side, entered)
+    for rank, stack in zip(scene.ranks.values(), stacks, strict=True):
+        rank.examination = Examination(NOW, quiet_s, stack=stack, obstacle="" if stack else "it is not permitted")
+    return scene
+
+
+def test_a_background_wait_is_no_hang_while_training_pauses_elsewhere():
+    assert saving([ELSEWHERE] * 3).verdicts() == []
+    assert saving([()] * 3).verdicts() == []
+
+
+def test_a_late_ranks_stack_says_whether_it_is_the_victim_of_a_background_wait():
+    for gpu in (False, True):
+        for stack, culprit in ((ON_FUTURE, 2), (ELSEWHERE, 0)):
+            scene = saving([stack, ELSEWHERE, ELSEWHERE], gpu=gpu)
+            scene.enter(scene.world, [1, 2])
+            assert scene.verdicts() == [("not_entered/stalled", [culprit], [])]
+
+
+def test_with_no_stack_both_ends_are_suspects():
+    scene = saving([()] * 3)
+    scene.enter(scene.world, [1, 2])
+    assert scene.verdicts() == [("not_entered/unknown", [], [0, 2])]
+
+
+def test_a_job_that_waits_for_threads_whose_collectives_go_on_is_not_hung():
+    for stack, hung in ((ON_FUTURE, False), (ELSEWHERE, True)):
+        scene = saving([stack] * 3, quiet_s=9999.0, entered=())
+        scene.job.member_table.moved_at[:], scene.job.rank_table.steps[:] = NOW, 50
+        assert [(one.cause, one.hung) for one in diagnose(scene.job, NOW)] == [("all_stalled", hung)]
