@@ -45,6 +45,7 @@ SCENES = {
         "uploads on a pool": ("pooled(lambda: send(50_000, 0.1))", "it uploads"),
     },
     "waits beside traffic": {
+        "downloads from the same server": ("while True: get('range').read(); time.sleep(0.1)", "it downloads"),
         "polls a server": ("while get('status').read(): time.sleep(0.05)", ""),
         "sleeps beside a logger": ("beside(log); time.sleep(600)", ""),
         "blocks beside a logger": ("beside(log); queue.Queue().get()", ""),

@@ -30,9 +30,10 @@ class Signs(NamedTuple):
     """What a process was seen to do between two checks."""
 
     work: str = ""
-    transfer: wire.Transfer.ValueType = wire.TRANSFER_UNSPECIFIED
+    transfer: wire.Transfer = wire.TRANSFER_UNSPECIFIED
     computing: str = ""  # work, unless it is a CUDA wait
     polls: bool = False
+    undecided: bool = False
 
 
 class Io(NamedTuple):
@@ -62,7 +63,7 @@ class ProcessActivity:
         self._before: _Totals | None = None
         self._cpu, self._transfers = CpuActivity(pid), Transfers(pid, channels)
         self._glances: dict[int, Glances] = {}
-        self._polling: set[int] = set()  # children
+        self._polls: dict[int, bool] = {}  # whether a child only polls
         self.denied = False
         self.in_kernel = True
 
@@ -91,7 +92,7 @@ class ProcessActivity:
         in_doubt = signs.transfer or (closely and not (work or cpu.computing))
         if in_doubt and (habits.uses_network or (habits.helper_uses_network and self.waits)):
             self._transfers.look_for_server()
-        return Signs(work, signs.transfer, cpu.computing, cpu.polls)
+        return Signs(work, signs.transfer, cpu.computing, cpu.polls, cpu.undecided and not work)
 
     def close(self) -> None:
         self._transfers.close()
@@ -108,12 +109,13 @@ class ProcessActivity:
         used_s = {pid: one.cpu_s - before.children.get(pid, _Child("")).cpu_s for pid, one in after.children.items()}
         busy = [pid for pid in used_s if used_s[pid] / seconds >= BUSY_CORES]
         self._glances = {pid: self._glances.get(pid) or Glances(pid, pid) for pid in busy[:_MAX_CHILDREN_GLANCED_AT]}
+        self._polls = {pid: polls for pid, polls in self._polls.items() if pid in after.children}
         for pid in busy:
-            if pid in self._glances and (closely or pid not in self._polling) and _same_user(pid, self._pid):
-                (self._polling.add if only_polls(pid, self._glances[pid]) else self._polling.discard)(pid)
-            if pid not in self._polling:
+            if pid in self._glances and (closely or not self._polls.get(pid)) and _same_user(pid, self._pid):
+                polls = only_polls(pid, self._glances[pid])
+                self._polls[pid] = self._polls.get(pid, False) if polls is None else polls
+            if not self._polls.get(pid):
                 return f"its child {after.children[pid].name} (pid {pid}) is computing"
-        self._polling &= after.children.keys()
         reaped_cores = (after.reaped_cpu_s - before.reaped_cpu_s) / seconds
         return "it runs short-lived child processes" if reaped_cores >= BUSY_CORES else ""
 

@@ -35,6 +35,7 @@ class CpuSigns(NamedTuple):
     work: str = ""  # it computes, and gets on
     computing: str = ""  # it computes or spins
     polls: bool = False  # the training thread goes round a short loop
+    undecided: bool = False  # a thread wants a core, but has had too little of one to show what for
 
 
 class CpuActivity:
@@ -91,6 +92,7 @@ class CpuActivity:
         threads = interpreter.threads()
         states = {one: threads.get(self._before[one].own_tid, 0) for one in computing}
         in_python = [one for one, state in states.items() if state and interpreter.position(state)]
+        undecided = False
         for one in in_python[:_MAX_GLANCES]:
             spent, who = self._glances[one].take(interpreter, states[one]), "it" if one == self._tid else "its thread"
             if spent in _PROGRESS:
@@ -98,21 +100,23 @@ class CpuActivity:
             if spent is Spent.ONE_CALL:
                 return CpuSigns(computing=f"{who} computes in one long call into C")
             polls |= one == self._tid and spent is Spent.SHORT_LOOP
+            undecided |= spent is None
         native = [one for one in computing if one not in in_python]
         if self._tid in native:
             return CpuSigns(computing="it computes outside Python")
         # A tokenizer's pool, or autograd's thread. Threads that run no Python can be awaited only from within C.
         if native and blocked_in(self._pid, self._tid).on_lock and not habits.in_library_wait:
             return CpuSigns(computing="threads of the C library that it has called are computing")
-        return CpuSigns(polls=polls)
+        return CpuSigns(polls=polls, undecided=undecided)
 
 
-def only_polls(pid: int, glances: Glances) -> bool:
-    """Return whether a process is Python, and its main thread goes round a short loop."""
+def only_polls(pid: int, glances: Glances) -> bool | None:
+    """Return whether a process is Python, and its main thread goes round a short loop; or None if it is too early."""
     with contextlib.suppress(OSError), interpreter_of(pid) as interpreter:
         times = read_times(pid, pid)
         if times and times.running and (state := interpreter.threads().get(times.own_tid)):
-            return glances.take(interpreter, state) is Spent.SHORT_LOOP
+            spent = glances.take(interpreter, state)
+            return None if spent is None else spent is Spent.SHORT_LOOP
     return False
 
 

@@ -118,7 +118,9 @@ class Examination:
             if signs.computing:
                 self._computing = signs, (worked_at := time.monotonic())
             self._polls = signs.polls
-            self._watched_s = now - began
+            # The analyzer takes time watched without a sign of work for a stall.
+            if not signs.undecided or now - began >= _ALWAYS_SAMPLED_S:
+                self._watched_s = now - began
 
     def _sample(self, stack_activity: StackActivity) -> str:
         try:

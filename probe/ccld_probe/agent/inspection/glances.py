@@ -12,7 +12,7 @@ from .thread_times import turn_on_core
 
 _READ_EVERY_S, _READS_AT_ONCE, _LONGEST_GLANCE_S = 0.002, 8, 0.7
 # A thread that had no core seems to stand still, so it must have run this many times between the reads.
-_TURNS = 120
+_TURNS, _TURNS_WITHOUT_GIL = 120, 40
 # A loop that polls holds the GIL for more than this share of its time.
 _GIL_SHARE = 0.08
 # A glance sees a loop change its instruction this often at least. It sees one long call follow another less often.
@@ -22,8 +22,8 @@ _ONE_CALL_SHARE = 0.985
 # An inner loop that starts over again and again moves its iterator both ways.
 _ADVANCES, _ONE_WAY_SHARE = 3, 0.85
 _MAX_FRAMES, _MAX_ITERATORS, _MAX_REMEMBERED = 3, 12, 4096
-# A loop that polls, with the functions that it calls, is seen at fewer instructions than this.
-_SHORT_LOOP_INSTRUCTIONS = 40
+# A loop that polls, with the functions that it calls, is seen at fewer instructions and in fewer frames than these.
+_SHORT_LOOP_INSTRUCTIONS, _SHORT_LOOP_FRAMES = 64, 10
 
 
 class Spent(Enum):
@@ -45,19 +45,22 @@ class Glances:
     def take(self, interpreter: Interpreter, state: int) -> Spent | None:
         """Watch the thread for a moment. Return None if it has not yet run for long enough."""
         deadline, last = time.monotonic() + _LONGEST_GLANCE_S, None
-        while self._turns < _TURNS and time.monotonic() < deadline:
+        while not self._is_enough() and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
                 if (turn := turn_on_core(self._pid, self._tid)) is not None:
                     self._turns += last not in (None, turn)
                     last = turn
                     self._read(interpreter, state)
             time.sleep(_READ_EVERY_S)
-        if self._turns < _TURNS:
+        if not self._is_enough():
             return None
         try:
             return self._judge(interpreter) if self._seen else None
         finally:
             self._reset()
+
+    def _is_enough(self) -> bool:
+        return self._turns >= (_TURNS if any(position.has_gil for position in self._seen) else _TURNS_WITHOUT_GIL)
 
     def _reset(self) -> None:
         self._turns = self._changes = self._latest = 0
@@ -87,7 +90,8 @@ class Glances:
             return Spent.ITERATING
         if gil_share <= _GIL_SHARE:
             return Spent.CALLS if len(instructions) > 1 else Spent.ONE_CALL
-        if len(instructions) >= _SHORT_LOOP_INSTRUCTIONS:
+        frames = {position.frame for position in self._seen}
+        if len(instructions) >= _SHORT_LOOP_INSTRUCTIONS or len(frames) >= _SHORT_LOOP_FRAMES:
             return Spent.PYTHON
         if self._changes >= _CHANGES_OF_A_LOOP and usual_count < _ONE_CALL_SHARE * total:
             self._looping = {*instructions}

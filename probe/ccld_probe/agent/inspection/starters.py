@@ -10,7 +10,7 @@ import re
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -76,7 +76,7 @@ class Starters:
         self._poller = Poller("starters", self._poll, self._closed)
         self.was_paused = False  # this agent is part of the job, and has just been suspended with it
         self._reported_at = math.inf
-        self._with_ring: Set[int] = frozenset()
+        self._with_ring: Mapping[int, int] = {}
         self._found: tuple[_Candidate, ...] = ()
         self._reported: dict[_Candidate, float] = {}  # with the time at which it was last a starter
         # The rest belongs to the thread.
@@ -85,8 +85,8 @@ class Starters:
         self._young: list[int] = []
         self._listed_for: object = None
 
-    def report(self, with_ring: Set[int], now: float) -> Iterator[tuple[proc.Process, wire.Starter]]:
-        """Yield each starter, and each one that has just ended. `with_ring` has the pids of the reported ranks."""
+    def report(self, with_ring: Mapping[int, int], now: float) -> Iterator[tuple[proc.Process, wire.Starter]]:
+        """Yield each starter, and each one that has just ended. `with_ring` has the reported ranks' numbers, by pid."""
         self._with_ring = with_ring
         self.was_paused, self._reported_at = self._run is not None and now - self._reported_at > _PAUSED_GAP_S, now
         if not self._closed.is_set():
@@ -166,7 +166,7 @@ class Starters:
         if all(one.ruled_out for one in self._candidates.values()):
             return ()
         with_ring = self._with_ring
-        for pid in self._candidates.keys() | with_ring:
+        for pid in self._candidates.keys() | with_ring.keys():
             below = self._candidates.get(pid)
             for above in filter(None, map(self._candidates.get, _ancestors(pid))):
                 is_worker = below is not None and below.place == above.place and pid not in with_ring
@@ -178,6 +178,8 @@ class Starters:
         by_user: dict[int | None, list[_Candidate]] = defaultdict(list)
         for pid, one in self._candidates.items():
             one.ruled_out |= pid in with_ring
+            # A rank that set its own variables is no candidate, but the programs that it runs inherit them.
+            one.ruled_out = one.ruled_out or one.identity.rank in map(with_ring.get, _ancestors(pid))
             if not one.ruled_out and len(by_user[one.process.user]) < _MAX_OF_A_USER:
                 with contextlib.suppress(OSError):
                     _look_at(one)

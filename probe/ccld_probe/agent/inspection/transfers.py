@@ -6,7 +6,7 @@ A transfer moves many bytes one way. Polls, heartbeats and the store exchange sm
 import contextlib
 import functools
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from .. import proc
@@ -23,7 +23,7 @@ _ONE_WAY_RATIO = 8
 _NAMESPACE_BYTES = 64 << 10
 # The answer to a poll is smaller than this.
 _BYTES_PER_REQUEST = 4 << 10
-# Connections that close unseen count for this long after the rank was seen to open one to the same server.
+# Connections that close unseen count for this long after one of the rank's own moved data to or from that server.
 _SERVER_REMEMBERED_S = 10.0
 _LOOK_S, _LOOK_EVERY_S = 0.4, 0.003
 
@@ -48,6 +48,7 @@ class Transfers:
         self._totals: Carried | None = None
         self._inodes: set[int] = set()
         self._carrying = False  # a connection lasted from one check to the next, and has brought data
+        self._glimpsed: set[Ends] = set()  # seen open since the previous check
         self._servers: dict[tuple[bytes, int], float] = {}
         self._closed: ClosedConnections | None = None
 
@@ -77,7 +78,7 @@ class Transfers:
             while self._closed and not self._carrying and time.monotonic() < deadline:
                 inodes = sockets_by_pid([self._pid]).get(self._pid, set())
                 if (new := inodes - known) and (found := self._connections(new)):
-                    self._note_servers(found)
+                    self._glimpsed.update(found)
                     return
                 known = known | new if len(new) > 1 else known  # a single one may still be connecting
                 time.sleep(_LOOK_EVERY_S)
@@ -94,11 +95,14 @@ class Transfers:
         if before is None:
             return []
         self._servers = {server: at for server, at in self._servers.items() if now - at <= _SERVER_REMEMBERED_S}
-        self._note_servers(current.keys() - before.keys())
+        seen, self._glimpsed = self._glimpsed.union(before), set()
+        # Another process may download from the server that this rank only polls.
+        moving = (ends for ends, last in closed if ends in seen and (_is_download(last) or _is_upload(last)))
+        self._servers |= {(ends.peer_address, ends.peer_port): now for ends in moving}
         self._carrying = any(
             one.received - before.get(ends, one).received >= _BYTES_PER_REQUEST for ends, one in current.items()
         )
-        own = [(ends, last) for ends, last in closed if ends in before or ends[2:] in self._servers]
+        own = [(ends, last) for ends, last in closed if ends in seen or ends[2:] in self._servers]
         return [_since(before.get(ends, Carried()), carried) for ends, carried in (*current.items(), *own)]
 
     def _read_interfaces(self) -> list[Carried]:
@@ -118,9 +122,6 @@ class Transfers:
         collective = self._channels.collectives_running and ends.peer_port >= _first_picked_port()
         return collective or self._channels.store_port in (ends.port, ends.peer_port)
 
-    def _note_servers(self, connections: Iterable[Ends]) -> None:
-        self._servers |= {(ends.peer_address, ends.peer_port): time.monotonic() for ends in connections}
-
     def _listen(self) -> ClosedConnections | None:
         with contextlib.suppress(OSError):
             return in_namespace_of(self._pid, ClosedConnections)
@@ -133,6 +134,10 @@ def _since(before: Carried, now: Carried) -> Carried:
 
 def _is_download(moved: Carried) -> bool:
     return moved.received >= max(_ONE_WAY_RATIO * moved.sent, _BYTES_PER_REQUEST * moved.messages_sent)
+
+
+def _is_upload(moved: Carried) -> bool:
+    return moved.sent >= max(_ONE_WAY_RATIO * moved.received, _BACKLOG_BYTES)
 
 
 @functools.cache
