@@ -77,6 +77,16 @@ SKIPPED_STEPS = {
         """,
         (STEP, [1], []),
     ),
+    "the last of many trials skips a step": Scene(
+        3,
+        """
+        for trial in range(10):
+            model = DDP(torch.nn.Linear(16, 16)); optimizer = sgd(model)
+            for step in range(1, 9): loss_of(model).backward(); update(optimizer, (rank, trial, step) == (1, 9, 6))
+        """,
+        (STEP, [1], []),
+        "step 6",
+    ),
     "the script reduces its own gradients": Scene(
         3,
         """
@@ -265,6 +275,29 @@ HEALTHY_STEPS = {
         """,
         setup="",
     ),
+    "a hook's second all-reduce runs on gloo's thread or in the backward pass, by chance": Scene(
+        3,
+        """
+        def twice(_, bucket):
+            first = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+            if rank == 0 and step % 8 == 0: first.wait()
+            elif rank == step % 2 + 1: time.sleep(0.03)
+            return first.then(lambda _: dist.all_reduce(bucket.buffer()) or bucket.buffer())
+        model.register_comm_hook(None, twice)
+        for step in steps(): loss_of(model).backward(); update(optimizer)
+        """,
+    ),
+    "a second trial, whose first weight on one rank is at the address of the first trial's": Scene(
+        3,
+        """
+        for step in steps(8): loss_of(model).backward(); update(optimizer)
+        second = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 16))
+        if rank == 0: second[0].weight = net[0].weight
+        del model
+        model = DDP(second); optimizer = sgd(model)
+        for step in steps(): loss_of(model).backward(); update(optimizer); dist.barrier()
+        """,
+    ),
     "optimizers in the backward pass": Scene(
         2,
         """
@@ -291,6 +324,17 @@ HEALTHY_BATCHES = {
             loss_of(model, x).backward(); update(optimizer)
             if rank == 0 and step % 10 == 0:
                 with torch.no_grad(): loss_of(model)
+        """,
+    ),
+    "one rank draws samples with gradients on, from a loader or not": Scene(
+        2,
+        """
+        for step in steps():
+            loss_of(model).backward(); update(optimizer)
+            if (rank, step) == (0, 8): model(batch()).tolist()
+        for step, x in zip(steps(), loader(24)):
+            loss_of(model, x).backward(); update(optimizer)
+            if (rank, step) == (1, 12): [model(sample).tolist() for sample in loader(3)]
         """,
     ),
     "a second pass that is part of the loss": Scene(

@@ -125,6 +125,23 @@ HANGS = {
             train(1)
         """,
     ),
+    "a thread that fills a global queue for two of the ranks hangs": (
+        1,
+        """
+        def prefetch():
+            for number in range(99):
+                if (rank, number) == (1, 30):
+                    stall()
+                if rank < 2:
+                    dist.all_reduce(torch.ones(1), group=pair)
+                batches.put(number)
+        batches, pair = queue.Queue(2), dist.new_group([0, 1])
+        on_thread(prefetch)
+        while True:
+            batches.get()
+            train(1)
+        """,
+    ),
 }
 
 

@@ -167,12 +167,13 @@ def _open_ring(given: dict[str, Any]) -> None:
         return
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    from . import _endings, _followed, _kernels, _plugin, _replicas
+    from . import _dispatch, _endings, _followed, _kernels, _plugin, _replicas
 
     _watching = True
     _plugin.help_nccl_find_it()
     _endings.watch()
     _kernels.register()
+    _dispatch.hide_from_dynamo(_count_step)
     register_optimizer_step_post_hook(functools.partial(_count_step, _followed.count_step, _replicas.note_step))
     gc.callbacks.append(_library.collection)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import traceback
 import weakref
 from collections import deque
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from ._slips import DROPPED_PASS, ODD_PASS, Slips
 _ROUTINE = 3
 # More passes than this before one backward pass are an evaluation or a generation, and no skipped batches.
 _MOST_PASSES = 16
-_MOST_OUTPUTS = 32
+_MOST_OUTPUTS = _MOST_SITES = 32
 _loaders: deque[weakref.ref[Any]] = deque(maxlen=8)
 
 
@@ -29,6 +30,7 @@ class _Pass(NamedTuple):
     mark: weakref.ref[_Mark] | None  # None if its graph is unknown, or the model was not training
     drew: bool  # a DataLoader has given a batch since the pass before
     common_calls: int
+    site: int  # a hash of the stack that ran it
 
 
 class Passes:
@@ -38,15 +40,17 @@ class Passes:
         self._slips = slips
         self._open: list[_Pass] = []
         self._drawn: list[int] = []
+        self._sites: set[int] = set()  # of the routine's passes that led to a backward pass
         self._fewest, self._streak, self._fed, self._finished = 0, 0, False, False
 
-    def note_forward(self, output: Any, common_calls: int, *, training: bool) -> None:
+    def note_forward(self, output: Any, frame: Any, common_calls: int, *, training: bool) -> None:
         """Note a pass. `common_calls` counts the calls so far in which all replicas took part."""
         if self._finished:
             self.forget()
         drawn = batches_drawn()
         if len(self._open) <= _MOST_PASSES:
-            self._open.append(_Pass(_mark(output) if training else None, drawn != self._drawn, common_calls))
+            site = hash(tuple((one.f_code.co_filename, line) for one, line in traceback.walk_stack(frame)))
+            self._open.append(_Pass(_mark(output) if training else None, drawn != self._drawn, common_calls, site))
         self._drawn = drawn
 
     def note_backward(self) -> None:
@@ -72,14 +76,19 @@ class Passes:
         else:
             self._streak = self._streak + 1 if len(passes) == self._fewest else 1
             self._fewest, self._fed = len(passes), passes[0].drew
+            if self._streak == 1 or len(self._sites) > _MOST_SITES:
+                self._sites.clear()
+            self._sites.update(one.site for one in passes if one.mark and one.mark())
         return True
 
     def _was_dropped(self, one: _Pass, following: _Pass) -> bool:
         if one.mark is None or one.mark() is not None:
             return False  # its output may be part of the loss
+        if one.site not in self._sites:
+            return False  # other code ran it, as for a sample or an evaluation
         if one.common_calls != following.common_calls:
             return False  # the replicas may have agreed to skip it
-        return not self._fed or (one.drew and following.drew)  # a pass for a log has no batch of its own
+        return not self._fed or (one.drew and following.drew)  # a retry has no batch of its own
 
 
 def batches_drawn() -> list[int]:

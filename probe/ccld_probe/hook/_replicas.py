@@ -35,14 +35,21 @@ class _Replicas:
         self.communicator, self.function, self.elements = communicator, function, elements
         self.slips = Slips(communicator)
         self.passes = _passes.Passes(self.slips)
-        # By weights, and not by optimizer: ranks free an old optimizer at different times.
-        self.routines: dict[tuple[int, int], Routine] = {}
-        self.models: weakref.WeakSet[Any] = weakref.WeakSet()  # DDP's
+        # These outlive their optimizers, which ranks free at different times.
+        self.routines: dict[_Optimizer, Routine] = {}
+        # DDP's, each with the ids of its weights.
+        self.models: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
         self.thread = 0  # that of the latest forward pass, if any was seen
         self.common_calls = 0  # on any communicator that has all of the replicas
         self.covered_by: dict[int, bool] = {}
+        self._latest_pass = _NO_PASS
 
-    def note_reduction(self, *, in_backward: bool) -> None:
+    def note_reduction(self, backward_pass: int) -> None:
+        # A backward pass counts once. A callback's call may run in it on one rank, and on gloo's thread on another.
+        in_backward = backward_pass != _NO_PASS
+        if in_backward and backward_pass == self._latest_pass:
+            return
+        self._latest_pass = backward_pass
         self.slips.reached = self.communicator.calls
         opening = self.passes.note_reduction()
         for routine in tuple(self.routines.values()):
@@ -55,7 +62,7 @@ class _Search:
     """Looks for an all-reduce of the gradient of an optimizer's largest weight, or of all its gradients as one."""
 
     def __init__(self, weights: list[Any]) -> None:
-        self.largest = weakref.ref(max(weights, key=torch.Tensor.numel))
+        self.largest = max(weights, key=torch.Tensor.numel)  # swap_tensors refuses a tensor with a weak reference
         self.total = sum(map(torch.Tensor.numel, weights))
         self._match: tuple[Communicator, int] | None = None
         self._nodes: int | None = None  # made by then, unless it was in a backward pass
@@ -67,10 +74,10 @@ class _Search:
         return self._match if self._nodes in (None, nodes_made()) else None
 
     def consider(self, communicator: Communicator, tensors: list[Any]) -> None:
-        gradient = getattr(self.largest(), "grad", None)
+        gradient = self.largest.grad
         if not _is_plain(gradient):
             return
-        elements, at = sum(tensor.numel() for tensor in tensors), gradient.data_ptr()  # type: ignore[union-attr]
+        elements, at = sum(tensor.numel() for tensor in tensors), gradient.data_ptr()
         holds = (_is_plain(one) and 0 <= at - one.data_ptr() < one.numel() * one.element_size() for one in tensors)
         if elements > 1 and (elements == self.total or any(holds)):
             self._match = communicator, elements
@@ -81,14 +88,15 @@ class _Optimizer:
     """What is known of one optimizer."""
 
     def __init__(self) -> None:
-        self.steps = 0
+        self.steps = self.steps_searched = 0
         self.search: _Search | None = None
-        self.routine: Routine | None = None
+        self.is_replicated = False
 
 
 _replicas: _Replicas | None = None
 _optimizers: dict[int, tuple[weakref.ref[Any], _Optimizer]] = {}
-_searches: deque[_Search] = deque(maxlen=_MOST_ROUTINES)
+# Each ends with its optimizer, so that it keeps no weight alive.
+_searches: deque[weakref.ref[_Search]] = deque(maxlen=_MOST_ROUTINES)
 _calls_searched = 0
 
 
@@ -106,8 +114,9 @@ def note_call(communicator: Communicator, function: int, payload: Any, *, captur
         communicator.has_scattered = True
     elif _searches and function == _ALL_REDUCE and communicator.size > 1:
         _calls_searched += 1
-        for search in tuple(_searches):
-            search.consider(communicator, payload)
+        for reference in tuple(_searches):
+            if search := reference():
+                search.consider(communicator, payload)
         if _calls_searched > _CALLS_SEARCHED:
             _searches.clear()
     replicas = _replicas
@@ -122,10 +131,10 @@ def note_call(communicator: Communicator, function: int, payload: Any, *, captur
     if captured:
         replicas.slips.stop()  # replays are not counted, and other ranks may not use a graph
     elif function == replicas.function:
-        in_backward = _current_pass() != _NO_PASS
+        backward_pass = _current_pass()
         by_size = replicas.elements and sum(tensor.numel() for tensor in payload) == replicas.elements
-        if by_size or (not replicas.elements and (in_backward or function == _REDUCE_SCATTER)):
-            replicas.note_reduction(in_backward=in_backward)
+        if by_size or (not replicas.elements and (backward_pass != _NO_PASS or function == _REDUCE_SCATTER)):
+            replicas.note_reduction(backward_pass)
 
 
 def note_step(optimizer: Any) -> None:
@@ -134,50 +143,55 @@ def note_step(optimizer: Any) -> None:
         _optimizers[key] = weakref.ref(optimizer, functools.partial(_optimizers.pop, key)), _Optimizer()
     known = _optimizers[key][1]
     known.steps += 1
-    if known.routine is None and known.steps <= _STEPS_SEARCHED:
-        known.routine = _find_routine(optimizer, known)
+    if not known.is_replicated and known.steps_searched < _STEPS_SEARCHED:
+        known.steps_searched += 1
+        if replicas := _replicas_of(optimizer, known):
+            # It may replace others, as in a search for hyperparameters. Those still in use learn their routines again.
+            known.is_replicated = True
+            replicas.routines.clear()
+            replicas.slips.unwatch_steps()
     replicas = _replicas
-    if known.routine is None or replicas is None:
+    if not known.is_replicated or replicas is None:
         return
+    if known not in replicas.routines:
+        if len(replicas.routines) >= _MOST_ROUTINES:
+            return
+        replicas.routines[known] = Routine(replicas.slips, known.steps - 1)
     if _current_pass() != _NO_PASS or replicas.thread not in (0, get_ident()):
         replicas.slips.stop()  # the step races with the reductions
     else:
         replicas.passes.forget()
-        known.routine.note_step(optimizer)
+        replicas.routines[known].note_step(optimizer)
 
 
-def _find_routine(optimizer: Any, known: _Optimizer) -> Routine | None:
-    """Return the routine of an optimizer, if its weights are replicated."""
+def _replicas_of(optimizer: Any, known: _Optimizer) -> _Replicas | None:
+    """Return the replicas of an optimizer's weights, if it has any. Otherwise search for them until its next step."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
     search, known.search = known.search, None
-    if search in _searches:
-        _searches.remove(search)  # type: ignore[arg-type]
-    if not weights or (_is_current() and len(_replicas.routines) >= _MOST_ROUTINES):  # type: ignore[union-attr]
+    if search and weakref.ref(search) in _searches:
+        _searches.remove(weakref.ref(search))
+    if not weights:
         return None
-    in_ddp = {id(one) for model in tuple(_replicas.models if _replicas else ()) for one in model._module_parameters}
-    if not in_ddp.isdisjoint(map(id, weights)):
-        replicas = _replicas
-    elif communicator := _sharded_over(weights):
-        replicas = _adopt(communicator, _REDUCE_SCATTER)
+    if _replicas and not all(in_ddp.isdisjoint(map(id, weights)) for in_ddp in tuple(_replicas.models.values())):
+        return _replicas
+    if communicator := _sharded_over(weights):
         _watch_fsdp()
-    elif found := search and search.found:
-        replicas = _adopt(found[0], _ALL_REDUCE, found[1])
-    else:
-        replicas = None
-        if known.steps < _STEPS_SEARCHED and _calls_searched < _CALLS_SEARCHED and all(map(_is_plain, weights)):
-            known.search = _Search(weights)
-            _searches.append(known.search)
-    if replicas is None:
-        return None
-    return replicas.routines.setdefault((id(weights[0]), len(weights)), Routine(replicas.slips, known.steps - 1))
+        return _adopt(communicator, _REDUCE_SCATTER)
+    if found := search and search.found:
+        return _adopt(found[0], _ALL_REDUCE, found[1])
+    if known.steps_searched < _STEPS_SEARCHED and _calls_searched < _CALLS_SEARCHED and all(map(_is_plain, weights)):
+        known.search = _Search(weights)
+        _searches.append(weakref.ref(known.search))
+    return None
 
 
 def _sharded_over(weights: list[Any]) -> Communicator | None:
     """Return the communicator on which FSDP reduces the gradients of these weights, if it does."""
     weight = next((one for one in weights if hasattr(one, "device_mesh") or hasattr(one, "_fsdp_flattened")), None)
-    if weight is None:
+    mesh = getattr(weight, "device_mesh", None)
+    if weight is None or (mesh is not None and mesh.get_coordinate() is None):  # a rank outside a mesh has no groups
         return None
-    groups = weight.device_mesh.get_all_groups() if hasattr(weight, "device_mesh") else None
+    groups = None if mesh is None else mesh.get_all_groups()
     return next((one for one in _groups.communicators(groups) if one.has_scattered and one.size > 1), None)
 
 
@@ -211,13 +225,13 @@ def _note_ddp_forward(_: Any, caller: Any) -> None:
     if replicas is None:
         return
     if model not in replicas.models:
-        replicas.models.add(model)
+        replicas.models[model] = set(map(id, model._module_parameters))
         for _, known in tuple(_optimizers.values()):
-            known.steps = 0  # it may have stepped before its model was wrapped
+            known.steps_searched = 0  # it may have stepped before its model was wrapped
     if model._join_config.enable:
         replicas.slips.stop()  # a rank that has run out of data rightly makes no steps
     replicas.thread = get_ident()
-    replicas.passes.note_forward(names.get("output"), replicas.common_calls, training=model.module.training)
+    replicas.passes.note_forward(names.get("output"), caller, replicas.common_calls, training=model.module.training)
 
 
 @functools.cache
@@ -231,7 +245,7 @@ def _watch_fsdp() -> None:
 def _note_fsdp_forward(arguments: Any, caller: Any) -> None:
     state, output = arguments
     if _replicas and _replicas.function == _REDUCE_SCATTER and state._is_root and torch.is_grad_enabled():
-        _replicas.passes.note_forward(output, _replicas.common_calls, training=state._modules[0].training)
+        _replicas.passes.note_forward(output, caller, _replicas.common_calls, training=state._modules[0].training)
 
 
 def _note_fsdp_backward(*_: Any) -> None:

@@ -32,6 +32,9 @@ class Slips:
         """Say that an optimizer's routine is known from here on. Other replicas may have learnt it earlier."""
         self._steps_after = self.reached + 1
 
+    def unwatch_steps(self) -> None:
+        self._steps_after = _NEVER
+
     def watch_passes(self) -> None:
         self._passes_after = self.reached
 

@@ -48,6 +48,27 @@ def test_the_tensors_of_a_finished_collective_are_not_kept_though_nobody_called_
         assert not process.finish().said
 
 
+def test_an_optimizers_weights_may_be_swapped_are_not_kept_and_may_be_on_other_ranks(lab):
+    run(
+        lab,
+        """
+        import gc, weakref
+        from torch.distributed.tensor import DeviceMesh, DTensor, Replicate
+        weight = torch.nn.Parameter(torch.ones(4))
+        optimizer = torch.optim.SGD([weight], 0.1)
+        optimizer.step()
+        torch.utils.swap_tensors(weight, torch.nn.Parameter(torch.zeros(4)))
+        reference = weakref.ref(weight)
+        del weight, optimizer
+        gc.collect()
+        assert reference() is None
+        dist.all_reduce(torch.ones(4))
+        weight = DTensor.from_local(torch.ones(4), DeviceMesh("cpu", [0]), [Replicate()])
+        torch.optim.SGD([torch.nn.Parameter(weight)], 0.1).step()
+        """,
+    )
+
+
 def test_a_group_may_be_destroyed_and_a_rank_may_exit_with_a_collective_in_flight(lab):
     run(
         lab,

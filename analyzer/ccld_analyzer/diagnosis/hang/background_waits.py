@@ -42,6 +42,8 @@ _WAITS = {
     "threading.py": ("join",),
     "multiprocessing/pool.py": ("get", "wait"),
 }
+# Anything may feed a queue. If a thread of the rank is stuck in a collective, that thread is the likeliest.
+_QUEUES = {"queue.py": ("get",)}
 _WAIT_FRAMES = 3
 
 
@@ -72,19 +74,22 @@ def find_background_waits(case: Case) -> list[Finding]:
 
 def _waits_for_collective(rank: Rank, place: Place) -> bool:
     """Return whether a rank's training thread waits for the thread that is in its background collective."""
-    if place.waits_for:
-        return place.waits_for.startswith("thread") and any("torch/distributed/" in frame for frame in place.awaited)
+    if place.waits_for:  # a dataset may have a thread of its own
+        on_thread = place.waits_for.startswith(("thread", "its DataLoader"))
+        return on_thread and any("torch/distributed/" in frame for frame in place.awaited)
     function, file = function_and_file(place.frames[0])
     # This waits for every stream of the GPU.
     synchronizes = function == "synchronize" and file.endswith("torch/cuda/__init__.py")
-    return _waits_for_thread(place) or (synchronizes and rank.has_background_kernel)
+    return _is_in(place, _WAITS | _QUEUES) or (synchronizes and rank.has_background_kernel)
 
 
 def _waits_for_thread(place: Place) -> bool:
-    if place.waits_for:
-        return place.waits_for.startswith("thread")
+    return place.waits_for.startswith("thread") if place.waits_for else _is_in(place, _WAITS)
+
+
+def _is_in(place: Place, waits: dict[str, tuple[str, ...]]) -> bool:
     calls = map(function_and_file, place.frames[:_WAIT_FRAMES])
-    return any(file.endswith("/" + name) and function in _WAITS[name] for function, file in calls for name in _WAITS)
+    return any(file.endswith("/" + name) and function in waits[name] for function, file in calls for name in waits)
 
 
 def _of_background(case: Case, behind: Case, finding: Finding, blocked: list[Rank]) -> Finding:

@@ -134,7 +134,10 @@ def _finding(job: Job, faults: list[_Fault]) -> Finding:
         communicator=communicator.label if communicator else None,
         memory={fault.key: fault for fault in faults},
         summary=f"{what}{f' So did {listed(later)}, later.' * bool(later)}{tie} {effect}",
-        evidence=(f"Until {place}, these ranks reduced their gradients and stepped in the same pattern.",),
+        evidence=(
+            f"Until {place}, these ranks reduced their gradients and stepped in the same pattern.",
+            "Step 1 is the optimizer's first in this process. If the job resumed, add the step that it resumed from.",
+        ),
         path=(
             "Does a replica leave its pattern of forward passes, gradient reductions and optimizer steps? "
             f"Yes: {listed(slipped)}, at {place}.",
