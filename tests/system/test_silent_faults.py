@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from support.faults.watch import Watch
-from support.lab import GLOO, TIMEOUT_S, verdict
+from support.lab import GLOO, TIMEOUT_S, free_port, verdict
 
 PRELUDE = """
 import contextlib, random
@@ -441,3 +441,36 @@ def test_a_late_rank_has_a_hot_expert_only_if_its_tokens_explain_it(lab, cluster
     hot = watches[60, by_tokens, 1]
     hot.look()
     assert straggler not in map(verdict, hot.ever) and any("router" in one["action"] for one in hot.ever), str(hot)
+
+
+ON_NCCL = """
+import time, torch, torch.distributed as dist
+dist.init_process_group("nccl")
+rank, size, device = dist.get_rank(), dist.get_world_size(), torch.device("cuda:0")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 16).to(device))
+optimizer, x = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(4, 16).to(device)
+for step in range(1, 10_000):
+    sent = [16 + 16 * (peer == 1 and step >= 40) for peer in range(size)]
+    received = [sent[rank]] * size
+    tokens, back = x.new_empty(sum(received), 16), x.new_zeros(sum(sent), 16)
+    dist.all_to_all_single(tokens, back, received, sent)
+    time.sleep(len(tokens) / 400)
+    dist.all_to_all_single(back, tokens, sent, received)
+    loss = model(x).square().mean()
+    loss.backward()
+    if (rank, step) != (0, 20): optimizer.step()
+    optimizer.zero_grad()
+    loss.item()
+"""
+
+
+def test_a_skipped_step_and_a_hot_expert_are_found_on_nccl(lab, cluster, stand_in):
+    variables = cluster.admit() | {"WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    script = lab.script(ON_NCCL)
+    for rank in range(3):
+        lab.probed([*stand_in, "python", script], RANK=rank, **variables)
+    watch = Watch(lambda: cluster.analyzer.diagnoses(f"job={variables['CCLD_JOB']}"))
+    for expected in ((STEP, [0], []), ("computation_slow/workload_imbalance", [], [1])):
+        found = watch.until(lambda found, expected=expected: expected in map(verdict, found), TIMEOUT_S)
+        assert found, f"{watch}\n{lab.logs()}"
+    assert ("computation_slow/straggler", [1], []) not in map(verdict, watch.ever), str(watch)
