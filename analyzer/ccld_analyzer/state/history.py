@@ -48,6 +48,8 @@ class Window(NamedTuple):
     least_busy_s: float
     # The time that the window would have saved if all members had computed for their mean time between points.
     uneven_s: float
+    # The sum over its points of the square of the longest time that any member spent outside operations.
+    gap_squares: float
     # Sums over the sampled symmetric operations: the longest time on any member, the shortest, and the usual value of
     # the shortest.
     longest_s: float
@@ -67,11 +69,11 @@ class Cohort(Table):
     # For each slot in the ring of `windows`: a copy of its seconds, to read in bulk, and how many members stepped.
     seconds = column(np.float32, shape=(MAX_WINDOWS,))
     steppers = column(np.int32, shape=(MAX_WINDOWS,))
-    # The open window: the point at which it began, and its `least_busy_s`, `uneven_s` and `longest_s` so far.
+    # The open window: the point at which it began, and its `least_busy_s`, `uneven_s`, `gap_squares` and `longest_s`.
     _began = column(np.int64)
     _began_clock_ns = column(np.int64)
     _began_steps = column(np.int64)
-    _sums = column(np.float64, shape=(3,))
+    _sums = column(np.float64, shape=(4,))
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -156,11 +158,12 @@ class Cohort(Table):
         busy, idle = growth(values[_BUSY : _IDLE + 1], firsts, before[_BUSY : _IDLE + 1])
         # Over several steps, random differences between ranks shrink by the square root of the number of steps.
         evened = np.sqrt(np.maximum(growth(values[_STEP, 0], firsts, before[_STEP, 0]), 1))
-        uneven_ns = (idle.max(axis=0) - idle.sum(axis=0) / self.size) * evened
+        gaps_ns = idle.max(axis=0)
+        uneven_ns = (gaps_ns - idle.sum(axis=0) / self.size) * evened
         least_ns, sizes = values[_DURATION].min(axis=0), values[_SIZE, 0]
         kinds = self.kinds.places(rows, values[_FUNCTION, 0], sizes * (least_ns > 0))
         longest_ns = values[_DURATION].max(axis=0) * (kinds >= 0)
-        sums = np.array([busy.min(axis=0), uneven_ns, longest_ns]).T / 1e9
+        sums = np.array([busy.min(axis=0), uneven_ns, (gaps_ns / 1e9) * gaps_ns, longest_ns]).T / 1e9
         return sums, kinds, np.array([least_ns / 1e9, sizes]).T
 
     def _close(self, rows: Column, numbers: Column, totals: Column, now: float) -> None:
@@ -174,9 +177,9 @@ class Cohort(Table):
         spent_s, largest = whole[:_STEP].swapaxes(1, 2) / 1e9, whole.max(axis=1)
         self.elapsed[rows, places], self.busy[rows, places], self.idle[rows, places] = spent_s
         self.seconds[rows, places], self.steppers[rows, places] = largest[_CLOCK] / 1e9, (whole[_STEP] > 0).sum(axis=0)
-        began, (least_busy_s, uneven_s, longest_s) = self._began[rows], self._sums[rows].T
+        began, (least_busy_s, *other_sums) = self._began[rows], self._sums[rows].T
         extent = began + 1, numbers - began, largest[_STEP], largest[_CLOCK] / 1e9
-        sums = np.full(len(rows), now), np.maximum(least_busy_s, 0), uneven_s, longest_s
+        sums = np.full(len(rows), now), np.maximum(least_busy_s, 0), *other_sums
         self.windows.append(rows, np.array([*extent, *sums, *self.kinds.close(rows, len(self))]).T)
 
     def _keep_some_old_windows(self, rows: Column) -> None:

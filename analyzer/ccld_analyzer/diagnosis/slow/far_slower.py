@@ -17,9 +17,10 @@ from .measures.rise import Level, level
 from .measures.statistics import MIN_WINDOWS, Shares, coverings, lower_median, median, middles, sample, spread
 from .measures.time_shares import busy_shares, timelines, windows_in
 from .measures.view import MAX_STAGE_SAMPLE, View, usual_step
+from .phases import AS_SLOW, is_stepless
 
 # A rank that computes 10% longer must be named. It measures as less, because some of its time is the same on all ranks.
-_SURELY_SLOWER, FAR_SLOWER = 0.1, 0.08
+_SURELY_SLOWER, FAR_SLOWER = 0.095, 0.08
 # The measure must pass that by this many standard errors. An open finding stays down to this part of it.
 _ERRORS, _STAYS = 2.0, 0.6
 # The slowest of n healthy ranks is about sqrt(2 ln n) deviations above the rest. Fewer than one job in 10,000 has a
@@ -27,7 +28,7 @@ _ERRORS, _STAYS = 2.0, 0.6
 _DEVIATIONS_BEYOND_CHANCE, _RANKS_FOR_SPREAD = 2.25, 16
 # The deviation of healthy GPUs' speeds is at most about this. In a small job, a rank stands out if it is above the
 # others by this many times their range.
-_HEALTHY_SPREAD, _RANGES_OF_FEW = 0.03, 5
+_HEALTHY_SPREAD, _RANGES_OF_FEW = 0.03, 3
 # Ranks with one role make about as many operations as each other, within this factor.
 _SAME_ROLE = 2
 # Peers whose time outside operations is within this factor of their longest gap have next to no other gap.
@@ -65,7 +66,11 @@ class Fleet:
         own = self._work(np.array([row]), span_s, late.overlapped).item() - usual
         if (key := (len(ranks), span_s, late.overlapped)) not in self._ranges:
             self._ranges[key] = self._natural_range(row, logs, span_s, late.overlapped)
-        return Standing(own, others - usual, self._ranges[key] or _range_of_few(others))
+        return Standing(
+            own,
+            others - usual,
+            self._ranges[key] or _range_of_few(others[others - usual < AS_SLOW * own], is_stepless(late)),
+        )
 
     def _natural_range(self, row: int, logs: Shares, span_s: float, by_gap: bool) -> float:
         """Return how far above its stage chance may put one of the job's ranks, or 0 if they are too few to tell."""
@@ -149,6 +154,10 @@ def far_slower(view: View, late: Lateness, slower: Level, fleet: Fleet) -> Groun
     if not own >= max(math.log1p(FAR_SLOWER) * (not late.overlapped), natural):
         return None
     answer = f"it computes {slower.mean:.0%} longer than its peers, which is more than healthy ranks differ by"
+    if late.overlapped:
+        answer += (
+            ". Overlap hides part of each step, so this is judged by the rest, such as loading and the forward pass"
+        )
     return Grounds(Reason.SIZE, answer, replace(late, grounds=None), floor=_STAYS * FAR_SLOWER * (not late.overlapped))
 
 
@@ -169,9 +178,11 @@ def cost_without_past(view: View, late: Lateness, fleet: Fleet) -> float:
     return late.cost * (1 - math.expm1(others[others < own / 2].max(initial=0)) / math.expm1(own))
 
 
-def _range_of_few(others: Shares) -> float:
-    """Return the natural range of a small job. If its other ranks differ too, a rank must be the full 10% slower."""
-    return min(_RANGES_OF_FEW * float(np.ptp(others)), math.log1p(_SURELY_SLOWER)) if len(others) else 0.0
+def _range_of_few(others: Shares, stepless: bool) -> float:
+    """Return the natural range of a small job. If its other ranks differ too, a rank must be all but 10% slower."""
+    natural = _RANGES_OF_FEW * float(np.ptp(others)) if len(others) else 0.0
+    # With no optimizer, all this may be one step, in which ranks differ by more than they do over many.
+    return natural if stepless else min(natural, math.log1p(_SURELY_SLOWER))
 
 
 def _has_another_role(rank: Rank, peers: list[Rank]) -> bool:

@@ -15,6 +15,7 @@ from .measures.view import View
 from .onsets import cost_shown, find_onset
 from .phases import may_be_a_phase
 from .throttling import is_held_back
+from .unmarked_steps import find_unmarked_onset, has_unmarked_steps
 
 # The key in memory of the stragglers that an earlier analyzer named. This one has not seen their onsets.
 NAMED_BEFORE = "named before"
@@ -39,14 +40,22 @@ class Judge:
         known = open_grounds(self._view, late.rank)
         if known and known.basis and (kept := self._continued(late, known, known.basis)):
             return kept
-        return self._weigh_anew(late)
+        if is_held_back(self._view, late):
+            return replace(late, grounds=Grounds(Reason.HARDWARE, "its GPU is throttled"))
+        return self._weigh_unmarked(late) if has_unmarked_steps(self._view, late) else self._weigh_anew(late)
+
+    def _weigh_unmarked(self, late: Lateness) -> Lateness | None:
+        grounds = find_unmarked_onset(late) or self._stored(late)
+        if grounds is None or may_be_a_phase(self._view, late, late.excess.span_s) or _only_pauses(self._view, late):
+            return None
+        return replace(grounds.basis or late, grounds=grounds)
 
     def _weigh_anew(self, late: Lateness) -> Lateness | None:
         view = self._view
         grounds, span_s = find_onset(view, late) or (None, late.excess.span_s)
         slower = how_much_slower(view, late)
         if grounds is None:
-            grounds = self._without_onset(late) or (
+            grounds = self._stored(late) or (
                 far_slower(view, late, slower, self._fleet) if slower.mean >= FAR_SLOWER else None
             )
             if grounds and grounds.reason is Reason.SIZE and not is_sure(slower):
@@ -64,9 +73,7 @@ class Judge:
             return self._costed(late, grounds, late.cost)
         return replace(late, grounds=grounds, cost=late.cost if grounds else cost_without_past(view, late, self._fleet))
 
-    def _without_onset(self, late: Lateness) -> Grounds | None:
-        if is_held_back(self._view, late):
-            return Grounds(Reason.HARDWARE, "its GPU is throttled")
+    def _stored(self, late: Lateness) -> Grounds | None:
         if late.rank.number in self._view.memory.get(NAMED_BEFORE, ()):
             return _BECAME_SLOWER._replace(basis=late, floor=MIN_SLOWER / 2)
         return None

@@ -5,11 +5,11 @@ Within a long step, each rank may have the heavier part in turn. Sequence length
 
 import numpy as np
 
-from ...state.ranks import Communicator
 from .measures.comparison import compared_members, whole_steps
 from .measures.lateness import Lateness
 from .measures.statistics import MIN_WINDOWS, Shares, covering, lower_medians, median, sample
-from .measures.view import View, latest
+from .measures.step_waits import longest_wait_s
+from .measures.view import View
 
 # Lateness must last this long if other ranks were recently as late.
 _IN_TURN_S = 15.0
@@ -21,6 +21,10 @@ _STEPLESS_S, _LONGEST_WAITS = 16.0, 10
 _STEPLESS_COST, _STEPLESS_LOST_S = 0.07, 1.5
 # A kind of collective that leads this share of the windows is part of the job's pattern.
 _PATTERN_SHARE = 0.15
+# A rank's change must be this many deviations of the other ranks' changes.
+_CHANGE_DEVIATIONS = 6
+# A rank with this part of a straggler's lateness may be one too, so it is no measure of the healthy ranks.
+AS_SLOW = 0.75
 _MEMBERS_SAMPLED = 256
 
 
@@ -44,15 +48,27 @@ def may_be_a_phase(view: View, late: Lateness, span_s: float) -> bool:
         # Under overlap, whichever rank is the slowest in a step seems to take a turn.
         brief = span_s < _IN_TURN_S and not late.by_gap
         return brief and _took_turns(earlier[-_TURNS_REMEMBERED:, 1:], max(lateness / 2, _MIN_TURN))
-    communicators = [
-        member.communicator for member in late.rank.members.values() if member.communicator.history.windows
-    ]
-    if span_s < max(_STEPLESS_S, _LONGEST_WAITS * max(map(_longest_wait_s, communicators))):
+    if span_s < max(_STEPLESS_S, shortest_pattern_s(late)):
         return True
     several = late.communicator.gpu_clock and len(view.fresh_members(late.rank)) > 1
     if several and late.cost < max(_STEPLESS_COST, _STEPLESS_LOST_S / span_s):
         return True
-    return _lacks_a_kind(windows.kind, count) or _took_long_turns(earlier, lateness / 2)
+    return _lacks_a_kind(windows.kind, count) or _took_long_turns(earlier, lateness / 2) or _all_changed(above, count)
+
+
+def shortest_pattern_s(late: Lateness) -> float:
+    """Return how long a job with no optimizer must be watched to see a few of its steps."""
+    return _LONGEST_WAITS * longest_wait_s(late.rank)
+
+
+def _all_changed(above: Shares, count: int) -> bool:
+    """Return whether the other members changed too when the first became late, as all do at a long step's start."""
+    if len(above) - count < MIN_WINDOWS or above.shape[1] < 3:
+        return False
+    changes = median(above[-count:]) - median(above[-2 * count : -count])
+    others = changes[1:][changes[1:] < AS_SLOW * changes[0]]
+    few_as_slow = 2 * len(others) >= len(changes) and len(others) > 1
+    return not (few_as_slow and changes[0] - others.mean() >= _CHANGE_DEVIATIONS * others.std(ddof=1))
 
 
 def _took_turns(above: Shares, minimum: float) -> bool:
@@ -65,12 +81,6 @@ def _took_long_turns(above: Shares, minimum: float) -> bool:
         return False
     above = above - np.minimum(np.sort(above, axis=0)[len(above) // 4].clip(0), median(above).clip(0))
     return _took_turns(np.minimum(np.minimum(above[2:], above[1:-1]), above[:-2]), minimum)
-
-
-def _longest_wait_s(communicator: Communicator) -> float:
-    """Return the length of a communicator's long windows, leaving out two that may hold a checkpoint or start-up."""
-    seconds = np.sort(latest(communicator).seconds)
-    return float(seconds[-3]) if len(seconds) >= 3 else 0.0
 
 
 def _lacks_a_kind(kinds: Shares, count: int) -> bool:

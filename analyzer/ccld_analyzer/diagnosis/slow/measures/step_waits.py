@@ -20,6 +20,8 @@ from .view import View, columns, latest, operation_interval_s, usual_step
 _EVERY_STEP = 0.8
 # Slow communication must add this share of step time. The steps vary by less on their own.
 _MIN_GROWN = 0.02
+# With no optimizer, slow transfers must last this many of a rank's longest waits between collectives.
+_WAITS_TO_LAST = 4
 
 
 def peers_wait_in_steps(view: View, late: Lateness) -> bool:
@@ -45,6 +47,9 @@ def borne_out(view: View, slow: Bottleneck | None) -> Bottleneck | None:
         return slow
     known: Bottleneck | None = view.memory.get(BOTTLENECK)
     rank, since = next(iter(slow.communicator.members.values())).rank, slow.start.since
+    unmarked = slow.medium is None and not (known or rank.steps)  # one unlucky step may be all that has been seen
+    if unmarked and view.now - since < _WAITS_TO_LAST * longest_wait_s(rank):
+        return None
     if pacing := paces_steps(view, rank, slow.communicator, BOTTLENECK_S):
         before_s = operation_interval_s(slow.communicator, -math.inf, since - 1)
         now_s = operation_interval_s(slow.communicator, since + 1, fewest=2)
@@ -58,6 +63,12 @@ def borne_out(view: View, slow: Bottleneck | None) -> Bottleneck | None:
         return replace(slow, before_s=before_s) if known or not (before_s or needs_past) else None
     grown = 1 - before_s / now_s
     return replace(slow, before_s=before_s, grown=grown) if known or grown >= _MIN_GROWN else None
+
+
+def longest_wait_s(rank: Rank) -> float:
+    """Return the length of the rank's long windows, leaving out two that may hold a checkpoint or start-up."""
+    lengths = (np.sort(latest(member.communicator).seconds) for member in rank.members.values())
+    return max((float(seconds[-3]) for seconds in lengths if len(seconds) >= 3), default=0.0)
 
 
 def _mean_step_s(rank: Rank, since: float, until: float) -> float | None:
