@@ -103,7 +103,8 @@ def culprits(diagnoses):
 
 
 def check_stack(stack, function):
-    stack = list(takewhile(lambda line: not line.startswith("Thread "), stack))  # the other one writes the dump
+    # Only the training thread's frames. Another thread writes the dump, and a child may save.
+    stack = list(takewhile(lambda line: not line.startswith(("Thread ", "Waits for ")), stack))
     assert all(re.fullmatch(r"\S+ \(.+:\d+\)", frame) for frame in stack), stack
     functions = [frame.split()[0] for frame in stack]
     assert function in functions and functions.index(function) <= functions.index("<module>"), stack
