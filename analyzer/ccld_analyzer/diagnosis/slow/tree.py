@@ -29,7 +29,7 @@ _QUESTIONS = {
     "transfer_share": "Do slow transfers cost more than {limit:.1%} of step time? {answer}: {value:.1%}.",
     "late_part": "Does a late rank cause more than {limit:.0%} of the lost time? {answer}: {value:.0%}.",
     "transfer_ratio": "Do transfers take more than {limit:.2f} times as long as usual? {answer}: {value:.2f} times.",
-    "p": "Is CCL-D's score P, which is high if one rank waits less than the rest, above {limit:.0%}? {answer}.",
+    "p": "Is CCL-D's score P, high if one rank waits less than the rest, above {limit:.0%}? {answer}: {value:.0%}.",
 }
 
 
