@@ -26,6 +26,10 @@ def send(size, every_s):
     server.sendall(b"PUT / HTTP/1.0\\r\\n\\r\\n")
     while True: server.sendall(bytes(size)); time.sleep(every_s)
 def log(): send(4000, 0.1)
+def nap(): time.sleep(0.3)
+def rest(): time.sleep(0.3)
+def monitor():
+    while True: nap(); rest(); time.sleep(0.3)
 """
 READY = "print('ready', flush=True)"
 SPIN = "[sys.executable, '-S', '-c', 'while True: pass']"
@@ -52,6 +56,11 @@ SCENES = {
         "waits for a dead server beside a logger": ("beside(log); get('dead').read()", ""),
         "sleeps beside a prefetcher": ("beside(lambda: get('fast').read()); time.sleep(600)", ""),
         "naps between polls": ("while not os.path.exists('never'): time.sleep(0.001)", ""),
+        "naps between reads of a status file": (
+            "with open('status', 'w') as file: file.write('x' * 1500)\nwhile open('status').read(): time.sleep(0.05)",
+            "",
+        ),
+        "waits for a program beside a monitor": ("beside(monitor); subprocess.run(['sleep', '600'])", ""),
     },
     "calls into C": {
         "without the GIL": ("compute()", "it computes in one long call"),
@@ -63,6 +72,16 @@ SCENES = {
             "its thread computes",
         ),
         "in a short loop": ("total = 0\nfor number in range(10**12): total += number", "it computes in a `for` loop"),
+    },
+    "computes in a `while` loop": {
+        "over words": (
+            "while True:\n  for word in ('a b ' * 100).split(): word.lower()",
+            "it computes in a `for` loop",
+        ),
+        "in json": (
+            "import json; data = [{'a': 1}] * 9999\nwhile True: json.loads(json.dumps(data))",
+            "it computes in Python's",
+        ),
     },
     "spins": {
         "on the clock": ("while time.time(): pass", ""),

@@ -11,7 +11,7 @@ from ..state.answers import Examination
 from ..state.job import Job
 from ..state.long_pauses import Site
 from .finding import Finding
-from .places import place_of
+from .places import DATA_LOADER, place_of
 
 # A pause at a known place is a stall once it lasts this many times the longest one there.
 OVERRUN = 3
@@ -24,14 +24,15 @@ _FOLDER = re.compile(r"(?<= \().*/")
 
 def site_of(examination: Examination | None) -> Site | None:
     """Return where a rank's training thread is, or None if there is no stack."""
-    return _site(place.frames) if (place := place_of(examination)) else None
+    place = place_of(examination)
+    return place and _site(place.frames, place.awaited if place.waits_for == DATA_LOADER else ())
 
 
 @lru_cache(_STACKS_REMEMBERED)
-def _site(frames: tuple[str, ...]) -> Site:
+def _site(frames: tuple[str, ...], worker: tuple[str, ...]) -> Site:
     user = user_frames(frames)
     called = [frame for frame in takewhile(lambda frame: frame not in user, frames) if "-packages/" in frame]
-    return Site(_portable(user), _portable(called))
+    return Site(_portable(user), _portable(called), worker=_portable(user_frames(worker)) if worker else None)
 
 
 def _portable(frames: Sequence[str]) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from ..state.answers import Examination
 
 # Every review asks again, and the ranks of a job share few stacks.
 _STACKS_REMEMBERED = 1024
+DATA_LOADER = "its DataLoader"
 _DATA_LOADERS = ("torch/utils/data/dataloader.py", "torchdata/stateful_dataloader/stateful_dataloader.py")
 _FETCHING = ("__next__", "_next_data", "_reset")
 
@@ -36,7 +37,7 @@ def _place(stack: tuple[str, ...]) -> Place | None:
     awaited = tuple(frame for thread in reversed(others) for frame in thread.frames)
     stuck = next(filter(None, (user_frames(thread.frames) for thread in reversed(others))), chain)
     loading = any(map(_is_fetching, training.frames + awaited))
-    waits_for = "its DataLoader" if loading else others[0].name if others else ""
+    waits_for = DATA_LOADER if loading else others[0].name if others else ""
     frame = (stuck or awaited or training.frames)[0]
     return Place(frame, chain or training.frames, training.frames, awaited, waits_for)
 

@@ -20,6 +20,8 @@ class Site(NamedTuple):
     library: tuple[str, ...]
     # Work such as generating moves among many functions. `user` then has only the outer frames that they all share.
     wanders: bool = False
+    # The user's frames in the DataLoader worker that the rank waits for, if one was found. A slow start is in others.
+    worker: tuple[str, ...] | None = None
 
     @property
     def path(self) -> tuple[str, ...]:
@@ -30,7 +32,8 @@ class Site(NamedTuple):
         if self.wanders:
             return _shared(self.path, other.path) >= min(len(self.path), len(other.path) if other.wanders else inf)
         apart = max(len(self.library), len(other.library)) - _shared(self.library, other.library)
-        return not other.wanders and self.user == other.user and apart <= _LOOSE_FRAMES
+        same_worker = self.worker is None or other.worker is None or self.worker == other.worker
+        return not other.wanders and self.user == other.user and apart <= _LOOSE_FRAMES and same_worker
 
 
 def around(first: Site, *others: Site) -> Site:

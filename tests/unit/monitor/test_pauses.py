@@ -177,6 +177,20 @@ def test_a_place_is_the_users_lines_and_roughly_the_librarys_frames(one, other, 
     assert site_of(Examination(0, 0, stack=one)).matches(site_of(Examination(0, 0, stack=other))) == same
 
 
+def in_worker(*frames):
+    fetch = f"__next__ ({LIBRARY}/torch/utils/data/dataloader.py:9)", "<module> (/src/train.py:28)"
+    loop = f"_worker_loop ({LIBRARY}/torch/utils/data/_utils/worker.py:9)"
+    return (*fetch, "Waits for its DataLoader's worker (pid 7):", *frames, loop)
+
+
+@pytest.mark.parametrize("start", [(), ("connect (/src/data.py:3)",), ("__getitem__ (/src/data.py:8)",)])
+def test_a_loader_that_was_slow_to_start_excuses_no_worker_that_is_stuck_elsewhere(start):
+    job = Pausing()
+    job.pause(in_worker(*start), 20)
+    assert job.pause(in_worker(*start), 20) == {BUSY: 5}
+    assert job.pause(in_worker("__getitem__ (/src/data.py:9)"), 6) == {STALLED: 5}
+
+
 def test_places_are_bounded_and_those_that_recur_are_kept():
     pauses, usual = LongPauses(), Site(UPLOAD, ())
     for site in (usual, usual, *(Site((str(line),), ()) for line in range(200))):

@@ -12,6 +12,7 @@ from .. import proc
 from .computing import BUSY_CORES, CpuActivity, only_polls
 from .glances import Glances
 from .stack_activity import Habits
+from .thread_times import blocked_in
 from .transfers import Channels, Transfers
 
 # More than a loop writes that prints while it waits.
@@ -20,6 +21,8 @@ _TRAINING_THREAD_BYTES_PER_S = 4 << 10
 _BYTES_PER_S = 256 << 10
 # A loop that reads a flag from a file, or prints a line, moves less than this in each call.
 _BYTES_PER_CALL = 256
+# A loop that naps between reads of a status file moves less than this. Buffered reads and writes move more.
+_BYTES_PER_CALL_BETWEEN_NAPS = 2 << 10
 _MAX_CHILDREN, _MAX_CHILDREN_GLANCED_AT = 256, 4
 # Reading a memory-mapped file shows only as page faults.
 _MAJOR_FAULTS_PER_S = 20
@@ -86,7 +89,8 @@ class ProcessActivity:
         self._cpu.saves_aside = habits.saves_aside
         if habits.saves_aside and not self.waits:  # what a background checkpoint writes is no work of the step
             before, totals = (one._replace(io=one.own_io, children={}) for one in (before, totals))
-        signs = self._check_sockets(children, habits) or Signs(_describe_io(before, totals, habits))
+        naps = blocked_in(self._pid, tid).asleep
+        signs = self._check_sockets(children, habits) or Signs(_describe_io(before, totals, habits, naps=naps))
         cpu = self._cpu.check(stat.cpu_s, habits, judged=not signs.work)
         work = signs.work or cpu.work or (self._describe_children(before, totals, closely) if self.waits else "")
         in_doubt = signs.transfer or (closely and not (work or cpu.computing))
@@ -127,9 +131,10 @@ class ProcessActivity:
             return Io()
 
 
-def _describe_io(before: _Totals, after: _Totals, habits: Habits) -> str:
+def _describe_io(before: _Totals, after: _Totals, habits: Habits, *, naps: bool) -> str:
     seconds = max(after.at - before.at, 1.0)
-    rate, own_rate = _moved(before.io, after.io) / seconds, _moved(before.own_io, after.own_io) / seconds
+    rate = _moved(before.io, after.io) / seconds
+    own_rate = _moved(before.own_io, after.own_io, _BYTES_PER_CALL_BETWEEN_NAPS if naps else _BYTES_PER_CALL) / seconds
     # TLS counts as file I/O, and a loop that polls a server makes a handshake each time.
     if rate >= _BYTES_PER_S or (own_rate >= _TRAINING_THREAD_BYTES_PER_S and not habits.uses_network):
         return f"it reads or writes {_format_rate(max(rate, own_rate))}"
@@ -153,9 +158,9 @@ def _read_io(path: str) -> Io:
     return Io(count["rchar"] + count["wchar"], count["syscr"] + count["syscw"], stored)
 
 
-def _moved(before: Io, after: Io) -> int:
+def _moved(before: Io, after: Io, bytes_per_call: int = _BYTES_PER_CALL) -> int:
     copied, calls = after.copied_bytes - before.copied_bytes, after.calls - before.calls
-    return after.storage_bytes - before.storage_bytes + (copied if copied >= _BYTES_PER_CALL * calls else 0)
+    return after.storage_bytes - before.storage_bytes + (copied if copied >= bytes_per_call * calls else 0)
 
 
 def _format_rate(bytes_per_s: float) -> str:

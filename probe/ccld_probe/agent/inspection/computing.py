@@ -81,6 +81,8 @@ class CpuActivity:
         polls = tid in burning and tid not in computing
         if not computing:
             return CpuSigns(polls=polls)
+        if tid in computing and habits.converts:
+            return CpuSigns(work="it computes in Python's standard library")
         try:
             with interpreter_of(self._pid) as interpreter:
                 signs = self._look(interpreter, computing, habits, polls=polls)

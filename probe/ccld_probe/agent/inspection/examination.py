@@ -131,8 +131,9 @@ class Examination:
             _count_sample("failed")
             return ""
         _count_sample("taken")
-        self._stack, self._obstacle = sample.lines(self._awaited.follow(sample, self._thread.tid)), ""
-        return stack_activity.check(sample, waits=self._activity.waits)
+        waits_for = self._awaited.follow(sample, self._thread.tid)
+        self._stack, self._obstacle = sample.lines(waits_for), ""
+        return stack_activity.check(sample, waits_for, waits=self._activity.waits)
 
 
 def _count_sample(outcome: str) -> None:

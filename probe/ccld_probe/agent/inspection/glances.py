@@ -21,6 +21,8 @@ _CHANGES_OF_A_LOOP = 4
 _ONE_CALL_SHARE = 0.985
 # An inner loop that starts over again and again moves its iterator both ways.
 _ADVANCES, _ONE_WAY_SHARE = 3, 0.85
+# Such a loop is work if it is seen at this many items. A poll goes over fewer. A larger number is no item's index.
+_ITEMS_OF_WORK, _MAX_INDEX = 32, 1 << 20
 _MAX_FRAMES, _MAX_ITERATORS, _MAX_REMEMBERED = 3, 12, 4096
 # A loop that polls, with the functions that it calls, is seen at fewer instructions and in fewer frames than these.
 _SHORT_LOOP_INSTRUCTIONS, _SHORT_LOOP_FRAMES = 64, 10
@@ -29,7 +31,7 @@ _SHORT_LOOP_INSTRUCTIONS, _SHORT_LOOP_FRAMES = 64, 10
 class Spent(Enum):
     ONE_CALL = auto()  # one call into C: it computes, or spins
     CALLS = auto()  # calls into C that return, with next to no Python between them
-    ITERATING = auto()  # a `for` loop that advances
+    ITERATING = auto()  # a `for` loop that advances, or goes over many items again and again
     SHORT_LOOP = auto()  # the same few instructions over and over
     PYTHON = auto()  # many instructions
 
@@ -40,10 +42,11 @@ class Glances:
     def __init__(self, pid: int, tid: int) -> None:
         self._pid, self._tid = pid, tid
         self._looping: set[int] = set()  # instructions that were seen in a short loop
+        self._spent: Spent | None = None
         self._reset()
 
     def take(self, interpreter: Interpreter, state: int) -> Spent | None:
-        """Watch the thread for a moment. Return None if it has not yet run for long enough."""
+        """Watch the thread for a moment. If it gets too little of a core for that, return the last result or None."""
         deadline, last = time.monotonic() + _LONGEST_GLANCE_S, None
         while not self._is_enough() and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
@@ -52,15 +55,19 @@ class Glances:
                     last = turn
                     self._read(interpreter, state)
             time.sleep(_READ_EVERY_S)
-        if not self._is_enough():
-            return None
-        try:
-            return self._judge(interpreter) if self._seen else None
-        finally:
-            self._reset()
+        if self._is_enough():
+            try:
+                self._spent = self._judge(interpreter) if self._seen else None
+            finally:
+                self._reset()
+        return self._spent
 
     def _is_enough(self) -> bool:
-        return self._turns >= (_TURNS if any(position.has_gil for position in self._seen) else _TURNS_WITHOUT_GIL)
+        return self._turns >= (_TURNS if self._holds_gil() else _TURNS_WITHOUT_GIL)
+
+    def _holds_gil(self) -> bool:
+        held = sum(count for position, count in self._seen.items() if position.has_gil)
+        return held > _GIL_SHARE * self._seen.total()
 
     def _reset(self) -> None:
         self._turns = self._changes = self._latest = 0
@@ -85,10 +92,9 @@ class Glances:
         for position, count in self._seen.items():
             instructions[position.instruction] += count
         usual, usual_count = instructions.most_common(1)[0]
-        gil_share = sum(count for position, count in self._seen.items() if position.has_gil) / total
-        if any(map(_advances, self._states.values())):
+        if any(_advances(states) or _covers_many_items(states) for states in self._states.values()):
             return Spent.ITERATING
-        if gil_share <= _GIL_SHARE:
+        if not self._holds_gil():
             return Spent.CALLS if len(instructions) > 1 else Spent.ONE_CALL
         frames = {position.frame for position in self._seen}
         if len(instructions) >= _SHORT_LOOP_INSTRUCTIONS or len(frames) >= _SHORT_LOOP_FRAMES:
@@ -98,6 +104,11 @@ class Glances:
             return Spent.SHORT_LOOP
         # A loop can spend nearly all of its time at one instruction. `while True: pass` has only one.
         return Spent.SHORT_LOOP if usual in self._looping or interpreter.is_jump(usual) else Spent.ONE_CALL
+
+
+def _covers_many_items(states: list[tuple[int, ...]]) -> bool:
+    indexes = ({value for value in field if value < _MAX_INDEX} for field in zip(*states, strict=True))
+    return any(len(seen) >= _ITEMS_OF_WORK for seen in indexes)
 
 
 def _advances(states: list[tuple[int, ...]]) -> bool:

@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter, deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from .stacks import Sample, Stack
+from .stacks import Awaited, Sample, Stack
 
 # A loop that polls or spins is seen in fewer functions, and at fewer lines, than these.
 _FUNCTIONS_OF_WORK, _LINES_OF_WORK = 3, 5
@@ -16,6 +17,11 @@ _STANDARD_LIBRARY = r"\((<frozen |.*/lib(64)?/python3\.\w+/(?!(site|dist)-packag
 _CLIENTS = r"requests|urllib3|httpx|httpcore|h11|aiohttp|anyio|botocore|boto3|grpc|redis|zmq"
 # What a loop calls to ask whether it may go on. The bytes that these move are counted at the sockets.
 _ASKING = re.compile(rf"{_STANDARD_LIBRARY}|-packages/({_CLIENTS}|tenacity|backoff|filelock|psutil|tqdm)/")
+# The parts of the standard library that convert data, and never wait.
+_CONVERTING = re.compile(
+    r"/python3\.\w+/((json|html|xml|tomllib|zipfile|compression)/"
+    r"|(pickle|copy|csv|gzip|bz2|lzma|tarfile|zipfile|difflib|statistics|tokenize|ast)\.py)"
+)
 _NETWORK = re.compile(rf"/python3\.\w+/(socket\.py|ssl\.py|http/|urllib/|ftplib\.py|asyncio/)|-packages/({_CLIENTS})/")
 _SENDING = re.compile(
     r"^(\S+\.)?(send|sendall|_?sendfile\w*|_send_output|_send_request_body|request) \(.*"
@@ -44,6 +50,7 @@ class Habits(NamedTuple):
     in_logger: bool = False  # the training thread itself is in a logger's code, as when it waits for an upload
     in_spinning_wait: bool = False  # it waits for its GPU or in a collective, either of which may burn a core
     in_library_wait: bool = False  # it is in the standard library, and so in no call that has threads of its own
+    converts: bool = False  # it spends most of its time in json, pickle, deepcopy or the like
     saves_aside: bool = False  # another thread saves a checkpoint, and the training thread does not wait for it
 
 
@@ -54,7 +61,7 @@ class StackActivity:
         self._visited: set[int] = set()
         self.habits = Habits()
 
-    def check(self, sample: Sample, *, waits: bool) -> str:
+    def check(self, sample: Sample, awaited: Sequence[Awaited], *, waits: bool) -> str:
         """Add a stack sample, and describe the work that the recent samples show, or return "".
 
         Other threads count only if the training thread `waits` for something.
@@ -73,7 +80,7 @@ class StackActivity:
         main = threads[sample.training]
         somewhere_new = bool(self._visited and main) and hash(main.most_common(1)[0][0]) not in self._visited
         self._visited.update(map(hash, main))
-        counted = (name for name in threads if waits or name == sample.training)
+        counted = threads.keys() & (_may_hold_up(sample, awaited) if waits else {sample.training})
         changing = (name for name in counted if len({*threads[name], *previous.get(name, ())}) > 1)
         if somewhere_new or any(map(self._is_varied, changing)):
             return "its stack keeps changing"
@@ -90,6 +97,7 @@ class StackActivity:
             in_logger=in_logger,
             in_spinning_wait=bool(_SPINNING_WAIT.match(innermost)),
             in_library_wait=bool(re.search(_STANDARD_LIBRARY, innermost)),
+            converts=_mostly(own, _CONVERTING),
             saves_aside=any(_ever(seen, _CHECKPOINT) for seen in helpers) and not _awaits(own),
         )
 
@@ -102,6 +110,14 @@ class StackActivity:
             left -= count
         functions = {tuple(frame.rpartition(":")[0] for frame in stack) for stack in stacks}
         return len(functions) >= _FUNCTIONS_OF_WORK or len(stacks) >= _LINES_OF_WORK
+
+
+def _may_hold_up(sample: Sample, awaited: Sequence[Awaited]) -> set[str]:
+    """Return the threads that may keep the rank from its next call. Beside a wait for a process, others only watch."""
+    labels = [one.thread.labels if one.thread else frozenset() for one in awaited]  # a process has none
+    if all(labels):
+        return {sample.training, *sample.threads}
+    return {sample.training, *(name for label, name in sample.names.items() if any(label in one for one in labels))}
 
 
 def _awaits(own: Counter[Stack]) -> bool:
