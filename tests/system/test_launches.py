@@ -29,7 +29,7 @@ def build_extension():
 print("waiting", flush=True)
 build_extension()
 """
-# The first launch fails. Two more, which succeed, follow it.
+# The first launch fails, and those that follow it succeed. One on PORT_BESIDE starts first and joins last.
 RETRIES = """
 import multiprocessing, os, time, torch, torch.distributed as dist
 
@@ -42,11 +42,21 @@ def work(rank, port, fails):
         dist.all_reduce(torch.ones(4))
     dist.destroy_process_group()
 
+def work_later(go, *arguments):
+    go.wait()
+    work(*arguments)
+
+fork = multiprocessing.get_context("fork")
+go, port = fork.Event(), os.environ.get("PORT_BESIDE")
+beside = [fork.Process(target=work_later, args=(go, rank, port, False)) for rank in (0, 1) if port]
+for process in beside:
+    process.start()
 for number, port in enumerate(os.environ["PORTS"].split()):
-    ranks = [multiprocessing.get_context("fork").Process(target=work, args=(rank, port, not number)) for rank in (0, 1)]
+    ranks = [fork.Process(target=work, args=(rank, port, not number)) for rank in (0, 1)]
     for action in ("start", "join"):
         for process in ranks:
             getattr(process, action)()
+go.set()
 """
 REGROUPS = """
 for _ in range(30):
@@ -147,6 +157,23 @@ def test_a_stale_lock_stalls_all_ranks_which_then_join_the_same_attempt_and_a_bu
     assert [(one["id"], one["state"]) for one in analyzer.diagnoses()] == [(stale["id"], "resolved")]
 
 
+def test_an_idle_program_with_a_pods_variables_is_no_job_beside_the_pods_ranks(lab):
+    analyzer, options = lab.analyzer(), {"CCLD_HANG_AFTER": 3}
+    lab.agent(analyzer)
+    (lab.folder / "lock").touch()
+    idle, ports = lab.script(WAITS_FOR_LOCK), [free_port(), free_port()]
+    trains = lab.script(GLOO, "while True:\n    time.sleep(0.1)\n    dist.barrier()")
+    # The pod's variables number the ranks themselves, or else the nodes of a launcher.
+    lab.ranks(2, trains, port=ports[0], CCLD_JOB="direct", **options)
+    lab.ranks(3, trains, CCLD_JOB="launched")
+    wait_for(lambda: attempts(analyzer) == [("direct", 0, 2), ("launched", 0, 3)], lab.logs)
+    for name, port in zip(("direct", "launched", "stale"), (*ports, None), strict=True):
+        for process in lab.ranks(2, idle, port=port, fresh=True, CCLD_JOB=name, **options):
+            process.until("waiting")
+    wait_for(lambda: analyzer.diagnoses("job=stale"), lab.logs, every_s=0.5)
+    assert attempts(analyzer) == [("direct", 0, 2), ("launched", 0, 3), ("stale", 0, 0)]
+
+
 def test_ccld_run_stops_a_job_that_never_starts(lab):
     (lab.folder / "lock").touch()
     flags = ["--hang-after", 5, "--on-hang", "stop", "--report", "report.json"]
@@ -198,6 +225,15 @@ def test_ccld_run_reports_the_failed_attempt_and_its_retry(lab):
         (report["job"], 1),
     ]
     assert f"the verdict on job {report['job']}, attempt 0, was not_entered/exited of rank 1" in run.err
+
+
+def test_a_launch_that_started_beside_a_failed_one_is_not_its_retry_however_late_it_joins(lab):
+    analyzer, ports = lab.analyzer(), [free_port(), free_port()]
+    lab.agent(analyzer)
+    lab.forked(lab.script(RETRIES), PORTS=ports[0], PORT_BESIDE=ports[1]).finish()
+    wait_for(lambda: len(analyzer.jobs("state=ended")) == 2, lambda: attempts(analyzer))
+    found = {(int(key.rpartition("-")[2]), number) for key, number, _ in attempts(analyzer)}
+    assert found == {(ports[0], 0), (ports[1], 0)}
 
 
 def test_a_retry_on_a_new_port_is_an_attempt_of_the_same_job_and_a_launch_after_a_success_is_not(lab):

@@ -5,6 +5,7 @@ when a process starts after another has died. Ranks that spell their job's key i
 they meet, and the attempt has the key of the first to be heard.
 """
 
+import heapq
 import itertools
 import math
 import weakref
@@ -30,6 +31,8 @@ _DOUBT_S = 120.0
 # Once a rank has joined, so has the store's host. Its agent may need this long to reconnect.
 _DOUBT_ONCE_JOINED_S = 10.0
 _MAX_SPELLINGS = 64
+# Hundreds of jobs may have one user, size and port. A process in doubt holds back only those that began nearest to it.
+_MAX_POSSIBLE = 8
 
 
 class _Deferral(NamedTuple):
@@ -159,9 +162,11 @@ class Attempts:
 
         Return None while it is too early to tell.
         """
-        fitting = [attempt for attempt in self._candidates(arrival) if _fits(arrival, attempt)]
-        same = (attempt for attempt in fitting if _is_same_launch(arrival, attempt))
-        attempt = min(same, key=lambda attempt: abs(attempt.born_at - arrival.born_at), default=None)
+        for candidates in self._candidates(arrival):
+            fitting = [attempt for attempt in candidates if _fits(arrival, attempt)]
+            same = (attempt for attempt in fitting if _is_same_launch(arrival, attempt))
+            if attempt := min(same, key=lambda attempt: abs(attempt.born_at - arrival.born_at), default=None):
+                break
         if attempt is None and self._defer(process, arrival, fitting):
             return None
         attempt = attempt or self.open(arrival)
@@ -177,7 +182,7 @@ class Attempts:
 
     def awaiting(self, starter: Arrival, host: str, pid: int) -> Attempt | None:
         """Return the attempt that a process with no ring is expected to join, if any."""
-        for attempt in self._candidates(starter):
+        for attempt in itertools.chain(*self._candidates(starter)):
             known = attempt.job.latecomers.get(starter.number)
             is_another = not attempt.processes and not (known and (known.host, known.pid) == (host, pid))
             if not is_another and _fits(starter, attempt) and _is_same_launch(starter, attempt) and not attempt.over:
@@ -241,13 +246,16 @@ class Attempts:
                 attempt.job.unplaced.add(deferral.arrival.number)
         return processes
 
-    def _candidates(self, arrival: Arrival) -> Iterable[Attempt]:
-        alike = (self._by_hint.get(hint, ()) for hint in (arrival.rendezvous.terms, arrival.meeting))
-        return dict.fromkeys(itertools.chain(self.of_job(arrival.key), *alike))
+    def _candidates(self, arrival: Arrival) -> tuple[Iterable[Attempt], Iterable[Attempt]]:
+        """Return the few attempts that share a process's spelling, and then all that share its terms."""
+        spelled = itertools.chain(self.of_job(arrival.key), self._by_hint.get(arrival.meeting, ()))
+        return spelled, self._by_hint.get(arrival.rendezvous.terms, ())
 
     def _defer(self, process: int, arrival: Arrival, fitting: list[Attempt]) -> bool:
         """Return whether to wait for more evidence, because the process may prove to be of one of these attempts."""
-        possible = [one for one in fitting if one.rendezvous.may_prove_same(arrival.rendezvous) and not one.over]
+        alike = (one for one in fitting if one.rendezvous.may_prove_same(arrival.rendezvous))
+        nearest = heapq.nsmallest(_MAX_POSSIBLE, alike, key=lambda one: abs(one.born_at - arrival.born_at))
+        possible = [one for one in nearest if not one.over]
         earlier = self._deferred.get(process)
         since = earlier.since if earlier and earlier.arrival.joined == arrival.joined else arrival.received_at
         is_due = arrival.received_at - since >= (_DOUBT_ONCE_JOINED_S if arrival.joined else _DOUBT_S)

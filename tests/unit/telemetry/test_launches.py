@@ -9,6 +9,7 @@ from ccld_analyzer.diagnosis.engine import assess
 from ccld_analyzer.ingest.attempts import Attempts
 from ccld_analyzer.ingest.inbox import Inbox
 from ccld_probe.agent.inspection.starters import _may_be_rank
+from ccld_probe.agent.ranks import rendezvous
 from ccld_probe.agent.ranks.identity import identify
 from ccld_probe.agent.ring import layout
 from ccld_proto.v1 import telemetry_pb2 as wire
@@ -86,6 +87,35 @@ def test_a_rank_whose_store_is_unknown_waits_for_evidence_and_is_not_missed_mean
     assert ([one.job.key for one in attempts], first.job.unplaced) == (["head.a-29500", "head.b-29500"], set())
 
 
+def test_a_rank_in_doubt_holds_back_only_a_few_of_many_jobs_with_its_terms():
+    attempts = Attempts()
+    for process in range(1, 21):
+        announce(attempts, process, identity(1, f"head{process}"))
+    announce(attempts, 21, identity(2, "elsewhere"))
+    announce(attempts, 22, identity(2, "head20"))
+    assert (attempts.unplaced(1), attempts.find(22)[0].job.key) == ([21], "head20-29500")
+    assert sum(bool(one.job.unplaced) for one in attempts) == 8
+
+
+def test_steps_that_each_fill_one_host_are_two_jobs_although_they_meet_in_files_of_one_name():
+    def step(rank):
+        header = np.zeros(1, layout.HEADER)[0]
+        header["identity_source"], header["rank"], header["world_size"] = layout.IDENTITY_TORCH, rank, 2
+        header["rendezvous"], header["net_namespace"] = b"/scratch/store", rank
+        header["environment"] = f"SLURM_JOB_ID=1\0SLURM_STEP_ID={rank}\0LOCAL_WORLD_SIZE=2\0".encode()
+        return identify(header, 0)[1]
+
+    assert grouped(step(0), step(1)) == [[1], [2]]
+
+
+def test_an_agent_that_is_short_of_time_reads_a_ranks_sockets_later(monkeypatch):
+    monkeypatch.setattr(rendezvous, "_connected_to", lambda pids, port: ["192.0.2.1"] * len(pids))
+    locator, spelled = rendezvous.Locator(), wire.Rendezvous(terms=1, port=1, names=["head.invalid"])
+    for hurried, names in ((True, ["head.invalid"]), (False, ["head.invalid", "192.0.2.1"])):
+        locator.update(spelled, [1], 0, 0.0, last=True, hurried=hurried)
+        assert locator.found.names == names
+
+
 def test_a_restart_keeps_the_key_whichever_spelling_is_heard_first():
     attempts, ranks = Attempts(), [identity(1, "10.0.0.1"), identity(0, "localhost", home=HEAD)]
     for process, one in enumerate(ranks + ranks[::-1], 1):
@@ -118,7 +148,7 @@ def test_a_failed_attempt_has_one_retry_and_only_by_its_own_tenant(tenant, key):
 
 
 @pytest.mark.parametrize(
-    ("rendezvous", "variables", "process", "launch"),
+    ("address", "variables", "process", "launch"),
     [
         ("localhost:1", "", 0xE0F2945831A9C9ED, "d52cec948affdc2f"),
         ("head:1", "SLURM_JOB_ID=8841\0SLURM_STEP_ID=0\0", 0xF3187FC7A6A71086, "228acb6f1af49be8"),
@@ -126,11 +156,11 @@ def test_a_failed_attempt_has_one_retry_and_only_by_its_own_tenant(tenant, key):
         ("head:1", "ray_run=abc\0", 0xE4371C11E4E991B4, "95a1d02dcb061543"),
     ],
 )
-def test_a_running_rank_has_the_keys_that_released_agents_gave_it(monkeypatch, rendezvous, variables, process, launch):
+def test_a_running_rank_has_the_keys_that_released_agents_gave_it(monkeypatch, address, variables, process, launch):
     monkeypatch.setattr("ccld_probe.agent.ranks.identity._boot", lambda: "boot")
     header = np.zeros(1, layout.HEADER)[0]
     header["identity_source"], header["rank"], header["world_size"] = layout.IDENTITY_TORCH, 1, 2
-    header["rendezvous"], header["environment"] = rendezvous.encode(), variables.encode()
+    header["rendezvous"], header["environment"] = address.encode(), variables.encode()
     key, found = identify(header, 0)
     assert (key, found.launch) == (process, launch)
 

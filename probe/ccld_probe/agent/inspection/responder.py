@@ -81,7 +81,7 @@ class Responder:
 
         sought = ((search.meeting, rank) for search in request.searches for rank in search.ranks)
         late = self._latecomers.found(frozenset(self._to_search.update(sought, now)))
-        with_ring = {rank.pid: rank.identity.rank for rank in ranks if rank.identity and not rank.dead}
+        with_ring = {rank.pid: rank.identity for rank in ranks if rank.identity and not rank.dead}
         starters = list(self._starters.report(with_ring, now))
         ringless = [*(one.process for one in late), *(one for one, _ in starters)]
         live = (rank.pid for rank in ranks if not (rank.dead or rank.is_helper))  # a helper works for its rank

@@ -9,7 +9,7 @@ import os
 import re
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -56,7 +56,8 @@ class _Candidate:
     process: proc.Process
     identity: wire.Identity
     network: int
-    has_torch: bool
+    by_torchrun: bool
+    has_torch: bool = False
     has_ring: bool = False
     ruled_out: bool = False
     locator: Locator = field(default_factory=Locator)
@@ -64,6 +65,11 @@ class _Candidate:
     @property
     def place(self) -> tuple[int, int]:
         return self.identity.meeting, self.identity.rank
+
+    @property
+    def runs_torch(self) -> bool:
+        # torchrun starts only ranks, and they may hang while they import torch.
+        return self.has_torch or self.by_torchrun
 
 
 class Starters:
@@ -76,7 +82,7 @@ class Starters:
         self._poller = Poller("starters", self._poll, self._closed)
         self.was_paused = False  # this agent is part of the job, and has just been suspended with it
         self._reported_at = math.inf
-        self._with_ring: Mapping[int, int] = {}
+        self._with_ring: Mapping[int, wire.Identity] = {}
         self._found: tuple[_Candidate, ...] = ()
         self._reported: dict[_Candidate, float] = {}  # with the time at which it was last a starter
         # The rest belongs to the thread.
@@ -85,8 +91,8 @@ class Starters:
         self._young: list[int] = []
         self._listed_for: object = None
 
-    def report(self, with_ring: Mapping[int, int], now: float) -> Iterator[tuple[proc.Process, wire.Starter]]:
-        """Yield each starter, and each one that has just ended. `with_ring` has the reported ranks' numbers, by pid."""
+    def report(self, with_ring: Mapping[int, wire.Identity], now: float) -> Iterator[tuple[proc.Process, wire.Starter]]:
+        """Yield each starter, and each one that has just ended. `with_ring` has the reported ranks, by pid."""
         self._with_ring = with_ring
         self.was_paused, self._reported_at = self._run is not None and now - self._reported_at > _PAUSED_GAP_S, now
         if not self._closed.is_set():
@@ -94,6 +100,8 @@ class Starters:
         found = self._found
         recent = {one: at for one, at in self._reported.items() if now - at < _END_REPORTED_S}
         self._reported = dict.fromkeys(found, now) | recent
+        # Of two processes with one rank's variables, either may be a bystander that is meant to be idle.
+        rivals = Counter((one.place, one.network) for one in found if one.runs_torch)
         for one in self._reported:
             pid, start_ticks, _ = one.process
             stat, starter = proc.read_stat(pid), wire.Starter(identity=one.identity)
@@ -101,7 +109,8 @@ class Starters:
             if stat and stat.start_ticks == start_ticks and stat.state != "Z" and one in found and pid not in with_ring:
                 self._reported[one], age_s = now, proc.age_s(stat)
                 overdue_s = min(_OVERDUE_S, _OVERDUE_SHARE * one.identity.hang_after_s or _OVERDUE_S)
-                starter.identity.age_ns, starter.overdue = int(age_s * 1e9), one.has_torch and age_s >= overdue_s
+                starter.identity.age_ns = int(age_s * 1e9)
+                starter.overdue = one.runs_torch and rivals[one.place, one.network] == 1 and age_s >= overdue_s
                 starter.stopped = stat.stopped or is_frozen(pid)
             else:
                 starter.ended = True
@@ -153,7 +162,6 @@ class Starters:
             self._candidates.pop(pid, None)
         elif not (known and known.process == process and known.place == (identity.meeting, identity.rank)):
             identity.MergeFrom(wire.Identity(pid=pid, own_agent=bool(self._run), **find_origin(process)._asdict()))
-            # torchrun starts only ranks, and they may hang while they import torch.
             self._candidates[pid] = _Candidate(process, identity, network, "TORCHELASTIC_RUN_ID" in environment)
 
     def _choose(self) -> tuple[_Candidate, ...]:
@@ -176,15 +184,39 @@ class Starters:
                 if below and is_worker:
                     below.ruled_out = True
         by_user: dict[int | None, list[_Candidate]] = defaultdict(list)
+        numbers, joined = {pid: identity.rank for pid, identity in with_ring.items()}, _by_network(with_ring)
+        launched = _by_network({pid: one.identity for pid, one in self._candidates.items() if one.by_torchrun})
         for pid, one in self._candidates.items():
             one.ruled_out |= pid in with_ring
             # A rank that set its own variables is no candidate, but the programs that it runs inherit them.
-            one.ruled_out = one.ruled_out or one.identity.rank in map(with_ring.get, _ancestors(pid))
+            one.ruled_out = one.ruled_out or one.identity.rank in map(numbers.get, _ancestors(pid))
+            beside = joined[one.network] + ([] if one.by_torchrun else launched[one.network])
+            one.ruled_out = one.ruled_out or any(_is_bystander(one, rank) for rank in beside)
             if not one.ruled_out and len(by_user[one.process.user]) < _MAX_OF_A_USER:
                 with contextlib.suppress(OSError):
                     _look_at(one)
                     by_user[one.process.user] += [] if one.ruled_out else [one]
         return tuple(one for found in by_user.values() for one in found)
+
+
+def _by_network(ranks: Mapping[int, wire.Identity]) -> defaultdict[int, list[wire.Identity]]:
+    """Group the ranks that still run by their network namespace. One that has just ended may have a successor."""
+    found = defaultdict(list)
+    for pid, identity in ranks.items():
+        with contextlib.suppress(OSError):
+            found[os.stat(f"/proc/{pid}/ns/net").st_ino].append(identity)
+    return found
+
+
+def _is_bystander(one: _Candidate, rank: wire.Identity) -> bool:
+    """Return whether a process only runs beside a rank, with the variables of its pod or task, as an evaluator may."""
+    own = one.identity
+    if own.user != rank.user:
+        return False
+    if own.meeting == rank.meeting:
+        return own.rank == rank.rank
+    is_of_job = own.job == rank.job or (bool(own.run) and own.run == rank.run)
+    return is_of_job and not one.by_torchrun and own.rendezvous.terms != rank.rendezvous.terms
 
 
 def _may_be_rank(command: bytes) -> bool:

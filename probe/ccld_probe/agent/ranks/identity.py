@@ -106,7 +106,7 @@ def _as_spelled(
     terms = [environment.get(name) for name in _AGREED], world_size, owner
     host, _, port = address.rpartition(":")
     if not (host and _is_count(port)) or "/" in host:  # a file, or NCCL's id
-        here = home_of(network) if address.startswith(_LOCAL_FOLDERS) else 0
+        here = home_of(network) if alone or address.startswith(_LOCAL_FOLDERS) else 0
         return Rendezvous(terms=_number((terms, address, here)), names=["anywhere"] if address else [])
     if alone:
         return Rendezvous(terms=_number((terms, int(port), home_of(network))), port=int(port), home=home_of(network))

@@ -4,6 +4,7 @@ A retry is a launch whose driver has just seen one fail, as in a loop around `mp
 are no retries, nor is one that follows a success.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ _RETRY_WITHIN_S = 60.0
 # The agent may learn of a death this long after it.
 _DEATH_SEEN_WITHIN_S = 1.5
 _MAX_FOLLOWED = 8
+# Of each report. A user can make tables of sockets so long that reading them all would hold up the host's other jobs.
+_LOCATING_S = 0.25
 
 
 @dataclass(slots=True)
@@ -53,7 +56,8 @@ class Launches:
                 known.process, known.spelled = rank.process, identity.rendezvous
             before, pids = known.locator.found, [rank.pid] if rank.writer and not rank.foreign else []
             joined = rank.dead or (len(rank.communicators) > 0 and not rank.header["joining"])
-            known.locator.update(known.spelled, pids, int(rank.header["net_namespace"]), now, last=joined)
+            network, hurried = int(rank.header["net_namespace"]), time.monotonic() - now > _LOCATING_S
+            known.locator.update(known.spelled, pids, network, now, last=joined, hurried=hurried)
             if identity is not known.given or known.locator.found is not before:
                 rank.identity = known.given = self._completed(identity, known)
 
@@ -77,9 +81,14 @@ class Launches:
     def _is_retry(self, rank: Rank, failed: list[Rank], now: float) -> bool:
         joined_at, stat = now - rank.age_ns() / 1e9, proc.read_stat(rank.pid) if rank.writer else None
         started_at = now - proc.age_s(stat) if stat else joined_at
-        ended_at = _ended_at(failed)
-        in_time = ended_at - _DEATH_SEEN_WITHIN_S <= joined_at and started_at <= ended_at + _RETRY_WITHIN_S
-        return in_time and any(self._came_before(one, rank) for one in failed)
+        failed_at, ended_at = min(one.liveness_at for one in failed), _ended_at(failed)
+        # A process that started before the failure ran beside that launch, however late it joins.
+        in_time = failed_at - _DEATH_SEEN_WITHIN_S <= started_at <= ended_at + _RETRY_WITHIN_S
+        return (
+            in_time
+            and ended_at - _DEATH_SEEN_WITHIN_S <= joined_at
+            and any(self._came_before(one, rank) for one in failed)
+        )
 
     def _came_before(self, one: Rank, other: Rank) -> bool:
         """Return whether one driver started both ranks, with the same program, and started `one` first."""

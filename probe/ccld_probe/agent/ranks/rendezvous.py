@@ -37,16 +37,28 @@ class Locator:
         self._spelled: Rendezvous | None = None
         self._retry_at, self._retry_s = 0.0, _FIRST_RETRY_S
 
-    def update(self, spelled: Rendezvous, pids: Sequence[int], network: int, now: float, *, last: bool = False) -> None:
+    def update(
+        self,
+        spelled: Rendezvous,
+        pids: Sequence[int],
+        network: int,
+        now: float,
+        *,
+        last: bool = False,
+        hurried: bool = False,
+    ) -> None:
         """Add to what a process's own words say. `pids` are its own and its launcher's, if they may be inspected.
 
-        With `last`, the process has joined, so it will make no other connection.
+        With `last`, the process has joined, so it will make no other connection. With `hurried`, the processes are
+        left for a later call to inspect.
         """
         if spelled != self._spelled:
             self._spelled, self._retry_at, self._retry_s = spelled, now, _FIRST_RETRY_S
         if now < self._retry_at and not (last and self._retry_at < float("inf")):
             return
-        self.found, settled = _locate(spelled, pids, network)
+        self.found, settled = _locate(spelled, () if hurried else pids, network)
+        if hurried:
+            return
         self._retry_at = float("inf") if settled or last else now + self._retry_s
         self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S)
 
