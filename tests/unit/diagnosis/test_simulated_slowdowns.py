@@ -7,7 +7,7 @@ import pytest
 
 from ccld_analyzer.state.vitals import growths
 from support import pins
-from support.paces import FAULTS, Fault, Noise, Scenario, draw, judge, run, watch
+from support.paces import FAULTS, Fault, Noise, Scenario, draw, draw_healthy, judge, run, watch
 
 MAX_RANKS = 48
 SHAPES = {
@@ -97,3 +97,9 @@ def test_only_the_capped_link_is_slow():
 def test_a_seed_gives_one_job():
     first, second = (ended(draw(3, "gc", MAX_RANKS)).ranks[0] for _ in range(2))
     assert first.paces and (first.paces[:], first.usage[:]) == (second.paces[:], second.usage[:])
+
+
+def test_one_long_step_of_slow_transfers_is_no_fault_without_an_optimizer():
+    scenario = draw_healthy(69, spread=0.03, most_ranks=256)
+    assert scenario.step_s > 60 and scenario.tensor > 1 and not scenario.optimizer
+    assert all(one.severity == "info" for _, diagnoses in watch(scenario, 1700) for one in diagnoses)

@@ -160,7 +160,7 @@ def _finding(view: View, waits: Shares, costs: Shares, known: _Known, shown_by: 
         memory={KEY: known._replace(suspects=view.numbers(suspects))},
         summary=f"{located(named := table.at(suspects))} {have(named)} too few CPU cores, {which_costs(cost)}.",
         evidence=tuple(
-            f"Rank {rank.number} was ready to run but had no core for {waits[rank.row]:.0%} of the last "
+            f"Rank {rank.number} was ready to run but had no core for {min(waits[rank.row], 1):.0%} of the last "
             f"{_LASTING_S:.0f} s.{_cpu_use(rank, view.now)}"
             for rank in quoted
         ),

@@ -15,7 +15,8 @@ from ...state.usual_times import size_of
 from ..connectivity import components
 from ..wording import MAX_EVIDENCE_LINES, counted, listed
 from .measures.bottleneck import BOTTLENECK, BOTTLENECK_S, MIN_BOTTLENECK_COST, Blame, Bottleneck, keep_culprits
-from .measures.statistics import Shares, among_first, coverings, middles, onset
+from .measures.statistics import Shares, among_first, covering, coverings, middles, onset
+from .measures.step_waits import WAITS_TO_LAST, longest_wait_s
 from .measures.time_shares import windows_in
 from .measures.view import Histories, View, columns, latest, start_of
 
@@ -26,7 +27,7 @@ _MIN_BYTES_ON_HOST = 1 << 18
 _MIN_WINDOWS = 8
 # With no optimizer to mark the steps, many windows may be one unlucky step. Pairs of seconds and extra ratio.
 _STEPLESS_TESTS = (12.0, 1.5), (40.0, 1.0)
-_RANKS_SAMPLED = 8
+_RANKS_SAMPLED, _MAX_CHECKED = 8, 16
 
 
 class _Slow(NamedTuple):
@@ -50,6 +51,7 @@ def find_slow_transfers(view: View) -> Bottleneck | None:
     slow = _Slow._make(map(np.concatenate, zip(*parts, strict=True)))
     slow = slow.part(np.lexsort((slow.communicators, -slow.costs)))
     known: Bottleneck | None = view.memory.get(BOTTLENECK)
+    slow = slow if known else slow.part(_have_repeated(view, slow))
     if not len(slow.costs) or slow.costs[0] < MIN_BOTTLENECK_COST / (2 if known else 1):
         return None
     # Once one communicator costs enough, every communicator that is similarly slow helps to locate the fault.
@@ -80,6 +82,18 @@ def find_slow_transfers(view: View) -> Bottleneck | None:
             f"Do the slow communicators point to a few ranks? {f'Yes: {listed(named)}' if named else 'No'}.",
         ),
     )
+
+
+def _have_repeated(view: View, slow: _Slow) -> Column:
+    """Return a mask of the communicators that were slow in several steps. With no optimizer, few windows show that."""
+    repeated = np.ones(len(slow.costs), bool)
+    for place, communicator in enumerate(view.job.communicator_table.at(slow.communicators[:_MAX_CHECKED])):
+        if not (windows := latest(communicator)).steps[-1]:
+            span_s = WAITS_TO_LAST * longest_wait_s(next(iter(communicator.members.values())).rank)
+            logs = _logs(windows, slow.offsets[place])[-max(covering(windows.seconds, span_s), 1) :]
+            repeated[place] = np.quantile(logs, 1 / WAITS_TO_LAST) >= math.log(_SLOWER_ON_GPU)
+    # The rest cost less, and count only beside one that was checked.
+    return np.asarray(repeated & repeated[:_MAX_CHECKED].any())
 
 
 def _judged(view: View) -> Column:

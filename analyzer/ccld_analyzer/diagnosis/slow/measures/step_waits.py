@@ -21,7 +21,7 @@ _EVERY_STEP = 0.8
 # Slow communication must add this share of step time. The steps vary by less on their own.
 _MIN_GROWN = 0.02
 # With no optimizer, slow transfers must last this many of a rank's longest waits between collectives.
-_WAITS_TO_LAST = 4
+WAITS_TO_LAST = 4
 
 
 def peers_wait_in_steps(view: View, late: Lateness) -> bool:
@@ -48,7 +48,7 @@ def borne_out(view: View, slow: Bottleneck | None) -> Bottleneck | None:
     known: Bottleneck | None = view.memory.get(BOTTLENECK)
     rank, since = next(iter(slow.communicator.members.values())).rank, slow.start.since
     unmarked = slow.medium is None and not (known or rank.steps)  # one unlucky step may be all that has been seen
-    if unmarked and view.now - since < _WAITS_TO_LAST * longest_wait_s(rank):
+    if unmarked and view.now - since < WAITS_TO_LAST * longest_wait_s(rank):
         return None
     if pacing := paces_steps(view, rank, slow.communicator, BOTTLENECK_S):
         before_s = operation_interval_s(slow.communicator, -math.inf, since - 1)
