@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import subprocess
 import time
 
 import numpy as np
@@ -176,7 +177,8 @@ def test_a_process_that_is_not_wholly_the_ring_owners_is_left_alone(lab, folder,
 def test_no_stack_is_kept_of_a_process_that_has_taken_over_a_pid(monkeypatch):
     this, commands = proc.describe(os.getpid()), []
     earlier = this._replace(start_ticks=this.start_ticks - 1)
-    monkeypatch.setattr(stacks.subprocess, "run", lambda command, **_: commands.append(command))
+    done = subprocess.CompletedProcess([], 0, stderr=b"")
+    monkeypatch.setattr(subprocess, "run", lambda command, **_: commands.append(command) or done)
     with pytest.raises(stacks.NoStack, match="has ended"):
         stacks.sample(this.pid, earlier)
     assert not commands

@@ -103,3 +103,10 @@ def test_one_long_step_of_slow_transfers_is_no_fault_without_an_optimizer():
     scenario = draw_healthy(69, spread=0.03, most_ranks=256)
     assert scenario.step_s > 60 and scenario.tensor > 1 and not scenario.optimizer
     assert all(one.severity == "info" for _, diagnoses in watch(scenario, 1700) for one in diagnoses)
+
+
+def test_a_throttled_gpus_tensor_parallel_partner_is_not_blamed_for_recurring_delays():
+    scenario = draw(1004, most_ranks=256)
+    assert scenario.fault.kind == "throttled" and scenario.tensor > 1 and scenario.layers
+    outcome = judge(scenario)
+    assert outcome.right and not outcome.wronged

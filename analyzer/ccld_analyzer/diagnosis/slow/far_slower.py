@@ -81,7 +81,9 @@ class Fleet:
         table = table[~np.isnan(table).any(axis=1)] if len(table) > 1 else table[:, ~np.isnan(logs)]
         if table.size < _RANKS_FOR_SPREAD or size < 2:
             return 0.0
-        seen = spread((table - table.mean(axis=1, keepdims=True)).ravel()) * size / (size - 1)
+        # A slow host would move its stage's mean. A small stage's median is one of its ranks, and hides the spread.
+        middle = (np.median if size >= _RANKS_FOR_SPREAD else np.mean)(table, axis=1, keepdims=True)
+        seen = spread((table - middle).ravel()) * size / (size - 1)
         # A sample can understate the spread by luck.
         deviation = max(seen, min(seen * (1 + 4 / math.sqrt(table.size - len(table))), _HEALTHY_SPREAD))
         return (math.sqrt(2 * math.log(len(self._view.job.ranks))) + _DEVIATIONS_BEYOND_CHANCE) * deviation

@@ -14,6 +14,7 @@ from ..stall_limit import MIN_STALL_LIMIT_S
 from .measures.comparison import whole_steps
 from .measures.excess import LASTING_S, Excess
 from .measures.lateness import MIN_SLOWER, Grounds, Lateness, Reason, earliest, open_lateness
+from .measures.overlap import delayed_by_other_rank
 from .measures.rise import growth
 from .measures.statistics import MIN_WINDOWS, Shares, lower_medians, median, sample, spread, worst
 from .measures.time_shares import may_wait_unseen, waits_on_other_clock
@@ -35,6 +36,8 @@ _MAX_DELAYED = 0.75
 _STRAY = 0.25
 # A delay is a pause from the stall limit on, which is this many steps if steps are long.
 _PAUSE_STEPS = 1.5
+# Overlap inflates a delay's cost, so a partner that explains this much of step time explains it all.
+_PARTNER_COST = 0.08
 
 
 class _Delays(NamedTuple):
@@ -115,7 +118,10 @@ def _assess(view: View, communicator: Communicator, column: int) -> Lateness | N
             return None
         if not _has_onset(delays.delayed, count, recent, peers_s / steps):
             return None
-    if waits_on_other_clock(view, member, span_s):
+    # Under overlap, a rank that waits for a slower partner has fewer operations running, and so looks late too.
+    if waits_on_other_clock(view, member, span_s) or delayed_by_other_rank(
+        view, member, span_s, min(cost, _PARTNER_COST)
+    ):
         return None
     own, usual = (float(part[-count:].sum()) / span_s for part in (idle_s[:, 0], peers_s))
     unit, each = "steps" if windows.steps[-1] else "operations", steps[-count:][1 : last + 1].sum()
