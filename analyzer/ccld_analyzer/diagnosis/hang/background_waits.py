@@ -112,8 +112,9 @@ def _places_of_twins(case: Case, finding: Finding, victim: Rank) -> Iterator[Whe
 
     It is the thread that runs the same functions as the one which the victim waits for.
     """
-    awaited = set(map(function_and_file, place.awaited)) if (place := place_of(victim.examination)) else set()
-    awaited = {call for call in awaited if not call[1].endswith("/threading.py")}
+    awaited = {
+        call for call in map(function_and_file, _background_frames(victim)) if not call[1].endswith("/threading.py")
+    }
     for rank in filter(None, map(case.job.ranks.get, finding.culprits[:MAX_PLACES])):
         if rank.examination and (place := place_of(rank.examination)) and not _waits_for_thread(place):
             threads = (thread.frames for thread in other_threads(rank.examination.stack))
@@ -121,6 +122,14 @@ def _places_of_twins(case: Case, finding: Finding, victim: Rank) -> Iterator[Whe
             if any(shared.values()):
                 twin = max(shared, key=shared.__getitem__)
                 yield Where((user_frames(twin) or twin)[0], (rank.number,))
+
+
+def _background_frames(victim: Rank) -> tuple[str, ...]:
+    """Return the frames of the thread that a victim waits for, or else of its thread that is in a collective."""
+    if (place := place_of(victim.examination)) and place.awaited:
+        return tuple(place.awaited)
+    threads = (thread.frames for thread in other_threads(victim.examination.stack if victim.examination else ()))
+    return tuple(next((frames for frames in threads if any("torch/distributed/" in one for one in frames)), ()))
 
 
 def _without_stacks(case: Case, behind: Case, unread: list[Rank]) -> list[Finding]:

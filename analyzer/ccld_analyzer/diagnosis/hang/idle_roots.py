@@ -37,6 +37,8 @@ def may_await_request(case: Case, rank: Rank) -> bool:
     place, task = place_of(found), task_of(found)
     if place and any(map(_ACCEPTS.match, place.frames)):
         return True  # even if it trains, as a service does that takes each batch as a request
+    if not _hands_out_requests(rank, wait):
+        return False
     # A job may train first and serve afterwards.
     stepped = (case.job.rank_table.steps > 0) & (case.job.rank_table.stepped_at > rank.moved_at - STEPPING_S)
     if stepped.any() or (task and not task.in_servers):
@@ -65,6 +67,13 @@ def idle_root_finding(case: Case, roots: list[Rank]) -> Finding:
         path=scene.path(f"{WAITING_FOR} The root of a broadcast.", "May that root be waiting for a request? Yes."),
         action="Nothing, if this is a server with no requests. Otherwise read the root's stack.",
     )
+
+
+def _hands_out_requests(rank: Rank, wait: Wait) -> bool:
+    """Return whether a root is its group's first rank, as a server's usually is, or has been a root there before."""
+    root = next(member for member in rank.members.values() if member.communicator is wait.communicator)
+    earlier = (call for call in root.last_calls.values() if call.function in _HANDS_OUT)
+    return root.local_rank == 0 or any(call.peer == root.local_rank for call in earlier)
 
 
 def _broadcast_from(case: Case, rank: Rank) -> Wait | None:

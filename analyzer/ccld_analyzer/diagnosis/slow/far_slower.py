@@ -16,7 +16,7 @@ from .measures.lateness import Grounds, Lateness, Reason
 from .measures.rise import Level, level
 from .measures.statistics import MIN_WINDOWS, Shares, coverings, lower_median, median, middles, sample, spread
 from .measures.time_shares import busy_shares, timelines, windows_in
-from .measures.view import MAX_STAGE_SAMPLE, View, usual_step
+from .measures.view import MAX_STAGE_SAMPLE, View, latest, usual_step
 from .phases import AS_SLOW, is_stepless
 
 # A rank that computes 10% longer must be named. It measures as less, because some of its time is the same on all ranks.
@@ -29,6 +29,8 @@ _DEVIATIONS_BEYOND_CHANCE, _RANKS_FOR_SPREAD = 2.25, 16
 # The deviation of healthy GPUs' speeds is at most about this. In a small job, a rank stands out if it is above the
 # others by this many times their range.
 _HEALTHY_SPREAD, _RANGES_OF_FEW = 0.03, 3
+# In a small job, it must also be this much slower than the next slowest rank. Twice the limit needs no such check.
+_APART, _BEYOND_DOUBT = 0.055, 2.0
 # Ranks with one role make about as many operations as each other, within this factor.
 _SAME_ROLE = 2
 # Peers whose time outside operations is within this factor of their longest gap have next to no other gap.
@@ -54,9 +56,9 @@ class Fleet:
         self._stages: dict[tuple[int, float, bool], tuple[Column, Shares]] = {}
         self._ranges: dict[tuple[int, float, bool], float] = {}
 
-    def standing(self, late: Lateness) -> Standing:
+    def standing(self, late: Lateness, span_s: float | None = None) -> Standing:
         # Spans within a factor of two share one sample of a stage, which may have thousands of ranks.
-        view, row, span_s = self._view, late.rank.row, 2.0 ** math.floor(math.log2(late.excess.span_s))
+        view, row, span_s = self._view, late.rank.row, 2.0 ** math.floor(math.log2(span_s or late.excess.span_s))
         if (key := (view.stage_of[row], span_s, late.overlapped)) not in self._stages:
             ranks = sample(view.stage(row), MAX_STAGE_SAMPLE)
             self._stages[key] = ranks, self._work(ranks, span_s, late.overlapped)
@@ -155,12 +157,27 @@ def far_slower(view: View, late: Lateness, slower: Level, fleet: Fleet) -> Groun
     own = min(own, math.log1p(slower.mean)) if own > 0 or not late.overlapped else math.log1p(slower.mean)
     if not own >= max(math.log1p(FAR_SLOWER) * (not late.overlapped), natural):
         return None
+    if own < _BEYOND_DOUBT * max(natural, FAR_SLOWER) and not _always_stands_apart(view, late, fleet):
+        return None
     answer = f"it computes {slower.mean:.0%} longer than its peers, which is more than healthy ranks differ by"
     if late.overlapped:
         answer += (
             ". Overlap hides part of each step, so this is judged by the rest, such as loading and the forward pass"
         )
     return Grounds(Reason.SIZE, answer, replace(late, grounds=None), floor=_STAYS * FAR_SLOWER * (not late.overlapped))
+
+
+def _always_stands_apart(view: View, late: Lateness, fleet: Fleet) -> bool:
+    """Return whether the rank is far slower over its whole history, and not only the last of a row of slower ranks.
+
+    A slightly slower rank has runs of unlucky steps, and one review or another would see such a run.
+    """
+    assert late.communicator is not None
+    own, others, natural = fleet.standing(late, max(float(latest(late.communicator).seconds.sum()), late.excess.span_s))
+    if not own > 0:  # under overlap its gaps may show nothing
+        return late.overlapped and fleet.standing(late).own <= 0
+    next_slowest = others[others < AS_SLOW * own].max(initial=0) if len(others) < _RANKS_FOR_SPREAD else 0.0
+    return bool(own >= natural and own - next_slowest >= _APART)
 
 
 def is_sure(slower: Level) -> bool:

@@ -24,6 +24,8 @@ _MIN_LONGER, _MIN_LONGER_UNDER_OVERLAP = 0.0075, 0.015
 # Under overlap, a rank that is this late already sets the pace. A larger batch then looks like its fault, but
 # lengthens the steps by more than the second share.
 _SETS_THE_PACE, _LARGER_BATCH = 0.15, 0.2
+# So does a larger batch beside any rank whose lateness costs less than this part of the steps' growth.
+_EXPLAINED = 0.25
 # Chance may pass for an onset in about one of this many jobs, for each rank that is always a little late.
 _JOBS = 100
 # It is tried once in about this many windows, for which the level is the same.
@@ -82,7 +84,7 @@ def _grounds(view: View, late: Lateness, series: Comparison, rise: Rise) -> Grou
         longer = steps.mean
         if longer < max(_MIN_LONGER_UNDER_OVERLAP, 2 * steps.error) or peers.mean - peers.error > longer / 2:
             return None
-        if rise.before >= _SETS_THE_PACE and longer > _LARGER_BATCH:
+        if longer > _LARGER_BATCH and (rise.before >= _SETS_THE_PACE or late.cost < longer * _EXPLAINED):
             return None
     else:
         relative = series.step_s / series.peers_s.clip(1e-9)

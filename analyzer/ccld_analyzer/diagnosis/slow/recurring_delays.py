@@ -34,6 +34,8 @@ _QUIET_INTERVALS = 2.5
 _MAX_DELAYED = 0.75
 # A rank's earlier delays, any one peer's, and pauses may each be this frequent beside its present delays.
 _STRAY = 0.25
+# This many earlier delays may be checkpoints. With more, chance must explain the present ones less often than this.
+_CHECKPOINTS, _MAX_CHANCE = 2, 1e-9
 # A delay is a pause from the stall limit on, which is this many steps if steps are long.
 _PAUSE_STEPS = 1.5
 # Overlap inflates a delay's cost, so a partner that explains this much of step time explains it all.
@@ -118,6 +120,11 @@ def _assess(view: View, communicator: Communicator, column: int) -> Lateness | N
             return None
         if not _has_onset(delays.delayed, count, recent, peers_s / steps):
             return None
+        # Under overlap, the slowest rank of a step looks late by much of it. After a larger batch, all steps are long.
+        seconds, each = windows.seconds[-count:], steps[-count:]
+        longer_s = seconds - each * median((seconds / each)[~delayed])
+        if median(longer_s[delayed]) < median(lengths_s) / 2:
+            return None
     # Under overlap, a rank that waits for a slower partner has fewer operations running, and so looks late too.
     if waits_on_other_clock(view, member, span_s) or delayed_by_other_rank(
         view, member, span_s, min(cost, _PARTNER_COST)
@@ -164,5 +171,9 @@ def _has_onset(delayed: Shares, count: int, recent: int, peers_s: Shares) -> boo
     quiet = math.ceil(_QUIET_INTERVALS * interval)
     if recent - count < max(quiet, MIN_WINDOWS) or delayed[-count - quiet : -count].sum() > 0:
         return False
+    if delayed[:-count].sum() > _CHECKPOINTS:  # it always had some, and these may be a run of bad luck
+        chance = math.comb(count, len(places)) * float(delayed[:-count].mean()) ** len(places)
+        if chance > _MAX_CHANCE:
+            return False
     peers = growth(peers_s[-count - max(quiet, MIN_WINDOWS) : -count], peers_s[-count:])
     return bool(delayed[:-count].mean() <= _STRAY / interval and abs(peers.mean) - 2 * peers.error <= UNCHANGED)
