@@ -112,7 +112,9 @@ def test_a_throttled_gpus_tensor_parallel_partner_is_not_blamed_for_recurring_de
     assert outcome.right and not outcome.wronged
 
 
-@pytest.mark.parametrize(("seed", "seconds"), [(16, 15), (21, 205)], ids=["last of a row", "larger batch"])
+@pytest.mark.parametrize(
+    ("seed", "seconds"), [(16, 15), (21, 205), (27, 440)], ids=["last of a row", "larger batch", "lucky baseline"]
+)
 def test_the_slowest_of_a_few_healthy_gpus_is_no_straggler(seed, seconds):
     scenario = draw_healthy(seed, spread=0.03, most_ranks=256)
     assert all(one.severity == "info" for _, diagnoses in watch(scenario, seconds) for one in diagnoses)

@@ -1,5 +1,6 @@
 """The rule for a rank with no peer, as in a pipeline with one replica. It is compared with its own past."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,12 +10,14 @@ from ...state.ranks import Rank
 from ...state.vitals import MAX_READINGS, Pace
 from .measures.excess import MIN_SHARE, Excess, excesses, screen_one
 from .measures.lateness import Lateness, open_lateness, start_by_steps
-from .measures.statistics import MIN_WINDOWS, Shares, covering, lower_median, median, worst
+from .measures.statistics import MIN_WINDOWS, Shares, covering, lower_median, median, spread, worst
 from .measures.view import View, columns
 
 # A change of batch shifts the stages' loads a little, and there is no peer to show that.
 _MIN_SLOWER = 0.06
 _BASELINE_READINGS = 6
+# Their median may be low by luck. Five of its standard errors are this many deviations of one reading.
+_BASELINE_DEVIATIONS = 2.5
 _MAX_PIPELINES = 8  # per review, besides those with a rank that is known to be late
 
 
@@ -72,7 +75,9 @@ def _assess(view: View, ranks: list[Rank], excess: Excess, ratios: Shares, basel
     # With few microbatches, noise hides the first stage's cost. It still counts if it has become the heaviest stage.
     loads = baseline[:-1] * (1 + grown[:-1])
     heaviest = loads[excess.column] >= (1 + MIN_SHARE) * np.delete(loads, excess.column).max()
-    if not known and (own < _MIN_SLOWER or abs(others) > own / 4 or (cost < MIN_SHARE and not heaviest)):
+    noise = spread(np.diff(ratios[:, excess.column])) / math.sqrt(2)
+    least = max(_MIN_SLOWER, _BASELINE_DEVIATIONS * noise)
+    if not known and (own < least or abs(others) > own / 4 or (cost < MIN_SHARE and not heaviest)):
         return None
     span_s, step_s = excess.span_s, baseline[-1] * (1 + whole)
     usual = float(baseline[excess.column] / step_s)
