@@ -6,8 +6,10 @@ a clear growth of the time that the collectives take to come round proves a faul
 
 from dataclasses import replace
 
+import numpy as np
+
 from .measures.lateness import MIN_SLOWER, Grounds, Lateness, Reason
-from .measures.statistics import MIN_WINDOWS
+from .measures.statistics import MIN_WINDOWS, spread
 from .measures.time_split import split_time
 from .measures.view import View, latest
 from .phases import is_stepless, shortest_pattern_s
@@ -18,6 +20,8 @@ _ALIKE = 0.92
 _HIDDEN = 0.1
 # The time between collectives must grow by this share, and the rank's lateness by this factor.
 _MIN_GROWN, _LATER = 0.08, 3
+# If collectives came at a steady rate before, this much less will do, at this many deviations of that rate.
+_MIN_GROWN_IF_STEADY, _DEVIATIONS = 0.03, 2.0
 
 
 def has_unmarked_steps(view: View, late: Lateness) -> bool:
@@ -47,7 +51,9 @@ def find_unmarked_onset(late: Lateness) -> Grounds | None:
         for part in (before, after)
     )
     grown = 1 - step_s / step_now_s
-    if grown < _MIN_GROWN or peers_now > peers * (1 + grown / 2) or own_now - peers_now < _LATER * (own - peers):
+    noise = spread(np.log(np.maximum(windows.seconds / windows.operations, 1e-9))[before])
+    least = min(max(_DEVIATIONS * noise, _MIN_GROWN_IF_STEADY), _MIN_GROWN)
+    if grown < least or peers_now > peers * (1 + grown / 2) or own_now - peers_now < _LATER * (own - peers):
         return None
     answer = f"it has become slower than it was, and its collectives come {step_now_s / step_s - 1:.0%} further apart"
     basis = replace(late, cost=min(late.cost, grown))
