@@ -2,8 +2,10 @@
 
 import random
 
+import numpy as np
 import pytest
 
+from ccld_analyzer.diagnosis.slow.measures.rise import find_rise
 from ccld_analyzer.monitor.ledger import Ledger
 from support.scenes import NOW, Scene
 
@@ -116,3 +118,9 @@ def test_peers_that_wait_on_a_background_thread_make_no_straggler():
     cohort = scene.world[0].communicator.history.cohort
     cohort.idle[0, 10:, [0, 2]] = 0  # a saver's collective keeps running on these ranks
     assert scene.verdicts() == []
+
+
+def test_a_few_entries_that_agree_by_luck_are_no_past_for_a_noisy_series():
+    noisy = np.random.default_rng(0).normal(0.08, 0.06, 60)
+    assert find_rise(np.append([-0.02, -0.02, -0.05], noisy), 62, 0.03, 1e6) is None
+    assert find_rise(np.append([-0.02, -0.02, -0.05], noisy + 0.5), 62, 0.03, 1e6).entries == 60

@@ -154,7 +154,7 @@ def far_slower(view: View, late: Lateness, slower: Level, fleet: Fleet) -> Groun
         return None
     own, _, natural = fleet.standing(late)
     # Under overlap, the slowest rank's gaps overstate how slow it is, so its own measure counts if that is lower.
-    own = math.log1p(slower.mean) if math.isnan(own) and late.overlapped else min(own, math.log1p(slower.mean))
+    own = min(own, math.log1p(slower.mean))  # NaN while its gaps are stale, as in an evaluation
     if not own >= max(math.log1p(FAR_SLOWER) * (not late.overlapped), natural):
         return None
     if own < _BEYOND_DOUBT * max(natural, FAR_SLOWER) and not _always_stands_apart(view, late, fleet):
@@ -174,8 +174,6 @@ def _always_stands_apart(view: View, late: Lateness, fleet: Fleet) -> bool:
     """
     assert late.communicator is not None
     own, others, natural = fleet.standing(late, max(float(latest(late.communicator).seconds.sum()), late.excess.span_s))
-    if math.isnan(own):  # its agent reports no gaps
-        return late.overlapped
     next_slowest = others[others < AS_SLOW * own].max(initial=0) if len(others) < _RANKS_FOR_SPREAD else 0.0
     return bool(own >= natural and own - next_slowest >= _APART)
 

@@ -58,8 +58,11 @@ def find_rise(series: Shares, longest: int, minimum: float, tries: float) -> Ris
     # The series may have been high before, and have fallen since. Its latest entries alone must then be far clearer.
     for past, odds in ((series[:-count], tries), (lately, tries * _MORE_TRIES_IF_LATELY)):
         before = level(past)
-        # A few entries may agree by luck, so the noise is taken to be no lower than before.
-        error = math.hypot(before.error, max(after.error, before.error * math.sqrt(len(past) / count)))
+        # A few entries may agree by luck, so the shorter side's noise is taken to be no lower than the other's.
+        noises = before.error * math.sqrt(len(past)), after.error * math.sqrt(count)
+        error = math.hypot(
+            (max(noises) if len(past) < count else noises[0]) / len(past) ** 0.5, max(noises) / count**0.5
+        )
         if after.mean - before.mean >= max(minimum, threshold(odds, len(past) + count - 2) * error):
             return Rise(count, before.mean, after.mean)
     return None
