@@ -113,7 +113,9 @@ def test_a_throttled_gpus_tensor_parallel_partner_is_not_blamed_for_recurring_de
 
 
 @pytest.mark.parametrize(
-    ("seed", "seconds"), [(16, 15), (21, 205), (27, 440)], ids=["last of a row", "larger batch", "lucky baseline"]
+    ("seed", "seconds"),
+    [(16, 15), (21, 205), (27, 440), (137, 180)],
+    ids=["last of a row", "larger batch", "lucky baseline", "half as slow"],
 )
 def test_the_slowest_of_a_few_healthy_gpus_is_no_straggler(seed, seconds):
     scenario = draw_healthy(seed, spread=0.03, most_ranks=256)

@@ -174,7 +174,9 @@ def _always_stands_apart(view: View, late: Lateness, fleet: Fleet) -> bool:
     """
     assert late.communicator is not None
     own, others, natural = fleet.standing(late, max(float(latest(late.communicator).seconds.sum()), late.excess.span_s))
-    next_slowest = others[others < AS_SLOW * own].max(initial=0) if len(others) < _RANKS_FOR_SPREAD else 0.0
+    if 2 * len(faster := others[others < AS_SLOW * own]) <= len(others) + 1 and len(faster) < len(others):
+        return False  # half of its stage is as slow, so the other half may just be fast
+    next_slowest = faster.max(initial=0) if len(others) < _RANKS_FOR_SPREAD else 0.0
     return bool(own >= natural and own - next_slowest >= _APART)
 
 
