@@ -14,6 +14,7 @@ from ..stall_limit import MIN_STALL_LIMIT_S
 from ..wording import MAX_EVIDENCE_LINES, have, listed, located
 from .case import ASK_AHEAD_S, Case
 from .idle_roots import may_await_request
+from .late_ranks import is_surely_needed
 from .late_words import late_tasks
 from .scene import WAITING_FOR, Scene
 from .tasks import task_of
@@ -103,10 +104,9 @@ def _finding(case: Case, pausing: dict[Rank, KnownPause]) -> Finding:
         "and then gone on."
         for rank in ranks[:MAX_EVIDENCE_LINES]
     )
-    waits, lacking = case.graph.waits, (case.graph.lacking(rank) for rank in ranks)
     return scene.finding(
         Verdict.BUSY,
-        sure=all((~waits.guessed[rows] | (waits.lacking[rows] == 1)).any() for rows in lacking),
+        sure=all(is_surely_needed(case, rank) for rank in ranks),
         severity=Severity.INFO,
         remedy=Remedy.NONE,
         hung=False,

@@ -35,7 +35,7 @@ def find_late_ranks(case: Case) -> list[Finding]:
             continue
         if (len(late) > 1 or case.explained) and _may_wait_unseen(rank, verdict):
             continue
-        if verdict and verdict is not Verdict.LATE_UNKNOWN and _is_surely_needed(case, rank):
+        if verdict and verdict is not Verdict.LATE_UNKNOWN and is_surely_needed(case, rank):
             by_verdict[verdict].append(rank)
     case.explained.update(idle_roots, *by_verdict.values())
     findings = [late_finding(case, verdict, ranks) for verdict, ranks in sorted(by_verdict.items())]
@@ -149,7 +149,7 @@ def _may_wait_unseen(rank: Rank, verdict: Verdict | None) -> bool:
     return verdict is Verdict.STALLED and rank.connects_unseen
 
 
-def _is_surely_needed(case: Case, rank: Rank) -> bool:
+def is_surely_needed(case: Case, rank: Rank) -> bool:
     """Return whether some operation waits for this particular rank, and not for any one of several candidates."""
     lacking, waits = case.graph.lacking(rank), case.graph.waits
     return bool((~waits.guessed[lacking] | (waits.lacking[lacking] == 1)).any())
