@@ -14,8 +14,10 @@ from .._errors import TrainerError
 from .._planning.costs import Costs, Exchange, Grids
 from .._planning.plan import Placement, Plan
 from .._planning.planner import plan_step
-from .samples import Sample, Source
-from .shards import Shard, rows_held, shard_of
+from .examples import Examples
+from .samples import Sample
+from .shards import Shard, rows_held
+from .source import Source
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class StepLoader(torch.utils.data.Dataset[LoadedStep]):
     costs: Costs
     rank: int
     world_size: int
+    examples: Examples
     filler: Shard
     reduces_in_backward: bool
     lockstep: bool
@@ -77,7 +80,7 @@ class StepLoader(torch.utils.data.Dataset[LoadedStep]):
         grids = [tuple(self.grids[index].tolist()) for index in ids]
         size, member = len(placement.ranks), placement.ranks.index(self.rank)
         samples = {place: self._sample(ids[place], grids[place]) for place in rows_held(grids, size, member)}
-        return shard_of(grids, samples, size, member, placement.recomputed_layers)
+        return self.examples.shard(grids, samples, size, member, placement.recomputed_layers, ids)
 
     def _sample(self, index: int, grid: tuple[int, ...]) -> Sample:
         sample = self.source.read(index)

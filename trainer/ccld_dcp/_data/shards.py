@@ -3,8 +3,8 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -12,8 +12,7 @@ import torch
 from .._errors import TrainerError
 from .samples import IGNORED, Sample, has_labels
 
-# The length of a filler pass. One token would be enough, but a model may squeeze away a dimension of size 1.
-_FILLER_TOKENS = 2
+Fields = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,13 @@ class Shard:
     size: int  # how many ranks share the pass
     member: int  # this rank's index among them
     recomputed: int
-    fields: dict[str, torch.Tensor]  # each of the shape (1, tokens, ...)
+    fields: Fields  # each of the shape (1, tokens, ...)
     labels: int  # the valid labels on this rank, over which its loss is summed
+    whole: Fields = field(default_factory=dict)  # the per-sample fields of the samples that this rank holds rows of
+    # A vision-language model places images in whole samples. These are their rows before and after this rank's.
+    before: Fields = field(default_factory=dict)
+    after: Fields = field(default_factory=dict)
+    sample_ids: tuple[int, ...] = ()  # of the samples that this rank holds rows of
     filler: bool = False  # a filler runs only for its collectives, and its loss has weight 0
 
     @property
@@ -33,8 +37,21 @@ class Shard:
         """The number of tokens on each rank of the pass."""
         return cut(sum(map(math.prod, self.grids)), self.size)
 
+    @property
+    def pieces(self) -> list[int]:
+        """The number of tokens that this rank holds of each of its samples."""
+        return [rows.stop - rows.start for rows in rows_held(self.grids, self.size, self.member).values()]
+
+    def mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Shard":
+        """Return a copy with each tensor changed, such as moved to a device."""
+        fields, whole, before, after = (
+            {name: change(each) for name, each in part.items()}
+            for part in (self.fields, self.whole, self.before, self.after)
+        )
+        return dataclasses.replace(self, fields=fields, whole=whole, before=before, after=after)
+
     def pin_memory(self) -> "Shard":
-        return dataclasses.replace(self, fields={name: field.pin_memory() for name, field in self.fields.items()})
+        return self.mapped(torch.Tensor.pin_memory)
 
 
 def cut(total: int, parts: int) -> list[int]:
@@ -57,43 +74,52 @@ def rows_held(grids: Sequence[tuple[int, ...]], size: int, member: int) -> dict[
 
 
 def shard_of(
-    grids: Sequence[tuple[int, ...]], samples: dict[int, Sample], size: int = 1, member: int = 0, recomputed: int = 0
+    grids: Sequence[tuple[int, ...]],
+    samples: Mapping[int, Sample],
+    size: int = 1,
+    member: int = 0,
+    recomputed: int = 0,
+    ballast: Sequence[Sample] = (),
 ) -> Shard:
-    """Build the inputs of rank number `member` of a pass. `samples` must include all that this rank holds rows of."""
-    pieces = []
-    for place, rows in rows_held(grids, size, member).items():
-        coordinates = np.stack(np.unravel_index(np.arange(rows.start, rows.stop), grids[place]), axis=-1)
-        positions = {"position_ids": torch.from_numpy(coordinates).squeeze(-1)}
-        pieces.append(positions | {name: field[rows] for name, field in samples[place].fields.items()})
-    kinds = {frozenset((name, field.shape[1:]) for name, field in piece.items()) for piece in pieces}
+    """Build the inputs of rank number `member` of a pass. `samples` must include all that this rank holds rows of.
+
+    `ballast` are further samples whose images the model encodes, and whose tokens it then drops.
+    """
+    held = rows_held(grids, size, member)
+    fields = _joined([_rows(samples[place], rows) for place, rows in held.items()])
+    encoded = [*(samples[place] for place in held), *ballast]
+    labels = int((fields["labels"] != IGNORED).sum()) if has_labels(fields) else fields["position_ids"].shape[1]
+    before: Fields = {}
+    after: Fields = {}
+    if any(sample.anchored is not None for sample in encoded):
+        first, last = min(held), max(held)
+        before = _joined([_rows(samples[first], slice(0, held[first].start))])
+        rest = _rows(samples[last], slice(held[last].stop, samples[last].tokens))
+        after = _joined([rest, *(_rows(sample, slice(0, sample.tokens)) for sample in ballast)])
+    return Shard(tuple(grids), size, member, recomputed, fields, labels, _stacked(encoded), before, after)
+
+
+def _rows(sample: Sample, rows: slice) -> Fields:
+    coordinates = np.stack(np.unravel_index(np.arange(rows.start, rows.stop), sample.grid), axis=-1)
+    positions = {"position_ids": torch.from_numpy(coordinates).squeeze(-1)}
+    return positions | {name: each[rows] for name, each in sample.fields.items()}
+
+
+def _joined(pieces: Sequence[Fields]) -> Fields:
+    kinds = {frozenset((name, each.shape[1:]) for name, each in piece.items()) for piece in pieces}
     if len(kinds) > 1:
         odd = sorted({name for name, _ in frozenset.union(*kinds) - frozenset.intersection(*kinds)})
         raise TrainerError(f"The samples differ in {odd}. Give all the same fields, with rows of the same shape.")
-    fields = {name: torch.cat([piece[name] for piece in pieces])[None] for name in pieces[0]}
-    labels = int((fields["labels"] != IGNORED).sum()) if has_labels(fields) else fields["position_ids"].shape[1]
-    return Shard(tuple(grids), size, member, recomputed, fields, labels)
+    return {name: torch.cat([piece[name] for piece in pieces])[None] for name in pieces[0]}
 
 
-def synthetic_shard(
-    template: Sample, grids: Sequence[tuple[int, ...]], size: int = 1, member: int = 0, recomputed: int = 0
-) -> Shard:
-    """Build one rank's part of a pass over synthetic samples, which repeat `template` in the shapes `grids`."""
-    samples = {place: template.resized(grids[place]) for place in rows_held(grids, size, member)}
-    return shard_of(grids, samples, size, member, recomputed)
-
-
-def filler_shard(template: Sample, max_tokens: int) -> Shard:
-    grid = shrunk(template.grid, max(1, min(_FILLER_TOKENS, max_tokens)))
-    return dataclasses.replace(synthetic_shard(template, [grid]), labels=0, filler=True)
-
-
-def shrunk(grid: Sequence[int], tokens: int, first: int | None = None) -> tuple[int, ...]:
-    """Shrink a grid to at most `tokens` tokens: along the axis `first` while that is possible, and otherwise evenly."""
-    extents = [int(extent) for extent in grid]
-    while (excess := math.prod(extents) / tokens) > 1:
-        if first is not None and extents[first] > 1:
-            extents[first] = max(1, int(extents[first] / excess))
-        else:
-            longest = extents.index(max(extents))
-            extents[longest] = max(1, int(extents[longest] / min(excess, 2)))
-    return tuple(extents)
+def _stacked(samples: Sequence[Sample]) -> Fields:
+    whole = {}
+    for name in sorted({name for sample in samples for name in sample.whole}):
+        parts = [sample.whole[name] for sample in samples if name in sample.whole]
+        if len(shapes := sorted({tuple(part.shape[1:]) for part in parts})) > 1:
+            raise TrainerError(
+                f"The samples' {name!r} have the shapes {shapes[0]} and {shapes[1]}. Pad them all to one shape."
+            )
+        whole[name] = torch.cat(parts)
+    return whole

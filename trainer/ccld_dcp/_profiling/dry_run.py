@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from .. import _randomness
-from .._data.samples import Sample
-from .._data.shards import Shard, filler_shard, synthetic_shard
+from .._data.examples import Examples
+from .._data.shards import Shard
 from .._runtime.model import Model
 from .._runtime.replicas import local_part
 from .._runtime.stopwatch import Stopwatch
@@ -22,15 +22,15 @@ _FILL_SCALE = 0.02  # a typical magnitude for newly initialized weights
 @dataclass(frozen=True)
 class DryRun:
     model: Model
-    template: Sample
+    examples: Examples
     max_tokens: int  # in any pass on a rank
 
     def shard(self, pack: Pack, size: int = 1, recomputed: int = 0) -> Shard:
         """Return this rank's part of a synthetic pass. A rank outside all groups gets a filler, since FSDP needs it."""
         world = self.model.world
         if size > 1 and not world.group(size):
-            return filler_shard(self.template, self.max_tokens)
-        return synthetic_shard(self.template, pack, size, world.rank % size, recomputed)
+            return self.examples.filler(self.max_tokens)
+        return self.examples.synthetic(pack, size, world.rank % size, recomputed)
 
     def time(self, shard: Shard) -> tuple[float, float]:
         """Run a pass, and return its seconds of computing, and its seconds of communicating and waiting."""
@@ -61,7 +61,7 @@ class DryRun:
 
 
 @contextlib.contextmanager
-def dry_running(model: Model, template: Sample, max_tokens: int) -> Iterator[DryRun]:
+def dry_running(model: Model, examples: Examples, max_tokens: int) -> Iterator[DryRun]:
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -71,9 +71,9 @@ def dry_running(model: Model, template: Sample, max_tokens: int) -> Iterator[Dry
         _zero_weights_filled(model.module),
         model.replicas.step(),
     ):
-        yield DryRun(model, template, max_tokens)
+        yield DryRun(model, examples, max_tokens)
         if model.replicas.remembers_passes:
-            filler = filler_shard(template, max_tokens)
+            filler = examples.filler(max_tokens)
             with model.running(filler, last=True) as current:
                 current.backward(model.loss(model.inputs(filler)), 0.0)
 

@@ -15,7 +15,8 @@ import torch
 from torch import nn
 
 from .. import _randomness
-from .._data.shards import Shard, shrunk, synthetic_shard
+from .._data.samples import shrunk
+from .._data.shards import Shard
 from .._errors import TrainerError
 from .._planning.costs import Mask
 from .dry_run import DryRun
@@ -178,7 +179,7 @@ def _tolerance(query: torch.Tensor) -> float:
 
 
 def _parts(dry_run: DryRun, whole: Shard, count: int) -> list[_Observed]:
-    return [_forward(dry_run, synthetic_shard(dry_run.template, whole.grids, count, at)) for at in range(count)]
+    return [_forward(dry_run, dry_run.examples.synthetic(whole.grids, count, at)) for at in range(count)]
 
 
 def _forward(dry_run: DryRun, shard: Shard) -> _Observed:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._data.shards import shrunk
+from .._data.samples import shrunk
 from .._planning.costs import Costs, Exchange, Grids, Rates, share_of_heads
 from .dry_run import DryRun, Pack
 from .fitting import Peaks, capacities, fit_terms

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from .._data.samples import Sample
+from .._data.examples import Examples
 from .._errors import TrainerError
 from .._planning.costs import Costs, Exchange, Mask, Rates
 from .._randomness import digest
@@ -48,14 +48,14 @@ class Profile:
 
 
 def profile_of(
-    model: Model, limits: Limits, template: Sample, demands: Demands, cache: Path, current: Profile | None
+    model: Model, limits: Limits, examples: Examples, demands: Demands, cache: Path, current: Profile | None
 ) -> Profile:
     """Give all ranks the same profile: `current` if it still applies, else the cached one, else a newly measured one.
 
     The model is checked on every call, because its code may have changed since the profile was measured.
     """
     world, budget = model.world, _budget(model, limits.memory)
-    with dry_running(model, template, limits.max_tokens) as dry_run:
+    with dry_running(model, examples, limits.max_tokens) as dry_run:
         anatomy = inspect(dry_run, demands.longest)
         key = _key_of(model, anatomy, demands, limits.max_tokens, limits.parallel_sizes)
         known = [current, _load(cache, key)] if world.rank == 0 else []

@@ -1,6 +1,7 @@
 """Wraps the user's model to run one planned pass at a time, with that pass's ranks and recomputed layers."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from .._data.examples import Examples
+from .._data.layout import Layout
 from .._data.shards import Shard
 from .._errors import TrainerError
 from .._world import World
@@ -44,15 +47,22 @@ class RunningPass:
 
 
 class Model:
-    def __init__(self, module: nn.Module, blocks: Sequence[nn.Module] | None, loss: Loss | None) -> None:
+    def __init__(
+        self, module: nn.Module, blocks: Sequence[nn.Module] | None, loss: Loss | None, per_sample: Sequence[str]
+    ) -> None:
         self.module, self._loss = module, loss
         self.hugging_face = HuggingFace(module)
+        self.layout = Layout(frozenset(per_sample), self.hugging_face.causal_lm, self.hugging_face.causal_lm)
         self.world = World(device_of(module))
         self.copy_stream = torch.cuda.Stream(self.world.device) if self.world.device.type == "cuda" else None
         self.replicas = replicas_of(module, self.world)
         self.blocks = list(dict.fromkeys(_find_blocks(module) if blocks is None else blocks))
         if not set(self.blocks) <= set(module.modules()):
             raise TrainerError("blocks must be modules of the model.")
+
+    def adapted(self, examples: Examples) -> Examples:
+        """Return the examples with the ballast that this model's wrapper needs."""
+        return dataclasses.replace(examples, ballasted=self.replicas.reduces_in_backward)
 
     @contextlib.contextmanager
     def running(self, shard: Shard, last: bool) -> Iterator[RunningPass]:

@@ -14,8 +14,7 @@ from torch import nn
 from .. import _randomness
 from .._data.loading import StepLoader
 from .._data.order import draw_steps
-from .._data.samples import Source
-from .._data.shards import filler_shard
+from .._data.source import Source
 from .._errors import TrainerError, check_count
 from .._planning.planner import check_fit
 from .._profiling.profiler import Demands
@@ -34,6 +33,7 @@ def prepare(
     max_parallel_size: int = 32,
     loss: Loss | None = None,
     blocks: Sequence[nn.Module] | None = None,
+    per_sample: Sequence[str] = (),
     cache_dir: str | os.PathLike[str] | None = None,
 ) -> "Run":
     """Prepare a plain, DDP or FSDP2 model, already on its device. Every rank must pass the same settings.
@@ -44,6 +44,7 @@ def prepare(
     loss: computes the loss from `batch.inputs` as the training loop does, if `model(**inputs)` alone does not,
         for example under autocast. The profiler runs the model through this function.
     blocks: the layers that may be recomputed. By default, the members of the model's outermost ModuleLists.
+    per_sample: the fields that belong to a sample as a whole, such as its caption. A batch stacks them.
     cache_dir: where the profile is cached. By default, ~/.cache/ccld/profiles.
     """
     if not isinstance(model, nn.Module):
@@ -51,7 +52,7 @@ def prepare(
     limit = None if memory_limit is None else check_count("memory_limit", memory_limit)
     max_tokens = sys.maxsize if max_tokens_per_rank is None else check_count("max_tokens_per_rank", max_tokens_per_rank)
     max_size = check_count("max_parallel_size", max_parallel_size)
-    prepared = Model(model, blocks, loss)
+    prepared = Model(model, blocks, loss, per_sample)
     sizes = prepared.world.parallel_sizes(max_size)
     prepared.world.make_groups(sizes)
     return Run(prepared, Limits(limit, max_tokens, sizes), Path(cache_dir or default_folder()))
@@ -85,7 +86,7 @@ class Run:
         tokens_per_step = check_count("tokens_per_step", tokens_per_step)
         seed, epoch = check_count("seed", seed, 0), check_count("epoch", epoch, 0)
         workers = check_count("num_workers", num_workers, 0)
-        source = Source(dataset, model.hugging_face.causal_lm, seed, epoch)
+        source = Source(dataset, model.layout, seed, epoch)
         grids = source.read_grids(model.world, lengths)
         tokens = grids.prod(axis=1)
         steps = draw_steps(tokens, tokens_per_step, seed, epoch)
@@ -98,16 +99,15 @@ class Run:
             return _Epoch(0, iter(()))
 
         model.hugging_face.check_length(int(tokens.argmax()), int(tokens.max()))
-        with _randomness.preserved():
-            template = source.read(int(tokens.argmax()))
+        examples = model.adapted(source.examples(int(tokens.argmax())))
         demands = Demands.of(grids, tokens_per_step)
-        profile = profile_of(model, self._limits, template, demands, self._cache, self._profile)
+        profile = profile_of(model, self._limits, examples, demands, self._cache, self._profile)
         costs = profile.costs
         check_fit(grids, costs, model.world.size)
-        filler = filler_shard(template, self._limits.max_tokens)
+        filler = examples.filler(self._limits.max_tokens)
         rank, ranks = model.world.rank, model.world.size
         reduces, lockstep = model.replicas.reduces_in_backward, model.replicas.lockstep
-        loader = StepLoader(source, grids, steps, costs, rank, ranks, filler, reduces, lockstep)
+        loader = StepLoader(source, grids, steps, costs, rank, ranks, examples, filler, reduces, lockstep)
         return _Epoch(start.total - start.done, self._steps(loader, workers, start, profile if training else None))
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,0 +1,75 @@
+"""A few real samples that stand for a data set: in the model's check, in its profile, and in filler passes."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from .._errors import TrainerError
+from .samples import Sample, shrunk
+from .shards import Shard, rows_held, shard_of
+
+CANDIDATES = 16  # how many samples from all over the data set to choose from, besides the longest and one of each kind
+# The lengths that the checked samples are cropped to. They are short, so that one wrong label shows in the loss, and
+# prime, so that no other dimension is mistaken for the tokens'.
+_CHECKED_TOKENS = (29, 19, 11)
+# The length of a filler pass. One token would be enough, but a model may squeeze away a dimension of size 1.
+_FILLER_TOKENS = 2
+
+
+@dataclass(frozen=True)
+class Examples:
+    template: Sample  # synthetic samples repeat it
+    checked: tuple[Sample, ...]  # different and short, with one of each kind
+    # Whether every pass must run all of the model's encoders, since DDP and FSDP wait for each weight on each rank.
+    ballasted: bool = False
+
+    @classmethod
+    def of(cls, samples: Mapping[int, Sample]) -> "Examples":
+        """Choose among `samples`, which must be the same on every rank, and include one of each `Sample.kind`."""
+        longest_first = sorted(samples.values(), key=lambda sample: -sample.tokens)
+        # Images cannot be cropped, so take the smallest.
+        ordered = sorted(longest_first, key=lambda each: 0 if each.anchored is None else int(each.anchored.sum()))
+        chosen = list({sample.kind: sample for sample in reversed(ordered)}.values())
+        others = [sample for sample in ordered if not any(sample is each for each in chosen)]
+        chosen += sorted(others, key=lambda each: each.anchored is None)[: max(0, len(_CHECKED_TOKENS) - len(chosen))]
+        chosen *= 1 + (len(chosen) == 1)  # packing needs two
+        lengths = _CHECKED_TOKENS * len(chosen)
+        checked = tuple(sample.cropped(tokens) for sample, tokens in zip(chosen, lengths, strict=False))
+        # Images take more memory than text, so the profile is of little else.
+        pictured = [sample.cropped(_FILLER_TOKENS) for sample in chosen if sample.anchored is not None]
+        return cls(pictured[0] if pictured else longest_first[0], checked)
+
+    def shard(
+        self,
+        grids: Sequence[tuple[int, ...]],
+        samples: Mapping[int, Sample],
+        size: int = 1,
+        member: int = 0,
+        recomputed: int = 0,
+        sample_ids: Sequence[int] = (),
+    ) -> Shard:
+        """Build one rank's part of a pass. `samples` are those that it holds rows of, by their index in `grids`."""
+        held = rows_held(grids, size, member)
+        known = {name for sample in self.checked for name in sample.kind}
+        for place in held if sample_ids else ():
+            if unchecked := [name for name in samples[place].kind if name not in known]:
+                raise TrainerError(
+                    f"Sample {sample_ids[place]} has {unchecked}, unlike the samples that the model was checked on. "
+                    "Put such a sample first in the data set."
+                )
+        present, ballast = {name for place in held for name in samples[place].whole}, []
+        for sample in self.checked if self.ballasted else ():
+            if sample.anchored is not None and not present >= set(sample.whole):
+                present |= set(sample.whole)
+                ballast.append(sample)
+        shard = shard_of(grids, samples, size, member, recomputed, ballast)
+        return dataclasses.replace(shard, sample_ids=tuple(sample_ids[place] for place in held if sample_ids))
+
+    def synthetic(self, grids: Sequence[tuple[int, ...]], size: int = 1, member: int = 0, recomputed: int = 0) -> Shard:
+        """Build one rank's part of a pass over synthetic samples of the shapes `grids`."""
+        samples = {place: self.template.resized(grids[place]) for place in rows_held(grids, size, member)}
+        return self.shard(grids, samples, size, member, recomputed)
+
+    def filler(self, max_tokens: int) -> Shard:
+        grid = shrunk(self.template.grid, max(1, min(_FILLER_TOKENS, max_tokens)))
+        return dataclasses.replace(self.synthetic([grid]), labels=0, filler=True)

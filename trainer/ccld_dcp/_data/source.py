@@ -1,0 +1,94 @@
+"""Reads the samples and lengths of a data set that is indexed by number."""
+
+from collections.abc import Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _randomness
+from .._errors import TrainerError
+from .._planning.costs import Grids
+from .._world import World
+from .examples import CANDIDATES, Examples
+from .layout import Layout
+from .samples import Sample
+
+
+@dataclass(frozen=True)
+class Source:
+    """The user's data set, with the seed and epoch that determine any randomness in its samples."""
+
+    dataset: Any
+    layout: Layout
+    seed: int
+    epoch: int
+
+    def __post_init__(self) -> None:
+        indexed = isinstance(self.dataset, Sized) and hasattr(self.dataset, "__getitem__")
+        if not indexed or isinstance(self.dataset, torch.utils.data.IterableDataset | Mapping):
+            raise TrainerError(
+                f"The data set needs len() and indexing by number, which a {type(self.dataset).__name__} lacks. "
+                "Pass a list or a map-style Dataset, with no DataLoader or sampler around it."
+            )
+        if not len(self.dataset):
+            raise TrainerError("The data set is empty.")
+
+    def read(self, index: int) -> Sample:
+        """Read one sample. First reseed the global generators, so that ranks that share it draw the same noise."""
+        _randomness.reseed("sample", self.seed, self.epoch, index)
+        item = self.dataset[index]
+        try:
+            return self.layout.read(item)
+        except TrainerError as error:
+            raise TrainerError(f"Sample {index} {error}") from None
+
+    def examples(self, longest: int) -> Examples:
+        """Read the samples that the model is checked and profiled on. They are the same on every rank."""
+        spread = np.linspace(0, len(self.dataset) - 1, min(len(self.dataset), CANDIDATES)).astype(int).tolist()
+        with _randomness.preserved():
+            return Examples.of({index: self.read(index) for index in (longest, *spread)})
+
+    def read_grids(self, world: World, lengths: Any) -> Grids:
+        """Return every sample's grid. Without `lengths`, each rank reads a part. An error is raised on every rank."""
+        count = len(self.dataset)
+        found: Any = None
+        try:
+            if lengths is None:
+                with _randomness.preserved():
+                    found = [self.read(index).grid for index in range(world.rank, count, world.size)]
+            else:
+                grids = _given(lengths, count)
+        except TrainerError as error:
+            found = error
+        counts, parts = zip(*world.gather((count, found)), strict=True)
+        if len(set(counts)) > 1:
+            raise TrainerError(
+                f"The ranks' data sets have from {min(counts)} to {max(counts)} samples. "
+                "Give every rank the whole data set: the plan divides it."
+            )
+        for part in parts:
+            if isinstance(part, TrainerError):
+                raise part
+        if lengths is not None:
+            return grids
+        if len({len(grid) for part in parts for grid in part}) > 1:
+            raise TrainerError("The samples' grids differ in their number of axes. Give an image the grid (1, tokens).")
+        grids = np.empty((count, len(parts[0][0])), np.int64)
+        for rank, part in enumerate(parts[:count]):
+            grids[rank :: world.size] = part
+        return grids
+
+
+def _given(lengths: Any, count: int) -> Grids:
+    try:
+        grids = np.asarray(lengths)
+    except ValueError:
+        grids = np.empty(0)
+    if grids.ndim not in (1, 2) or len(grids) != count or grids.dtype.kind not in "iu" or not grids.size:
+        raise TrainerError(f"lengths must hold a whole number, or a grid, for each of the {count} samples.")
+    grids = grids.reshape(count, -1).astype(np.int64)
+    if (empty := np.flatnonzero(grids.min(axis=1) < 1)).size:
+        raise TrainerError(f"Sample {empty[0]} has no tokens, according to `lengths`. Leave it out of the data set.")
+    return grids
