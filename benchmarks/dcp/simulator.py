@@ -36,9 +36,10 @@ class Timer:
             return Placement(ranks, (), 0, 0, 0.0)
         tokens, *pairs = self._columns[list(sample_ids)].sum(axis=0).tolist()
         tokens, size = int(tokens), len(ranks)
-        if tokens > size * self._costs.capacity[size][recomputed]:
+        fields = (len(sample_ids) - 1) * self._costs.sample_tokens
+        if tokens > size * (self._costs.capacity[size][recomputed] - fields):
             raise MemoryError(f"{tokens:,} tokens overflow {size} ranks with {recomputed} layers recomputed")
-        seconds = self._costs.seconds(tokens, pairs, size, recomputed)
+        seconds = self._costs.seconds(tokens, pairs, size, recomputed, samples=len(sample_ids))
         return Placement(ranks, tuple(sample_ids), tokens, recomputed, seconds)
 
 
@@ -94,8 +95,9 @@ def bound(grids: Grids, costs: Costs, world_size: int) -> float:
             if held:
                 fixed = costs.seconds(0, no_pairs, size, recomputed)
                 full = costs.seconds(held * size, no_pairs, size, recomputed)
-                attention = costs.seconds(0, pairs, size, recomputed) - fixed
+                attention = costs.seconds(0, pairs, size, recomputed, samples=1) - fixed
                 fits = tokens <= held * size
                 cheapest = np.minimum(cheapest, np.where(fits, tokens / held * full + attention * size, np.inf))
-                quickest = np.minimum(quickest, np.where(fits, costs.seconds(tokens, pairs, size, recomputed), np.inf))
+                alone = costs.seconds(tokens, pairs, size, recomputed, samples=1)
+                quickest = np.minimum(quickest, np.where(fits, alone, np.inf))
     return float(max((cheapest * counts).sum() / world_size, quickest.max()))

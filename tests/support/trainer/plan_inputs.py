@@ -35,13 +35,16 @@ def steps(draw):
     layers = draw(st.integers(0, 4))
     seconds = st.sampled_from([1e-4, 1e-3, 0.03, 0.0])
     masks = (Mask(causal=True, window=draw(st.sampled_from([None, 7]))), Mask(axis=0))
-    plain, again = (Rates(draw(seconds), draw(seconds), (draw(seconds) / 50, draw(seconds) / 9)) for _ in range(2))
+    plain, again = (
+        Rates(draw(seconds), draw(seconds), (draw(seconds) / 50, draw(seconds) / 9), draw(seconds)) for _ in range(2)
+    )
     capacity = {}
     for size in sizes:
         fewer = draw(st.lists(st.sampled_from([0, 3, 16, 40]), min_size=layers, max_size=layers))
         capacity[size] = (*sorted(fewer), draw(st.sampled_from([40, 41, 200])))
     exchanges = {size: Exchange(draw(seconds) * (size > 1), draw(seconds) * (size > 1)) for size in sizes}
-    costs = Costs(layers, draw(st.sampled_from([1, 6, 32])), masks, plain, again, exchanges, capacity)
+    heads, sample_tokens = draw(st.sampled_from([1, 6, 32])), draw(st.sampled_from([0, 0, 1, 7, 500]))
+    costs = Costs(layers, heads, masks, plain, again, exchanges, capacity, sample_tokens)
     most = max(size * capacity[size][-1] for size in sizes)
     random = np.random.default_rng(draw(st.integers(0, 1000)))
     count = draw(st.sampled_from([1, 2, 5, 20, 90]))

@@ -39,10 +39,11 @@ def test_every_plan_keeps_the_rules(step, lockstep, turn):
             assert lockstep and size == 1 and one.seconds == 0
             continue
         assert one.tokens >= size
-        enough = [held * size >= one.tokens for held in costs.capacity[size]]
-        assert one.recomputed_layers == enough.index(True)
+        needed = -(-one.tokens // size) + (len(own) - 1) * costs.sample_tokens
+        assert one.recomputed_layers == [held >= needed for held in costs.capacity[size]].index(True)
         pairs = [mask.pairs(own).sum() for mask in costs.masks]
-        assert one.seconds == pytest.approx(costs.seconds(one.tokens, pairs, size, one.recomputed_layers))
+        seconds = costs.seconds(one.tokens, pairs, size, one.recomputed_layers, samples=len(own))
+        assert one.seconds == pytest.approx(seconds)
 
     by_rank = [plan.of_rank(rank) for rank in range(world_size)]
     if lockstep:
@@ -86,6 +87,20 @@ class TestChoices:
 
     def test_a_lone_sample_is_spread_although_one_rank_could_hold_it(self, lockstep):
         assert shapes(plan_of([96], model(3), 3, lockstep=lockstep)) == [(3, 96, 0)]
+
+    def test_the_fields_of_samples_take_room_in_a_pass(self, lockstep):
+        costs = replace(model(1, pass_seconds=10), sample_tokens=20)
+        assert shapes(plan_of([20] * 9, costs, 1, lockstep=lockstep)) == [(1, 60, 0)] * 3
+
+    def test_layers_are_recomputed_to_make_room_for_the_fields_of_samples(self, lockstep):
+        costs = replace(model(1, pass_seconds=200), sample_tokens=40)
+        assert shapes(plan_of([10] * 6, costs, 1, lockstep=lockstep)) == [(1, 60, 2)]
+
+    def test_the_time_of_each_sample_counts_in_the_balance(self, lockstep):
+        costs = model(2, exchange_seconds=5)
+        costs = replace(costs, plain=replace(costs.plain, sample_seconds=10.0))
+        plan = plan_of([70, 10, 10, 10, 10], costs, 2, lockstep=lockstep)
+        assert (shapes(plan), plan.rank_seconds) == ([(1, 40, 0), (1, 70, 0)], (81, 81))
 
     def test_a_step_with_no_samples_has_no_passes(self, lockstep):
         plan = plan_of([], model(2), 2, lockstep=lockstep)

@@ -35,11 +35,12 @@ class Mask:
 
 @dataclass(frozen=True)
 class Rates:
-    """The terms of a pass's compute time: a fixed cost, a cost per token, and a cost per (query, key) pair."""
+    """The terms of a pass's compute time: a fixed cost, and costs per token, per (query, key) pair and per sample."""
 
     pass_seconds: float
     token_seconds: float  # for each token that the rank holds
     pair_seconds: tuple[float, ...]  # for each pair under each of `Costs.masks`, over all heads
+    sample_seconds: float = 0.0  # for each sample's own fields, such as a caption; a group shares it like attention
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,16 @@ class Costs:
     # group of size n is the ranks `range(k * n, (k + 1) * n)`.
     exchanges: Mapping[int, Exchange]
     capacity: Mapping[int, tuple[int, ...]]  # max tokens on a rank, with 0 to `layers` recomputed; never decreasing
+    # The memory that a sample's own fields take, in tokens. `capacity` leaves room for one sample's. Every rank of a
+    # group must have room for those of all the others, since the samples may all start in its part of the row.
+    sample_tokens: int = 0
 
     def sizes(self, world_size: int) -> list[int]:
         """Return the parallel sizes that a job of `world_size` ranks can use, smallest first."""
         usable = (size for size in self.capacity if size in self.exchanges and size <= world_size)
         return sorted(size for size in usable if size == world_size or size.bit_count() == 1)
 
-    def seconds(self, tokens: int, pairs: Sequence[float], size: int, recomputed: int) -> float:
+    def seconds(self, tokens: int, pairs: Sequence[float], size: int, recomputed: int, *, samples: int = 0) -> float:
         """Predict the time of one pass on `size` ranks, from its total tokens and its attended pairs for each mask."""
         held = -(-tokens // size)
         exchange = self.exchanges[size]
@@ -77,6 +81,7 @@ class Costs:
 
         def computing(rates: Rates) -> float:
             attending = sum(each * count for each, count in zip(rates.pair_seconds, pairs, strict=True))
+            attending += rates.sample_seconds * samples
             return rates.pass_seconds + rates.token_seconds * held + attending * share_of_heads(self.heads, size)
 
         # Recomputation repeats the forward all-to-alls, which are half of all the all-to-alls.

@@ -62,22 +62,22 @@ def _pack_size(work: Work, rows: Integers, price: Price, busy: Floats) -> list[P
     groups = len(busy) // size
     soonest = list(zip(busy[: groups * size : size].tolist(), range(groups), strict=True))
     heapify(soonest)
-    # For each group: the free tokens of each of its passes, in increasing order, and the samples of those passes.
+    # For each group: the free room of each of its passes, in increasing order, and the samples of those passes.
     gaps: list[list[int]] = [[] for _ in range(groups)]
     members: list[list[list[int]]] = [[] for _ in range(groups)]
-    columns = (column[order].tolist() for column in (rows, work.tokens[rows], adds, fixed, room))
-    for row, tokens, seconds, opening, free in zip(*columns, strict=True):
+    columns = (column[order].tolist() for column in (rows, work.tokens[rows] + price.sample_room, adds, fixed, room))
+    for row, taken, seconds, opening, free in zip(*columns, strict=True):
         until, group = soonest[0]
         its_gaps, its_members = gaps[group], members[group]
-        tightest = bisect_left(its_gaps, tokens)
+        tightest = bisect_left(its_gaps, taken)
         if tightest < len(its_gaps):
             free, joined = its_gaps.pop(tightest), its_members.pop(tightest)
             joined.append(row)
         else:
             joined = [row]
             until += opening
-        place = bisect_left(its_gaps, free - tokens)
-        its_gaps.insert(place, free - tokens)
+        place = bisect_left(its_gaps, free - taken)
+        its_gaps.insert(place, free - taken)
         its_members.insert(place, joined)
         heapreplace(soonest, (until + seconds, group))
     for until, group in soonest:

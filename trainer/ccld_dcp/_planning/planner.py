@@ -88,7 +88,7 @@ def _placements(
     sizes, sums = np.array([one.size for one in passes]), totals(work, passes)
     recomputed = np.zeros(len(passes), dtype=np.int64)
     for size, price in prices.items():
-        recomputed[sizes == size] = price.recomputed(sums.tokens[sizes == size])
+        recomputed[sizes == size] = price.recomputed(sums.take(np.flatnonzero(sizes == size)))
     columns = sums.tokens.tolist(), recomputed.tolist(), time_passes(prices, sizes, sums).tolist()
     id_of = ids.tolist().__getitem__
     placements = []

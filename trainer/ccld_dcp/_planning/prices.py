@@ -25,11 +25,12 @@ class Work(NamedTuple):
     """The quantities that determine cost, as arrays with one element for each sample or each set of samples."""
 
     tokens: Integers
-    attention: Floats  # seconds on one rank, with no layer recomputed
+    samples: Integers
+    attention: Floats  # seconds on one rank, with no layer recomputed; it includes the time of the samples' own fields
     attention_again: Floats  # the extra seconds with every layer recomputed
 
     def take(self, rows: Integers | slice) -> "Work":
-        return Work(self.tokens[rows], self.attention[rows], self.attention_again[rows])
+        return Work(self.tokens[rows], self.samples[rows], self.attention[rows], self.attention_again[rows])
 
 
 class Pass(NamedTuple):
@@ -51,67 +52,72 @@ class Price:
     token_again: float
     share_of_heads: float
     room: list[int]  # max tokens over all ranks of the group, for each number of recomputed layers
+    sample_room: int  # how much of `room` each sample after the first takes, besides its tokens
     layers: int  # at least 1, because it is a divisor
     cheapest: int  # the number of recomputed layers at which a full pass of short samples is cheapest per token
 
-    def recomputed(self, tokens: Integers) -> Integers:
-        """Return the fewest layers to recompute so that `tokens` fit, or the layer count plus 1 if they never fit."""
-        return np.searchsorted(self.room, tokens)
+    def recomputed(self, work: Work) -> Integers:
+        """Return the fewest layers to recompute so that `work` fits, or the layer count plus 1 if it never fits."""
+        return np.searchsorted(self.room, work.tokens + (work.samples - 1) * self.sample_room)
 
-    def holds(self, tokens: Integers) -> NDArray[np.bool_]:
-        """Return whether a pass can have this many tokens: at least one for each rank, and no more than fit."""
-        return (tokens >= self.size) & (tokens <= self.room[-1])
+    def holds(self, work: Work) -> NDArray[np.bool_]:
+        """Return whether a pass can have this work: at least one token for each rank, and no more than fits."""
+        return (work.tokens >= self.size) & (work.tokens + (work.samples - 1) * self.sample_room <= self.room[-1])
 
     def seconds(self, work: Work) -> Floats:
         """Return the time of each element of `work` as a separate pass, or infinity where that is impossible."""
         held = (work.tokens + (self.size - 1)) // self.size
         plain = self.fixed + self.token * held + self.share_of_heads * work.attention
         again = self.fixed_again + self.token_again * held + self.share_of_heads * work.attention_again
-        return np.where(self.holds(work.tokens), plain + self.recomputed(work.tokens) / self.layers * again, np.inf)
+        return np.where(self.holds(work), plain + self.recomputed(work) / self.layers * again, np.inf)
 
-    def seconds_of_one(self, tokens: int, attention: float, attention_again: float) -> float:
+    def seconds_of_one(self, tokens: int, samples: int, attention: float, attention_again: float) -> float:
         """Return the time of a single pass. This is `seconds` for scalars, without numpy's overhead on each call."""
-        if not self.size <= tokens <= self.room[-1]:
+        taken = tokens + (samples - 1) * self.sample_room
+        if tokens < self.size or taken > self.room[-1]:
             return math.inf
         held = -(-tokens // self.size)
         plain = self.fixed + self.token * held + self.share_of_heads * attention
         again = self.fixed_again + self.token_again * held + self.share_of_heads * attention_again
-        return plain + bisect_left(self.room, tokens) / self.layers * again
+        return plain + bisect_left(self.room, taken) / self.layers * again
 
     def split(self, work: Work) -> tuple[Floats, Floats, Integers]:
-        """Return, by sample: the seconds it adds to a pass, a new pass's fixed seconds, and its capacity in tokens."""
-        recomputed = np.clip(self.recomputed(work.tokens), self.cheapest, len(self.room) - 1)
+        """Return, by sample: the seconds it adds to a pass, a new pass's fixed seconds, and that pass's room.
+
+        Each sample in the pass, the first included, takes its tokens plus `sample_room` of that room.
+        """
+        recomputed = np.clip(self.recomputed(work), self.cheapest, len(self.room) - 1)
         again = recomputed / self.layers
         adds = (self.token + again * self.token_again) / self.size * work.tokens
         adds += (work.attention + again * work.attention_again) * self.share_of_heads
         # Leave no room beside a long sample. Others would be recomputed with it, which costs more than it saves.
-        room = np.maximum(work.tokens, self.room[self.cheapest])
+        room = np.maximum(work.tokens, self.room[self.cheapest]) + self.sample_room
         return adds, self.fixed + again * self.fixed_again, room
 
     def rank_seconds(self, work: Work) -> Floats:
         """Return each sample's time summed over its ranks, if other samples fill its pass and share the fixed cost."""
         adds, fixed, room = self.split(work)
-        return np.where(self.holds(work.tokens), (adds + fixed * work.tokens / room) * self.size, np.inf)
+        return np.where(self.holds(work), (adds + fixed * (work.tokens + self.sample_room) / room) * self.size, np.inf)
 
 
 def work_of(grids: Grids, costs: Costs) -> Work:
     """Return each sample's tokens and attention time."""
-    attention, again = np.zeros(len(grids)), np.zeros(len(grids))
+    attention, again = (np.full(len(grids), float(rates.sample_seconds)) for rates in (costs.plain, costs.recomputing))
     for mask, plain, recomputing in zip(
         costs.masks, costs.plain.pair_seconds, costs.recomputing.pair_seconds, strict=True
     ):
         pairs = mask.pairs(grids)
         attention += plain * pairs
         again += recomputing * pairs
-    return Work(grids.prod(axis=1), attention, again)
+    return Work(grids.prod(axis=1), np.ones(len(grids), dtype=np.int64), attention, again)
 
 
 def totals(work: Work, passes: list[Pass]) -> Work:
-    """Return the tokens and attention time of each pass, summed over its samples."""
+    """Return the work of each pass, summed over its samples."""
     owners = np.repeat(np.arange(len(passes)), [len(one.rows) for one in passes])
     members = work.take(np.array([row for one in passes for row in one.rows], dtype=np.int64))
-    tokens, attention, again = (np.bincount(owners, column, len(passes)).astype(np.float64) for column in members)
-    return Work(tokens.astype(np.int64), attention, again)
+    tokens, samples, *seconds = (np.bincount(owners, column, len(passes)).astype(np.float64) for column in members)
+    return Work(tokens.astype(np.int64), samples.astype(np.int64), *seconds)
 
 
 def time_passes(prices: dict[int, Price], sizes: Integers, sums: Work) -> Floats:
@@ -128,10 +134,11 @@ def prices_of(costs: Costs, world_size: int, work: Work) -> dict[int, Price]:
     """Return the cost terms of each parallel size at which any tokens fit, smallest size first."""
     again_per_token = float(np.median(work.attention_again / work.tokens))
     sizes = [size for size in costs.sizes(world_size) if costs.capacity[size][-1] > 0]
-    return {size: _price(costs, size, again_per_token) for size in sizes}
+    mean_tokens = int(work.tokens.sum()) / len(work.tokens)
+    return {size: _price(costs, size, again_per_token, mean_tokens) for size in sizes}
 
 
-def _price(costs: Costs, size: int, attention_again_per_token: float) -> Price:
+def _price(costs: Costs, size: int, attention_again_per_token: float, mean_tokens: float) -> Price:
     def line(recomputed: int) -> tuple[float, float]:
         no_pairs = [0.0] * len(costs.masks)
         at_zero = costs.seconds(0, no_pairs, size, recomputed)
@@ -142,10 +149,12 @@ def _price(costs: Costs, size: int, attention_again_per_token: float) -> Price:
     share = share_of_heads(costs.heads, size)
     capacity, layers = costs.capacity[size], max(costs.layers, 1)
     each_again = token_again + attention_again_per_token * share * size
+    sample_room = costs.sample_tokens * size
+    filled = mean_tokens / (mean_tokens + sample_room)  # the fraction of a full pass's room that is left for tokens
     _, cheapest = min(
-        ((fixed + recomputed / layers * fixed_again) / held + recomputed / layers * each_again, recomputed)
+        ((fixed + recomputed / layers * fixed_again) / (held * filled) + recomputed / layers * each_again, recomputed)
         for recomputed, held in enumerate(capacity)
         if held
     )
     room = [held * size for held in capacity]
-    return Price(size, fixed, fixed_again, token, token_again, share, room, layers, cheapest)
+    return Price(size, fixed, fixed_again, token, token_again, share, room, sample_room, layers, cheapest)

@@ -17,6 +17,8 @@ _TRIES, _CLOSE_ENOUGH = 7, 0.005
 # Sums in a different order round differently, so a pass may exceed a time limit by this factor.
 _ROUNDING = 1 + 1e-9
 
+_Held = tuple[int, int, float, float]  # one pass's `Work`
+
 
 class _Round(NamedTuple):
     seconds: float
@@ -36,7 +38,7 @@ class _Step:
     world_size: int
 
     def alone(self, price: Price, sample: int) -> float:
-        return price.seconds_of_one(self.tokens[sample], self.attention[sample], self.attention_again[sample])
+        return price.seconds_of_one(self.tokens[sample], 1, self.attention[sample], self.attention_again[sample])
 
 
 def plan_rounds(work: Work, prices: dict[int, Price], world_size: int) -> list[list[Pass]]:
@@ -44,7 +46,7 @@ def plan_rounds(work: Work, prices: dict[int, Price], world_size: int) -> list[l
     order = np.lexsort((work.attention, work.tokens))
     work = work.take(order)
     spent = np.min([price.rank_seconds(work) for price in prices.values()], axis=0)
-    tokens, attention, again = (column.tolist() for column in work)
+    tokens, _, attention, again = (column.tolist() for column in work)
     step = _Step(tokens, attention, again, spent.tolist(), list(prices.values()), world_size)
 
     def work_per_second(one: _Round) -> float:
@@ -76,7 +78,9 @@ def _durations(step: _Step, left: list[int]) -> list[float]:
             if tokens * 2 > room:
                 durations.append(step.alone(price, longest))
             if tokens <= room:
-                durations.append(price.seconds_of_one(room, attention * room / tokens, again * room / tokens))
+                full = (room + price.sample_room) * tokens // (tokens + price.sample_room)
+                alike = full, full // tokens, attention * full / tokens, again * full / tokens
+                durations.append(price.seconds_of_one(*alike))
                 break  # more ranks would only add all-to-alls
     return durations
 
@@ -91,7 +95,7 @@ def _fill_round(step: _Step, samples: list[int], limit: float) -> _Round:
         opener = len(left) - 1
         price = next((price for price in usable if step.alone(price, left[opener]) <= limit), None)
         if price is None:
-            opener = max((_longest_to_join(step, left, one, (0, 0, 0), limit) for one in usable), default=-1)
+            opener = max((_longest_to_join(step, left, one, (0, 0, 0, 0), limit) for one in usable), default=-1)
             if opener < 0:
                 break
             price = next(price for price in usable if step.alone(price, left[opener]) <= limit)
@@ -104,7 +108,7 @@ def _fill_round(step: _Step, samples: list[int], limit: float) -> _Round:
 def _max_tokens(price: Price, limit: float) -> int:
     """Return the max tokens of a pass that takes at most `limit` seconds, if attention cost nothing."""
     counts = range(price.size, price.room[-1] + 1)
-    return price.size - 1 + bisect_right(counts, limit, key=lambda tokens: price.seconds_of_one(tokens, 0, 0))
+    return price.size - 1 + bisect_right(counts, limit, key=lambda tokens: price.seconds_of_one(tokens, 1, 0, 0))
 
 
 def _fill_pass(
@@ -112,19 +116,20 @@ def _fill_pass(
 ) -> tuple[float, list[int]]:
     """Move samples from `left` into one pass, from index `position` downwards. Return its seconds and its samples."""
     members: list[int] = []
-    tokens, attention, again, seconds = 0, 0.0, 0.0, 0.0
+    tokens, count, attention, again, seconds = 0, 0, 0.0, 0.0, 0.0
     while position >= 0:
         end = position + 1
         while position >= 0:
             sample = left[position]
             more = (
                 tokens + step.tokens[sample],
+                count + 1,
                 attention + step.attention[sample],
                 again + step.attention_again[sample],
             )
             if (longer := price.seconds_of_one(*more)) > limit:
                 break
-            (tokens, attention, again), seconds = more, longer
+            (tokens, count, attention, again), seconds = more, longer
             position -= 1
         members += left[position + 1 : end]
         del left[position + 1 : end]
@@ -132,19 +137,19 @@ def _fill_pass(
         if price.token > 0:
             room = min(room, int(((limit - seconds) / price.token + 1) * price.size))
         short_enough = bisect_left(left, bisect_right(step.tokens, room), hi=position + 1)
-        position = _longest_to_join(step, left, price, (tokens, attention, again), limit, short_enough)
+        position = _longest_to_join(step, left, price, (tokens, count, attention, again), limit, short_enough)
     return seconds, members
 
 
 def _longest_to_join(
-    step: _Step, left: list[int], price: Price, held: tuple[int, float, float], limit: float, end: int | None = None
+    step: _Step, left: list[int], price: Price, held: _Held, limit: float, end: int | None = None
 ) -> int:
     """Return the index in `left[:end]` of the longest sample that a pass with the work `held` can add, or else -1."""
-    tokens, attention, again = held
+    tokens, count, attention, again = held
 
     def too_long(sample: int) -> bool:
-        more = tokens + step.tokens[sample], attention + step.attention[sample], again + step.attention_again[sample]
-        return price.seconds_of_one(*more) > limit
+        attending = attention + step.attention[sample], again + step.attention_again[sample]
+        return price.seconds_of_one(tokens + step.tokens[sample], count + 1, *attending) > limit
 
     end = len(left) if end is None else end
     if end == 0 or not too_long(left[end - 1]):
