@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs ccld as users do, from a wheel and from a git URL, and runs `ccld deploy` and the demo outside the checkout.
-# Both are made from the last commit.
+# Then installs the trainer alone. All are made from the last commit.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
@@ -10,7 +10,7 @@ cd "$scratch"
 git clone --quiet "$checkout" source
 # By way of the source distribution, which must therefore be complete too.
 "$checkout/.venv/bin/python" -m build --outdir dist source >build.log 2>&1 || { cat build.log; exit 1; }
-rm -rf source
+mv source/trainer trainer && rm -rf source
 
 for requirement in "$(echo "$scratch"/dist/*.whl)" "git+file://$checkout"; do
   echo "== $requirement"
@@ -23,4 +23,24 @@ for requirement in "$(echo "$scratch"/dist/*.whl)" "git+file://$checkout"; do
   grep -q -F "$scratch/environment/bin/ccld" deployed/systemd/ccld-agent.service
   environment/bin/pip install --quiet torch==2.13.0
   environment/bin/ccld demo
+  environment/bin/python -c 'import ccld_dcp'
 done
+
+echo "== the trainer alone"
+# This environment has torch already, which saves installing it again.
+environment/bin/pip uninstall --quiet --yes ccld
+environment/bin/pip freeze >before
+CC=false environment/bin/pip install --quiet ./trainer
+environment/bin/pip freeze --exclude ccld-dcp | diff before -
+environment/bin/python - "$checkout/LICENSE" dist/*.whl <<'PYTHON'
+import importlib.metadata, importlib.util, pathlib, re, sys, zipfile
+import ccld_dcp
+
+assert not importlib.util.find_spec("ccld_probe")
+alone, whole = importlib.metadata.distribution("ccld-dcp"), zipfile.Path(sys.argv[2])
+assert sorted(re.match(r"\w+", line)[0] for line in alone.requires) == ["numpy", "torch"], alone.requires
+assert alone.read_text("licenses/LICENSE") == pathlib.Path(sys.argv[1]).read_text()
+assert (whole / f"ccld-{alone.version}.dist-info").exists(), "the two versions differ"
+own = {str(file) for file in alone.files if file.parts[0] == "ccld_dcp" and file.suffix != ".pyc"}
+assert not (odd := own ^ {name for name in whole.root.namelist() if re.match("ccld_dcp/.*[^/]$", name)}), odd
+PYTHON

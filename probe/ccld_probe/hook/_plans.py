@@ -1,4 +1,7 @@
-"""What a trainer tells the probe of its plans. With no active hook, or no ring, nothing happens."""
+"""What a trainer tells the probe of its plans. With no active hook, or no ring, nothing happens.
+
+`ccld_dcp` is installed without the probe, so it makes the same two calls by itself.
+"""
 
 import contextlib
 import ctypes

@@ -283,7 +283,7 @@ def test_the_probe_hears_of_the_plan_and_of_all_the_time_within_batches(monkeypa
     model, told, now = small(), [], [0.0]
     step = next(dcp.prepare(model, max_tokens_per_rank=10).steps(samples([10, 10]), tokens_per_step=20))
     monkeypatch.setattr("ccld_dcp._runtime.stopwatch.time", types.SimpleNamespace(perf_counter=lambda: now[0]))
-    monkeypatch.setattr("ccld_probe.hook._plans._tell", lambda *values: told.append(values))
+    monkeypatch.setattr("ccld_dcp._training.reporting._tell", lambda *values: told.append(values))
     for batch in step:
         now[0] += 1
         batch.backward(model(**batch.inputs))

@@ -1,9 +1,14 @@
 """Tells ccld's probe this rank's planned work for each step, and then its measured compute time."""
 
-from ccld_probe.hook import _plans
+import contextlib
+import ctypes
+import sys
 
 from .._data.loading import LoadedStep
 from .._runtime.stopwatch import Stopwatch
+
+# A job under ccld has the hook loaded under this name. Its `planned` and `measured` are the same in every release.
+_HOOK_LIBRARY = "_ccld_hook._library"
 
 
 class Reporter:
@@ -16,15 +21,11 @@ class Reporter:
         self.flush()
         self._number = number
         shards = [shard for shard in load.shards if not shard.filler]
-        _plans.planned(
-            number,
-            seconds=load.computing_seconds if shards else 0.0,
-            parallel_size=max((shard.size for shard in shards), default=1),
-            passes=len(shards),
-            recomputed_layers=max((shard.recomputed for shard in shards), default=0),
-            layers=layers,
-            tokens=sum(shard.counts[shard.member] for shard in shards),
-        )
+        seconds = load.computing_seconds if shards else 0.0
+        parallel_size = max((shard.size for shard in shards), default=1)
+        recomputed_layers = max((shard.recomputed for shard in shards), default=0)
+        tokens = sum(shard.counts[shard.member] for shard in shards)
+        _tell("planned", number, seconds, parallel_size, len(shards), recomputed_layers, layers, tokens)
 
     def end(self, passes: list[Stopwatch]) -> None:
         """Report a finished step's compute time. On a GPU, wait until the next step, when reading it costs no sync."""
@@ -34,5 +35,13 @@ class Reporter:
 
     def flush(self) -> None:
         if self._unreported is not None:
-            _plans.measured(self._number, sum(stopwatch.seconds() for stopwatch in self._unreported))
+            _tell("measured", self._number, sum(stopwatch.seconds() for stopwatch in self._unreported))
             self._unreported = None
+
+
+def _tell(name: str, *values: float) -> None:
+    """Call a function of the hook, if the job has one. A value that the hook refuses must not stop the training."""
+    function = getattr(sys.modules.get(_HOOK_LIBRARY), name, None)
+    if function is not None:
+        with contextlib.suppress(ctypes.ArgumentError):
+            function(*values)
