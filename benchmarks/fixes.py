@@ -27,6 +27,8 @@ JOBS = {
     "uneven-buckets": (["uneven", "--buckets"], {"computing": 28, "paced": 26}),
 }
 _LONGEST_S = 600
+_ESTIMATE_WITHIN = 0.2  # of the estimate
+_NOISE = 0.02  # of step time; the report omits a smaller gain for the same reason
 
 
 def run(waste: str, way: str, seed: int, fix: dict | None = None) -> tuple[dict, dict[str, np.ndarray]]:
@@ -50,12 +52,20 @@ def trial(waste: str, way: str, seed: int) -> str:
     # The report is of the last whole steps, and the job's last is not whole until another begins.
     step_s, computed_s = alone["as_it_is"][-1 - report["time"]["steps"] : -1].mean(axis=0)
     cells = (
-        *(waste, way, seed, fix["fix"], f"{fix['gain']:.1%}", f"{gain:.1%}", f"{gain / fix['gain'] - 1:+.0%}"),
+        *(waste, way, seed, fix["fix"], f"{'up to' if fix['upper_bound'] else 'about'} {fix['gain']:.1%}"),
+        *(f"{gain:.1%}", f"{gain / fix['gain']:.0%}", "met" if meets_target(fix, gain) else "MISSED"),
         " + ".join(f"{1000 * seconds:.1f}" for seconds in parts.values()),
         *(f"{1000 * step_s:.1f}", f"{sum(parts.values()) / step_s - 1:+.1%}", f"{1000 * computed_s:.1f}"),
         told_after(report),
     )
     return "| " + " | ".join(map(str, cells)) + " |"
+
+
+def meets_target(fix: dict, gain: float) -> bool:
+    """Judge a measured gain. A bound must hold, for a fix that helps. An estimate must be close."""
+    if fix["upper_bound"]:
+        return 0 < gain <= fix["gain"] + _NOISE
+    return abs(gain / fix["gain"] - 1) <= _ESTIMATE_WITHIN
 
 
 def told_after(report: dict) -> str:
@@ -74,8 +84,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     options = parser.parse_args()
     print(
-        "| Job | Ranks | Seed | First fix | Predicted | Measured | Off by | Parts, ms | Step by its own clock, ms | "
-        "Off by | Its passes, ms | Diagnosed |\n" + "|---" * 12 + "|"
+        "| Job | Ranks | Seed | First fix | Reported | Measured | Reached | Target | Parts, ms | "
+        "Step by its own clock, ms | Off by | Its passes, ms | Diagnosed |\n" + "|---" * 13 + "|"
     )
     for seed in options.seeds:
         for waste in options.wastes:

@@ -266,7 +266,7 @@ def test_where_the_time_goes_is_drawn_with_its_fixes_and_bandwidths(tab):
         expect(page.locator(".time .legend")).to_contain_text("Computation75%75 ms")
         widths = [page.locator(f"time-bar .{part}").bounding_box()["width"] for part in ("computation", "transfer")]
         assert widths[0] == pytest.approx(3 * widths[1], rel=0.01)
-        expect(page.locator(".fixes li")).to_contain_text("Overlap transfers with computation: saves at most 25%.")
+        expect(page.locator(".fixes li")).to_contain_text("Overlap transfers with computation: saves up to 25%.")
         page.get_by_text("Bandwidth by communicator and size").click()
         expect(page.locator(".time tbody td")).to_have_text(
             [ODD_SHOWN, "2", "0", "all_reduce", "47.7 MiB", "1", "25 ms", "\N{EN DASH}", "2", "2"]

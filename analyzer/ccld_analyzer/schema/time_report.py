@@ -33,7 +33,11 @@ class Fix(Model):
         description="replace_straggler, mend_link, balance_work, fuse_collectives, overlap_transfers, add_cores or "
         "schedule_gc"
     )
-    gain: float = Field(description="the most that the fix could save, as a share of step time")
+    gain: float = Field(description="what the fix could save, as a share of step time; see `upper_bound`")
+    # Reports without this field called every gain the most that its fix could save.
+    upper_bound: bool = Field(
+        default=True, description="true if the fix saves up to `gain`, maybe far less; false if `gain` is an estimate"
+    )
     proven: bool = Field(description="false if that time may already overlap computation that ccld cannot see")
     ranks: list[int] = Field(default=[], description="the culprits of the diagnosis")
     diagnosis: str | None = Field(default=None, description="the id of the diagnosis behind the fix")

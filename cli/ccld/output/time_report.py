@@ -91,9 +91,10 @@ def _fixes(report: dict[str, Any]) -> Iterator[Text]:
 
 
 def _fix_and_gain(fix: dict[str, Any]) -> str:
-    speed = f"{1 / max(1 - fix['gain'], 0.01):.2f}x as fast"
+    how = "up to" if fix.get("upper_bound", True) else "about"  # an older analyzer does not say
+    speed = f"{how} {1 / max(1 - fix['gain'], 0.01):.2f}x as fast"
     doubt = "" if fix["proven"] else ", or less if computation already hides that time"
-    return f"{fix['summary']}: saves at most {fix['gain']:.0%} ({speed}){doubt}."
+    return f"{fix['summary']}: saves {how} {fix['gain']:.0%} ({speed}){doubt}."
 
 
 def _lost(report: dict[str, Any]) -> str:

@@ -5,6 +5,8 @@ from urllib.parse import quote
 
 import pytest
 
+from ccld.output.time_report import closing_summary, whole_report
+from ccld_analyzer.schema.time_report import TimeReport
 from ccld_analyzer.store.store import Store
 from support import served
 from support.lab import wait_for
@@ -54,7 +56,7 @@ def test_the_command_shows_the_split_the_fixes_and_the_bandwidths_as_text(report
         "transfer 20 ms 11.7%",
         "launch overhead 11.2 ms 6.5%",
     ]
-    assert "1. Overlap transfers with computation: saves at most 12% (1.13x as fast)." in lines
+    assert "1. Overlap transfers with computation: saves up to 12% (up to 1.13x as fast)." in lines
     assert any(line.endswith("2 0 all_reduce 19.1 MiB 1 20.2 ms 200 µs 0.99 0.99") for line in lines)
 
 
@@ -65,6 +67,20 @@ def test_json_is_the_routes_answer(report, server):
     )
     assert (printed["job"], printed["attempt"], printed["shares"]) == (ODD, 0, answer["shares"])
     assert (answer["bandwidths"], answer["more_bandwidths"]) == (printed["bandwidths"][:1], 1)
+
+
+@pytest.mark.parametrize(
+    ("marked", "how"),
+    [({"upper_bound": True}, "up to"), ({"upper_bound": False}, "about"), ({}, "up to")],
+    ids=["a bound", "an estimate", "of an earlier release"],
+)
+def test_a_gain_and_its_speed_both_say_whether_they_are_bounds(server, marked, how):
+    answer = report_of(server, ODD).json()
+    assert answer["fixes"][0].pop("upper_bound") is True
+    answer["fixes"][0] |= marked
+    for text in (whole_report(answer, []), closing_summary("job", answer)):
+        assert f"computation: saves {how} 12% ({how} 1.13x as fast)." in " ".join(text.plain.split())
+    assert TimeReport.model_validate(answer).fixes[0].upper_bound == (how == "up to")
 
 
 def test_a_job_that_cannot_be_split_yet_says_why(report):

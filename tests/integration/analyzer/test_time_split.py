@@ -109,6 +109,20 @@ def test_uneven_steps_are_sent_to_data_centric_parallel_by_its_full_name(analyze
     assert "Data-Centric Parallel" in fix.summary and "DCP" not in fix.summary + fix.action
 
 
+def test_a_gain_is_an_estimate_only_if_the_fix_removes_a_fault(analyzer):
+    watch(analyzer, TimedJob(mixed))
+    (followed,) = analyzer.analyzer.followed
+    faults = [
+        a_diagnosis(kind=verdict.split("/")[0], cause=verdict.split("/")[1], slowdown=0.025)
+        for verdict in (Verdict.STRAGGLER, Verdict.SLOW_LINK, Verdict.CPU_CONTENTION, Verdict.GC)
+    ]
+    fixes = time_sheet(followed.attempt.job, faults, {}, analyzer.clock.now, 0).report(followed.summary).fixes
+    assert {fix.fix: fix.upper_bound for fix in fixes} == {
+        **dict.fromkeys(["replace_straggler", "mend_link", "add_cores"], False),
+        **dict.fromkeys(["balance_work", "overlap_transfers", "fuse_collectives", "schedule_gc"], True),
+    }
+
+
 @pytest.mark.parametrize(
     ("fields", "fixes"),
     [

@@ -109,7 +109,7 @@ def _uneven_work(view: View, span: _Span, relax: float) -> Finding | None:
             "were each the slowest at some time.",
         ),
         path=(
-            f"Do ranks wait for each other? Yes: equal work would save {cost:.0%} of the time.",
+            f"Do ranks wait for each other? Yes: equal work would save up to {cost:.0%} of the time.",
             "Is the same rank the slowest each time? No.",
             "Does garbage collection or a shortage of cores explain it? No.",
         ),

@@ -18,12 +18,15 @@ _MIN_GAIN = 0.02
 _MIN_GAIN_OF_RANKS = 0.1
 # A fault's cost is an estimate, so a little waiting beyond it does not show uneven work.
 _MIN_GAIN_BESIDE_FAULT = 0.05
+# These remove a fault, and so gain about what it costs. The others rearrange the job's own work. That has a cost of its
+# own, or is only partly possible, and ccld can see neither, so their gains are upper bounds.
+_REMOVE_A_FAULT = {"replace_straggler", "mend_link", "add_cores"}
 _HOSTS_NAMED = 3
 _BALANCE_STEPS = "Balance each step's work, for example with Data-Centric Parallel"
 _BALANCE = (
     "Give all ranks equal work in each step. If sequence lengths differ, pack or bucket samples by length, or let "
-    "ccld's Data-Centric Parallel trainer (ccld_dcp) choose each batch's parallelism. It adds communication, which "
-    "reduces the gain for short steps."
+    "ccld's Data-Centric Parallel trainer (ccld_dcp) choose each batch's parallelism. The figure is all of the waiting "
+    "that uneven work causes. Expect less: balancing adds work of its own, above all to short steps."
 )
 
 
@@ -35,7 +38,11 @@ def rank_fixes(
     fixes = [fix for one in current for fix in _of_diagnosis(one, split)]
     if split:
         fixes += _of_split(split, fusion, fixes, {one.verdict: one for one in current}, waiting, planned=planned)
-    worthwhile = (fix.model_copy(update={"gain": round(fix.gain, 3)}) for fix in fixes if fix.gain >= _MIN_GAIN)
+    worthwhile = (
+        fix.model_copy(update={"gain": round(fix.gain, 3), "upper_bound": fix.fix not in _REMOVE_A_FAULT})
+        for fix in fixes
+        if fix.gain >= _MIN_GAIN
+    )
     return sorted(worthwhile, key=lambda fix: (not fix.proven, -fix.gain))
 
 

@@ -52,11 +52,12 @@ function legend({ shares, step_parts: parts }) {
   return h("div.legend", Object.entries(PARTS).map(key));
 }
 
-function fix({ summary, gain, proven, action, diagnosis }) {
+function fix({ summary, gain, upper_bound: bound = true, proven, action, diagnosis }) {
+  const doubt = proven ? "" : ", unless that time already overlaps computation";
   return h(
     "li",
     h("b", diagnosis ? h("a", { href: diagnosisLink(diagnosis) }, summary) : summary),
-    `: saves at most ${percent(gain)}${proven ? "" : ", unless that time already overlaps computation"}.`,
+    `: saves ${bound ? "up to" : "about"} ${percent(gain)}${doubt}.`,
     h("p.quiet", prose(action)),
   );
 }
