@@ -44,3 +44,11 @@ assert (whole / f"ccld-{alone.version}.dist-info").exists(), "the two versions d
 own = {str(file) for file in alone.files if file.parts[0] == "ccld_dcp" and file.suffix != ".pyc"}
 assert not (odd := own ^ {name for name in whole.root.namelist() if re.match("ccld_dcp/.*[^/]$", name)}), odd
 PYTHON
+
+echo "== the trainer's use of Python 3.10's standard library"
+# Without torch's and numpy's types mypy takes a second, and gives false errors. They are the same for both versions.
+for version in 3.10 3.11; do
+  "$checkout/.venv/bin/mypy" --python-version $version --no-site-packages trainer/ccld_dcp >"errors-$version" || :
+done
+grep -q 'source files' errors-3.10 || { cat errors-3.10; exit 1; }
+diff <(sort errors-3.11) <(sort errors-3.10)
