@@ -1,7 +1,7 @@
 """Plans each step and reads this rank's samples for it, in DataLoader workers if the user asked for any."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from .._errors import TrainerError
 from .._planning.costs import Costs, Exchange, Grids
 from .._planning.plan import Placement, Plan
 from .._planning.planner import plan_step
+from .assignment import Assignment
 from .examples import Examples
 from .samples import Sample
 from .shards import Shard, rows_held
@@ -36,12 +37,22 @@ class LoadedStep:
 
 
 @dataclass(frozen=True)
-class StepLoader(torch.utils.data.Dataset[LoadedStep]):
-    """A data set whose items are the steps of one epoch, each planned and loaded for this rank."""
+class Draw:
+    """The samples that were drawn for one step."""
 
-    source: Source
+    sample_ids: NDArray[np.int64]
     grids: Grids
-    steps: list[NDArray[np.int64]]  # the samples of each step
+    seed: int
+    epoch: int
+    index: int  # of the step in its epoch
+    grid_of: Callable[[int], NDArray[np.int64]]  # both take a sample's id
+    read: Callable[[int], Sample]
+
+
+@dataclass(frozen=True)
+class StepLoader:
+    """Plans a step, and builds this rank's passes in it."""
+
     costs: Costs
     rank: int
     world_size: int
@@ -50,46 +61,27 @@ class StepLoader(torch.utils.data.Dataset[LoadedStep]):
     reduces_in_backward: bool
     lockstep: bool
 
-    def __getitem__(self, index: int) -> LoadedStep:
-        sample_ids, grids, turn = self.steps[index].tolist(), self.grids[self.steps[index]], self.source.epoch + index
-        plan = plan_step(sample_ids, grids, self.costs, self.world_size, lockstep=self.lockstep, turn=turn)
-        own = plan.of_rank(self.rank)
+    def assign(self, draw: Draw) -> Assignment:
+        ids, turn = draw.sample_ids.tolist(), draw.epoch + draw.index
+        plan = plan_step(ids, draw.grids, self.costs, self.world_size, lockstep=self.lockstep, turn=turn)
+        return Assignment.of(plan, self.rank)
+
+    def load(self, draw: Draw, assigned: Assignment) -> LoadedStep:
         with _randomness.preserved():
-            shards = [self._shard(placement) if placement.sample_ids else self.filler for placement in own]
-        if self.reduces_in_backward and not plan.lockstep and not _ends_together(plan, own):
+            shards = [self._shard(draw, each) if each.sample_ids else self.filler for each in assigned.own]
+        if self.reduces_in_backward and not assigned.plan.lockstep and not assigned.ends_together:
             shards.append(self.filler)
-        places = [(each.ranks.start, each.ranks.stop, each.recomputed_layers) for each in plan.placements]
-        placed = np.concatenate([np.ravel(places), *(each.sample_ids for each in plan.placements)]).astype(np.int64)
-        digest = _randomness.digest(placed.tobytes(), self.source.seed, self.source.epoch, index)
-        return LoadedStep(sample_ids, plan, digest, shards, sum(map(self._computing_seconds, shards)))
+        digest = _randomness.digest(assigned.digest, draw.seed, draw.epoch, draw.index)
+        seconds = sum(map(self._computing_seconds, shards))
+        return LoadedStep(draw.sample_ids.tolist(), assigned.plan, digest, shards, seconds)
 
-    def read(self, steps: Sequence[int], workers: int, pinned: bool) -> Iterator[LoadedStep]:
-        yield from torch.utils.data.DataLoader(
-            self,
-            batch_size=None,
-            sampler=steps,
-            collate_fn=_unchanged,
-            num_workers=workers,
-            pin_memory=pinned,
-            generator=torch.Generator(),  # otherwise DataLoader would advance the user's generator
-        )
-
-    def _shard(self, placement: Placement) -> Shard:
+    def _shard(self, draw: Draw, placement: Placement) -> Shard:
         # Put samples of the same shape side by side, so that one attention kernel handles them all.
-        ids = sorted(placement.sample_ids, key=lambda index: self.grids[index].tolist())
-        grids = [tuple(self.grids[index].tolist()) for index in ids]
+        ids = sorted(placement.sample_ids, key=lambda index: draw.grid_of(index).tolist())
+        grids = [tuple(draw.grid_of(index).tolist()) for index in ids]
         size, member = len(placement.ranks), placement.ranks.index(self.rank)
-        samples = {place: self._sample(ids[place], grids[place]) for place in rows_held(grids, size, member)}
+        samples = {place: draw.read(ids[place]) for place in rows_held(grids, size, member)}
         return self.examples.shard(grids, samples, size, member, placement.recomputed_layers, ids)
-
-    def _sample(self, index: int, grid: tuple[int, ...]) -> Sample:
-        sample = self.source.read(index)
-        if sample.grid != grid:
-            raise TrainerError(
-                f"Sample {index} has the length {list(sample.grid)}, but was planned at {list(grid)}. "
-                "Correct lengths, and keep each sample's length the same throughout an epoch."
-            )
-        return sample
 
     def _computing_seconds(self, shard: Shard) -> float:
         alone = dataclasses.replace(self.costs, exchanges={shard.size: Exchange(0, 0)})
@@ -97,13 +89,65 @@ class StepLoader(torch.utils.data.Dataset[LoadedStep]):
         return alone.seconds(sum(shard.counts), pairs, shard.size, shard.recomputed)
 
 
-def _ends_together(plan: Plan, own: list[Placement]) -> bool:
-    """Return whether this rank's last pass is the last for all its ranks, so that it can reduce the gradients.
+@dataclass(frozen=True)
+class IndexedSteps:
+    """The steps of one epoch of a data set that is indexed by number."""
 
-    Otherwise the job could deadlock: a reduction that waits for a peer would be queued on this device ahead of the
-    all-to-alls that the peer is waiting for.
+    source: Source
+    grids: Grids
+    sample_ids: list[NDArray[np.int64]]  # of each step
+
+    def draw(self, index: int) -> Draw:
+        ids, source = self.sample_ids[index], self.source
+        return Draw(ids, self.grids[ids], source.seed, source.epoch, index, self.grids.__getitem__, self._sample)
+
+    def read(self, loader: StepLoader, first: int, workers: int, pinned: bool) -> Iterator[LoadedStep]:
+        indices = range(first, len(self.sample_ids))
+        if workers:
+            yield from in_workers(_Loads(self, loader), workers, sampler=indices, pin_memory=pinned)
+            return
+        for draw in map(self.draw, indices):
+            yield loader.load(draw, loader.assign(draw))
+
+    def _sample(self, index: int) -> Sample:
+        sample, grid = self.source.read(index), self.grids[index].tolist()
+        if list(sample.grid) != grid:
+            raise TrainerError(
+                f"Sample {index} has the length {list(sample.grid)}, but was planned at {grid}. "
+                "Correct lengths, and keep each sample's length the same throughout an epoch."
+            )
+        return sample
+
+
+@dataclass(frozen=True)
+class _Loads(torch.utils.data.Dataset[LoadedStep | TrainerError]):
+    steps: IndexedSteps
+    loader: StepLoader
+
+    def __getitem__(self, index: int) -> LoadedStep | TrainerError:
+        try:
+            draw = self.steps.draw(index)
+            return self.loader.load(draw, self.loader.assign(draw))
+        except TrainerError as error:
+            return error
+
+
+def in_workers(dataset: torch.utils.data.Dataset[Any], workers: int, **options: Any) -> Iterator[Any]:
+    """Yield the items that DataLoader workers read, and raise one that is a `TrainerError`.
+
+    An error that a worker raised would arrive with its message buried in that worker's traceback.
     """
-    return bool(own) and all(plan.of_rank(rank)[-1] is own[-1] for rank in own[-1].ranks)
+    for item in torch.utils.data.DataLoader(
+        dataset,
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        generator=torch.Generator(),  # otherwise DataLoader would advance the user's generator
+        **options,
+    ):
+        if isinstance(item, TrainerError):
+            raise item
+        yield item
 
 
 def _unchanged(load: Any) -> Any:

@@ -44,25 +44,32 @@ class Source:
         except TrainerError as error:
             raise TrainerError(f"Sample {index} {error}") from None
 
-    def examples(self, longest: int) -> Examples:
+    def examples(self, needed: list[int]) -> Examples:
         """Read the samples that the model is checked and profiled on. They are the same on every rank."""
         spread = np.linspace(0, len(self.dataset) - 1, min(len(self.dataset), CANDIDATES)).astype(int).tolist()
         with _randomness.preserved():
-            return Examples.of({index: self.read(index) for index in (longest, *spread)})
+            return Examples.of({index: self.read(index) for index in dict.fromkeys([*needed, *spread])})
 
-    def read_grids(self, world: World, lengths: Any) -> Grids:
-        """Return every sample's grid. Without `lengths`, each rank reads a part. An error is raised on every rank."""
+    def read_grids(self, world: World, lengths: Any) -> tuple[Grids, list[int]]:
+        """Return every sample's grid, and the first sample of each kind. With `lengths`, no kind is known.
+
+        Without `lengths`, each rank reads a part. An error is raised on every rank.
+        """
         count = len(self.dataset)
-        found: Any = None
+        found: Any = []
+        kinds: dict[tuple[str, ...], int] = {}
         try:
             if lengths is None:
                 with _randomness.preserved():
-                    found = [self.read(index).grid for index in range(world.rank, count, world.size)]
+                    for index in range(world.rank, count, world.size):
+                        sample = self.read(index)
+                        found.append(sample.grid)
+                        kinds.setdefault(sample.kind, index)
             else:
                 grids = _given(lengths, count)
         except TrainerError as error:
             found = error
-        counts, parts = zip(*world.gather((count, found)), strict=True)
+        counts, parts, all_kinds = zip(*world.gather((count, found, kinds)), strict=True)
         if len(set(counts)) > 1:
             raise TrainerError(
                 f"The ranks' data sets have from {min(counts)} to {max(counts)} samples. "
@@ -72,13 +79,14 @@ class Source:
             if isinstance(part, TrainerError):
                 raise part
         if lengths is not None:
-            return grids
+            return grids, []
         if len({len(grid) for part in parts for grid in part}) > 1:
             raise TrainerError("The samples' grids differ in their number of axes. Give an image the grid (1, tokens).")
         grids = np.empty((count, len(parts[0][0])), np.int64)
         for rank, part in enumerate(parts[:count]):
             grids[rank :: world.size] = part
-        return grids
+        firsts = {kind: min(each.get(kind, count) for each in all_kinds) for kind in set().union(*all_kinds)}
+        return grids, sorted(firsts.values())
 
 
 def _given(lengths: Any, count: int) -> Grids:
