@@ -43,6 +43,14 @@ class DryRun:
         computing = current.stopwatch.seconds()
         return computing, max(0.0, whole.seconds() - computing)
 
+    def held_bytes(self, shard: Shard) -> int:
+        """Run a pass, and return the memory that it holds between its forward and its backward half."""
+        with memory.metered(self.model.world.device) as meter, self.model.running(shard, last=False) as current:
+            inputs = self.model.inputs(shard, copy=True)
+            loss, held = self.model.loss(inputs), meter.current
+            current.backward(loss, 1.0)
+        return held
+
     def measure_memory(self, shard: Shard) -> tuple[int, list[int]]:
         """Run a pass, and return its peak memory and the memory that each block keeps for backward, in bytes."""
         kept = dict.fromkeys(self.model.blocks, 0)
@@ -66,7 +74,7 @@ def dry_running(model: Model, examples: Examples, max_tokens: int) -> Iterator[D
         torch.inference_mode(False),
         torch.enable_grad(),
         _randomness.preserved(model.world.device),
-        _buffers_kept(model.module),
+        buffers_kept(model.module),
         _gradients_aside(model.module, copied=model.replicas.remembers_passes),
         _zero_weights_filled(model.module),
         model.replicas.step(),
@@ -79,7 +87,7 @@ def dry_running(model: Model, examples: Examples, max_tokens: int) -> Iterator[D
 
 
 @contextlib.contextmanager
-def _buffers_kept(model: nn.Module) -> Iterator[None]:
+def buffers_kept(model: nn.Module) -> Iterator[None]:
     owners = [(module, *named) for module in model.modules() for named in module.named_buffers(recurse=False)]
     values = [buffer.to("cpu", copy=True) for *_, buffer in owners]
     try:

@@ -62,6 +62,7 @@ class Profiler:
         self._world, self._layers = dry_run.model.world, len(dry_run.model.blocks)
         self._timings: list[_Timing] = []
         self._kept = np.ones(self._layers)  # the bytes that each block keeps for the backward pass
+        self._sample_tokens = 0  # the memory of a sample's own fields, in tokens
 
     def measure(self, sizes: list[int]) -> Costs:
         capacity = {}
@@ -70,6 +71,7 @@ class Profiler:
             wanted = min(self._dry_run.max_tokens, -(-self._demands.tokens // size))
             plain = recomputed = self._grow(size, False, start, wanted)
             if size == 1:
+                self._weigh_samples()
                 start = max(start, plain.tokens[-1] // _MAX_GROWTH)
                 self._vary(False, plain.tokens[-1])
             if self._layers and plain.bound(wanted) > self._budget:
@@ -84,7 +86,19 @@ class Profiler:
             if size > 1:
                 self._time(_filled(self._demands.typical, size * min(2, wanted)), size, False)
         exchanges = {size: self._fit_exchange(size) for size in sizes}
-        return Costs(self._layers, self._anatomy.heads, self._anatomy.masks, *self._fit_rates(), exchanges, capacity)
+        heads, masks = self._anatomy.heads, self._anatomy.masks
+        return Costs(self._layers, heads, masks, *self._fit_rates(), exchanges, capacity, self._sample_tokens)
+
+    def _weigh_samples(self) -> None:
+        """Measure how many tokens take as much memory as one sample's own fields, with or without recomputation."""
+        dry_run = self._dry_run
+        long = shrunk(self._demands.longest, min(_FIRST_TOKENS, dry_run.max_tokens))
+        short = shrunk(long, max(1, math.prod(long) // 2))
+        for recomputed in {0, self._layers} if dry_run.model.layout.per_sample and short != long else ():
+            held = [dry_run.held_bytes(dry_run.shard(pack, 1, recomputed)) for pack in ([short], [short] * 2, [long])]
+            one, two, longer = self._world.broadcast(held)
+            token = max(1, longer - one) / (math.prod(long) - math.prod(short))
+            self._sample_tokens = max(self._sample_tokens, math.ceil((two - one) / token) - math.prod(short))
 
     def _grow(self, size: int, recomputed: bool, start: int, wanted: int) -> Peaks:
         """Measure larger and larger passes. Each grows only as far as the previous one proves to fit in memory."""
@@ -107,7 +121,8 @@ class Profiler:
         if len(longest) > 1:
             grids |= {shrunk(longest, max(1, tokens // 2), first=axis) for axis in range(len(longest))}
         for grid in sorted(grids):
-            self._time(_filled(grid, min(tokens, _MAX_SAMPLES * math.prod(grid))), 1, recomputed)
+            fitting = max(1, tokens * math.prod(grid) // (math.prod(grid) + self._sample_tokens))
+            self._time(_filled(grid, min(fitting, _MAX_SAMPLES * math.prod(grid))), 1, recomputed)
 
     def _measure_memory(self, pack: Pack, size: int, recomputed: bool) -> int:
         peak, kept = self._dry_run.measure_memory(self._dry_run.shard(pack, size, recomputed * self._layers))
@@ -135,14 +150,16 @@ class Profiler:
         for timing in self._timings:
             share = share_of_heads(self._anatomy.heads, timing.size)
             pairs = [share * mask.pairs(np.array(timing.pack)).sum() for mask in self._anatomy.masks]
-            row = np.array([1, timing.held, *pairs])
+            samples = share * len(timing.pack) * bool(self._dry_run.model.layout.per_sample)
+            row = np.array([1, timing.held, *pairs, samples])
             rows.append([*row, *row * timing.recomputed])
         seconds = [timing.computing for timing in self._timings]
         terms = fit_terms(rows, seconds, seconds)
         plain, again = terms[: len(terms) // 2], terms[len(terms) // 2 :]
         largest = max(self._timings, key=lambda timing: timing.held)
         plain[1] = max(plain[1], _MIN_TOKEN_SHARE * largest.computing / largest.held)
-        return Rates(plain[0], plain[1], tuple(plain[2:])), Rates(again[0], again[1], tuple(again[2:]))
+        first, second = (Rates(each[0], each[1], tuple(each[2:-1]), each[-1]) for each in (plain, again))
+        return first, second
 
     def _fit_exchange(self, size: int) -> Exchange:
         """Fit the communication time at one parallel size. At size 1, that is the wait for FSDP's weights."""

@@ -52,12 +52,15 @@ def profile_of(
 ) -> Profile:
     """Give all ranks the same profile: `current` if it still applies, else the cached one, else a newly measured one.
 
-    The model is checked on every call, because its code may have changed since the profile was measured.
+    Each run checks the model anew, because its code may have changed since the profile was measured.
     """
     world, budget = model.world, _budget(model, limits.memory)
     with dry_running(model, examples, limits.max_tokens) as dry_run:
-        anatomy = inspect(dry_run, demands.longest)
-        key = _key_of(model, anatomy, demands, limits.max_tokens, limits.parallel_sizes)
+        kinds = sorted({(len(sample.grid), sample.kind) for sample in examples.checked})
+        subject = digest(_structure(model), kinds, torch.is_autocast_enabled(world.device.type))
+        anatomy = model.checked[subject] = model.checked.get(subject) or inspect(dry_run, demands.longest)
+        whole = [(name, tuple(field.shape)) for name, field in examples.template.whole.items()]
+        key = _key_of(model, anatomy, demands, whole, limits.max_tokens, limits.parallel_sizes)
         known = [current, _load(cache, key)] if world.rank == 0 else []
         if profile := world.broadcast(next((each for each in known if each and each.holds(key, budget)), None)):
             return profile
@@ -93,17 +96,19 @@ def parse(text: str) -> Profile | None:
     try:
         saved = json.loads(text)
         costs = saved["costs"]
-        plain, again = (
-            Rates(float(rates["pass_seconds"]), float(rates["token_seconds"]), tuple(map(float, rates["pair_seconds"])))
-            for rates in (costs["plain"], costs["recomputing"])
-        )
+        plain, again = _rates(**costs["plain"]), _rates(**costs["recomputing"])
         masks = tuple(Mask(**mask) for mask in costs["masks"])
         exchanges = {int(size): Exchange(**exchange) for size, exchange in costs["exchanges"].items()}
         capacity = {size: tuple(map(int, costs["capacity"][str(size)])) for size in exchanges}
-        whole = Costs(int(costs["layers"]), int(costs["heads"]), masks, plain, again, exchanges, capacity)
+        layers, heads, sample_tokens = (int(costs[name]) for name in ("layers", "heads", "sample_tokens"))
+        whole = Costs(layers, heads, masks, plain, again, exchanges, capacity, sample_tokens)
         return Profile(str(saved["key"]), int(saved["budget"]), whole)
     except (ValueError, TypeError, KeyError, AttributeError):
         return None
+
+
+def _rates(pair_seconds: list[float], **seconds: float) -> Rates:
+    return Rates(pair_seconds=tuple(map(float, pair_seconds)), **{name: float(each) for name, each in seconds.items()})
 
 
 def _key_of(model: Model, *settings: object) -> str:
@@ -113,10 +118,13 @@ def _key_of(model: Model, *settings: object) -> str:
         hardware = f"{torch.cuda.get_device_name(device)}, flash attention {torch.backends.cuda.flash_sdp_enabled()}"
     else:
         hardware = f"{platform.node()}, {torch.get_num_threads()} threads"
-    modules = [(name, type(each).__qualname__, each.training) for name, each in model.module.named_modules()]
-    weights = [(tuple(each.shape), each.dtype, each.requires_grad) for each in model.module.parameters()]
     ranks = model.world.size, type(model.replicas).__name__, model.replicas.lockstep, len(model.blocks)
-    return f"{digest(torch.__version__, hardware, modules, weights, ranks, settings):016x}"
+    return f"{digest(torch.__version__, hardware, _structure(model), ranks, settings):016x}"
+
+
+def _structure(model: Model) -> object:
+    modules = [(name, type(each).__qualname__, each.training) for name, each in model.module.named_modules()]
+    return modules, [(tuple(each.shape), each.dtype, each.requires_grad) for each in model.module.parameters()]
 
 
 def default_folder() -> Path:

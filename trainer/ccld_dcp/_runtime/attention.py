@@ -26,6 +26,8 @@ class Scope:
     tokens: int  # on this rank
     members: Members | None = None
     substitute: Substitute | None = None  # runs instead of attention while the model is being checked
+    pieces: list[int] = field(default_factory=list)  # the tokens that this rank holds of each of its samples
+    in_16_bits: bool = False  # as attention last ran
     awaits_backward: bool = False
     ddp: torch.nn.Module | None = None  # the DDP wrapper that the forward pass went through
     lines: dict[int | None, Lines] = field(default_factory=dict)  # by axis
@@ -33,6 +35,10 @@ class Scope:
 
 # Global and not thread-local, because on a GPU, autograd recomputes layers on its own threads.
 _scope: Scope | None = None
+
+
+def current_scope() -> Scope | None:
+    return _scope
 
 
 @contextlib.contextmanager
@@ -91,6 +97,7 @@ def attention(
     tensors = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
     if torch.is_autocast_enabled(query.device.type):  # cast as the kernel would, but before the all-to-all
         tensors = [tensor.to(torch.get_autocast_dtype(query.device.type)) for tensor in tensors]
+    scope.in_16_bits = tensors[2].itemsize < 4
     result = scope.substitute(mask, *tensors) if scope.substitute else _attend(scope, tensors, mask, dropout_p, scale)
     return torch.unflatten(result, 0, (rows, tokens)).transpose(1, 2)
 

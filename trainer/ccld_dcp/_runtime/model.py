@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +12,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from .._data.examples import Examples
-from .._data.layout import Layout
 from .._data.shards import Shard
 from .._errors import TrainerError
 from .._world import World
-from .attention import Scope, within
+from .attention import Scope, Substitute, within
+from .calls import loss_in
 from .exchange import Members
-from .hugging_face import HuggingFace
+from .hugging_face.adapter import HuggingFace
+from .loss_scale import Scalers
 from .overrides import overridden
 from .replicas import device_of, replicas_of
 from .stopwatch import Stopwatch
@@ -50,9 +51,14 @@ class Model:
     def __init__(
         self, module: nn.Module, blocks: Sequence[nn.Module] | None, loss: Loss | None, per_sample: Sequence[str]
     ) -> None:
-        self.module, self._loss = module, loss
-        self.hugging_face = HuggingFace(module)
-        self.layout = Layout(frozenset(per_sample), self.hugging_face.causal_lm, self.hugging_face.causal_lm)
+        if isinstance(per_sample, str) or not all(isinstance(name, str) for name in per_sample):
+            raise TrainerError(f"per_sample must be a list of field names, and is {per_sample!r}.")
+        self.module, self._loss, self.scalers = module, loss, Scalers()
+        self.trains_on_own_loss = False  # the checked loss is what `module(**inputs)` returns
+        self.audited_steps = 0
+        self.checked: dict[int, Any] = {}  # what the check found, by a digest of what it was run on
+        self.hugging_face = HuggingFace(module, frozenset(per_sample))
+        self.layout = self.hugging_face.layout
         self.world = World(device_of(module))
         self.copy_stream = torch.cuda.Stream(self.world.device) if self.world.device.type == "cuda" else None
         self.replicas = replicas_of(module, self.world)
@@ -65,30 +71,33 @@ class Model:
         return dataclasses.replace(examples, ballasted=self.replicas.reduces_in_backward)
 
     @contextlib.contextmanager
-    def running(self, shard: Shard, last: bool) -> Iterator[RunningPass]:
+    def running(
+        self, shard: Shard, last: bool, substitute: Substitute | None = None, untouched: bool = False
+    ) -> Iterator[RunningPass]:
+        """Set the model up for one pass. The check replaces attention by `substitute`, or leaves it `untouched`."""
         stopwatch, counts = Stopwatch(self.world.device), shard.counts
-        group = self.world.group(shard.size)
+        group = None if substitute else self.world.group(shard.size)
         members = Members(group, shard.member, counts, stopwatch) if group else None
-        scope = Scope(shard.grids, counts[shard.member], members)
+        scope = Scope(shard.grids, counts[shard.member], members, substitute, shard.pieces)
         with (
             within(scope),
-            self.hugging_face.attending(),
+            self.hugging_face.untouched() if untouched else self.hugging_face.attending(shard, self.world.device),
             _recomputing(self.blocks, shard.recomputed),
             self.replicas.one_pass(last, stopwatch),
         ):
             yield RunningPass(scope, stopwatch)
         stopwatch.stop()
 
-    def inputs(self, shard: Shard) -> dict[str, Any]:
+    def inputs(self, shard: Shard, copy: bool = False) -> dict[str, Any]:
         device = self.world.device
         # Copy a filler's tensors, because the filler is reused and a model may write to its inputs.
-        fields = {name: field.to(device, non_blocking=True, copy=shard.filler) for name, field in shard.fields.items()}
+        copy, given = copy or shard.filler, shard.fields | shard.whole
+        fields = {name: field.to(device, non_blocking=True, copy=copy) for name, field in given.items()}
         return self.hugging_face.inputs(fields)
 
     def loss(self, inputs: dict[str, Any]) -> torch.Tensor:
         """Run the forward pass and return the loss, in the same way as the user's training loop will."""
-        output: Any = self._loss(inputs) if self._loss else self.module(**inputs)
-        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+        loss = loss_in(self._loss(inputs) if self._loss else self.module(**inputs))
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise TrainerError(
                 "The trainer measures the model on its loss, and model(**inputs) returns none. Return the loss, "

@@ -26,27 +26,35 @@ class Replicas:
     lockstep = False  # every rank must run the same number of passes
     reduces_in_backward = False  # the last pass reduces the gradients, so every rank must run one
     remembers_passes = False  # the wrapper keeps state from each pass until a pass reduces the gradients
+    hides_gradients = False  # the parameters show no gradients until a pass reduces them
+    reduces_in_16_bits = False
     ddp: DistributedDataParallel | None = None
 
     def __init__(self, model: nn.Module, world: World) -> None:
         self._model, self._world = model, world
+        self._enclosing: nn.Module | None = None
 
     def step(self) -> contextlib.AbstractContextManager[None]:
+        # Lightning runs the whole training step inside DDP's forward pass, where DDP reduces nothing.
+        self._enclosing = DistributedDataParallel._get_active_ddp_module() or self._enclosing
         return contextlib.nullcontext()
 
     def one_pass(self, last: bool, stopwatch: Stopwatch) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def rest(self) -> None:
+        """Put the parameters in the state that they have between steps."""
+
     def check_route(self, ddp: nn.Module | None) -> None:
         """Raise unless `ddp`, the DDP wrapper that a forward pass went through or None, is what `prepare` got."""
-        if ddp is not self.ddp and not getattr(self.ddp, "_use_python_reducer", False):
+        if ddp not in (self.ddp, self._enclosing or self.ddp) and not getattr(self.ddp, "_use_python_reducer", False):
             raise TrainerError(
                 "The loop calls another model than prepare() got. Wrap the model in DDP first, and use that in both."
             )
 
     def reduce(self) -> None:
         """Average the gradients after a step's passes, unless the last backward pass has already done so."""
-        if self.reduces_in_backward or self._world.size == 1:
+        if (self.reduces_in_backward and not self._enclosing) or self._world.size == 1:
             return
         trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
         users = self._world.sum(torch.tensor([parameter.grad is not None for parameter in trained], dtype=torch.int32))
@@ -92,7 +100,7 @@ class _Ddp(Replicas):
 class _Fsdp(Replicas):
     """Gradient averaging under FSDP2. It gathers weights in each pass, or once a step without reshard_after_forward."""
 
-    reduces_in_backward = True
+    reduces_in_backward = hides_gradients = True
 
     def __init__(self, model: nn.Module, world: World, units: list[Any]) -> None:
         super().__init__(model, world)
@@ -100,17 +108,19 @@ class _Fsdp(Replicas):
         self._groups = [group for unit in units for group in _parameter_groups(unit)]
         for group in self._groups:
             _check_spans_world("FSDP", group.mesh_info.mesh.size(), world)
-        self._reshard()
+        self.rest()
         if stray := [name for name, each in model.named_parameters() if each.requires_grad and not _is_sharded(each)]:
             raise TrainerError(f"FSDP would not reduce the gradient of {stray[0]}. Call fully_shard on the model too.")
         self.lockstep = any(group.post_forward_mesh_info is not None for group in self._groups)
+        types = (each for group in self._groups for each in (group.mp_policy.reduce_dtype, group.mp_policy.param_dtype))
+        self.reduces_in_16_bits = any(each and each.itemsize < 4 for each in types)
         for unit in units if world.device.type == "cpu" else ():
             # In torch 2.8, gloo's reduce_scatter sums where it is asked to average.
             unit.set_force_sum_reduction_for_comms(True)
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        self._reshard()  # weights that an evaluation left gathered may be older than the optimizer's last step
+        self.rest()  # weights that an evaluation left gathered may be older than the optimizer's last step
         if not self.lockstep:
             self._units[0]._get_fsdp_state()._lazy_init()  # FSDP does this only in the first forward pass
             for unit in self._units:
@@ -120,7 +130,7 @@ class _Fsdp(Replicas):
         finally:
             self._drop_unreduced()
             self._set_reducing(True)
-            self._reshard()
+            self.rest()
 
     @contextlib.contextmanager
     def one_pass(self, last: bool, stopwatch: Stopwatch) -> Iterator[None]:
@@ -134,7 +144,7 @@ class _Fsdp(Replicas):
             yield
 
     def standing_bytes(self) -> int:
-        self._reshard()
+        self.rest()
         gathered = sum(
             each.numel() * each.element_size() * (1 + each.requires_grad) for each in self._model.parameters()
         )
@@ -152,7 +162,7 @@ class _Fsdp(Replicas):
             unit.set_requires_gradient_sync(reducing, recurse=False)
             unit.set_reshard_after_backward(reducing, recurse=False)
 
-    def _reshard(self) -> None:
+    def rest(self) -> None:
         for unit in self._units:
             unit.reshard()
 
@@ -204,6 +214,14 @@ def _parameter_groups(unit: Any) -> list[Any]:
 
 def _is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
+
+
+def shard_name(tensor: Any) -> tuple[int, ...]:
+    """Return which part of a tensor this rank holds. It is the same on ranks that hold copies."""
+    if not _is_sharded(tensor):
+        return ()
+    places = zip(tensor.device_mesh.get_coordinate(), tensor.placements, strict=True)
+    return tuple(place for place, placement in places if not placement.is_replicate())
 
 
 def local_part(tensor: Any) -> torch.Tensor:

@@ -1,8 +1,8 @@
-"""`Step` and `Batch`: one optimizer step, and the forward and backward passes that this rank runs in it."""
+"""`Step`: one optimizer step, and the forward and backward passes that this rank runs in it."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -12,30 +12,11 @@ from .._data.shards import Shard
 from .._errors import TrainerError
 from .._runtime.model import Model, RunningPass
 from .._runtime.stopwatch import Stopwatch
+from . import audit
+from .batch import Batch, Prefetcher
 from .reporting import Reporter
 
 _DIGEST_BITS = 40  # so that the sum over all ranks fits in 64 bits
-
-
-class Batch:
-    """One forward and backward pass on this rank. `inputs` are the model's keyword arguments, on its device."""
-
-    def __init__(self, inputs: dict[str, Any], backward: Callable[[torch.Tensor], None]) -> None:
-        self.inputs = inputs
-        self._backward: Callable[[torch.Tensor], None] | None = backward
-
-    def backward(self, loss: torch.Tensor) -> None:
-        """Run the backward pass of `loss`, a sum over this batch's labels, scaled to give the step's mean gradient.
-
-        Under `torch.no_grad()`, only add the loss to `step.loss`.
-        """
-        if not self._backward:
-            raise TrainerError("Call batch.backward once for each batch, before the next. Add several losses up first.")
-        scalar = isinstance(loss, torch.Tensor) and loss.numel() == 1
-        if not scalar or (torch.is_grad_enabled() and not loss.requires_grad):
-            raise TrainerError("batch.backward takes the loss: a tensor of one number, computed with gradients on.")
-        backward, self._backward = self._backward, None
-        backward(loss)
 
 
 class Step:
@@ -50,6 +31,7 @@ class Step:
         self.sample_ids, self.plan, self.number = load.sample_ids, load.plan, number
         self._model, self._load, self._reporter, self._done = model, load, reporter, done
         self._loss: torch.Tensor | None = None
+        self._label_count: int | None = None
 
     @property
     def loss(self) -> float:
@@ -58,35 +40,46 @@ class Step:
             raise TrainerError("step.loss is known once all of the step's batches have had their backward.")
         return float(self._loss[0])
 
+    @property
+    def label_count(self) -> int:
+        """The number of valid labels of all ranks in this step, which `loss` is the mean over."""
+        if self._label_count is None:
+            raise TrainerError("step.label_count is known once the loop over the step's batches has begun.")
+        return self._label_count
+
     def __len__(self) -> int:
         return len(self._load.shards)
 
     def __iter__(self) -> Iterator[Batch]:
         model, shards, world = self._model, self._load.shards, self._model.world
-        prefetcher = _Prefetcher(model, shards)
-        labels = self._count_labels()
+        prefetcher = Prefetcher(model, shards)
+        self._count_labels()
+        auditing = model.audited_steps < audit.AUDITED_STEPS and torch.is_grad_enabled()
+        loop = audit.LoopAudit(model) if auditing and not model.audited_steps else None
         if torch.is_grad_enabled():
             self._reporter.begin(self.number, self._load, len(model.blocks))
-        tally = torch.zeros(2, dtype=torch.float64, device=world.device)  # the loss, and the batches with no loss
+        # The loss, the batches with no loss, the loss without weights, and the batches that were trained on.
+        tally = torch.zeros(4, dtype=torch.float64, device=world.device)
         trained: list[Stopwatch] = []
+        scales: list[torch.Tensor | None] = []
 
-        def backward(current: RunningPass, weight: float, loss: torch.Tensor) -> None:
-            tally[0].add_(loss.detach().reshape(()), alpha=weight)
+        def backward(current: RunningPass, weight: float, loss: torch.Tensor, unweighted: torch.Tensor) -> None:
+            scale = model.scalers.scale_of(unweighted)
+            sums = torch.stack([loss.detach().sum(dtype=tally.dtype), unweighted.detach().sum(dtype=tally.dtype)])
+            tally[::2].add_(sums if scale is None else sums / scale, alpha=weight)
             if loss.requires_grad:
                 model.replicas.check_route(current.scope.ddp)
+                if loop and weight:
+                    loop.note(unweighted, scale is not None, loss is not unweighted, current.scope.in_16_bits)
                 current.backward(loss, weight * world.size)  # the reduction takes the ranks' mean, not their sum
                 trained.append(current.stopwatch)
+                scales.append(scale)
 
         with model.replicas.step(), model.hugging_face.guarding():
             for place, shard in enumerate(shards):
                 inputs = prefetcher.take(place)
-                with (
-                    _randomness.preserved(world.device),
-                    model.running(shard, last=place == len(shards) - 1) as current,
-                ):
-                    # Seed dropout so that it differs between passes and ranks, but repeats in a resumed run.
-                    _randomness.reseed(self._load.plan_digest, world.rank, place, device=world.device)
-                    batch = Batch(inputs, functools.partial(backward, current, 0.0 if shard.filler else 1 / labels))
+                with self._running(place) as current, loop.calls.watching(inputs) if loop else contextlib.nullcontext():
+                    batch = Batch(inputs, shard, functools.partial(backward, current, self._weight(shard)))
                     yield batch
                 if batch._backward:
                     batch._backward = None
@@ -100,10 +93,39 @@ class Step:
         if training:
             self._reporter.end(trained)
         model.replicas.reduce()
+        tally[3].add_(len(trained))
         self._loss = world.sum(tally)
+        if auditing and self._loss[3]:
+            audit.check_replicas(model)
+            again = functools.partial(self._run_checked_loss, scales)
+            if self.label_count and (not loop or loop.check(float(self._loss[2]), again)):
+                model.audited_steps += 1
         self._done(training)
 
-    def _count_labels(self) -> int:
+    @contextlib.contextmanager
+    def _running(self, place: int) -> Iterator[RunningPass]:
+        shards, world = self._load.shards, self._model.world
+        with _randomness.preserved(world.device), self._model.running(shards[place], place == len(shards) - 1) as one:
+            # Seed dropout so that it differs between passes and ranks, but repeats in a resumed run.
+            _randomness.reseed(self._load.plan_digest, world.rank, place, device=world.device)
+            yield one
+
+    def _weight(self, shard: Shard) -> float:
+        return 0.0 if shard.filler else 1 / max(1, self.label_count)
+
+    def _run_checked_loss(self, scales: list[torch.Tensor | None]) -> float:
+        """Run the step again, with the same dropout, on the loss that was checked at the start. Return its mean."""
+        model, total = self._model, torch.zeros((), dtype=torch.float64, device=self._model.world.device)
+        with model.replicas.step():
+            for place, (shard, scale) in enumerate(zip(self._load.shards, scales, strict=True)):
+                with self._running(place) as current:
+                    loss = model.loss(model.inputs(shard, copy=True))
+                    total.add_(loss.detach().reshape(()), alpha=self._weight(shard))
+                    current.backward(loss if scale is None else loss * scale, self._weight(shard) * model.world.size)
+        model.replicas.reduce()
+        return float(model.world.sum(total))
+
+    def _count_labels(self) -> None:
         """Count all ranks' valid labels. Also check that their plans match, or all-to-alls would mix up data."""
         world, digest = self._model.world, self._load.plan_digest % 2**_DIGEST_BITS
         labels, digests = world.sum(torch.tensor([sum(shard.labels for shard in self._load.shards), digest])).tolist()
@@ -112,31 +134,4 @@ class Step:
                 f"The ranks have different plans for step {self.number}. Give all the same data set, lengths, "
                 "tokens_per_step, seed and epoch, and load the same state on each."
             )
-        return max(1, int(labels))
-
-
-class _Prefetcher:
-    """Copies each batch to the GPU while the previous one computes. The first copy overlaps with the previous step."""
-
-    def __init__(self, model: Model, shards: Sequence[Shard]) -> None:
-        self._model, self._shards = model, shards
-        self._next = self._start(0)
-
-    def take(self, place: int) -> dict[str, Any]:
-        """Return the inputs of batch number `place`, and start to copy the next. Batches must be taken in order."""
-        inputs = self._next
-        if copying := self._model.copy_stream:
-            computing = torch.cuda.current_stream(copying.device)
-            computing.wait_stream(copying)
-            for tensor in filter(torch.is_tensor, inputs.values()):
-                tensor.record_stream(computing)  # otherwise the next copy could reuse its memory too early
-        self._next = self._start(place + 1)
-        return inputs
-
-    def _start(self, place: int) -> dict[str, Any]:
-        if place == len(self._shards):
-            return {}
-        if not self._model.copy_stream:
-            return self._model.inputs(self._shards[place])
-        with torch.cuda.stream(self._model.copy_stream):
-            return self._model.inputs(self._shards[place].pin_memory())
+        self._label_count = int(labels)

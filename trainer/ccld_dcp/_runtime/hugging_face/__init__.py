@@ -1,0 +1,1 @@
+"""Runs unchanged transformers models on `dcp.attention`. Nothing here imports transformers."""
