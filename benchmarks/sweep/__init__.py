@@ -1,0 +1,1 @@
+"""The parts of dcp_sweep.py. Only `training` uses the trainer."""
