@@ -161,7 +161,7 @@ def test_a_released_state_resumes_and_a_wrong_one_says_why():
             next(run.steps(data, **{"tokens_per_step": 20, "seed": 7, "epoch": 1} | changes))
     steps = run.steps(dataset, tokens_per_step=20, seed=7, epoch=1)
     assert [(step.number, step.sample_ids) for step in steps] == [(6, [2, 7, 4]), (7, [5]), (8, [0]), (9, [6])]
-    for damage, words in (({"version": 2}, "Upgrade ccld"), ({"done": "1"}, "done missing"), ({"done": 99}, "step 99")):
+    for damage, words in (({"version": 3}, "Upgrade ccld"), ({"done": "1"}, "done missing"), ({"done": 99}, "step 99")):
         with pytest.raises(dcp.TrainerError, match=words):
             run.load_state_dict(state | damage)
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from .. import _randomness
 from .._errors import TrainerError
@@ -27,10 +26,11 @@ class Source:
 
     def __post_init__(self) -> None:
         indexed = isinstance(self.dataset, Sized) and hasattr(self.dataset, "__getitem__")
-        if not indexed or isinstance(self.dataset, torch.utils.data.IterableDataset | Mapping):
+        if not indexed or isinstance(self.dataset, Mapping):
             raise TrainerError(
-                f"The data set needs len() and indexing by number, which a {type(self.dataset).__name__} lacks. "
-                "Pass a list or a map-style Dataset, with no DataLoader or sampler around it."
+                "The data set needs len() and indexing by number, or must yield single samples anew in each loop, "
+                f"and is a {type(self.dataset).__name__}. Pass a list, a Dataset or an IterableDataset, with no "
+                "DataLoader or sampler around it. Call a generator function in an IterableDataset's __iter__."
             )
         if not len(self.dataset):
             raise TrainerError("The data set is empty.")

@@ -7,7 +7,9 @@ from typing import Any
 
 from .._errors import TrainerError
 
-VERSION = 1
+VERSION = 2  # it adds a stream's fields; a state without them is written as version 1
+STREAM = "stream "  # `Progress.data` of a stream starts with this
+_OF_STREAMS = ("place", "digest", "mark", "demands")
 
 
 @dataclass(frozen=True)
@@ -17,9 +19,20 @@ class Progress:
     seed: int = 0
     epoch: int = 0
     tokens_per_step: int = 0
-    data: str = ""  # a digest of the samples' lengths; empty before the first epoch
+    data: str = ""  # a digest of the samples' lengths, or of a stream's first step; empty before the first epoch
     done: int = 0
-    total: int = 0
+    total: int = 0  # for a stream, one more than `done` until its last step
+    # A stream's `Bookmark`, and the `Demands` that its profile has grown to.
+    place: int = 0
+    digest: str = ""
+    mark: str = ""
+    demands: str = ""
+
+    def saved(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        if self.place:
+            return {"version": VERSION, **fields}
+        return {"version": 1, **{name: value for name, value in fields.items() if name not in _OF_STREAMS}}
 
     def at(self, done: int) -> "Progress":
         return dataclasses.replace(self, steps=self.steps + done - self.done, done=done)
@@ -37,10 +50,11 @@ class Progress:
             return self
         if self.done == self.total:
             return fresh
-        what = "other sample lengths" if differing[0] == "data" else f"{differing[0]}={getattr(self, differing[0])}"
+        data = "another stream" if self.data.startswith(STREAM) else "other sample lengths"
+        what = data if differing[0] == "data" else f"{differing[0]}={getattr(self, differing[0])}"
         raise TrainerError(
-            f"The loaded state was saved after {self.done} of {self.total} steps, with {what}. "
-            "Finish that epoch as it began, or some samples would be used twice and others never."
+            f"The loaded state was saved after {self.done}{'' if self.place else f' of {self.total}'} steps, "
+            f"with {what}. Finish that epoch as it began, or some samples would be used twice and others never."
         )
 
 
@@ -49,7 +63,8 @@ def restore(state: Any) -> Progress:
         raise TrainerError("This is not what run.state_dict() returns: it has no version.")
     if state["version"] > VERSION:
         raise TrainerError(f"The state has version {state['version']}, and this release reads {VERSION}. Upgrade ccld.")
-    fresh = dataclasses.asdict(Progress())
+    unsaved = _OF_STREAMS if state["version"] == 1 else ()
+    fresh = {name: blank for name, blank in dataclasses.asdict(Progress()).items() if name not in unsaved}
     if bad := [name for name, blank in fresh.items() if type(state.get(name)) is not type(blank)]:
         raise TrainerError(f"The state is damaged: {', '.join(bad)} missing or of the wrong type.")
     progress = Progress(**{name: state[name] for name in fresh})

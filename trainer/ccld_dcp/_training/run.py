@@ -1,6 +1,5 @@
 """`prepare` and `Run`, the trainer's entry points: they turn a model and a data set into resumable epochs of steps."""
 
-import dataclasses
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -14,14 +13,16 @@ from .._data.examples import Examples
 from .._data.loading import IndexedSteps, StepLoader
 from .._data.order import draw_steps
 from .._data.source import Source
+from .._data.stream import Stream, is_stream
 from .._errors import TrainerError, check_count
 from .._profiling.profiler import Demands
 from .._profiling.profiles import Limits, Profile, default_folder, parse, profile_of
 from .._runtime.model import Loss, Model
 from .epochs import IndexedEpoch
-from .passes import RunState, SizedSteps
-from .progress import VERSION, Progress, restore
+from .passes import RunState, SizedSteps, Steps
+from .progress import Progress, restore
 from .reporting import Reporter
+from .streaming import StreamEpoch
 
 
 def prepare(
@@ -77,12 +78,12 @@ class Run:
         epoch: int | None = None,
         lengths: Any = None,
         num_workers: int = 0,
-    ) -> SizedSteps:
+    ) -> Steps:
         """Return the data set's steps. Each loop over them runs the next epoch, starting with `epoch`, or else 0.
 
         Every rank must pass the same whole data set. The order depends only on `seed` and the epoch. `lengths` gives
         each sample's token count or grid, which saves reading all samples first. `num_workers` processes load the next
-        steps.
+        steps. A stream, such as an IterableDataset, is read in its own order, and its steps have no `len()`.
         """
         model = self._model
         tokens_per_step, seed = check_count("tokens_per_step", tokens_per_step), check_count("seed", seed, 0)
@@ -97,12 +98,19 @@ class Run:
             fresh = Progress(0, seed, number, tokens_per_step, data, 0, len(steps))
             return IndexedEpoch(model, self._fit, IndexedSteps(source, grids, steps), kinds, workers, fresh)
 
-        return SizedSteps(self._state, indexed, first)
+        def streamed(number: int) -> StreamEpoch:
+            return StreamEpoch(model, self._fit, Stream(dataset, model.layout, seed, number, tokens_per_step), workers)
+
+        if not is_stream(dataset):
+            return SizedSteps(self._state, indexed, first)
+        if lengths is not None:
+            raise TrainerError("A stream's lengths are read from its samples. Leave `lengths` out.")
+        return Steps(self._state, streamed, first)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the run's state as numbers and strings, the same on every rank. Call it after the optimizer's step."""
         profile = self._profile.text() if self._profile else ""
-        return {"version": VERSION, **dataclasses.asdict(self._state.progress), "profile": profile}
+        return {**self._state.progress.saved(), "profile": profile}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load a saved state, even from another number of ranks. `steps` then skips the finished epochs and steps."""
