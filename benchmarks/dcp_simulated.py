@@ -34,8 +34,8 @@ def compare(name, ranks, tokens_per_step, lockstep, options):
     grids, costs = WORKLOADS[name].data(options.tokens), WORKLOADS[name].costs(options.largest_size)
     steps = draw_steps(grids.prod(axis=1), tokens_per_step, options.seed)
 
-    def run(method):
-        return simulate(method(steps, grids, costs, ranks, lockstep=lockstep), grids, costs)
+    def fixed(**choices):
+        return simulate(baselines.best_fixed(steps, grids, costs, ranks, lockstep=lockstep, **choices)[1], grids, costs)
 
     def better_bucket(doubling):
         runs = (
@@ -44,15 +44,17 @@ def compare(name, ranks, tokens_per_step, lockstep, options):
         )
         return min(simulate(plans, grids, costs).seconds for plans in runs)
 
-    ours, inter, packing = run(baselines.dcp), run(baselines.inter_only), run(baselines.balanced_packing)
+    ours = simulate(baselines.dcp(steps, grids, costs, ranks, lockstep=lockstep), grids, costs)
+    neither = fixed(one_size=True, one_recomputation=True)
+    sizing, packing = fixed(one_size=False, one_recomputation=True), fixed(one_size=True, one_recomputation=False)
     published, any_batch = better_bucket(doubling=True), better_bucket(doubling=False)
     least = sum(bound(grids[ids], costs, ranks) for ids in steps)
     worst_step = min(theirs / own for theirs, own in zip(packing.step_seconds, ours.step_seconds, strict=True))
     print_row(
-        *(name, ranks, f"{tokens_per_step // MILLION}M", f"{ours.idle_share:.2%}", f"{ours.seconds / least - 1:.1%}"),
+        *(name, ranks, f"{tokens_per_step // MILLION}M", f"{ours.idle_share:.2%}", f"{ours.seconds / least - 1:.2%}"),
+        *(f"{neither.seconds / each.seconds:.2f}x" for each in (sizing, packing, ours)),
         f"{packing.seconds / ours.seconds:.2f}x ({worst_step:.2f}x)",
-        *(f"{published / ours.seconds:.2f}x", f"{published / inter.seconds:.2f}x"),
-        *(f"{inter.seconds / ours.seconds:.2f}x", f"{any_batch / ours.seconds:.2f}x"),
+        *(f"{published / ours.seconds:.2f}x", f"{any_batch / ours.seconds:.2f}x"),
     )
 
 
@@ -83,9 +85,10 @@ def main() -> None:
     for part, title in ("free", "each rank at its own pace"), ("lockstep", "in lockstep"):
         if part in options.parts:
             print_head(
-                f"Simulated, {title}. Ratios are speeds. Inter times intra is the ratio to bucket parallel.",
-                *("Workload", "Ranks", "Step", "Idle", "Over the bound", "To packing (worst step)", "To bucket"),
-                *("Inter", "Intra", "To bucket, any batch size"),
+                f"Simulated, {title}. Ratios are speeds. The first three are to packing at the best fixed parallel "
+                "size and recomputation. The fourth is to packing that recomputes what each pass needs.",
+                *("Workload", "Ranks", "Step", "Idle", "Over the bound", "Sizes alone", "Recomputation alone", "Both"),
+                *("To packing (worst step)", "To bucket", "To bucket, any batch size"),
             )
             for name in options.workloads:
                 for ranks, tokens_per_step in SETTINGS:

@@ -12,7 +12,7 @@ from ccld_dcp._planning.costs import Costs, Exchange, Grids, Rates
 from ccld_dcp._planning.plan import Placement, Plan
 from ccld_dcp._planning.planner import check_fit, plan_step
 
-from .simulator import Timer
+from .simulator import Timer, bound
 
 Steps = Sequence[np.ndarray]
 
@@ -26,12 +26,6 @@ def dcp(steps: Steps, grids: Grids, costs: Costs, world_size: int, *, lockstep: 
         plan_step(ids.tolist(), grids[ids], costs, world_size, lockstep=lockstep, turn=turn)
         for turn, ids in enumerate(steps)
     ]
-
-
-def inter_only(steps: Steps, grids: Grids, costs: Costs, world_size: int, *, lockstep: bool = False) -> list[Plan]:
-    """The planner, with every layer always recomputed."""
-    capacity = {size: (0,) * costs.layers + held[-1:] for size, held in costs.capacity.items()}
-    return dcp(steps, grids, replace(costs, capacity=capacity), world_size, lockstep=lockstep)
 
 
 def bucket_parallel(
@@ -97,46 +91,56 @@ def best_bucket_parallel(
     return min(runs, key=lambda plans: sum(plan.seconds + step_seconds for plan in plans))
 
 
-def balanced_packing(
-    steps: Steps, grids: Grids, costs: Costs, world_size: int, *, lockstep: bool = False
-) -> list[Plan]:
-    """Packing balanced by cost, at the one size and the one amount of recomputation that are best for the whole run.
+def best_fixed(
+    steps: Steps,
+    grids: Grids,
+    costs: Costs,
+    world_size: int,
+    *,
+    one_size: bool,
+    one_recomputation: bool,
+    lockstep: bool = False,
+) -> tuple[Costs, list[Plan]]:
+    """The planner, held to the parallel size, the number of recomputed layers, or both, that suit the whole run best.
 
-    Each group is planned as one large rank. So it packs, sizes its passes and levels as well as our planner does, and
-    differs only in what it may choose.
+    Returns the costs that hold it to them, and its plans. With one size, this is packing balanced by cost.
     """
-    drawn = grids[np.concatenate(steps)]
-    tokens, pairs = int(drawn.prod(axis=1).sum()), [mask.pairs(drawn).sum() for mask in costs.masks]
-    longest, timer = grids.prod(axis=1).max(), Timer(grids, costs)
+    drawn, choices = grids[np.concatenate(steps)], [costs]
+    if one_size:
+        choices = [replace(costs, capacity={size: costs.capacity[size]}) for size in costs.sizes(world_size)]
+    if one_recomputation:
+        choices = [_recomputing(each, layers) for each in choices for layers in range(costs.layers + 1)]
+    best, best_seconds = (costs, []), np.inf
+    for at_best, place in sorted((bound(drawn, each, world_size), place) for place, each in enumerate(choices)):
+        if at_best < best_seconds:
+            plans = (_packing if one_size else dcp)(steps, grids, choices[place], world_size, lockstep=lockstep)
+            if (seconds := sum(plan.seconds for plan in plans)) < best_seconds:
+                best, best_seconds = (choices[place], plans), seconds
+    return best
 
-    def if_level(size: int, recomputed: int) -> float:
-        more_passes = max(0.0, tokens / (size * costs.capacity[size][recomputed]) - 1)
-        fixed = costs.seconds(0, [0.0] * len(pairs), size, recomputed)
-        return (costs.seconds(tokens, pairs, size, recomputed) + more_passes * fixed) / (world_size // size)
 
-    def spread(plan: Plan, size: int, recomputed: int) -> Plan:
+def _recomputing(costs: Costs, layers: int) -> Costs:
+    """The costs under which every pass recomputes exactly so many layers."""
+    rest = costs.layers + 1 - layers
+    return replace(
+        costs, capacity={size: (0,) * layers + (row[layers],) * rest for size, row in costs.capacity.items()}
+    )
+
+
+def _packing(steps: Steps, grids: Grids, costs: Costs, world_size: int, *, lockstep: bool) -> list[Plan]:
+    """Plans at the one size that `costs` has. Each group is planned as one large rank, which levels best."""
+    (size,), timer = costs.capacity, Timer(grids, costs)
+
+    def spread(plan: Plan) -> Plan:
         passes = []
         for one in plan.placements:
             ranks = range(one.ranks.start * size, one.ranks.stop * size)
-            passes += [timer.placement(ranks, one.sample_ids, recomputed)] if one.sample_ids else _resting(ranks)
+            passes += [timer.placement(ranks, one.sample_ids, one.recomputed_layers)] if one.tokens else _resting(ranks)
         if lockstep:
             passes += _resting(range(plan.world_size * size, world_size)) * len(plan.of_rank(0))
         return Plan(world_size, tuple(passes), lockstep)
 
-    settings = sorted(
-        (if_level(size, recomputed), size, recomputed)
-        for size in _sizes_that_hold(grids, costs, world_size)
-        for recomputed, held in enumerate(costs.capacity[size])
-        if held * size >= longest
-    )
-    best, best_seconds = [], np.inf
-    for at_best, size, recomputed in settings:
-        if at_best < best_seconds:
-            plans = dcp(steps, grids, _as_one_rank(costs, size, recomputed), world_size // size, lockstep=lockstep)
-            plans = [spread(plan, size, recomputed) for plan in plans]
-            if (seconds := sum(plan.seconds for plan in plans)) < best_seconds:
-                best, best_seconds = plans, seconds
-    return best
+    return list(map(spread, dcp(steps, grids, _as_one_rank(costs, size), world_size // size, lockstep=lockstep)))
 
 
 def _sizes_that_hold(grids: Grids, costs: Costs, world_size: int) -> list[int]:
@@ -149,10 +153,17 @@ def _resting(ranks: range) -> list[Placement]:
     return [Placement(range(rank, rank + 1), (), 0, 0, 0.0) for rank in ranks]
 
 
-def _as_one_rank(costs: Costs, size: int, recomputed: int) -> Costs:
-    count, room = len(costs.masks), size * costs.capacity[size][recomputed]
-    fixed = costs.seconds(0, [0.0] * count, size, recomputed)
-    token = (costs.seconds(room, [0.0] * count, size, recomputed) - fixed) / room
-    pairs = tuple((costs.seconds(0, row, size, recomputed) - fixed) / room**2 for row in np.eye(count) * room**2)
-    rates, nothing = Rates(fixed, token, pairs), Rates(0.0, 0.0, (0.0,) * count)
-    return Costs(0, 1, costs.masks, rates, nothing, {1: Exchange(0.0, 0.0)}, {1: (room,)})
+def _as_one_rank(costs: Costs, size: int) -> Costs:
+    count, many = len(costs.masks), size << 20
+
+    def terms(recomputed: int) -> np.ndarray:
+        fixed = costs.seconds(0, [0.0] * count, size, recomputed)
+        sums = [
+            costs.seconds(int(row[0]), row[2:], size, recomputed, samples=row[1]) for row in np.eye(count + 2) * many
+        ]
+        return np.array([fixed, *(np.array(sums) - fixed) / many])
+
+    both = terms(0).tolist(), (terms(costs.layers) - terms(0)).tolist()
+    plain, again = (Rates(fixed, token, tuple(pairs), sample) for fixed, token, sample, *pairs in both)
+    capacity = {1: tuple(size * held for held in costs.capacity[size])}
+    return Costs(costs.layers, 1, costs.masks, plain, again, {1: Exchange(0, 0)}, capacity, size * costs.sample_tokens)

@@ -72,21 +72,25 @@ def test_each_baseline_runs_every_sample_once_under_its_own_restrictions(world_s
     grids = np.random.default_rng(0).lognormal(3.5, 1.2, (120, 1)).clip(4, 400).astype(np.int64)
     costs, drawn = model(world_size, pair_seconds=0.002), draw_steps(grids[:, 0], 2000, seed=0)
     bucket = baselines.best_bucket_parallel(grids, costs, world_size, lockstep=lockstep)
-    packing, inter, ours = (
-        method(drawn, grids, costs, world_size, lockstep=lockstep)
-        for method in (baselines.balanced_packing, baselines.inter_only, baselines.dcp)
+    ours = baselines.dcp(drawn, grids, costs, world_size, lockstep=lockstep)
+    fixed = partial(baselines.best_fixed, drawn, grids, costs, world_size, lockstep=lockstep)
+    neither, sizing, recomputing = (
+        fixed(one_size=size, one_recomputation=layers)[1]
+        for size, layers in [(True, True), (False, True), (True, False)]
     )
 
     def passes(plans):
         return [one for plan in plans for one in plan.placements if one.sample_ids]
 
-    for plans in bucket, packing, inter:
+    for plans in bucket, neither, sizing, recomputing:
         assert sorted(sample for one in passes(plans) for sample in one.sample_ids) == list(range(len(grids)))
         assert simulate(plans, grids, costs).seconds == pytest.approx(sum(plan.seconds for plan in plans))
         assert simulate(plans, grids, costs).seconds > simulate(ours, grids, costs).seconds
     assert {(len(one.ranks), one.recomputed_layers) for one in passes(bucket)} == {(2, costs.layers)}
-    assert len({(len(one.ranks), one.recomputed_layers) for one in passes(packing)}) == 1
-    assert {one.recomputed_layers for one in passes(inter)} == {costs.layers}
+    assert len({(len(one.ranks), one.recomputed_layers) for one in passes(neither)}) == 1
+    assert len({one.recomputed_layers for one in passes(sizing)}) == 1 < len({len(one.ranks) for one in passes(sizing)})
+    assert len({len(one.ranks) for one in passes(recomputing)}) == 1
+    assert len({one.recomputed_layers for one in passes(recomputing)}) > 1
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -96,5 +100,6 @@ def test_at_32_ranks_plans_are_level_near_the_bound_and_ahead_of_packing(name):
     run = partial(simulate, grids=grids, costs=costs)
     ours = run(baselines.dcp(drawn, grids, costs, 32))
     assert ours.idle_share <= 0.02
-    assert ours.seconds <= 1.05 * sum(bound(grids[ids], costs, 32) for ids in drawn)
-    assert ours.seconds <= run(baselines.balanced_packing(drawn, grids, costs, 32)).seconds
+    assert ours.seconds <= 1.01 * sum(bound(grids[ids], costs, 32) for ids in drawn)
+    _, packing = baselines.best_fixed(drawn, grids, costs, 32, one_size=True, one_recomputation=False)
+    assert ours.seconds <= run(packing).seconds
