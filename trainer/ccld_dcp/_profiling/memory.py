@@ -18,11 +18,13 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 @contextlib.contextmanager
 def metered(device: torch.device) -> Iterator["_Allocator | _Storages"]:
-    if device.type == "cuda":
-        yield _Allocator(device)
-    else:
-        with _Storages() as storages:
-            yield storages
+    """Measure a pass without `torch.compile`, which would trace the meter, or give up on the model for good."""
+    with torch.compiler.set_stance("force_eager"):
+        if device.type == "cuda":
+            yield _Allocator(device)
+        else:
+            with _Storages() as storages:
+                yield storages
 
 
 def in_use(device: torch.device) -> int:

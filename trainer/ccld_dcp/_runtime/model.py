@@ -2,25 +2,23 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from .._data.examples import Examples
 from .._data.shards import Shard
 from .._errors import TrainerError
 from .._world import World
 from .attention import Scope, Substitute, within
+from .blocks import find_blocks, recomputing
 from .calls import loss_in
 from .exchange import Members
 from .hugging_face.adapter import HuggingFace
 from .loss_scale import Scalers
-from .overrides import overridden
 from .replicas import device_of, replicas_of
 from .stopwatch import Stopwatch
 
@@ -62,7 +60,7 @@ class Model:
         self.world = World(device_of(module))
         self.copy_stream = torch.cuda.Stream(self.world.device) if self.world.device.type == "cuda" else None
         self.replicas = replicas_of(module, self.world)
-        self.blocks = list(dict.fromkeys(_find_blocks(module) if blocks is None else blocks))
+        self.blocks = list(dict.fromkeys(find_blocks(module) if blocks is None else blocks))
         if not set(self.blocks) <= set(module.modules()):
             raise TrainerError("blocks must be modules of the model.")
 
@@ -81,8 +79,10 @@ class Model:
         scope = Scope(shard.grids, counts[shard.member], members, substitute, shard.pieces)
         with (
             within(scope),
+            # `torch.compile` would compile everything again for a dimension of size 1.
+            torch.compiler.set_stance("force_eager") if scope.tokens == 1 else contextlib.nullcontext(),
             self.hugging_face.untouched() if untouched else self.hugging_face.attending(shard, self.world.device),
-            _recomputing(self.blocks, shard.recomputed),
+            recomputing(self.blocks, shard.recomputed),
             self.replicas.one_pass(last, stopwatch),
         ):
             yield RunningPass(scope, stopwatch)
@@ -104,34 +104,3 @@ class Model:
                 "or pass prepare() a function from the inputs to the loss, as loss=."
             )
         return loss
-
-
-def _find_blocks(module: nn.Module) -> list[nn.Module]:
-    """Return a model's layers: the members of its outermost module lists whose members all have nested weights."""
-    children = list(module.children())
-    if isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential) and all(map(_is_composite, children)):
-        lists = (nn.ModuleList, nn.ModuleDict)  # these cannot be called, so look inside them
-        return [block for child in children for block in (_find_blocks(child) if isinstance(child, lists) else [child])]
-    return [block for child in children for block in _find_blocks(child)]
-
-
-def _is_composite(module: nn.Module) -> bool:
-    return any(next(child.parameters(), None) is not None for child in module.children())
-
-
-@contextlib.contextmanager
-def _recomputing(blocks: Sequence[nn.Module], count: int) -> Iterator[None]:
-    """Checkpoint the first `count` blocks. Only `forward` is repeated, so hooks such as FSDP's still run once."""
-    with contextlib.ExitStack() as changes:
-        for place, block in enumerate(blocks):
-            if getattr(block, "gradient_checkpointing", False):  # transformers' own switch is for all layers or none
-                changes.enter_context(overridden(block, "gradient_checkpointing", False))
-            if place < count:
-                changes.enter_context(overridden(block, "forward", functools.partial(_recomputed, block.forward)))
-        yield
-
-
-def _recomputed(forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    # checkpoint() uses its positional tensors to decide which device's random state to replay.
-    tensors = [value for value in (*arguments, *keywords.values()) if isinstance(value, torch.Tensor)]
-    return checkpoint(lambda *_: forward(*arguments, **keywords), *tensors, use_reentrant=False)

@@ -106,6 +106,7 @@ def _decoder_of(model: Any, parts: list[Any]) -> Any:
     return None if text is model.config else next((part for part in reversed(parts) if part.config is text), None)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _check_call(module: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
     needed = ["position_ids", *(["shift_labels", "num_items_in_batch"] if keywords.get("labels") is not None else [])]
     if missing := [name for name in needed if keywords.get(name) is None]:

@@ -26,7 +26,14 @@ class Window:
             raise TrainerError("The model adds its own mask to the causal mask, which the trainer cannot apply.")
         self.tokens = local_size
 
+    def __getitem__(self, index: tuple[Any, ...]) -> "Window":
+        """Allow a slice that keeps everything, as Gemma 4 takes when it computes all logits."""
+        if not all(each in (..., slice(None), slice(0, None)) for each in index):
+            raise TypeError(f"'{type(self).__name__}' cannot be cut")
+        return self
 
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def attend(
     module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
