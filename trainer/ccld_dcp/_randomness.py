@@ -11,7 +11,7 @@ import torch
 
 def digest(*parts: object) -> int:
     """Return a 64-bit hash of the arguments' repr, which is the same in every process."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "big")
 
 
 @contextlib.contextmanager
