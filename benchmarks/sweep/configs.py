@@ -9,7 +9,7 @@ from .exceptions import EXCEPTIONS
 
 WIDTH, HEADS, HEAD_WIDTH, LAYERS, VOCABULARY = 64, 4, 16, 4, 320
 PATCH, IMAGE = 4, 16  # in pixels
-WINDOW = 24  # in tokens, and shorter than most samples
+LATE = 72  # tokens in a window or a chunk: more than the trainer checks by itself, and fewer than two samples have
 FIRST_WORD = 100  # special tokens get the ids below it
 
 # The first pattern that matches a setting's whole name gives the most that it may be.
@@ -17,17 +17,20 @@ LIMITS = {
     r"(decoder_|unpadded_|entity_|encoder_hash_byte_group_|ngram_)?vocab(_size)?(_per_layer_input|_base)?": VOCABULARY,
     r"max_(position_embeddings|seq_len|target_positions)|n_positions|n_ctx": 1024,
     r"(swa_)?num_(key_value|kv|global_key_value)_heads|kv_n_heads|num_query_groups|linear_num_key_heads": 2,
-    r"(mamba_)?n_groups|num_experts_per_tok(en)?|moe_topk|moe_top_k|moe_k|top_k_experts|index_topk_blocks|n_group|num_expert_group": 2,
+    r"(mamba_)?n_groups|num_experts_per_tok(en)?|moe_topk|moe_top_k|moe_k|top_k_experts": 2,
+    r"index_num_heads|n_group|num_expert_group": 2,
     r"topk_group|first_k_dense_replace|num_dense_layers|moe_layer_start_index": 1,
     r"mamba_(n|num)_heads": 2 * WIDTH // HEAD_WIDTH,
     r".*heads|n_head": HEADS,
     r".*experts|zero_expert_num": 4,
-    r"qk_(rope|nope)_head_dim|rotary_dim|index_block_size|block_size": HEAD_WIDTH // 2,
+    r"qk_(rope|nope)_head_dim|rotary_dim|index_block_size|index_kpool|block_size": HEAD_WIDTH // 2,
     r".*head_(dim|size)|d_head|d_kv|dim_head|kv_channels|mamba_(d_head|headdim)": HEAD_WIDTH,
     r".*_rank|.*state_size|.*d_state": 16,
     r"query_pre_attn_scalar|num_(query|image)_tokens|.*n(um)?_latents|num_position_embeddings|num_patches": 16,
-    r"(sliding|attention|keep)_window(_size)?|local_attention|attention_chunk_size|index_topk|indexer_budget": WINDOW,
-    r"(mamba_)?chunk_size|floor_scale|log_scaling_n_floor|rel_extent|window_size": 16,
+    r"(sliding|attention|keep)_window(_size)?|local_attention|attention_chunk_size|index_topk|indexer_budget": LATE,
+    r"(mamba_)?chunk_size|rel_extent|window_size": 16,
+    r"floor_scale|log_scaling_n_floor": LATE,
+    r"index_topk_blocks": LATE // (HEAD_WIDTH // 2),
     r"patch_size": PATCH,
     r"image_size": IMAGE,
     r"mm_tokens_per_image|latent_query_num": 4,
