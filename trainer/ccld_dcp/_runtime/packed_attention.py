@@ -24,15 +24,20 @@ def attend_packed(
     """Attend within each of several concatenated samples. Query, key, value and result are (tokens, heads, width)."""
     runs = [(len(list(alike)), *grid) for grid, alike in itertools.groupby(grids)]
     # Split once. With separate slices, the gradient of each slice would be as large as the whole tensor.
-    pieces = zip(*(tensor.split([math.prod(run) for run in runs]) for tensor in tensors), strict=True)
+    pieces = zip(*(tensor[None].split([math.prod(run) for run in runs], 1) for tensor in tensors), strict=True)
     results = []
     for run, piece in zip(runs, pieces, strict=True):
+        if mask.axis is None and run[0] == 1:  # the usual case in text, where the views below slow short samples
+            query, key, value = (tensor.transpose(1, 2) for tensor in piece)
+            results.append(_attend(query, key, value, mask, dropout, scale).transpose(1, 2))
+            continue
         shape, along = ((run[0], math.prod(run[1:])), 1) if mask.axis is None else (run, mask.axis + 1)
-        lines = [tensor.unflatten(0, shape).movedim(along, -3) for tensor in piece]
+        lines = [tensor.squeeze(0).unflatten(0, shape).movedim(along, -3) for tensor in piece]
         query, key, value = (line.flatten(0, -4).transpose(1, 2) for line in lines)
-        result = _attend(query, key, value, mask, dropout, scale)
-        results.append(result.transpose(1, 2).unflatten(0, lines[0].shape[:-3]).movedim(-3, along).flatten(0, -3))
-    return torch.cat(results)
+        result = _attend(query, key, value, mask, dropout, scale).transpose(1, 2)
+        results.append(result.unflatten(0, lines[0].shape[:-3]).movedim(-3, along).flatten(0, -3)[None])
+    # Copy even a lone result, so that a pass's memory does not depend on its samples' lengths, as the profile assumes.
+    return torch.cat(results, 1).squeeze(0)
 
 
 def _attend(
