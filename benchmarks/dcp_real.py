@@ -2,11 +2,13 @@
 
 Every way trains the same Llama from the same weights for one epoch, under DDP with AdamW, in the same memory. All but
 bucket parallel, which cannot accumulate, take the same samples in each step, and must reach the same losses.
+The times include planning and loading. They leave out profiling, the checks at a run's start, and tuning the loops.
 Run it with: .venv/bin/python benchmarks/dcp_real.py
 """
 
 import argparse
 import copy
+import itertools
 import math
 import os
 import subprocess
@@ -26,13 +28,14 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import ccld_dcp
 from ccld_dcp._profiling.memory import metered
+from ccld_dcp._training.audit import AUDITED_STEPS
 
 RANKS = 2
 VOCABULARY, LAYERS = 256, 6
 SHAPE = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4}
 MEDIAN, SHORTEST, LONGEST = 100, 8, 4096  # of the log-normal lengths
-CAPS = (512, 1024, 2048, 4096, 8192)  # the token caps that a packing loop tries, besides the largest that fits
-TUNING_TOKENS = 12_000  # each cap is timed on the epoch's first steps, until they hold so many tokens
+CAPS = (1024, 2048, 4096, 8192)  # the token caps that a packing loop tries, besides the largest that fits
+TUNING_TOKENS = 10_000  # each cap is timed on the epoch's first steps, until they hold so many tokens
 LOSS_TOLERANCE = 1e-4  # relative; sums in another order round differently, and Adam magnifies that
 BUCKET, OURS = "bucket parallel", "DCP"
 # Whether each ablation is held to one parallel size, and to one number of recomputed layers.
@@ -52,14 +55,14 @@ class Workload:
 
 
 WORKLOADS = {
-    "tight": Workload(1.3, 400, 12_000, 160),
-    "ample": Workload(1.3, 400, 12_000, 2000),
-    "long-tailed": Workload(2.0, 200, 6000, 2000),
+    "tight": Workload(1.3, 240, 12_000, 160),
+    "ample": Workload(1.3, 240, 12_000, 2000),
+    "long-tailed": Workload(2.0, 50, 6000, 2000),
 }
 
 
 class Bench:
-    """One workload's data and models. Each way of training is a function from an optimizer to the steps' losses."""
+    """One workload's data and models. Each way of training returns what `timed` does."""
 
     def __init__(self, workload, seed, cache_dir):
         torch.manual_seed(seed)
@@ -88,25 +91,33 @@ class Bench:
         return tokens
 
     def timed(self, model, train):
-        """Train from the first weights. Return the losses, the wall time, and the CPU time of the mean rank."""
+        """Train from the first weights. Return the losses, the wall time, and the busier rank's CPU time.
+
+        The CPU time takes the busier rank of each step. It leaves out the waits within a step, and other programs.
+        """
         model.module.load_state_dict(self.weights)
         model.zero_grad()
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+        optimizer.register_step_post_hook(lambda *_: marks.append(time.process_time()))
         dist.barrier()
-        started = np.array([time.perf_counter(), time.process_time()])
+        started, marks = time.perf_counter(), [time.process_time()]
         losses = train(optimizer)
         dist.barrier()
-        dist.all_reduce(spent := torch.tensor([time.perf_counter(), time.process_time()] - started))
-        return losses, *(spent / RANKS).tolist()
+        dist.all_reduce(spent := torch.tensor([time.perf_counter() - started, *np.diff(marks)]), dist.ReduceOp.MAX)
+        return losses, spent[0].item(), spent[1:].sum().item()
 
-    def trainer(self, name, costs):
+    def planned(self, costs):
+        plans = baselines.dcp(self.steps, self.grids, costs, RANKS)
+        return tuple((one.ranks, one.sample_ids, one.recomputed_layers) for plan in plans for one in plan.placements)
+
+    def trainer(self, name, costs, count=None):
         """Time the trainer's public loop. It plans each step as it goes, from `costs`."""
-        self.run._profile = replace(self.profile, costs=costs)
+        self.run._state.profile = replace(self.profile, costs=costs)
         epoch, self.plans[name] = self.epoch(), []
 
         def train(optimizer):
             losses = []
-            for step in epoch:
+            for step in itertools.islice(epoch, count):
                 for batch in step:
                     batch.backward(self.model(**batch.inputs).loss)
                 optimizer.step()
@@ -161,11 +172,17 @@ def measure(title, workload, options):
     step_s = max(0.0, np.median([bench.looped([([], [])] * 5)[1] / 5 for _ in range(3)]) - filler_s)
     loops = bench.packing_loops()
     ways = ({BUCKET: bench.bucket(step_s)} if "bucket" in options.parts else {}) | loops
+    ways[OURS] = partial(bench.trainer, OURS, costs)
+    # An ablation that makes the same plans as an earlier way is that way, and is not run again.
+    named, twins = {bench.planned(costs): OURS}, {}
     for name, (size, layers) in ABLATIONS.items() if "ablation" in options.parts else ():
         held, _ = baselines.best_fixed(bench.steps, grids, costs, RANKS, one_size=size, one_recomputation=layers)
-        ways[name] = partial(bench.trainer, name, held)
-    ways[OURS] = partial(bench.trainer, OURS, costs)
+        if (twin := named.setdefault(bench.planned(held), name)) == name:
+            ways[name] = partial(bench.trainer, name, held)
+        else:
+            twins[name] = twin
 
+    bench.trainer(OURS, costs, AUDITED_STEPS)  # a run checks the user's loop once, in its first steps
     rounds = {name: [] for name in ways}
     for number in range(options.rounds):
         for name in list(ways)[:: -1 if number % 2 else 1]:  # back and forth, so that drift favours none
@@ -199,6 +216,8 @@ def measure(title, workload, options):
             chosen = (", ".join(map(str, sorted(set(column)))) for column in zip(*passes, strict=True))
             cells[-3:] = f"{predicted / wall - 1:+.1%}", *chosen
         print("|", " | ".join(map(str, cells)), "|", flush=True)
+    for name, twin in twins.items():
+        print(f'"{name}" makes the same plans as "{twin}".', flush=True)
 
 
 def main():

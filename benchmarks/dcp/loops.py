@@ -3,7 +3,6 @@
 import contextlib
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.functional import scaled_dot_product_attention
@@ -50,7 +49,7 @@ class Loop:
     def __init__(self, llama):
         AttentionInterface.register("each_sample", attend_each)
         llama.set_attn_implementation("each_sample")
-        llama.gradient_checkpointing_enable({"use_reentrant": False})
+        llama.activation_checkpointing_enable()
         self.model = torch.nn.parallel.DistributedDataParallel(llama)
 
     def run_pass(self, samples, recomputed, weight, last=False):
@@ -80,4 +79,4 @@ class Loop:
             optimizer.zero_grad()
             losses.append(sum(parts) / ranks)
         dist.all_reduce(total := torch.tensor(losses, dtype=torch.float64))
-        return np.array(total.tolist())
+        return total.numpy()
