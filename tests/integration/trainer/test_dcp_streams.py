@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import ccld_dcp as dcp
+from ccld_dcp._data.assignment import Assignment
 from ccld_dcp._data.frozen import FrozenSample
 from ccld_dcp._data.samples import Sample
 from ccld_dcp._profiling import profiler
@@ -60,7 +61,7 @@ class Noisy:
 def test_an_endless_noisy_stream_is_the_same_in_a_worker_and_after_a_resume(go):
     whole = go(stream := Noisy(), count=20)
     places = [place for ids, *_ in whole for place in ids]
-    assert places == list(range(len(places))) and stream.read < len(places) + TOKENS_PER_STEP
+    assert places == list(range(len(places))) and stream.read < len(places) + 2 * TOKENS_PER_STEP
     assert go(Noisy(), count=20, workers=2) == whole
     assert go(Noisy(), whole[16][2], count=3) == whole[17:]
 
@@ -88,6 +89,15 @@ def test_a_longer_sample_is_profiled_or_refused_and_a_resume_keeps_that_profile(
     for items, words in ((DATASET[:99] + DATASET[100:], "went on differently"), (DATASET[1:], "another stream")):
         with pytest.raises(dcp.TrainerError, match=words):
             go(Streamed(items), first[-2][2])
+
+
+@pytest.mark.parametrize("dataset", [Streamed(DATASET), DATASET[:99]])
+def test_steps_that_were_planned_ahead_are_the_same(go, monkeypatch, dataset):
+    whole = go(dataset)
+    monkeypatch.setattr("ccld_dcp._data.planning_ahead._MANY_RANKS", 1)
+    with mock.patch.object(Assignment, "of", wraps=Assignment.of) as planned_here:
+        assert go(dataset) == whole
+    assert planned_here.call_count == len({state["profile"] for *_, state in whole}) < len(whole)
 
 
 @pytest.mark.parametrize(("shuffled", "workers"), [(False, 0), (False, 1), (True, 0)])

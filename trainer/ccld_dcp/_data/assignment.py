@@ -2,7 +2,9 @@
 
 import dataclasses
 import hashlib
+import pickle
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -29,4 +31,26 @@ class Assignment:
         for each in plan.placements:
             numbers += each.ranks.start, each.ranks.stop, each.recomputed_layers, len(each.sample_ids), *each.sample_ids
         digest = hashlib.blake2b(np.array(numbers, np.int64).tobytes(), digest_size=8).digest()
-        return cls(dataclasses.replace(plan), own, together, digest)  # the copy has no cached tables to be pickled
+        return cls(plan, own, together, digest)
+
+    def packed(self) -> "Assignment":
+        """Return a copy that costs the process that receives it almost nothing to unpickle."""
+        plan, whole = object.__new__(_PackedPlan), self.plan
+        vars(plan).update(world_size=whole.world_size, lockstep=whole.lockstep, seconds=whole.seconds)
+        vars(plan).update(pickled=pickle.dumps(whole.placements))
+        return dataclasses.replace(self, plan=plan)
+
+
+class _PackedPlan(Plan):
+    """A plan whose thousands of placements are unpickled only if the user looks at them."""
+
+    pickled: bytes
+
+    @cached_property
+    def placements(self) -> tuple[Placement, ...]:
+        return tuple(pickle.loads(self.pickled))
+
+    def __eq__(self, other: object) -> bool:
+        return Plan(self.world_size, self.placements, self.lockstep) == other
+
+    __hash__ = Plan.__hash__

@@ -1,9 +1,11 @@
 """Plans each step and reads this rank's samples for it, in DataLoader workers if the user asked for any."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,9 +18,12 @@ from .._planning.plan import Placement, Plan
 from .._planning.planner import plan_step
 from .assignment import Assignment
 from .examples import Examples
+from .planning_ahead import STEPS_AHEAD, Planning, PlanningAhead
 from .samples import Sample
 from .shards import Shard, rows_held
 from .source import Source
+
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -61,10 +66,13 @@ class StepLoader:
     reduces_in_backward: bool
     lockstep: bool
 
-    def assign(self, draw: Draw) -> Assignment:
+    def planning(self, draw: Draw) -> Planning:
         ids, turn = draw.sample_ids.tolist(), draw.epoch + draw.index
-        plan = plan_step(ids, draw.grids, self.costs, self.world_size, lockstep=self.lockstep, turn=turn)
-        return Assignment.of(plan, self.rank)
+        return partial(plan_step, ids, draw.grids, self.costs, self.world_size, lockstep=self.lockstep, turn=turn)
+
+    def assign(self, draws: Sequence[Draw], ahead: PlanningAhead) -> Assignment:
+        """Return this rank's part of the plan for the first of `draws`, and have the others planned while it runs."""
+        return ahead.assign([((draw.index, self.costs), partial(self.planning, draw)) for draw in draws])
 
     def load(self, draw: Draw, assigned: Assignment) -> LoadedStep:
         with _randomness.preserved():
@@ -106,8 +114,9 @@ class IndexedSteps:
         if workers:
             yield from in_workers(_Loads(self, loader), workers, sampler=indices, pin_memory=pinned)
             return
-        for draw in map(self.draw, indices):
-            yield loader.load(draw, loader.assign(draw))
+        with PlanningAhead(loader.rank, loader.world_size) as ahead:
+            for draws in with_next(map(self.draw, indices), STEPS_AHEAD):
+                yield loader.load(draws[0], loader.assign(draws, ahead))
 
     def _sample(self, index: int) -> Sample:
         sample, grid = self.source.read(index), self.grids[index].tolist()
@@ -127,9 +136,18 @@ class _Loads(torch.utils.data.Dataset[LoadedStep | TrainerError]):
     def __getitem__(self, index: int) -> LoadedStep | TrainerError:
         try:
             draw = self.steps.draw(index)
-            return self.loader.load(draw, self.loader.assign(draw))
+            assigned = Assignment.of(self.loader.planning(draw)(), self.loader.rank)
+            return self.loader.load(draw, assigned.packed())
         except TrainerError as error:
             return error
+
+
+def with_next(items: Iterator[_Item], count: int) -> Iterator[list[_Item]]:
+    """Yield each item in a list with the `count` that follow it, or as many as do."""
+    window = list(itertools.islice(items, count + 1))
+    while window:
+        yield window
+        window = [*window[1:], *itertools.islice(items, 1)]
 
 
 def in_workers(dataset: torch.utils.data.Dataset[Any], workers: int, **options: Any) -> Iterator[Any]:

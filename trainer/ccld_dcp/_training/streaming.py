@@ -11,7 +11,8 @@ import torch
 
 from .. import _randomness
 from .._data.examples import CANDIDATES, Examples
-from .._data.loading import LoadedStep, StepLoader
+from .._data.loading import LoadedStep, StepLoader, with_next
+from .._data.planning_ahead import PlanningAhead
 from .._data.stream import Bookmark, Chunk, Stream
 from .._errors import TrainerError
 from .._planning.planner import check_fit
@@ -58,13 +59,15 @@ class StreamEpoch:
     def loads(self, start: Progress) -> Iterator[tuple[LoadedStep, Progress, Profile]]:
         stream, fitted = self._stream, self.fitted or self.prepare(start)
         chunks = self._from(Bookmark(start.place, start.digest, start.mark))
-        for index, item in enumerate(itertools.chain(chunks, [_emptied()]), start.done):
-            chunk = self._agreed(item)
-            profile, loader = fitted = self._covering(chunk, fitted)
-            draw = chunk.draw(stream.seed, stream.epoch, index)
-            total, demands = index + (1 if chunk.last else 2), repr(dataclasses.astuple(self._demands))
-            after = dataclasses.replace(start.at(index + 1), total=total, demands=demands, **chunk.end._asdict())
-            yield loader.load(draw, loader.assign(draw)), after, profile
+        with PlanningAhead(self._model.world.rank, self._model.world.size) as ahead:
+            for index, items in enumerate(with_next(itertools.chain(chunks, [_emptied()]), 1), start.done):
+                chunk = self._agreed(items[0])
+                profile, loader = fitted = self._covering(chunk, fitted)
+                held = (each for each in items if isinstance(each, Chunk))
+                draws = [each.draw(stream.seed, stream.epoch, number) for number, each in enumerate(held, index)]
+                total, demands = index + (1 if chunk.last else 2), repr(dataclasses.astuple(self._demands))
+                after = dataclasses.replace(start.at(index + 1), total=total, demands=demands, **chunk.end._asdict())
+                yield loader.load(draws[0], loader.assign(draws, ahead)), after, profile
 
     def _head(self, chunks: Iterator[Chunk | TrainerError]) -> list[Chunk]:
         head, size = [self._agreed(next(chunks, _emptied()))], 0
