@@ -10,8 +10,7 @@ from pathlib import Path
 
 from . import reference, training
 
-SECONDS = 180  # to build, and again to train; a type takes about one
-WORST_FIRST = ["wrong", "crashed", "refused", "exact"]
+SECONDS = 90  # to build, and again to train; a type takes about two
 
 
 def outcome_of(family, model_type, options, *, ddp, build_only, verbose):
@@ -30,6 +29,7 @@ def outcome_of(family, model_type, options, *, ddp, build_only, verbose):
 
     def first_rank():
         os.setpgid(0, 0)
+        signal.alarm(3 * SECONDS)  # in case the sweep is killed first
         if not verbose:
             for stream in (1, 2):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
@@ -37,6 +37,7 @@ def outcome_of(family, model_type, options, *, ddp, build_only, verbose):
         attempt("not built", lambda: built.append(reference.build(family, model_type, options)) or ("built", ""))
         if built and not build_only:
             rank = 0 if os.fork() else 1
+            signal.alarm(3 * SECONDS)  # a fork does not inherit it
             attempt("crashed", lambda: training.train(built[0], family, rank, folder, ddp))
             signal.pause()  # leaving would break the other rank's last collective
 
@@ -53,12 +54,9 @@ def outcome_of(family, model_type, options, *, ddp, build_only, verbose):
         try:
             if (built := report("not built"))[0] != "built" or build_only:
                 return built
-            if (first := report("crashed"))[0] == "crashed":
-                return first
-            second = report("crashed")
-            if first[0] == "refused" != second[0]:
-                return "crashed", f"Only one rank refused: {first[1]} The other: {second[1]}"
-            return min(first, second, key=lambda each: WORST_FIRST.index(each[0]))
+            if (first := report("crashed"))[0] != "exact":
+                return first  # an error on one rank ends a job
+            return report("crashed")
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
