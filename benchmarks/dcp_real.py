@@ -34,7 +34,7 @@ RANKS = 2
 VOCABULARY, LAYERS = 256, 6
 SHAPE = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4}
 MEDIAN, SHORTEST, LONGEST = 100, 8, 4096  # of the log-normal lengths
-CAPS = (1024, 2048, 4096, 8192)  # the token caps that a packing loop tries, besides the largest that fits
+CAPS = (1024, 2048, 4096)  # the token caps that a packing loop tries, besides the largest that fits
 TUNING_TOKENS = 10_000  # each cap is timed on the epoch's first steps, until they hold so many tokens
 LOSS_TOLERANCE = 1e-4  # relative; sums in another order round differently, and Adam magnifies that
 BUCKET, OURS = "bucket parallel", "DCP"
@@ -186,7 +186,8 @@ def measure(title, workload, options):
     rounds = {name: [] for name in ways}
     for number in range(options.rounds):
         for name in list(ways)[:: -1 if number % 2 else 1]:  # back and forth, so that drift favours none
-            rounds[name].append(ways[name]())
+            if name != BUCKET or number % 2 == 0:  # the slowest way by far, and no close call
+                rounds[name].append(ways[name]())
     losses = np.array([each for name in ways if name != BUCKET for each, _, _ in rounds[name]])
     if (error := np.abs(losses / losses[0] - 1).max()) > LOSS_TOLERANCE:
         sys.exit(f"The ways' losses differ by {error:.1e}:\n{losses}")
@@ -207,7 +208,7 @@ def measure(title, workload, options):
         "Sizes | Recomputed |\n" + "|---" * 8 + "|"
     )
     for name in ways:
-        wall, ratios = np.median(seconds[name]), seconds[best] / seconds[name]
+        wall, ratios = np.median(seconds[name]), seconds[best][:: 2 if name == BUCKET else 1] / seconds[name]
         cells = [name, len(rounds[name][0][0]), f"{wall:.2f}", f"{np.median([cpu for *_, cpu in rounds[name]]):.2f}"]
         cells += [f"{np.median(ratios):.2f}x ({ratios.min():.2f} to {ratios.max():.2f})", "", "", ""]
         if plans := bench.plans.get(name):
@@ -216,6 +217,9 @@ def measure(title, workload, options):
             chosen = (", ".join(map(str, sorted(set(column)))) for column in zip(*passes, strict=True))
             cells[-3:] = f"{predicted / wall - 1:+.1%}", *chosen
         print("|", " | ".join(map(str, cells)), "|", flush=True)
+    print()
+    if BUCKET in ways:
+        print(f"DCP is {np.median(seconds[BUCKET] / seconds[OURS][::2]):.2f} times as fast as {BUCKET}.")
     for name, twin in twins.items():
         print(f'"{name}" makes the same plans as "{twin}".', flush=True)
 

@@ -14,7 +14,8 @@ from dcp.workloads import NODE_RANKS, WORKLOADS
 from ccld_dcp._data.order import draw_steps
 
 MILLION = 1_000_000
-SETTINGS = ((32, 4 * MILLION), (32, 16 * MILLION), (128, 16 * MILLION))  # ranks, and tokens in a step
+# Ranks, and tokens in a step.
+SETTINGS = {"32x4M": (32, 4 * MILLION), "32x16M": (32, 16 * MILLION), "128x16M": (128, 16 * MILLION)}
 PLANNED_RANKS, PLANNED_STEPS = 1024, 3
 # Tokens in a step, and the largest parallel size. At 16M, the longest sample on one node would outlast the step.
 PLANNED_SETTINGS = ((128 * MILLION, NODE_RANKS), (16 * MILLION, 32))
@@ -78,6 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--settings", nargs="+", choices=list(SETTINGS), default=list(SETTINGS))
     parser.add_argument("--tokens", type=int, default=512 * MILLION, help="in each data set")
     parser.add_argument("--largest-size", type=int, default=NODE_RANKS, help="the largest parallel size")
     parser.add_argument("--seed", type=int, default=0)
@@ -91,7 +93,7 @@ def main() -> None:
                 *("To packing (worst step)", "To bucket", "To bucket, any batch size"),
             )
             for name in options.workloads:
-                for ranks, tokens_per_step in SETTINGS:
+                for ranks, tokens_per_step in map(SETTINGS.get, options.settings):
                     compare(name, ranks, tokens_per_step, part == "lockstep", options)
     if "planning" in options.parts:
         print_head(

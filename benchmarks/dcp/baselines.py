@@ -12,7 +12,7 @@ from ccld_dcp._planning.costs import Costs, Exchange, Grids, Rates
 from ccld_dcp._planning.plan import Placement, Plan
 from ccld_dcp._planning.planner import check_fit, plan_step
 
-from .simulator import Timer, bound
+from .simulator import Timer, bound_of_kinds
 
 Steps = Sequence[np.ndarray]
 
@@ -105,13 +105,13 @@ def best_fixed(
 
     Returns the costs that hold it to them, and its plans. With one size, this is packing balanced by cost.
     """
-    drawn, choices = grids[np.concatenate(steps)], [costs]
+    drawn, choices = np.unique(grids[np.concatenate(steps)], axis=0, return_counts=True), [costs]
     if one_size:
         choices = [replace(costs, capacity={size: costs.capacity[size]}) for size in costs.sizes(world_size)]
     if one_recomputation:
         choices = [_recomputing(each, layers) for each in choices for layers in range(costs.layers + 1)]
     best, best_seconds = (costs, []), np.inf
-    for at_best, place in sorted((bound(drawn, each, world_size), place) for place, each in enumerate(choices)):
+    for at_best, place in sorted((bound_of_kinds(*drawn, each, world_size), at) for at, each in enumerate(choices)):
         if at_best < best_seconds:
             plans = (_packing if one_size else dcp)(steps, grids, choices[place], world_size, lockstep=lockstep)
             if (seconds := sum(plan.seconds for plan in plans)) < best_seconds:

@@ -86,7 +86,11 @@ def bound(grids: Grids, costs: Costs, world_size: int) -> float:
     work spread evenly, each at the size and recomputation that are cheapest for it, and charged only the part of a
     pass's fixed cost that its tokens fill of a full pass.
     """
-    kinds, counts = np.unique(grids, axis=0, return_counts=True)
+    return bound_of_kinds(*np.unique(grids, axis=0, return_counts=True), costs, world_size)
+
+
+def bound_of_kinds(kinds: Grids, counts: np.ndarray, costs: Costs, world_size: int) -> float:
+    """`bound`, for so many samples of each distinct grid. It is infinite if one does not fit."""
     tokens, pairs = kinds.prod(axis=1), [mask.pairs(kinds) for mask in costs.masks]
     no_pairs = [0.0] * len(pairs)
     cheapest, quickest = np.full(len(kinds), np.inf), np.full(len(kinds), np.inf)
