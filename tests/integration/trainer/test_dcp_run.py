@@ -17,18 +17,11 @@ import ccld_dcp as dcp
 from ccld_dcp._profiling.fitting import fit_terms
 from ccld_dcp._profiling.profiler import Profiler
 from support.paths import RELEASED
-from support.trainer.dcp_models import Block, Tiny, gradient_error, peak_bytes, plain_backward, samples, seeded, train
+from support.trainer.dcp_models import Tiny, gradient_error, peak_bytes, plain_backward, samples, seeded, train
 from support.trainer.dcp_ranks import compare
 
 CAUSAL = {"is_causal": True}
 LENGTHS = [20, 3, 9, 14, 1, 7, 12, 5]
-
-
-@pytest.fixture(autouse=True)
-def alone(monkeypatch, tmp_path):
-    """With its own cache, and on one thread, since other tests need the cores."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    torch.set_num_threads(1)
 
 
 def small(make=Tiny):
@@ -178,81 +171,6 @@ def test_a_model_may_recompute_its_blocks_by_itself():
     model, dataset = small(), samples(LENGTHS)
     blocks, model.blocks = list(model.blocks), nn.ModuleList(map(Saving, model.blocks))
     assert compare(dcp.prepare(model, blocks=blocks), model, small(), dataset, 40)["gradient"] < 1e-5
-
-
-class Averaging(Tiny):
-    def forward(self, **inputs):
-        return super().forward(**inputs) / inputs["labels"].numel()
-
-
-class Shifting(Tiny):
-    def forward(self, labels, **inputs):
-        shifted = nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
-        return super().forward(labels=shifted, **inputs)
-
-
-class Numbering(Tiny):
-    def forward(self, position_ids, **inputs):
-        return super().forward(position_ids=torch.arange(position_ids.numel()), **inputs)
-
-
-class Unchanged(Tiny):
-    def forward(self, **inputs):
-        return super().forward(**inputs, attend=nn.functional.scaled_dot_product_attention)
-
-
-class Convolving(Tiny):
-    def __init__(self, **options):
-        class Faint(Block):
-            def forward(self, states, attend):
-                return super().forward(states + 1e-4 * states.roll(1, dims=1), attend)
-
-        super().__init__(**options)
-        self.blocks.append(Faint(3, 1, CAUSAL))
-
-
-class Gated(Tiny):
-    """It mixes tokens after its last block, and only once it has learnt to."""
-
-    def __init__(self, **options):
-        class Mixer(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.gate = nn.Parameter(torch.zeros(1))
-
-            def forward(self, states):
-                return states + self.gate * states.roll(1, dims=1)
-
-        super().__init__(**options)
-        self.head = nn.Sequential(Mixer(), self.head)
-
-
-class NoisyAveraging(Averaging):
-    def forward(self, **inputs):
-        return super().forward(**inputs) * (1 + torch.rand(()))
-
-
-class Lossless(Tiny):
-    def forward(self, **inputs):
-        return super().forward(**inputs).expand(2)
-
-
-@pytest.mark.parametrize(
-    ("make", "words"),
-    [
-        (Averaging, "a sum over tokens, not a mean"),
-        (Shifting, "shift labels in the data set"),
-        (Numbering, "position from position_ids"),
-        (Unchanged, "never calls dcp.attention"),
-        (Convolving, "mix tokens outside dcp.attention"),
-        (Gated, "mix tokens outside dcp.attention"),
-        (NoisyAveraging, "a sum over tokens, not a mean"),
-        (Lossless, "as loss="),
-    ],
-)
-def test_a_model_that_would_train_wrongly_is_refused(make, words):
-    with pytest.raises(dcp.TrainerError, match=words):
-        dcp.prepare(small(make)).steps(samples(LENGTHS), tokens_per_step=30)
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,20 @@
 """What the ranks of test_dcp_hugging_face.py do."""
 
+import peft
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 import ccld_dcp as dcp
+from support.trainer import dcp_pictures
 from support.trainer.dcp_models import VOCABULARY, samples, wrapped
 from support.trainer.dcp_ranks import compare
 
 SHAPE = {"vocab_size": VOCABULARY, "hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 6}
 SHAPE |= {"bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.2}
 GROUPED = {"num_key_value_heads": 2, "intermediate_size": 32}
+ROPE = {"rope_type": "default", "rope_theta": 1e4}
+LONG_ROPE = {"rope_type": "longrope", "factor": 4.0, "original_max_position_embeddings": 32}
+LONG_ROPE |= {"short_factor": [1.0] * 2, "long_factor": [4.0] * 2}
 MODELS = {
     "llama": GROUPED | {"tie_word_embeddings": True},
     "qwen2": GROUPED | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
@@ -19,12 +24,25 @@ MODELS = {
     "bloom": {},
     "roberta": {"is_decoder": True, "intermediate_size": 32},
     "mixtral": GROUPED | {"output_router_logits": True},
+    "gemma4_text": GROUPED
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    | {
+        "head_dim": 8,
+        "global_head_dim": 8,
+        "sliding_window": 5,
+        "hidden_size_per_layer_input": 0,
+        "initializer_range": 0.02,
+    },
+    "gemma3_text": GROUPED
+    | {"head_dim": 4, "layer_types": ["sliding_attention", "full_attention"], "max_position_embeddings": 128}
+    | {"rope_parameters": {"sliding_attention": ROPE, "full_attention": ROPE | LONG_ROPE}},
+    "esm": {"intermediate_size": 32, "token_dropout": True, "mask_token_id": 1, "pad_token_id": 0},
 }
 
 
-def build(name, **changes):
+def build(name, auto=AutoModelForCausalLM, **changes):
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **SHAPE | MODELS[name] | changes))
+    return auto.from_config(AutoConfig.for_model(name, **SHAPE | MODELS[name] | changes))
 
 
 def dataset():
@@ -55,9 +73,18 @@ def trained(name, how):
     return worst | {"as_before": same and inner.is_gradient_checkpointing}
 
 
-def refusal(model, data):
+def summed(model, shift=0):
+    def loss(inputs):
+        logits = model(inputs["input_ids"], position_ids=inputs["position_ids"]).logits[0]
+        labels = inputs["labels"][0, shift:]
+        return torch.nn.functional.cross_entropy(logits[: len(labels)], labels, reduction="sum")
+
+    return {"loss": loss}
+
+
+def refusal(model, data, **options):
     try:
-        for batch in next(dcp.prepare(model).steps(data, tokens_per_step=60)):
+        for batch in next(dcp.prepare(model, **options).steps(data, tokens_per_step=60)):
             model(input_ids=batch.inputs["input_ids"], labels=batch.inputs["labels"])
     except dcp.TrainerError as error:
         return str(error)
@@ -65,9 +92,22 @@ def refusal(model, data):
 
 
 def everything():
-    cases = ("llama ddp", "llama fsdp", "qwen2 fsdp_gathered", "gpt2 ddp")
+    cases = ("llama ddp", "llama fsdp", "qwen2 fsdp_gathered", "gpt2 ddp", "gemma4_text ddp")
     refused = {name: refusal(build(name), dataset()) for name in ("gemma2", "lfm2", "mixtral", "bloom", "roberta")}
     refused["too long"] = refusal(build("gpt2", n_positions=32), dataset())
     refused["padded"] = refusal(build("llama"), [{"input_ids": [1, 0], "attention_mask": [1, 0]}])
     refused["habitual call"] = refusal(build("llama"), samples([5, 5]))
-    return {"trained": {case: trained(*case.split()) for case in cases}, "refused": refused}
+    refused["long rope"] = refusal(build("gemma3_text"), dataset())
+    refused["esm"] = refusal(build("esm", AutoModelForMaskedLM), samples([9, 5]))
+    model = build("roberta", AutoModelForMaskedLM, is_decoder=False)
+    refused["masked roberta"] = refusal(model, samples([9, 5]), **summed(model))
+    model = build("llama")
+    refused["usual shift"] = refusal(model, dataset(), **summed(model, shift=1))
+    dcp.prepare(model, **summed(model)).steps(dataset(), tokens_per_step=60)
+    activated = peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[3])
+    refused["activated lora"] = refusal(peft.get_peft_model(model, activated), dataset())
+    pictures = {
+        f"{make.__name__} {how}": dcp_pictures.trained(make, how)
+        for make, how in ((dcp_pictures.llava, "ddp"), (dcp_pictures.qwen2_vl, "fsdp"))
+    }
+    return {"trained": {case: trained(*case.split()) for case in cases}, "pictures": pictures, "refused": refused}

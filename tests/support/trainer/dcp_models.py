@@ -124,6 +124,8 @@ def gradient_error(model, reference):
     """The largest over the parameters, each relative to its own gradient."""
     errors = []
     for parameter, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        if not expected.requires_grad:
+            continue
         gradient = parameter.grad.full_tensor() if hasattr(parameter.grad, "full_tensor") else parameter.grad
         errors.append(float((gradient - expected.grad).norm() / expected.grad.norm().clamp(min=1e-12)))
     return max(errors)

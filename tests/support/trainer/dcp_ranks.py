@@ -173,7 +173,7 @@ def mishaps():
 
 
 def disagreements():
-    """What each rank is told when only rank 1 is wrong, and then when DDP comes too late."""
+    """What each rank is told when only rank 1 is wrong, then when DDP comes too late, and when replicas drift."""
     odd, said = dist.get_rank() == 1, []
     model, dataset = seeded(masks=[{}]), samples([5] * 6)
     run = dcp.prepare(model, max_tokens_per_rank=8)
@@ -188,4 +188,39 @@ def disagreements():
         train(late, next(run.steps(dataset, tokens_per_step=99)))
     except dcp.TrainerError as error:
         said.append(str(error))
+    odd_one = seeded(masks=[{}])
+    run, optimizer = dcp.prepare(odd_one), torch.optim.SGD(odd_one.parameters(), lr=0.1 + odd / 10)
+    silent = DistributedDataParallel(seeded(masks=[{}]))
+    silent.require_backward_grad_sync = False
+    for each, its_run in ((odd_one, run), (silent, dcp.prepare(silent))):
+        try:
+            for step in its_run.steps(dataset, tokens_per_step=10):
+                train(each, step)
+                optimizer.step()
+                optimizer.zero_grad()
+        except dcp.TrainerError as error:
+            said.append(str(error))
     return said
+
+
+class Enclosing(nn.Module):
+    """Runs a whole step inside DDP's forward pass, with DDP's reduction off, as Lightning's Trainer does."""
+
+    def __init__(self):
+        super().__init__()
+        self.model = seeded(masks=[{}])
+
+    def forward(self, step=None, **inputs):
+        return self.model(**inputs) if step is None else train(self.model, step)
+
+
+def enclosed():
+    errors, dataset = [], samples([9, 3, 5, 7])
+    for whole in (True, False):
+        wrapper, reference = DistributedDataParallel(Enclosing()), seeded(masks=[{}])
+        (step,) = dcp.prepare(wrapper if whole else wrapper.module.model).steps(dataset, tokens_per_step=99)
+        wrapper.require_backward_grad_sync = False
+        wrapper(step)
+        plain_backward(reference, dataset, step.sample_ids)
+        errors.append(gradient_error(wrapper, reference))
+    return errors

@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .. import _randomness
 from .._data.samples import IGNORED, Sample
 from .._data.shards import Shard, shard_of
 from .._errors import TrainerError
 from .._runtime import sketches
 from .._runtime.attention import Substitute
 from .dry_run import DryRun
-from .steadiness import steadied
+from .steadiness import reseed, steadied
 from .tokenwise import Tokenwise, by_token
 
 _PARTS = 4  # that the samples are cut into
@@ -113,7 +112,7 @@ def _outcome(
     losses, states = [], []
     model.module.zero_grad()
     for shard in shards:
-        _randomness.reseed("check", device=model.world.device)
+        reseed(model.world.device)
         last = model.replicas.hides_gradients and shard is shards[-1]
         with model.running(shard, last, substitute, untouched) as current:
             with _last_output(model.blocks, sum(shard.pieces)) as output:

@@ -16,6 +16,11 @@ _FRACTIONS = (_aten.rand, _aten.rand_like, _aten.randn, _aten.randn_like, _aten.
 _INTEGERS = (_aten.randint, _aten.randint_like)
 
 
+def reseed(device: torch.device) -> None:
+    """Start each pass from one state, so that what a model draws from Python or numpy is the same in all."""
+    _randomness.reseed("check", device=device)
+
+
 @contextlib.contextmanager
 def steadied(model: nn.Module, device: torch.device, run: Callable[[], object]) -> Iterator[None]:
     """Put the modules that draw random numbers in `run` into eval mode. If some still draw, give them a constant."""
@@ -41,6 +46,7 @@ def _drawing(model: nn.Module, device: torch.device, run: Callable[[], object]) 
             found.add(running[-1])
         running[:] = [*running, entered] if entered is not None else running[:-1] or [model]
 
+    reseed(device)
     before = states()
     with contextlib.ExitStack() as hooks:
         for module in model.modules():

@@ -52,7 +52,7 @@ class Step:
 
     def __iter__(self) -> Iterator[Batch]:
         model, shards, world = self._model, self._load.shards, self._model.world
-        prefetcher = Prefetcher(model, shards)
+        prefetcher = Prefetcher(model, shards, copy=not model.audited_steps)  # the audit may need them again
         self._count_labels()
         auditing = model.audited_steps < audit.AUDITED_STEPS and torch.is_grad_enabled()
         loop = audit.LoopAudit(model) if auditing and not model.audited_steps else None

@@ -59,7 +59,7 @@ class HuggingFace:
     @contextlib.contextmanager
     def attending(self, shard: Shard, device: torch.device) -> Iterator[None]:
         """Switch the model to `dcp.attention` for one pass. Outside it, the model evaluates and saves as before."""
-        with contextlib.ExitStack() as changes:
+        with self._uncached() as changes:
             for config in self._configs:
                 changes.enter_context(overridden(config, "_attn_implementation_internal", _NAME))
             if shard.before:
@@ -74,11 +74,22 @@ class HuggingFace:
                     "The trainer cannot keep its packed samples apart."
                 ) from error
 
-    def untouched(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which the model takes one sample's `inputs` as it would without the trainer."""
-        if not (outermost := self._generator or next(iter(self._parts), None)):
-            return contextlib.nullcontext()
-        return overridden(outermost, "forward", functools.partial(_called_plainly, outermost.forward))
+    @contextlib.contextmanager
+    def untouched(self) -> Iterator[None]:
+        """Let the model take one sample's `inputs` as it would without the trainer."""
+        with self._uncached() as changes:
+            if outermost := self._generator or next(iter(self._parts), None):
+                plainly = functools.partial(_called_plainly, outermost.forward)
+                changes.enter_context(overridden(outermost, "forward", plainly))
+            yield
+
+    def _uncached(self) -> contextlib.ExitStack:
+        """Turn the cache of keys off, even if the call does not. A recomputed layer would add its keys twice."""
+        changes = contextlib.ExitStack()
+        for config in self._configs:
+            if getattr(config, "use_cache", False):
+                changes.enter_context(overridden(config, "use_cache", False))
+        return changes
 
     def guarding(self) -> contextlib.AbstractContextManager[Any]:
         """Return a context in which calling a causal language model without some of `batch.inputs` raises an error."""
