@@ -29,6 +29,7 @@ LANES = {
     "test_hook_harm.py": "imports",
     "test_command_line.py": "imports",
     "test_dcp_gradients.py": "trainer",
+    "test_dcp_hf_trainer.py": "trainer",
     "test_page.py": "page",  # or each worker would start a browser
     # These share a PostgreSQL server, which each worker would have to make for itself.
     "test_store.py": "postgres",

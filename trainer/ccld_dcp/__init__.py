@@ -1,5 +1,8 @@
 """A Data-Centric Parallel trainer: it chooses each batch's parallel size, accumulation and recomputation."""
 
+import importlib
+from typing import Any
+
 from ._errors import TrainerError
 from ._planning.plan import Placement, Plan
 from ._runtime.attention import attention
@@ -20,3 +23,10 @@ __all__ = [
     "prepare",
     "spread",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Import `hf`, and with it transformers, only for those who ask for it."""
+    if name != "hf":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(".hf", __name__)
