@@ -1,4 +1,4 @@
-"""`ccld_dcp.hf` against one process. The cases share two launches, since ranks take seconds to import transformers."""
+"""`ccld_dcp.hf` against one process. The cases share three launches, since importing transformers takes seconds."""
 
 import contextlib
 import subprocess
@@ -17,7 +17,11 @@ def launches(tmp_path_factory):
     """What each rank found, by the number of ranks. Three ranks resume from the checkpoints of two."""
     with contextlib.closing(Lab(tmp_path_factory.mktemp("hf"))) as lab:
         lab.environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        yield {size: on_ranks(lab, size, "support.trainer.dcp_hf_trainer", "everything()") for size in (2, 3)}
+        trainer, options, on_three = (
+            on_ranks(lab, size, "support.trainer.dcp_hf_trainer", f"launch('{name} on {size}')")
+            for name, size in (("trainer", 2), ("options", 2), ("trainer", 3))
+        )
+        yield {2: [first | second for first, second in zip(trainer, options, strict=True)], 3: on_three}
 
 
 def results(launches, size, case):
@@ -37,7 +41,7 @@ def test_a_run_trains_logs_evaluates_and_saves_as_one_process(launches, size, ho
         assert found["tokens"][0] == found["tokens"][1]
 
 
-@pytest.mark.parametrize("case", ["resumed ddp", "resumed at an epoch's end", "resumed fully_shard"])
+@pytest.mark.parametrize("case", ["resumed ddp", "resumed at an epoch's end", "resumed fully_shard", "resumed stream"])
 def test_a_run_resumes_on_another_number_of_ranks(launches, case):
     for errors in results(launches, 3, case):
         assert not inexact(errors)
@@ -55,6 +59,12 @@ def test_collators_losses_and_adapters_are_honoured(launches):
     for found in results(launches, 2, "variants"):
         assert not {case: errors for case, errors in found["errors"].items() if inexact(errors)}
         assert "per_device_train_batch_size=2, gradient_accumulation_steps=3" in " ".join(found["warnings"])
+
+
+@pytest.mark.parametrize("case", ["stream", "images"])
+def test_streams_and_images_are_trained_on(launches, case):
+    for errors in results(launches, 2, case):
+        assert not inexact(errors)
 
 
 def test_metrics_and_predictions_are_of_whole_samples(launches):
@@ -80,7 +90,8 @@ def test_sft_runs_with_its_default_settings(launches):
 def test_what_would_change_the_result_is_refused(launches):
     expected = {
         "compute_loss": "OwnLoss overrides compute_loss",
-        "mean loss": "not a mean",
+        "mean loss": "divide by num_items_in_batch",
+        "unshifted loss": "It must shift them",
         "neftune": "neftune_noise_alpha",
         "fsdp1": "FSDP1",
         "sequential": "shuffles every epoch",

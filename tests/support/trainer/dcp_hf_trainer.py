@@ -4,6 +4,7 @@ import copy
 import math
 import os
 import warnings
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -197,6 +198,47 @@ def resumed_with_adam(how):
     }
 
 
+def streamed(resume=False):
+    """An epoch and a half of a stream. Its steps are the samples that fit, in its own order."""
+    samples, steps = rows(), [[]]
+    for sample in samples:
+        if sum(len(each["input_ids"]) for each in (*steps[-1], sample)) > TOKENS_PER_STEP:
+            steps.append([])
+        steps[-1].append(sample)
+    stream, reference = datasets.Dataset.from_list(samples).to_iterable_dataset(), build()
+    trainer = trainer_of("stream", None, stream, max_steps=len(steps) + 3, save_strategy="steps", save_steps=1)
+    checkpoint = str(FOLDER / "stream-2" / f"checkpoint-{len(steps) + 1}") if resume else None
+    found = errors(trainer, reference, steps + steps[:3], resume=checkpoint)
+    return found | {"eval_loss": abs(trainer.evaluate(stream)["eval_loss"] / mean_loss(reference, samples).item() - 1)}
+
+
+def with_images():
+    """LLaVA, where one sample in the middle has an image, which the collator makes."""
+
+    def llava():
+        vision = {"model_type": "clip_vision_model", "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+        vision |= {"num_attention_heads": 2, "image_size": 4, "patch_size": 2}
+        config = transformers.LlavaConfig(
+            text_config=build().config, vision_config=vision, image_token_id=2, vision_feature_layer=-1
+        )
+        return transformers.LlavaForConditionalGeneration(config)
+
+    def collator(items):
+        batch = transformers.default_data_collator([{name: item[name] for name in samples[0]} for item in items])
+        return batch | ({"pixel_values": items[0]["image"][None].sin()} if "image" in items[0] else {})
+
+    def loss(model, step):
+        batches = [collator([item]) for item in step]
+        count = sum(int((batch["labels"][:, 1:] != -100).sum()) for batch in batches)
+        return sum(model(**batch, num_items_in_batch=count).loss for batch in batches)
+
+    samples = rows([7, 3, 5, 4] * 5)
+    samples[4]["input_ids"][1:5], samples[4]["labels"][1:5] = [2] * 4, [-100] * 4
+    samples[4]["image"] = torch.arange(48.0).view(3, 4, 4)
+    trainer = trainer_of("images", llava(), samples, {"data_collator": collator}, remove_unused_columns=False)
+    return errors(trainer, llava(), steps_of(samples), loss)
+
+
 def shifting_loss(outputs, labels, num_items_in_batch):
     logits, labels = outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
     return cross_entropy(logits, labels, reduction="sum", label_smoothing=0.3) / num_items_in_batch
@@ -320,6 +362,9 @@ def refusals():
     def averaging(outputs, labels, num_items_in_batch):
         return cross_entropy(outputs.logits[0, :-1], labels[0, 1:])
 
+    def unshifted(outputs, labels, num_items_in_batch):
+        return cross_entropy(outputs.logits[0], labels[0], reduction="sum") / num_items_in_batch
+
     def with_sft(model=None, **changes):
         return trainer_of("no", model, texts("text"), {"processing_class": tokenizer()}, dcp.hf.SFTTrainer, **changes)
 
@@ -338,6 +383,7 @@ def refusals():
     cases = {
         "compute_loss": lambda: trainer_of("no", kind=OwnLoss),
         "mean loss": lambda: trainer_of("no", given={"compute_loss_func": averaging}).train(),
+        "unshifted loss": lambda: trainer_of("no", given={"compute_loss_func": unshifted}).train(),
         "neftune": lambda: trainer_of("no", neftune_noise_alpha=5),
         "fsdp1": lambda: trainer_of("no", fsdp=True, fsdp_config={"version": 1}),
         "sequential": lambda: trainer_of("no", train_sampling_strategy="sequential"),
@@ -359,35 +405,40 @@ def refusals():
     return said
 
 
-CASES = {
-    2: {
-        **{how: (whole_run, how) for how in ("ddp", "fsdp", "fully_shard")},
-        **{f"adam {how}": (resumed_with_adam, how) for how in ("ddp", "fsdp")},
-        "variants": (variants,),
-        "metrics": (metrics,),
-        "refusals": (refusals,),
-        "sft defaults": (sft_defaults,),
-        "sft truncated": (lambda: sft("completion", max_length=30),),
-        "sft packing": (lambda: sft("text", packing=True, max_length=44),),
-        "sft lora": (
-            lambda: sft("messages", adapter=True, assistant_only_loss=True, padding_free=True, max_length=None),
-        ),
-        "sft dft": (lambda: sft("text", fsdp=True, loss_type="dft"),),
+LAUNCHES = {
+    "trainer on 2": {
+        **{how: partial(whole_run, how) for how in ("ddp", "fsdp", "fully_shard")},
+        **{f"adam {how}": partial(resumed_with_adam, how) for how in ("ddp", "fsdp")},
+        "stream": streamed,
+        "metrics": metrics,
     },
-    3: {
-        **{how: (whole_run, how) for how in ("ddp", "fsdp")},
-        "resumed ddp": (resumed, "ddp", 2),
-        "resumed at an epoch's end": (lambda: resumed("ddp", len(steps_of(rows()))),),
-        "resumed fully_shard": (resumed, "fully_shard", 6),
-        "sft tied": (lambda: sft("text", fsdp=True, tied=True, fsdp_config={"reshard_after_forward": False}),),
-        "sft smoothed": (lambda: sft("completion", label_smoothing_factor=0.2),),
+    "options on 2": {
+        "variants": variants,
+        "images": with_images,
+        "refusals": refusals,
+        "sft defaults": sft_defaults,
+        "sft truncated": partial(sft, "completion", max_length=30),
+        "sft packing": partial(sft, "text", packing=True, max_length=44),
+        "sft lora": partial(
+            sft, "messages", adapter=True, assistant_only_loss=True, padding_free=True, max_length=None
+        ),
+        "sft dft": partial(sft, "text", fsdp=True, loss_type="dft"),
+    },
+    "trainer on 3": {
+        **{how: partial(whole_run, how) for how in ("ddp", "fsdp")},
+        "resumed ddp": partial(resumed, "ddp", 2),
+        "resumed at an epoch's end": partial(resumed, "ddp", len(steps_of(rows()))),
+        "resumed fully_shard": partial(resumed, "fully_shard", 6),
+        "resumed stream": partial(streamed, resume=True),
+        "sft tied": partial(sft, "text", fsdp=True, tied=True, fsdp_config={"reshard_after_forward": False}),
+        "sft smoothed": partial(sft, "completion", label_smoothing_factor=0.2),
     },
 }
 
 
-def everything():
+def launch(name):
     found = {}
-    for name, (case, *values) in CASES[dist.get_world_size()].items():
-        found[name] = case(*values)
+    for case, run in LAUNCHES[name].items():
+        found[case] = run()
         os.environ.pop("ACCELERATE_USE_FSDP", None)  # accelerate leaves it set
     return found

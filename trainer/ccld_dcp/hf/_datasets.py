@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 
 from .. import _randomness
 from .._data.order import draw_steps
@@ -17,12 +16,24 @@ from ._collating import Collator, check_apart, samples_of
 _PROBED_ITEMS = 4  # enough for their lengths to differ
 
 
-class Indexed(torch.utils.data.Dataset[dict[str, Any]]):
+class Collated:
+    """A data set, and the collator that each of its items goes through."""
+
+    def __init__(self, dataset: Any, collator: Collator) -> None:
+        self.dataset, self._collator = dataset, collator
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+
+
+class Indexed(Collated):
     """The samples of a data set that has a length. The ranks read it once, a part each, to learn their lengths."""
 
     def __init__(self, dataset: Any, collator: Collator, world: World) -> None:
-        self.dataset, self._collator = dataset, collator
+        super().__init__(dataset, collator)
         count = len(dataset)
+        self._keys: set[frozenset[str]] = set()
         found: Any
         try:
             with _randomness.preserved():
@@ -31,7 +42,7 @@ class Indexed(torch.utils.data.Dataset[dict[str, Any]]):
                     check_apart([dataset[index] for index in range(min(count, _PROBED_ITEMS))], collator)
         except TrainerError as error:
             found = error
-        counts, parts = zip(*world.gather((count, found)), strict=True)
+        counts, parts, keys = zip(*world.gather((count, found, self._keys)), strict=True)
         if len(set(counts)) > 1:
             raise TrainerError(
                 f"The ranks' data sets have from {min(counts)} to {max(counts)} items. Give every rank the whole one."
@@ -39,6 +50,8 @@ class Indexed(torch.utils.data.Dataset[dict[str, Any]]):
         for part in parts:
             if isinstance(part, TrainerError):
                 raise part
+        # If only some samples have images, the run must read them all to find one of each kind.
+        self.alike = len(set().union(*keys)) == 1
         by_item = [parts[index % world.size][index // world.size] for index in range(count)]
         self.lengths = np.fromiter(itertools.chain.from_iterable(by_item), np.int64)
         self._firsts = np.cumsum([0, *map(len, by_item)])  # the number of each item's first sample
@@ -71,17 +84,28 @@ class Indexed(torch.utils.data.Dataset[dict[str, Any]]):
     def _lengths(self, index: int) -> list[int]:
         _randomness.reseed("item", index)
         try:
-            return [len(sample["input_ids"]) for sample in samples_of(self.dataset[index], self._collator)]
+            samples = samples_of(self.dataset[index], self._collator)
         except TrainerError as error:
             raise TrainerError(f"Item {index} of the data set: {error}") from None
+        self._keys.update(map(frozenset, samples))
+        return [len(sample["input_ids"]) for sample in samples]
 
 
-class Streamed(torch.utils.data.IterableDataset[dict[str, Any]]):
+class Streamed(Collated):
     """The samples of a streaming data set."""
 
-    def __init__(self, dataset: Any, collator: Collator) -> None:
-        self.dataset, self._collator = dataset, collator
-
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for item in self.dataset:
+        first = []
+        for place, item in enumerate(self.dataset):
+            if place < _PROBED_ITEMS:
+                first.append(item)
+                with _randomness.preserved():
+                    check_apart(first, self._collator)
             yield from samples_of(item, self._collator)
+
+    def state_dict(self) -> Any:
+        """Return the stream's own state. If it has none, or is within a packed item, the run resumes by skipping."""
+        return self.dataset.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.dataset.load_state_dict(state)

@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-import trl
 from torch import nn
+from trl.trainer import sft_trainer
 
 from .._errors import TrainerError
 from ._trainer import Sums, Trainer
@@ -12,8 +12,10 @@ from ._trainer import Sums, Trainer
 _METRICS = ["entropy", "mean_token_accuracy"]
 
 
-class SFTTrainer(Trainer, trl.SFTTrainer):
+class SFTTrainer(Trainer, sft_trainer.SFTTrainer):
     """A `trl.SFTTrainer` that also takes `tokens_per_step`, and the other keywords of `ccld_dcp.hf.Trainer`."""
+
+    args: Any  # an SFTConfig
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)

@@ -6,7 +6,7 @@ import copy
 import json
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +15,10 @@ import transformers
 from torch import nn
 from torch.nn.functional import pad
 from transformers.trainer import SCHEDULER_NAME
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
 from .._data.samples import IGNORED
+from .._data.stream import is_stream
 from .._errors import TrainerError, check_count
 from .._runtime.overrides import overridden
 from .._training.run import Run, prepare
@@ -109,7 +110,7 @@ class Trainer(transformers.Trainer):
 
     def _samples(self, dataset: Any, description: str) -> Indexed | Streamed:
         collator = self._get_collator_with_removed_columns(self.data_collator, description)
-        if isinstance(dataset, torch.utils.data.IterableDataset):
+        if is_stream(dataset):
             return Streamed(dataset, collator)
         if hasattr(dataset, "remove_columns"):  # a transform of a `datasets.Dataset` may add columns for the collator
             dataset, collator = self._remove_unused_columns(dataset, description), self.data_collator
@@ -120,20 +121,30 @@ class Trainer(transformers.Trainer):
         return self.args.seed if self.args.data_seed is None else self.args.data_seed
 
     def _steps(self, model: nn.Module, samples: Indexed | Streamed, epoch: int = 0) -> Iterable[Step]:
-        return self._run_of(model).steps(
-            samples,
-            tokens_per_step=self.tokens_per_step,
-            seed=self._seed,
-            epoch=epoch,
-            lengths=samples.lengths if isinstance(samples, Indexed) else None,
-            num_workers=self.args.dataloader_num_workers,
-        )
+        run, workers = self._run_of(model), self.args.dataloader_num_workers
+        lengths = samples.lengths if isinstance(samples, Indexed) and samples.alike else None
+        try:
+            return run.steps(
+                samples,
+                tokens_per_step=self.tokens_per_step,
+                seed=self._seed,
+                epoch=epoch,
+                lengths=lengths,
+                num_workers=workers,
+            )
+        except TrainerError as error:
+            if not self.compute_loss_func or "loss" not in str(error):
+                raise
+            raise TrainerError(
+                f"{error} Here the loss is compute_loss_func, whose labels are not shifted yet. "
+                "It must shift them, sum over tokens, and divide by num_items_in_batch."
+            ) from None
 
     # Training
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         check_arguments(args)  # they may have been changed since
-        if isinstance(dataloader, Streamed):
+        if not has_length(dataloader):
             return super().set_initial_training_values(args, dataloader)
         epochs, steps = dataloader.schedule(self.tokens_per_step, self._seed, args.num_train_epochs, args.max_steps)
         samples, first = len(dataloader), dataloader.count_steps(self.tokens_per_step, self._seed, 0)
@@ -150,8 +161,7 @@ class Trainer(transformers.Trainer):
             # Ask for one more, so that the steps come to their end and stop their workers.
             loop |= {"steps_in_epoch": count, "num_update_steps_per_epoch": count + 1}
         self._epoch = _Epoch(epoch, self.state.global_step - done, count)
-        if hasattr(train_dataloader.dataset, "set_epoch"):
-            train_dataloader.dataset.set_epoch(epoch)
+        train_dataloader.set_epoch(epoch)
         model.train()  # the profile is of the mode that the model is in
         steps = self._steps(model, train_dataloader, epoch)
         with overridden(self.args, "gradient_accumulation_steps", 1):
@@ -192,15 +202,16 @@ class Trainer(transformers.Trainer):
 
     def _run_step(self, model: nn.Module, step: Step) -> dict[str, float]:
         """Run a step's batches, and return their sums over all ranks, with the counts of labels and tokens."""
-        names = ["loss", "labels", *self._metric_names()]
+        names = ["loss", *self._metric_names()]
         totals = torch.zeros(len(names), dtype=torch.float64, device=self.args.device)
-        scaler, own = self.accelerator.scaler, step.plan.of_rank(self.args.process_index)
-        for place, batch in enumerate(step):
-            sums = self._forward(model, batch.inputs) | {"labels": (batch.inputs["labels"] != IGNORED).sum()}
+        scaler = self.accelerator.scaler
+        for batch in step:
+            sums = self._forward(model, batch.inputs)
             batch.backward(scaler.scale(sums["loss"]) if scaler and torch.is_grad_enabled() else sums["loss"])
-            if place < len(own) and own[place].sample_ids:
+            if batch.sample_ids:
                 totals += torch.stack([sums[name].detach().reshape(()).double() for name in names])
-        return dict(zip(names, World(self.args.device).sum(totals).tolist(), strict=True)) | {"tokens": _tokens(step)}
+        found = dict(zip(names, World(self.args.device).sum(totals).tolist(), strict=True))
+        return found | {"labels": step.label_count, "tokens": _tokens(step)}
 
     def _forward(self, model: nn.Module, inputs: dict[str, Any]) -> Sums:
         # Accelerate sets the precision of every model but one that came sharded.
@@ -219,12 +230,13 @@ class Trainer(transformers.Trainer):
 
     def _loss_of_logits(self, outputs: Any, shifted: torch.Tensor) -> torch.Tensor:
         one = torch.ones((), dtype=torch.int64, device=shifted.device)  # the loss is divided by it, and so is a sum
-        if self.compute_loss_func is None:
-            return self.label_smoother(outputs, shifted, num_items_in_batch=one)
+        function: Callable[..., torch.Tensor] = self.compute_loss_func or self.label_smoother  # type: ignore[assignment]
+        if function is self.label_smoother:
+            return function(outputs, shifted, num_items_in_batch=one)
         # The function shifts the labels, which drops the first of them and the last row of logits.
         outputs = copy.copy(outputs)
         outputs["logits"] = pad(outputs["logits"], (0, 0, 0, 1))
-        return self.compute_loss_func(outputs, pad(shifted, (1, 0), value=IGNORED), num_items_in_batch=one)
+        return function(outputs, pad(shifted, (1, 0), value=IGNORED), num_items_in_batch=one)
 
     def _metric_names(self) -> list[str]:
         """Return the names of what `_sums` gives besides the loss."""
