@@ -8,14 +8,14 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import transformers
 from torch import nn
 from torch.nn.functional import pad
 from transformers.trainer import SCHEDULER_NAME
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from .._data.samples import IGNORED
 from .._data.stream import is_stream
@@ -144,7 +144,7 @@ class Trainer(transformers.Trainer):
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         check_arguments(args)  # they may have been changed since
-        if not has_length(dataloader):
+        if not isinstance(dataloader, Indexed):
             return super().set_initial_training_values(args, dataloader)
         epochs, steps = dataloader.schedule(self.tokens_per_step, self._seed, args.num_train_epochs, args.max_steps)
         samples, first = len(dataloader), dataloader.count_steps(self.tokens_per_step, self._seed, 0)
@@ -165,7 +165,7 @@ class Trainer(transformers.Trainer):
         model.train()  # the profile is of the mode that the model is in
         steps = self._steps(model, train_dataloader, epoch)
         with overridden(self.args, "gradient_accumulation_steps", 1):
-            super()._run_epoch(model=model, epoch=epoch, train_dataloader=steps, **loop)
+            super()._run_epoch(model=model, epoch=epoch, train_dataloader=steps, **loop)  # type: ignore[no-untyped-call]
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> tuple[list[Step], None]:
         step = next(epoch_iterator, None)
@@ -196,7 +196,7 @@ class Trainer(transformers.Trainer):
     def _finalize_training(self, trial: Any, num_train_samples: float, start_time: float) -> Any:
         # Transformers takes the share of these samples that the steps of this call are of the whole schedule.
         samples = self._samples_seen * self.state.max_steps / max(1, self.state.global_step - self._initial_global_step)
-        return super()._finalize_training(trial, samples, start_time)
+        return super()._finalize_training(trial, samples, start_time)  # type: ignore[no-untyped-call]
 
     # The loss
 
@@ -230,8 +230,8 @@ class Trainer(transformers.Trainer):
 
     def _loss_of_logits(self, outputs: Any, shifted: torch.Tensor) -> torch.Tensor:
         one = torch.ones((), dtype=torch.int64, device=shifted.device)  # the loss is divided by it, and so is a sum
-        function: Callable[..., torch.Tensor] = self.compute_loss_func or self.label_smoother  # type: ignore[assignment]
-        if function is self.label_smoother:
+        function = cast("Callable[..., torch.Tensor]", self.compute_loss_func or self.label_smoother)
+        if self.compute_loss_func is None:
             return function(outputs, shifted, num_items_in_batch=one)
         # The function shifts the labels, which drops the first of them and the last row of logits.
         outputs = copy.copy(outputs)
