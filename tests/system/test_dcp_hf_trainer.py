@@ -47,6 +47,17 @@ def test_a_run_resumes_on_another_number_of_ranks(launches, case):
         assert not inexact(errors)
 
 
+def test_a_checkpoint_from_within_a_step_repeats_that_step(launches):
+    for errors in results(launches, 2, "interrupted"):
+        assert not inexact(errors)
+
+
+def test_resuming_with_other_steps_begins_the_epoch_again_only_if_told_to(launches):
+    for found in results(launches, 2, "other steps"):
+        assert "trained with tokens_per_step=56" in found["said"]
+        assert found["steps"] == 7 and found["epoch"] < 1
+
+
 @pytest.mark.parametrize("how", ["ddp", "fsdp"])
 def test_adam_resumes_and_the_best_model_is_loaded(launches, how):
     for found in results(launches, 2, f"adam {how}"):

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import signal
 import warnings
 from functools import partial
 from pathlib import Path
@@ -196,6 +197,37 @@ def resumed_with_adam(how):
         "evaluations": losses,
         "at_end": again.evaluate()["eval_loss"],
     }
+
+
+def interrupted():
+    """With a loss scale, from a checkpoint of just before the optimizer's step, as transformers takes on SIGTERM."""
+
+    class Interrupting(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            if state.global_step == 2:
+                first._save_checkpoint(first.model, None)
+                control.should_training_stop = True
+
+    first = trainer_of("interrupted", given={"callbacks": [Interrupting()]}, enable_jit_checkpoint=True)
+    first.train()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    dist.barrier()
+    second, scaler = trainer_of("interrupted"), torch.amp.GradScaler("cpu")
+    second.accelerator.scaler = scaler  # accelerate makes and unscales one only on a GPU
+    second.accelerator.unscale_gradients = lambda: scaler.unscale_(second.optimizer.optimizer)
+    return errors(second, build(), steps_of(rows()), resume=True)
+
+
+def with_other_steps():
+    """What resuming with another size of step says, and how far it gets with ignore_data_skip."""
+    checkpoint, said = str(FOLDER / "ddp-2" / "checkpoint-5"), "it was taken"
+    trainer = trainer_of("resized", given={"tokens_per_step": 30}, max_steps=7)
+    try:
+        trainer.train(checkpoint)
+    except dcp.TrainerError as error:
+        said = str(error)
+    trainer.args.ignore_data_skip = True
+    return {"said": said, "steps": trainer.train(checkpoint).global_step, "epoch": trainer.state.epoch}
 
 
 def streamed(resume=False):
@@ -410,6 +442,8 @@ LAUNCHES = {
         **{how: partial(whole_run, how) for how in ("ddp", "fsdp", "fully_shard")},
         **{f"adam {how}": partial(resumed_with_adam, how) for how in ("ddp", "fsdp")},
         "stream": streamed,
+        "interrupted": interrupted,
+        "other steps": with_other_steps,
         "metrics": metrics,
     },
     "options on 2": {

@@ -3,12 +3,11 @@
 import collections
 import contextlib
 import copy
-import json
 import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 import transformers
@@ -26,21 +25,10 @@ from .._training.step import Step
 from .._world import World
 from ._arguments import check_arguments, check_class, check_setup, warn_of_replaced
 from ._datasets import Indexed, Streamed
+from ._position import Epoch, load_position, save_position
 from ._sharding import is_sharded_by_user, is_stateless, load_schedule, switch_to_fsdp2
 
-_STATE_FILE = "ccld_dcp_state.json"
 Sums = dict[str, torch.Tensor]  # over a batch's labels: the loss, and any metrics
-
-
-class _Epoch(NamedTuple):
-    number: int
-    steps_before: int
-    steps: int | None  # unknown in a stream
-
-    def next_after(self, steps: int) -> tuple[int, int]:
-        """Return the epoch of the step that follows `steps` in all, and how many of that epoch's are done."""
-        done = steps - self.steps_before
-        return (self.number + 1, 0) if done == self.steps else (self.number, done)
 
 
 class Trainer(transformers.Trainer):
@@ -71,7 +59,7 @@ class Trainer(transformers.Trainer):
         }
         self._runs: dict[nn.Module, Run] = {}  # of the model as it is wrapped now
         self._eval_datasets: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by data loader
-        self._epoch, self._samples_seen = _Epoch(0, 0, None), 0
+        self._epoch, self._samples_seen = Epoch(0, 0, None), 0
         self._resumed: dict[str, Any] | None = None
         self._before_step: tuple[int, dict[str, Any]] | None = None
         super().__init__(*arguments, **keywords)
@@ -144,6 +132,7 @@ class Trainer(transformers.Trainer):
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         check_arguments(args)  # they may have been changed since
+        self._train_samples = dataloader
         if not isinstance(dataloader, Indexed):
             return super().set_initial_training_values(args, dataloader)
         epochs, steps = dataloader.schedule(self.tokens_per_step, self._seed, args.num_train_epochs, args.max_steps)
@@ -160,7 +149,7 @@ class Trainer(transformers.Trainer):
             count = train_dataloader.count_steps(self.tokens_per_step, self._seed, epoch)
             # Ask for one more, so that the steps come to their end and stop their workers.
             loop |= {"steps_in_epoch": count, "num_update_steps_per_epoch": count + 1}
-        self._epoch = _Epoch(epoch, self.state.global_step - done, count)
+        self._epoch = Epoch(epoch, self.state.global_step - done, count)
         train_dataloader.set_epoch(epoch)
         model.train()  # the profile is of the mode that the model is in
         steps = self._steps(model, train_dataloader, epoch)
@@ -284,10 +273,8 @@ class Trainer(transformers.Trainer):
         if self.args.should_save:
             before = self._before_step
             run = before[1] if before and before[0] == number else self._run_of(self.model_wrapped).state_dict()
-            epoch, done = self._epoch.next_after(number)
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{number}")
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / _STATE_FILE).write_text(json.dumps({"epoch": epoch, "steps_in_epoch": done, "run": run}))
+            save_position(folder, self._order(), *self._epoch.next_after(number), run)
         super()._save_checkpoint(model, trial)
 
     def _init_training_state(
@@ -305,20 +292,19 @@ class Trainer(transformers.Trainer):
         self._runs, self._resumed, self._before_step, self._samples_seen = {}, None, None, 0
         if resume_from_checkpoint is None:
             return 0, 0
-        if self.state.global_step >= max_steps:
-            return num_train_epochs, 0
-        if self.args.ignore_data_skip:
-            return min(int(self.state.epoch or 0), num_train_epochs - 1), 0
-        path = Path(resume_from_checkpoint, _STATE_FILE)
-        try:
-            saved = json.loads(path.read_text())
-            epoch, done, self._resumed = int(saved["epoch"]), int(saved["steps_in_epoch"]), saved["run"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise TrainerError(
-                f"Could not read {path}, which says what samples the checkpoint has seen ({error}). "
-                "To begin its epoch again, set ignore_data_skip=True."
-            ) from None
-        return epoch, done
+        samples, steps = self._train_samples, self.state.global_step
+        if not self.args.ignore_data_skip:
+            epoch, done, self._resumed = load_position(Path(resume_from_checkpoint), self._order())
+        elif isinstance(samples, Indexed):
+            epoch, done = samples.schedule(self.tokens_per_step, self._seed, 0, steps + 1)[0] - 1, 0
+        else:
+            epoch, done = int(self.state.epoch or 0), 0
+        return (epoch, done) if steps < max_steps else (num_train_epochs, 0)
+
+    def _order(self) -> dict[str, int | None]:
+        """Return what the steps' samples, and so the length of the schedule, depend on."""
+        samples = len(self._train_samples) if isinstance(self._train_samples, Indexed) else None
+        return {"tokens_per_step": self.tokens_per_step, "seed": self._seed, "samples": samples}
 
     def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
         if self.is_fsdp_enabled and is_stateless(self.optimizer):
