@@ -27,9 +27,10 @@ _MINICPM = {"image_token_id": 7, "insert_layer_id": 1} | _vision(insert_layer_id
 _MOLMO = {"adapter_config.vision_feature_layer": [3, 2]} | _vision(image_size=[16, 16])
 _SAM = {"mlp_dim": 64, "downsample_channels": [64, 64]}
 _CODES = {f"IMGIMG{''.join(chr(65 + int(digit)) for digit in str(code))}Z": 250 + code for code in range(64)}
+_VISUAL_TOKENS = {f"<|visual token {code:06}|>": 250 + code for code in range(64)}
 
 EXCEPTIONS = {
-    "apertus1p5": {"image_token_offset": 250, "audio_token_offset": 314},
+    "apertus1p5": {"image_token_offset": 250, "audio_token_offset": 314} | _text(vocab_size=400),
     "aria": {"projector_patch_to_query_dict": {16: 4}, "max_value_projector_patch_to_query_dict": 4},
     "blenderbot": {"max_position_embeddings": 256},
     "blip-2": {"image_token_index": 7},
@@ -47,6 +48,7 @@ EXCEPTIONS = {
         "num_hidden_layers": 4,
     },
     "dots1": {"n_shared_experts": 1},
+    "emu3": {"vocabulary_map": {"<image>": 7, "<|extra_200|>": 6} | _VISUAL_TOKENS},
     "ernie4_5_vl_moe": {"text_config.rope_parameters.mrope_section": [3, 3, 2]},
     "esm": {"vocab_size": 320, "pad_token_id": 1, "mask_token_id": 99},
     "esmc": _ALL_KEYS | {"vocab_size": 320},

@@ -126,7 +126,7 @@ def _flattened(sizes):
 
 
 def _bare_patches(sizes):
-    return {"pixel_values": torch.randn(1, sum(4 * high * wide for high, wide in sizes), 3 * PATCH**2)}
+    return {"pixel_values": torch.randn(sum(4 * high * wide for high, wide in sizes), 3 * PATCH**2)}
 
 
 FORMS = [

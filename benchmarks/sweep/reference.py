@@ -125,7 +125,10 @@ def _image_tokens(model, image):
     owner = model if hasattr(model, "get_image_features") else model.model
     if not hasattr(owner, "get_image_features"):  # it attends to the image from one token
         return 1
-    features = owner.get_image_features(**image, return_dict=True).pooler_output
+    output = owner.get_image_features(**image, return_dict=True)
+    features = output.pooler_output
+    if features is None:
+        features = output.deepstack_features[0][1] if "deepstack_features" in output else output.last_hidden_state
     features = features if isinstance(features, torch.Tensor) else torch.cat(list(features))
     return features.numel() // features.shape[-1]
 
