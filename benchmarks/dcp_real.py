@@ -22,7 +22,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from dcp import baselines
-from dcp.loops import Loop, Packing
+from dcp.loops import Loop, Packing, flops
 from dcp.simulator import simulate
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -152,7 +152,7 @@ class Bench:
         loops = {}
         for name, largest in kinds.items():
             tries = [largest, *(replace(largest, cap=cap) for cap in CAPS if cap < largest.cap)]
-            best = min(tries, key=lambda settings: self.packing(settings, count)[1])
+            best = min(tries, key=lambda settings: self.packing(settings, count)[2])  # CPU time is the steadier
             loops[f"{name}, cap {best.cap:,}"] = partial(self.packing, best)
         return loops
 
@@ -196,8 +196,7 @@ def measure(title, workload, options):
 
     seconds = {name: np.array([wall for _, wall, _ in rounds[name]]) for name in ways}
     best = min(loops, key=lambda name: np.median(seconds[name]))
-    alone = [costs.seconds(n, [mask.pairs(np.array([[n]]))[0] for mask in costs.masks], 1, 0) for n in bench.lengths]
-    work = np.array(alone) - filler_s
+    work = flops(grids[:, 0], bench.config)
     outweighed = sum(work[ids].max() > work[ids].sum() / RANKS for ids in bench.steps)
     print(
         f"\n{title}: {workload.limit_mb} MB, {grids.sum():,} tokens, {grids.max():,} the longest sample. "

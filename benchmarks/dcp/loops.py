@@ -18,6 +18,11 @@ def attend_each(module, query, key, value, mask, *, sample_lengths, scaling, **_
     return torch.cat([result.transpose(1, 2) for result in results], dim=1), None
 
 
+def flops(tokens, config):
+    """The FLOPs of one causal Llama layer's forward pass over a sample."""
+    return 2 * config.hidden_size * tokens * (4 * config.hidden_size + 3 * config.intermediate_size + tokens)
+
+
 @dataclass(frozen=True)
 class Packing:
     """The settings of a packing loop, which hold for a whole run."""
@@ -34,8 +39,7 @@ class Packing:
         loads, own = [0.0] * dist.get_world_size(), []
         for index in sorted(ids, key=lambda index: -lengths[index]):
             rank, tokens = loads.index(min(loads)), lengths[index]
-            forward = tokens * (4 * config.hidden_size + 3 * config.intermediate_size + tokens)
-            loads[rank] += forward * (3 + self.recomputed(tokens) / config.num_hidden_layers)
+            loads[rank] += flops(tokens, config) * (3 + self.recomputed(tokens) / config.num_hidden_layers)
             if rank == dist.get_rank():
                 place = next((at for at, (held, _) in enumerate(own) if held + tokens <= self.cap), len(own))
                 held, members = own[place] if place < len(own) else (0, [])
