@@ -98,6 +98,13 @@ class MixingFirst(Tiny):
         return super().forward(input_ids=input_ids.roll(1, dims=1), **inputs)
 
 
+class FaintlyMixingFirst(Tiny):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.embedding = nn.Sequential(self.embedding)
+        self.embedding.register_forward_hook(lambda _, given, states: states + 1e-4 * states.roll(1, dims=1))
+
+
 class RotatingByRow(Tiny):
     """Packing leaves its scores as they are, and only a cut changes them."""
 
@@ -145,6 +152,7 @@ class NoisyNumbering(Noisy, Numbering):
         (Lossless, "as loss="),
         (FirstToken, "read no token's field for another"),
         (ByKeyword, "mix tokens outside dcp.attention"),
+        (FaintlyMixingFirst, "mix tokens outside dcp.attention"),
         (MixingFirst, "states change when samples are packed"),
         (RotatingByRow, "states change when a sample is cut"),
         (BalancingInTraining, "a sum over tokens, not a mean"),

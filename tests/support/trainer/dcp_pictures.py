@@ -49,7 +49,7 @@ def sample(make, texts, images):
         return made | ({"pixel_values": torch.randn(len(images), 3, 8, 8)} if images else {})
     patches = torch.randn(sum(height * width for height, width in images), 12)
     pictures = {"pixel_values": patches, "image_grid_thw": torch.tensor([(1, *image) for image in images])}
-    return made | {"mm_token_type_ids": (ids == IMAGE).long()} | (pictures if images else {})
+    return made | (pictures | {"mm_token_type_ids": (ids == IMAGE).long()} if images else {})
 
 
 def plain_backward(model, dataset, sample_ids):

@@ -31,7 +31,11 @@ class Examples:
         ordered = sorted(longest_first, key=lambda each: 0 if each.anchored is None else int(each.anchored.sum()))
         chosen = list({sample.kind: sample for sample in reversed(ordered)}.values())
         others = [sample for sample in ordered if not any(sample is each for each in chosen)]
-        chosen += sorted(others, key=lambda each: each.anchored is None)[: max(0, len(_CHECKED_TOKENS) - len(chosen))]
+        while others and len(chosen) < len(_CHECKED_TOKENS):
+            # Prefer images, and among them another shape, which a batch pads.
+            taken = list(map(_shapes, chosen))
+            others.sort(key=lambda sample: (sample.anchored is None, _shapes(sample) in taken))
+            chosen.append(others.pop(0))
         chosen *= 1 + (len(chosen) == 1)  # packing needs two
         lengths = _CHECKED_TOKENS * len(chosen)
         checked = tuple(sample.cropped(tokens) for sample, tokens in zip(chosen, lengths, strict=False))
@@ -73,3 +77,7 @@ class Examples:
     def filler(self, max_tokens: int) -> Shard:
         grid = shrunk(self.template.grid, max(1, min(_FILLER_TOKENS, max_tokens)))
         return dataclasses.replace(self.synthetic([grid]), labels=0, filler=True)
+
+
+def _shapes(sample: Sample) -> list[tuple[int, ...]]:
+    return [field.shape[1:] for field in sample.whole.values()]

@@ -15,6 +15,7 @@ from .samples import IGNORED, Sample, has_labels
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # field names from other trainers and templates
 _READ_APART = ("input_ids", "labels", "shift_labels", "attention_mask", "position_ids", *_LOSS_MASKS)
 _DOCUMENT_BOUNDS = {"seq_lengths": 1, "cu_seq_lens_q": 2}  # of rows that are packed already: the size for one document
+_MODALITIES = "mm_token_type_ids"  # 0 for text; a processor returns it, and a tokenizer does not
 _PACKED = "is packed from several documents, by its {}. Make each a sample: the trainer packs them."
 
 
@@ -65,7 +66,7 @@ class Layout:
                 )
             elif value.numel():
                 # A processor gives a row for each image. A single image may come without that axis.
-                single = value.shape == self.image_shape or (value.ndim == 1 and name.endswith(("_thw", "_sizes")))
+                single = value.shape == self.image_shape or (value.ndim == 1 and name.endswith(("_thw", "image_sizes")))
                 media[name] = value[None] if single else value
         anchored = torch.isin(ids, torch.tensor(self.placeholders, dtype=ids.dtype))
         if bool(anchored.any()) != bool(media):
@@ -75,8 +76,9 @@ class Layout:
                 else f"has image tokens, but no pixel_values, only {list(item)}. Give it what the processor returns."
             )
         if not media:
+            if _MODALITIES in self.arguments and self.placeholders:
+                fields.setdefault(_MODALITIES, torch.zeros_like(ids))
             return Sample((len(ids),), fields, whole)
-        anchored = anchored | pad(anchored[1:], (0, 1)) | pad(anchored[:-1], (1, 0))
         return Sample((len(ids),), fields, whole | media, anchored)
 
     def _positions(self, positions: torch.Tensor, tokens: int) -> dict[str, torch.Tensor]:

@@ -16,7 +16,7 @@ class Sample:
     fields: dict[str, torch.Tensor]  # each with a row for every token
     # The fields of the sample as a whole, such as its caption or images. A batch joins them along their first axis.
     whole: dict[str, torch.Tensor] = field(default_factory=dict)
-    # The rows that stand for an image or a sound, and their neighbours. The model needs them all, with `whole`.
+    # The rows that stand for an image or a sound. The model needs them all, with `whole`.
     anchored: torch.Tensor | None = None
 
     @property
@@ -34,7 +34,7 @@ class Sample:
         if self.anchored is None:
             return self._of_rows(grid, rows % self.tokens)
         copies = len(rows) // self.tokens  # an image is repeated whole or not at all, and text fills the rest
-        text = int(self.anchored.int().argmin()) if not self.anchored.all() else self.tokens - 1
+        text = self.tokens - 1 - int(self.anchored.flip(0).int().argmin())
         made = self._of_rows(grid, torch.where(rows < copies * self.tokens, rows % self.tokens, text))
         whole = {name: torch.cat([each] * copies) for name, each in self.whole.items()} if copies else {}
         return dataclasses.replace(made, whole=whole, anchored=made.anchored if copies else None)
@@ -47,8 +47,9 @@ class Sample:
             return self._of_rows(grid, corner.flatten())
         rows = torch.arange(self.tokens)
         kept = (rows < grid[0] // 2) | (rows >= self.tokens - (grid[0] + 1) // 2)
-        rows = rows[kept if self.anchored is None else kept | self.anchored]
-        return self._of_rows((len(rows),), rows)
+        if self.anchored is not None:  # with the tokens that open and close an image
+            kept |= self.anchored | self.anchored.roll(1) | self.anchored.roll(-1)
+        return self._of_rows((int(kept.sum()),), rows[kept])
 
     def _of_rows(self, grid: tuple[int, ...], rows: torch.Tensor) -> "Sample":
         fields = {name: each[rows] for name, each in self.fields.items()}

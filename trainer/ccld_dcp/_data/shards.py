@@ -13,6 +13,8 @@ from .._errors import TrainerError
 from .samples import IGNORED, Sample, has_labels
 
 Fields = dict[str, torch.Tensor]
+# A processor that pads a batch's images with zeros gives one of these, by which the model drops the padding again.
+_TRUE_SIZES = ("image_sizes", "pixel_attention_mask")
 
 
 @dataclass(frozen=True)
@@ -118,8 +120,17 @@ def _stacked(samples: Sequence[Sample]) -> Fields:
     for name in sorted({name for sample in samples for name in sample.whole}):
         parts = [sample.whole[name] for sample in samples if name in sample.whole]
         if len(shapes := sorted({tuple(part.shape[1:]) for part in parts})) > 1:
-            raise TrainerError(
-                f"The samples' {name!r} have the shapes {shapes[0]} and {shapes[1]}. Pad them all to one shape."
-            )
+            sized = all(each.anchored is not None and each.whole.keys() & _TRUE_SIZES for each in samples if each.whole)
+            if not sized or len(set(map(len, shapes))) > 1:
+                raise TrainerError(
+                    f"The samples' {name!r} have the shapes {shapes[0]} and {shapes[1]}. Pad them all to one shape."
+                )
+            parts = [_padded(part, list(map(max, *shapes))) for part in parts]
         whole[name] = torch.cat(parts)
     return whole
+
+
+def _padded(rows: torch.Tensor, shape: list[int]) -> torch.Tensor:
+    padded = rows.new_zeros(len(rows), *shape)
+    padded[tuple(map(slice, rows.shape))] = rows
+    return padded

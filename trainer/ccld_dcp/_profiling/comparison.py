@@ -84,7 +84,8 @@ def _unlike_its_own(found: _Difference) -> str:
     if found.in_states:
         return (
             f"On one sample, the model differs from itself under the trainer: {found.words}. Its positions do not "
-            "count from 0, as the trainer's position_ids do, or its attention has a mask or bias of its own."
+            "count from 0, as the trainer's position_ids do, or its attention has a mask or bias of its own. "
+            "In the first case, give each sample the model's position_ids."
         )
     return (
         f"On one sample, the model's loss differs from its own under the trainer: {found.words}. It ignores "

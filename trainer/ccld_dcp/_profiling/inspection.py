@@ -48,7 +48,7 @@ def inspect(dry_run: DryRun, longest: tuple[int, ...]) -> Anatomy:
 
 
 def _check_tokens_apart(dry_run: DryRun, longest: tuple[int, ...]) -> tuple[Anatomy, bool]:
-    """Follow one token's gradient back to the first block. It must reach no other token, and rounding cannot hide that.
+    """Follow one token's gradient back to its embedding. It must reach no other token, and rounding cannot hide that.
 
     Also return whether the model computes in 16 bits.
     """
@@ -62,22 +62,28 @@ def _check_tokens_apart(dry_run: DryRun, longest: tuple[int, ...]) -> tuple[Anat
     sizes: list[int] = []  # of one saved number
     nudge = torch.zeros(tokens, device=model.world.device, requires_grad=True)
 
+    def nudging(states: torch.Tensor) -> torch.Tensor:
+        change = nudge[:, None] * torch.randn(tokens, states.shape[-1], device=states.device)
+        return states + change.to(states.dtype).view(states.shape)
+
     def entering(block: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         given = (*arguments, *keywords.values())
         states = next((each for each in given if torch.is_tensor(each) and by_token(each, tokens) is not None), None)
-        if states is None or states.shape[:-1].numel() in taken or first not in ([], [block]):
+        if states is None or tokens in taken or first not in ([], [block]):
             return None
         first[:] = [block]
-        change = nudge[:, None] * torch.randn(tokens, states.shape[-1], device=states.device)
-        nudged = states + change.to(states.dtype).view(states.shape)
+        nudged = nudging(states)
         return (
             tuple(nudged if each is states else each for each in arguments),
             {name: nudged if each is states else each for name, each in keywords.items()},
         )
 
-    def leaving(module: nn.Module, arguments: Any, output: Any) -> None:
-        if (states := by_token(output, tokens)) is not None:
-            outputs[module in model.blocks] = states
+    def leaving(module: nn.Module, arguments: Any, output: Any) -> Any:
+        if (states := by_token(output, tokens)) is None:
+            return None
+        outputs[module in model.blocks] = states
+        embedded = not first and tokens not in taken and torch.is_tensor(output) and output.shape[:2] == (1, tokens)
+        return nudging(output) if embedded and next(module.children(), None) is None else None
 
     def saving(tensor: torch.Tensor) -> torch.Tensor:
         saved.append(tensor.numel() * tensor.element_size())
@@ -119,7 +125,7 @@ def _sort_blocks(dry_run: DryRun) -> None:
     model, samples = dry_run.model, checked_samples(dry_run)
     shard = dry_run.examples.shard([sample.grid for sample in samples], dict(enumerate(samples)))
     order: list[nn.Module] = []
-    with torch.no_grad(), model.running(shard, last=False), contextlib.ExitStack() as hooks:
+    with torch.no_grad(), model.running(shard, False, Tokenwise()), contextlib.ExitStack() as hooks:
         for block in model.blocks:
             hooks.enter_context(block.register_forward_pre_hook(lambda block, _: order.append(block)))
         model.loss(model.inputs(shard, copy=True))

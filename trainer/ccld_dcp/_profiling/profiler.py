@@ -78,16 +78,28 @@ class Profiler:
                 recomputed = self._grow(size, True, plain.tokens[-1], wanted)
                 if size == 1:
                     self._vary(True, recomputed.tokens[-1])
-            shares = [0.0, *np.cumsum(self._kept) / max(1, self._kept.sum())]
-            max_tokens = max(math.prod(self._demands.longest), _MAX_GROWTH * recomputed.tokens[-1])
-            capacity[size] = capacities(
-                plain, recomputed, shares, self._budget, min(max_tokens, self._dry_run.max_tokens)
-            )
+            capacity[size] = self._capacities(size, plain, recomputed)
             if size > 1:
                 self._time(_filled(self._demands.typical, size * min(2, wanted)), size, False)
         exchanges = {size: self._fit_exchange(size) for size in sizes}
         heads, masks = self._anatomy.heads, self._anatomy.masks
         return Costs(self._layers, heads, masks, *self._fit_rates(), exchanges, capacity, self._sample_tokens)
+
+    def _capacities(self, size: int, plain: Peaks, recomputed: Peaks) -> tuple[int, ...]:
+        """Return the max tokens on a rank, for each number of recomputed layers."""
+        shares = [0.0, *np.cumsum(self._kept) / max(1, self._kept.sum())]
+        max_tokens = max(math.prod(self._demands.longest), _MAX_GROWTH * recomputed.tokens[-1])
+        limits = self._budget, min(max_tokens, self._dry_run.max_tokens)
+        found = capacities(plain, recomputed, shares, *limits)
+        if recomputed is plain or self._layers < 2:
+            return found
+        # Recomputing the last layer saves little, since the backward pass needs it at once. So the others save more
+        # than their shares of full recomputation, and a pass that recomputes only them gives a tighter bound.
+        shard = self._dry_run.shard(_filled(self._demands.longest, size * plain.tokens[-1]), size, self._layers - 1)
+        peak = max(self._world.gather(self._dry_run.measure_memory(shard)[0]))
+        shares = [share / shares[-2] for share in shares[:-1]]
+        tighter = capacities(plain, Peaks(plain.tokens[-1:], (peak,)), shares, *limits)
+        return tuple(map(max, found, (*tighter, tighter[-1])))
 
     def _weigh_samples(self) -> None:
         """Measure how many tokens take as much memory as one sample's own fields, with or without recomputation."""

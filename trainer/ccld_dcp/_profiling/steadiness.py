@@ -35,10 +35,13 @@ def steadied(model: nn.Module, device: torch.device, run: Callable[[], object]) 
 
 def _drawing(model: nn.Module, device: torch.device, run: Callable[[], object]) -> set[nn.Module]:
     """Return the modules whose own code draws from torch's generators."""
-    running, found = [model], set()
+    running, found = [model], set[nn.Module]()
 
     def states() -> list[bytes]:
         return [generator.get_state().numpy().tobytes() for generator in _randomness.generators(device)]
+
+    reseed(device)
+    before = states()
 
     def note(entered: nn.Module | None) -> None:
         nonlocal before
@@ -46,8 +49,6 @@ def _drawing(model: nn.Module, device: torch.device, run: Callable[[], object]) 
             found.add(running[-1])
         running[:] = [*running, entered] if entered is not None else running[:-1] or [model]
 
-    reseed(device)
-    before = states()
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
             hooks.enter_context(module.register_forward_pre_hook(lambda module, _: note(module)))

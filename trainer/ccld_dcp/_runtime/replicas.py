@@ -47,7 +47,7 @@ class Replicas:
 
     def check_route(self, ddp: nn.Module | None) -> None:
         """Raise unless `ddp`, the DDP wrapper that a forward pass went through or None, is what `prepare` got."""
-        if ddp not in (self.ddp, self._enclosing or self.ddp) and not getattr(self.ddp, "_use_python_reducer", False):
+        if ddp is not self.ddp and not self._enclosing and not getattr(self.ddp, "_use_python_reducer", False):
             raise TrainerError(
                 "The loop calls another model than prepare() got. Wrap the model in DDP first, and use that in both."
             )

@@ -16,7 +16,7 @@ from .._runtime.replicas import local_part, shard_name
 AUDITED_STEPS = 2  # the second shows whether the optimizers kept the weights alike
 # How far the loop's (loss, gradient) may be from the checked ones. In 16 bits, two ways to write one loss round apart.
 _TOLERANCES, _TOLERANCES_16 = (1e-4, 3e-3), (0.02, 0.25)
-_REPLICA_TOLERANCE = 1e-5  # replicas get the same bits, unless their hardware differs
+_REPLICA_TOLERANCE, _REPLICA_TOLERANCE_16 = 1e-5, 2e-3  # replicas get the same bits, unless their hardware differs
 
 
 class LoopAudit:
@@ -83,12 +83,13 @@ def check_replicas(model: Model) -> None:
     own = {"gradients": sketches.of_gradients(model.module), "weights": sketches.sketch(weights)}
     parts = [shard_name(weight) for weight in weights]
     everyone = model.world.gather({what: _fingerprints(parts, sketch) for what, sketch in own.items()})
+    tolerance = _REPLICA_TOLERANCE_16 if any(weight.itemsize < 4 for weight in weights) else _REPLICA_TOLERANCE
     for what in own:
         first: dict[object, tuple[int, float, float]] = {}
         for rank, fingerprints in enumerate(everyone):
             for part, (value, size) in fingerprints[what].items():
                 other, its_value, its_size = first.setdefault(part, (rank, value, size))
-                if abs(value - its_value) + abs(size - its_size) > _REPLICA_TOLERANCE * max(size, its_size):
+                if abs(value - its_value) + abs(size - its_size) > tolerance * max(size, its_size):
                     raise TrainerError(
                         f"Ranks {other} and {rank} have different {what} after a step's batches, so they would train "
                         "different models. Call the model that prepare() got, leave its gradient sync on, and give "

@@ -29,7 +29,7 @@ class HuggingFace:
         loaded = sys.modules.get("transformers.modeling_utils")
         parts: list[Any] = [each for each in model.modules() if loaded and isinstance(each, loaded.PreTrainedModel)]
         self._generator: Any = next((part for part in parts if part.can_generate()), None)
-        self._decoder = self._generator and _decoder_of(self._generator, parts)
+        self._decoder: Any = self._generator and _decoder_of(self._generator, parts)
         # The parts that attend over the tokens. Encoders of images and of per-sample fields keep their own attention.
         self._parts = [self._decoder] if self._decoder else [] if per_sample and not self._generator else parts
         configs = (getattr(module, "config", None) for part in self._parts for module in part.modules())

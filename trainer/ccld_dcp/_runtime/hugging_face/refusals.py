@@ -15,6 +15,7 @@ _SETTINGS = {
     "layerdrop": "Ranks that share a sample would skip different layers. Set config.layerdrop = 0.",
     "token_dropout": "The model scales embeddings by the share of masked tokens in the batch (token_dropout).",
     "alora_invocation_tokens": "Activated LoRA looks for its tokens once in a batch, and a batch has several samples.",
+    "z_loss_coefficient": "The model's z-loss is a mean over the batch. Set config.z_loss_coefficient = 0.",
     "output_router_logits": (
         "The router's balancing loss depends on which samples share a batch, so it would change with the plan. "
         "Set config.output_router_logits = False."
@@ -47,6 +48,8 @@ def _rotary_limits(module: Any) -> Iterator[tuple[int, str]]:
         reason = f"changes its rotary embedding ({kind}) for all of a batch's samples"
         if "dynamic" in kind:
             yield module.original_max_seq_len, reason
-        elif kind == "longrope":
-            settings = module.config.rope_parameters
-            yield settings.get(layer_type, settings)["original_max_position_embeddings"], reason
+        elif kinds and kind != "default":
+            settings = getattr(getattr(module, "config", None), "rope_parameters", None) or {}
+            settings = settings.get(layer_type, settings)
+            if kind == "longrope" or "long_mscale" in settings:
+                yield settings["original_max_position_embeddings"], reason
