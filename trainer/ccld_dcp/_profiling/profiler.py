@@ -21,6 +21,7 @@ _STEADY_PASS_S = 0.5  # a pass this long is hardly affected by either, so it run
 # The min share of the largest pass's time that is charged to tokens. Otherwise noise can make a tiny model's tokens
 # cost nothing, and the planner would have nothing to balance.
 _MIN_TOKEN_SHARE = 0.01
+_USABLE = 0.95  # of the budget, under the tightest bound; the rest is for scratch space, which a CPU does not count
 _MAX_SAMPLES = 1024  # in a synthetic pass, so that profiling a data set of tiny samples does not take too long
 
 
@@ -89,8 +90,8 @@ class Profiler:
         """Return the max tokens on a rank, for each number of recomputed layers."""
         shares = [0.0, *np.cumsum(self._kept) / max(1, self._kept.sum())]
         max_tokens = max(math.prod(self._demands.longest), _MAX_GROWTH * recomputed.tokens[-1])
-        limits = self._budget, min(max_tokens, self._dry_run.max_tokens)
-        found = capacities(plain, recomputed, shares, *limits)
+        max_tokens = min(max_tokens, self._dry_run.max_tokens)
+        found = capacities(plain, recomputed, shares, self._budget, max_tokens)
         if recomputed is plain or self._layers < 2:
             return found
         # Recomputing the last layer saves little, since the backward pass needs it at once. So the others save more
@@ -98,7 +99,7 @@ class Profiler:
         shard = self._dry_run.shard(_filled(self._demands.longest, size * plain.tokens[-1]), size, self._layers - 1)
         peak = max(self._world.gather(self._dry_run.measure_memory(shard)[0]))
         shares = [share / shares[-2] for share in shares[:-1]]
-        tighter = capacities(plain, Peaks(plain.tokens[-1:], (peak,)), shares, *limits)
+        tighter = capacities(plain, Peaks(plain.tokens[-1:], (peak,)), shares, int(_USABLE * self._budget), max_tokens)
         return tuple(map(max, found, (*tighter, tighter[-1])))
 
     def _weigh_samples(self) -> None:
