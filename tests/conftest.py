@@ -24,6 +24,7 @@ LANES = {
     "test_demo.py": "launchers",
     "test_dcp_examples.py": "launchers",
     "test_dcp_hugging_face.py": "launchers",
+    "test_dcp_lightning.py": "launchers",
     "test_dcp_watched.py": "launchers",
     "test_hook.py": "imports",
     "test_hook_harm.py": "imports",

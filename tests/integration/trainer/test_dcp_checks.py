@@ -172,7 +172,7 @@ def test_rounding_noise_and_experts_are_no_reason_to_refuse(seed):
     model.head = nn.Sequential(nn.Dropout(0.1), Routed(model.head))
     for expert in model.head[1].experts:
         expert.reset_parameters()
-    model.head[1].register_forward_pre_hook(lambda _, given: given[0].bfloat16())
+    model.head[1].register_forward_pre_hook(lambda _, given: given[0].bfloat16())  # the type of its logits
     loss = in_precision(model, torch.bfloat16)
     step = next(dcp.prepare(model, loss=loss).steps(samples([30, 25, 20]), tokens_per_step=80))
     for batch in step:
@@ -184,8 +184,8 @@ class Predicting(Tiny):
     """Returns its logits with its loss, as a transformers model does."""
 
     def forward(self, *arguments, **inputs):
+        logits = []
         with self.head.register_forward_hook(lambda _, given, output: logits.append(output[0])):
-            logits = []
             return {"loss": super().forward(*arguments, **inputs), "logits": logits[0]}
 
 
@@ -229,7 +229,8 @@ def test_a_loop_may_write_the_checked_loss_itself_and_scale_it(own, scale):
     scaler, reference, calls = torch.amp.GradScaler("cpu", scale or 1, enabled=bool(scale)), small(), []
 
     def loop(model, batch):
-        calls.append(calls or model.register_forward_hook(lambda *_: calls.append(None)))
+        if not calls:
+            model.register_forward_hook(lambda *_: calls.append(1))
         batch.backward(scaler.scale(by_token(model, batch.inputs).sum() if own else model(**batch.inputs)["loss"]))
 
     model, step = run_loop(loop)
@@ -237,7 +238,7 @@ def test_a_loop_may_write_the_checked_loss_itself_and_scale_it(own, scale):
         scaler.unscale_(torch.optim.SGD(model.parameters()))
     assert step.loss == pytest.approx(plain_backward(reference, samples(LENGTHS), step.sample_ids))
     assert gradient_error(model, reference) < 1e-5
-    assert calls.count(None) == len(step) * (2 if own else 1)  # the model's own loss needs no second run
+    assert len(calls) == len(step) * (2 if own else 1)  # the model's own loss needs no second run
 
 
 def test_a_batch_names_its_samples_so_that_they_can_be_weighted():
@@ -272,9 +273,10 @@ def test_compiled_blocks_are_not_compiled_again(in_place):
     torch.compiler.reset()
     model, reference, graphs = small(), small(), []
     for place, block in enumerate(model.blocks):
-        block.compile(backend=backend) if in_place else model.blocks.__setitem__(
-            place, torch.compile(block, backend=backend)
-        )
+        if in_place:
+            block.compile(backend=backend)
+        else:
+            model.blocks[place] = torch.compile(block, backend=backend)
     dataset, standing = samples([90, 1, 200, 380, 2, 24], masked=0), 4 * sum(each.nbytes for each in model.parameters())
     steps, recomputed = dcp.prepare(model, memory_limit=standing + 900_000).steps(dataset, tokens_per_step=1), set()
     assert graphs

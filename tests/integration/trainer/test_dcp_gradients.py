@@ -35,11 +35,6 @@ def test_unused_experts_and_a_step_left_early_do_no_harm(lab):
         assert len(errors) == 3 and max(errors.values()) < 1e-5, errors
 
 
-def test_a_step_inside_ddps_forward_pass_is_reduced(lab):
-    for errors in on_ranks(lab, 2, "support.trainer.dcp_ranks", "enclosed()"):
-        assert len(errors) == 2 and max(errors) < 1e-5
-
-
 def test_all_ranks_hear_of_one_ranks_mistake(lab):
     said, other = on_ranks(lab, 2, "support.trainer.dcp_ranks", "disagreements()")
     assert said == other

@@ -201,26 +201,3 @@ def disagreements():
         except dcp.TrainerError as error:
             said.append(str(error))
     return said
-
-
-class Enclosing(nn.Module):
-    """Runs a whole step inside DDP's forward pass, with DDP's reduction off, as Lightning's Trainer does."""
-
-    def __init__(self):
-        super().__init__()
-        self.model = seeded(masks=[{}])
-
-    def forward(self, step=None, **inputs):
-        return self.model(**inputs) if step is None else train(self.model, step)
-
-
-def enclosed():
-    errors, dataset = [], samples([9, 3, 5, 7])
-    for whole in (True, False):
-        wrapper, reference = DistributedDataParallel(Enclosing()), seeded(masks=[{}])
-        (step,) = dcp.prepare(wrapper if whole else wrapper.module.model).steps(dataset, tokens_per_step=99)
-        wrapper.require_backward_grad_sync = False
-        wrapper(step)
-        plain_backward(reference, dataset, step.sample_ids)
-        errors.append(gradient_error(wrapper, reference))
-    return errors

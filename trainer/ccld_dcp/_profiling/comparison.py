@@ -166,10 +166,12 @@ def _compare(dry_run: DryRun, precision: _Precision, expect: _Run, find: _Run) -
 @contextlib.contextmanager
 def _jittered(model: nn.Module, rounding: float, number: int) -> Iterator[None]:
     def jitter(phase: int, module: nn.Module, arguments: Any, output: Any) -> Any:
-        if type(output) is torch.Tensor and output.is_floating_point():
-            factors = 1 + rounding * sketches.wave(output, output.numel(), phase).view(output.shape)
-            return (output * factors).to(output.dtype)
-        return None
+        if type(output) is not torch.Tensor or not output.is_floating_point() or not output.ndim:
+            return None
+        # A product of two vectors, since a number for each logit would take much memory.
+        rows = sketches.wave(output, output.shape[:-1].numel(), phase).view(*output.shape[:-1], 1).to(output.dtype)
+        columns = sketches.wave(output, output.shape[-1], phase).to(output.dtype)
+        return torch.addcmul(output, output * rows, columns, value=1.5 * rounding).to(output.dtype)
 
     with contextlib.ExitStack() as hooks:
         for place, module in enumerate(model.modules()):
