@@ -14,6 +14,7 @@ CANDIDATES = 16  # how many samples from all over the data set to choose from, b
 _CHECKED_TOKENS = (29, 19, 11)
 # The length of a filler pass. One token would be enough, but a model may squeeze away a dimension of size 1.
 _FILLER_TOKENS = 2
+_MODALITIES = "mm_token_type_ids"  # 0 for text; a processor returns it, and a tokenizer does not
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class Examples:
                     f"Sample {sample_ids[place]} has {unchecked}, unlike the samples that the model was checked on. "
                     "Put such a sample first in the data set."
                 )
+        if _MODALITIES in known:
+            samples = {place: _with_modalities(samples[place]) for place in held}
         present, ballast = {name for place in held for name in samples[place].whole}, []
         for sample in self.checked if self.ballasted else ():
             if sample.anchored is not None and not present >= set(sample.whole):
@@ -77,6 +80,14 @@ class Examples:
     def filler(self, max_tokens: int) -> Shard:
         grid = shrunk(self.template.grid, max(1, min(_FILLER_TOKENS, max_tokens)))
         return dataclasses.replace(self.synthetic([grid]), labels=0, filler=True)
+
+
+def _with_modalities(sample: Sample) -> Sample:
+    if sample.anchored is not None or _MODALITIES in sample.fields:
+        return sample
+    return dataclasses.replace(
+        sample, fields=sample.fields | {_MODALITIES: torch.zeros(sample.tokens, dtype=torch.long)}
+    )
 
 
 def _shapes(sample: Sample) -> list[tuple[int, ...]]:

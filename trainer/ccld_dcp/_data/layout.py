@@ -15,7 +15,6 @@ from .samples import IGNORED, Sample, has_labels
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # field names from other trainers and templates
 _READ_APART = ("input_ids", "labels", "shift_labels", "attention_mask", "position_ids", *_LOSS_MASKS)
 _DOCUMENT_BOUNDS = {"seq_lengths": 1, "cu_seq_lens_q": 2}  # of rows that are packed already: the size for one document
-_MODALITIES = "mm_token_type_ids"  # 0 for text; a processor returns it, and a tokenizer does not
 _PACKED = "is packed from several documents, by its {}. Make each a sample: the trainer packs them."
 
 
@@ -76,8 +75,6 @@ class Layout:
                 else f"has image tokens, but no pixel_values, only {list(item)}. Give it what the processor returns."
             )
         if not media:
-            if _MODALITIES in self.arguments and self.placeholders:
-                fields.setdefault(_MODALITIES, torch.zeros_like(ids))
             return Sample((len(ids),), fields, whole)
         return Sample((len(ids),), fields, whole | media, anchored)
 
