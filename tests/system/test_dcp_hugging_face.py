@@ -15,7 +15,7 @@ def test_models_are_trained_exactly_or_refused(lab):
         for case, worst in found["trained"].items():
             assert worst["gradient"] < 1e-5 and worst["loss"] < 1e-5 and worst["most_tokens"] <= 24, case
             assert worst["as_before"], case
-        assert set(found["pictures"]) == {"llava ddp", "qwen2_vl fsdp"}
+        assert set(found["pictures"]) == {"llava ddp", "qwen2_vl fsdp", "projector plain"}
         for case, worst in found["pictures"].items():
             assert worst["gradient"] < 1e-5 and worst["loss"] < 1e-5 and worst["most_tokens"] <= 20, case
         expected = {

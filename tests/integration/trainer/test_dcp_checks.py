@@ -134,6 +134,14 @@ class Noisy(Tiny):
         return super().forward(position_ids=position_ids + torch.randn(position_ids.shape), **inputs)
 
 
+class BalancingWithJitter(Tiny):
+    def forward(self, **inputs):
+        states = self.embedding(inputs["input_ids"])
+        return super().forward(**inputs) + (
+            10 * (states * torch.rand_like(states)).square().mean() if self.training else 0
+        )
+
+
 class NoisyNumbering(Noisy, Numbering):
     pass
 
@@ -156,6 +164,7 @@ class NoisyNumbering(Noisy, Numbering):
         (MixingFirst, "states change when samples are packed"),
         (RotatingByRow, "states change when a sample is cut"),
         (BalancingInTraining, "a sum over tokens, not a mean"),
+        (BalancingWithJitter, "a sum over tokens, not a mean"),
         (NoisyNumbering, "position from position_ids"),
     ],
 )
@@ -163,6 +172,32 @@ def test_a_model_that_would_train_wrongly_is_refused(make, words, precision):
     model = small(make)
     with pytest.raises(dcp.TrainerError, match=words):
         dcp.prepare(model, loss=in_precision(model, precision)).steps(samples(LENGTHS), tokens_per_step=30)
+
+
+def test_a_mean_over_a_short_span_is_refused():
+    class Infilling(Tiny):
+        def forward(self, span, labels, **inputs):
+            return super().forward(labels=labels.masked_fill(~span, -100), **inputs) / span.sum()
+
+    dataset = [each | {"span": torch.arange(len(each["labels"])) // 2 == 21} for each in samples([300, 250, 280])]
+    with pytest.raises(dcp.TrainerError, match="not a mean"):
+        dcp.prepare(small(Infilling)).steps(dataset, tokens_per_step=300)
+
+
+def test_a_model_is_checked_again_in_training_mode():
+    model = small(BalancingInTraining).eval()
+    step = next(dcp.prepare(model).steps(samples(LENGTHS), tokens_per_step=30))
+    with pytest.raises(dcp.TrainerError, match="not a mean"):
+        train(model.train(), step)
+
+
+def test_a_term_that_is_zero_at_first_is_found_in_a_later_step():
+    model = small()
+    with pytest.raises(dcp.TrainerError, match="The loop's loss"):
+        for step in dcp.prepare(model).steps(samples([5] * 12, masked=0), tokens_per_step=5):
+            for batch in step:
+                batch.backward(model(**batch.inputs) + step.number * model.head.weight.square().mean())
+    assert step.number == 9
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -260,6 +295,8 @@ def test_a_batch_names_its_samples_so_that_they_can_be_weighted():
     assert losses == pytest.approx({index: loss.item() for index, loss in expected.items()})
     (mean := sum((1 + index) * loss for index, loss in expected.items()) / sum(counts)).backward()
     assert step.loss == pytest.approx(mean.item()) and gradient_error(model, reference) < 1e-5
+    with pytest.raises(dcp.TrainerError, match="tokens with no label"):
+        run_loop(lambda model, batch: batch.backward(by_token(model, batch.inputs).roll(1), weights=batch.sample_ids))
     with pytest.raises(dcp.TrainerError, match="a number for each of the batch's"):
         run_loop(lambda model, batch: batch.backward(by_token(model, batch.inputs)[1:], weights=batch.sample_ids))
 

@@ -85,7 +85,11 @@ def test_many_short_samples_with_long_captions_stay_within_the_limit():
         (F.scaled_dot_product_attention, captioned([5, 9, 7]), "got 3 rows"),
         (lambda query, key, value: dcp.cross_attention(query, key[:1], value[:1]), captioned([5, 9]), "row for each"),
         (lambda query, key, value: dcp.cross_attention(query[0], key, value), captioned([5, 9]), "takes a query of"),
-        (dcp.cross_attention, captioned([5]) + captioned([9], rows=7), "Pad them all to one shape"),
+        (
+            dcp.cross_attention,
+            captioned([5] * 40) + captioned([3], rows=7) + captioned([5] * 3),
+            "Pad them all to one shape",
+        ),
     ],
 )
 def test_a_caption_that_would_reach_the_wrong_tokens_is_refused(attend, dataset, words):

@@ -108,6 +108,10 @@ def everything():
     refused["activated lora"] = refusal(peft.get_peft_model(model, activated), dataset())
     pictures = {
         f"{make.__name__} {how}": dcp_pictures.trained(make, how)
-        for make, how in ((dcp_pictures.llava, "ddp"), (dcp_pictures.qwen2_vl, "fsdp"))
+        for make, how in (
+            (dcp_pictures.llava, "ddp"),
+            (dcp_pictures.qwen2_vl, "fsdp"),
+            (dcp_pictures.projector, "plain"),
+        )
     }
     return {"trained": {case: trained(*case.split()) for case in cases}, "pictures": pictures, "refused": refused}

@@ -29,6 +29,13 @@ def llava():
     return model, [*model.model.vision_tower.encoder.layers, *model.model.language_model.layers]
 
 
+def projector():
+    """LLaVA's first stage, in which text alone has no gradient."""
+    model, blocks = llava()
+    model.requires_grad_(False).model.multi_modal_projector.requires_grad_(True)
+    return model, blocks
+
+
 def qwen2_vl():
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
     vision = {"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": 32, "patch_size": 2, "temporal_patch_size": 1}
@@ -41,11 +48,11 @@ def qwen2_vl():
 def sample(make, texts, images):
     ids = torch.randint(VOCABULARY, (texts[0],)).tolist()
     for text, (height, width) in zip(texts[1:], images, strict=True):
-        tokens = 4 if make is llava else height * width // 4
+        tokens = 4 if make is not qwen2_vl else height * width // 4
         ids += [START, *[IMAGE] * tokens, END, *torch.randint(VOCABULARY, (text,)).tolist()]
     ids = torch.tensor(ids)
     made = {"input_ids": ids, "labels": ids.masked_fill(ids == IMAGE, -100)}
-    if make is llava:
+    if make is not qwen2_vl:
         return made | ({"pixel_values": torch.randn(len(images), 3, 8, 8)} if images else {})
     patches = torch.randn(sum(height * width for height, width in images), 12)
     pictures = {"pixel_values": patches, "image_grid_thw": torch.tensor([(1, *image) for image in images])}

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from .._errors import TrainerError
 from .samples import Sample, shrunk
 from .shards import Shard, rows_held, shard_of
@@ -21,7 +23,8 @@ _MODALITIES = "mm_token_type_ids"  # 0 for text; a processor returns it, and a t
 class Examples:
     template: Sample  # synthetic samples repeat it
     checked: tuple[Sample, ...]  # different and short, with one of each kind
-    # Whether every pass must run all of the model's encoders, since DDP and FSDP wait for each weight on each rank.
+    # Whether every pass must run all of the model's encoders: DDP and FSDP wait for each weight on each rank, and
+    # under a frozen text decoder, a pass with no image would have no gradient.
     ballasted: bool = False
 
     @classmethod
@@ -55,9 +58,9 @@ class Examples:
     ) -> Shard:
         """Build one rank's part of a pass. `samples` are those that it holds rows of, by their index in `grids`."""
         held = rows_held(grids, size, member)
-        known = {name for sample in self.checked for name in sample.kind}
+        known = {name for sample in self.checked for name in sample.names}
         for place in held if sample_ids else ():
-            if unchecked := [name for name in samples[place].kind if name not in known]:
+            if unchecked := [name for name in samples[place].names if name not in known]:
                 raise TrainerError(
                     f"Sample {sample_ids[place]} has {unchecked}, unlike the samples that the model was checked on. "
                     "Put such a sample first in the data set."
@@ -70,7 +73,8 @@ class Examples:
                 present |= set(sample.whole)
                 ballast.append(sample)
         shard = shard_of(grids, samples, size, member, recomputed, ballast)
-        return dataclasses.replace(shard, sample_ids=tuple(sample_ids[place] for place in held if sample_ids))
+        ids, kinds = tuple(sample_ids[place] for place in held if sample_ids), {samples[place].kind for place in held}
+        return dataclasses.replace(shard, sample_ids=ids, kinds=frozenset(kinds))
 
     def synthetic(self, grids: Sequence[tuple[int, ...]], size: int = 1, member: int = 0, recomputed: int = 0) -> Shard:
         """Build one rank's part of a pass over synthetic samples of the shapes `grids`."""

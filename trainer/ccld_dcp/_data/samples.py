@@ -24,9 +24,14 @@ class Sample:
         return math.prod(self.grid)
 
     @property
+    def names(self) -> list[str]:
+        return sorted([*self.fields, *self.whole])
+
+    @property
     def kind(self) -> tuple[str, ...]:
-        """The names of the fields. Samples of different kinds take different paths through a model."""
-        return tuple(sorted([*self.fields, *self.whole]))
+        """The fields' names, and the shapes that must be alike. Other kinds take other paths through a model."""
+        shapes = [f"{list(each.shape[1:])}" for each in self.whole.values() if self.anchored is None]
+        return (*self.names, *shapes)
 
     def resized(self, grid: tuple[int, ...]) -> "Sample":
         """Return a synthetic sample of shape `grid` that repeats this sample's rows, with every label valid."""
@@ -40,16 +45,20 @@ class Sample:
         return dataclasses.replace(made, whole=whole, anchored=made.anchored if copies else None)
 
     def cropped(self, tokens: int) -> "Sample":
-        """Return the sample's beginning and end, about `tokens` together, and its images. Every label is valid."""
+        """Return about `tokens` rows from all over the sample, and its images. Every label is valid."""
         grid = shrunk(self.grid, tokens)
-        if len(grid) > 1:
-            corner = torch.arange(self.tokens).view(self.grid)[tuple(map(slice, grid))]
-            return self._of_rows(grid, corner.flatten())
-        rows = torch.arange(self.tokens)
-        kept = (rows < grid[0] // 2) | (rows >= self.tokens - (grid[0] + 1) // 2)
-        if self.anchored is not None:  # with the tokens that open and close an image
-            kept |= self.anchored | self.anchored.roll(1) | self.anchored.roll(-1)
-        return self._of_rows((int(kept.sum()),), rows[kept])
+        rows = torch.arange(self.tokens).view(self.grid)
+        for axis, (count, extent) in enumerate(zip(grid, self.grid, strict=True)):
+            rows = rows.index_select(axis, torch.arange(count) * (extent - 1) // max(1, count - 1))
+        rows = rows.flatten()
+        for each in self.fields.values() if self.anchored is None else ():
+            if each.ndim == 1 and each.any() and not each[rows].any():  # such as a mask for the loss
+                rows[len(rows) // 2] = each.nonzero()[0, 0]
+        if self.anchored is None:
+            return self._of_rows(grid, rows)
+        kept = self.anchored | self.anchored.roll(1) | self.anchored.roll(-1)  # with the tokens around an image
+        kept[rows] = True
+        return self._of_rows((int(kept.sum()),), kept.nonzero().flatten())
 
     def _of_rows(self, grid: tuple[int, ...], rows: torch.Tensor) -> "Sample":
         fields = {name: each[rows] for name, each in self.fields.items()}

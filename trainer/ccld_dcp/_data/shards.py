@@ -32,6 +32,7 @@ class Shard:
     before: Fields = field(default_factory=dict)
     after: Fields = field(default_factory=dict)
     sample_ids: tuple[int, ...] = ()  # of the samples that this rank holds rows of
+    kinds: frozenset[object] = frozenset()  # of those samples
     filler: bool = False  # a filler runs only for its collectives, and its loss has weight 0
 
     @property

@@ -6,6 +6,7 @@ one token at a time. So the check needs no other rank, and all ranks run the sam
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -71,8 +72,11 @@ def check_packed_and_cut(dry_run: DryRun, in_16_bits: bool) -> None:
 
 
 def checked_samples(dry_run: DryRun) -> list[Sample]:
-    """Return the examples, short enough to share one pass."""
-    samples = dry_run.examples.checked
+    """Return the examples, short enough to share one pass unless their images are too large."""
+    samples = list(dry_run.examples.checked)
+    if samples[-1].anchored is not None and len(samples) > max(2, len({sample.kind for sample in samples})):
+        samples = samples[: -1 if sum(sample.tokens for sample in samples) > dry_run.max_tokens else None]
+    samples.sort(key=lambda sample: sample.anchored is not None)  # the last pass reduces, so it needs a gradient
     share = min(1.0, dry_run.max_tokens / sum(sample.tokens for sample in samples))
     made = [sample.cropped(max(1, int(share * sample.tokens))) for sample in samples]
     for sample in made if dry_run.model.layout.causal_lm else ():
@@ -143,6 +147,12 @@ def _compare(dry_run: DryRun, precision: _Precision, expect: _Run, find: _Run) -
     """Return how the two runs differ by more than rounding, if they do. All ranks get the same answer."""
     model, world = dry_run.model, dry_run.model.world
     expected, found = expect(), find()
+    loss = world.broadcast(float(expected[0]))
+    if not math.isfinite(loss) or not (loss or model.layout.causal_lm):
+        raise TrainerError(
+            f"The loss of a few shortened samples is {loss}, so it cannot be checked. Make it a sum over tokens, "
+            "not a mean, and call the field of targets labels, with -100 where there is none."
+        )
     if expected[1].shape != found[1].shape:
         expected[1] = found[1] = expected[0] * 0
     sizes, errors = sketches.norms(world, expected), sketches.norms(world, expected, found)

@@ -81,7 +81,7 @@ def _check_tokens_apart(dry_run: DryRun, longest: tuple[int, ...]) -> tuple[Anat
     def leaving(module: nn.Module, arguments: Any, output: Any) -> Any:
         if (states := by_token(output, tokens)) is None:
             return None
-        outputs[module in model.blocks] = states
+        outputs[module in model.candidates] = states
         embedded = not first and tokens not in taken and torch.is_tensor(output) and output.shape[:2] == (1, tokens)
         return nudging(output) if embedded and next(module.children(), None) is None else None
 
@@ -93,7 +93,7 @@ def _check_tokens_apart(dry_run: DryRun, longest: tuple[int, ...]) -> tuple[Anat
 
     # Keep the hooks during the backward pass, because a model may recompute its own blocks there.
     with model.running(shard, False, tokenwise) as current, contextlib.ExitStack() as hooks:
-        for block in model.blocks:
+        for block in model.candidates:
             hooks.enter_context(block.register_forward_pre_hook(entering, with_kwargs=True))
         for module in model.module.modules():
             hooks.enter_context(module.register_forward_hook(leaving))
@@ -121,12 +121,12 @@ def _check_tokens_apart(dry_run: DryRun, longest: tuple[int, ...]) -> tuple[Anat
 
 
 def _sort_blocks(dry_run: DryRun) -> None:
-    """Keep the blocks that a pass with every kind of sample runs, in that order."""
+    """Add the blocks that a pass with every kind of sample runs, in that order. Earlier plans keep their meaning."""
     model, samples = dry_run.model, checked_samples(dry_run)
     shard = dry_run.examples.shard([sample.grid for sample in samples], dict(enumerate(samples)))
     order: list[nn.Module] = []
     with torch.no_grad(), model.running(shard, False, Tokenwise()), contextlib.ExitStack() as hooks:
-        for block in model.blocks:
+        for block in model.candidates:
             hooks.enter_context(block.register_forward_pre_hook(lambda block, _: order.append(block)))
         model.loss(model.inputs(shard, copy=True))
-    model.blocks = list(dict.fromkeys(order))
+    model.blocks = list(dict.fromkeys([*model.blocks, *order]))

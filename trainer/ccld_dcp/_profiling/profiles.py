@@ -18,8 +18,8 @@ from .._planning.costs import Costs, Exchange, Mask, Rates
 from .._randomness import digest
 from .._runtime.model import Model
 from . import memory
-from .dry_run import dry_running
-from .inspection import inspect
+from .dry_run import DryRun, dry_running
+from .inspection import Anatomy, inspect
 from .profiler import Demands, Profiler
 
 _log = logging.getLogger("ccld_dcp")
@@ -55,10 +55,15 @@ def profile_of(
     Each run checks the model anew, because its code may have changed since the profile was measured.
     """
     world, budget = model.world, _budget(model, limits.memory)
+
+    def check_again() -> None:
+        if any(world.gather(_subject(model, examples) not in model.checked)):
+            with dry_running(model, examples, limits.max_tokens) as dry_run:
+                _checked(dry_run, demands)
+
     with dry_running(model, examples, limits.max_tokens) as dry_run:
-        kinds = sorted({(len(sample.grid), sample.kind) for sample in examples.checked})
-        subject = digest(_structure(model), kinds, torch.is_autocast_enabled(world.device.type))
-        anatomy = model.checked[subject] = model.checked.get(subject) or inspect(dry_run, demands.longest)
+        anatomy = _checked(dry_run, demands)
+        model.audits.check_again = check_again
         whole = [(name, tuple(field.shape)) for name, field in examples.template.whole.items()]
         key = _key_of(model, anatomy, demands, whole, limits.max_tokens, limits.parallel_sizes)
         known = [current, _load(cache, key)] if world.rank == 0 else []
@@ -75,6 +80,21 @@ def profile_of(
         )
         _save(cache, profile)
     return profile
+
+
+def _checked(dry_run: DryRun, demands: Demands) -> Anatomy:
+    known, subject = dry_run.model.checked, _subject(dry_run.model, dry_run.examples)
+    if len(set(dry_run.model.world.gather(subject))) > 1:  # they could not run the check together
+        if not known:
+            raise TrainerError("The ranks' models differ in their layers, frozen weights or training mode.")
+        subject = next(reversed(known))  # as when one rank has generated text, and was left in eval mode
+    anatomy: Anatomy = known.get(subject) or known.setdefault(subject, inspect(dry_run, demands.longest))
+    return anatomy
+
+
+def _subject(model: Model, examples: Examples) -> int:
+    kinds = sorted({(len(sample.grid), sample.kind) for sample in examples.checked})
+    return digest(_structure(model), kinds, torch.is_autocast_enabled(model.world.device.type))
 
 
 def _budget(model: Model, limit: int | None) -> int:

@@ -1,7 +1,7 @@
 """Takes the randomness out of a model for a while, and leaves it in training mode as far as it can."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,9 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .. import _randomness
 from .._runtime.overrides import overridden
 
-_aten = torch.ops.aten
-_FRACTIONS = (_aten.rand, _aten.rand_like, _aten.randn, _aten.randn_like, _aten.normal, _aten.normal_, _aten.uniform_)
-_INTEGERS = (_aten.randint, _aten.randint_like)
+_FRACTIONS = ("rand", "rand_like", "randn", "randn_like", "normal", "normal_", "uniform_", "exponential_")
+# The constant that replaces each operator's random numbers. None is the largest that it could draw.
+_NOISE = {**dict.fromkeys(_FRACTIONS, 0.5), "randint": None, "randint_like": None}
+_CHOICES = {"bernoulli": 1, "bernoulli_": 1, "multinomial": 0}
 
 
 def reseed(device: torch.device) -> None:
@@ -23,13 +24,15 @@ def reseed(device: torch.device) -> None:
 
 @contextlib.contextmanager
 def steadied(model: nn.Module, device: torch.device, run: Callable[[], object]) -> Iterator[None]:
-    """Put the modules that draw random numbers in `run` into eval mode. If some still draw, give them a constant."""
+    """Put the modules that apply dropout in `run` into eval mode, and replace any other noise by a constant."""
     with contextlib.ExitStack() as changes:
-        drawing = _drawing(model, device, run)
-        for module in drawing:
-            changes.enter_context(overridden(module, "training", False))
-        if drawing and _drawing(model, device, run):
-            changes.enter_context(_ConstantNoise())  # type: ignore[no-untyped-call]
+        if _drawing(model, device, run):
+            with _ConstantNoise(device, _NOISE):
+                dropping = _drawing(model, device, run)
+            for module in dropping:
+                changes.enter_context(overridden(module, "training", False))
+            if _drawing(model, device, run):
+                changes.enter_context(_ConstantNoise(device, _NOISE | _CHOICES))
         yield
 
 
@@ -59,8 +62,14 @@ def _drawing(model: nn.Module, device: torch.device, run: Callable[[], object]) 
 
 
 class _ConstantNoise(TorchDispatchMode):
+    def __init__(self, device: torch.device, constants: Mapping[str, float | None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._device, self._constants = device, constants
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func.overloadpacket in _INTEGERS:
-            return result.fill_(max(each for each in args if isinstance(each, int)) - 1)
-        return result.fill_(0.5) if func.overloadpacket in _FRACTIONS else result
+        if (name := func.overloadpacket.__name__) not in self._constants:
+            return func(*args, **(kwargs or {}))
+        with _randomness.preserved(self._device):
+            result = func(*args, **(kwargs or {}))
+        constant = self._constants[name]
+        return result.fill_(max(each for each in args if isinstance(each, int)) - 1 if constant is None else constant)

@@ -27,14 +27,14 @@ def _is_composite(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def recomputing(blocks: Sequence[nn.Module], count: int) -> Iterator[None]:
-    """Checkpoint the first `count` blocks. Only `forward` is repeated, so hooks such as FSDP's still run once."""
+def recomputing(blocks: Sequence[nn.Module], chosen: Sequence[nn.Module]) -> Iterator[None]:
+    """Checkpoint the `chosen` blocks only. Only `forward` is repeated, so hooks such as FSDP's still run once."""
     with contextlib.ExitStack() as changes:
-        for place, block in enumerate(blocks):
+        for block in blocks:
             if getattr(block, "gradient_checkpointing", False):  # transformers' own switch is for all layers or none
                 changes.enter_context(overridden(block, "gradient_checkpointing", False))
-            if place < count:
-                changes.enter_context(overridden(block, "forward", functools.partial(_recomputed, block.forward)))
+        for block in chosen:
+            changes.enter_context(overridden(block, "forward", functools.partial(_recomputed, block.forward)))
         yield
 
 

@@ -33,6 +33,8 @@ class RunningPass:
     stopwatch: Stopwatch
 
     def backward(self, loss: torch.Tensor, weight: float) -> None:
+        if not loss.requires_grad:  # the check's text alone, where only an image's path is trained
+            return
         with contextlib.ExitStack() as reducing:
 
             def pause() -> None:
@@ -45,6 +47,17 @@ class RunningPass:
         self.scope.awaits_backward = False
 
 
+@dataclass
+class Audits:
+    """What is still to be checked while the model trains."""
+
+    trained_steps: int = 0
+    loop_is_due: bool = True
+    kinds: frozenset[object] = frozenset()  # of the samples on which the loop was audited
+    modes: list[bool] | None = None  # in which the model was checked last
+    check_again: Callable[[], None] = lambda: None
+
+
 class Model:
     def __init__(
         self, module: nn.Module, blocks: Sequence[nn.Module] | None, loss: Loss | None, per_sample: Sequence[str]
@@ -53,20 +66,27 @@ class Model:
             raise TrainerError(f"per_sample must be a list of field names, and is {per_sample!r}.")
         self.module, self._loss, self.scalers = module, loss, Scalers()
         self.trains_on_own_loss = False  # the checked loss is what `module(**inputs)` returns
-        self.audited_steps = 0
+        self.audits = Audits()
+        self._modules = list(module.modules())
         self.checked: dict[int, Any] = {}  # what the check found, by a digest of what it was run on
         self.hugging_face = HuggingFace(module, frozenset(per_sample))
         self.layout = self.hugging_face.layout
         self.world = World(device_of(module))
         self.copy_stream = torch.cuda.Stream(self.world.device) if self.world.device.type == "cuda" else None
         self.replicas = replicas_of(module, self.world)
-        self.blocks = list(dict.fromkeys(find_blocks(module) if blocks is None else blocks))
-        if not set(self.blocks) <= set(module.modules()):
+        self.candidates = list(dict.fromkeys(find_blocks(module) if blocks is None else blocks))
+        self.blocks: list[nn.Module] = []  # the candidates that run, in the order in which they are recomputed
+        if not set(self.candidates) <= set(module.modules()):
             raise TrainerError("blocks must be modules of the model.")
 
+    def modes(self) -> list[bool]:
+        return [module.training for module in self._modules]
+
     def adapted(self, examples: Examples) -> Examples:
-        """Return the examples with the ballast that this model's wrapper needs."""
-        return dataclasses.replace(examples, ballasted=self.replicas.reduces_in_backward)
+        """Return the examples with the ballast that this model needs."""
+        return dataclasses.replace(
+            examples, ballasted=self.replicas.reduces_in_backward or self.hugging_face.frozen_text
+        )
 
     @contextlib.contextmanager
     def running(
@@ -82,7 +102,7 @@ class Model:
             # `torch.compile` would compile everything again for a dimension of size 1.
             torch.compiler.set_stance("force_eager") if scope.tokens == 1 else contextlib.nullcontext(),
             self.hugging_face.untouched() if untouched else self.hugging_face.attending(shard, self.world.device),
-            recomputing(self.blocks, shard.recomputed),
+            recomputing(self.candidates, self.blocks[: shard.recomputed]),
             self.replicas.one_pass(last, stopwatch),
         ):
             yield RunningPass(scope, stopwatch)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import nn
 
+from .._data.samples import IGNORED, has_labels
+from .._data.shards import Shard
 from .._errors import TrainerError
 from .._profiling.dry_run import buffers_kept
 from .._runtime import sketches
@@ -13,7 +15,9 @@ from .._runtime.calls import Calls
 from .._runtime.model import Model
 from .._runtime.replicas import local_part, shard_name
 
-AUDITED_STEPS = 2  # the second shows whether the optimizers kept the weights alike
+AUDITED_STEPS = 2  # in which replicas are compared; the second shows whether the optimizers kept the weights alike
+# The loop is audited in these steps too, because a term of its loss may be 0 at the start, as with a new LoRA.
+LATER_AUDITS = (10, 100)
 # How far the loop's (loss, gradient) may be from the checked ones. In 16 bits, two ways to write one loss round apart.
 _TOLERANCES, _TOLERANCES_16 = (1e-4, 3e-3), (0.02, 0.25)
 _REPLICA_TOLERANCE, _REPLICA_TOLERANCE_16 = 1e-5, 2e-3  # replicas get the same bits, unless their hardware differs
@@ -24,11 +28,13 @@ class LoopAudit:
 
     def __init__(self, model: Model) -> None:
         self._model, self.calls = model, Calls(model.module)
-        self._unchecked = self._weighted = self._in_16_bits = False
+        self._unchecked = self._weighted = self._in_16_bits = self._misplaced = False
         model.replicas.rest()
         self._before = sketches.of_gradients(model.module)  # a loop may leave earlier gradients in place
 
-    def note(self, loss: torch.Tensor, scaled: bool, weighted: bool, in_16_bits: bool) -> None:
+    def note(self, shard: Shard, loss: torch.Tensor, scaled: bool, weighted: bool, in_16_bits: bool) -> None:
+        if weighted and has_labels(shard.fields) and shard.fields["labels"].numel() == loss.numel():
+            self._misplaced |= bool(loss.detach().flatten().cpu()[shard.fields["labels"].flatten() == IGNORED].any())
         self._unchecked |= not (self._model.trains_on_own_loss and self.calls.returned(loss, scaled))
         self._weighted |= weighted
         self._in_16_bits |= in_16_bits
@@ -39,8 +45,10 @@ class LoopAudit:
         Return False if this step cannot tell, because its scaled gradients overflowed.
         """
         module, world = self._model.module, self._model.world
-        flags = torch.tensor([self._unchecked, self._weighted, self._in_16_bits], dtype=torch.int64)
-        unchecked, weighted, in_16_bits = world.sum(flags).tolist()
+        flags = torch.tensor([self._unchecked, self._weighted, self._in_16_bits, self._misplaced], dtype=torch.int64)
+        unchecked, weighted, in_16_bits, misplaced = world.sum(flags).tolist()
+        if misplaced:
+            raise TrainerError("The loop gives a loss to tokens with no label. The batch's labels are shifted already.")
         if not unchecked:
             return True
         found = [now - before for now, before in zip(sketches.of_gradients(module), self._before, strict=True)]
@@ -93,7 +101,8 @@ def check_replicas(model: Model) -> None:
                     raise TrainerError(
                         f"Ranks {other} and {rank} have different {what} after a step's batches, so they would train "
                         "different models. Call the model that prepare() got, leave its gradient sync on, and give "
-                        "every rank the same weights and optimizer."
+                        "every rank the same weights and optimizer. If a pass may leave weights unused, give DDP "
+                        "find_unused_parameters=True."
                     )
 
 

@@ -63,8 +63,8 @@ class Batch:
 class Prefetcher:
     """Copies each batch to the GPU while the previous one computes. The first copy overlaps with the previous step."""
 
-    def __init__(self, model: Model, shards: Sequence[Shard], copy: bool) -> None:
-        self._model, self._shards, self._copy = model, shards, copy
+    def __init__(self, model: Model, shards: Sequence[Shard]) -> None:
+        self._model, self._shards = model, shards
         self._next = self._start(0)
 
     def take(self, place: int) -> dict[str, Any]:
@@ -82,6 +82,6 @@ class Prefetcher:
         if place == len(self._shards):
             return {}
         if not self._model.copy_stream:
-            return self._model.inputs(self._shards[place], self._copy)
+            return self._model.inputs(self._shards[place])
         with torch.cuda.stream(self._model.copy_stream):
             return self._model.inputs(self._shards[place].pin_memory())

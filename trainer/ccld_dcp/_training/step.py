@@ -52,10 +52,13 @@ class Step:
 
     def __iter__(self) -> Iterator[Batch]:
         model, shards, world = self._model, self._load.shards, self._model.world
-        prefetcher = Prefetcher(model, shards, copy=not model.audited_steps)  # the audit may need them again
-        self._count_labels()
-        auditing = model.audited_steps < audit.AUDITED_STEPS and torch.is_grad_enabled()
-        loop = audit.LoopAudit(model) if auditing and not model.audited_steps else None
+        audits, kinds = model.audits, frozenset[object]().union(*(shard.kinds for shard in shards if not shard.filler))
+        prefetcher, modes = Prefetcher(model, shards), model.modes()
+        due, switched = self._count_labels(audits.loop_is_due or not kinds <= audits.kinds, modes != audits.modes)
+        if switched and torch.is_grad_enabled():  # such as by `model.train()` after `run.steps`
+            audits.check_again()
+            audits.modes = modes
+        loop = audit.LoopAudit(model) if due and torch.is_grad_enabled() else None
         if torch.is_grad_enabled():
             self._reporter.begin(self.number, self._load, len(model.blocks))
         # The loss, the batches with no loss, the loss without weights, and the batches that were trained on.
@@ -63,14 +66,14 @@ class Step:
         trained: list[Stopwatch] = []
         scales: list[torch.Tensor | None] = []
 
-        def backward(current: RunningPass, weight: float, loss: torch.Tensor, unweighted: torch.Tensor) -> None:
-            scale = model.scalers.scale_of(unweighted)
+        def backward(current: RunningPass, shard: Shard, loss: torch.Tensor, unweighted: torch.Tensor) -> None:
+            weight, scale = self._weight(shard), model.scalers.scale_of(unweighted)
             sums = torch.stack([loss.detach().sum(dtype=tally.dtype), unweighted.detach().sum(dtype=tally.dtype)])
             tally[::2].add_(sums if scale is None else sums / scale, alpha=weight)
             if loss.requires_grad:
                 model.replicas.check_route(current.scope.ddp)
                 if loop and weight:
-                    loop.note(unweighted, scale is not None, loss is not unweighted, current.scope.in_16_bits)
+                    loop.note(shard, unweighted, scale is not None, loss is not unweighted, current.scope.in_16_bits)
                 current.backward(loss, weight * world.size)  # the reduction takes the ranks' mean, not their sum
                 trained.append(current.stopwatch)
                 scales.append(scale)
@@ -78,8 +81,9 @@ class Step:
         with model.replicas.step(), model.hugging_face.guarding():
             for place, shard in enumerate(shards):
                 inputs = prefetcher.take(place)
+                inputs = model.inputs(shard, copy=True) if loop else inputs  # the audit may need the shard unchanged
                 with self._running(place) as current, loop.calls.watching(inputs) if loop else contextlib.nullcontext():
-                    batch = Batch(inputs, shard, functools.partial(backward, current, self._weight(shard)))
+                    batch = Batch(inputs, shard, functools.partial(backward, current, shard))
                     yield batch
                 if batch._backward:
                     batch._backward = None
@@ -95,11 +99,17 @@ class Step:
         model.replicas.reduce()
         tally[3].add_(len(trained))
         self._loss = world.sum(tally)
-        if auditing and self._loss[3]:
+        # The tally says whether any rank trained. Only an audit waits for it.
+        if (loop or audits.trained_steps < audit.AUDITED_STEPS) and self._loss[3]:
             audit.check_replicas(model)
-            again = functools.partial(self._run_checked_loss, scales)
-            if self.label_count and (not loop or loop.check(float(self._loss[2]), again)):
-                model.audited_steps += 1
+            if loop:
+                again = functools.partial(self._run_checked_loss, scales)
+                audits.loop_is_due = not (self.label_count and loop.check(float(self._loss[2]), again))
+                audits.kinds = audits.kinds.union(*world.gather(kinds))
+            audits.trained_steps += 1
+        elif audits.trained_steps >= audit.AUDITED_STEPS and training:
+            audits.trained_steps += 1
+            audits.loop_is_due |= audits.trained_steps + 1 in audit.LATER_AUDITS
         self._done(training)
 
     @contextlib.contextmanager
@@ -125,13 +135,18 @@ class Step:
         model.replicas.reduce()
         return float(model.world.sum(total))
 
-    def _count_labels(self) -> None:
-        """Count all ranks' valid labels. Also check that their plans match, or all-to-alls would mix up data."""
+    def _count_labels(self, *flags: bool) -> list[bool]:
+        """Count all ranks' valid labels, and return whether each flag is set on any rank.
+
+        Also check that their plans match, or all-to-alls would mix up data.
+        """
         world, digest = self._model.world, self._load.plan_digest % 2**_DIGEST_BITS
-        labels, digests = world.sum(torch.tensor([sum(shard.labels for shard in self._load.shards), digest])).tolist()
+        own = [sum(shard.labels for shard in self._load.shards), digest, *flags]
+        labels, digests, *counts = world.sum(torch.tensor(own)).tolist()
         if digests != digest * world.size:
             raise TrainerError(
                 f"The ranks have different plans for step {self.number}. Give all the same data set, lengths, "
                 "tokens_per_step, seed and epoch, and load the same state on each."
             )
         self._label_count = int(labels)
+        return list(map(bool, counts))

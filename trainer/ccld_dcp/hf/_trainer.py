@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import functools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -275,7 +276,20 @@ class Trainer(transformers.Trainer):
             run = before[1] if before and before[0] == number else self._run_of(self.model_wrapped).state_dict()
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{number}")
             save_position(folder, self._order(), *self._epoch.next_after(number), run)
-        super()._save_checkpoint(model, trial)
+        with contextlib.ExitStack() as changes:
+            if isinstance(self.model, transformers.PreTrainedModel):
+                # Otherwise it renames some models' weights, such as Qwen2-VL's, and resuming does not rename them back.
+                saving = functools.partial(self.model.save_pretrained, save_original_format=False)
+                changes.enter_context(overridden(self.model, "save_pretrained", saving))
+            super()._save_checkpoint(model, trial)
+
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        if load_result.missing_keys and load_result.unexpected_keys:
+            raise TrainerError(
+                f"The checkpoint has {load_result.unexpected_keys[0]}, and lacks {load_result.missing_keys[0]}, so "
+                "training would go on without its weights. Load it with from_pretrained, and train from there."
+            )
+        super()._issue_warnings_after_load(load_result)
 
     def _init_training_state(
         self,

@@ -28,10 +28,13 @@ class HuggingFace:
     def __init__(self, model: nn.Module, per_sample: frozenset[str]) -> None:
         loaded = sys.modules.get("transformers.modeling_utils")
         parts: list[Any] = [each for each in model.modules() if loaded and isinstance(each, loaded.PreTrainedModel)]
+        trained = {each for each in model.parameters() if each.requires_grad}
+        if per_sample and not any(trained <= set(part.parameters()) for part in parts):
+            parts = []  # they encode the fields for a model of the user's own
         self._generator: Any = next((part for part in parts if part.can_generate()), None)
         self._decoder: Any = self._generator and _decoder_of(self._generator, parts)
-        # The parts that attend over the tokens. Encoders of images and of per-sample fields keep their own attention.
-        self._parts = [self._decoder] if self._decoder else [] if per_sample and not self._generator else parts
+        # The parts that attend over the tokens. An encoder of images keeps its own attention.
+        self._parts = [self._decoder] if self._decoder else parts
         configs = (getattr(module, "config", None) for part in self._parts for module in part.modules())
         self._configs = list({id(each): each for each in configs if hasattr(each, "_attn_implementation")}.values())
         self.layout = self._layout(model, parts, per_sample)
@@ -42,6 +45,10 @@ class HuggingFace:
             transformers: Any = sys.modules["transformers"]
             transformers.AttentionInterface.register(_NAME, attend)
             transformers.AttentionMaskInterface.register(_NAME, Window)
+
+    @property
+    def frozen_text(self) -> bool:
+        return bool(self._decoder) and not any(each.requires_grad for each in self._decoder.parameters())
 
     def _layout(self, model: nn.Module, parts: list[Any], per_sample: frozenset[str]) -> Layout:
         if not self._generator:
@@ -134,6 +141,8 @@ def _called_plainly(forward: Callable[..., Any], /, *arguments: Any, **keywords:
     del keywords["shift_labels"]
     divisor = keywords.pop("num_items_in_batch", None) or labels
     output = forward(*arguments, **keywords | {"labels": shifted.roll(1, dims=1)})
+    if isinstance(output, tuple):
+        return output[0] * labels / divisor, *output[1:]
     if getattr(output, "loss", None) is not None:
         output.loss = output.loss * labels / divisor
     return output
