@@ -24,13 +24,14 @@ LANES = {
     "test_demo.py": "launchers",
     "test_dcp_examples.py": "launchers",
     "test_dcp_hugging_face.py": "launchers",
+    "test_dcp_hf_trainer.py": "launchers",
     "test_dcp_lightning.py": "launchers",
     "test_dcp_watched.py": "launchers",
     "test_hook.py": "imports",
     "test_hook_harm.py": "imports",
     "test_command_line.py": "imports",
     "test_dcp_gradients.py": "trainer",
-    "test_dcp_hf_trainer.py": "trainer",
+    "test_dcp_streams.py": "trainer",
     "test_page.py": "page",  # or each worker would start a browser
     # These share a PostgreSQL server, which each worker would have to make for itself.
     "test_store.py": "postgres",

@@ -41,11 +41,3 @@ def test_all_ranks_hear_of_one_ranks_mistake(lab):
     expected = ("from 5 to 6 samples", "Sample 1 is a str", "different plans for step 0", "another model than prepare")
     expected += ("Ranks 0 and 1 have different weights", "Ranks 0 and 1 have different gradients")
     assert all(words in message for words, message in zip(expected, said, strict=True))
-
-
-@pytest.mark.parametrize("size", [2, 3])
-def test_the_video_example_with_its_captions_is_its_plain_version(lab, size):
-    for found in on_ranks(lab, size, "support.trainer.dcp_video", "under_each_wrapper()"):
-        assert len(found) == 3
-        for how, (gradient, loss, ranks, samples) in found.items():
-            assert gradient < 1e-5 and loss < 1e-5 and ranks > 1 and samples > 1, how

@@ -245,7 +245,7 @@ def streamed(resume=False):
 
 
 def with_images():
-    """LLaVA, where one sample in the middle has an image, which the collator makes."""
+    """LLaVA, where one sample in the middle has an image, which the collator makes. It is resumed."""
 
     def llava():
         vision = {"model_type": "clip_vision_model", "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
@@ -267,8 +267,10 @@ def with_images():
     samples = rows([7, 3, 5, 4] * 5)
     samples[4]["input_ids"][1:5], samples[4]["labels"][1:5] = [2] * 4, [-100] * 4
     samples[4]["image"] = torch.arange(48.0).view(3, 4, 4)
-    trainer = trainer_of("images", llava(), samples, {"data_collator": collator}, remove_unused_columns=False)
-    return errors(trainer, llava(), steps_of(samples), loss)
+    options = {"remove_unused_columns": False, "save_strategy": "steps", "save_steps": 2}
+    first, second = (trainer_of("images", llava(), samples, {"data_collator": collator}, **options) for _ in range(2))
+    first.train()
+    return errors(second, llava(), steps_of(samples), loss, resume=f"{first.args.output_dir}/checkpoint-2")
 
 
 def shifting_loss(outputs, labels, num_items_in_batch):

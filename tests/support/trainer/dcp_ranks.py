@@ -22,6 +22,7 @@ from support.trainer.dcp_models import (
     wrapped,
 )
 
+PATIENCE_S = 300  # a call trains many models, on more ranks than there are cores
 WRAPPERS = ("plain", "ddp", "fsdp", "fsdp_gathered")
 # For each world, some steps: the first rank, size and recomputed layers of each pass. They have mixed sizes, uneven
 # accumulation, a shared pass that is one member's last and not another's, and ranks with no work.
@@ -41,7 +42,9 @@ def on_ranks(lab, size, module, call):
     print(json.dumps({module}.{call}))
     dist.barrier()
     """
-    return [json.loads(rank.finish().out) for rank in lab.gloo_job(size, body, XDG_CACHE_HOME=lab.folder)]
+    ranks = lab.gloo_job(size, body, XDG_CACHE_HOME=lab.folder)
+    ranks[0].wait(PATIENCE_S)
+    return [json.loads(rank.finish().out) for rank in ranks]
 
 
 def scripted(sample_ids, grids, costs, world_size, *, lockstep, turn):
