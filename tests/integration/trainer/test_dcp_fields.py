@@ -7,6 +7,8 @@ from torch import nn
 
 import ccld_dcp as dcp
 from ccld_dcp._data.layout import Layout
+from ccld_dcp._planning.costs import Rates
+from ccld_dcp._profiling.profiler import Profiler
 from support.trainer.dcp_models import Tiny, peak_bytes, samples, seeded, train
 
 IMAGE = 9
@@ -77,6 +79,14 @@ def test_many_short_samples_with_long_captions_stay_within_the_limit():
     (step,) = run.steps(captioned([300] + [2] * 40), tokens_per_step=400)
     train(model, step)
     assert room / 3 < peak_bytes(lambda: train(model, step)) <= room
+
+
+def test_the_probe_hears_of_the_time_that_captions_take(monkeypatch):
+    model, told = seeded(Captioned), []
+    monkeypatch.setattr(Profiler, "_fit_rates", lambda _: (Rates(0, 0.01, (0,), sample_seconds=1), Rates(0, 0, (0,))))
+    monkeypatch.setattr("ccld_dcp._training.reporting._tell", lambda *values: told.append(values))
+    train(model, next(dcp.prepare(model, per_sample=["caption"]).steps(captioned([5, 9, 6]), tokens_per_step=20)))
+    assert told[0][:3] == ("planned", 0, pytest.approx(20 * 0.01 + 3))
 
 
 @pytest.mark.parametrize(

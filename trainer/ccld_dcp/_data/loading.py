@@ -94,7 +94,7 @@ class StepLoader:
     def _computing_seconds(self, shard: Shard) -> float:
         alone = dataclasses.replace(self.costs, exchanges={shard.size: Exchange(0, 0)})
         pairs = [float(mask.pairs(np.array(shard.grids)).sum()) for mask in alone.masks]
-        return alone.seconds(sum(shard.counts), pairs, shard.size, shard.recomputed)
+        return alone.seconds(sum(shard.counts), pairs, shard.size, shard.recomputed, samples=len(shard.grids))
 
 
 @dataclass(frozen=True)
