@@ -6,15 +6,18 @@ import torch.nn.functional as F
 from torch import nn
 
 import ccld_dcp as dcp
-from support.trainer.dcp_models import Block, Tiny, gradient_error, plain_backward, samples, seeded, train
+from support.trainer.dcp_models import (
+    CAUSAL,
+    LENGTHS,
+    Block,
+    Tiny,
+    gradient_error,
+    plain_backward,
+    samples,
+    small,
+    train,
+)
 from support.trainer.dcp_ranks import Routed
-
-CAUSAL = {"is_causal": True}
-LENGTHS = [20, 3, 9, 14, 1, 7, 12, 5]
-
-
-def small(make=Tiny):
-    return seeded(make, masks=[CAUSAL, CAUSAL])
 
 
 def in_precision(model, precision):

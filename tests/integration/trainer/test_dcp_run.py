@@ -17,15 +17,19 @@ import ccld_dcp as dcp
 from ccld_dcp._profiling.fitting import fit_terms
 from ccld_dcp._profiling.profiler import Profiler
 from support.paths import RELEASED
-from support.trainer.dcp_models import Tiny, gradient_error, peak_bytes, plain_backward, samples, seeded, train
+from support.trainer.dcp_models import (
+    CAUSAL,
+    LENGTHS,
+    Tiny,
+    gradient_error,
+    peak_bytes,
+    plain_backward,
+    samples,
+    seeded,
+    small,
+    train,
+)
 from support.trainer.dcp_ranks import compare
-
-CAUSAL = {"is_causal": True}
-LENGTHS = [20, 3, 9, 14, 1, 7, 12, 5]
-
-
-def small(make=Tiny):
-    return seeded(make, masks=[CAUSAL, CAUSAL])
 
 
 def ids_of(steps):

@@ -11,6 +11,8 @@ from torch import nn
 import ccld_dcp as dcp
 
 VOCABULARY, HEAD_WIDTH = 50, 8
+CAUSAL = {"is_causal": True}
+LENGTHS = [20, 3, 9, 14, 1, 7, 12, 5]
 
 
 def dense_attention(query, key, value, *, is_causal=False, window=None, axis=None, grid=None, enable_gqa=False):
@@ -67,6 +69,10 @@ class Tiny(nn.Module):
 def seeded(make=Tiny, **options):
     torch.manual_seed(0)
     return make(**options)
+
+
+def small(make=Tiny):
+    return seeded(make, masks=[CAUSAL, CAUSAL])
 
 
 def samples(lengths, masked=0.3):
