@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+SUMMED_DIGEST_BITS = 40  # of a digest that ranks compare by its sum, which must fit in 64 bits
+
 
 def digest(*parts: object) -> int:
     """Return a 64-bit hash of the arguments' repr, which is the same in every process."""

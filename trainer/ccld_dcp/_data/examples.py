@@ -1,22 +1,28 @@
 """A few real samples that stand for a data set: in the model's check, in its profile, and in filler passes."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from .._errors import TrainerError
 from .samples import Sample, shrunk
 from .shards import Shard, rows_held, shard_of
 
-CANDIDATES = 16  # how many samples from all over the data set to choose from, besides the longest and one of each kind
+_CANDIDATES = 16  # how many samples from all over the data set to choose from, besides the longest and one of each kind
 # The lengths that the checked samples are cropped to. They are short, so that one wrong label shows in the loss, and
 # prime, so that no other dimension is mistaken for the tokens'.
 _CHECKED_TOKENS = (29, 19, 11)
 # The length of a filler pass. One token would be enough, but a model may squeeze away a dimension of size 1.
 _FILLER_TOKENS = 2
 _MODALITIES = "mm_token_type_ids"  # 0 for text; a processor returns it, and a tokenizer does not
+
+
+def spread_over(count: int) -> list[int]:
+    """Return the places of a few of `count` samples, evenly spaced."""
+    return list(np.linspace(0, count - 1, min(count, _CANDIDATES)).astype(int).tolist())
 
 
 @dataclass(frozen=True)
@@ -28,9 +34,9 @@ class Examples:
     ballasted: bool = False
 
     @classmethod
-    def of(cls, samples: Mapping[int, Sample]) -> "Examples":
+    def of(cls, samples: Iterable[Sample]) -> "Examples":
         """Choose among `samples`, which must be the same on every rank, and include one of each `Sample.kind`."""
-        longest_first = sorted(samples.values(), key=lambda sample: -sample.tokens)
+        longest_first = sorted(samples, key=lambda sample: -sample.tokens)
         # Images cannot be cropped, so take the smallest.
         ordered = sorted(longest_first, key=lambda each: 0 if each.anchored is None else int(each.anchored.sum()))
         chosen = list({sample.kind: sample for sample in reversed(ordered)}.values())

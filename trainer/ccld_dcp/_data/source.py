@@ -10,7 +10,7 @@ from .. import _randomness
 from .._errors import TrainerError
 from .._planning.costs import Grids
 from .._world import World
-from .examples import CANDIDATES, Examples
+from .examples import Examples, spread_over
 from .layout import Layout
 from .samples import Sample
 
@@ -25,8 +25,7 @@ class Source:
     epoch: int
 
     def __post_init__(self) -> None:
-        indexed = isinstance(self.dataset, Sized) and hasattr(self.dataset, "__getitem__")
-        if not indexed or isinstance(self.dataset, Mapping):
+        if not is_indexed(self.dataset) or isinstance(self.dataset, Mapping):
             raise TrainerError(
                 "The data set needs len() and indexing by number, or must yield single samples anew in each loop, "
                 f"and is a {type(self.dataset).__name__}. Pass a list, a Dataset or an IterableDataset, with no "
@@ -46,9 +45,8 @@ class Source:
 
     def examples(self, needed: list[int]) -> Examples:
         """Read the samples that the model is checked and profiled on. They are the same on every rank."""
-        spread = np.linspace(0, len(self.dataset) - 1, min(len(self.dataset), CANDIDATES)).astype(int).tolist()
         with _randomness.preserved():
-            return Examples.of({index: self.read(index) for index in dict.fromkeys([*needed, *spread])})
+            return Examples.of(map(self.read, dict.fromkeys([*needed, *spread_over(len(self.dataset))])))
 
     def read_grids(self, world: World, lengths: Any) -> tuple[Grids, list[int]]:
         """Return every sample's grid, and the first sample of each kind. With `lengths`, no kind is known.
@@ -69,15 +67,7 @@ class Source:
                 grids = _given(lengths, count)
         except TrainerError as error:
             found = error
-        counts, parts, all_kinds = zip(*world.gather((count, found, kinds)), strict=True)
-        if len(set(counts)) > 1:
-            raise TrainerError(
-                f"The ranks' data sets have from {min(counts)} to {max(counts)} samples. "
-                "Give every rank the whole data set: the plan divides it."
-            )
-        for part in parts:
-            if isinstance(part, TrainerError):
-                raise part
+        parts, all_kinds = gather_scans(world, count, found, kinds)
         if lengths is not None:
             return grids, []
         if len({len(grid) for part in parts for grid in part}) > 1:
@@ -87,6 +77,27 @@ class Source:
             grids[rank :: world.size] = part
         firsts = {kind: min(each.get(kind, count) for each in all_kinds) for kind in set().union(*all_kinds)}
         return grids, sorted(firsts.values())
+
+
+def is_indexed(dataset: Any) -> bool:
+    return isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+
+
+def gather_scans(world: World, count: int, found: Any, kinds: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Return every rank's `found` and `kinds`, from its part of a data set of `count` samples.
+
+    If any rank found a `TrainerError`, or has another count, raise on all of them.
+    """
+    counts, parts, all_kinds = zip(*world.gather((count, found, kinds)), strict=True)
+    if len(set(counts)) > 1:
+        raise TrainerError(
+            f"The ranks' data sets have from {min(counts)} to {max(counts)} samples. "
+            "Give every rank the whole data set: the plan divides it."
+        )
+    for part in parts:
+        if isinstance(part, TrainerError):
+            raise part
+    return parts, all_kinds
 
 
 def _given(lengths: Any, count: int) -> Grids:

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from .._planning.costs import Grids
 from .frozen import FrozenSample
 from .layout import Layout
 from .loading import Draw, in_workers
+from .source import is_indexed
 
 _log = logging.getLogger("ccld_dcp")
 # A stream's own state may not resume it exactly: that of `datasets` loses a shuffle buffer. So it is taken once in this
@@ -62,9 +63,8 @@ def is_stream(dataset: Any) -> bool:
     """Return whether `dataset` is to be iterated and not indexed. An iterator would be empty in the second epoch."""
     if isinstance(dataset, torch.utils.data.IterableDataset):
         return True
-    indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
     refused = isinstance(dataset, Iterator | Mapping | torch.utils.data.DataLoader)
-    return isinstance(dataset, Iterable) and not indexed and not refused
+    return isinstance(dataset, Iterable) and not is_indexed(dataset) and not refused
 
 
 @dataclass(frozen=True)

@@ -74,8 +74,9 @@ def check_packed_and_cut(dry_run: DryRun, in_16_bits: bool) -> None:
 def checked_samples(dry_run: DryRun) -> list[Sample]:
     """Return the examples, short enough to share one pass unless their images are too large."""
     samples = list(dry_run.examples.checked)
-    if samples[-1].anchored is not None and len(samples) > max(2, len({sample.kind for sample in samples})):
-        samples = samples[: -1 if sum(sample.tokens for sample in samples) > dry_run.max_tokens else None]
+    spare = len(samples) > max(2, len({sample.kind for sample in samples}))  # the last is then a second of its kind
+    if spare and samples[-1].anchored is not None and sum(sample.tokens for sample in samples) > dry_run.max_tokens:
+        samples.pop()
     samples.sort(key=lambda sample: sample.anchored is not None)  # the last pass reduces, so it needs a gradient
     share = min(1.0, dry_run.max_tokens / sum(sample.tokens for sample in samples))
     made = [sample.cropped(max(1, int(share * sample.tokens))) for sample in samples]

@@ -16,8 +16,6 @@ from . import audit
 from .batch import Batch, Prefetcher
 from .reporting import Reporter
 
-_DIGEST_BITS = 40  # so that the sum over all ranks fits in 64 bits
-
 
 class Step:
     """One optimizer step, as an iterable of batches. The gradients are complete once every rank has run all of its own.
@@ -140,7 +138,7 @@ class Step:
 
         Also check that their plans match, or all-to-alls would mix up data.
         """
-        world, digest = self._model.world, self._load.plan_digest % 2**_DIGEST_BITS
+        world, digest = self._model.world, self._load.plan_digest % 2**_randomness.SUMMED_DIGEST_BITS
         own = [sum(shard.labels for shard in self._load.shards), digest, *flags]
         labels, digests, *counts = world.sum(torch.tensor(own)).tolist()
         if digests != digest * world.size:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from .. import _randomness
-from .._data.examples import CANDIDATES, Examples
+from .._data.examples import Examples, spread_over
 from .._data.loading import LoadedStep, StepLoader, with_next
 from .._data.planning_ahead import PlanningAhead
 from .._data.stream import Bookmark, Chunk, Stream
@@ -26,7 +26,6 @@ from .progress import STREAM, Progress
 _HEAD_SAMPLES, _HEAD_BYTES = 256, 2**28
 # A profile covers samples up to this factor of its longest. Otherwise slowly rising lengths would renew it every step.
 _LENGTH_SLACK = 1.1
-_DIGEST_BITS = 40  # so that the sum over all ranks fits in 64 bits
 
 
 class StreamEpoch:
@@ -42,8 +41,7 @@ class StreamEpoch:
         self._demands = Demands.of(self._head_grids, stream.tokens_per_step)
         samples = [sample for chunk in head for sample in chunk.samples]
         kinds = {kind: place for chunk in reversed(head) for kind, place in chunk.kinds.items()}
-        spread = np.linspace(0, len(samples) - 1, CANDIDATES).astype(int).tolist()
-        places = [int(self._head_grids.prod(axis=1).argmax()), *sorted(kinds.values()), *spread]
+        places = [int(self._head_grids.prod(axis=1).argmax()), *sorted(kinds.values()), *spread_over(len(samples))]
         self._candidates = {place: samples[place].thawed() for place in places}
 
     def prepare(self, saved: Progress) -> tuple[Profile, StepLoader]:
@@ -51,7 +49,7 @@ class StreamEpoch:
         self._model.hugging_face.check_length(int(tokens.argmax()), int(tokens.max()))
         if saved.demands and (saved.epoch, saved.data) == (self.fresh.epoch, self.fresh.data):
             self._demands = Demands(*ast.literal_eval(saved.demands))
-        profile, loader = self._fit(Examples.of(self._candidates), self._demands)
+        profile, loader = self._fit(Examples.of(self._candidates.values()), self._demands)
         check_fit(self._head_grids, profile.costs, self._model.world.size)
         self.fitted = profile, loader
         return self.fitted
@@ -102,7 +100,7 @@ class StreamEpoch:
         """Return the chunk if all ranks have the same. Otherwise raise the same error on all, so that none waits."""
         world = self._model.world
         content = (item.end.digest, item.last) if isinstance(item, Chunk) else str(item)
-        digest = _randomness.digest(content) % 2**_DIGEST_BITS
+        digest = _randomness.digest(content) % 2**_randomness.SUMMED_DIGEST_BITS
         if int(world.sum(torch.tensor([digest]))) != digest * world.size:
             errors = world.gather(item if isinstance(item, TrainerError) else None)
             said = next((f" Rank {rank} says: {error}" for rank, error in enumerate(errors) if error), "")
@@ -133,7 +131,7 @@ class StreamEpoch:
         demands = self._demands
         if outgrown:
             demands = Demands(chunk.samples[row].grid, demands.typical, max(demands.tokens, int(tokens[row])))
-        self.fitted = self._fit(Examples.of(candidates), demands)
+        self.fitted = self._fit(Examples.of(candidates.values()), demands)
         self._candidates, self._demands = candidates, demands
         return self.fitted
 

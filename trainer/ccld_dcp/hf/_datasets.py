@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import _randomness
 from .._data.order import draw_steps
+from .._data.source import gather_scans
 from .._errors import TrainerError
 from .._world import World
 from ._collating import Collator, check_apart, samples_of
@@ -42,14 +43,7 @@ class Indexed(Collated):
                     check_apart([dataset[index] for index in range(min(count, _PROBED_ITEMS))], collator)
         except TrainerError as error:
             found = error
-        counts, parts, keys = zip(*world.gather((count, found, self._keys)), strict=True)
-        if len(set(counts)) > 1:
-            raise TrainerError(
-                f"The ranks' data sets have from {min(counts)} to {max(counts)} items. Give every rank the whole one."
-            )
-        for part in parts:
-            if isinstance(part, TrainerError):
-                raise part
+        parts, keys = gather_scans(world, count, found, self._keys)
         # If only some samples have images, the run must read them all to find one of each kind.
         self.alike = len(set().union(*keys)) == 1
         by_item = [parts[index % world.size][index // world.size] for index in range(count)]
