@@ -189,9 +189,10 @@ def test_background_collectives_raise_no_alarm(lab, cluster):
 
 def test_a_hang_is_laid_to_its_rank_whatever_the_other_threads_do(lab, cluster):
     scenes = {name: start(lab, cluster, body) for name, (_, body) in HANGS.items()}
-    watch_all(scenes, lambda _, diagnoses: any(one["class"] == "not_entered" for one in diagnoses))
-    time.sleep(3)
-    watch_all(scenes, lambda *_: True)
+    # A verdict does not wait for stacks, and the place may take those of two ranks.
+    watch_all(scenes, lambda _, found: found and any(one["frame"].startswith("stall ") for one in found[0]["where"]))
+    quiet_until = time.monotonic() + 3  # for any second alarm
+    watch_all(scenes, lambda *_: time.monotonic() > quiet_until)
     assert {name: alarms(watch) for name, (_, watch) in scenes.items()} == {
         name: [(STALLED, (culprit,), ())] for name, (culprit, _) in HANGS.items()
     }

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..diagnosis.finding import Finding
 from ..schema.report import CodePlace, Diagnosis, NamedRank, RankSet, Waiting, moment
+from ..schema.stacks import other_threads
 from ..schema.verdicts import Severity
 from ..state.job import Job
 from ..state.ranks import unheard
@@ -70,11 +71,19 @@ def continued(new: Diagnosis, old: Diagnosis) -> Diagnosis:
     """
     kept: dict[str, Any] = {"id": old.id, "started_at": old.started_at, "detected_at": old.detected_at}
     kept["info_until"] = new.updated_at if old.severity == Severity.INFO != new.severity else old.info_until
-    if not new.where and any(
-        set(place.ranks) & {one.rank for one in new.culprits + new.suspects} for place in old.where
-    ):
+    if _knew_places_better(old, new):
         kept["where"] = old.where
     if stacks := {named.rank: named.stack for named in old.culprits + old.suspects if named.stack}:
         for side, ranks in (("culprits", new.culprits), ("suspects", new.suspects)):
             kept[side] = [named.model_copy(update={"stack": named.stack or stacks.get(named.rank)}) for named in ranks]
     return new.model_copy(update=kept)
+
+
+def _knew_places_better(old: Diagnosis, new: Diagnosis) -> bool:
+    """Return whether the ranks have not moved, but a stack that showed where they are stuck has gone with its rank."""
+    stacks = {named.rank: named.stack for named in new.culprits + new.suspects}
+    if not (new.where and old.where):
+        return any(stacks.keys() & place.ranks for place in old.where)
+    # Only a victim's stack tells which of a culprit's other threads is the one that holds the job up.
+    unmoved = (one.stack for one in old.culprits if one.stack and one.stack == stacks.get(one.rank))
+    return any(old.where[0].frame in thread.frames for stack in unmoved for thread in other_threads(stack))

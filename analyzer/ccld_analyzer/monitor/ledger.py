@@ -24,7 +24,7 @@ from .pause_learning import as_pause, first_of, follow_pauses, recall_pauses
 from .saved_stall_limit import SavedStallLimit
 from .witnesses import Witnesses, apply_drain_rule
 
-# How often the figures in a diagnosis's text are refreshed while its verdict stays the same.
+# How often the figures in a diagnosis's text are refreshed while its facts stay the same.
 _REFRESH_S = 5.0
 # A slowdown is resolved once it has been absent for this long.
 _SLOWDOWN_OVER_S = 2.0
@@ -248,8 +248,7 @@ class Ledger:
         if old.resolution == "job_ended":
             return incident
         new = continued(new, old)
-        changed = (new.headline(), new.remedy, new.stacks()) != (old.headline(), old.remedy, old.stacks())
-        if changed or now - incident.renewed_at >= _REFRESH_S:
+        if new.facts() != old.facts() or now - incident.renewed_at >= _REFRESH_S:
             incident.diagnosis, incident.renewed_at = with_waits(new, finding, old.waits), now
         return incident
 

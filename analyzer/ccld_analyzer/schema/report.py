@@ -119,6 +119,10 @@ class Diagnosis(ComputedModel):
         named = [[named.rank for named in side] for side in (self.culprits, self.suspects)]
         return self.kind, self.cause, self.severity, self.state, named
 
+    def facts(self) -> tuple[object, ...]:
+        """Return the parts of the diagnosis whose change is published at once, unlike the figures in its text."""
+        return self.headline(), self.remedy, self.stacks(), [place.frame for place in self.where]
+
     def blamed_hosts(self) -> set[str]:
         """Return the culprits' hosts, and any host whose port is down, though its ranks are only suspects."""
         failed = (self.kind, self.remedy) == (VerdictClass.HARDWARE_FAULT, Remedy.DRAIN_HOST)

@@ -115,7 +115,7 @@ class Watchers:
     def _news_of(self, run: str, attempts: tuple[Attempt, ...]) -> News:
         if (news := self._news.get(attempts)) is None:
             report, stop, elsewhere = self._analyzer.verdicts(run)
-            verdicts = [(one.id, one.headline(), one.stacks()) for one in report.diagnoses] if report else []
+            verdicts = [(one.id, one.facts()) for one in report.diagnoses] if report else []
             headline: object = (report and (report.job, report.attempt), verdicts, stop, bool(elsewhere))
             if (earlier := self._previous.get(attempts)) and earlier.headline == headline:
                 headline = earlier.headline  # so that each watcher compares a pointer, and not thousands of suspects

@@ -1,5 +1,6 @@
 """Waits of background threads, where the stacks are missing or the ranks are on GPUs."""
 
+from ccld_analyzer.monitor.ledger import Ledger
 from ccld_analyzer.state.answers import Examination
 from ccld_analyzer.state.members import Condition
 from support.scenes import NOW, Scene, diagnose
@@ -31,6 +32,30 @@ def test_a_late_ranks_stack_says_whether_it_is_the_victim_of_a_background_wait()
             scene = saving([stack, ELSEWHERE, ELSEWHERE], gpu=gpu)
             scene.enter(scene.world, [1, 2])
             assert scene.verdicts() == [("not_entered/stalled", [culprit], [])]
+
+
+def test_a_place_that_only_a_victims_stack_shows_is_published_at_once_and_outlives_the_victim():
+    on_queue = ("get (/lib/python3.11/queue.py:7)", "<module> (/src/train.py:9)", "Thread feeder:")
+    feeding = (*on_queue, "read (/src/train.py:2)", "feed (/src/train.py:4)")
+    scene = saving([(), feeding, ()], quiet_s=6.0, entered=(0, 2))
+    scene.enter(scene.world, [2])
+    scene.ranks[0].examination = None
+    ledger = Ledger(scene.job, "")
+    (first,) = ledger.review(NOW, 1e9, ended=False)
+    assert (first.culprits[0].rank, first.where[0].frame) == (1, "<module> (/src/train.py:9)")
+    assert ledger.review(NOW + 0.1, 1e9 + 0.1, ended=False) == []
+
+    in_collective = ("all_reduce (/torch/distributed/distributed_c10d.py:8)", "feed (/src/train.py:5)")
+    scene.ranks[0].examination = Examination(NOW, 6.0, stack=(*on_queue, *in_collective))
+    changed = ledger.review(NOW + 0.2, 1e9 + 0.2, ended=False)
+    assert [(one.id, one.where[0].frame) for one in changed] == [(first.id, "read (/src/train.py:2)")]
+
+    scene.kill([0], ago_s=0, signal=15)
+    ledger.review(NOW + 0.3, 1e9 + 0.3, ended=False)
+    assert [one.where[0].frame for one in ledger.diagnoses] == ["read (/src/train.py:2)"]
+
+    scene.ranks[1].examination.stack = ELSEWHERE
+    assert [one.where[0].frame for one in ledger.review(NOW + 0.4, 1e9 + 0.4, ended=False)] == list(ELSEWHERE)
 
 
 def test_with_no_stack_both_ends_are_suspects():
