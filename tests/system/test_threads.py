@@ -187,6 +187,7 @@ def test_background_collectives_raise_no_alarm(lab, cluster):
         assert not alarms(watch), f"{name}:\n{watch}"
 
 
+@pytest.mark.alone  # stacks of 27 ranks are due at once, and ccld rightly names only suspects while some are late
 def test_a_hang_is_laid_to_its_rank_whatever_the_other_threads_do(lab, cluster):
     scenes = {name: start(lab, cluster, body) for name, (_, body) in HANGS.items()}
     # A verdict does not wait for stacks, and the place may take those of two ranks.

@@ -30,6 +30,21 @@ def test_the_runs_of_one_job_share_one_report_and_hear_only_of_changes(monkeypat
     assert json.loads(wire.Verdicts.FromString(runs[0].news.message).report)["ranks_seen"] == 50
 
 
+def test_a_run_hears_at_once_of_a_new_place_in_the_code():
+    analyzer = AnalyzerWithoutDatabase()
+    watchers = Watchers(analyzer)
+    run = watchers.open(wire.WatchRequest(run="j"))
+    for frame in ("load (/src/train.py:5)", "read (/src/train.py:2)"):
+        run.changed.clear()
+        hung = analyzers.batch("j", "hung")
+        hung.examinations.add(process=101, watched_ns=10**10, stack=[frame])
+        analyzer.take(hung)
+        analyzer.review()
+        watchers.notify()
+        (diagnosis,) = json.loads(wire.Verdicts.FromString(run.news.message).report)["diagnoses"]
+        assert (run.changed.is_set(), diagnosis["where"][0]["frame"]) == (True, frame)
+
+
 def test_a_run_that_has_reconnected_is_still_stopped_when_its_old_call_ends():
     analyzer = AnalyzerWithoutDatabase()
     watchers = Watchers(analyzer)
