@@ -80,7 +80,7 @@ def continued(new: Diagnosis, old: Diagnosis) -> Diagnosis:
 
 
 def _knew_places_better(old: Diagnosis, new: Diagnosis) -> bool:
-    """Return whether the ranks have not moved, but a stack that showed where they are stuck has gone with its rank."""
+    """Return whether the old `where` should stay. The new one says less if a rank has died, and its stack is gone."""
     stacks = {named.rank: named.stack for named in new.culprits + new.suspects}
     if not (new.where and old.where):
         return any(stacks.keys() & place.ranks for place in old.where)

@@ -120,7 +120,7 @@ class Diagnosis(ComputedModel):
         return self.kind, self.cause, self.severity, self.state, named
 
     def facts(self) -> tuple[object, ...]:
-        """Return the parts of the diagnosis whose change is published at once, unlike the figures in its text."""
+        """Return the parts of the diagnosis that are published as soon as they change. The rest waits for a refresh."""
         return self.headline(), self.remedy, self.stacks(), [place.frame for place in self.where]
 
     def blamed_hosts(self) -> set[str]:
